@@ -1,0 +1,3 @@
+from cpuinfer.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""The command line. It alone may import from every layer."""

@@ -1,0 +1,32 @@
+"""The `cpuinfer` command."""
+
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.metadata import version
+
+from cpuinfer.cli.flags import Parser
+from cpuinfer.cli.running import run_command
+
+# Each is a module here, with `add_arguments(parser)` and `run(arguments, world) -> status`.
+COMMANDS = {
+    "serve": "Serve a model over an OpenAI-compatible API.",
+    "chat": "Chat with a model in the terminal.",
+    "bench": "Measure tokens/s beside this machine's limits.",
+    "info": "Show the topology, instruction set, MPI library and placement.",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = Parser(prog="cpuinfer", description="A CPU-first LLM inference server.")
+    parser.add_argument("--version", action="version", version=version("cpuinfer"))
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary, add_help=False)
+    name = parser.parse_args(words[:1]).command
+
+    command = import_module(f"cpuinfer.cli.{name}")
+    parser = Parser(prog=f"cpuinfer {name}", description=COMMANDS[name])
+    command.add_arguments(parser)
+    return run_command(parser, words[1:], command.run, ["-m", "cpuinfer", name])

@@ -1,0 +1,69 @@
+"""What goes into the engine and what comes out of it."""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+import numpy as np
+
+from cpuinfer.model.batch import Token
+from cpuinfer.sampling_params import SamplingParams
+
+
+class Constraint(Protocol):
+    """Restricts one choice's tokens. It is called on the engine's thread and must not block."""
+
+    def fork(self) -> "Constraint":
+        """An independent copy, for one choice."""
+
+    def allowed(self) -> np.ndarray | None:
+        """The next token's mask (see `Draw.allowed`), or None while it is still being computed.
+
+        EOS is allowed exactly where the text may end. Raises CpuinferError if it cannot go on.
+        """
+
+    def advance(self, token: int) -> None: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """One prompt and its `params.n` choices. Made and checked by `Engine.request`."""
+
+    prompt: tuple[int, ...]
+    params: SamplingParams
+    seed: int  # The one given, or the one drawn.
+    cache_salt: str | None = None
+    constraint: Constraint | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Update:
+    """What a step did for one choice. A choice's last update has a `finish_reason`."""
+
+    request: Request
+    choice: int
+    tokens: tuple[Token, ...] = ()  # A final EOS or stop token is among them.
+    # On each choice's first update, if asked for: every prompt token but the first.
+    prompt_logprobs: tuple[Token, ...] | None = None
+    finish_reason: Literal["stop", "length", "error"] | None = None
+    stop_token: int | None = None  # The one of `stop_token_ids` that ended it; None for EOS.
+    error: str | None = None
+    cached_tokens: int = 0  # Prompt tokens that the prefix cache supplied.
+    scheduled_at: float = 0.0  # time.monotonic() when the request first ran.
+
+
+@dataclass(frozen=True, slots=True)
+class Stats:
+    """The engine's state now, and its totals since it started."""
+
+    running: int
+    waiting: int
+    pages_used: int  # Held by sequences; pages that only the prefix cache holds do not count.
+    pages_total: int
+    steps: int
+    last_step_tokens: int
+    largest_batch: int  # Sequences in one step.
+    prompt_tokens: int
+    generation_tokens: int
+    preemptions: int
+    prefix_cache_queries: int  # Tokens.
+    prefix_cache_hits: int

@@ -1,0 +1,52 @@
+"""One step's work and its results, as the engine and the runner exchange them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from cpuinfer.sampling_params import SamplingParams
+
+
+class Span(NamedTuple):
+    """Consecutive tokens of one sequence, whose earlier tokens are in the KV cache.
+
+    All spans store their keys and values before any span attends, so a span may read pages that
+    another span of the same batch fills.
+    """
+
+    tokens: Sequence[int]
+    position: int  # Of the first of them.
+    pages: Sequence[int]  # The sequence's page table, at least up to the last of them.
+    outputs: int  # How many of the last tokens get a row of logits.
+
+
+class Draw(NamedTuple):
+    """Choose a token from a row of logits. The random number is f(seed, choice, len(history))."""
+
+    params: SamplingParams
+    seed: int  # int64
+    choice: int
+    history: Sequence[int]  # The prompt and the tokens since; read only under penalties.
+    prompt_length: int
+    banned: Sequence[int] = ()
+    allowed: np.ndarray | None = None  # 32-bit words, bit i set where token i may be chosen.
+
+
+class Score(NamedTuple):
+    """Give the logprob of a known token under a row of logits."""
+
+    token: int
+    alternatives: int
+
+
+class Token(NamedTuple):
+    id: int
+    logprob: float | None = None  # The raw model's; None where none was asked for.
+    top: tuple[tuple[int, float], ...] = ()  # (id, logprob), best first, ties to the lowest id.
+
+
+class Failure(NamedTuple):
+    """A row that gave no token: its logits are not finite, or no token is allowed."""
+
+    message: str

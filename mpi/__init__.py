@@ -1,0 +1,1 @@
+"""Ranks: launching them, placing them on cores, and talking between them."""
