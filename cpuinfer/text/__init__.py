@@ -1,1 +1,1 @@
-"""Between text and token ids: tokenizers, chat templates, stop strings, grammars."""
+"""Everything between text and token ids."""
