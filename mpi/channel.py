@@ -1,0 +1,87 @@
+"""Carries each step's batch from rank 0 to the others: quick when busy, asleep when idle."""
+
+import ctypes
+import os
+import time
+from typing import Any
+
+import numpy as np
+
+BATCH, DISMISSAL, CLOSE = 1, 2, 3  # message tags
+
+_SPIN_SECONDS = 0.003  # longer than the gap between two decode steps
+_POLL_SECONDS = 0.003  # on other hosts nothing can ring, and MPI's own waits spin
+_SEMAPHORE_BYTES = 64  # sem_t is 32 bytes; each gets a cache line
+
+
+class Channel:
+    """Batches travel by MPI. Ranks on rank 0's host also have a semaphore, rung once a message."""
+
+    def __init__(self, mpi: Any) -> None:
+        self._mpi = mpi
+        self._comm = mpi.COMM_WORLD.Dup()
+        self._status = mpi.Status()
+        self.closed = False
+
+        # Calls through PyDLL keep the GIL: handing it to the HTTP thread would delay the step.
+        self._libc, held = ctypes.CDLL(None), ctypes.PyDLL(mpi.__file__)
+        self._post = ctypes.PyDLL(None).sem_post
+        self._isend, self._test = held.MPI_Isend, held.MPI_Test
+        self._isend.argtypes = [ctypes.c_void_p] * 7  # Handles are ints or pointers, by vendor.
+        self._requests = {r: ctypes.pointer(ctypes.c_int64()) for r in range(1, self._comm.size)}
+        self._done, self._ignored = (ctypes.c_int * 1)(), (ctypes.c_int64 * 8)()
+
+        host = self._comm.Split_type(mpi.COMM_TYPE_SHARED)
+        size = _SEMAPHORE_BYTES * host.size if host.rank == 0 else 0
+        self._window = mpi.Win.Allocate_shared(size, comm=host)
+        first = self._window.Shared_query(0)[0].address
+        bells = [ctypes.c_void_p(first + _SEMAPHORE_BYTES * i) for i in range(host.size)]
+        self._libc.sem_init(bells[host.rank], 1, 0)
+        beside_rank_0 = 0 in host.allgather(self._comm.rank)
+        self._bell = bells[host.rank] if beside_rank_0 else None
+        self._bells = bells[1:]
+        host.Free()
+
+    def send(self, tag: int, words: np.ndarray) -> None:
+        address, kind, comm = words.ctypes.data, self._mpi.INT32_T.handle, self._comm.handle
+        for rank, request in self._requests.items():
+            self._isend(address, words.size, kind, rank, tag, comm, request)
+        for bell in self._bells:
+            self._post(bell)
+        for request in self._requests.values():
+            self._test(request, self._done, self._ignored)
+            while not self._done[0]:
+                os.sched_yield()
+                self._test(request, self._done, self._ignored)
+
+    def receive(self) -> tuple[int, np.ndarray]:
+        probe, status = self._comm.Iprobe, self._status
+        if self._bell:
+            self._await_bell()
+        spin_until = time.monotonic() + _SPIN_SECONDS
+        while not probe(0, status=status):
+            if time.monotonic() < spin_until:
+                os.sched_yield()
+            elif not probe(0):  # A probe may fetch a message and leave it for the next to report.
+                time.sleep(_POLL_SECONDS)
+        words = np.empty(status.Get_count(self._mpi.INT32_T), np.int32)
+        request = self._comm.Irecv([words, self._mpi.INT32_T], 0, status.tag)
+        while not request.Test():
+            os.sched_yield()
+        self.closed = status.tag == CLOSE
+        return status.tag, words
+
+    def free(self) -> None:
+        self._window.Free()
+        self._comm.Free()
+
+    def _await_bell(self) -> None:
+        spin_until = time.monotonic() + _SPIN_SECONDS
+        while self._libc.sem_trywait(self._bell) != 0:
+            if time.monotonic() < spin_until:
+                os.sched_yield()
+                continue
+            # Wake now and then: the watchdog takes a thread that never runs for a hung one.
+            until = (ctypes.c_long * 2)(*divmod(time.time_ns() + 250_000_000, 10**9))
+            if self._libc.sem_timedwait(self._bell, until) == 0:
+                return

@@ -1,0 +1,84 @@
+"""Choosing, loading and starting the MPI library that goes with the launcher."""
+
+import ctypes
+import os
+from pathlib import Path
+from typing import Any
+
+from cpuinfer.errors import CpuinferError
+from cpuinfer.mpi.launcher import OPEN_MPI, SLURM, Launcher, ancestry
+
+# Shared memory only. Left alone, each library listens on every network interface.
+_ONE_HOST = {
+    "UCX_TLS": "self,sm",
+    "OMPI_MCA_pml": "ob1",
+    "OMPI_MCA_btl": "self,vader",
+    "I_MPI_FABRICS": "shm",
+}
+
+
+def load(launcher: Launcher | None) -> Any:
+    """Import `mpi4py.MPI` without starting it."""
+    if launcher and launcher.one_host:
+        for name, value in _ONE_HOST.items():
+            os.environ.setdefault(name, value)
+    if launcher and launcher.name == OPEN_MPI:
+        os.environ.setdefault("MPI4PY_LIBMPI", _beside_launcher("libmpi.so.40"))
+
+    import mpi4py
+
+    mpi4py.rc(initialize=False, finalize=False, errors="fatal")
+    try:
+        from mpi4py import MPI
+    except (ImportError, OSError, RuntimeError) as error:
+        cause = "; ".join(str(error).splitlines())
+        raise CpuinferError(
+            f"{cause}. Set MPI4PY_LIBMPI to the launcher's libmpi, or use --tensor-parallel-size"
+        ) from None
+    return MPI
+
+
+def describe(mpi: Any) -> str:
+    name, version = mpi.get_vendor()
+    return f"{name} {'.'.join(map(str, version))}"
+
+
+def start(launcher: Launcher) -> Any:
+    """Initialise MPI and return `mpi4py.MPI`, or name the mismatch with the launcher."""
+    mpi = load(launcher)
+    is_open_mpi = mpi.get_vendor()[0] == OPEN_MPI
+    if (launcher.name == OPEN_MPI) != is_open_mpi and launcher.name.endswith(("MPI", "MPICH")):
+        raise _mismatch(launcher, mpi)
+
+    # Through ctypes, which releases the GIL: the watchdog must run while this waits for peers.
+    provided = ctypes.c_int()
+    ctypes.CDLL(mpi.__file__).MPI_Init_thread(
+        None, None, mpi.THREAD_MULTIPLE, ctypes.byref(provided)
+    )
+    if launcher.size not in (None, mpi.COMM_WORLD.size):
+        mpi.Finalize()
+        raise _mismatch(launcher, mpi)
+    if provided.value < mpi.THREAD_MULTIPLE:
+        mpi.Finalize()
+        raise CpuinferError(f"{describe(mpi)} was built without MPI_THREAD_MULTIPLE")
+    return mpi
+
+
+def _mismatch(launcher: Launcher, mpi: Any) -> CpuinferError:
+    cure = "use that library's mpirun, or set MPI4PY_LIBMPI to the launcher's libmpi"
+    if launcher.name == SLURM:
+        cure = "give srun the library's protocol, such as --mpi=pmi2, or use mpirun"
+    return CpuinferError(
+        f"the ranks were launched by {launcher.name} but loaded {describe(mpi)}, "
+        f"so they cannot find each other: {cure}"
+    )
+
+
+def _beside_launcher(name: str) -> str:
+    """The library in the launcher's own installation, else its bare name, for the loader."""
+    for pid in ancestry():
+        prefix = Path(os.path.realpath(f"/proc/{pid}/exe")).parent.parent
+        for folder in ("lib", "lib64"):
+            if (prefix / folder / name).exists():
+                return str(prefix / folder / name)
+    return name

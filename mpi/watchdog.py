@@ -1,0 +1,102 @@
+"""Notices a frozen rank, a cut link, a hung engine or a lost launcher."""
+
+import ctypes
+import math
+import os
+import threading
+import time
+from collections.abc import Callable
+
+from cpuinfer.errors import CpuinferError
+from cpuinfer.mpi.heartbeat import Heartbeat
+from cpuinfer.mpi.launcher import Launcher, ancestry
+
+TIMEOUT_VARIABLE = "CPUINFER_WATCHDOG_SECONDS"
+TICK_SECONDS = 0.25
+_DEFAULT_SECONDS = 30
+_JOIN_SECONDS = 50  # ranks start at different times, the more so from a network file system
+
+
+class Watchdog:
+    """Judges signs of life, never how long work takes, and calls nothing that can block.
+
+    Time is counted in ticks, so a job that is suspended and resumed as a whole goes on.
+    The thread that makes the watchdog is the one that it watches.
+    """
+
+    def __init__(
+        self, launcher: Launcher | None, progress: ctypes.c_int64, fail: Callable[[str], None]
+    ) -> None:
+        self.heartbeat: Heartbeat | None = None
+        self.joining = False
+        self.stepping = False
+        self.serving = False  # While this or `stepping` holds, the engine's thread must run.
+        self.rank = launcher.rank if launcher else 0
+        self._seconds = _timeout()
+        self._progress, self._fail = progress, fail
+        self._ancestry = ancestry() if launcher else None
+        self._engine_clock = time.pthread_getcpuclockid(threading.get_ident())
+        self._unchanged: dict[object, tuple[object, int]] = {}
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="watchdog", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self._thread.join()
+
+    def _run(self) -> None:
+        while not self._stopping.wait(TICK_SECONDS):
+            if fault := self._own_fault() or self._peer_fault():
+                self._fail(fault)
+
+    def _own_fault(self) -> str | None:
+        if self._ancestry and ancestry() != self._ancestry:
+            return "the launcher has gone"
+        join_seconds = max(self._seconds, _JOIN_SECONDS)
+        if self._still("join", self.joining or None) >= join_seconds:
+            return f"the ranks did not all join within {join_seconds:g} s"
+        # A slow step uses CPU time, and an idle engine wakes every second. A hung one does neither.
+        must_run = self.stepping or self.serving
+        used = time.clock_gettime_ns(self._engine_clock) if must_run else None
+        if self._still("engine", used) >= self._seconds:
+            return f"the engine of rank {self.rank} has hung for {self._seconds:g} s"
+        return None
+
+    def _peer_fault(self) -> str | None:
+        if not self.heartbeat:
+            return None
+        heard = dict(self.heartbeat.heard)
+        for beat in heard.values():
+            if beat.failure:
+                return beat.failure
+        for rank, beat in heard.items():
+            if self._still(rank, beat.count) >= self._seconds:
+                return (
+                    f"rank {self.rank} has not heard from rank {rank} for {self._seconds:g} s: "
+                    "it is frozen, or the link to it is cut"
+                )
+        # Some rank waits for a slow one at every step, but all wait only if data is lost.
+        counters = (self._progress.value, *(beat.progress for beat in heard.values()))
+        all_wait = all(counter % 2 for counter in counters)
+        if self._still("gather", counters if all_wait else None) >= self._seconds + 1:
+            return f"all ranks have waited for each other's data for {self._seconds:g} s"
+        return None
+
+    def _still(self, sign: object, value: object) -> float:
+        """For how many seconds `sign` has had this value. None never counts."""
+        before, ticks = self._unchanged.get(sign, (None, 0))
+        ticks = ticks + 1 if value is not None and value == before else 0
+        self._unchanged[sign] = value, ticks
+        return ticks * TICK_SECONDS
+
+
+def _timeout() -> float:
+    text = os.environ.get(TIMEOUT_VARIABLE) or str(_DEFAULT_SECONDS)
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not seconds >= 2:
+        raise CpuinferError(f"{TIMEOUT_VARIABLE} must be a number of at least 2, not {text!r}")
+    return seconds

@@ -1,0 +1,274 @@
+"""The ranks of one job, and everything that they do together."""
+
+import ctypes
+import os
+import pickle
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn, TypeVar
+
+import numpy as np
+
+from cpuinfer.errors import CpuinferError
+from cpuinfer.mpi import confinement, library
+from cpuinfer.mpi.channel import BATCH, CLOSE, DISMISSAL, Channel
+from cpuinfer.mpi.heartbeat import Heartbeat
+from cpuinfer.mpi.launcher import Launcher, detect
+from cpuinfer.mpi.placement import Placement, place
+from cpuinfer.mpi.topology import read_topology
+from cpuinfer.mpi.watchdog import TICK_SECONDS, Watchdog
+
+__all__ = ["Native", "Placement", "World"]
+
+T = TypeVar("T")
+
+_GRACE_SECONDS = 2.0  # for rank 0 to fail its clients, before the job is ended
+
+
+class Native(NamedTuple):
+    """What native code needs for an all-gather. Each fits an int64; all are zero for one rank."""
+
+    iallgatherv: int = 0
+    test: int = 0
+    comm: int = 0
+    byte: int = 0
+    progress: int = 0  # an int64, raised by 1 on entering and on leaving each gather
+
+
+class _Turn(NamedTuple):
+    """One rank's part of an exchange. A rank that fails or leaves answers any exchange."""
+
+    value: Any = None
+    error: str | None = None
+    leaving: bool = False
+
+
+class _AgreedError(CpuinferError):
+    """An error that every rank already knows."""
+
+
+class World:
+    """Only the thread that made a world may call it, except for `fail` and `on_failure`."""
+
+    def __init__(self) -> None:
+        self.rank, self.size = 0, 1
+        self.native = Native()
+        self.launcher: Launcher | None = None
+        self._mpi: Any = None
+        self._channel: Channel | None = None
+        self._watchdog: Watchdog | None = None
+        self._progress = ctypes.c_int64()
+        self._callbacks: list[Callable[[str], None]] = []
+        self._failing = threading.Lock()
+        self._in_step = False  # Peers count on this rank's gathers, so it cannot simply leave.
+        self._given: tuple[frozenset[int], frozenset[int]] | None = None
+
+    @classmethod
+    def solo(cls) -> "World":
+        """A world of one inside somebody else's program, whose process it leaves alone."""
+        return cls()
+
+    @classmethod
+    def join(cls) -> "World":
+        """The world that the launcher made, or a world of one. End it with `leave` or `fail`."""
+        world = cls()
+        world.launcher = launcher = detect(os.environ)
+        world.rank = launcher.rank if launcher else 0
+        world._watchdog = watchdog = Watchdog(launcher, world._progress, world.fail)
+        if launcher and launcher.size != 1:
+            watchdog.joining = True
+            world._connect(library.start(launcher), watchdog)
+            watchdog.joining = False
+        return world
+
+    def _connect(self, mpi: Any, watchdog: Watchdog) -> None:
+        self._mpi, self._comm = mpi, mpi.COMM_WORLD
+        self.rank, self.size = self._comm.rank, self._comm.size
+        if self.size == 1:
+            return
+        self._channel = Channel(mpi)
+        self._gathers = self._comm.Dup()
+        symbols = ctypes.CDLL(mpi.__file__)
+        self.native = Native(
+            ctypes.cast(symbols.MPI_Iallgatherv, ctypes.c_void_p).value or 0,
+            ctypes.cast(symbols.MPI_Test, ctypes.c_void_p).value or 0,
+            ctypes.c_int64(self._gathers.handle).value,
+            ctypes.c_int64(mpi.BYTE.handle).value,
+            ctypes.addressof(self._progress),
+        )
+        watchdog.heartbeat = Heartbeat(mpi, TICK_SECONDS, self._progress)
+
+    def share(self, value: T) -> list[T]:
+        """Every rank's value, in rank order. Sleeps for as long as the others take."""
+        if self.size == 1:
+            return [value]
+        return self._agree(_Turn(value))
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """A CpuinferError in the block, on any rank, is raised on every rank."""
+        try:
+            yield
+        except CpuinferError as error:
+            if self.size == 1 or self._in_step or isinstance(error, _AgreedError):
+                raise
+            self._agree(_Turn(error=str(error)))
+        self.share(None)
+
+    def place(self, threads: int | None) -> Placement:
+        """Collective. Divides each host among its ranks, and confines them if there are several."""
+        root = Path("/")
+        with self.together():
+            own = confinement.read_allowance(root, frozenset(os.sched_getaffinity(0)), threads)
+        if self._watchdog:  # What an earlier call did to this process is not the user's choice.
+            self._given = self._given or (own.cpus, own.preferred_nodes)
+            own = replace(own, cpus=self._given[0], preferred_nodes=self._given[1])
+        machine, topology = confinement.machine_id(root), read_topology(root, own.cpus)
+        everyone = self.share((machine, own))
+        here = [rank for rank in range(self.size) if everyone[rank][0] == machine]
+        placement = place(topology, [everyone[rank][1] for rank in here])[here.index(self.rank)]
+        if self.size > 1:
+            confinement.confine_threads(placement)
+        if self._watchdog and len(topology.node_memory) > 1 and not own.preferred_nodes:
+            denied = confinement.prefer_memory(placement.memory_nodes)
+            placement = replace(placement, warnings=placement.warnings or denied)
+        return placement
+
+    def send(self, words: np.ndarray) -> None:
+        """Rank 0: give every other rank one step's batch, as int32 words."""
+        if self._channel:
+            self._in_step = True
+            self._channel.send(BATCH, np.ascontiguousarray(words, np.int32))
+
+    def receive(self) -> np.ndarray | None:
+        """Other ranks: wait for the next batch. None once rank 0 has dismissed them."""
+        assert self._channel and self._watchdog
+        self._watchdog.serving = True
+        tag, words = (CLOSE, None) if self._channel.closed else self._channel.receive()
+        self._watchdog.serving = self._in_step = tag == BATCH
+        return words if tag == BATCH else None
+
+    def dismiss(self) -> None:
+        """Rank 0: no more steps will come."""
+        if self._watchdog:
+            self._watchdog.serving = False
+        if self._channel:
+            self._channel.send(DISMISSAL, np.empty(0, np.int32))
+
+    def idle(self) -> None:
+        """Rank 0: promise that this thread runs at least once a second, until `dismiss`."""
+        if self._watchdog:
+            self._watchdog.serving = True
+
+    @contextmanager
+    def stepping(self) -> Iterator[None]:
+        """Held around each native step."""
+        if self._watchdog:
+            self._watchdog.stepping = True
+        try:
+            yield
+        finally:
+            if self._watchdog:
+                self._watchdog.stepping = False
+        if self.rank == 0:
+            self._in_step = False
+
+    def on_failure(self, callback: Callable[[str], None]) -> None:
+        """Have `callback(message)` called, on another thread, before a failure ends the job."""
+        self._callbacks.append(callback)
+
+    def leave(self, status: int, error: str | None = None) -> tuple[int, str | None]:
+        """Wait for all ranks and close MPI. Returns the job's status and its first error."""
+        if error and self._in_step:
+            self.fail(f"rank {self.rank}: {error}")
+        if self._watchdog:
+            self._watchdog.serving = False
+        if self._channel and self._watchdog and self._watchdog.heartbeat:
+            if self.rank == 0:
+                self._channel.send(CLOSE, np.empty(0, np.int32))
+            turns = [_Turn()]
+            while not all(turn.leaving for turn in turns):
+                turns = self._exchange(_Turn(status, error, leaving=True))
+            status, error = max(turn.value for turn in turns), _first_error(turns)
+            while self.rank and not self._channel.closed:
+                self._channel.receive()
+            self._watchdog.heartbeat.stop()
+            self._channel.free()
+            self._gathers.Free()
+        if self._mpi:
+            self._mpi.Finalize()
+        if self._watchdog:
+            self._watchdog.stop()
+        return status, error
+
+    def fail(self, message: str | None, status: int = 1) -> NoReturn:
+        """End the whole job, from any thread. Without a message, at once and silently."""
+        self._failing.acquire()  # The first failure is the cause; later ones wait here to die.
+        heartbeat = self._watchdog.heartbeat if self._watchdog else None
+        if message:
+            if heartbeat and self.rank:
+                heartbeat.failure = message
+                time.sleep(2 * _GRACE_SECONDS)  # If it can, rank 0 reports and ends the job.
+            _attempt(lambda: os.write(2, f"cpuinfer: error: {message}\n".encode()))
+            _attempt(lambda: [callback(message) for callback in self._callbacks])
+            time.sleep(TICK_SECONDS if self._callbacks else 0)
+        _attempt(sys.stdout.flush)
+        # mpirun kills the job when a rank exits unfinished. Slurm must be asked to.
+        if self._mpi and self.launcher and not self.launcher.name.endswith(("MPI", "MPICH")):
+            _attempt(
+                lambda: ctypes.CDLL(self._mpi.__file__).MPI_Abort(
+                    ctypes.c_void_p(self._comm.handle), status
+                )
+            )
+        os._exit(status)
+
+    def _agree(self, turn: _Turn) -> list[Any]:
+        turns = self._exchange(turn)
+        if error := _first_error(turns):
+            raise _AgreedError(error)
+        if left := [rank for rank, other in enumerate(turns) if other.leaving]:
+            raise _AgreedError(f"rank {left[0]} has finished early; all ranks must run one command")
+        return [other.value for other in turns]
+
+    def _exchange(self, turn: _Turn) -> list[_Turn]:
+        own = pickle.dumps(turn)
+        size, sizes = np.array([len(own)], np.int64), np.empty(self.size, np.int64)
+        _sleep_until_done(self._comm.Iallgather(size, sizes))
+        counts = sizes.tolist()
+        joined = bytearray(sum(counts))
+        _sleep_until_done(self._comm.Iallgatherv(own, [joined, counts]))
+        return [pickle.loads(joined[a:b]) for a, b in pairwise(accumulate(counts, initial=0))]
+
+
+def _first_error(turns: list[_Turn]) -> str | None:
+    """The lowest rank's error; it names the rank unless rank 0, the user's own, met it."""
+    for rank, turn in enumerate(turns):
+        if turn.error:
+            named = rank == 0 or turn.error.startswith("rank ")
+            return turn.error if named else f"rank {rank}: {turn.error}"
+    return None
+
+
+def _sleep_until_done(request: Any) -> None:
+    started = time.monotonic()
+    while not request.Test():
+        time.sleep(min(0.02, (time.monotonic() - started) / 10))
+
+
+def _attempt(action: Callable[[], object]) -> None:
+    """Give a last action a little time. Whether it blocks or raises, the job must still end."""
+
+    def run() -> None:
+        with suppress(Exception):
+            action()
+
+    thread = threading.Thread(target=run, daemon=True)
+    with suppress(RuntimeError):
+        thread.start()
+        thread.join(_GRACE_SECONDS)
