@@ -88,7 +88,7 @@ def _text_config(config: Fields) -> Fields:
     return text
 
 
-def read_eos_ids(config: Fields) -> frozenset[int]:
-    if type(value := config.get("eos_token_id")) is int:
+def read_eos_ids(config: Fields, key: str = "eos_token_id") -> frozenset[int]:
+    if type(value := config.get(key)) is int:
         return frozenset([value])
-    return frozenset(config.items("eos_token_id", int))
+    return frozenset(config.items(key, int))

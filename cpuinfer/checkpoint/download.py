@@ -9,12 +9,13 @@ from huggingface_hub.utils import disable_progress_bars
 
 from cpuinfer.checkpoint import shards
 from cpuinfer.checkpoint.description import describe, read_config
+from cpuinfer.checkpoint.schemes import SIDE_FILES, read_scheme
 from cpuinfer.errors import CpuinferError
 
 # In the order of download. `hub` takes a snapshot with the last of these, or with the weights
 # that follow them, to be complete.
 _SMALL_FILES = (
-    *("config.json", "generation_config.json", "quantize_config.json", "quant_config.json"),
+    *("config.json", "generation_config.json", *SIDE_FILES),
     *("chat_template.jinja", "chat_template.json", "special_tokens_map.json", "added_tokens.json"),
     *("merges.txt", "vocab.json", "tokenizer.model", "tokenizer.json", "tokenizer_config.json"),
 )
@@ -45,7 +46,9 @@ def _download(name: str, revision: str | None, cache: Path, weights: bool) -> Pa
     # The first file records which commit the revision is; the rest come from that commit.
     folder = fetch(small[0], revision).parent
     if weights:
-        describe(read_config(folder), None)  # Refuse an unsupported model before it is fetched.
+        config = read_config(folder)  # An unsupported model is refused before it is fetched.
+        describe(config, None)
+        read_scheme(folder, config)
     for file in (*templates, *small[1:]):
         fetch(file, folder.name)
     if weights:

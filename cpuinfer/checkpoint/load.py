@@ -10,14 +10,18 @@ from cpuinfer.checkpoint import shards
 from cpuinfer.checkpoint.description import Description, describe, read_config, read_eos_ids
 from cpuinfer.checkpoint.fields import Fields
 from cpuinfer.checkpoint.files import read_json
+from cpuinfer.checkpoint.schemes import check_scheme, read_scheme
 from cpuinfer.checkpoint.spec import ModelSpec
-from cpuinfer.checkpoint.stored import FLOATS
+from cpuinfer.checkpoint.stored import FLOATS, Store
 from cpuinfer.checkpoint.tensors import Matrix, Tensors
-from cpuinfer.checkpoint.weights import Store, Weights
+from cpuinfer.checkpoint.weights import Weights
+from cpuinfer.checkpoint.xft import read_xft
 from cpuinfer.errors import CpuinferError
 
-# Tables that older releases of transformers saved, and that follow from the config.
-_BUFFERS = re.compile(r"\.(rotary_emb\.\w+|attn\.bias|attn\.masked_bias)$")
+# Tensors that follow from the config, and the scales of quantised activations and KV caches.
+_SPARE = re.compile(
+    r"\.(rotary_emb\.\w+|attn\.(masked_)?bias|weight_shape|(input|output|[qkv])_(scale|zero_point))$"
+)
 
 
 @dataclass(frozen=True)
@@ -38,14 +42,22 @@ def open_checkpoint(
     folder: Path, *, max_model_len: int | None = None, quantization: str | None = None
 ) -> Checkpoint:
     """`max_model_len` fixes length-dependent RoPE; `quantization` is only checked."""
-    if os.path.lexists(folder / "config.json"):
+    scheme = None
+    has_json = os.path.lexists(folder / "config.json")
+    if os.path.lexists(folder / "config.ini") and (
+        not has_json or os.path.lexists(folder / "model.wte.bin")
+    ):
+        description, stored = read_xft(folder, max_model_len)
+        files = tuple(sorted(tensor.path for tensor in stored.values()))
+    elif has_json:
         config = read_config(folder)
         description = describe(config, max_model_len)
-        config.refuse("quantization_config")
+        scheme = read_scheme(folder, config)
         files = shards.weight_files(folder)
         stored = shards.read_headers(files)
     else:
         raise CpuinferError(f"{folder} is not a model's folder: it has no config.json")
+    check_scheme(scheme, quantization)
     decoder = description.decoder
     if max_model_len and max_model_len > decoder.longest_context:
         raise CpuinferError(
@@ -53,7 +65,7 @@ def open_checkpoint(
             f"{decoder.longest_context} tokens"
         )
     store = Store(stored, str(folder))
-    weights = Weights(store, decoder, description.names, None)
+    weights = Weights(store, decoder, description.names, scheme)
     eos_ids = _generation_eos_ids(folder) or description.eos_ids
     return Checkpoint(
         folder=folder,
@@ -63,8 +75,8 @@ def open_checkpoint(
         context_length=max(decoder.context_length, max_model_len or 0),
         eos_ids=frozenset(token for token in eos_ids if 0 <= token < weights.spec.vocab_size),
         stored_dtype=_commonest_dtype(weights),
-        quantization=None,
-        notices=_notices(description, store, weights),
+        quantization=str(scheme) if scheme else None,
+        notices=_notices(description, store, weights) + (scheme.notices if scheme else ()),
         weight_files=files,
     )
 
@@ -82,9 +94,16 @@ def _commonest_dtype(weights: Weights) -> str:
     return max(FLOATS, key=lambda name: counts[FLOATS[name]])
 
 
+def _is_spare(store: Store, name: str) -> bool:
+    if _SPARE.search(name):
+        return True
+    # Quantisers save zeros for the biases and zero points that a model does not have.
+    return name.endswith((".bias", "_zero_point")) and not store[name].whole().any()
+
+
 def _notices(description: Description, store: Store, weights: Weights) -> tuple[str, ...]:
     notices = []
-    unused = sorted(name for name in store.unused if not _BUFFERS.search(name))
+    unused = sorted(name for name in tuple(store.unused) if not _is_spare(store, name))
     if description.vision:
         notices.append(f"{description.architecture} has a vision tower; only its text is served")
         unused = [name for name in unused if name.startswith(weights.prefix + "layers.")]

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,6 +18,7 @@ FLOATS = {
     "fp16": np.dtype(np.float16),
     "bf16": np.dtype(ml_dtypes.bfloat16),
 }
+_WEIGHT_SUFFIXES = (".weight", "", ".qweight", ".weight_packed")
 _CALL_BYTES = 8192  # Reading this much more costs about as much as one more system call.
 _BAND_BYTES = 1 << 20
 
@@ -102,6 +103,26 @@ class Stored:
             if not count:
                 raise CpuinferError(f"{self.path} ends inside {self.name}; download it again")
             view, offset = view[count:], offset + count
+
+
+class Store:
+    """A checkpoint's tensors by name. It notes which were asked for."""
+
+    def __init__(self, tensors: Mapping[str, Stored], source: str) -> None:
+        self._tensors, self._source = tensors, source
+        self.unused = set(tensors)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    def __getitem__(self, name: str) -> Stored:
+        if name not in self._tensors:
+            raise CpuinferError(f"{self._source} has no tensor {name}, which its config calls for")
+        self.unused.discard(name)
+        return self._tensors[name]
+
+    def has_module(self, module: str) -> bool:
+        return any(module + suffix in self for suffix in _WEIGHT_SUFFIXES)
 
 
 def _bytes(array: np.ndarray) -> memoryview:

@@ -2,46 +2,18 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from cpuinfer.checkpoint.decoder import Decoder
 from cpuinfer.checkpoint.names import HEADS, PREFIXES, Names, Place
-from cpuinfer.checkpoint.stored import Stored
+from cpuinfer.checkpoint.schemes import Scheme
+from cpuinfer.checkpoint.stored import Store, Stored
 from cpuinfer.checkpoint.tensors import Matrix, QuantizedMatrix
-from cpuinfer.errors import CpuinferError
 
 _LAYER_NORMS = ("attention_norm", "attention_output_norm", "mlp_norm", "mlp_output_norm")
-_WEIGHT_SUFFIXES = (".weight", "", ".qweight", ".weight_packed")
 _COMPARED_ROWS = 1024
-
-
-class Store:
-    """A checkpoint's tensors by name. It notes which were asked for."""
-
-    def __init__(self, tensors: Mapping[str, Stored], source: str) -> None:
-        self._tensors, self._source = tensors, source
-        self.unused = set(tensors)
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._tensors
-
-    def __getitem__(self, name: str) -> Stored:
-        if name not in self._tensors:
-            raise CpuinferError(f"{self._source} has no tensor {name}, which its config calls for")
-        self.unused.discard(name)
-        return self._tensors[name]
-
-    def has_module(self, module: str) -> bool:
-        return any(module + suffix in self for suffix in _WEIGHT_SUFFIXES)
-
-
-class Scheme(Protocol):
-    """A way to store quantised matrices."""
-
-    def matrix(self, store: Store, module: str, shape: tuple[int, int]) -> QuantizedMatrix | None:
-        """The module's weight, or None if it was left unquantised."""
 
 
 class Weights:
@@ -145,7 +117,7 @@ class Weights:
         else:
             matrix = self._module(module, (total, inputs), place.transposed)
         if place.fused:
-            read = _shifted(matrix.read, first)
+            read: Any = _shifted(matrix.read, first)
             matrix = replace(matrix, shape=(outputs[role], inputs), read=read)
         self._matrices[role, layer, expert] = matrix
         if role in self._biased:
@@ -158,17 +130,16 @@ class Weights:
     def _module(
         self, module: str, shape: tuple[int, int], transposed: bool = False
     ) -> Matrix | QuantizedMatrix:
-        quantized = self._scheme and self._scheme.matrix(self._store, module, shape)
+        quantized = self._scheme.matrix(self._store, module, shape) if self._scheme else None
         return quantized or _plain(self._weight(module), shape, transposed)
 
     def _add_head(self) -> None:
         """As in transformers, a stored head that differs from the embedding unties them."""
-        heads = [place.module for place in self._names.get("head", ())] or HEADS
-        module = next(filter(self._store.has_module, heads), None)
+        module = next(filter(self._store.has_module, HEADS), None)
         if module is None and self.spec.tied:
             return
         embedding = self._matrices["embedding", None, None]
-        head = self._module(module or heads[0], embedding.shape)
+        head = self._module(module or HEADS[0], embedding.shape)
         if not (self.spec.tied and _equal(head, embedding)):
             self._matrices["head", None, None] = head
             self.spec = replace(self.spec, tied=False)
