@@ -1,0 +1,182 @@
+"""Activations times packed weights, with what follows the product fused in."""
+
+import numpy as np
+
+from cpuinfer.kernels.functions import gelu, gelu_tanh, load_until, softcap, times_sigmoid
+from cpuinfer.kernels.layout import LANES, ROW_BLOCK, Element, WeightFormat
+from cpuinfer.kernels.native import Bytes, Floats, Ints, Longs, Struct, as_floats, as_ints, helper, present
+from cpuinfer.kernels.plan import Operation, Rows, ceil_div, row, row_tasks, task_rows
+from cpuinfer.kernels.product import UNPACKING_ROWS, WIDENED_INPUTS, multiply, product
+from cpuinfer.kernels.tile import Kind, Walk, field_shift
+from cpuinfer.kernels.vectors import Vector, fma, load, splat, store, total
+
+NO_ACTIVATION, SILU, GELU_TANH, GELU = range(4)
+ACTIVATIONS = {"silu": SILU, "gelu_tanh": GELU_TANH, "gelu": GELU}
+
+_FEW_ROWS = 24  # Up to here a task streams whole panels; beyond, it works from the cache.
+_FEW_ROWS_PANELS, _MANY_ROWS_PANELS = 4, 8  # A task's.
+_BLOCK_INPUTS = 512  # So many lines of a 16-bit panel fill half of an L1 cache.
+_SUMS_STRIDE = (_MANY_ROWS_PANELS + 1) * LANES
+
+
+class Weights(Struct):
+    """A packed matrix, or one for each expert. See `WeightFormat`."""
+
+    data: Bytes
+    panels: int
+    panel_bytes: int
+    inputs: int
+    code: int
+    group: int
+    scale: int
+    product: int
+
+
+def make_weights(
+    data: np.ndarray, panels: int, inputs: int, layout: WeightFormat, instruction_set: str
+) -> Weights:
+    grouped = Kind(Walk.GROUPED, layout.code, layout.scale)
+    kind = grouped if layout.group else Kind(Walk.PLAIN, layout.code)
+    return Weights(
+        data=data,
+        panels=panels,
+        panel_bytes=layout.panel_bytes(inputs),
+        inputs=inputs,
+        code=layout.code,
+        group=layout.group,
+        scale=layout.scale,
+        product=product(kind, instruction_set).address,
+    )
+
+
+class Blocks(Struct):
+    """Runs of at most ROW_BLOCK rows that share an expert."""
+
+    expert: Ints
+    first: Ints
+    rows: Ints
+    count: int = 0
+
+
+class Linear(Operation):
+    """out[:, column:] (+)= softcap(scale * activation(x @ weights + bias)), in that order.
+
+    If `gated`, panels come in pairs and the first of a pair is activated and multiplies the second.
+    For a grouped format, x comes from `Prepare`.
+    """
+
+    x: Rows
+    weights: Weights
+    out: Rows
+    column: int = 0
+    bias: Floats = None  # [16 * panels]
+    activation: int = NO_ACTIVATION
+    gated: bool = False
+    scale: float = 1.0
+    cap: float = 0.0
+    add: bool = False
+    experts: Blocks = None  # type: ignore[assignment]
+    task_panels: int = 0
+    panel_tasks: int = 0
+
+    def tasks(self, threads: int) -> int:
+        rows, panels = self.x.count[0], self.weights.panels
+        blocks = self.experts.count if present(self.experts) else ceil_div(rows, ROW_BLOCK)
+        size = _FEW_ROWS_PANELS if rows <= _FEW_ROWS * blocks else _MANY_ROWS_PANELS
+        while size > 1 + self.gated and blocks * ceil_div(panels, size) < 2 * threads:
+            size //= 2
+        self.task_panels, self.panel_tasks = size, ceil_div(panels, size)
+        return blocks * self.panel_tasks
+
+    def run(self, task: int, scratch: Bytes) -> None:
+        weights, sums = self.weights, as_floats(scratch)
+        block, panel = task // self.panel_tasks, task % self.panel_tasks * self.task_panels
+        panels = min(self.task_panels, weights.panels - panel)
+        expert, first = 0, block * ROW_BLOCK
+        rows = min(ROW_BLOCK, self.x.count[0] - first)
+        if present(self.experts):
+            blocks = self.experts
+            expert, first, rows = blocks.expert[block], blocks.first[block], blocks.rows[block]
+
+        depth = weights.inputs
+        step = depth if rows <= _FEW_ROWS else _BLOCK_INPUTS
+        if weights.group:
+            depth = ceil_div(depth, weights.group)
+            step = depth if rows <= UNPACKING_ROWS else WIDENED_INPUTS // weights.group
+        data = weights.data + (expert * weights.panels + panel) * weights.panel_bytes
+        for k in range(0, depth, step):
+            multiply(
+                weights.product, rows, panels, sums, _SUMS_STRIDE, row(self.x, first), self.x.stride,
+                data, weights.panel_bytes, k, min(depth, k + step), k > 0, as_ints(data), weights.group,
+            )  # fmt: skip
+        for index in range(rows):
+            _finish(self, sums + index * _SUMS_STRIDE, row(self.out, first + index), panel, panels)
+
+    def scratch_bytes(self) -> int:
+        return 4 * ROW_BLOCK * _SUMS_STRIDE
+
+
+@helper
+def _finish(op: Linear, sums: Floats, out: Floats, panel: int, panels: int) -> None:
+    if present(op.bias):
+        for index in range(0, panels * LANES, LANES):
+            store(sums, index, load(sums, index) + load(op.bias, panel * LANES + index))
+    place = op.column + (panel >> op.gated) * LANES
+    for index in range(panels >> op.gated):
+        y = _activate(load(sums, (index << op.gated) * LANES), op.activation)
+        if op.gated:
+            y = y * load(sums, (2 * index + 1) * LANES)
+        y = y * op.scale
+        if op.cap:
+            y = softcap(y, op.cap)
+        store(out, place, y + load(out, place) if op.add else y)
+        place += LANES
+
+
+@helper
+def _activate(x: Vector, activation: int) -> Vector:
+    if activation == NO_ACTIVATION:
+        return x
+    if activation == SILU:
+        return times_sigmoid(x, x)
+    return gelu_tanh(x) if activation == GELU_TANH else gelu(x)
+
+
+class Prepare(Operation):
+    """Lay x out for a grouped format: each group's inputs, then their sum.
+
+    The sum adds a group's vectors in order, then the lanes by the fixed tree. Each input is divided
+    by the power of two that its code's place in a word multiplies it by.
+    """
+
+    x: Rows
+    out: Rows
+    group: int
+    factors: Floats  # [16]
+
+    def tasks(self, threads: int) -> int:
+        return row_tasks(self.x)
+
+    def run(self, task: int, scratch: Bytes) -> None:
+        width, group, factors = self.x.width, self.group, load(self.factors, 0)
+        for index in task_rows(self.x, task):
+            x, out = row(self.x, index), row(self.out, index)
+            for start in range(0, width, group):
+                sums = splat(0.0)
+                for k in range(0, group, LANES):
+                    inside = start + k < width
+                    value = load_until(x, start + k, width, 0.0) if inside else splat(0.0)
+                    store(out, k, value * factors)
+                    sums = sums + value
+                out[group] = total(sums)
+                out = out + (group + 1)
+
+
+def prepared_width(weights: Weights) -> int:
+    return -(-weights.inputs // weights.group) * (weights.group + 1)
+
+
+def prepare(x: Rows, out: Rows, weights: Weights) -> Prepare:
+    code = Element(weights.code)
+    factors = [1 / 2 ** field_shift(code, lane % code.fields) for lane in range(LANES)]
+    return Prepare(x=x, out=out, group=weights.group, factors=np.array(factors, np.float32))

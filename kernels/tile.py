@@ -1,0 +1,250 @@
+"""The one tile under every matrix product: `rows x panels` accumulators held in registers.
+
+Each output is one chain of FMAs over ascending k, so a tile's shape cannot change a bit. For a
+grouped format, `g` is that chain over one group's codes, from zero, and then
+`out = fma(sum_x, offset, fma(g, scale, out))`.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from enum import IntEnum
+from typing import NamedTuple
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from cpuinfer.kernels import vectors
+from cpuinfer.kernels.layout import LANES, PAGE_TOKENS, Element
+from cpuinfer.kernels.native import I8, I32, I64
+from cpuinfer.kernels.vectors import FLOATS16, INTS16, Builder, Value, constant
+
+_PREFETCH_BYTES = 1024
+_FLOATS, _BYTES = ir.FloatType().as_pointer(), I8.as_pointer()
+
+
+class Walk(IntEnum):
+    """Where panel p keeps input k."""
+
+    PLAIN = 0  # In a plain panel at weights + p * stride.
+    GROUPED = 1  # Likewise in a grouped panel. x is laid out by `Prepare`.
+    KEYS = 2  # In a plain panel at weights + pages[p] * stride.
+    VALUES = 3  # In the page at weights + pages[k / 16] * stride, which is [panel][16][16].
+
+
+class Kind(NamedTuple):
+    walk: Walk
+    code: Element
+    scale: Element = Element.FP32
+
+
+class Arguments(NamedTuple):
+    """out[rows, 16 * panels] (+)= x[rows, first:last] @ weights[first:last]."""
+
+    out: Value
+    out_stride: Value
+    x: Value
+    x_stride: Value
+    weights: Value
+    stride: Value  # In bytes.
+    first: Value  # For a grouped format these two count groups.
+    last: Value
+    resume: Value  # Whether chains continue from `out`, or start from zero.
+    pages: Value
+    group: Value
+
+
+ARGUMENT_TYPES = (_FLOATS, I64, _FLOATS, I64, _BYTES, I64, I64, I64, I64, I32.as_pointer(), I64)
+
+
+def field_shift(code: Element, field: int) -> int:
+    """Tiles mask a code where it lies in its word, so they read it as `code << field_shift`.
+
+    The top field would reach the sign bit, and is moved down.
+    """
+    return field * code.bits if field < code.fields - 1 else 0
+
+
+def unpack(builder: Builder, code: Element, stored: Value, field: int) -> Value:
+    if code.fields == 1:
+        return vectors.widen(builder, code, stored)
+    if field == code.fields - 1:
+        bits = builder.lshr(stored, constant(INTS16, 32 - code.bits))
+    else:
+        bits = builder.and_(stored, constant(INTS16, (2**code.bits - 1) << field * code.bits))
+    return builder.sitofp(bits, FLOATS16)
+
+
+def line_bytes(code: Element) -> int:
+    """The bytes that a tile reads from a panel at once: `code.fields` inputs."""
+    return LANES * code.bits * code.fields // 8
+
+
+def emit_tile(module: ir.Module, kind: Kind, rows: int, panels: int) -> ir.Function:
+    """A function of `Arguments`. It is never inlined, so its loop has all the registers."""
+    name = "tile_{}_{}_{}_{}x{}".format(*(part.name.lower() for part in kind), rows, panels)
+    if name in module.globals:
+        return module.globals[name]
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), ARGUMENT_TYPES), name)
+    function.linkage = "linkonce_odr"
+    function.attributes.add("noinline")
+    builder = Builder(function.append_basic_block())
+    tile = _Tile(builder, kind, rows, panels, Arguments(*function.args))
+    emit: dict[Walk, Callable[[], None]] = {
+        Walk.PLAIN: tile.plain,
+        Walk.GROUPED: tile.grouped,
+        Walk.KEYS: tile.keys,
+        Walk.VALUES: tile.values,
+    }
+    emit[kind.walk]()
+    builder.ret_void()
+    return function
+
+
+@contextmanager
+def loop(builder: Builder, start: Value, stop: Value) -> Iterator[Value]:
+    """A counted loop that LLVM leaves rolled."""
+    before = builder.block
+    body, after = builder.append_basic_block(), builder.append_basic_block()
+    builder.cbranch(builder.icmp_signed("<", start, stop), body, after)
+    builder.position_at_end(body)
+    index = builder.phi(I64)
+    index.add_incoming(start, before)
+    yield index
+    following = builder.add(index, I64(1), flags=["nsw"])
+    index.add_incoming(following, builder.block)
+    branch = builder.cbranch(builder.icmp_signed("<", following, stop), body, after)
+    # A loop's metadata starts with itself, which llvmlite can only make after the fact.
+    module = builder.module
+    node = ir.values.MDValue(module, [], name=str(len(module.metadata)))
+    node.operands = (node, module.add_metadata([ir.MetaDataString(module, "llvm.loop.unroll.disable")]))
+    branch.set_metadata("llvm.loop", node)
+    builder.position_at_end(after)
+
+
+class _Tile:
+    def __init__(
+        self, builder: Builder, kind: Kind, rows: int, panels: int, given: Arguments
+    ) -> None:
+        self.builder, self.kind, self.given = builder, kind, given
+        self.rows, self.panels = range(rows), range(panels)
+        self.line = line_bytes(kind.code)
+        self.x = [self.move(given.x, given.x_stride, row) for row in self.rows]
+        self.out = [self.move(given.out, given.out_stride, row) for row in self.rows]
+        # LLVM promotes these stack slots to registers.
+        self.sums = {
+            (row, panel): cgutils.alloca_once(builder, FLOATS16)
+            for row in self.rows
+            for panel in self.panels
+        }
+
+    def plain(self) -> None:
+        given = self.given
+        panels = [self.move(given.weights, given.stride, panel) for panel in self.panels]
+        with self.chains(), loop(self.builder, given.first, given.last) as k:
+            lines = [self.move(panel, k, self.line) for panel in panels]
+            self.prefetch(lines, _PREFETCH_BYTES)
+            self.multiply(lines, k)
+
+    def keys(self) -> None:
+        given = self.given
+        panels = [self.page(I64(panel)) for panel in self.panels]
+        coming = [self.page(I64(panel + len(self.panels))) for panel in self.panels]
+        with self.chains(), loop(self.builder, given.first, given.last) as k:
+            self.prefetch([self.move(page, k, self.line) for page in coming], 0)
+            self.multiply([self.move(panel, k, self.line) for panel in panels], k)
+
+    def values(self) -> None:
+        builder, given = self.builder, self.given
+        tokens = I64(PAGE_TOKENS)
+        pages = builder.udiv(builder.add(given.last, I64(PAGE_TOKENS - 1)), tokens)
+        with self.chains(), loop(builder, builder.udiv(given.first, tokens), pages) as index:
+            page, coming = self.page(index), self.page(builder.add(index, I64(2)))
+            start = builder.mul(index, tokens)
+            first = self.extreme(">", builder.sub(given.first, start), I64(0))
+            last = self.extreme("<", builder.sub(given.last, start), tokens)
+            with loop(builder, first, last) as slot:
+                places = [builder.add(slot, I64(panel * PAGE_TOKENS)) for panel in self.panels]
+                self.prefetch([self.move(coming, place, self.line) for place in places], 0)
+                lines = [self.move(page, place, self.line) for place in places]
+                self.multiply(lines, builder.add(start, slot))
+
+    def grouped(self) -> None:
+        builder, given, (_, code, scale) = self.builder, self.given, self.kind
+        lines = builder.udiv(given.group, I64(code.fields))
+        code_bytes = builder.mul(lines, I64(self.line))
+        group_bytes = builder.add(code_bytes, I64(2 * line_bytes(scale)))
+        panels = [self.move(given.weights, given.stride, panel) for panel in self.panels]
+        with builder.if_then(builder.icmp_signed("==", given.resume, I64(0))):
+            for row, panel in self.sums:
+                vectors.store(builder, self.out[row], I64(LANES * panel), constant(FLOATS16, 0))
+        with loop(builder, given.first, given.last) as group:
+            starts = [builder.gep(panel, [builder.mul(group, group_bytes)]) for panel in panels]
+            first_k = builder.mul(group, builder.add(given.group, I64(1)))
+            self.clear()
+            with loop(builder, I64(0), lines) as line:
+                places = [self.move(start, line, self.line) for start in starts]
+                if code != Element.FP32:  # Widened codes are in the cache already.
+                    self.prefetch(places, _PREFETCH_BYTES)
+                self.multiply(places, builder.add(first_k, builder.mul(line, I64(code.fields))))
+            ends = [builder.gep(start, [code_bytes]) for start in starts]
+            self.prefetch(ends, _PREFETCH_BYTES)
+            self.scale_group(ends, builder.add(first_k, given.group))
+
+    def scale_group(self, ends: list[Value], sum_index: Value) -> None:
+        builder, element = self.builder, self.kind.scale
+        for panel, end in enumerate(ends):
+            place = I64(LANES * panel)
+            scale, offset = (
+                vectors.widen(builder, element, vectors.read(builder, element, end, I64(index)))
+                for index in (0, LANES)
+            )
+            for row in self.rows:
+                g, out = builder.load(self.sums[row, panel]), self.out[row]
+                scaled = vectors.fma(builder, g, scale, vectors.load(builder, out, place))
+                sum_x = self.broadcast(row, sum_index)
+                vectors.store(builder, out, place, vectors.fma(builder, sum_x, offset, scaled))
+
+    def multiply(self, lines: list[Value], k: Value) -> None:
+        """Advance every chain by one line of each panel, whose first input is k."""
+        builder, code = self.builder, self.kind.code
+        stored = [vectors.read(builder, code, line, I64(0)) for line in lines]
+        for field in range(code.fields):
+            weights = [unpack(builder, code, line, field) for line in stored]
+            for row in self.rows:
+                x = self.broadcast(row, builder.add(k, I64(field)))
+                for panel, weight in enumerate(weights):
+                    chain = self.sums[row, panel]
+                    builder.store(vectors.fma(builder, x, weight, builder.load(chain)), chain)
+
+    @contextmanager
+    def chains(self) -> Iterator[None]:
+        builder = self.builder
+        self.clear()
+        with builder.if_then(builder.icmp_signed("!=", self.given.resume, I64(0))):
+            for (row, panel), chain in self.sums.items():
+                builder.store(vectors.load(builder, self.out[row], I64(LANES * panel)), chain)
+        yield
+        for (row, panel), chain in self.sums.items():
+            vectors.store(builder, self.out[row], I64(LANES * panel), builder.load(chain))
+
+    def clear(self) -> None:
+        for chain in self.sums.values():
+            self.builder.store(constant(FLOATS16, 0), chain)
+
+    def broadcast(self, row: int, k: Value) -> Value:
+        return vectors.splat(self.builder, self.builder.load(self.builder.gep(self.x[row], [k])))
+
+    def prefetch(self, lines: list[Value], ahead: int) -> None:
+        for line in lines:
+            vectors.prefetch(self.builder, self.builder.gep(line, [I64(ahead)]))
+
+    def page(self, index: Value) -> Value:
+        builder, given = self.builder, self.given
+        page = builder.sext(builder.load(builder.gep(given.pages, [index])), I64)
+        return builder.gep(given.weights, [builder.mul(page, given.stride)])
+
+    def move(self, pointer: Value, count: Value, size: int) -> Value:
+        return self.builder.gep(pointer, [self.builder.mul(count, I64(size))])
+
+    def extreme(self, comparison: str, a: Value, b: Value) -> Value:
+        return self.builder.select(self.builder.icmp_signed(comparison, a, b), a, b)

@@ -1,0 +1,1 @@
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
