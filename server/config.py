@@ -1,0 +1,83 @@
+"""The server's settings, on top of the engine's."""
+
+import json
+import os
+from dataclasses import dataclass
+
+from cpuinfer.config import EngineConfig, setting
+from cpuinfer.errors import CpuinferError
+
+# A deployment that was guarded under vLLM must not start unguarded here.
+KEY_VARIABLES = ("CPUINFER_API_KEY", "VLLM_API_KEY")
+
+
+@dataclass(frozen=True, repr=False)  # The inherited repr leaves the keys out.
+class ServerConfig(EngineConfig):
+    host: str = setting("127.0.0.1", "The address to listen on.")
+    port: int = setting(8000, "The port to listen on; 0 takes a free one.", minimum=0)
+    served_model_name: tuple[str, ...] = setting(
+        (), "Names that requests may give as the model; replies use the first. Default: --model."
+    )
+    api_key: tuple[str, ...] = setting(
+        (),
+        "Keys, one of which every route but /health requires as a bearer token. "
+        "Default: $CPUINFER_API_KEY, or else $VLLM_API_KEY.",
+    )
+    allowed_origins: tuple[str, ...] = setting(
+        (), "Web origins whose pages may call the server, as words or a JSON list; * is any."
+    )
+    ssl_certfile: str | None = setting(None, "A PEM certificate chain; turns HTTPS on.")
+    ssl_keyfile: str | None = setting(
+        None, "The certificate's unencrypted key, if it is not in the same file."
+    )
+    ssl_ca_certs: str | None = setting(None, "The PEM authorities that sign client certificates.")
+    ssl_cert_reqs: str = setting(
+        "none",
+        "Whether clients must show a certificate. 0, 1 and 2 mean the same.",
+        choices=("none", "optional", "required"),
+        aliases={"0": "none", "1": "optional", "2": "required"},
+    )
+    max_body_bytes: int = setting(16 * 2**20, "The largest request body.", minimum=1)
+    max_queued_seqs: int = setting(
+        4096, "Answer 429 while this many sequences wait beyond --max-num-seqs.", minimum=0
+    )
+    shutdown_timeout: float = setting(
+        30.0, "Seconds that accepted requests get to finish after SIGTERM or Ctrl-C.", minimum=0.0
+    )
+    disable_log_stats: bool = setting(False, "Do not log throughput every 5 s while busy.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.port > 65535:
+            raise CpuinferError(f"--port must be at most 65535, not {self.port}")
+        if not all(key.strip() for key in self.api_key):
+            raise CpuinferError("--api-key is empty; give a key, or leave the flag out")
+        if not self.ssl_certfile and (self.ssl_keyfile or self.ssl_ca_certs):
+            raise CpuinferError("--ssl-keyfile and --ssl-ca-certs need --ssl-certfile")
+        if self.ssl_cert_reqs != "none" and not self.ssl_ca_certs:
+            raise CpuinferError("--ssl-cert-reqs needs --ssl-ca-certs")
+        origins = tuple(origin for word in self.allowed_origins for origin in _origins(word))
+        object.__setattr__(self, "allowed_origins", origins)
+
+    def model_names(self) -> tuple[str, ...]:
+        return self.served_model_name or (self.model,)
+
+    def keys(self) -> tuple[str, ...]:
+        """The API keys from the flag, or else from the first variable that is not blank."""
+        inherited = [key for name in KEY_VARIABLES if (key := os.environ.get(name, "").strip())]
+        return tuple(key.strip() for key in self.api_key or inherited[:1])
+
+
+def _origins(word: str) -> list[str]:
+    """The origins in one word of the flag, spelled as browsers send them."""
+    try:
+        listed = json.loads(word) if word.lstrip().startswith("[") else word.split(",")
+        origins = [origin.strip().rstrip("/").lower() for origin in listed]
+    except (ValueError, AttributeError):
+        raise CpuinferError(f"--allowed-origins: {word!r} is not a JSON list of strings") from None
+    for origin in origins:
+        if origin not in ("*", "null") and "://" not in origin:
+            raise CpuinferError(
+                f"--allowed-origins: {origin!r} is not an origin such as http://localhost:3000"
+            )
+    return origins

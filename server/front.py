@@ -1,0 +1,143 @@
+"""The life of the HTTP thread: serving, draining, and failing its clients."""
+
+import asyncio
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import uvicorn
+import uvloop
+
+from cpuinfer.engine.loop import EngineLoop
+from cpuinfer.engine.request import Stats, Update
+from cpuinfer.server.activity import log_activity
+from cpuinfer.server.app import build_app
+from cpuinfer.server.config import ServerConfig
+from cpuinfer.server.dispatch import Dispatcher
+from cpuinfer.server.listener import BACKLOG, Listener
+from cpuinfer.server.metrics import Metrics
+from cpuinfer.server.routes import Routes
+from cpuinfer.startup import Loaded
+from cpuinfer.terminal import notice
+
+FLUSH_SECONDS = 1.0  # For last words to reach the clients, before their connections are cut.
+ECHO_SECONDS = 1.0  # A launcher may repeat the signal that the terminal has just sent.
+# Longer than clients and proxies keep idle connections, so that they never use one as it closes.
+KEEP_ALIVE_SECONDS = 75
+
+
+class Front:
+    """`serve` runs on the HTTP thread, and stops the engine's loop once it has drained or crashed.
+
+    `drain` and `fail` may be called from any thread, and `drain` from a signal handler too.
+    """
+
+    def __init__(self, config: ServerConfig, listener: Listener, loaded: Loaded) -> None:
+        engine, tls = loaded.engine, listener.tls
+        self._config = config
+        self._listener = listener
+        self._events = uvloop.new_event_loop()
+        self.engine_loop = EngineLoop(engine, loaded.world, self._on_step)
+        self._metrics = Metrics(config.model_names()[0], engine.max_model_len, engine.stats())
+        capacity = config.max_num_seqs + config.max_queued_seqs
+        self._dispatcher = Dispatcher(self.engine_loop, self._metrics, capacity)
+        self._routes = Routes(config, loaded, self._dispatcher, self._metrics)
+        self._server = uvicorn.Server(
+            uvicorn.Config(
+                build_app(config, self._routes),
+                interface="asgi3",
+                http="httptools",
+                ws="none",
+                lifespan="off",
+                log_config=None,
+                log_level=logging.WARNING,
+                access_log=False,
+                proxy_headers=False,
+                server_header=False,
+                backlog=BACKLOG,
+                timeout_keep_alive=KEEP_ALIVE_SECONDS,
+                ssl_context_factory=None if tls is None else lambda *_: tls,
+            )
+        )
+        self._draining_since = math.inf
+        self._job_failed = False
+        self._cut_short = asyncio.Event()
+        self._ended = threading.Event()
+        self.crash: BaseException | None = None  # The bug that ended the HTTP thread.
+
+    def serve(self) -> None:
+        try:
+            self._events.run_until_complete(self._serve())
+        except BaseException as error:
+            self.crash = error
+        finally:
+            if not self._job_failed:  # Or the main thread would race to exit with status 0.
+                self.engine_loop.stop()
+            self._routes.close()
+            self._ended.set()
+
+    def drain(self) -> None:
+        """Admit nothing more, and end once the accepted requests have. A second call ends them."""
+        self._post(self._drain)
+
+    def fail(self, why: str) -> None:
+        """The job is about to be ended: give every client an error, and wait for it to be sent."""
+        self._job_failed = True
+        self._post(self._end_all, why)
+        self._ended.wait(2 * FLUSH_SECONDS)
+
+    def _post(self, call: Callable[..., None], *args: Any) -> None:
+        if not self._ended.is_set():
+            self._events.call_soon_threadsafe(call, *args)
+
+    def _on_step(self, updates: list[Update], stats: Stats) -> None:
+        self._post(self._deliver, updates, stats, time.monotonic())
+
+    def _deliver(self, updates: list[Update], stats: Stats, now: float) -> None:
+        try:
+            self._dispatcher.deliver(updates, stats, now)
+        except Exception as error:  # Updates were lost, so their clients would wait for ever.
+            self._crashed(error)
+
+    def _crashed(self, error: BaseException) -> None:
+        self.crash = self.crash or error
+        self._end_all("The server failed; its log has the traceback.")
+
+    def _drain(self) -> None:
+        now, seconds = time.monotonic(), self._config.shutdown_timeout
+        why = "The server shut down before this request finished."
+        if not self._server.should_exit:
+            self._draining_since = now
+            self._dispatcher.refuse_new("The server is shutting down.")
+            self._server.should_exit = True
+            self._events.call_later(seconds, self._end_all, why)
+            notice(f"Shutting down: requests get {seconds:g} s to finish, or until another signal.")
+        elif now - self._draining_since > ECHO_SECONDS:
+            self._end_all(why)
+
+    def _end_all(self, why: str) -> None:
+        self._server.should_exit = True
+        self._cut_short.set()
+        self._dispatcher.end_all(why)
+
+    async def _serve(self) -> None:
+        serving = asyncio.create_task(self._server.serve([self._listener.socket]))
+        others: list[asyncio.Task[Any]] = [asyncio.create_task(self._cut_short.wait())]
+        if not self._config.disable_log_stats:
+            others.append(asyncio.create_task(log_activity(self._metrics)))
+        done, _ = await asyncio.wait([serving, *others], return_when=asyncio.FIRST_COMPLETED)
+        for task in done:
+            if error := task.exception():
+                self._crashed(error)
+        state = self._server.server_state
+        if state.tasks:
+            await asyncio.wait([serving, *state.tasks], timeout=FLUSH_SECONDS)
+        for connection in list(state.connections):
+            connection.transport.abort()
+        await asyncio.wait([serving], timeout=FLUSH_SECONDS)
+        for task in (serving, *others):
+            task.cancel()
+        await asyncio.wait([serving, *others])

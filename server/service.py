@@ -1,0 +1,76 @@
+"""The server's two threads. The main one runs the engine, since only it may call MPI."""
+
+import gc
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from importlib import import_module
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, Self
+
+from cpuinfer.server.config import ServerConfig
+from cpuinfer.server.listener import listen
+from cpuinfer.terminal import notice
+
+if TYPE_CHECKING:
+    from cpuinfer.startup import Loaded
+
+# How long the engine waits for the GIL behind a busy thread. It is longer than the engine's work
+# between two steps, so that the HTTP thread does not cut in there.
+SWITCH_SECONDS = 0.001
+# Imported while the model loads. None of them imports NumPy, which the main thread is importing.
+SLOW_IMPORTS = ("fastapi", "uvicorn", "uvloop", "prometheus_client", "cpuinfer.server.protocol")
+
+
+class Service:
+    """Enter it before the model loads: a busy port is then known at once.
+
+    The HTTP thread also has to exist by then, or it would inherit the one core that the engine's
+    thread is pinned to.
+    """
+
+    def __init__(self, config: ServerConfig) -> None:
+        self._config = config
+        self._work: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._thread = threading.Thread(target=self._run_http, name="http", daemon=True)
+
+    def __enter__(self) -> Self:
+        self._listener = listen(self._config)
+        sys.setswitchinterval(SWITCH_SECONDS)
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._work.put(lambda: None)
+        self._thread.join(10)
+        self._listener.socket.close()
+
+    def _run_http(self) -> None:
+        for name in SLOW_IMPORTS:
+            import_module(name)
+        self._work.get()()
+
+    def run(self, loaded: "Loaded") -> None:
+        """Serve until a signal has drained the server. A fault on either thread is raised."""
+        from cpuinfer.server.front import Front
+
+        config, listener = self._config, self._listener
+        front = Front(config, listener, loaded)
+        loaded.world.on_failure(front.fail)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: front.drain())
+        gc.freeze()  # A full collection would walk all of Numba's objects between two tokens.
+        if not (listener.is_loopback or config.keys()):
+            notice(
+                f"Warning: no --api-key is set, so anyone who can reach {listener.url} "
+                "can use this server."
+            )
+        self._work.put(front.serve)
+        notice(f"Serving {config.model_names()[0]} at {listener.url}")
+        try:
+            front.engine_loop.run()
+        finally:
+            front.fail("The engine has stopped.")
+        if front.crash is not None:
+            raise front.crash
