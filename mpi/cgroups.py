@@ -46,7 +46,7 @@ def memory_limits(root: Path) -> tuple[Limit, ...]:
 
 def _groups(root: Path, controller: str) -> Iterator[Path]:
     """The folders of this process's group and of its visible ancestors."""
-    paths = {}
+    paths: dict[str, PurePosixPath] = {}
     for line in read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         paths |= dict.fromkeys(controllers.split(","), PurePosixPath(path))

@@ -5,16 +5,49 @@ import os
 import platform
 import re
 import socket
+from collections.abc import Collection, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from cpuinfer.errors import CpuinferError
 from cpuinfer.mpi.cgroups import cpu_limits, memory_limits
-from cpuinfer.mpi.placement import Allowance, Placement
-from cpuinfer.mpi.topology import parse_list, read
+from cpuinfer.mpi.launcher import Launcher, binds_to_one_core, usable_cpus
+from cpuinfer.mpi.placement import Allowance, Placement, place
+from cpuinfer.mpi.topology import parse_list, read, read_topology
 
+_ROOT = Path("/")
 _SET_MEMPOLICY = {"x86_64": 238, "aarch64": 237}  # glibc has no wrapper
 _MPOL_PREFERRED, _MPOL_INTERLEAVE = 1, 3
+
+
+class Confinement:
+    """A lone rank keeps its affinity, and a process that is not our own is not changed at all."""
+
+    def __init__(self, launcher: Launcher | None, *, own_process: bool) -> None:
+        self.machine = read(_ROOT / "proc/sys/kernel/random/boot_id") or socket.gethostname()
+        self._launcher, self._own_process = launcher, own_process
+        # Read once, because what `apply` does to this process is not the user's choice.
+        self._cpus = usable_cpus(launcher)
+        self._policy = _policy_nodes(_ROOT)
+        self._stranded = binds_to_one_core(launcher) and not (launcher and launcher.one_host)
+
+    def allowance(self, threads: int | None) -> Allowance:
+        return replace(read_allowance(_ROOT, self._cpus, threads), preferred_nodes=self._policy)
+
+    def apply(self, ranks: Sequence[Allowance], own: int) -> Placement:
+        """Place the ranks that share this kernel, of which this process is number `own`."""
+        topology = read_topology(_ROOT, self._cpus)
+        placement = place(topology, ranks)[own]
+        warnings = placement.warnings
+        if self._stranded and len(topology.cores) > len(ranks):
+            warnings = ("Open MPI has bound a rank to one core; give mpirun --bind-to none",)
+        if self._launcher:
+            _confine_threads(placement.cpus if len(ranks) > 1 else self._cpus)
+        if self._own_process and len(topology.node_memory) > 1 and not self._policy:
+            denied = prefer_memory(placement.memory_nodes)
+            warnings = warnings or denied
+        return replace(placement, warnings=warnings)
 
 
 def read_allowance(root: Path, cpus: frozenset[int], threads: int | None) -> Allowance:
@@ -31,16 +64,11 @@ def read_allowance(root: Path, cpus: frozenset[int], threads: int | None) -> All
     )
 
 
-def machine_id(root: Path) -> str:
-    """Equal for processes that share a kernel, and so its CPUs, whatever their host names."""
-    return read(root / "proc/sys/kernel/random/boot_id") or socket.gethostname()
-
-
-def confine_threads(placement: Placement) -> None:
+def _confine_threads(cpus: Collection[int]) -> None:
     """Move every thread of the process; the system call moves only the one that it names."""
     for thread in os.listdir("/proc/self/task"):
         with suppress(OSError):  # The thread has ended, or a sandbox forbids it.
-            os.sched_setaffinity(int(thread), placement.cpus)
+            os.sched_setaffinity(int(thread), cpus)
 
 
 def prefer_memory(nodes: tuple[int, ...]) -> tuple[str, ...]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 
 class Beat(NamedTuple):
-    count: int
+    number: int
     progress: int  # the sender's gather counter
     failure: str | None  # why the sender is ending the job
     last: bool
@@ -36,7 +36,7 @@ class Heartbeat:
         while sending or not (beat.last and all(other.last for other in self.heard.values())):
             if not beat.last:
                 last = self._stopping.is_set()
-                beat = Beat(beat.count + 1, self._progress.value, self.failure, last)
+                beat = Beat(beat.number + 1, self._progress.value, self.failure, last)
                 sending += [self._comm.isend(beat, peer) for peer in self.heard]
             sending = [request for request in sending if not request.Test()]
             for peer in self.heard:

@@ -1,5 +1,6 @@
 """Starting ranks with the bundled launcher."""
 
+import os
 import shutil
 from importlib.metadata import PackageNotFoundError, files
 
@@ -9,7 +10,7 @@ from cpuinfer.errors import CpuinferError
 def launcher_command(ranks: int) -> list[str]:
     """The words that go before a command to run it on `ranks` ranks of this host."""
     try:
-        bundled = [str(f.locate().resolve()) for f in files("mpich") or () if f.name == "mpirun"]
+        bundled = [os.path.realpath(f.locate()) for f in files("mpich") or () if f.name == "mpirun"]
     except PackageNotFoundError:
         bundled = []
     if bundled:

@@ -1,14 +1,17 @@
 """The launcher that started this process, as told by the environment and the process tree."""
 
 import os
+import re
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from cpuinfer.mpi.topology import read
+from cpuinfer.mpi.topology import parse_list, read
 
 OPEN_MPI, INTEL_MPI, MPICH, SLURM, PMIX = "Open MPI", "Intel MPI", "MPICH", "Slurm", "PMIx"
 _PROGRAMS = ("mpirun", "mpiexec", "hydra_", "prte", "orte", "slurmstepd")
+_BINDING = re.compile(r"bind|map|cpu-|cpus|cpu_|rankfile|hwloc|^-+(rf|app|tune)$|taskset|numactl")
 
 
 @dataclass(frozen=True)
@@ -17,25 +20,35 @@ class Launcher:
     rank: int
     size: int | None  # PMIx alone does not tell
     one_host: bool
+    first_on_host: bool = True
+
+    @property
+    def is_mpirun(self) -> bool:
+        """Whether it belongs to an MPI library, as opposed to a batch system."""
+        return self.name in (OPEN_MPI, INTEL_MPI, MPICH)
 
 
 def detect(environ: Mapping[str, str]) -> Launcher | None:
     """The launcher, or None if the process was started directly."""
 
-    def found(name: str, rank: str, size: str, local_size: str) -> Launcher:
-        one_host = environ.get(local_size) == environ[size]
-        one_host |= name == SLURM and environ.get("SLURM_STEP_NUM_NODES") == "1"
-        return Launcher(name, int(environ.get(rank, 0)), int(environ[size]), one_host)
+    def found(name: str, rank: str, size: str, local_rank: str, one_host: bool) -> Launcher:
+        first = environ.get(local_rank, environ.get(rank, "0")) == "0"
+        return Launcher(name, int(environ.get(rank, 0)), int(environ[size]), one_host, first)
 
     if "OMPI_COMM_WORLD_SIZE" in environ:
-        names = (f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_SIZE"))
-        return found(OPEN_MPI, *names)
+        rank, size, local = "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL"
+        one_host = environ.get(f"{local}_SIZE") == environ[size]
+        return found(OPEN_MPI, rank, size, f"{local}_RANK", one_host)
     # mpirun inside an allocation starts its proxies with srun, so ranks see Slurm's names too.
     if "SLURM_STEP_NUM_TASKS" in environ and "MPI_LOCALNRANKS" not in environ:
-        return found(SLURM, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "")
+        if environ["SLURM_STEP_NUM_TASKS"] == "1":
+            return None  # An interactive shell, say, which may launch ranks of its own.
+        one_host = environ.get("SLURM_STEP_NUM_NODES") == "1"
+        return found(SLURM, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", one_host)
     if "PMI_SIZE" in environ:
-        intel = any(name.startswith(("I_MPI_INFO_", "I_MPI_HYDRA_UUID")) for name in environ)
-        return found(INTEL_MPI if intel else MPICH, "PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS")
+        name = INTEL_MPI if "I_MPI_HYDRA_UUID" in environ else MPICH
+        one_host = environ.get("MPI_LOCALNRANKS") == environ["PMI_SIZE"]
+        return found(name, "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", one_host)
     if "PMI_PORT" in environ:
         return Launcher(MPICH, int(environ.get("PMI_ID", 0)), None, False)
     if "PMIX_RANK" in environ:
@@ -59,3 +72,28 @@ def ancestry() -> tuple[int, ...]:
         chain.append(pid)
         pid = int(rest.split()[1])
     return tuple(chain[:end]) or (os.getppid(),)
+
+
+def usable_cpus(launcher: Launcher | None) -> frozenset[int]:
+    """This process's affinity, unless that is just Open MPI's default of one core a rank."""
+    own = frozenset(os.sched_getaffinity(0))
+    # On other hosts the command line, and so the user's wish, cannot be seen.
+    if not (binds_to_one_core(launcher) and launcher and launcher.one_host):
+        return own
+    mpirun = ancestry()[-1]
+    words = read(Path(f"/proc/{mpirun}/cmdline")).split("\0")[1:]
+    settings = [name for name in os.environ if name.startswith(("OMPI_MCA_", "PRTE_MCA_"))]
+    wishes = [*words, *(name for name in settings if name != "OMPI_MCA_cpu_type")]
+    unwrapped = os.environ.get("OMPI_COMMAND") in {Path(p).name for p in sys.orig_argv[:2]}
+    if not unwrapped or any(_BINDING.search(wish) for wish in wishes):
+        return own
+    return frozenset(os.sched_getaffinity(mpirun))
+
+
+def binds_to_one_core(launcher: Launcher | None) -> bool:
+    """Whether this process has a single core in a job where that is the launcher's default."""
+    if not launcher or launcher.name != OPEN_MPI or launcher.size not in (1, 2):
+        return False
+    own = os.sched_getaffinity(0)
+    core = read(Path(f"/sys/devices/system/cpu/cpu{min(own)}/topology/thread_siblings_list"))
+    return own <= (parse_list(core) or {min(own)})

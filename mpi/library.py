@@ -13,6 +13,7 @@ _ONE_HOST = {
     "UCX_TLS": "self,sm",
     "OMPI_MCA_pml": "ob1",
     "OMPI_MCA_btl": "self,vader",
+    "OMPI_MCA_osc": "sm",
     "I_MPI_FABRICS": "shm",
 }
 
@@ -23,7 +24,10 @@ def load(launcher: Launcher | None) -> Any:
         for name, value in _ONE_HOST.items():
             os.environ.setdefault(name, value)
     if launcher and launcher.name == OPEN_MPI:
-        os.environ.setdefault("MPI4PY_LIBMPI", _beside_launcher("libmpi.so.40"))
+        os.environ.setdefault("MPI4PY_LIBMPI", _beside_launcher("libmpi.so.40") or "libmpi.so.40")
+    elif launcher and launcher.is_mpirun and (own := _beside_launcher("libmpi.so.12")):
+        # The bundled library would work too, but this one is tuned for the site's network.
+        os.environ.setdefault("MPI4PY_LIBMPI", own)
 
     import mpi4py
 
@@ -47,7 +51,7 @@ def start(launcher: Launcher) -> Any:
     """Initialise MPI and return `mpi4py.MPI`, or name the mismatch with the launcher."""
     mpi = load(launcher)
     is_open_mpi = mpi.get_vendor()[0] == OPEN_MPI
-    if (launcher.name == OPEN_MPI) != is_open_mpi and launcher.name.endswith(("MPI", "MPICH")):
+    if (launcher.name == OPEN_MPI) != is_open_mpi and launcher.is_mpirun:
         raise _mismatch(launcher, mpi)
 
     # Through ctypes, which releases the GIL: the watchdog must run while this waits for peers.
@@ -74,11 +78,11 @@ def _mismatch(launcher: Launcher, mpi: Any) -> CpuinferError:
     )
 
 
-def _beside_launcher(name: str) -> str:
-    """The library in the launcher's own installation, else its bare name, for the loader."""
+def _beside_launcher(name: str) -> str | None:
+    """The library of this name in the launcher's own installation."""
     for pid in ancestry():
         prefix = Path(os.path.realpath(f"/proc/{pid}/exe")).parent.parent
-        for folder in ("lib", "lib64"):
+        for folder in ("lib", "lib64", "lib/release"):
             if (prefix / folder / name).exists():
                 return str(prefix / folder / name)
-    return name
+    return None

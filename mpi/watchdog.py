@@ -71,7 +71,7 @@ class Watchdog:
             if beat.failure:
                 return beat.failure
         for rank, beat in heard.items():
-            if self._still(rank, beat.count) >= self._seconds:
+            if self._still(rank, beat.number) >= self._seconds:
                 return (
                     f"rank {self.rank} has not heard from rank {rank} for {self._seconds:g} s: "
                     "it is frozen, or the link to it is cut"

@@ -8,20 +8,18 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from itertools import accumulate, pairwise
-from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 
 from cpuinfer.errors import CpuinferError
-from cpuinfer.mpi import confinement, library
+from cpuinfer.mpi import leftovers, library
 from cpuinfer.mpi.channel import BATCH, CLOSE, DISMISSAL, Channel
+from cpuinfer.mpi.confinement import Confinement
 from cpuinfer.mpi.heartbeat import Heartbeat
 from cpuinfer.mpi.launcher import Launcher, detect
-from cpuinfer.mpi.placement import Placement, place
-from cpuinfer.mpi.topology import read_topology
+from cpuinfer.mpi.placement import Placement
 from cpuinfer.mpi.watchdog import TICK_SECONDS, Watchdog
 
 __all__ = ["Native", "Placement", "World"]
@@ -67,7 +65,7 @@ class World:
         self._callbacks: list[Callable[[str], None]] = []
         self._failing = threading.Lock()
         self._in_step = False  # Peers count on this rank's gathers, so it cannot simply leave.
-        self._given: tuple[frozenset[int], frozenset[int]] | None = None
+        self._confinement = Confinement(None, own_process=False)
 
     @classmethod
     def solo(cls) -> "World":
@@ -80,7 +78,10 @@ class World:
         world = cls()
         world.launcher = launcher = detect(os.environ)
         world.rank = launcher.rank if launcher else 0
+        world._confinement = Confinement(launcher, own_process=True)
         world._watchdog = watchdog = Watchdog(launcher, world._progress, world.fail)
+        if launcher:
+            leftovers.close_inherited_sockets()
         if launcher and launcher.size != 1:
             watchdog.joining = True
             world._connect(library.start(launcher), watchdog)
@@ -103,6 +104,10 @@ class World:
             ctypes.addressof(self._progress),
         )
         watchdog.heartbeat = Heartbeat(mpi, TICK_SECONDS, self._progress)
+        # Some libraries map a peer's memory only when they first talk to it.
+        self._comm.Alltoall(bytes(self.size), bytearray(self.size))
+        self.share(None)
+        leftovers.unlink_segments()
 
     def share(self, value: T) -> list[T]:
         """Every rank's value, in rank order. Sleeps for as long as the others take."""
@@ -122,23 +127,12 @@ class World:
         self.share(None)
 
     def place(self, threads: int | None) -> Placement:
-        """Collective. Divides each host among its ranks, and confines them if there are several."""
-        root = Path("/")
+        """Collective. Divides each host among its ranks, and holds this one to its share."""
         with self.together():
-            own = confinement.read_allowance(root, frozenset(os.sched_getaffinity(0)), threads)
-        if self._watchdog:  # What an earlier call did to this process is not the user's choice.
-            self._given = self._given or (own.cpus, own.preferred_nodes)
-            own = replace(own, cpus=self._given[0], preferred_nodes=self._given[1])
-        machine, topology = confinement.machine_id(root), read_topology(root, own.cpus)
-        everyone = self.share((machine, own))
-        here = [rank for rank in range(self.size) if everyone[rank][0] == machine]
-        placement = place(topology, [everyone[rank][1] for rank in here])[here.index(self.rank)]
-        if self.size > 1:
-            confinement.confine_threads(placement)
-        if self._watchdog and len(topology.node_memory) > 1 and not own.preferred_nodes:
-            denied = confinement.prefer_memory(placement.memory_nodes)
-            placement = replace(placement, warnings=placement.warnings or denied)
-        return placement
+            own = self._confinement.allowance(threads)
+        everyone = self.share((self._confinement.machine, own))
+        here = [rank for rank in range(self.size) if everyone[rank][0] == everyone[self.rank][0]]
+        return self._confinement.apply([everyone[r][1] for r in here], here.index(self.rank))
 
     def send(self, words: np.ndarray) -> None:
         """Rank 0: give every other rank one step's batch, as int32 words."""
@@ -220,7 +214,7 @@ class World:
             time.sleep(TICK_SECONDS if self._callbacks else 0)
         _attempt(sys.stdout.flush)
         # mpirun kills the job when a rank exits unfinished. Slurm must be asked to.
-        if self._mpi and self.launcher and not self.launcher.name.endswith(("MPI", "MPICH")):
+        if self._mpi and self.launcher and not self.launcher.is_mpirun:
             _attempt(
                 lambda: ctypes.CDLL(self._mpi.__file__).MPI_Abort(
                     ctypes.c_void_p(self._comm.handle), status
@@ -237,6 +231,8 @@ class World:
         return [other.value for other in turns]
 
     def _exchange(self, turn: _Turn) -> list[_Turn]:
+        if self._in_step:
+            raise RuntimeError("a step was left unfinished, and the other ranks still wait in it")
         own = pickle.dumps(turn)
         size, sizes = np.array([len(own)], np.int64), np.empty(self.size, np.int64)
         _sleep_until_done(self._comm.Iallgather(size, sizes))

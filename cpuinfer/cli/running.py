@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stderr, redirect_stdout
@@ -46,8 +47,8 @@ def run_command(
 ) -> int:
     """Parse `words`, join the world and call `run`. Whatever goes wrong is printed once."""
     launcher = detect(os.environ)
-    first = not launcher or launcher.rank == 0
-    if not first:  # Launchers signal every rank, and rank 0 needs the others while it drains.
+    if launcher and launcher.rank:
+        # Launchers signal every rank, and rank 0 needs the others while it drains.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_IGN)
 
@@ -59,8 +60,10 @@ def run_command(
             os.execv(command[0], command)  # The launcher takes over our signals and our status.
         world = World.join()
     except CpuinferError as error:
-        if first:
+        if not launcher or launcher.first_on_host:  # Without MPI, ranks cannot compare errors.
             _report(parser, str(error))
+        else:
+            time.sleep(1)  # Once a rank exits, the launcher may kill the one that reports.
         return error_status
 
     previous_hook = threading.excepthook
