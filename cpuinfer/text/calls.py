@@ -47,7 +47,7 @@ class CallParser:
         self._calls = 0
         # What this feed has produced: runs of content (None) or of one call's arguments.
         self._runs: list[tuple[CallDelta | None, list[str]]] = []
-        self._steps = form and self._answer(form)
+        self._steps = self._answer(form) if form else None
 
     def feed(self, text: str, final: bool = False) -> list[str | CallDelta]:
         if self._steps is None:

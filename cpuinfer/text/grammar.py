@@ -1,5 +1,6 @@
 """Grammars as engine constraints. llguidance runs on worker threads, never on the engine's."""
 
+import re
 import threading
 import time
 from collections.abc import Iterable
@@ -16,6 +17,9 @@ _WORKERS = 8  # They start as needed. With several, a slow mask delays only its 
 # Most masks take less than this many seconds, and waiting for one is cheaper than missing a step.
 # The time runs from when the mask was ordered, so it bounds a step's wait for all masks together.
 _PATIENCE = 0.002
+# Bytes, touched only as used. Overflowing the stack would end the process, and the usual 8 MB hold
+# less than the deepest schema that `cpuinfer.text.schema` lets through.
+_COMPILER_STACK = 256 << 20
 
 
 class Grammars:
@@ -25,30 +29,39 @@ class Grammars:
         self._tokenizer = tokenizer
         self._eos_ids = sorted(eos_ids)
         self._trie: Any = None
-        self._lock = threading.Lock()
+        self._building, self._starting = threading.Lock(), threading.Lock()
         self._workers = ThreadPoolExecutor(_WORKERS, "grammar")
 
     def compile(self, grammar: str, param: str = "response_format") -> Constraint:
         """May be slow. The result is only ever forked, so it can serve many requests."""
-        from llguidance import LLMatcher, LLParserLimits
-
         if not self._eos_ids:
             raise RequestError(f"`{param}` needs a model that has an EOS token.", param)
-        limits = LLParserLimits(verbose_errors=False)
-        try:
-            matcher = LLMatcher(self._token_trie(), grammar, log_level=0, limits=limits)
-            mask = _mask(matcher)
-        except (CpuinferError, ValueError) as error:
-            raise RequestError(f"`{param}` cannot be enforced: {error}", param) from None
-        return _Matcher(self._workers, matcher, mask)
+        with ThreadPoolExecutor(1, "compiler") as compiler:
+            with self._starting:
+                usual = threading.stack_size(_COMPILER_STACK)
+                try:
+                    job = compiler.submit(self._compile, grammar)
+                finally:
+                    threading.stack_size(usual)
+            try:
+                return job.result()
+            except (CpuinferError, ValueError) as error:
+                raise RequestError(f"`{param}` cannot be enforced: {error}", param) from None
 
     def close(self) -> None:
         self._workers.shutdown(cancel_futures=True)
 
+    def _compile(self, grammar: str) -> Constraint:
+        from llguidance import LLMatcher, LLParserLimits
+
+        limits = LLParserLimits(verbose_errors=False)
+        matcher = LLMatcher(self._token_trie(), grammar, log_level=0, limits=limits)
+        return _Matcher(self._workers, matcher, _mask(matcher))
+
     def _token_trie(self) -> Any:
         from llguidance import LLTokenizer, TokenizerWrapper
 
-        with self._lock:
+        with self._building:
             if self._trie is None:
                 spellings = TokenizerWrapper(_Spellings(self._tokenizer, self._eos_ids))
                 self._trie = LLTokenizer(
@@ -141,6 +154,14 @@ class _Matcher:
 def _mask(matcher: Any) -> np.ndarray:
     words = matcher.compute_bitmask()
     if matcher.is_error():
-        # Later lines quote the grammar.
-        raise CpuinferError(matcher.get_error().strip().partition("\n")[0][:300])
+        raise CpuinferError(_cause(matcher.get_error()))
     return np.frombuffer(words, np.uint32)
+
+
+def _cause(report: str) -> str:
+    """One line of llguidance's report, which goes on to quote the grammar."""
+    first, *rest = report.strip().splitlines()
+    if first.startswith("NoExtension"):
+        return "no text satisfies it"
+    detail = "".join(line.removeprefix("error:") for line in rest if line.startswith("error:"))
+    return (re.sub(r"^at \d+\(\d+\): ", "", first) + detail)[:300]

@@ -31,7 +31,7 @@ class JsonVocabulary:
     """
 
     def __init__(self, path: Path, config: Mapping[str, Any]) -> None:
-        text = read_text(path).replace("\r\n", "\n").strip()
+        text = read_text(path).strip()
         try:
             self._library = library = tokenizers.Tokenizer.from_str(text)
         except Exception as error:  # The library raises nothing narrower.

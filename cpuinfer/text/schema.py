@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 from cpuinfer.errors import RequestError
@@ -9,10 +10,13 @@ from cpuinfer.text.tokenizer import check_unicode
 
 MAX_DEPTH = 64  # Of JSON objects and arrays.
 MAX_VALUES = 100_000
-MAX_REFERENCES = 1000  # Distinct targets of `$ref`; the compiler recurses along a chain of them.
+MAX_PROPERTIES = 2000  # Of one object; compiling takes time quadratic in them.
+# The compiler recurses along chains of `$ref`s. The sum of all their depths bounds its stack.
+MAX_REFERENCE_DEPTHS = 20_000
 
 # Between two JSON tokens: a space, or a line break and its indentation.
 _WHITESPACE = r"\x20|\x0A[\x20\x09]{0,32}"
+_LARGEST = 2**53
 _FORMATS = (
     *("date", "date-time", "duration", "time"),
     *("email", "hostname", "ipv4", "ipv6", "uri", "uuid"),
@@ -54,8 +58,10 @@ def json_rule(schema: Mapping[str, Any], param: str) -> str:
     except (TypeError, ValueError) as error:
         raise RequestError(f"The schema in `{param}` is not JSON: {error}", param) from None
     parts = list(_subschemas(own))
-    _check_references(parts, param)
     for part in parts:
+        if isinstance(part.get("properties"), dict) and len(part["properties"]) > MAX_PROPERTIES:
+            raise _too_large(param, f"an object with over {MAX_PROPERTIES} properties")
+        _narrow_bounds(part)
         if isinstance(part.get("format"), str) and part["format"] not in _FORMATS:
             del part["format"]  # JSON Schema makes an unknown format a mere annotation.
     if not any(map(_intersects, parts)):
@@ -68,24 +74,35 @@ def json_rule(schema: Mapping[str, Any], param: str) -> str:
 
 
 def _check_size(schema: Any, param: str) -> None:
-    level, values = [schema], 0
-    for _ in range(MAX_DEPTH + 1):
+    level, values, references = [schema], 0, 0
+    for depth in range(1, MAX_DEPTH + 2):
         values += len(level)
         if values > MAX_VALUES:
-            raise RequestError(f"The schema in `{param}` has over {MAX_VALUES} values.", param)
-        level = [value for value in level if isinstance(value, Mapping | list | tuple)]
-        if not level:
+            raise _too_large(param, f"over {MAX_VALUES} values")
+        objects = [value for value in level if isinstance(value, Mapping)]
+        arrays = [value for value in level if isinstance(value, list | tuple)]
+        references += depth * sum("$ref" in each for each in objects)
+        if references > MAX_REFERENCE_DEPTHS:
+            raise _too_large(param, "too many `$ref`s")
+        if not objects and not arrays:
             return
-        level = [
-            v for each in level for v in (each.values() if isinstance(each, Mapping) else each)
-        ]
-    raise RequestError(f"The schema in `{param}` is nested over {MAX_DEPTH} levels deep.", param)
+        level = list(chain(*arrays, *(each.values() for each in objects)))
+    raise _too_large(param, f"over {MAX_DEPTH} levels of nesting")
 
 
-def _check_references(parts: list[dict[str, Any]], param: str) -> None:
-    targets = {str(part["$ref"]) for part in parts if "$ref" in part}
-    if len(targets) > MAX_REFERENCES:
-        raise RequestError(f"The schema in `{param}` has over {MAX_REFERENCES} `$ref`s.", param)
+def _too_large(param: str, what: str) -> RequestError:
+    return RequestError(f"The schema in `{param}` has {what}.", param)
+
+
+def _narrow_bounds(schema: dict[str, Any]) -> None:
+    """Generated schemas often carry a whole int64's range, which the compiler cannot spell."""
+    for sign, keywords in (
+        (-1, ("minimum", "exclusiveMinimum")),
+        (1, ("maximum", "exclusiveMaximum")),
+    ):
+        for keyword in keywords:
+            if isinstance(schema.get(keyword), int | float) and sign * schema[keyword] > _LARGEST:
+                schema[keyword] = sign * _LARGEST
 
 
 def _subschemas(schema: Any) -> Iterator[dict[str, Any]]:

@@ -20,6 +20,9 @@ from cpuinfer.text.vocabulary import (
     special_names,
 )
 
+# `normalizer_spec { add_dummy_prefix: false }`. Protobuf merges a field that comes again.
+_NO_LEADING_SPACE = b"\x1a\x02\x18\x00"
+
 
 class SentencePieceVocabulary:
     def __init__(self, path: Path, config: Mapping[str, Any]) -> None:
@@ -27,13 +30,12 @@ class SentencePieceVocabulary:
         try:
             model = path.read_bytes()
             self._opening.LoadFromSerializedProto(model)
-            self._running.LoadFromSerializedProto(model)
+            self._running.LoadFromSerializedProto(model + _NO_LEADING_SPACE)
         except (OSError, RuntimeError, ValueError):
             raise CpuinferError(
                 f"{path} is neither a SentencePiece model nor a tokenizer.json"
             ) from None
         # A text's first word gets a space; with `legacy`, so does the first after an added token.
-        self._running.override_normalizer_spec(add_dummy_prefix=False)
         if config.get("add_prefix_space") is False:
             self._opening = self._running
         self._legacy = bool(config.get("legacy"))

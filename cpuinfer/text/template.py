@@ -64,13 +64,21 @@ class ChatTemplate:
             "tools": tools or None,
             "add_generation_prompt": add_generation_prompt,
         }
-        text = self._render(self.tool_source if tools else self.source, variables)
+        template = self.compiled(self.tool_source if tools else self.source)
+        try:
+            text = template.render(variables)
+        except Exception as error:  # A template is a program, and may raise anything.
+            cause = disguise.show(_one_line(error))
+            raise RequestError(
+                f"The chat template refused the messages: {cause}", "messages"
+            ) from None
         if continue_final_message:
             text = disguise.cut(text)
         parts = [disguise.show(p) if isinstance(p, str) else p for p in self.tokenizer.split(text)]
         return self.tokenizer.encode_parts(parts, "messages")
 
     def compiled(self, source: str | None) -> Any:
+        """The Jinja template for one of the sources; RequestError if it is missing or broken."""
         if source is None:
             raise RequestError(f"{self._fault}; give one with --chat-template.", "messages")
         if source not in self._compiled:
@@ -83,15 +91,6 @@ class ChatTemplate:
                     f"The chat template does not compile: {_one_line(error)}", "messages"
                 ) from None
         return self._compiled[source]
-
-    def _render(self, source: str | None, variables: dict[str, Any]) -> str:
-        template = self.compiled(source)
-        try:
-            return template.render(variables)
-        except Exception as error:  # A template is a program, and may raise anything.
-            raise RequestError(
-                f"The chat template refused the messages: {_one_line(error)}", "messages"
-            ) from None
 
 
 class _Disguise:
@@ -138,7 +137,7 @@ def load_template(tokenizer: Tokenizer, override: str | None = None) -> ChatTemp
         except CpuinferError as error:
             return ChatTemplate(tokenizer, {}, str(error).rstrip("."))
     source = override if re.search(r"\{[{%]", override) else _file_source(Path(override))
-    template = ChatTemplate(tokenizer, {"default": _with_lf(source)})
+    template = ChatTemplate(tokenizer, {"default": source})
     template.compiled(template.source)
     return template
 
@@ -160,7 +159,7 @@ def _model_sources(tokenizer: Tokenizer) -> dict[str, str]:
     found = found or tokenizer.config.get("chat_template") or {}
     if not found and (folder / "chat_template.json").is_file():
         found = read_json(folder / "chat_template.json").get("chat_template") or {}
-    return {name: _with_lf(source) for name, source in _by_name(found).items()}
+    return _by_name(found)
 
 
 def _by_name(found: Any) -> dict[str, str]:
@@ -173,9 +172,6 @@ def _by_name(found: Any) -> dict[str, str]:
     return found
 
 
-def _with_lf(source: str) -> str:
-    return source.replace("\r\n", "\n")
-
-
 def _one_line(error: Exception) -> str:
-    return " ".join(str(error).split()) or type(error).__name__
+    line = " ".join(str(error).split())[:500].encode(errors="replace").decode()
+    return line or type(error).__name__

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from cpuinfer.checkpoint.files import read_json
+from cpuinfer.checkpoint.files import read_json, refuse_pointer, unreadable
 from cpuinfer.errors import CpuinferError, RequestError
 from cpuinfer.text.vocabulary import Vocabulary, any_of, named_tokens
 
@@ -132,7 +132,7 @@ def load_tokenizer(path: str | Path, vocab_size: int) -> Tokenizer:
     try:
         vocabulary = _open_vocabulary(path, config)
     except OSError as error:
-        raise CpuinferError(f"Cannot read the tokenizer {path}: {error.strerror}") from None
+        raise unreadable(path, error) from None
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise CpuinferError(
             f"The tokenizer's config in {path.parent} has a malformed token: {error!r}"
@@ -143,8 +143,7 @@ def load_tokenizer(path: str | Path, vocab_size: int) -> Tokenizer:
 def _open_vocabulary(path: Path, config: Mapping[str, Any]) -> Vocabulary:
     with path.open("rb") as file:
         head = file.read(64)
-    if head.startswith(b"version https://git-lfs"):
-        raise CpuinferError(f"{path} is a Git LFS pointer; fetch the file with `git lfs pull`")
+    refuse_pointer(path, head)
     if path.suffix == ".json" or head.removeprefix(codecs.BOM_UTF8).startswith(b"{"):
         from cpuinfer.text.json_vocabulary import JsonVocabulary
 

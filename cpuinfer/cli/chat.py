@@ -1,0 +1,153 @@
+"""`cpuinfer chat`."""
+
+import argparse
+import re
+import sys
+import time
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from cpuinfer.cli.flags import add_settings, read_settings
+from cpuinfer.cli.running import add_rank_flags
+from cpuinfer.config import EngineConfig, setting
+from cpuinfer.errors import CpuinferError, RequestError
+from cpuinfer.mpi.world import World
+from cpuinfer.sampling_params import SamplingParams
+from cpuinfer.terminal import notice
+
+if TYPE_CHECKING:
+    from cpuinfer.startup import Loaded
+
+_HELP = "/clear starts again, /exit or Ctrl-D leaves, Ctrl-C stops an answer, \\ continues a line."
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # A model must not steer the terminal.
+
+
+@dataclass(frozen=True)
+class ChatConfig(EngineConfig):
+    system_prompt: str | None = setting(None, "The system message. Default: the template's own.")
+    temperature: float = setting(0.7, "0 always takes the likeliest token.", minimum=0.0)
+    top_p: float = setting(0.9, "Sample from the likeliest tokens that hold this much probability.")
+    max_tokens: int | None = setting(
+        None, "The longest answer. Default: the rest of the context.", minimum=1
+    )
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("named_model", nargs="?", metavar="MODEL", help="The same as --model.")
+    add_settings(parser, ChatConfig)
+    add_rank_flags(parser)
+
+
+def run(arguments: argparse.Namespace, world: World) -> int:
+    with world.together():
+        if arguments.named_model is not None:
+            if getattr(arguments, "model", arguments.named_model) != arguments.named_model:
+                raise CpuinferError("give the model once, with or without --model")
+            arguments.model = arguments.named_model
+        config = read_settings(arguments, ChatConfig)
+        params = SamplingParams(
+            temperature=config.temperature, top_p=config.top_p, max_tokens=config.max_tokens
+        )
+
+    from cpuinfer.startup import start
+
+    with start(config, world) as loaded:
+        return 0 if loaded is None else _Chat(loaded, params, config.system_prompt).run()
+
+
+class _Chat:
+    """Answers go to stdout and all else to stderr, so that a pipe gets only the answers."""
+
+    def __init__(self, loaded: "Loaded", params: SamplingParams, system: str | None) -> None:
+        self._loaded = loaded
+        self._params = params
+        self._opening = [] if system is None else [{"role": "system", "content": system}]
+        self._messages = list(self._opening)
+        # mpirun hides the terminal behind pipes.
+        self._attended = sys.stdin.isatty() or loaded.world.size > 1
+        self._editing = sys.stdin.isatty() and sys.stdout.isatty()
+
+    def run(self) -> int:
+        """The status is 1 if a message from a pipe got no answer."""
+        self._loaded.template.compiled(self._loaded.template.source)
+        if self._editing:
+            with suppress(ImportError):
+                import_module("readline")  # Gives `input` editing and history.
+        if self._attended:
+            notice(_HELP)
+        status = 0
+        while True:
+            try:
+                if not self._obey(self._read()):
+                    return status
+            except (EOFError, KeyboardInterrupt) as ending:
+                if self._attended:
+                    print(file=sys.stderr)
+                if isinstance(ending, EOFError):
+                    return status
+                if not self._attended:
+                    return 130
+            except BrokenPipeError:
+                sys.stdout = sys.stderr  # Or the flush at exit would fail too.
+                return status
+            except (RequestError, UnicodeError) as error:
+                cure = " /clear starts again." if len(self._messages) > len(self._opening) else ""
+                notice(f"{error}{cure}")
+                status = int(not sys.stdin.isatty())
+
+    def _read(self) -> str:
+        lines = [self._line(">>> ").removeprefix("\ufeff")]
+        while lines[-1].endswith("\\"):
+            lines[-1] = lines[-1][:-1]
+            try:
+                lines.append(self._line("... "))
+            except EOFError:
+                break
+        return "\n".join(lines).strip()
+
+    def _line(self, prompt: str) -> str:
+        if self._attended and not self._editing:
+            print(prompt, end="", file=sys.stderr, flush=True)
+        return input(prompt if self._editing else "").removesuffix("\r")
+
+    def _obey(self, line: str) -> bool:
+        if line in ("/exit", "/quit"):
+            return False
+        if line == "/clear":
+            self._messages = list(self._opening)
+        elif re.fullmatch(r"/[a-z?]*", line):
+            notice(_HELP)
+        elif line:
+            self._answer({"role": "user", "content": line})
+        return True
+
+    def _answer(self, question: dict[str, str]) -> None:
+        from cpuinfer.text.driver import drive
+        from cpuinfer.text.reader import ChoiceReader
+        from cpuinfer.text.stops import StopStrings
+
+        loaded = self._loaded
+        prompt = loaded.template.encode([*self._messages, question])
+        request = loaded.engine.request(prompt, self._params)
+        reader = ChoiceReader(loaded.tokenizer, request, StopStrings())
+        texts: list[str] = []
+        first, later = None, 0  # When the first token came, and how many have come since.
+        try:
+            with closing(drive(loaded.engine, {request: [reader]})) as pieces:
+                for _, piece in pieces:
+                    later += len(piece.tokens) if first else 0
+                    first = first or time.monotonic()
+                    texts.append(piece.text)
+                    print(_CONTROLS.sub("", piece.text), end="", flush=True)
+        finally:  # An interrupted answer stays in the conversation, as far as it was shown.
+            if any(texts):
+                self._messages += [question, {"role": "assistant", "content": "".join(texts)}]
+        print(flush=True)
+        if piece.error:
+            raise RequestError(piece.error)
+        if piece.finish_reason == "length":
+            notice("The answer was cut off by --max-tokens or the end of the context.")
+        if self._attended and first and later:
+            notice(f"[{later / (time.monotonic() - first):.1f} tokens/s]")
