@@ -51,6 +51,18 @@ _GEMMA2 = _GEMMA | {
     "query_pre_attn_scalar": 256,
     "sliding_window": 4096,
 }
+_QWEN2_VL = _QWEN2 | {
+    "vocab_size": 152064,
+    "hidden_size": 8192,
+    "intermediate_size": 29568,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 1e6,
+    "max_window_layers": 80,
+    "eos_token_id": 151645,
+}
 
 DEFAULTS: dict[str, dict[str, Any]] = {
     "llama": _LLAMA | {"eos_token_id": 2},
@@ -69,6 +81,9 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         "num_experts": 128,
         "num_experts_per_tok": 8,
     },
+    "qwen2_vl_text": _QWEN2_VL,
+    "qwen2_5_vl_text": _QWEN2_VL,
+    "qwen3_vl_text": {"max_position_embeddings": 128000, "rope_theta": 5e5},
     "gemma": _GEMMA,
     "gemma2": _GEMMA2 | {"final_logit_softcapping": 30.0, "attn_logit_softcapping": 50.0},
     "gemma3_text": {

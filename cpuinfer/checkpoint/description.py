@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cpuinfer.checkpoint.decoder import Decoder
+from cpuinfer.checkpoint.defaults import DEFAULTS
 from cpuinfer.checkpoint.families import FAMILIES
 from cpuinfer.checkpoint.fields import Fields
 from cpuinfer.checkpoint.files import read_json
@@ -84,7 +85,8 @@ def _text_config(config: Fields) -> Fields:
     # Qwen2-VL releases keep the decoder's keys at the top.
     text = config.section("text_config") if config.get("text_config") is not None else config
     if text.get("model_type") in (None, tower, f"{tower}_text"):
-        return replace(text, values={**text.values, "model_type": _TOWERS[tower][0]})
+        text = replace(text, values={**text.values, "model_type": _TOWERS[tower][0]})
+        return text.over(DEFAULTS.get(f"{tower}_text", {}))
     return text
 
 

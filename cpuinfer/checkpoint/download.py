@@ -1,11 +1,12 @@
 """Downloads from Hugging Face just the files that serving needs."""
 
-from contextlib import nullcontext
+import sys
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors
-from huggingface_hub.utils import disable_progress_bars
+from huggingface_hub.utils import tqdm
 
 from cpuinfer.checkpoint import shards
 from cpuinfer.checkpoint.description import describe, read_config
@@ -21,22 +22,35 @@ _SMALL_FILES = (
 )
 
 
+class _Bar(tqdm):
+    """Drawn off a terminal too, which is where ranks under mpirun write."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        pace = 0.1 if sys.stderr.isatty() else 2
+        super().__init__(*arguments, **options | {"disable": False, "mininterval": pace})
+
+
+class _NoBar(tqdm):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": True})
+
+
 def download(name: str, revision: str | None, cache: Path, *, weights: bool, quiet: bool) -> Path:
     try:
-        with disable_progress_bars() if quiet else nullcontext():
-            return _download(name, revision, cache, weights)
+        return _download(name, revision, cache, weights, quiet)
     except CpuinferError:
         raise
     except Exception as error:  # The HTTP library's own errors differ between releases.
         raise CpuinferError(_explain(error, name, revision, cache)) from error
 
 
-def _download(name: str, revision: str | None, cache: Path, weights: bool) -> Path:
+def _download(name: str, revision: str | None, cache: Path, weights: bool, quiet: bool) -> Path:
     info = huggingface_hub.HfApi().model_info(name, revision=revision, timeout=30)
     listed = [file.rfilename for file in info.siblings or ()]
 
-    def fetch(file: str, at: str | None) -> Path:
-        return Path(huggingface_hub.hf_hub_download(name, file, revision=at, cache_dir=cache))
+    def fetch(file: str, at: str | None, bar: type[tqdm] = _NoBar) -> Path:
+        download = huggingface_hub.hf_hub_download
+        return Path(download(name, file, revision=at, cache_dir=cache, tqdm_class=bar))
 
     templates = [file for file in listed if file.startswith("additional_chat_templates/")]
     small = [file for file in (*_SMALL_FILES, shards.INDEX) if file in listed]
@@ -53,7 +67,7 @@ def _download(name: str, revision: str | None, cache: Path, weights: bool) -> Pa
         fetch(file, folder.name)
     if weights:
         for file in shards.shard_names(folder, listed, name):
-            fetch(file, folder.name)
+            fetch(file, folder.name, _NoBar if quiet else _Bar)
     return folder
 
 

@@ -73,11 +73,11 @@ def _context() -> Context:
 
 
 def _log(value: float) -> float:
-    return float(_context().ln(Decimal(value)))
+    return float(_context().ln(Decimal.from_float(value)))
 
 
 def _power(base: float, exponent: float) -> float:
-    return float(_context().power(Decimal(base), Decimal(exponent)))
+    return float(_context().power(Decimal.from_float(base), Decimal.from_float(exponent)))
 
 
 def _periods(theta: float, size: int) -> np.ndarray:

@@ -1,0 +1,59 @@
+import hashlib
+import os
+import time
+
+import pytest
+
+from cpuinfer.checkpoint import digests
+from tests.checkpoint.checks import refused
+
+
+@pytest.fixture
+def file(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(digests, "_SETTLED_SECONDS", -1)
+    (path := tmp_path / "weights").write_bytes(b"a" * 5_000_000)
+    return path
+
+
+def is_right(path):
+    return digests.file_digests([path], quiet=True) == [
+        hashlib.sha256(path.read_bytes()).hexdigest()
+    ]
+
+
+def test_a_file_is_read_only_once(file, monkeypatch):
+    assert is_right(file)
+    monkeypatch.delattr(digests, "_digest")
+    assert is_right(file)
+
+
+def test_an_edit_that_keeps_the_size_and_the_modification_time_is_seen(file):
+    before = file.stat()
+    assert is_right(file)
+    time.sleep(0.05)
+    file.write_bytes(b"b" * before.st_size)
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert is_right(file)
+
+
+def test_a_file_that_was_just_written_is_not_remembered(file, monkeypatch):
+    monkeypatch.setattr(digests, "_SETTLED_SECONDS", 3600)
+    assert is_right(file) and not (file.parent / "cache").exists()
+
+
+def test_a_damaged_cache_is_ignored(file):
+    assert is_right(file)
+    (note,) = file.parent.glob("cache/cpuinfer/digests/*")
+    note.write_bytes(note.read_bytes()[:30])
+    assert is_right(file)
+
+
+def test_a_cache_that_cannot_be_written_is_not_needed(file, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(file))
+    assert is_right(file)
+
+
+def test_a_missing_file_is_named(tmp_path):
+    with refused("absent", "No such file"):
+        digests.file_digests([tmp_path / "absent"])

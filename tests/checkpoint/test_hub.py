@@ -1,0 +1,178 @@
+"""Downloads, from a small stand-in for Hugging Face on the loopback interface."""
+
+import hashlib
+import json
+import shutil
+import socket
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from huggingface_hub import constants
+
+from cpuinfer.checkpoint.hub import locate
+from cpuinfer.checkpoint.load import open_checkpoint
+from tests.checkpoint.checks import refused
+
+NAME, COMMIT = "maker/tiny", "c0" * 20
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, self.path.partition("?")[0]
+        hub.requests.append(path)
+        file = path.partition("/resolve/")[2].partition("/")[2]
+        if NAME not in path:
+            self.answer(401, b"{}", {"X-Error-Code": "RepoNotFound"})
+        elif "/revision/" in path and not path.endswith(("/v1", "/main")):
+            self.answer(404, b"{}", {"X-Error-Code": "RevisionNotFound"})
+        elif path.startswith("/api/"):
+            siblings = [{"rfilename": name} for name in hub.files]
+            self.answer(200, json.dumps({"id": NAME, "sha": COMMIT, "siblings": siblings}).encode())
+        elif hub.gated:
+            self.answer(401, b"{}", {"X-Error-Code": "GatedRepo"})
+        else:
+            tag = hashlib.sha1(hub.files[file]).hexdigest()
+            self.answer(200, hub.files[file], {"ETag": f'"{tag}"', "X-Repo-Commit": COMMIT})
+
+    do_HEAD = do_GET
+
+    def answer(self, status, body, headers=()):
+        self.send_response(status)
+        for key, value in {"Content-Length": len(body), **dict(headers)}.items():
+            self.send_header(key, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *arguments):
+        pass
+
+
+def aim_at(monkeypatch, port):
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.removeprefix(constants.ENDPOINT)
+    monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{port}")
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", constants.ENDPOINT + template)
+
+
+@pytest.fixture
+def hub(models, tmp_path, monkeypatch):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.requests, server.gated = [], False
+    server.files = {path.name: path.read_bytes() for path in models["llama"].iterdir()}
+    server.files |= {"tokenizer.json": b"{}", "tokenizer_config.json": b"{ }"}
+    server.files |= dict.fromkeys(("pytorch_model.bin", "consolidated.safetensors", "a.py"), b"no")
+    aim_at(monkeypatch, server.server_port)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
+    threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+@pytest.fixture
+def unplug(hub, monkeypatch):
+    with socket.socket() as deaf:  # Bound but not listening, so that it refuses connections.
+        deaf.bind(("127.0.0.1", 0))
+        yield lambda: aim_at(monkeypatch, deaf.getsockname()[1])
+
+
+def test_only_the_files_that_serving_needs_are_downloaded(hub, capfd):
+    folder = locate(NAME)
+    assert len(open_checkpoint(folder).weight_files) > 1
+    unneeded = {name for name, content in hub.files.items() if content == b"no"}
+    assert {path.name for path in folder.iterdir()} == set(hub.files) - unneeded
+    assert ".safetensors: 100%" in capfd.readouterr().err
+
+
+def test_a_cached_model_needs_neither_the_network_nor_huggingface_hub(hub, capfd):
+    capfd.readouterr()
+    folder = locate(NAME, quiet=True)
+    assert capfd.readouterr().err == ""
+    hub.requests.clear()
+    assert locate(NAME) == locate(NAME, revision=COMMIT) == folder and not hub.requests
+    program = (
+        "import sys; sys.modules['huggingface_hub'] = None; "
+        f"from cpuinfer.checkpoint.hub import locate; print(locate({NAME!r}))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == f"{folder}\n"
+
+
+def test_a_cached_model_whose_repository_has_few_files_loads_offline(hub, unplug):
+    del hub.files["tokenizer_config.json"]
+    folder = locate(NAME)
+    unplug()
+    assert locate(NAME) == folder
+
+
+def test_a_download_that_was_interrupted_is_completed(hub):
+    folder = locate(NAME, weights=False)
+    assert (folder / "tokenizer.json").exists() and not any(folder.glob("*.safetensors"))
+    shard = open_checkpoint(locate(NAME)).weight_files[-1]
+    shard.unlink()
+    assert locate(NAME) == folder and shard.exists()
+
+
+def test_a_revision_and_a_download_folder_are_followed(hub, tmp_path, unplug):
+    folder = locate(NAME, revision="v1", download_dir=str(tmp_path / "mine"))
+    assert folder.is_relative_to(tmp_path / "mine") and hub.requests[0].endswith("/v1")
+    with refused("no revision 'v2'"):
+        locate(NAME, revision="v2")
+    unplug()
+    assert locate(NAME, revision="v1", download_dir=str(tmp_path / "mine")) == folder
+
+
+def test_a_gated_model_is_refused_with_the_cure(hub):
+    hub.gated = True
+    with refused(NAME, "gated", "ask for access", "HF_TOKEN"):
+        locate(NAME)
+
+
+def test_an_unknown_name_is_refused(hub):
+    with refused("maker/other", "neither a folder nor a model"):
+        locate("maker/other")
+
+
+def test_no_network_is_named_with_the_cure(unplug, monkeypatch):
+    unplug()
+    with refused(NAME, "cannot be reached", "give the model's folder"):
+        locate(NAME)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with refused(NAME, "unset HF_HUB_OFFLINE"):
+        locate(NAME)
+
+
+def test_a_download_folder_that_cannot_be_written_is_named(hub, tmp_path):
+    (tmp_path / "file").touch()
+    with refused("cannot download", str(tmp_path / "file"), "--download-dir"):
+        locate(NAME, download_dir=str(tmp_path / "file"))
+
+
+def test_what_cannot_be_served_is_refused_before_its_weights_are_fetched(hub, tmp_path):
+    hub.files = {name: data for name, data in hub.files.items() if "safetensors" not in name}
+    with refused(NAME, "pickled", f"{NAME} converted"):
+        locate(NAME)
+    shutil.rmtree(tmp_path / "cache")
+    hub.files |= {"config.json": b'{"model_type": "bert"}', "model.safetensors": b"large"}
+    with refused("bert", "not supported"):
+        locate(NAME)
+    assert not any(path.endswith((".bin", ".safetensors")) for path in hub.requests)
+
+
+@pytest.mark.parametrize("name", ["/no/such/model", "./model", "~/no-model", "model-xft/", ""])
+def test_a_wrong_path_is_not_looked_up(hub, name):
+    with refused("no folder", name):
+        locate(name)
+    assert not hub.requests
+
+
+def test_a_folder_is_used_as_it_is_and_a_file_is_refused(hub, models):
+    assert locate(f"{models['llama']}/") == models["llama"]
+    with refused("config.json is a file", "folder"):
+        locate(str(models["llama"] / "config.json"))
