@@ -61,7 +61,11 @@ class Attend(Operation):
         first, group = query_heads(heads, kv_head)
         rows, size = piece.tokens * group, heads.padded_size + LANES
         queries = as_floats(scratch)
-        parts, folded, scores = queries + rows * size, queries + 2 * rows * size, queries + 3 * rows * size
+        parts, folded, scores = (
+            queries + rows * size,
+            queries + 2 * rows * size,
+            queries + 3 * rows * size,
+        )
         for index in range(rows):
             query = row(self.qkv, piece.row + index // group) + (first + index % group) * heads.size
             copy(queries + index * size, query, heads.size)
@@ -161,7 +165,9 @@ def _attend_segment(
             part = parts + index * size
             _clear(part, heads.padded_size)
             _weigh(op, kv_head, pages, scores + index * _SCORES_STRIDE, start, stop, part)
-        _add_values(op, kv_head, pages, scores, parts, token * group, group, start, min(stop, shared_start))
+        _add_values(
+            op, kv_head, pages, scores, parts, token * group, group, start, min(stop, shared_start)
+        )
     _add_values(op, kv_head, pages, scores, parts, 0, tokens * group, shared_start, shared_stop)
     for token in range(tokens):
         _, stop = _visible(piece.position + token, op.window, segment)

@@ -42,6 +42,10 @@ def cache_folder() -> Path:
     return folder
 
 
+def never_compiled() -> bool:
+    return not any(cache_folder().iterdir())
+
+
 @contextmanager
 def _own_cache() -> Iterator[None]:
     """Point Numba at our folder, one process at a time."""

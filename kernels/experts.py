@@ -57,7 +57,11 @@ class Route(Operation):
             for start in range(0, experts, LANES):
                 peaks = at_least(peaks, load_until(logits, start, experts, -INFINITY))
             for start in range(0, experts, LANES):
-                store(weights, start, exp(load_until(logits, start, experts, -INFINITY) - largest(peaks)))
+                store(
+                    weights,
+                    start,
+                    exp(load_until(logits, start, experts, -INFINITY) - largest(peaks)),
+                )
                 sums = sums + load(weights, start)
             for expert in range(experts):
                 taken[expert] = False
@@ -114,7 +118,7 @@ class Group(Operation):
 
 
 class Combine(Operation):
-    """out[:, start:stop] (+)= scale * (the chain of weight * result over a row's routes)."""
+    """out[:, start:stop] += scale * (the chain of weight * result over a row's routes)."""
 
     results: Rows
     routes: Routes
@@ -122,7 +126,6 @@ class Combine(Operation):
     start: int
     stop: int
     scale: float
-    add: bool
 
     def tasks(self, threads: int) -> int:
         return row_tasks(self.out)
@@ -136,5 +139,4 @@ class Combine(Operation):
                 for route in range(index * routes.chosen, (index + 1) * routes.chosen):
                     result = load(row(self.results, routes.slot[route]), place)
                     y = fma(result, routes.weight[route], y)
-                y = y * self.scale
-                store(out, place, y + load(out, place) if self.add else y)
+                store(out, place, y * self.scale + load(out, place))

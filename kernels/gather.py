@@ -1,8 +1,12 @@
 """All-gather of columns: each rank has computed some columns of every row, and needs them all."""
 
+from collections.abc import Sequence
+
+import numpy as np
 from llvmlite import ir
 from numba import types
 
+from cpuinfer.kernels.memory import allocate
 from cpuinfer.kernels.native import (
     I32,
     Bytes,
@@ -36,6 +40,17 @@ class Link(Struct):
     incoming: Floats  # [rank][row][that rank's columns]
     counts: Ints  # [ranks], in bytes, as are the offsets
     offsets: Ints
+
+
+def make_link(rank: int, ranks: int, mpi: Sequence[int], most_floats: int) -> Link:
+    """`mpi` is the five addresses and handles, in the order of `Link`'s fields."""
+    iallgatherv, test, comm, byte, progress = mpi
+    outgoing, incoming = allocate((2, most_floats), np.float32)
+    counts, offsets = np.zeros((2, ranks), np.int32)
+    return Link(
+        rank=rank, ranks=ranks, iallgatherv=iallgatherv, test=test, comm=comm, byte=byte,
+        progress=progress, outgoing=outgoing, incoming=incoming, counts=counts, offsets=offsets,
+    )  # fmt: skip
 
 
 class Send(Operation):

@@ -45,6 +45,8 @@ class Heads(Struct):
     first: int  # Of this rank's query heads, among the model's.
     count: int
     kv_count: int
+    key_column: int
+    value_column: int
 
 
 class Cache(Struct):
@@ -118,9 +120,9 @@ class StoreKV(Operation):
     qkv: Rows
     heads: Heads
     cache: Cache
-    angles: Rows  # These three are optional.
-    q_norm: NormWeights
-    k_norm: NormWeights
+    angles: Rows | None
+    q_norm: NormWeights | None
+    k_norm: NormWeights | None
 
     def tasks(self, threads: int) -> int:
         return ceil_div(self.qkv.count[0], PAGE_TOKENS) * self.heads.kv_count
@@ -131,7 +133,7 @@ class StoreKV(Operation):
         first, count = query_heads(heads, kv_head)
         for index in range(start, min(start + PAGE_TOKENS, self.qkv.count[0])):
             qkv = row(self.qkv, index)
-            key = qkv + (heads.count + kv_head) * heads.size
+            key = qkv + (heads.key_column + kv_head * heads.size)
             for head in range(count + 1):
                 x = qkv + (first + head) * heads.size if head < count else key
                 norm = self.q_norm if head < count else self.k_norm
@@ -142,7 +144,8 @@ class StoreKV(Operation):
 
             page, slot = self.step.pages[index], self.step.positions[index] % PAGE_TOKENS
             keys = cache.data + (page * cache.page_bytes + kv_head * cache.block_bytes)
-            values, value = keys + cache.keys_bytes, key + heads.kv_count * heads.size
+            values = keys + cache.keys_bytes
+            value = qkv + (heads.value_column + kv_head * heads.size)
             key_scale = _narrow(key, heads.size, as_bytes(spare), LANES, cache.quantized)
             if cache.quantized:
                 for dimension in range(heads.size):

@@ -4,7 +4,17 @@ import numpy as np
 
 from cpuinfer.kernels.functions import gelu, gelu_tanh, load_until, softcap, times_sigmoid
 from cpuinfer.kernels.layout import LANES, ROW_BLOCK, Element, WeightFormat
-from cpuinfer.kernels.native import Bytes, Floats, Ints, Longs, Struct, as_floats, as_ints, helper, present
+from cpuinfer.kernels.native import (
+    Bytes,
+    Floats,
+    Ints,
+    Longs,
+    Struct,
+    as_floats,
+    as_ints,
+    helper,
+    present,
+)
 from cpuinfer.kernels.plan import Operation, Rows, ceil_div, row, row_tasks, task_rows
 from cpuinfer.kernels.product import UNPACKING_ROWS, WIDENED_INPUTS, multiply, product
 from cpuinfer.kernels.tile import Kind, Walk, field_shift
@@ -75,7 +85,7 @@ class Linear(Operation):
     scale: float = 1.0
     cap: float = 0.0
     add: bool = False
-    experts: Blocks = None  # type: ignore[assignment]
+    experts: Blocks | None = None
     task_panels: int = 0
     panel_tasks: int = 0
 

@@ -3,7 +3,8 @@
 import inspect
 import operator
 from collections.abc import Callable
-from typing import Annotated, Any, ClassVar, dataclass_transform, get_args
+from types import UnionType
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, dataclass_transform, get_args
 
 import numpy as np
 from llvmlite import ir
@@ -170,6 +171,8 @@ def _set(context: Any, builder: Any, signature: Any, arguments: Any, name: str) 
 
 def native_type(annotation: Any) -> Any:
     """The Numba type of an annotation: `int` and `bool` are int64, and `float` is float32."""
+    if isinstance(annotation, UnionType):  # A struct or None.
+        annotation = get_args(annotation)[0]
     if isinstance(annotation, type) and issubclass(annotation, Struct):
         return annotation.native
     plain = {int: types.int64, bool: types.int64, float: types.float32, None: types.void}
@@ -204,6 +207,10 @@ class Struct:
         words = tuple(word(getattr(self, name)) for name in self.native.members)
         self.record = np.array([words], self.dtype)
         self.address: int = self.record.ctypes.data
+
+    if TYPE_CHECKING:
+
+        def __add__(self, count: int) -> Self: ...
 
 
 def word(value: Any) -> Any:

@@ -96,7 +96,11 @@ class Quantize(Operation):
         batch, lines, poison = self.batch, as_floats(scratch), splat(0.0)
         out, top = batch.out + task * batch.panel_bytes, (1 << self.bits) - 1
         for start in range(0, batch.inputs, self.group):
-            count, low, high = min(self.group, batch.inputs - start), splat(INFINITY), splat(-INFINITY)
+            count, low, high = (
+                min(self.group, batch.inputs - start),
+                splat(INFINITY),
+                splat(-INFINITY),
+            )
             for k in range(count):
                 line = _line(batch, task, start + k)
                 store(lines, k * LANES, line)
@@ -159,7 +163,11 @@ def _search(
 
 
 def pack_codes(
-    layout: WeightFormat, codes: np.ndarray, scales: np.ndarray, offsets: np.ndarray, out: np.ndarray
+    layout: WeightFormat,
+    codes: np.ndarray,
+    scales: np.ndarray,
+    offsets: np.ndarray,
+    out: np.ndarray,
 ) -> None:
     """Lay out codes [16 * panels, groups * group] and fp32 scales and offsets [.., groups]."""
     panels, groups = len(codes) // LANES, scales.shape[1]
@@ -171,7 +179,9 @@ def pack_codes(
     target = out.reshape(panels, groups, layout.group_bytes)
     split = layout.group_bytes - 2 * 4 * LANES
     lines = np.ascontiguousarray(codes).view(word).reshape(panels, LANES, groups, -1)
-    target[..., :split].view(word).reshape(panels, groups, -1, LANES)[:] = lines.transpose(0, 2, 3, 1)
+    target[..., :split].view(word).reshape(panels, groups, -1, LANES)[:] = lines.transpose(
+        0, 2, 3, 1
+    )
     ends = target[..., split:].view(np.float32)
     ends[..., :LANES] = scales.reshape(panels, LANES, groups).transpose(0, 2, 1)
     ends[..., LANES:] = offsets.reshape(panels, LANES, groups).transpose(0, 2, 1)

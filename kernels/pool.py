@@ -10,7 +10,8 @@ import ctypes
 import os
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 import numpy as np
 from llvmlite import ir
@@ -147,8 +148,8 @@ def _close(board: _Board) -> None:
 class Pool:
     """One thread per entry of `cores`; the first is whichever thread calls `run`."""
 
-    def __init__(self, cores: Sequence[int]) -> None:
-        self.cores = tuple(cores)
+    def __init__(self, cores: Sequence[int], pinned: bool) -> None:
+        self.cores, self.pinned = tuple(cores), pinned
         self.profiling = False
         unclaimed, finished, sleepers, alarm, closed = allocate((5, 16), np.int64)
         self._board = _Board(
@@ -165,7 +166,8 @@ class Pool:
         work = _callable(_work)
 
         def serve(board: _Board, core: int, memory: np.ndarray) -> None:
-            os.sched_setaffinity(0, {core})
+            if pinned:
+                _pin({core})
             work(board.address, memory.ctypes.data)
 
         workers = [
@@ -181,15 +183,20 @@ class Pool:
         assert plan.scratch_bytes <= _SCRATCH_LIMIT
         count = len(plan.operations) if operations is None else operations
         # The caller is pinned for the step only: threads that it starts must not inherit one core.
-        allowed = os.sched_getaffinity(0)
-        if len(self.cores) > 1:
-            os.sched_setaffinity(0, self.cores[:1])
+        allowed = os.sched_getaffinity(0) if self.pinned and len(self.cores) > 1 else None
+        if allowed:
+            _pin(self.cores[:1])
         try:
             board, scratch = self._board.address, self._scratch_address
             self._walk(board, plan.address, count, scratch, self.profiling)
         finally:
-            if len(self.cores) > 1:
-                os.sched_setaffinity(0, allowed)
+            if allowed:
+                _pin(allowed)
+
+
+def _pin(cores: Iterable[int]) -> None:
+    with suppress(OSError):  # The process has lost these cores since it started.
+        os.sched_setaffinity(0, cores)
 
 
 def _callable(function: Function) -> Function:

@@ -100,7 +100,9 @@ def emit_product(
         with many:
             width = shapes[max(shapes)]
             with _pieces(builder, panels, lambda _: I64(width)) as (panel, count):
-                part = _widened(builder, kind, _at(builder, kind, given, I64(0), panel), count, width)
+                part = _widened(
+                    builder, kind, _at(builder, kind, given, I64(0), panel), count, width
+                )
                 _emit_cover(builder, Kind(Walk.GROUPED, Element.FP32), shapes, rows, count, part)
 
 
@@ -119,7 +121,10 @@ def _emit_cover(
     width = _look_up(builder, rows, widths, shapes[tallest])
     with (
         _pieces(builder, panels, lambda _: width) as (panel, count),
-        _pieces(builder, rows, lambda left: _look_up(builder, left, heights, tallest)) as (row, high),
+        _pieces(builder, rows, lambda left: _look_up(builder, left, heights, tallest)) as (
+            row,
+            high,
+        ),
     ):
         for height, wide in shapes.items():
 
@@ -178,7 +183,8 @@ def _at(builder: Builder, kind: Kind, given: Arguments, row: Value, panel: Value
     """The arguments of the block that starts at this row and panel."""
     out = builder.add(builder.mul(row, given.out_stride), builder.mul(panel, I64(LANES)))
     moved = given._replace(
-        out=builder.gep(given.out, [out]), x=builder.gep(given.x, [builder.mul(row, given.x_stride)])
+        out=builder.gep(given.out, [out]),
+        x=builder.gep(given.x, [builder.mul(row, given.x_stride)]),
     )
     if kind.walk == Walk.KEYS:
         return moved._replace(pages=builder.gep(given.pages, [panel]))
@@ -209,7 +215,9 @@ def _widened(builder: Builder, kind: Kind, given: Arguments, panels: Value, most
         end = builder.gep(source, [code_bytes])
         vectors.prefetch(builder, builder.gep(end, [builder.mul(given.stride, I64(most))]))
         for index in range(2):
-            value = vectors.widen(builder, scale, vectors.read(builder, scale, end, I64(index * LANES)))
+            value = vectors.widen(
+                builder, scale, vectors.read(builder, scale, end, I64(index * LANES))
+            )
             builder.store(value, builder.gep(target, [builder.add(given.group, I64(index))]))
     skipped = builder.mul(given.first, builder.add(given.group, I64(1)))
     return given._replace(

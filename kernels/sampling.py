@@ -193,7 +193,10 @@ def _candidates(
             store(spare, 0, weights)
             for lane in range(LANES):
                 keep = spare[lane] >= floor
-                keys[count], masses[count] = make_key(logits[start + lane], start + lane), spare[lane]
+                keys[count], masses[count] = (
+                    make_key(logits[start + lane], start + lane),
+                    spare[lane],
+                )
                 mass += masses[count] * keep
                 count += keep
     return count, mass

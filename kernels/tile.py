@@ -116,7 +116,10 @@ def loop(builder: Builder, start: Value, stop: Value) -> Iterator[Value]:
     # A loop's metadata starts with itself, which llvmlite can only make after the fact.
     module = builder.module
     node = ir.values.MDValue(module, [], name=str(len(module.metadata)))
-    node.operands = (node, module.add_metadata([ir.MetaDataString(module, "llvm.loop.unroll.disable")]))
+    node.operands = (
+        node,
+        module.add_metadata([ir.MetaDataString(module, "llvm.loop.unroll.disable")]),
+    )
     branch.set_metadata("llvm.loop", node)
     builder.position_at_end(after)
 

@@ -3,11 +3,14 @@
 import hashlib
 import math
 import zlib
+from typing import Literal
 
 import numpy as np
 
 from cpuinfer.checkpoint.spec import ModelSpec
-from cpuinfer.checkpoint.tensors import Matrix, MatrixRole, NormRole
+from cpuinfer.checkpoint.tensors import Codes, Matrix, MatrixRole, NormRole, QuantizedMatrix
+
+_GROUP = 64
 
 
 def noise(seed: int, shape: tuple[int, ...]) -> np.ndarray:
@@ -17,18 +20,31 @@ def noise(seed: int, shape: tuple[int, ...]) -> np.ndarray:
 
 
 class SyntheticTensors:
-    """The `Tensors` of a gated decoder without biases."""
+    """The `Tensors` of a gated decoder without biases; with `code`, a quantised one."""
 
-    def __init__(self, spec: ModelSpec) -> None:
-        self._spec = spec
+    def __init__(self, spec: ModelSpec, code: Literal["int4", "int8", "fp8"] | None = None) -> None:
+        self._spec, self._code = spec, code
 
     def matrix(
         self, role: MatrixRole, layer: int | None = None, expert: int | None = None
-    ) -> Matrix:
+    ) -> Matrix | QuantizedMatrix:
         name = f"{role}.{layer}.{expert}"
         shape = self._shape(role, layer or 0)
         values = noise(zlib.crc32(name.encode()), shape) / 4
-        return Matrix(name, shape, values.dtype, lambda start, stop: values[start:stop])
+        if not self._code:
+            return Matrix(name, shape, values.dtype, lambda start, stop: values[start:stop])
+        # The mask keeps fp8 codes small and finite.
+        mask, middle, unit = {
+            "int4": (15, 8, 1 / 32),
+            "int8": (255, 128, 1 / 512),
+            "fp8": (0xBF, 0, 1 / 4),
+        }[self._code]
+        codes = (values * 512 + 128).astype(np.uint8) & mask
+        scales = (1 + values[:, ::_GROUP]) * np.float32(unit)
+        parts = (codes, scales, scales * -middle)
+        return QuantizedMatrix(
+            name, shape, self._code, _GROUP, lambda a, b: Codes(*(part[a:b] for part in parts))
+        )
 
     def norm(self, role: NormRole, layer: int | None = None) -> np.ndarray | None:
         if role not in ("attention_norm", "mlp_norm", "final_norm"):
@@ -43,7 +59,11 @@ class SyntheticTensors:
 
     def _shape(self, role: MatrixRole, layer: int) -> tuple[int, int]:
         spec = self._spec
-        hidden, mlp, experts = spec.hidden_size, spec.layers[layer].mlp_size, spec.layers[layer].experts
+        hidden, mlp, experts = (
+            spec.hidden_size,
+            spec.layers[layer].mlp_size,
+            spec.layers[layer].experts,
+        )
         queries, keys = spec.heads * spec.head_size, spec.kv_heads * spec.head_size
         return {
             "embedding": (spec.vocab_size, hidden),

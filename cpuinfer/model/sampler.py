@@ -1,0 +1,92 @@
+"""Hands draws and scores to the sampling kernel, and reads its answers."""
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from cpuinfer.kernels.memory import allocate
+from cpuinfer.kernels.plan import Rows
+from cpuinfer.kernels.sampling import MAX_ALTERNATIVES, NONE_ALLOWED, NOT_FINITE, Pick, Sample
+from cpuinfer.model.batch import Draw, Failure, Score, Token
+
+_FAILURES = {
+    NOT_FINITE: Failure("The model produced non-finite logits for this request."),
+    NONE_ALLOWED: Failure("No token is allowed: the request's constraints exclude them all."),
+}
+_EXTREME = 1e30  # Within fp32, and beyond any value that makes a difference.
+
+
+class Sampler:
+    def __init__(self, logits: Rows) -> None:
+        shape = (len(logits.data), 1 + MAX_ALTERNATIVES)
+        self._vocab = logits.width
+        self._picks = allocate(shape[0], Pick.dtype)
+        self._tokens, self._logprobs = allocate(shape, np.int32), allocate(shape, np.float32)
+        self._arrays: list[np.ndarray] = []  # What this step's picks point to.
+        self._alternatives: list[int] = []
+        self.operation = Sample(
+            logits=logits, picks=self._picks, tokens=self._tokens, logprobs=self._logprobs
+        )
+
+    def ask(self, picks: Sequence[Draw | Score]) -> None:
+        self._arrays.clear()
+        records = [self._draw(pick) if isinstance(pick, Draw) else _score(pick) for pick in picks]
+        self._picks[: len(picks)] = records
+        self._alternatives = self._picks["alternatives"][: len(picks)].tolist()
+
+    def answers(self) -> list[Token | Failure]:
+        tokens = self._tokens[: len(self._alternatives), 0].tolist()
+        return [
+            _FAILURES[token]
+            if token < 0
+            else Token(token)
+            if count < 0
+            else self._scored(row, count)
+            for row, (token, count) in enumerate(zip(tokens, self._alternatives, strict=True))
+        ]
+
+    def _scored(self, row: int, alternatives: int) -> Token:
+        stop = 1 + min(alternatives, self._vocab)
+        tokens, logprobs = self._tokens[row, :stop].tolist(), self._logprobs[row, :stop].tolist()
+        return Token(tokens[0], logprobs[0], tuple(zip(tokens[1:], logprobs[1:], strict=True)))
+
+    def _draw(self, draw: Draw) -> tuple[float, ...]:
+        """`Pick`'s fields, in their order."""
+        params, bias = draw.params, draw.params.logit_bias
+        penalized = (
+            params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
+        )
+        assert draw.allowed is None or 32 * len(draw.allowed) >= self._vocab
+        return (
+            -1,
+            -1 if params.logprobs is None else params.logprobs,
+            min(params.temperature, _EXTREME),
+            min(params.top_k, self._vocab),
+            params.top_p,
+            params.min_p,
+            draw.seed,
+            draw.choice,
+            len(draw.history),
+            params.presence_penalty,
+            params.frequency_penalty,
+            min(max(params.repetition_penalty, 1 / _EXTREME), _EXTREME),
+            self._lend(draw.history, np.int32) if penalized else 0,
+            draw.prompt_length,
+            self._lend(bias.keys(), np.int32),
+            self._lend(bias.values(), np.float32),
+            len(bias),
+            self._lend(draw.banned, np.int32),
+            len(draw.banned),
+            0 if draw.allowed is None else self._hold(np.ascontiguousarray(draw.allowed)),
+        )
+
+    def _lend(self, values: Collection[float], dtype: type) -> int:
+        return self._hold(np.fromiter(values, dtype, len(values))) if len(values) else 0
+
+    def _hold(self, array: np.ndarray) -> int:
+        self._arrays.append(array)
+        return int(array.ctypes.data)
+
+
+def _score(score: Score) -> tuple[float, ...]:
+    return (score.token, score.alternatives, *[0] * (len(Pick.dtype) - 2))

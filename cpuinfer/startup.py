@@ -1,0 +1,179 @@
+"""From settings to a running engine, on every rank."""
+
+import os
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from cpuinfer.checkpoint.digests import file_digests
+from cpuinfer.checkpoint.hub import locate
+from cpuinfer.checkpoint.load import Checkpoint, open_checkpoint
+from cpuinfer.config import EngineConfig
+from cpuinfer.engine.engine import Engine
+from cpuinfer.errors import CpuinferError
+from cpuinfer.fingerprint import fingerprint, model_digest
+from cpuinfer.kernels import target
+from cpuinfer.kernels.compiler import never_compiled
+from cpuinfer.kernels.layout import PAGE_TOKENS
+from cpuinfer.kernels.pool import Pool
+from cpuinfer.model.assembly import assemble
+from cpuinfer.model.limits import size_text
+from cpuinfer.model.runner import Runner
+from cpuinfer.mpi.topology import format_list
+from cpuinfer.mpi.world import Placement, World
+from cpuinfer.terminal import notice
+from cpuinfer.text.template import ChatTemplate, load_template
+from cpuinfer.text.tokenizer import Tokenizer, load_tokenizer
+
+T = TypeVar("T")
+
+# Besides the model and its types, these shape every rank's buffers.
+_SHARED_SETTINGS = ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens")
+
+
+@dataclass(frozen=True)
+class Loaded:
+    config: EngineConfig
+    world: World
+    checkpoint: Checkpoint
+    dtype: str
+    kv_cache_dtype: str
+    runner: Runner
+    engine: Engine
+    tokenizer: Tokenizer
+    template: ChatTemplate
+    fingerprint: str
+
+
+@contextmanager
+def start(config: EngineConfig, world: World, *, quiet: bool = False) -> Iterator[Loaded | None]:
+    """Collective. Rank 0 gets the engine; the others run its steps until it leaves, and get None."""
+    quiet = quiet or world.rank > 0
+    with ExitStack() as stack:
+        with world.together():
+            target.instruction_set()
+            compiling = never_compiled()
+            placement = world.place(config.threads)
+            checkpoint, files = _hosts_first(world, lambda: _open(config, quiet))
+            stored = checkpoint.stored_dtype.replace("fp32", "fp16")
+            dtype = stored if config.dtype == "auto" else config.dtype
+            kv_dtype = config.kv_cache_dtype.replace("fp8", "int8")
+            digest = model_digest(checkpoint, files, dtype, kv_dtype)
+            _check_agreement(world, config, dtype, kv_dtype, digest)
+            if world.rank == 0:
+                tokenizer = _tokenizer(config, checkpoint, quiet)
+                template = load_template(tokenizer, config.chat_template)
+            if compiling and not quiet:
+                notice(f"Compiling kernels for {target.cpu_name()}; later starts reuse them.")
+            pool = Pool(placement.cores, placement.pinned)
+            stack.callback(pool.close)
+            runner = assemble(checkpoint, config, dtype, kv_dtype, pool, world, placement, quiet)
+            stack.callback(runner.close)
+            ranks = world.share((_rank_line(runner, world, placement), placement.warnings))
+        if world.rank > 0:
+            runner.follow()
+            yield None
+            return
+
+        stack.callback(world.dismiss)
+        own_eos = frozenset() if tokenizer.eos_id is None else frozenset([tokenizer.eos_id])
+        eos_ids = checkpoint.eos_ids | own_eos
+        sources = (template.source, template.tool_source)
+        loaded = Loaded(
+            config=config,
+            world=world,
+            checkpoint=checkpoint,
+            dtype=dtype,
+            kv_cache_dtype=kv_dtype,
+            runner=runner,
+            engine=Engine(runner, config, eos_ids),
+            tokenizer=tokenizer,
+            template=template,
+            fingerprint=fingerprint(digest, eos_ids, tokenizer.digest, sources),
+        )
+        warnings = [warning for _, own in ranks for warning in own]
+        for line in [] if quiet else _summary(loaded, [line for line, _ in ranks]):
+            notice(line)
+        for line in dict.fromkeys([*warnings, *_notices(loaded)]):
+            notice(f"Note: {line}")
+        yield loaded
+
+
+def _hosts_first(world: World, work: Callable[[], T]) -> T:
+    """One rank of each host goes first, so that the others find its downloads and digests."""
+    hosts = world.share(socket.gethostname())
+    with world.together():
+        results = [work()] if hosts.index(hosts[world.rank]) == world.rank else []
+    return results[0] if results else work()
+
+
+def _open(config: EngineConfig, quiet: bool) -> tuple[Checkpoint, list[str]]:
+    folder = locate(
+        config.model, revision=config.revision, download_dir=config.download_dir, quiet=quiet
+    )
+    checkpoint = open_checkpoint(
+        folder, max_model_len=config.max_model_len, quantization=config.quantization
+    )
+    return checkpoint, file_digests(checkpoint.weight_files, quiet=quiet)
+
+
+def _tokenizer(config: EngineConfig, checkpoint: Checkpoint, quiet: bool) -> Tokenizer:
+    path, name = checkpoint.folder, config.tokenizer
+    if name is not None and os.path.isfile(os.path.expanduser(name)):
+        path = Path(name).expanduser()
+    elif name is not None:
+        path = locate(name, download_dir=config.download_dir, weights=False, quiet=quiet)
+    return load_tokenizer(path, checkpoint.spec.vocab_size)
+
+
+def _check_agreement(
+    world: World, config: EngineConfig, dtype: str, kv_dtype: str, digest: str
+) -> None:
+    own = {"--" + name.replace("_", "-"): getattr(config, name) for name in _SHARED_SETTINGS}
+    own |= {"--dtype": dtype, "--kv-cache-dtype": kv_dtype, "the checkpoint": digest[:12]}
+    first, *others = world.share(own)
+    for rank, other in enumerate(others, 1):
+        for name, value in first.items():
+            if other[name] != value:
+                raise CpuinferError(
+                    f"ranks differ in {name}: rank 0 has {value} and rank {rank} has {other[name]}"
+                )
+
+
+def _rank_line(runner: Runner, world: World, placement: Placement) -> str:
+    cores = format_list(placement.cores if placement.pinned else placement.cpus)
+    node = "" if placement.node is None else f", node {placement.node}"
+    return (
+        f"Rank {world.rank} on {placement.host}: {target.instruction_set().upper()} "
+        f"({target.cpu_name()}), {runner.threads} thread{'s' * (runner.threads > 1)} on cores "
+        f"{cores}{node}; weights {size_text(runner.weights.bytes)}, "
+        f"KV cache up to {size_text(runner.kv_pool.size)}"
+    )
+
+
+def _summary(loaded: Loaded, rank_lines: list[str]) -> list[str]:
+    checkpoint, runner = loaded.checkpoint, loaded.runner
+    weights = loaded.dtype
+    if checkpoint.quantization:
+        weights = f"{checkpoint.quantization} and {weights}"
+    return [
+        f"{loaded.config.model}: {checkpoint.architecture}, {weights} weights, "
+        f"{loaded.kv_cache_dtype} KV cache, {loaded.fingerprint}",
+        *rank_lines,
+        f"Context {runner.context_length} tokens; KV pool {runner.pages * PAGE_TOKENS} tokens",
+    ]
+
+
+def _notices(loaded: Loaded) -> Iterator[str]:
+    config, context = loaded.config, loaded.runner.context_length
+    yield from loaded.checkpoint.notices
+    if config.kv_cache_dtype == "fp8":
+        yield "--kv-cache-dtype fp8 selects int8, with a scale per token and head"
+    if not config.max_model_len and context < loaded.checkpoint.context_length:
+        yield (
+            f"the context is lowered from {loaded.checkpoint.context_length} to {context} tokens, "
+            "to fit the KV pool"
+        )
