@@ -10,7 +10,6 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
-    FailFast,
     Field,
     ValidationError,
     ValidatorFunctionWrapHandler,
@@ -42,9 +41,10 @@ def _option(text: str, **rules: Any) -> Any:
     return Field(None, description=text, json_schema_extra=rules)
 
 
+FAIL_FAST = Field(fail_fast=True)  # Or a long list of wrong items would make an error for each.
 Integer = Annotated[int, BeforeValidator(_whole)]
-Ids = Annotated[list[int], FailFast()]
-Texts = Annotated[list[str], FailFast()]
+Ids = Annotated[list[int], FAIL_FAST]
+Texts = Annotated[list[str], FAIL_FAST]
 
 
 class Body(BaseModel):
@@ -146,7 +146,7 @@ class PromptBody(GenerationBody):
     )
 
     prompt: Annotated[
-        str | Texts | Ids | Annotated[list[Ids], FailFast()],
+        str | Texts | Ids | Annotated[list[Ids], FAIL_FAST],
         _expects("a string, a list of strings, a list of token ids, or a list of such lists"),
     ]
     add_special_tokens: bool | None = _option("Add the tokenizer's BOS to text. Default: true.")
@@ -176,12 +176,12 @@ class ToolCall(Body):
 class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[
-        str | Annotated[list[TextPart], FailFast()] | None,
+        str | Annotated[list[TextPart], FAIL_FAST] | None,
         _expects('a string or a list of {"type": "text", "text": ...} parts; only text is served'),
     ] = None
     name: str | None = None
     tool_call_id: str | None = None
-    tool_calls: Annotated[list[ToolCall], FailFast()] | None = None
+    tool_calls: Annotated[list[ToolCall], FAIL_FAST] | None = None
     audio: None = None
     function_call: None = None
 
@@ -206,11 +206,11 @@ class NamedTool(Body):
     function: FunctionName
 
 
-Messages = Annotated[list[Message], Field(min_length=1), FailFast()]
+Messages = Annotated[list[Message], Field(min_length=1), FAIL_FAST]
 
 
 class TemplateBody(ModelBody):
-    tools: Annotated[list[Tool], FailFast()] | None = None
+    tools: Annotated[list[Tool], FAIL_FAST] | None = None
     add_generation_prompt: bool | None = _option("Default: true, unless continuing a message.")
     continue_final_message: bool | None = _option("Leave the last message open, and go on in it.")
     chat_template_kwargs: dict[str, Any] | None = _option("Further variables for the template.")
