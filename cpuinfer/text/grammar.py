@@ -118,6 +118,9 @@ class _Matcher:
     def fork(self) -> "_Matcher":
         twin = _Matcher(self._workers, self._shared, self._first_mask)
         twin._tokens = self._tokens.copy()
+        if self._job is None and self._own is not None:  # Otherwise it reads them from the start.
+            twin._own = self._own.deep_copy()
+            twin._consumed, twin._mask = self._consumed, self._mask
         return twin
 
     def advance(self, token: int) -> None:

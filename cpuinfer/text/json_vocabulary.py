@@ -3,7 +3,7 @@
 import hashlib
 import json
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -40,22 +40,22 @@ class JsonVocabulary:
         library.no_padding()
         if getattr(library.model, "dropout", None):
             library.model.dropout = None
-        scheme = self._follow_llama_class(config)
+        splitting = self._split_as_transformers(config)
 
-        decoders = list(_steps(library.decoder))
-        kinds = {step["type"] for step in decoders}
+        decoders = _steps(library.decoder)
+        kinds = set(decoders)
         if not kinds or kinds - _DECODERS:
             unknown = ", ".join(sorted(kinds - _DECODERS)) or "none"
             raise CpuinferError(f"{path} has an unsupported decoder ({unknown})")
         self._alphabet = _byte_alphabet() if "ByteLevel" in kinds else None
         self.adds_space = any(
             step.get("start", 0) > 0 or step.get("prepend_scheme", "never") != "never"
-            for step in decoders
+            for step in decoders.values()
         )
         self.named: dict[str, str] = {}
         self.added = self._added_tokens(config)
         self.prefix, self.suffix = self._frame()
-        self.digest = hashlib.sha256(f"{scheme}\n{text}".encode()).hexdigest()
+        self.digest = hashlib.sha256(f"{splitting}\n{text}".encode()).hexdigest()
 
         secret = secrets.token_hex(12)
         special = {token: added for token, added in self.added.items() if added.special}
@@ -102,19 +102,26 @@ class JsonVocabulary:
             return []  # It stands for other text.
         return [piece.id for letter in content for piece in model.tokenize(letter)]
 
-    def _follow_llama_class(self, config: Mapping[str, Any]) -> str | None:
-        """Older Llama files put a space after every special token; transformers' class decides."""
-        library = self._library
-        if not str(config.get("tokenizer_class")).startswith("LlamaTokenizer"):
-            return None
-        if not any(step["type"] == "ByteFallback" for step in _steps(library.decoder)):
-            return None
-        scheme = "always" if config.get("legacy") else "first"
-        if config.get("add_prefix_space") is False:
-            scheme = "never"
-        library.normalizer = None
-        library.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(SPACE, scheme, split=False)
-        return scheme
+    def _split_as_transformers(self, config: Mapping[str, Any]) -> str | None:
+        """Two of transformers 5's classes overrule how the file splits text. Names the change."""
+        library, name = self._library, str(config.get("tokenizer_class")).removesuffix("Fast")
+        if name == "LlamaTokenizer" and "ByteFallback" in _steps(library.decoder):
+            # Older files put a space after every special token.
+            scheme = "always" if config.get("legacy") else "first"
+            if config.get("add_prefix_space") is False:
+                scheme = "never"
+            library.normalizer = None
+            library.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(SPACE, scheme, split=False)
+            return scheme
+        if name == "GPT2Tokenizer" and set(_steps(library.pre_tokenizer)) == {
+            "Digits",
+            "ByteLevel",
+        }:
+            # SmolLM2's file cuts at digits first, which groups the spaces before one differently.
+            spaced = bool(config.get("add_prefix_space"))
+            library.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=spaced)
+            return f"bytes {spaced}"
+        return None
 
     def _added_tokens(self, config: Mapping[str, Any]) -> dict[int, AddedToken]:
         library = self._library
@@ -148,14 +155,17 @@ def _for_library(token: AddedToken) -> Any:
     )
 
 
-def _steps(decoder: Any) -> Iterator[dict[str, Any]]:
-    waiting = [] if decoder is None else [json.loads(decoder.__getstate__())]
+def _steps(stage: Any) -> dict[str, dict[str, Any]]:
+    """The steps of a decoder or pre-tokenizer, by type."""
+    steps = {}
+    waiting = [] if stage is None else [json.loads(stage.__getstate__())]
     while waiting:
         step = waiting.pop()
         if step["type"] == "Sequence":
-            waiting += step["decoders"]
+            waiting += step.get("decoders") or step.get("pretokenizers") or []
         else:
-            yield step
+            steps[step["type"]] = step
+    return steps
 
 
 def _byte_alphabet() -> dict[str, int]:

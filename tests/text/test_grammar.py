@@ -164,6 +164,14 @@ def test_a_slow_mask_holds_up_neither_the_caller_nor_other_choices(small, monkey
     assert allowed_ids(slow).tolist() == allowed_ids(midway).tolist() == expected
 
 
+def test_a_fork_goes_on_from_its_parents_place_and_leaves_it_there(pieces, small):
+    parent = small.compile(of_schema({"type": "array"})).fork()
+    parent.advance(pieces.encode("\n[")[-1])
+    before = allowed_ids(parent).tolist()
+    assert accepts(parent, pieces, "1]") and accepts(parent, pieces, "]")
+    assert allowed_ids(parent).tolist() == before
+
+
 def test_a_token_outside_the_mask_fails_that_fork_alone(pieces, small):
     constraint = small.compile(of_schema({"type": "array"}))
     broken = constraint.fork()

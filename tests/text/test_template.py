@@ -12,7 +12,7 @@ from cpuinfer.text.tokenizer import load_tokenizer
 
 CHAT = [
     {"role": "system", "content": "Be brief."},
-    {"role": "user", "content": " Is 12345 > 99?\n\n  é😀 "},
+    {"role": "user", "content": " Is  12345 >\n\n 99?\n\n  é😀 "},
     {"role": "assistant", "content": "Yes, "},
 ]
 TOOLS = [{"type": "function", "function": {"name": "f", "description": "<é> & 'b'"}}]

@@ -1,6 +1,7 @@
 import codecs
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 import sentencepiece
@@ -21,11 +22,18 @@ def library(smol_folder):
     return tokenizers.Tokenizer.from_file(str(smol_folder / "tokenizer.json"))
 
 
+@pytest.fixture(scope="module")
+def bare(smol_folder, tmp_path_factory):
+    """The file without the config that names a class of transformers."""
+    file = shutil.copy(smol_folder / "tokenizer.json", tmp_path_factory.mktemp("bare"))
+    return load_tokenizer(file, 49152)
+
+
 @quick
 @given(text=texts)
-def test_json_ids_are_the_librarys_and_decode_back(smol, library, text):
-    assert smol.encode(text) == library.encode(text).ids
-    assert smol.decode(smol.encode(text)) == text
+def test_json_ids_are_the_librarys_and_decode_back(bare, library, text):
+    assert bare.encode(text) == library.encode(text).ids
+    assert bare.decode(bare.encode(text)) == text
 
 
 def test_every_token_decodes_as_in_the_library(smol, library):
@@ -86,6 +94,15 @@ def test_echo_offsets_count_characters_of_the_text(smol, pieces):
     ids = pieces.encode("the the")
     assert pieces.echo(ids, "the the") == ("the the", [0, 0, 3])
     assert pieces.echo(ids) == ("<s> the the", [0, 3, 7])
+
+
+def test_other_threads_run_while_a_long_text_is_encoded(smol):
+    text = "one long text " * 50_000
+    with ThreadPoolExecutor(1) as pool:
+        job, turns = pool.submit(smol.encode, text), 0
+        while not wait([job], timeout=0.001).done:
+            turns += 1
+    assert turns > 15  # A library call that held the GIL would leave two or three.
 
 
 def test_files_saved_with_bom_and_crlf_load_the_same(smol, smol_folder, tmp_path):

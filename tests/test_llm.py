@@ -1,0 +1,191 @@
+import json
+import math
+import os
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from cpuinfer import LLM, CpuinferError, SamplingParams
+from cpuinfer.model.batch import Failure
+from cpuinfer.mpi.launch import launcher_command
+from tests.support.models import SMOL
+
+GREEDY = SamplingParams(temperature=0, max_tokens=8, logprobs=2, ignore_eos=True)
+PROMPTS = ["Once upon a time", "é", "A longer prompt, of more than one page of tokens."]
+QUESTION = [{"role": "user", "content": "What is the weather in Oslo?"}]
+CITY = {
+    "type": "object",
+    "properties": {"city": {"type": "string", "maxLength": 12}},
+    "required": ["city"],
+}
+
+
+@pytest.fixture(scope="module")
+def llm(tiny_model):
+    with LLM(tiny_model, quiet=True, max_model_len=256) as llm:
+        yield llm
+
+
+@pytest.fixture(scope="module")
+def real():
+    with LLM(SMOL, quiet=True, max_model_len=512) as llm:
+        yield llm
+
+
+def answers(results):
+    return [result.outputs for result in results]
+
+
+def assert_idle(llm):
+    engine = llm._loaded.engine
+    assert not engine.busy and engine.stats().pages_used == 0
+
+
+def test_a_batch_gives_what_each_prompt_gives_alone_in_order(llm):
+    batch = llm.generate(PROMPTS, GREEDY)
+    assert [result.prompt for result in batch] == PROMPTS
+    assert answers(batch) == [llm.generate(prompt, GREEDY)[0].outputs for prompt in PROMPTS]
+    as_ids = [np.array(result.prompt_token_ids) for result in batch]
+    assert answers(llm.generate(as_ids, GREEDY)) == answers(batch)
+    assert llm.generate([]) == []
+
+
+def test_a_drawn_seed_replays_every_choice(llm):
+    (first,) = llm.generate("a", SamplingParams(n=3))
+    (again,) = llm.generate("a", SamplingParams(n=3, seed=first.seed))
+    assert first.outputs == again.outputs
+    assert len({tuple(output.token_ids) for output in first.outputs}) == 3
+
+
+def test_score_returns_the_floats_of_generation(llm):
+    (result,) = llm.generate(PROMPTS[2], GREEDY)
+    (output,) = result.outputs
+    (score,) = llm.score(result.prompt_token_ids, output.token_ids)
+    assert score.token_ids == output.token_ids
+    assert score.logprobs == [next(iter(table.values())).logprob for table in output.logprobs]
+    assert score.perplexity == math.exp(-output.cumulative_logprob / 8)
+
+
+def test_score_without_a_continuation_equals_prompt_logprobs(llm):
+    (result,) = llm.generate(PROMPTS[0], SamplingParams(prompt_logprobs=1))
+    (score,) = llm.score(PROMPTS[0])
+    first, *tables = result.prompt_logprobs
+    assert first is None and score.token_ids == result.prompt_token_ids[1:]
+    assert score.logprobs == [t[i].logprob for t, i in zip(tables, score.token_ids, strict=True)]
+
+
+def test_calls_from_several_threads_take_turns(llm):
+    with ThreadPoolExecutor(3) as pool:
+        results = list(pool.map(lambda prompt: llm.generate(prompt, GREEDY)[0], PROMPTS))
+    assert answers(results) == answers(llm.generate(PROMPTS, GREEDY))
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda llm: llm.generate(["a", [10**6]]), "Prompt 1: Token id"),
+        (lambda llm: llm.generate("a " * 300), "maximum context length"),
+        (lambda llm: llm.generate([[]]), "empty"),
+        (lambda llm: llm.generate(None), "not NoneType"),
+        (lambda llm: llm.generate([b"a"]), "not bytes"),
+        (lambda llm: llm.generate(PROMPTS, [GREEDY] * 2), "2 sampling_params for 3 prompts"),
+        (lambda llm: llm.generate("a", {"n": 2}), "must be SamplingParams"),
+        (lambda llm: llm.chat("a"), "list of at least one message"),
+        (lambda llm: llm.score("abc", ""), "a token to score"),
+        (lambda llm: LLM(gpus=2), "no setting `gpus`"),
+    ],
+)
+def test_a_wrong_argument_is_refused_before_anything_runs(llm, call, cause):
+    steps = llm._loaded.engine.stats().steps
+    with pytest.raises(CpuinferError, match=cause):
+        call(llm)
+    assert llm._loaded.engine.stats().steps == steps
+    assert_idle(llm)
+
+
+@pytest.mark.parametrize("fault", [KeyboardInterrupt, CpuinferError])
+def test_an_interrupted_or_failed_batch_leaves_the_engine_clean(llm, monkeypatch, fault):
+    expected = answers(llm.generate(PROMPTS, GREEDY))
+    runner, finished = llm._loaded.runner, []
+    run = runner.run
+
+    def third_step_goes_wrong(spans, picks):
+        if len(finished) == 2 and fault is KeyboardInterrupt:
+            signal.raise_signal(signal.SIGINT)
+        finished.append(run(spans, picks))
+        if len(finished) == 3 and fault is CpuinferError:
+            return [*finished[-1][:-1], Failure("not finite")]
+        return finished[-1]
+
+    with monkeypatch.context() as patch, pytest.raises(fault):
+        patch.setattr(runner, "run", third_step_goes_wrong)
+        llm.generate(PROMPTS, GREEDY)
+    assert len(finished) == 3  # The step was not torn, and no other followed.
+    assert_idle(llm)
+    assert answers(llm.generate(PROMPTS, GREEDY)) == expected
+
+
+def test_closing_ends_its_threads_and_leaves_other_llms_working(llm, tiny_model):
+    llm.generate("a")
+    threads = len(os.listdir("/proc/self/task"))
+    with LLM(tiny_model, quiet=True, threads=3, max_model_len=256) as other:
+        results = other.generate([[1, 2, 3]], GREEDY)
+        assert len(os.listdir("/proc/self/task")) > threads
+    other.close()
+    assert len(os.listdir("/proc/self/task")) <= threads
+    with pytest.raises(CpuinferError, match="closed"):
+        other.generate("a")
+    assert answers(llm.generate([[1, 2, 3]], GREEDY)) == answers(results)
+
+
+def test_under_mpirun_rank_0_alone_goes_on_and_gives_the_same_bits(llm, tiny_model):
+    script = f"""
+from cpuinfer import LLM, CpuinferError, SamplingParams
+llm = LLM({str(tiny_model)!r}, quiet=True, max_model_len=256)
+print(ascii(llm.generate("a", {GREEDY!r})[0].outputs))
+try:
+    LLM()
+except CpuinferError as error:
+    print(error)
+"""
+    command = [*launcher_command(2), sys.executable, "-c", script]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=200)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.splitlines() == [
+        ascii(llm.generate("a", GREEDY)[0].outputs),
+        "Under mpirun, a program can make only one LLM",
+    ]
+
+
+def test_a_real_model_completes_stops_and_scores(real):
+    params = SamplingParams(temperature=0, max_tokens=400, stop=["is."])
+    (output,) = real.generate("The capital of France is", params)[0].outputs
+    assert (output.text, output.finish_reason, output.stop_reason) == (" Par", "stop", "is.")
+    assert_idle(real)
+    paris, rome = real.score("The capital of France is ", ["Paris", "Rome"])
+    assert paris.token_ids == output.token_ids[:1]
+    assert paris.cumulative_logprob > rome.cumulative_logprob
+
+
+def test_structured_output_is_valid_and_the_same_in_a_batch(real):
+    form = {"type": "json_schema", "json_schema": {"schema": CITY}}
+    params = SamplingParams(seed=1, n=2, max_tokens=60, logprobs=0)
+    other = [{"role": "user", "content": "Hi"}]
+    _, batched = real.chat([other, QUESTION], params, response_format=form)
+    assert batched.outputs == real.chat(QUESTION, params, response_format=form)[0].outputs
+    assert all(json.loads(output.text).keys() == {"city"} for output in batched.outputs)
+
+
+@pytest.mark.parametrize("choice", ["required", {"function": {"name": "weather"}}])
+def test_a_model_with_no_tool_format_can_be_made_to_call(real, choice):
+    tools = [{"type": "function", "function": {"name": "weather", "parameters": CITY}}]
+    params = SamplingParams(temperature=0, max_tokens=60)
+    (output,) = real.chat(QUESTION, params, tools=tools, tool_choice=choice)[0].outputs
+    assert (output.text, output.finish_reason) == ("", "tool_calls")
+    (call,) = output.tool_calls
+    assert call["function"]["name"] == "weather"
+    assert json.loads(call["function"]["arguments"]) == {"city": "Oslo"}
