@@ -1,0 +1,117 @@
+"""Every family and checkpoint format, through the kernels, against transformers in fp32."""
+
+import json
+import shutil
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from cpuinfer.checkpoint.load import open_checkpoint
+from cpuinfer.mpi.launch import launcher_command
+from tests.checkpoint.cases import CASES, MISREADINGS, TOKENS
+from tests.checkpoint.checks import edited_tensors
+from tests.checkpoint.reference import PACKED, packed_logits, write_config
+from tests.checkpoint.xft_folder import write_xft
+
+# The largest error of any logit, in standard deviations of the logits. It comes from the fp16 KV
+# cache, which transformers does not have.
+TOLERANCE = 0.02
+MODELS = [*CASES, *PACKED, "xft"]
+UP = "model.layers.0.mlp.up_proj"
+# A packed file, and its tensor that gets a NaN in the last row.
+DAMAGED = {
+    "awq-nan": ("awq", f"{UP}.scales"),
+    "gptq-nan": ("gptq-int4", f"{UP}.scales"),
+    "compressed-nan": ("compressed-int4", f"{UP}.weight_scale"),
+    "fp8-nan": ("compressed-fp8", f"{UP}.weight"),
+    "plain-nan": ("qwen2", f"{UP}.weight"),
+}
+
+
+@pytest.fixture(scope="module")
+def jobs(models, tiny_model, tmp_path_factory):
+    root = tmp_path_factory.mktemp("harness")
+    folders = {name: models[name] for name in (*CASES, *PACKED)}
+    folders["xft"] = write_xft(models["llama"], root / "xft")
+    for name, (case, changes) in MISREADINGS.items():
+        folders[name] = shutil.copytree(models[case], root / name)
+        write_config(folders[name], CASES[case].config | changes)
+    for name, (source, tensor) in DAMAGED.items():
+        folders[name] = shutil.copytree(models[source], root / name)
+        with edited_tensors(folders[name]) as tensors:
+            tensors[tensor][-1, -1] = float("nan")
+    return {
+        name: {
+            "model": str(folder),
+            "tokenizer": str(tiny_model),
+            "max_model_len": CASES[name].max_model_len if name in CASES else None,
+        }
+        for name, folder in folders.items()
+    }
+
+
+@pytest.fixture(scope="module")
+def run(jobs, tmp_path_factory):
+    """All jobs in one launch for each number of ranks; gives the results and their folder."""
+
+    @cache
+    def on(ranks):
+        folder = tmp_path_factory.mktemp(f"ranks{ranks}")
+        chosen = {name: job for name, job in jobs.items() if ranks == 1 or name not in MISREADINGS}
+        (folder / "jobs.json").write_text(json.dumps({"tokens": TOKENS, "jobs": chosen}))
+        program = [sys.executable, Path(__file__).with_name("run_models.py")]
+        launcher = launcher_command(ranks) if ranks > 1 else []
+        finished = subprocess.run(
+            [*launcher, *program, folder / "jobs.json", folder / "results.json"], timeout=500
+        )
+        return folder if finished.returncode == 0 else None
+
+    def result(name, ranks=1):
+        assert on(ranks), f"the run on {ranks} ranks failed; see the first test's output"
+        return json.loads((on(ranks) / "results.json").read_text())[name], on(ranks)
+
+    return result
+
+
+def error_of(run, name, expected):
+    digests, folder = run(name)
+    assert isinstance(digests, list), digests
+    return np.abs(np.load(folder / f"{name}.npy") - expected).max() / expected.std()
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_logits_agree_with_transformers(run, models, name):
+    assert error_of(run, name, models.logits[name]) < TOLERANCE
+
+
+@pytest.mark.parametrize("name", PACKED)
+def test_quantised_logits_agree_with_transformers_on_the_dequantised_weights(run, models, name):
+    assert error_of(run, name, packed_logits(open_checkpoint(models[name]))) < TOLERANCE
+
+
+def test_an_xft_folder_gives_the_bits_of_the_checkpoint_it_came_from(run):
+    assert isinstance(run("xft")[0], list) and run("xft")[0] == run("llama")[0]
+
+
+@pytest.mark.parametrize("name", MISREADINGS)
+def test_the_comparison_notices_a_misread_setting(run, models, name):
+    assert error_of(run, name, models.logits[MISREADINGS[name][0]]) > 3 * TOLERANCE
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_chunks_batches_threads_and_ranks_change_no_bit(run, name, ranks):
+    digests = run(name, ranks)[0]
+    assert isinstance(digests, list), digests
+    assert len(digests) >= 2 and set(digests) == {run(name)[0][0]}
+
+
+@pytest.mark.parametrize("name", DAMAGED)
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_a_nan_is_refused_at_load_naming_the_tensor(run, name, ranks):
+    message = run(name, ranks)[0]
+    assert DAMAGED[name][1] in message and "NaN" in message
