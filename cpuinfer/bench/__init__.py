@@ -1,0 +1,1 @@
+"""Speed through the engine, beside what the machine allows."""
