@@ -48,8 +48,6 @@ class Intake:
         self._grammars.close()
 
     def completion(self, body: CompletionBody) -> Reply:
-        if body.max_tokens == 0 and not body.echo:
-            raise RequestError("max_tokens must be at least 1, or 0 with echo.", "max_tokens")
         scored = body.logprobs if body.echo else None
         job = self._prompt_job(
             body, bool(body.echo), logprobs=body.logprobs, prompt_logprobs=scored
@@ -114,6 +112,8 @@ class Intake:
         return None if grammar is None else self._grammars.compile(grammar, param)
 
     def _prompt_job(self, body: PromptBody, echo: bool, **own: Any) -> Job:
+        if body.max_tokens == 0 and not (isinstance(body, CompletionBody) and body.echo):
+            raise RequestError("max_tokens must be at least 1, or 0 with echo.", "max_tokens")
         given: Any = body.prompt
         sources = [given] if isinstance(given, str) or not given or type(given[0]) is int else given
         if body.max_tokens is None:
