@@ -1,0 +1,105 @@
+import json
+import platform
+from pathlib import Path
+
+import pytest
+
+from cpuinfer.cb_check.record import read_record
+from cpuinfer.errors import CpuinferError
+from tests.support.checking import COMMAND, check, process
+from tests.support.tiny import write_llama
+
+# When the numerics version changes: python -m tests.support.checking record <this file>
+COMMITTED = Path(__file__).with_name("tiny.record.json")
+
+
+def edited(tmp_path, edit):
+    record = json.loads(COMMITTED.read_text())
+    edit(record)
+    path = tmp_path / "edited.json"
+    path.write_text(json.dumps(record))
+    return path
+
+
+def test_this_cpu_gives_the_bits_of_the_committed_record(tiny_model):
+    status, found = check("-m", tiny_model, "--verify", COMMITTED)
+    assert found["against the record"]["differences"] == []
+    assert (status, found["against the record"]["status"]) == (0, "pass")
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="haswell is an x86 target")
+def test_a_record_of_the_hosts_target_verifies_on_another(tiny_model, tmp_path):
+    path = tmp_path / "host.json"
+    assert check("-m", tiny_model, "--record", path)[0] == 0
+    host = read_record(path).target
+    other = "broadwell" if host == "haswell" else "haswell"
+    env = {"NUMBA_CPU_NAME": other, "NUMBA_CPU_FEATURES": ""}
+    done = process(*COMMAND, "-m", tiny_model, "--verify", path, "--json", env=env)
+    assert done.returncode == 0, done.stdout + done.stderr
+    report = json.loads(done.stdout)
+    assert report["settings"]["target"] == other != host
+    assert report["scenarios"][-1]["scenario"] == "against the record"
+
+
+def test_a_changed_digest_is_located(tiny_model, tmp_path):
+    def edit(record):
+        record["sequences"][0]["digests"][5] = "0" * 16
+
+    status, found = check("-m", tiny_model, "--verify", edited(tmp_path, edit))
+    (difference,) = found["against the record"]["differences"]
+    assert (status, difference["sequence"], difference["position"]) == (1, "0 (input)", 75 + 5)
+
+
+def test_another_fingerprint_is_reported_as_that(tiny_model, tmp_path):
+    with pytest.raises(CpuinferError, match=r"fingerprint .* dtype is bf16 here and fp16 there"):
+        check("-m", tiny_model, "-d", "bf16", "--verify", COMMITTED)
+    with pytest.raises(CpuinferError, match=r"fingerprint .* nothing was compared"):
+        check("-m", write_llama(tmp_path, rope_theta=5000.0), "--verify", COMMITTED)
+
+
+def test_a_record_of_a_folder_asks_for_the_model():
+    with pytest.raises(CpuinferError, match="name it with --model"):
+        check("--verify", COMMITTED)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_record_saved_again_on_windows_reads_the_same(tmp_path, encoding):
+    path = tmp_path / "saved.json"
+    path.write_text(COMMITTED.read_text(), encoding, newline="\r\n")
+    assert read_record(path) == read_record(COMMITTED)
+
+
+@pytest.mark.parametrize(
+    ("edit", "cause"),
+    [
+        (lambda r: r.update(version=2), "version 2; this cb_check reads version 1"),
+        (lambda r: r.pop("format"), "is not a record"),
+        (lambda r: r.pop("fingerprint"), "fingerprint: Field required"),
+        (lambda r: r.update(sequences=[]), "sequences: List should have at least 1"),
+        (lambda r: r["sequences"][1]["digests"].pop(), "sequences.1: .* equally long"),
+        (lambda r: r["sequences"][0]["prompt"].append("5"), "sequences.0.prompt.75"),
+        (lambda r: r["sequences"][0]["sampling"].update(top_p=2), "top_p must be"),
+        (lambda r: r["sequences"][0]["sampling"].update(temperature=1), "needs a seed"),
+        (lambda r: r["sequences"][0]["sampling"].update(typical_p=1), "typical_p"),
+    ],
+)
+def test_a_damaged_record_is_refused_with_the_place(tmp_path, edit, cause):
+    with pytest.raises(CpuinferError, match=cause):
+        read_record(edited(tmp_path, edit))
+
+
+def test_a_record_that_was_cut_off_is_refused(tmp_path):
+    path = tmp_path / "cut.json"
+    path.write_text(COMMITTED.read_text()[:900])
+    with pytest.raises(CpuinferError, match="not JSON"):
+        read_record(path)
+
+
+def test_recording_never_overwrites_another_kind_of_file(tiny_model, tmp_path):
+    notes = tmp_path / "notes.txt"
+    notes.write_text("mine")
+    places = {notes: "is not a record", tmp_path: "regular file", notes / "x": "writable folder"}
+    for path, cause in places.items():
+        with pytest.raises(CpuinferError, match=cause):
+            check("-m", tiny_model, "--record", path)
+    assert notes.read_text() == "mine"

@@ -1,0 +1,137 @@
+"""--url, against our own server and against mocks on loopback."""
+
+import json
+import socket
+import threading
+import time
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from cpuinfer.errors import CpuinferError
+from tests.support.checking import check
+from tests.support.serving import serving
+
+
+@contextmanager
+def mock(answer):
+    """`answer(repeat, crowded)` gives a completion, or a status and bytes."""
+    seen, active = set(), set()
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.reply({"data": [{"id": "mock"}]} if self.path == "/v1/models" else (404, b""))
+
+        def do_POST(self):
+            prompt = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["prompt"]
+            active.add(self)
+            time.sleep(0.02)
+            content = answer(prompt in seen, len(active) > 1)
+            seen.add(prompt)
+            active.remove(self)
+            self.reply(content if self.path == "/v1/completions" else (404, b""))
+
+        def reply(self, content):
+            status, body = (
+                content if type(content) is tuple else (200, json.dumps(content).encode())
+            )
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(body)
+
+        def log_message(self, *_):
+            pass
+
+    class Server(ThreadingHTTPServer):
+        request_queue_size = 32
+
+    with Server(("127.0.0.1", 0), Handler) as server:
+        thread = threading.Thread(target=server.serve_forever, args=[0.01])
+        thread.start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+            thread.join()
+
+
+def completion(last="b", logprob=-0.5, cached=None):
+    logprobs = {"tokens": ["a", last], "token_logprobs": [-1.0, logprob], "top_logprobs": None}
+    usage = {"prompt_tokens_details": {"cached_tokens": cached}}
+    return {"choices": [{"text": "a" + last, "logprobs": logprobs}], "usage": usage}
+
+
+def test_our_own_server_passes(tiny_model):
+    with serving(tiny_model, "--api-key", "test-key") as server:
+        status, found = check("--url", server.url, "--api-key", "test-key")
+        with pytest.raises(CpuinferError, match="answered 401"):
+            check("--url", server.url)
+    assert (status, found["warm cache"]["status"], found["concurrent"]["status"]) == (
+        0,
+        "pass",
+        "pass",
+    )
+
+
+@pytest.mark.parametrize("path", ["", "/v1/", "/v1/chat/completions"])
+def test_a_logprob_that_moves_with_the_batch_is_caught(path):
+    with mock(lambda _, crowded: completion(logprob=-0.5 - crowded * 2**-30)) as url:
+        status, found = check("--url", url + path)
+    difference = found["concurrent"]["differences"][0]
+    assert (status, difference["position"], difference["size"]) == (1, 1, 2**-30)
+    assert found["warm cache"]["status"] == "skipped"
+
+
+def test_a_token_that_moves_with_the_cache_is_caught_in_the_content_format():
+    def answer(repeat, _):
+        entry = {"token": "warm" if repeat else "cold", "logprob": -1.0, "top_logprobs": []}
+        return {"choices": [{"text": "", "logprobs": {"content": [entry]}}]}
+
+    with mock(answer) as url:
+        difference = check("--url", url)[1]["warm cache"]["differences"][0]
+    assert (difference["expected_token"], difference["actual_token"]) == ("cold", "warm")
+
+
+def test_without_logprobs_the_text_is_compared_and_the_report_says_so():
+    with mock(lambda _, crowded: {"choices": [{"text": "abc" if crowded else "ab"}]}) as url:
+        status, found = check("--url", url, "--model", "other")
+    assert (status, found["concurrent"]["differences"][0]["position"]) == (1, 2)
+    assert "no logprobs" in found["alone"]["evidence"]
+
+
+def test_empty_answers_prove_nothing():
+    with mock(lambda *_: {"choices": [{"text": ""}]}) as url:
+        status, found = check("--url", url)
+    assert (status, found["alone"]["status"]) == (1, "unproven")
+
+
+@pytest.mark.parametrize(
+    ("answer", "cause"),
+    [
+        (lambda *_: (500, b"out of\nmemory"), "answered 500: out of memory"),
+        (lambda *_: (200, b"<html>"), "did not answer with JSON"),
+        (lambda *_: {"choices": []}, "did not answer with a completion"),
+        (lambda *_: ["choices"], "did not answer with a completion"),
+        (lambda repeat, _: completion() | {"system_fingerprint": repeat}, "several fingerprints"),
+    ],
+)
+def test_a_server_that_cannot_be_checked_is_not_called_nondeterministic(answer, cause):
+    with mock(answer) as url, pytest.raises(CpuinferError, match=cause):
+        check("--url", url)
+
+
+def test_a_port_where_nobody_listens_is_named():
+    with socket.socket() as ours:
+        ours.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{ours.getsockname()[1]}"
+        with pytest.raises(CpuinferError, match=f"No answer from {url}"):
+            check("--url", url)
+        with pytest.raises(CpuinferError, match="cannot set the server's --dtype"):
+            check("--url", url, "--dtype", "fp16")
+
+
+@pytest.mark.parametrize("url", ["", "no scheme", "http://"])
+def test_what_is_not_an_http_address_is_refused(url):
+    with pytest.raises(CpuinferError, match="--url must look like"):
+        check("--url", url)

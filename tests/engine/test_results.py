@@ -1,0 +1,111 @@
+"""Results through the real kernels. cb_check's tests cover schedules."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from cpuinfer.config import EngineConfig
+from cpuinfer.engine.engine import Engine
+from cpuinfer.mpi.world import World
+from cpuinfer.sampling_params import SamplingParams
+from cpuinfer.startup import start
+from tests.support.ledger import drain, tokens_of
+
+PROMPT = list(b"It ends inside a page, and so does its answer")
+GREEDY = SamplingParams(temperature=0, max_tokens=24, ignore_eos=True, logprobs=3)
+
+
+@pytest.fixture(scope="module", params=["fp16", "int8"])
+def loaded(tiny_model, request):
+    config = EngineConfig(
+        model=str(tiny_model), kv_cache_dtype=request.param, kv_cache_tokens=512, max_model_len=256
+    )
+    with start(config, World.solo(), quiet=True) as loaded:
+        yield loaded
+
+
+def new_engine(loaded, **options):
+    return Engine(loaded.runner, loaded.config, loaded.engine.eos_ids, **options)
+
+
+def generate(loaded, *params, prompt=PROMPT, **options):
+    engine = new_engine(loaded, **options)
+    requests = [engine.request(prompt, each) for each in params]
+    for request in requests:
+        engine.add(request)
+    updates = drain(engine)
+    assert [update.error for update in updates if update.error] == []
+    return [tokens_of(updates, request) for request in requests]
+
+
+def test_a_pool_full_of_nan_gives_the_bits_of_a_zeroed_one(loaded):
+    def logits(byte):
+        rows = []
+        loaded.runner.kv_pool[:] = byte
+        params = replace(GREEDY, prompt_logprobs=0)
+        generate(loaded, params, watcher=lambda *seen: rows.append(seen[-1].tobytes()))
+        return rows
+
+    zeroed = logits(0)
+    assert logits(0xFF) == zeroed and len(zeroed) == len(PROMPT) + 23
+
+
+def test_a_seeded_request_beside_unseeded_ones_gets_its_tokens_alone(loaded):
+    unseeded = replace(GREEDY, temperature=1.0)
+    seeded = replace(unseeded, seed=0)
+    before, together, after = generate(loaded, unseeded, seeded, unseeded)
+    assert [together] == generate(loaded, seeded)
+    assert before != after != together
+
+
+def test_max_tokens_logprobs_and_n_do_not_steer_the_sample(loaded):
+    full = replace(GREEDY, temperature=1.0, top_p=0.95, seed=5)
+    answers = generate(loaded, full, replace(full, max_tokens=9, logprobs=None), replace(full, n=3))
+    assert [token.id for token in answers[1]] == [token.id for token in answers[0][:9]]
+    assert answers[2] == answers[0]
+
+
+@pytest.mark.parametrize(
+    "tight",
+    [{"temperature": 1e-30}, {"temperature": 5e-324}, {"top_p": 1e-9}, {"top_k": 1}, {"min_p": 1}],
+    ids=str,
+)
+def test_the_tightest_sampling_is_greedy_with_the_raw_models_finite_logprobs(loaded, tight):
+    greedy, sampled = generate(loaded, GREEDY, replace(GREEDY, **{"temperature": 1.0, **tight}))
+    assert sampled == greedy
+    assert all(math.isfinite(logprob) for token in sampled for _, logprob in token.top)
+
+
+@pytest.mark.parametrize(
+    "extreme",
+    [{"temperature": 1e300}, {"repetition_penalty": 1e300}, {"repetition_penalty": 1e-300}],
+    ids=str,
+)
+def test_extreme_but_valid_settings_give_tokens(loaded, extreme):
+    (tokens,) = generate(
+        loaded, replace(GREEDY, **{"temperature": 1.0, "min_tokens": 4, **extreme})
+    )
+    assert len(tokens) == 24 and all(math.isfinite(token.logprob) for token in tokens)
+
+
+def test_min_tokens_outweighs_a_bias_towards_eos(loaded):
+    (eos,) = loaded.engine.eos_ids
+    (tokens,) = generate(loaded, SamplingParams(logit_bias={eos: 100}, min_tokens=3))
+    assert [token.id == eos for token in tokens] == [False, False, False, True]
+
+
+def test_non_finite_logits_fail_that_request_alone(loaded):
+    (alone,) = generate(loaded, GREEDY)
+    engine = new_engine(loaded)
+    bad, good = engine.request(list(b"x" * 20), GREEDY), engine.request(PROMPT, GREEDY)
+    engine.add(bad)
+    engine.add(good)
+    updates = engine.step()
+    loaded.runner.kv_pool[:, engine.scheduler.running[0].pages[1]] = np.uint8(0xFF)
+    updates += drain(engine)
+    last = [update for update in updates if update.request is bad][-1]
+    assert last.finish_reason == "error" and "finite" in last.error
+    assert tokens_of(updates, good) == alone
+    assert engine.stats().pages_used == 0

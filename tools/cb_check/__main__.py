@@ -1,0 +1,3 @@
+from cpuinfer.cb_check.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,91 @@
+"""The requests that scenarios share, so that each is run alone only once."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import cycle, islice
+
+from cpuinfer.cb_check.prompts import DEFAULT_PROMPTS, PROSE
+from cpuinfer.errors import CpuinferError
+from cpuinfer.kernels.layout import PAGE_TOKENS, ROW_BLOCK, SEGMENT_TOKENS
+from cpuinfer.sampling_params import SamplingParams
+
+ALTERNATIVES = 2
+_SHORTEST_CONTEXT = 8 * PAGE_TOKENS
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """A request of fixed length. Its solo run is the reference for any part of it."""
+
+    name: str
+    prompt: tuple[int, ...]
+    params: SamplingParams
+
+    @property
+    def tokens(self) -> int:
+        return self.params.max_tokens or 0
+
+
+def greedy(tokens: int) -> SamplingParams:
+    return SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, logprobs=ALTERNATIVES)
+
+
+class Cases:
+    def __init__(
+        self,
+        encode: Callable[[str], Sequence[int]],
+        context: int,
+        text: str,
+        prompts: Sequence[str],
+    ) -> None:
+        if context < _SHORTEST_CONTEXT:
+            raise CpuinferError(
+                f"cb_check needs a context and a KV pool of at least {_SHORTEST_CONTEXT} tokens, "
+                f"not {context}."
+            )
+
+        def given(name: str, text: str, tokens: int) -> Case:
+            prompt = tuple(encode(text))
+            if not 0 < len(prompt) <= context - tokens:
+                raise CpuinferError(
+                    f"The {name} has {len(prompt)} tokens; it must have from 1 to "
+                    f"{context - tokens}, to leave {tokens} of the context for the answer."
+                )
+            return Case(name, prompt, greedy(tokens))
+
+        self.prose = tuple(encode(PROSE))
+        self.input = given("input", text, 32)
+        self.prompts = [given(f"prompt {i}", text, 12) for i, text in enumerate(prompts, 1)]
+
+        # Under a page each, and answers that run into a second and third.
+        self.short = [
+            Case(f"short {i}", tuple(encode(text))[: PAGE_TOKENS - i], greedy(PAGE_TOKENS + 6))
+            for i, text in enumerate(DEFAULT_PROMPTS[:4], 1)
+        ]
+        scored = replace(greedy(4), prompt_logprobs=ALTERNATIVES)
+        self.medium = Case("medium", self.passage(ROW_BLOCK + 5), scored)
+        # It leaves `medium` inside a page.
+        fork = self.medium.prompt[: 2 * PAGE_TOKENS + 5] + self.short[0].prompt
+        self.branch = Case("branch", fork, greedy(4))
+        # Its answer crosses into a third segment, if the context has one.
+        length = min(2 * SEGMENT_TOKENS + 4, context) - 8
+        self.long = Case("long", self.passage(length), greedy(8))
+
+        base = replace(greedy(12), temperature=1.0)
+        penalised = replace(
+            base, repetition_penalty=1.2, presence_penalty=0.4, frequency_penalty=0.3
+        )
+        samplers = (
+            replace(base, seed=0),
+            replace(base, seed=1, temperature=0.8, top_p=0.9),
+            replace(penalised, seed=2, temperature=1.3, top_k=40, min_p=0.02),
+        )
+        self.sampled = [
+            Case(f"sampled {i}", self.short[i].prompt, params)
+            for i, params in enumerate(samplers, 1)
+        ]
+        several = replace(base, seed=3, n=3, max_tokens=6)
+        self.choices = Case("choices", self.passage(2 * PAGE_TOKENS + 3), several)
+
+    def passage(self, length: int) -> tuple[int, ...]:
+        return tuple(islice(cycle(self.prose), length))

@@ -1,0 +1,234 @@
+"""Plays a schedule of requests on the engine, and compares each with its solo run."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from hashlib import sha256
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from cpuinfer.cb_check.cases import Case
+from cpuinfer.cb_check.results import Difference, Row, Trace, first_difference
+from cpuinfer.config import EngineConfig
+from cpuinfer.engine.engine import Engine
+from cpuinfer.engine.request import Request, Stats, Update
+from cpuinfer.errors import CpuinferError
+
+if TYPE_CHECKING:
+    from cpuinfer.model.runner import Runner
+
+
+@dataclass(frozen=True)
+class Arrival:
+    """A case's part in a schedule. Times count the engine's steps."""
+
+    case: Case
+    at: int = 0
+    tokens: int | None = None  # Ask for only this many of the case's.
+    cancel_at: int | None = None
+    salt: str | None = None
+    logprobs: bool = True
+    score: bool = False  # Ask for the prompt's logprobs.
+    echo: bool = False  # Score the solo run's answer instead of generating it.
+    unseeded: bool = False  # Traffic only: it has no reference.
+
+
+@dataclass(frozen=True)
+class Schedule:
+    arrivals: Sequence[Arrival]
+    settings: Mapping[str, Any] = field(default_factory=dict)  # Fields of EngineConfig.
+    pages: int | None = None
+    threads: int | None = None
+
+
+class Run:
+    """What one arrival got."""
+
+    def __init__(self, arrival: Arrival, request: Request, expected: Sequence[Trace]) -> None:
+        self.arrival = arrival
+        self.request = request
+        self.expected = expected  # These lists have an entry a choice.
+        self.traces: list[dict[int, Row]] = [{} for _ in range(request.params.n)]
+        self.answers: list[list[int]] = [[] for _ in range(request.params.n)]
+        self.first_step: int | None = None  # The step of its first update, and of its last.
+        self.last_step: int | None = None
+        self.cancelled: str | None = None  # The stage that it was in.
+        self.cached_tokens = 0
+        self.error: str | None = None
+        # Logits are too large to keep, but for each choice's first row that is not as expected.
+        self.suspects: dict[int, np.ndarray] = {}
+        self._digests: dict[tuple[int, int], str] = {}
+
+    def see(self, choice: int, position: int, logits: np.ndarray) -> None:
+        digest = sha256(np.ascontiguousarray(logits, "<f4").data).hexdigest()[:16]
+        self._digests[choice, position] = digest
+        row = self.expected[choice].get(position) if self.expected else None
+        if row and row.digest != digest and choice not in self.suspects:
+            self.suspects[choice] = logits.copy()
+
+    def take(self, update: Update, step: int) -> None:
+        choice = update.choice
+        trace, answer = self.traces[choice], self.answers[choice]
+        for position, token in enumerate(update.prompt_logprobs or (), 1):
+            trace[position] = Row(*token, self._digests[0, position])
+        for token in update.tokens:
+            position = len(self.request.prompt) + len(answer)
+            trace[position] = Row(*token, self._digests[choice, position])
+            answer.append(token.id)
+        if self.first_step is None:
+            self.first_step = step
+        self.last_step = step
+        self.cached_tokens = update.cached_tokens
+        self.error = self.error or update.error
+
+
+@dataclass(frozen=True)
+class Outcome:
+    runs: list[Run]
+    stats: Stats
+    step_tokens: list[int]  # These two have an entry a step.
+    step_updates: list[int]
+    threads: int
+    differences: list[Difference]
+
+
+class Rig:
+    def __init__(self, runner: "Runner", config: EngineConfig, eos_ids: Iterable[int]) -> None:
+        self.runner = runner
+        self.config = config
+        self._eos_ids = frozenset(eos_ids)
+        self._solos: dict[Case, Run] = {}
+
+    def solo(self, case: Case) -> Run:
+        """The reference: the case alone on a new engine, with nothing cached."""
+        if case not in self._solos:
+            self._solos[case] = self._alone(case, ())
+        return self._solos[case]
+
+    def logits(self, case: Case) -> np.ndarray:
+        """Every row of logits of a solo run."""
+        rows: list[np.ndarray] = []
+        engine = self._engine(Schedule(()), lambda *seen: rows.append(seen[-1].copy()))
+        engine.add(engine.request(case.prompt, case.params))
+        while engine.busy:
+            for update in engine.step():
+                if update.error:
+                    raise CpuinferError(f"Cannot run the sequence {case.name!r}: {update.error}")
+        return np.stack(rows)
+
+    def play(self, schedule: Schedule) -> Outcome:
+        expected = [() if a.unseeded else self._expected(a) for a in schedule.arrivals]
+        outcome = self._run(schedule, expected)
+        for index, run in enumerate(outcome.runs):
+            for choice in range(len(run.expected)):
+                name = f"{index} ({run.arrival.case.name})"
+                name += f", choice {choice}" if len(run.expected) > 1 else ""
+                if difference := self._compare(name, run, choice):
+                    outcome.differences.append(difference)
+        return outcome
+
+    def _alone(self, case: Case, expected: Sequence[Trace]) -> Run:
+        arrival = Arrival(case, score=case.params.prompt_logprobs is not None)
+        run = self._run(Schedule([arrival], {"max_num_seqs": 1}), [expected]).runs[0]
+        if run.error:
+            raise CpuinferError(f"Cannot run the sequence {case.name!r}: {run.error}")
+        return run
+
+    def _expected(self, arrival: Arrival) -> list[Trace]:
+        case = arrival.case
+        start = 0 if arrival.score or arrival.echo else len(case.prompt)
+        end = len(case.prompt) + (case.tokens if arrival.tokens is None else arrival.tokens)
+        return [
+            {position: row for position, row in trace.items() if start <= position < end}
+            for trace in self.solo(case).traces
+        ]
+
+    def _engine(self, schedule: Schedule, watcher: Any) -> Engine:
+        config = EngineConfig(**{"enable_prefix_caching": False, **schedule.settings})
+        return Engine(self.runner, config, self._eos_ids, pages=schedule.pages, watcher=watcher)
+
+    def _request(self, engine: Engine, arrival: Arrival) -> Request:
+        prompt, params = arrival.case.prompt, arrival.case.params
+        tokens = arrival.case.tokens if arrival.tokens is None else arrival.tokens
+        if arrival.echo:
+            prompt, tokens = (*prompt, *self.solo(arrival.case).answers[0][:tokens]), 0
+        params = replace(
+            params,
+            max_tokens=tokens,
+            seed=None if arrival.unseeded else params.seed,
+            logprobs=params.logprobs if arrival.logprobs else None,
+            prompt_logprobs=params.logprobs if arrival.score or arrival.echo else None,
+        )
+        return engine.request(prompt, params, cache_salt=arrival.salt)
+
+    def _run(self, schedule: Schedule, expected: Sequence[Sequence[Trace]]) -> Outcome:
+        runs: dict[Request, Run] = {}
+
+        def watch(request: Request, choice: int, position: int, logits: np.ndarray) -> None:
+            runs[request].see(choice, position + 1, logits)
+
+        engine = self._engine(schedule, watch)
+        joining, leaving = defaultdict(list), defaultdict(list)
+        for arrival, traces in zip(schedule.arrivals, expected, strict=True):
+            request = self._request(engine, arrival)
+            runs[request] = Run(arrival, request, traces)
+            joining[arrival.at].append(request)
+            leaving[arrival.cancel_at].append(request)
+
+        step, step_tokens, step_updates = 0, [], []
+        usual_threads = self.runner.threads
+        self.runner.threads = schedule.threads or usual_threads
+        try:
+            while engine.busy or joining:
+                for request in joining.pop(step, ()):
+                    engine.add(request)
+                for request in leaving.pop(step, ()):
+                    runs[request].cancelled = _cancel(engine, runs[request])
+                if engine.busy:
+                    updates = engine.step()
+                    for update in updates:
+                        runs[update.request].take(update, step)
+                    step_tokens.append(engine.stats().last_step_tokens)
+                    step_updates.append(len(updates))
+                step += 1
+            threads = self.runner.threads
+        finally:
+            self.runner.threads = usual_threads
+        return Outcome(list(runs.values()), engine.stats(), step_tokens, step_updates, threads, [])
+
+    def _compare(self, name: str, run: Run, choice: int) -> Difference | None:
+        case, expected, actual = run.arrival.case, run.expected[choice], run.traces[choice]
+        if run.cancelled:
+            last = max(actual, default=-1)
+            expected = {position: row for position, row in expected.items() if position <= last}
+        # A prompt may be scored here that its solo run did not score.
+        actual = {p: row for p, row in actual.items() if p in expected or p >= len(case.prompt)}
+        difference = first_difference(name, expected, actual)
+        if difference and difference.what == "length" and run.error:
+            return replace(difference, what="error", detail=f"it failed: {run.error}")
+        if difference and difference.what == "logits":
+            # Run it alone again, for the row that this one should have had.
+            wanted = [{difference.position: Row(0)}] * len(run.expected)
+            reference = self._alone(case, wanted).suspects[choice]
+            return _sized(difference, reference, run.suspects[choice])
+        return difference
+
+
+def _cancel(engine: Engine, run: Run) -> str | None:
+    """Cancel a request and name the stage it was in; None if it had ended."""
+    before = engine.stats()
+    engine.cancel(run.request)
+    after = engine.stats()
+    if after.running < before.running:
+        return "prefill" if run.first_step is None else "decode"
+    return "queue" if after.waiting < before.waiting else None
+
+
+def _sized(difference: Difference, expected: np.ndarray, actual: np.ndarray) -> Difference:
+    changed = np.flatnonzero(expected.view(np.uint32) != actual.view(np.uint32))
+    if not len(changed):
+        return replace(difference, detail=f"{difference.detail}; two solo runs differ too")
+    size = float(np.abs(expected[changed].astype(np.float64) - actual[changed]).max())
+    detail = f"{len(changed)} of {len(expected)} logits differ, by up to {size:.3g}"
+    return replace(difference, size=size, detail=detail)

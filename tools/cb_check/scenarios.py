@@ -1,0 +1,208 @@
+"""The events that must not change a bit. Each scenario provokes one, and shows that it did."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import fields
+from itertools import cycle
+
+from cpuinfer.cb_check.cases import Case, Cases, greedy
+from cpuinfer.cb_check.results import Result, judge
+from cpuinfer.cb_check.rig import Arrival, Outcome, Rig, Schedule
+from cpuinfer.config import EngineConfig
+from cpuinfer.kernels.layout import PAGE_TOKENS, ROW_BLOCK, SEGMENT_TOKENS
+from cpuinfer.kernels.target import tile_rows
+
+Scenario = Callable[[Rig, Cases], Result]
+
+
+def demonstration(rig: Rig, cases: Cases) -> tuple[Result, list[list[int]]]:
+    """Three copies of the input, and their answers."""
+    case = cases.input
+    # The later copies are timed from the first one's answer, however long its prompt takes.
+    start = rig.solo(case).first_step or 0
+    gap = start + 3
+    arrivals = [Arrival(case, 0), Arrival(case, gap), Arrival(case, 2 * gap)]
+    outcome = rig.play(Schedule(arrivals))
+    result = _joined_and_left("three copies of the input", outcome, 2)
+    return result, [run.answers[0] for run in outcome.runs]
+
+
+def staggered(rig: Rig, cases: Cases) -> Result:
+    joins, lengths = (0, 2, 3, 7), (22, 9, 16, 6)
+    arrivals = [Arrival(*row) for row in zip(cases.short, joins, lengths, strict=True)]
+    return _joined_and_left("staggered joins and leaves", rig.play(Schedule(arrivals)), 4)
+
+
+def given_settings(rig: Rig, cases: Cases) -> Result:
+    settings = {field.name: getattr(rig.config, field.name) for field in fields(EngineConfig)}
+    outcome = rig.play(Schedule([Arrival(case) for case in cases.prompts], settings))
+    ran = sum(run.first_step is not None for run in outcome.runs)
+    evidence = f"{ran} prompts, largest batch {outcome.stats.largest_batch}"
+    name = "the prompts, with the given flags"
+    return judge(name, outcome.differences, ran == len(cases.prompts), evidence)
+
+
+def batch_sizes(rig: Rig, cases: Cases) -> Result:
+    """One batch of one-token prompts that shrinks through every size."""
+    runner = rig.runner
+    room = min(runner.max_rows, runner.max_outputs, runner.pages // 3)
+    tiles = _around(tile_rows())
+    sizes = sorted({*tiles, *(size for size in _around([ROW_BLOCK]) if size <= room)})
+    firsts = list(dict.fromkeys(cases.prose))[:5]
+    kinds = [Case(f"token {token}", (token,), greedy(len(sizes))) for token in firsts]
+    arrivals = [
+        Arrival(case, tokens=sum(size > index for size in sizes))
+        for index, case in zip(range(sizes[-1]), cycle(kinds))
+    ]
+    outcome = rig.play(Schedule(arrivals))
+    seen = set(outcome.step_updates)
+    return judge(
+        "batch sizes", outcome.differences, seen >= set(sizes), f"batches of {_list(seen)}"
+    )
+
+
+def chunk_sizes(rig: Rig, cases: Cases) -> Result:
+    sizes = [1, 7, PAGE_TOKENS + 1, *_around([ROW_BLOCK])]
+    differences, seen = [], []
+    for size in sizes:
+        arrival = Arrival(cases.medium, score=size <= rig.runner.max_outputs)
+        outcome = rig.play(Schedule([arrival], {"max_num_batched_tokens": size}))
+        differences += outcome.differences
+        seen.append(max(outcome.step_tokens))
+    return judge("chunk sizes", differences, seen == sizes, f"chunks of {_list(seen)} tokens")
+
+
+def prefix_cache(rig: Rig, cases: Cases) -> Result:
+    medium = cases.medium
+    arrivals = [
+        Arrival(medium),
+        Arrival(medium, 8),
+        Arrival(cases.branch, 9),
+        Arrival(cases.branch, 10, salt="another"),
+    ]
+    outcome = rig.play(Schedule(arrivals, {"enable_prefix_caching": True}))
+    cold, warm, branch, salted = (run.cached_tokens for run in outcome.runs)
+    evidence = f"tokens cached: cold {cold}, warm {warm}, shared start {branch}, new salt {salted}"
+    happened = cold == salted == 0 and warm > branch > 0
+    return judge("cold and warm prefix cache", outcome.differences, happened, evidence)
+
+
+def shared_prompt(rig: Rig, cases: Cases) -> Result:
+    case = cases.choices
+    outcome = rig.play(Schedule([Arrival(case), Arrival(cases.short[0], tokens=4)]))
+    separately = case.params.n * (len(case.prompt) + case.tokens - 1)
+    computed = sum(outcome.step_tokens) - (len(cases.short[0].prompt) + 3)
+    evidence = f"{case.params.n} choices computed {computed} tokens, not {separately}"
+    return judge("choices share a prompt", outcome.differences, computed < separately, evidence)
+
+
+def preemption(rig: Rig, cases: Cases) -> Result:
+    arrivals = [Arrival(case) for case in (*cases.short[:2], cases.sampled[2], *cases.short[2:])]
+    outcomes = [
+        rig.play(Schedule(arrivals, {"enable_prefix_caching": caching}, pages=5))
+        for caching in (False, True)
+    ]
+    plain, cached = (outcome.stats.preemptions for outcome in outcomes)
+    evidence = f"preemptions: {plain} without the prefix cache, {cached} with it"
+    differences = [difference for outcome in outcomes for difference in outcome.differences]
+    return judge("forced preemption", differences, plain > 0 and cached > 0, evidence)
+
+
+def cancellation(rig: Rig, cases: Cases) -> Result:
+    arrivals = [
+        Arrival(cases.short[0]),
+        Arrival(cases.short[1], cancel_at=6),
+        Arrival(cases.medium, 2, cancel_at=4),
+        Arrival(cases.short[2], 2, cancel_at=3),
+        Arrival(cases.branch, 7),  # It finds pages that the cancelled prompt left.
+    ]
+    settings = {"max_num_batched_tokens": 2 * PAGE_TOKENS, "enable_prefix_caching": True}
+    outcome = rig.play(Schedule(arrivals, settings))
+    stages = sorted(run.cancelled for run in outcome.runs if run.cancelled)
+    held = outcome.stats.pages_used
+    evidence = f"cancelled in {', '.join(stages) or 'no stage'}; {held} pages held after"
+    happened = stages == ["decode", "prefill", "queue"] and not held
+    return judge("cancelled neighbours", outcome.differences, happened, evidence)
+
+
+def sampling(rig: Rig, cases: Cases) -> Result:
+    arrivals = [Arrival(case, at, unseeded=True) for at, case in enumerate(cases.sampled[:2])]
+    arrivals += [Arrival(case, at, logprobs=at != 1) for at, case in enumerate(cases.sampled)]
+    outcome = rig.play(Schedule(arrivals))
+    rows = [row for case in cases.sampled for row in rig.solo(case).traces[0].values()]
+    unlikely = sum(bool(row.top and row.token != row.top[0][0]) for row in rows)
+    batch = outcome.stats.largest_batch
+    evidence = f"largest batch {batch}; {unlikely} of {len(rows)} tokens were not the likeliest"
+    happened = batch == len(arrivals) and unlikely > 0
+    return judge("seeded beside unseeded", outcome.differences, happened, evidence)
+
+
+def scoring(rig: Rig, cases: Cases) -> Result:
+    """The second time, the prefix cache has the text."""
+    texts = [cases.short[0], cases.sampled[0]]
+    arrivals = [Arrival(case, at, echo=True) for at in (0, 4) for case in texts]
+    outcome = rig.play(Schedule(arrivals, {"enable_prefix_caching": True}))
+    scored = sum(len(run.traces[0].keys() & run.expected[0].keys()) for run in outcome.runs)
+    happened = scored == 2 * sum(case.tokens for case in texts)
+    evidence = f"{scored} generated tokens scored"
+    return judge("scoring against generating", outcome.differences, happened, evidence)
+
+
+def thread_counts(rig: Rig, cases: Cases) -> Result:
+    usual = rig.runner.threads
+    counts = sorted({1, 2, 3, usual})
+    arrivals = [Arrival(cases.branch), Arrival(cases.sampled[1], tokens=6)]
+    outcomes = [rig.play(Schedule(arrivals, threads=count)) for count in counts]
+    seen = [outcome.threads for outcome in outcomes]
+    differences = [difference for outcome in outcomes for difference in outcome.differences]
+    return judge("thread counts", differences, seen == counts, f"threads a rank: {_list(seen)}")
+
+
+def segments(rig: Rig, cases: Cases) -> Result:
+    name, case = "several attention segments", cases.long
+    if len(case.prompt) + case.tokens <= SEGMENT_TOKENS + 1:
+        return Result(name, "skipped", f"the context holds one segment of {SEGMENT_TOKENS} tokens")
+    arrivals = [Arrival(cases.short[0], tokens=12), Arrival(case, 1)]
+    outcome = rig.play(Schedule(arrivals, {"max_num_batched_tokens": 101}))
+    depth = max(outcome.runs[1].traces[0], default=0)
+    count = -(-depth // SEGMENT_TOKENS)
+    return judge(name, outcome.differences, count > 1, f"{depth} tokens in {count} segments")
+
+
+SCENARIOS: tuple[Scenario, ...] = (
+    staggered,
+    given_settings,
+    batch_sizes,
+    chunk_sizes,
+    prefix_cache,
+    shared_prompt,
+    preemption,
+    cancellation,
+    sampling,
+    scoring,
+    thread_counts,
+    segments,
+)
+
+
+def _joined_and_left(name: str, outcome: Outcome, batch: int) -> Result:
+    joins = {run.first_step for run in outcome.runs if run.first_step is not None}
+    leaves = {run.last_step for run in outcome.runs if run.last_step is not None}
+    largest = outcome.stats.largest_batch
+    evidence = f"joined at steps {_list(joins)}, left at {_list(leaves)}; largest batch {largest}"
+    happened = len(joins) == len(leaves) == len(outcome.runs) and largest >= batch
+    return judge(name, outcome.differences, happened, evidence)
+
+
+def _around(sizes: Iterable[int]) -> list[int]:
+    return sorted({size + step for size in sizes for step in (-1, 0, 1)} - {0})
+
+
+def _list(numbers: Iterable[int]) -> str:
+    """Such as "1-7, 11, 12"."""
+    runs: list[list[int]] = []
+    for number in sorted(set(numbers)):
+        if runs and runs[-1][-1] == number - 1:
+            runs[-1].append(number)
+        else:
+            runs.append([number])
+    return ", ".join(f"{r[0]}-{r[-1]}" if len(r) > 2 else ", ".join(map(str, r)) for r in runs)
