@@ -75,8 +75,19 @@ GRANITE_MOE = text("granitemoe", **GRANITE, num_local_experts=5, num_experts_per
 QWEN3_MOE = text("qwen3_moe", num_experts=6, num_experts_per_tok=2, moe_intermediate_size=24)
 GPT2 = {"model_type": "gpt2", "vocab_size": VOCAB, "n_embd": 48, "n_head": 3, "n_layer": 2}
 GPT2 |= {"n_positions": 128, "bos_token_id": 2, "eos_token_id": 2}
-QWEN_VISION = {"depth": 1, "num_heads": 2, "out_hidden_size": 64, "fullatt_block_indexes": [0]}
+QWEN_VISION = {
+    "depth": 1,
+    "num_heads": 2,
+    "embed_dim": 16,
+    "out_hidden_size": 64,
+    "fullatt_block_indexes": [0],
+}
 MROPE = {"rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 3]}}
+QWEN3_VL = text(
+    "qwen3_vl_text",
+    head_dim=16,
+    **scaled("default", mrope_section=[4, 2, 2], mrope_interleaved=True),
+)
 
 CASES = {
     "llama": Case(text("llama", num_key_value_heads=4), "float32", shard_size="100KB"),
@@ -112,6 +123,12 @@ CASES = {
     "llava-vision": Case(tower("llava", text("llama")), original_names=False),
     "mistral3-vision": Case(tower("mistral3", text("mistral", sliding_window=None))),
     "smolvlm-vision": Case(tower("smolvlm", text("llama")) | {"pad_token_id": None}),
+    "idefics3-vision": Case(tower("idefics3", text("llama")) | {"pad_token_id": None}),
+    "llava-next-vision": Case(tower("llava_next", text("mistral"))),
+    "llava-one-vision": Case(tower("llava_onevision", text("qwen2", tie_word_embeddings=True))),
+    "internvl-vision": Case(tower("internvl", text("qwen3", head_dim=16))),
+    "qwen2-vision": Case(tower("qwen2_vl", text("qwen2_vl_text", **MROPE), **QWEN_VISION)),
+    "qwen3-vision": Case(tower("qwen3_vl", QWEN3_VL, **QWEN_VISION)),
     "qwen2.5-vision": Case(tower("qwen2_5_vl", text("qwen2_5_vl_text", **MROPE), **QWEN_VISION)),
 }
 

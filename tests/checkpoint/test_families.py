@@ -20,7 +20,8 @@ from tests.checkpoint.xft_folder import write_xft
 # The largest error of any logit, in standard deviations of the logits. It comes from the fp16 KV
 # cache, which transformers does not have.
 TOLERANCE = 0.02
-MODELS = [*CASES, *PACKED, "xft"]
+# These run on several ranks too. The rest differ from one of them only in how they are read.
+MODELS = [*(name for name in CASES if not name.endswith(("-vision", "-stacked"))), *PACKED, "xft"]
 UP = "model.layers.0.mlp.up_proj"
 # A packed file, and its tensor that gets a NaN in the last row.
 DAMAGED = {
@@ -61,7 +62,7 @@ def run(jobs, tmp_path_factory):
     @cache
     def on(ranks):
         folder = tmp_path_factory.mktemp(f"ranks{ranks}")
-        chosen = {name: job for name, job in jobs.items() if ranks == 1 or name not in MISREADINGS}
+        chosen = jobs if ranks == 1 else {name: jobs[name] for name in (*MODELS, *DAMAGED)}
         (folder / "jobs.json").write_text(json.dumps({"tokens": TOKENS, "jobs": chosen}))
         program = [sys.executable, Path(__file__).with_name("run_models.py")]
         launcher = launcher_command(ranks) if ranks > 1 else []
