@@ -90,9 +90,22 @@ class EngineConfig(Settings):
         minimum=1,
     )
     enable_prefix_caching: bool = setting(True, "Reuse the KV pages of equal prompt prefixes.")
+    speculate: str = setting(
+        "ngram",
+        "Guess tokens ahead from a sequence's own text, and verify them. It changes no bit.",
+        choices=("ngram", "off"),
+    )
+    draft_model: str | None = setting(
+        None, "A small model with the same vocabulary, which guesses instead of --speculate ngram."
+    )
     threads: int | None = setting(
         None, "Threads per rank. Default: one per physical core that the rank has.", minimum=1
     )
     seed: int | None = setting(
         None, "Seeds the generator that draws seeds for requests that bring none."
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.draft_model is not None and self.speculate == "off":
+            raise CpuinferError("--draft-model cannot be combined with --speculate off")

@@ -11,9 +11,13 @@ import numpy as np
 from cpuinfer.config import EngineConfig
 from cpuinfer.engine.checks import checked_prompt
 from cpuinfer.engine.choice import Choice, Job
+from cpuinfer.engine.draft_model import ModelDrafter
+from cpuinfer.engine.ngram import NgramDrafter
+from cpuinfer.engine.pacer import Pacer
 from cpuinfer.engine.pages import PagePool
 from cpuinfer.engine.request import Constraint, Request, Stats, Update
 from cpuinfer.engine.scheduler import Limits, Scheduler, Slot
+from cpuinfer.engine.speculation import Drafter, add_drafts
 from cpuinfer.errors import CpuinferError
 from cpuinfer.kernels.layout import PAGE_TOKENS
 from cpuinfer.model.batch import Draw, Failure, Score, Span, Token
@@ -36,7 +40,7 @@ class Engine:
     """Continuous batching over token ids. Only `request` may be called from other threads.
 
     Engines may use one runner in turn, but each takes the runner's pages for its own: an engine is
-    spent once another has stepped.
+    spent once another has stepped. `draft` is the runner of `config.draft_model`.
     """
 
     def __init__(
@@ -46,6 +50,7 @@ class Engine:
         eos_ids: Iterable[int],
         *,
         pages: int | None = None,
+        draft: "Runner | None" = None,
         watcher: Watcher | None = None,
     ) -> None:
         pages = runner.pages if pages is None else min(pages, runner.pages)
@@ -59,6 +64,14 @@ class Engine:
         limits = Limits(tokens, runner.max_outputs, config.max_num_seqs)
         self.scheduler = Scheduler(pool, limits, config.enable_prefix_caching)
 
+        # Checks may put in a drafter of their own, or no pacer, so that every guess is verified.
+        self.drafter: Drafter | None = None
+        if draft is not None:
+            self.drafter = ModelDrafter(draft, self.vocab_size)
+        elif config.speculate == "ngram":
+            self.drafter = NgramDrafter()
+        self.pacer: Pacer | None = Pacer()
+
         self._runner = runner
         self._watcher = watcher
         self._seeds = random.Random(config.seed)
@@ -68,6 +81,7 @@ class Engine:
         self._nap = _NAPS[0]
         self._steps = self._last_step_tokens = self._largest_batch = 0
         self._prompt_tokens = self._generation_tokens = 0
+        self._drafts = self._drafted_tokens = self._accepted_tokens = 0
 
     def request(
         self,
@@ -128,6 +142,9 @@ class Engine:
             preemptions=scheduler.preemptions,
             prefix_cache_queries=scheduler.cache_queries,
             prefix_cache_hits=scheduler.cache_hits,
+            drafts=self._drafts,
+            drafted_tokens=self._drafted_tokens,
+            accepted_tokens=self._accepted_tokens,
         )
 
     def step(self) -> list[Update]:
@@ -136,6 +153,8 @@ class Engine:
         try:
             slots = self.scheduler.schedule()
             if slots:
+                if self.drafter:
+                    add_drafts(slots, self.drafter, self.pacer, self.scheduler)
                 self._commit(slots, self._execute(slots))
         except BaseException:  # Such as Ctrl-C, after which a Python caller may go on.
             self.scheduler.restart()
@@ -163,17 +182,23 @@ class Engine:
         spans: list[Span] = []
         picks: list[Draw | Score] = []
         rows = 0
-        for choice, end, scores, draws, _ in slots:
+        for choice, end, scores, draws, drafts in slots:
             tokens, start = choice.tokens, choice.computed
-            spans.append(Span(tokens[start:end], start, choice.pages, scores + draws))
-            rows += end - start
+            inputs = drafts[-1].history[start:] if drafts else tokens[start:end]
+            spans.append(Span(inputs, start, choice.pages, scores + draws + len(drafts)))
+            rows += len(inputs)
             if scores:
                 job = choice.job
                 first, alternatives = len(job.scores) + 1, job.request.params.prompt_logprobs or 0
                 picks += [Score(token, alternatives) for token in tokens[first : first + scores]]
             if draws:
                 picks.append(choice.draw(tokens, choice.mask))
+                picks += drafts
+        started = time.perf_counter()
         results = self._runner.run(spans, picks)
+        if self.drafter and self.pacer:
+            decodes = len(slots) if self.scheduler.scheduled_rows == len(slots) else 0
+            self.pacer.observe(decodes, rows, time.perf_counter() - started)
         self._steps += 1
         self._last_step_tokens = rows
         self._largest_batch = max(self._largest_batch, len(slots))
@@ -181,9 +206,9 @@ class Engine:
 
     def _commit(self, slots: list[Slot], results: list[Token | Failure]) -> None:
         next_row = 0
-        for choice, end, scores, draws, _ in slots:
+        for choice, end, scores, draws, drafts in slots:
             job, row = choice.job, next_row
-            next_row += scores + draws
+            next_row += scores + draws + len(drafts)
             if not job.choices:  # Another of its choices has just failed.
                 continue
             choice.computed = end
@@ -194,7 +219,7 @@ class Engine:
                 if not job.prompt_counted and end >= job.prompt_length - 1:
                     self._finish_prompt(job)
                 if draws:
-                    self._append(choice, results, row + scores)
+                    self._append(choice, drafts, results, row + scores)
             except CpuinferError as error:
                 self._end(job, "error", str(error))
 
@@ -215,22 +240,37 @@ class Engine:
         if not job.generates:
             self._end(job, "length")
 
-    def _append(self, choice: Choice, results: list[Token | Failure], row: int) -> None:
+    def _append(
+        self, choice: Choice, drafts: Sequence[Draw], results: list[Token | Failure], row: int
+    ) -> None:
+        """Take a token from each row, for as long as the guess that led to the row was right.
+
+        Each token is an update of its own, so that readers see no sign of speculation.
+        """
         job, tokens = choice.job, choice.tokens
-        token = self._read(choice, len(tokens) - 1, results, row)
-        reason: Literal["stop", "length"] | None = None
-        if token.id in job.end_ids:
-            reason = "stop"
-        elif len(tokens) + 1 == job.max_length:
-            reason = "length"
-        elif choice.constraint is not None:
-            choice.mask = None
-            choice.constraint.advance(token.id)
-        self._report(choice, (token,), reason)
-        tokens.append(token.id)
-        self._generation_tokens += 1
-        if reason:
-            self._remove(choice)
+        if drafts:
+            self._drafts += 1
+            self._drafted_tokens += len(drafts)
+        for ahead in range(len(drafts) + 1):
+            token = self._read(choice, len(tokens) - 1, results, row + ahead)
+            reason: Literal["stop", "length"] | None = None
+            if token.id in job.end_ids:
+                reason = "stop"
+            elif len(tokens) + 1 == job.max_length:
+                reason = "length"
+            self._report(choice, (token,), reason)
+            tokens.append(token.id)
+            self._generation_tokens += 1
+            if reason:
+                self._remove(choice)
+                return
+            if choice.constraint is not None:
+                choice.mask = None
+                choice.constraint.advance(token.id)
+            if ahead == len(drafts) or drafts[ahead].history[-1] != token.id:
+                return
+            choice.computed += 1
+            self._accepted_tokens += 1
 
     def _report(
         self,
@@ -265,6 +305,8 @@ class Engine:
 
     def _remove(self, choice: Choice) -> None:
         self.scheduler.remove(choice)
+        if self.drafter:
+            self.drafter.forget(choice)
         if not choice.job.choices:
             del self._jobs[choice.job.request]
 

@@ -67,3 +67,6 @@ class Stats:
     preemptions: int
     prefix_cache_queries: int  # Tokens.
     prefix_cache_hits: int
+    drafts: int = 0  # Times that a sequence had guesses verified in a step.
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0

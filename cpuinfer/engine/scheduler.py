@@ -9,6 +9,10 @@ from cpuinfer.engine.choice import Choice, Job
 from cpuinfer.engine.pages import PagePool
 from cpuinfer.engine.prefix_cache import private_key, root_key
 from cpuinfer.kernels.layout import PAGE_TOKENS
+from cpuinfer.model.batch import Draw
+
+_OVERTAKING_RATIO = 4
+_OVERTAKING_DEPTH = 64  # How far into the queue a step looks for short prompts.
 
 
 class Limits(NamedTuple):
@@ -26,7 +30,7 @@ class Slot(NamedTuple):
     end: int
     scores: int  # Rows that score the prompt.
     draws: bool  # Whether the row at `end - 1` chooses a token.
-    drafts: tuple[int, ...] = ()
+    drafts: tuple[Draw, ...] = ()  # Each one's history ends with a guessed token.
 
 
 class Scheduler:
@@ -35,6 +39,8 @@ class Scheduler:
     Every request ends, because the queue is served in order of arrival, a choice loses its pages
     only to an older one, and the pool holds any one sequence. No more choices run than a step has
     tokens and outputs, so every decode is in every step and the oldest prompt always advances.
+    Short prompts overtake only while a far longer one is running, and that cannot go on for ever:
+    those that follow it in that role are shorter each time.
     """
 
     def __init__(self, pool: PagePool, limits: Limits, prefix_caching: bool) -> None:
@@ -72,7 +78,7 @@ class Scheduler:
         if job.followers.pop(choice.index, None) is None and job.followers:
             heapq.heappush(self._queue, job.followers.popitem()[1])
         if len(self._queue) > 2 * self.waiting:
-            self._queue = sorted(c for c in self._queue if c.index in c.job.choices)
+            self._queue = sorted(filter(_is_open, self._queue))
 
     def restart(self) -> None:
         """Forget all keys and values, after a step that may not have stored what it promised."""
@@ -96,11 +102,49 @@ class Scheduler:
                 end <= len(choice.pages) * PAGE_TOKENS or self._grow(choice)
             ):
                 slots.append(self._slot(choice, end, 0, True))
+        admitting = preemptions == self.preemptions
+        if prompts and _remaining(prompts[0]) > self._tokens_left:
+            prompts = self._overtake(prompts, admitting, slots)
         for choice in prompts:
             self._chunk(choice, slots)
-        while preemptions == self.preemptions and (admitted := self._admit()):
-            self._chunk(admitted, slots)
+        while admitting and (head := self._head()) and self._admit(head):
+            self._chunk(head, slots)
         return slots
+
+    @property
+    def scheduled_rows(self) -> int:
+        return self.limits.tokens - self._tokens_left
+
+    @property
+    def spare_rows(self) -> int:
+        """What the last schedule left for drafts."""
+        return min(self._tokens_left, self._outputs_left)
+
+    def reserve(self, choice: Choice, guesses: int) -> int:
+        """How many guessed tokens have pages. They get only a page that nobody is about to need."""
+        room = len(choice.pages) * PAGE_TOKENS - len(choice.tokens)
+        if room < guesses and self.pool.available > len(self.running):
+            choice.pages.append(self.pool.take())
+            room += PAGE_TOKENS
+        return min(room, guesses)
+
+    def _overtake(self, prompts: list[Choice], admitting: bool, slots: list[Slot]) -> list[Choice]:
+        """Give up to half the budget to prompts much shorter than the oldest; return the others."""
+        longest = _remaining(prompts[0]) // _OVERTAKING_RATIO
+        kept_tokens, kept_outputs = (self._tokens_left + 1) // 2, (self._outputs_left + 1) // 2
+        self._tokens_left -= kept_tokens
+        self._outputs_left -= kept_outputs
+        others = []
+        for choice in prompts:
+            slotted = _remaining(choice) <= longest and self._chunk(choice, slots)
+            if not slotted:
+                others.append(choice)
+        for choice in sorted(self._queue[:_OVERTAKING_DEPTH]) if admitting else ():
+            if _remaining(choice) <= longest and _is_open(choice) and self._admit(choice):
+                self._chunk(choice, slots)
+        self._tokens_left += kept_tokens
+        self._outputs_left += kept_outputs
+        return others
 
     def _slot(self, choice: Choice, end: int, scores: int, draws: bool) -> Slot:
         self._tokens_left -= end - choice.computed
@@ -111,8 +155,8 @@ class Scheduler:
             choice.published += 1
         return Slot(choice, end, scores, draws)
 
-    def _chunk(self, choice: Choice, slots: list[Slot]) -> None:
-        """Give a choice as much of what it has not computed as the budget allows."""
+    def _chunk(self, choice: Choice, slots: list[Slot]) -> bool:
+        """Give a choice as much of what it has not computed as the budget allows, if any."""
         job, length = choice.job, len(choice.tokens)
         first_output = len(job.scores) if job.unscored else length - 1
         end = min(
@@ -123,6 +167,7 @@ class Scheduler:
         if end > choice.computed:
             draws = end == length
             slots.append(self._slot(choice, end, max(end - first_output, 0) - draws, draws))
+        return end > choice.computed
 
     def _grow(self, choice: Choice) -> bool:
         """Add a page, preempting the youngest choices for it; False if that includes this one."""
@@ -136,16 +181,17 @@ class Scheduler:
         choice.pages.append(self.pool.take())
         return True
 
-    def _admit(self) -> Choice | None:
-        """Start the head of the queue, with pages for all the tokens it has, if there is room."""
-        queue, pool = self._queue, self.pool
-        while queue and queue[0].index not in queue[0].job.choices:
+    def _head(self) -> Choice | None:
+        queue = self._queue
+        while queue and not _is_open(queue[0]):
             heapq.heappop(queue)
-        full = len(self.running) >= min(self.limits)
-        if full or not (queue and self._tokens_left and self._outputs_left):
-            return None
-        choice = queue[0]
-        job = choice.job
+        return queue[0] if queue else None
+
+    def _admit(self, choice: Choice) -> bool:
+        """Start a choice of the queue, with pages for all the tokens it has, if there is room."""
+        job, pool = choice.job, self.pool
+        if len(self.running) >= min(self.limits) or not (self._tokens_left and self._outputs_left):
+            return False
         if not choice.tokens:
             self._prepare(choice)
         # A position whose logits are wanted must be computed, cached or not.
@@ -157,9 +203,13 @@ class Scheduler:
         revived = sum(page not in pool.holders for page in found)
         # A spare page for each running choice, or this one would be preempted at once.
         if fresh + revived + len(self.running) > pool.available:
-            return None
+            return False
 
-        heapq.heappop(queue)
+        if choice is self._queue[0]:
+            heapq.heappop(self._queue)
+        else:
+            self._queue.remove(choice)
+            heapq.heapify(self._queue)
         self.waiting -= 1
         insort(self.running, choice)
         pool.share(found)
@@ -172,7 +222,7 @@ class Scheduler:
             if self._prefix_caching:
                 self.cache_queries += job.prompt_length
                 self.cache_hits += choice.computed
-        return choice
+        return True
 
     def _prepare(self, choice: Choice) -> None:
         request = choice.job.request
@@ -189,6 +239,14 @@ class Scheduler:
     def _requeue(self, choice: Choice) -> None:
         heapq.heappush(self._queue, choice)
         self.waiting += 1
+
+
+def _is_open(choice: Choice) -> bool:
+    return choice.index in choice.job.choices
+
+
+def _remaining(choice: Choice) -> int:
+    return (len(choice.tokens) or choice.job.prompt_length) - choice.computed
 
 
 def _may_draw(choice: Choice) -> bool:

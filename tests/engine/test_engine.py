@@ -25,7 +25,7 @@ TEXT = [1, 2, 3, 4, 5] * 200
 
 def make(ledger=None, **settings):
     ledger = ledger or Ledger()
-    return Engine(ledger, EngineConfig(**settings), [EOS]), ledger
+    return Engine(ledger, EngineConfig(speculate="off", **settings), [EOS]), ledger
 
 
 def add(engine, prompt, salt=None, constraint=None, **params):
@@ -63,6 +63,18 @@ def test_a_large_request_is_not_starved_by_a_stream_of_small_ones():
         add(engine, [6], max_tokens=10)
         updates += engine.step()
     assert len(tokens_of(updates, large)) == 2
+
+
+def test_a_short_request_does_not_wait_for_long_prompts_and_cannot_starve_them():
+    engine, _ = make(Ledger(pages=256), max_num_batched_tokens=32)
+    long = [add(engine, [token] * 320, max_tokens=1) for token in (1, 2)]
+    updates = engine.step()
+    short = add(engine, [3] * 10, max_tokens=1)
+    assert tokens_of(engine.step(), short)
+    for salt in range(40):
+        add(engine, [4] * 16, str(salt), max_tokens=1)
+        updates += engine.step()
+    assert all(tokens_of(updates, request) for request in long)
 
 
 def test_preemption_takes_the_youngest_and_changes_no_answer():

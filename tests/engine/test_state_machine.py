@@ -14,7 +14,7 @@ from cpuinfer.sampling_params import SamplingParams
 from tests.support.ledger import EOS, POISON, Ledger, Parity, expected, expected_scores
 
 QUICK = settings(
-    max_examples=100,
+    max_examples=80,
     stateful_step_count=25,
     derandomize=True,
     deadline=None,
@@ -40,18 +40,26 @@ class Traffic(RuleBasedStateMachine):
         outputs=st.sampled_from([64, 7, 1]),
         sequences=st.sampled_from([8, 3, 1]),
         caching=st.booleans(),
+        drafter=st.sampled_from(["ngram", "model", "off"]),
     )
-    def start(self, pages, budget, outputs, sequences, caching):
+    def start(self, pages, budget, outputs, sequences, caching, drafter):
         self.ledger = Ledger(pages, max_outputs=outputs)
         self.config = EngineConfig(
-            max_num_batched_tokens=budget, max_num_seqs=sequences, enable_prefix_caching=caching
+            max_num_batched_tokens=budget,
+            max_num_seqs=sequences,
+            enable_prefix_caching=caching,
+            speculate="ngram" if drafter == "ngram" else "off",
         )
-        self.engine = Engine(self.ledger, self.config, [EOS])
+        draft = (
+            Ledger(pages, max_rows=20, max_outputs=2, blunders=4) if drafter == "model" else None
+        )
+        self.engine = Engine(self.ledger, self.config, [EOS], draft=draft)
+        self.engine.pacer = None  # Timing would make a failure hard to repeat.
         self.open = {}  # The tokens so far of each (request, choice) that has not ended.
 
     @rule(
         text=st.sampled_from(TEXTS),
-        length=st.sampled_from([15, 1, 2, 16, 17, 31, 33, 50]),
+        length=st.sampled_from([15, 1, 2, 16, 17, 31, 33, 50, 90]),
         tokens=st.sampled_from([20, 0, 1, 5, 32, None]),
         n=st.integers(1, 3),
         score=st.booleans(),

@@ -30,10 +30,11 @@ def logprob(history, token):
 class Ledger:
     """A slot of a page holds the whole prefix that ends there, so a wrong page cannot hide."""
 
-    def __init__(self, pages=64, max_rows=256, max_outputs=64, context_length=1024):
+    def __init__(self, pages=64, max_rows=256, max_outputs=64, context_length=1024, blunders=0):
         self.spec = SimpleNamespace(vocab_size=VOCAB)
         self.pages, self.context_length = pages, context_length
         self.max_rows, self.max_outputs = max_rows, max_outputs
+        self.blunders = blunders  # As a draft model, it is wrong at every so many positions.
         self.slots = {}
         self.batches = []  # For each step, (position, tokens, outputs) of each span.
         self.fault = None  # Raised by the next step, before it stores anything.
@@ -79,6 +80,8 @@ class Ledger:
             return Token(pick.token, logprob(history, pick.token))
         assert tuple(pick.history) == history
         token = drawn(history, pick.seed, pick.choice, pick.banned, pick.allowed)
+        if self.blunders and len(history) % self.blunders == 0:
+            token = (token + 1) % VOCAB
         return Token(token, logprob(history, token))
 
 
