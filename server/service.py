@@ -61,11 +61,8 @@ class Service:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: front.drain())
         gc.freeze()  # A full collection would walk all of Numba's objects between two tokens.
-        if not (listener.is_loopback or config.keys()):
-            notice(
-                f"Warning: no --api-key is set, so anyone who can reach {listener.url} "
-                "can use this server."
-            )
+        if not config.keys() and (warning := listener.exposure()):
+            notice(warning)
         self._work.put(front.serve)
         notice(f"Serving {config.model_names()[0]} at {listener.url}")
         try:

@@ -84,6 +84,7 @@ def http_rate(port: int, streams: int, tokens: int) -> float:
 def server(config: EngineConfig) -> Iterator[int]:
     """Yield the port of a running server."""
     flags = ["--dtype", config.dtype, "--kv-cache-tokens", str(config.kv_cache_tokens)]
+    flags += ["--speculate", config.speculate]
     words = [sys.executable, "-m", "cpuinfer", "serve", config.model, "--port", "0", *flags]
     with subprocess.Popen([*words, "--disable-log-stats"], stderr=subprocess.PIPE) as process:
         try:
@@ -107,7 +108,9 @@ def main() -> None:
     parser.add_argument("--pairs", type=int, default=9)
     options = parser.parse_args()
     pool = 2 * max(options.streams) * (options.tokens + 32)
-    config = EngineConfig(model=options.model, dtype=options.dtype, kv_cache_tokens=pool)
+    config = EngineConfig(
+        model=options.model, dtype=options.dtype, kv_cache_tokens=pool, speculate="off"
+    )
     # The server starts first, or it would inherit the one core that this thread gets pinned to.
     with server(config) as port, start(config, World.solo(), quiet=True) as loaded:
         assert loaded is not None

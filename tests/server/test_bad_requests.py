@@ -130,7 +130,9 @@ def test_unknown_routes_and_methods_get_json_errors(server):
     assert response.headers["allow"] == "POST"
 
 
-SCALARS = st.none() | st.booleans() | st.integers(-2, 3) | st.floats() | st.text("a1 é\0", max_size=4)
+SCALARS = (
+    st.none() | st.booleans() | st.integers(-2, 3) | st.floats() | st.text("a1 é\0", max_size=4)
+)
 VALUES = st.recursive(
     SCALARS | st.sampled_from([2**31, 2**63, -(10**30), 10**400, 5e-324, 1e308]),
     lambda inner: (

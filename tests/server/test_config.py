@@ -3,6 +3,7 @@
 import re
 from dataclasses import fields
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -11,7 +12,7 @@ from cpuinfer.cli.flags import Parser
 from cpuinfer.errors import CpuinferError
 from cpuinfer.server import limits
 from cpuinfer.server.config import KEY_VARIABLES, ServerConfig
-from cpuinfer.server.listener import listen
+from cpuinfer.server.listener import Listener, listen
 from cpuinfer.server.protocol import ChatBody
 
 PAGE = Path(__file__).parents[2] / "docs" / "server.md"
@@ -92,6 +93,20 @@ def test_origins_may_be_words_or_a_list(words):
 def test_a_bad_setting_names_its_cause(line, cause):
     with pytest.raises(CpuinferError, match=cause):
         listen(configure(line))
+
+
+@pytest.mark.parametrize(
+    ("host", "url"),
+    [
+        ("127.0.0.2", None),
+        ("::1", None),
+        ("0.0.0.0", "http://0.0.0.0:80"),
+        ("::", "http://[::]:80"),
+    ],
+)
+def test_only_an_address_beyond_loopback_is_warned_of(host, url):
+    warning = Listener(Mock(getsockname=lambda: (host, 80)), None).exposure()
+    assert warning is None if url is None else url in warning
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from cpuinfer.text.reader import ChoiceReader
 from cpuinfer.text.stops import StopStrings
 from cpuinfer.text.tokenizer import load_tokenizer
 
-STATS = Stats(0, 0, 0, 1, 0, 0, 0, 0, 0, 0, 0, 0)
+STATS = Stats(**dict.fromkeys(Stats.__dataclass_fields__, 0))
 
 
 @pytest.fixture
@@ -45,6 +45,13 @@ def test_a_stream_that_falls_too_far_behind_is_ended_and_dropped(loop, dispatche
     assert "behind" in str(job.error)
     assert job.unread == []
     loop.cancel.assert_called_once_with(update.request)
+
+
+def test_a_step_of_several_tokens_gives_a_chunk_for_each(dispatcher, job):
+    tokens = tuple(map(Token, b"abc"))
+    dispatcher.deliver([Update(job.prompts[0].request, 0, tokens, None, "stop", 99)], STATS, 0.0)
+    pieces = [(n.piece.text, n.piece.finish_reason, n.piece.stop_reason) for n in job.unread]
+    assert pieces == [("a", None, None), ("b", None, None), ("", "stop", 99)]
 
 
 def test_logits_that_are_not_finite_are_the_servers_fault(dispatcher, job):

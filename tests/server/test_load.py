@@ -16,7 +16,7 @@ from tests.support.calling import (
     split_reply,
     wait_for_idle,
 )
-from tests.support.serving import wait_until
+from tests.support.serving import serving, wait_until
 
 STREAMS = 256
 BAD = [{"prompt": [10**6]}, {"prompt": ""}, {"prompt": "Hi", "logit_bias": {"99999": 1}}]
@@ -53,7 +53,7 @@ async def call(server, body, leave_after=None):
 
 async def storm(server, good, chance):
     """Of each nine streams three hang up, one is bad, and five are from `good`."""
-    leaving = ENDLESS | {"n": 1, "stream": True}
+    leaving = ENDLESS | {"n": 1, "max_tokens": 4000, "stream": True}
     calls = [call(server, body) for body in good]
     calls += [call(server, leaving, chance.choice([0, 1, 900, 3000])) for _ in range(STREAMS // 3)]
     calls += [call(server, chance.choice(BAD)) for _ in range(STREAMS - len(calls))]
@@ -68,20 +68,28 @@ async def storm(server, good, chance):
     return [tasks[index].result() for index in range(STREAMS)]
 
 
-def test_256_streams_with_hang_ups_get_their_solo_answers_in_flat_memory(server):
+@pytest.fixture
+def cramped(long_model):
+    """The first storm touches its whole KV pool, so any later growth is a leak."""
+    with serving(long_model, "--kv-cache-tokens", 4096) as server:
+        yield server
+
+
+def test_256_streams_with_hang_ups_get_their_solo_answers_in_flat_memory(cramped):
+    server = cramped
     good, chance = bodies(STREAMS * 5 // 9), random.Random(0)
     solo = [asyncio.run(call(server, body)) for body in good]
     assert {status for status, _ in solo} == {200}
     bad = STREAMS - len(good) - STREAMS // 3
-    aborted = server.metric("request_success_total", finished_reason="abort")
     process, resident = psutil.Process(server.process.pid), []
     for _ in range(10):
         results = asyncio.run(storm(server, good, chance))
         assert results == solo + [None] * (STREAMS // 3) + [(400, None)] * bad
         wait_for_idle(server)
         resident.append(process.memory_info().rss)
-    assert server.metric("request_success_total", finished_reason="abort") > aborted + 500
-    assert resident[-1] - resident[0] < 8 * 2**20
+    assert server.metric("request_success_total", finished_reason="abort") > 500
+    assert resident[-1] - resident[0] < 4 * 2**20
+    assert "Traceback" not in server.log()
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -108,11 +116,11 @@ def test_a_stream_flows_during_a_long_prefill_whose_client_then_leaves(server):
 
 
 def test_a_reader_that_stalls_holds_up_nobody_and_loses_nothing(server):
-    # About 7 MB, which is more than the sockets' buffers take.
-    body = {"messages": [{"role": "user", "content": "Hi"}], "n": 16, "max_tokens": 300}
+    # About 6 MB, which is more than the sockets' buffers take.
+    body = {"messages": [{"role": "user", "content": "Hi"}], "n": 16, "max_tokens": 256}
     body |= {"ignore_eos": True, "logprobs": True, "top_logprobs": 20, "stream": True}
     finished = server.metric("request_success_total")
     stalled = send(server, "/v1/chat/completions", **body)
     wait_until(lambda: server.metric("request_success_total") == finished + 16)
     assert post(server, COMPLETIONS, prompt="Hi")["choices"]
-    assert len(events(read_reply(stalled)[1])) == 16 * 301
+    assert len(events(read_reply(stalled)[1])) == 16 * 257

@@ -8,6 +8,9 @@ import pytest
 
 from tests.support.calling import CHAT, HELLO, post, stream
 
+# The SDK marks /v1/completions as deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
 ASK = {"model": "tiny", "messages": HELLO, "seed": 7, "max_tokens": 24}
 
 
