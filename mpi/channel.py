@@ -10,7 +10,7 @@ import numpy as np
 BATCH, DISMISSAL, CLOSE = 1, 2, 3  # message tags
 
 _SPIN_SECONDS = 0.003  # longer than the gap between two decode steps
-_POLL_SECONDS = 0.003  # on other hosts nothing can ring, and MPI's own waits spin
+_POLL_SECONDS = 0.004  # on other hosts nothing can ring, and MPI's own waits spin
 _SEMAPHORE_BYTES = 64  # sem_t is 32 bytes; each gets a cache line
 
 

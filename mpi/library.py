@@ -68,6 +68,11 @@ def start(launcher: Launcher) -> Any:
     return mpi
 
 
+def abort(mpi: Any, status: int) -> None:
+    """Through ctypes, so that other threads go on if MPI is stuck."""
+    ctypes.CDLL(mpi.__file__).MPI_Abort(ctypes.c_void_p(mpi.COMM_WORLD.handle), status)
+
+
 def _mismatch(launcher: Launcher, mpi: Any) -> CpuinferError:
     cure = "use that library's mpirun, or set MPI4PY_LIBMPI to the launcher's libmpi"
     if launcher.name == SLURM:

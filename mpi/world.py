@@ -213,13 +213,11 @@ class World:
             _attempt(lambda: [callback(message) for callback in self._callbacks])
             time.sleep(TICK_SECONDS if self._callbacks else 0)
         _attempt(sys.stdout.flush)
-        # mpirun kills the job when a rank exits unfinished. Slurm must be asked to.
-        if self._mpi and self.launcher and not self.launcher.is_mpirun:
-            _attempt(
-                lambda: ctypes.CDLL(self._mpi.__file__).MPI_Abort(
-                    ctypes.c_void_p(self._comm.handle), status
-                )
-            )
+        # On one host, mpirun ends the job when a rank exits unfinished. It would wait for ever
+        # for a host behind a cut link, though, and Slurm does not end a job unless asked to.
+        launcher = self.launcher
+        if self._mpi and launcher and not (launcher.is_mpirun and launcher.one_host):
+            _attempt(lambda: library.abort(self._mpi, status))
         os._exit(status)
 
     def _agree(self, turn: _Turn) -> list[Any]:

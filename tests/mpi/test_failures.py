@@ -3,11 +3,21 @@
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
+import psutil
 import pytest
 
 from cpuinfer.mpi.launch import launcher_command
-from tests.support.jobs import OVER_TCP, PROGRAM, QUICK_WATCHDOG, in_namespace, job, two_hosts
+from tests.support.jobs import (
+    END_SECONDS,
+    OVER_TCP,
+    PROGRAM,
+    QUICK_WATCHDOG,
+    in_namespace,
+    job,
+    two_hosts,
+)
 
 
 def freeze(rank):
@@ -86,3 +96,16 @@ def test_a_cut_link_ends_the_job():
             [*enter, "--preserve-credentials", "ip", "link", "set", "lo", "down"], check=True
         )
         assert running.wait() != 0
+
+
+def test_the_launcher_does_not_wait_for_a_host_that_has_vanished():
+    with job([*two_hosts(), *PROGRAM, "idle"], OVER_TCP | QUICK_WATCHDOG) as running:
+        rank = running.ready().ranks[1]
+        host = [rank.parent(), rank]
+        for process in host:
+            process.suspend()
+        assert running.process.wait(END_SECONDS) != 0
+        for process in host:
+            with suppress(psutil.NoSuchProcess):
+                process.resume()
+        running.wait()

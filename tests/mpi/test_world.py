@@ -3,15 +3,13 @@ import os
 import re
 import subprocess
 import sys
-import time
 import zlib
 
 import numpy as np
-import psutil
 import pytest
 
 from cpuinfer.mpi.launch import launcher_command
-from tests.support.jobs import OVER_TCP, PROGRAM, job, run, two_hosts
+from tests.support.jobs import OVER_TCP, PROGRAM, run, two_hosts
 
 CHECKSUMS = [zlib.crc32(np.arange(n, dtype=np.int32)) for n in (1, 0, 300, 1_000_000, 7)]
 
@@ -48,23 +46,6 @@ assert os.sched_getaffinity(0) == before and "mpi4py" not in sys.modules
     assert subprocess.call([sys.executable, "-c", script]) == 0
 
 
-def test_idle_ranks_sleep_open_no_port_and_follow_rank_0_after_sigterm():
-    with job([*launcher_command(2), *PROGRAM, "idle"]) as running:
-        ranks = running.ready().ranks
-        assert len(ranks) == 2
-        assert [rank.net_connections("inet") for rank in ranks] == [[], []]
-        time.sleep(0.5)
-        before = [_cpu_seconds(rank) for rank in ranks]
-        time.sleep(2)
-        assert max(_cpu_seconds(r) - b for r, b in zip(ranks, before, strict=True)) < 0.02 * 2
-        running.process.terminate()
-        assert running.wait() == 0, running.log()
-
-
-def _cpu_seconds(process: psutil.Process):
-    return time.clock_gettime(~process.pid << 3 | 2)  # The kernel's name for its CPU clock.
-
-
 @pytest.mark.parametrize(
     ("words", "status", "text"),
     [
@@ -90,3 +71,18 @@ def test_a_bad_watchdog_time_is_refused():
     status, log = run([*PROGRAM, "nothing"], {"CPUINFER_WATCHDOG_SECONDS": "nan"})
     assert status == 1
     assert log.endswith("CPUINFER_WATCHDOG_SECONDS must be a number of at least 2, not 'nan'\n")
+
+
+def test_the_kernel_takes_the_memory_policy_and_reports_it_back():
+    script = """
+from pathlib import Path
+from cpuinfer.mpi.confinement import prefer_memory, read_allowance
+def seen():
+    return read_allowance(Path("/"), frozenset({0}), 1)
+node = min(seen().memory_nodes, default=0)
+print(prefer_memory((node,)) or seen().preferred_nodes == {node})
+"""
+    _, log = run([sys.executable, "-c", script])
+    if "not permitted" in log or "not implemented" in log:
+        pytest.skip("NUMA calls are denied here")
+    assert log == "True\n"

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -36,6 +37,10 @@ def in_namespace(kind, script):
     ):
         pytest.skip(f"cannot set up a {kind} namespace here")
     return [*unshare, f'{script}\nexec "$@"', "sh"]
+
+
+def cpu_seconds(process):
+    return time.clock_gettime(~process.pid << 3 | 2)  # The kernel's name for its CPU clock.
 
 
 def run(words, env=None):

@@ -124,6 +124,28 @@ def loading(world):
         time.sleep(600)
 
 
+def latency(world):
+    """Microseconds from `send` to the return of `receive`. The ranks must share a clock."""
+    world.place(None)
+    for name, gap, count in (("between steps", 0.0005, 1000), ("after idling", 0.03, 100)):
+        times = []
+        for step in range(count):
+            if world.rank == 0:
+                time.sleep(gap * (1 + step % 7 / 7))
+                times.append(time.monotonic())
+                world.send(np.zeros(64, np.int32))
+            else:
+                world.receive()
+                times.append(time.monotonic())
+            with world.stepping():
+                gather(world, 0)
+        world.dismiss() if world.rank == 0 else world.receive()
+        sent, *received = np.array(world.share(times)) * 1e6
+        median, high = np.percentile(np.max(received, axis=0) - sent, (50, 95))
+        if world.rank == 0:
+            say(f"{name}: median {median:.0f} us, 95th percentile {high:.0f} us")
+
+
 def crash_in_thread(world):
     on_last(world, threading.Thread(target=lambda: 1 / 0).start)()
     idle(world)
@@ -142,7 +164,7 @@ def refuse_on_rank_0_between_steps(world):
 
 
 SCENES = {
-    **{f.__name__: f for f in (converse, idle, busy, slow, loading, crash_in_thread)},
+    **{f.__name__: f for f in (converse, idle, busy, slow, loading, latency, crash_in_thread)},
     **{f.__name__: f for f in (refuse_on_rank_0_in_step, refuse_on_rank_0_between_steps)},
     "refuse": lambda world: refuse(),
     "refuse_on_last": lambda world: (on_last(world, refuse)(), world.share(None)),

@@ -1,0 +1,15 @@
+# docker build -t cpuinfer .
+# docker run --rm -p 127.0.0.1:8000:8000 -v cpuinfer-cache:/home/cpuinfer/.cache cpuinfer
+FROM python:3.11-slim AS build
+COPY . /source
+RUN python -m venv /opt/cpuinfer && /opt/cpuinfer/bin/pip install --no-cache-dir /source
+
+FROM python:3.11-slim
+COPY --from=build /opt/cpuinfer /opt/cpuinfer
+RUN useradd --create-home --uid 1000 cpuinfer && install -d -o cpuinfer /home/cpuinfer/.cache
+ENV PATH=/opt/cpuinfer/bin:$PATH
+USER cpuinfer
+# Models, and kernels compiled for the CPU that the container first runs on.
+VOLUME /home/cpuinfer/.cache
+EXPOSE 8000
+ENTRYPOINT ["cpuinfer", "serve", "--host", "0.0.0.0"]
