@@ -51,7 +51,7 @@ class Awq:
         def read(start: int, stop: int) -> Codes:
             return with_zero_points(
                 _outputs(codes, start, stop),
-                scales.columns(start, stop).T,
+                scales.transposed(start, stop),
                 _outputs(zeros, start, stop),
                 scales,
             )
@@ -61,7 +61,7 @@ class Awq:
 
 def _outputs(packed: Stored, start: int, stop: int) -> np.ndarray:
     """uint8 [stop - start, rows of `packed`]"""
-    words = np.ascontiguousarray(packed.columns(start // 8, blocks(stop, 8)).T)
+    words = packed.transposed(start // 8, blocks(stop, 8))
     values = np.empty((len(words), 8, packed.shape[0]), np.uint8)
     for output, nibble in enumerate(_NIBBLES):
         np.right_shift(words, 4 * nibble, out=values[:, output], casting="unsafe")

@@ -71,7 +71,7 @@ class Gptq:
             points = points.T[start % per_word :][: stop - start]
             if self.version == 1:
                 points = (points + 1) & (2**self.bits - 1)
-            rows = unpack(codes.columns(start, stop).T, self.bits)[:, :inputs]
-            return with_zero_points(rows, scales.columns(start, stop).T, points, scales)
+            rows = unpack(codes.transposed(start, stop), self.bits)[:, :inputs]
+            return with_zero_points(rows, scales.transposed(start, stop), points, scales)
 
         return QuantizedMatrix(codes.name, shape, "int4" if self.bits == 4 else "int8", group, read)

@@ -21,6 +21,7 @@ FLOATS = {
 _WEIGHT_SUFFIXES = (".weight", "", ".qweight", ".weight_packed")
 _CALL_BYTES = 8192  # Reading this much more costs about as much as one more system call.
 _BAND_BYTES = 1 << 20
+_TURNED_ROWS = 64  # Few enough to stay in the cache while they are transposed.
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,14 @@ class Stored:
         with self._open() as file:
             for row in range(height):
                 self._fill(file, view[row * size : (row + 1) * size], first + row * stride)
+        return out
+
+    def transposed(self, start: int, stop: int) -> np.ndarray:
+        """Rows start:stop of a matrix's transpose, contiguous."""
+        columns = self.columns(start, stop)
+        out = np.empty(columns.shape[::-1], self.dtype)
+        for row in range(0, len(columns), _TURNED_ROWS):
+            out[:, row : row + _TURNED_ROWS] = columns[row : row + _TURNED_ROWS].T
         return out
 
     @contextmanager

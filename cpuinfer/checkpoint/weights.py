@@ -147,9 +147,8 @@ class Weights:
 
 def _plain(stored: Stored, shape: tuple[int, int], transposed: bool = False) -> Matrix:
     stored.expect(shape[::-1] if transposed else shape)
-    if transposed:
-        return Matrix(stored.name, shape, stored.dtype, lambda *rows: stored.columns(*rows).T)
-    return Matrix(stored.name, shape, stored.dtype, stored.rows)
+    read = stored.transposed if transposed else stored.rows
+    return Matrix(stored.name, shape, stored.dtype, read)
 
 
 def _shifted(read: Callable[[int, int], Any], first: int) -> Callable[[int, int], Any]:

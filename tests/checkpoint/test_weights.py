@@ -172,7 +172,7 @@ def test_any_rows_and_columns_are_read(tmp_path, shape):
     for start, stop in ((0, 1), (7, 7), (3, 40)):
         assert np.array_equal(stored.rows(start, stop), array[start:stop])
     for start, stop in ((0, 1), (7, 7), (3, 40), (1, shape[1])):
-        assert np.array_equal(stored.columns(start, stop), array[:, start:stop])
+        assert np.array_equal(stored.transposed(start, stop), array.T[start:stop])
 
 
 def test_reading_leaves_nothing_resident(tmp_path):
