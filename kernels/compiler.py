@@ -5,6 +5,7 @@ import fcntl
 import hashlib
 import inspect
 import os
+import pickle
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -68,5 +69,11 @@ def compiled(function: Function, owner: type | None = None) -> Any:
         for name, parameter in declared.parameters.items()
     ]
     signature = native_type(declared.return_annotation)(*parameters)
+    build = numba.cfunc(signature, cache=True, error_model="numpy")
     with _own_cache():
-        return numba.cfunc(signature, cache=True, error_model="numpy")(function)
+        try:
+            return build(function)
+        except (EOFError, pickle.UnpicklingError):  # Cut short by a crash or a full disk.
+            for file in cache_folder().rglob("*.nb[ic]"):
+                file.unlink()
+            return build(function)

@@ -7,6 +7,7 @@ from cpuinfer.kernels.layout import LANES, PAGE_TOKENS, Element, padded
 from cpuinfer.kernels.native import (
     Bytes,
     Floats,
+    Null,
     Struct,
     as_bytes,
     as_floats,
@@ -26,7 +27,6 @@ from cpuinfer.kernels.vectors import (
     load,
     magnitude,
     splat,
-    store,
     store_fp16,
     store_int8,
     total,
@@ -120,9 +120,9 @@ class StoreKV(Operation):
     qkv: Rows
     heads: Heads
     cache: Cache
-    angles: Rows | None
-    q_norm: NormWeights | None
-    k_norm: NormWeights | None
+    angles: Rows = Null
+    q_norm: NormWeights = Null
+    k_norm: NormWeights = Null
 
     def tasks(self, threads: int) -> int:
         return ceil_div(self.qkv.count[0], PAGE_TOKENS) * self.heads.kv_count

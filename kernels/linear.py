@@ -8,7 +8,7 @@ from cpuinfer.kernels.native import (
     Bytes,
     Floats,
     Ints,
-    Longs,
+    Null,
     Struct,
     as_floats,
     as_ints,
@@ -18,7 +18,7 @@ from cpuinfer.kernels.native import (
 from cpuinfer.kernels.plan import Operation, Rows, ceil_div, row, row_tasks, task_rows
 from cpuinfer.kernels.product import UNPACKING_ROWS, WIDENED_INPUTS, multiply, product
 from cpuinfer.kernels.tile import Kind, Walk, field_shift
-from cpuinfer.kernels.vectors import Vector, fma, load, splat, store, total
+from cpuinfer.kernels.vectors import Vector, load, splat, store, total
 
 NO_ACTIVATION, SILU, GELU_TANH, GELU = range(4)
 ACTIVATIONS = {"silu": SILU, "gelu_tanh": GELU_TANH, "gelu": GELU}
@@ -85,7 +85,7 @@ class Linear(Operation):
     scale: float = 1.0
     cap: float = 0.0
     add: bool = False
-    experts: Blocks | None = None
+    experts: Blocks = Null
     task_panels: int = 0
     panel_tasks: int = 0
 
@@ -116,8 +116,9 @@ class Linear(Operation):
         data = weights.data + (expert * weights.panels + panel) * weights.panel_bytes
         for k in range(0, depth, step):
             multiply(
-                weights.product, rows, panels, sums, _SUMS_STRIDE, row(self.x, first), self.x.stride,
-                data, weights.panel_bytes, k, min(depth, k + step), k > 0, as_ints(data), weights.group,
+                weights.product, rows, panels,
+                sums, _SUMS_STRIDE, row(self.x, first), self.x.stride, data, weights.panel_bytes,
+                k, min(depth, k + step), k > 0, as_ints(data), weights.group,
             )  # fmt: skip
         for index in range(rows):
             _finish(self, sums + index * _SUMS_STRIDE, row(self.out, first + index), panel, panels)

@@ -29,7 +29,7 @@ def allocate(shape: int | tuple[int, ...], dtype: DTypeLike = np.uint8) -> np.nd
 
 
 class Arena:
-    """Hands out 64-byte aligned pieces of large mappings, so that small matrices share huge pages."""
+    """64-byte aligned pieces of large mappings, so that small matrices share huge pages."""
 
     _MAPPING = 256 << 20
 

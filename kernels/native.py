@@ -3,8 +3,16 @@
 import inspect
 import operator
 from collections.abc import Callable
-from types import UnionType
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, dataclass_transform, get_args
+from typing import (
+    TYPE_CHECKING,
+    Annotated,
+    Any,
+    ClassVar,
+    Self,
+    cast,
+    dataclass_transform,
+    get_args,
+)
 
 import numpy as np
 from llvmlite import ir
@@ -103,6 +111,7 @@ BYTES, SHORTS = PointerType(types.uint8), PointerType(types.uint16)
 INTS, LONGS, FLOATS = PointerType(types.int32), PointerType(types.int64), PointerType(types.float32)
 
 # Annotations for pointers. In Python a field of such a type takes an array, or None for null.
+Null: Any = None  # For a field that points to a struct; kernels ask `present(field)`.
 Bytes = Annotated[Any, BYTES]
 Ints = Annotated[Any, INTS]
 Longs = Annotated[Any, LONGS]
@@ -171,8 +180,6 @@ def _set(context: Any, builder: Any, signature: Any, arguments: Any, name: str) 
 
 def native_type(annotation: Any) -> Any:
     """The Numba type of an annotation: `int` and `bool` are int64, and `float` is float32."""
-    if isinstance(annotation, UnionType):  # A struct or None.
-        annotation = get_args(annotation)[0]
     if isinstance(annotation, type) and issubclass(annotation, Struct):
         return annotation.native
     plain = {int: types.int64, bool: types.int64, float: types.float32, None: types.void}
@@ -207,6 +214,12 @@ class Struct:
         words = tuple(word(getattr(self, name)) for name in self.native.members)
         self.record = np.array([words], self.dtype)
         self.address: int = self.record.ctypes.data
+
+    @classmethod
+    def array(cls, records: np.ndarray) -> Self:
+        """Records of this type, as the value of a field that points to the first."""
+        assert records.dtype == cls.dtype
+        return cast(Self, records)
 
     if TYPE_CHECKING:
 

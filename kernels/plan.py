@@ -1,6 +1,7 @@
 """A plan is a flat list of operations, each a kernel with its arguments."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -42,7 +43,7 @@ class Plan:
 
 
 def _entry(operation: Operation) -> tuple[int, int, int, int]:
-    kind = type(operation)
+    kind: Any = type(operation)
     tasks, run = compiled(kind.tasks, kind), compiled(kind.run, kind)
     return tasks.address, run.address, operation.address, 0
 

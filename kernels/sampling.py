@@ -1,114 +1,68 @@
-"""From a row of logits to a token and logprobs.
+"""Choose each row's token and give its logprobs, once `Adjust` and `Weigh` have run.
 
-Logprobs are the raw model's. A draw applies, in order: bias, penalties, masks, temperature, min-p,
-top-k, top-p. Probabilities then become 40-bit integers, whose sums are exact in any order.
+Logprobs are the raw model's. A draw applies bias, penalties, masks, temperature, min-p, top-k and
+top-p, in that order, then walks the remaining tokens by id to a random point in their mass.
 """
 
 import numpy as np
 
-from cpuinfer.kernels.functions import INFINITY, exp, load_until, log
+from cpuinfer.kernels.functions import INFINITY, log
 from cpuinfer.kernels.layout import LANES
-from cpuinfer.kernels.native import (
-    Bytes,
-    Floats,
-    Ints,
-    Longs,
-    Struct,
-    as_floats,
-    as_ints,
-    as_longs,
-    copy,
-    helper,
-    present,
+from cpuinfer.kernels.native import Bytes, Floats, Ints, Longs, as_longs, helper
+from cpuinfer.kernels.picks import (
+    BLOCK,
+    MAX_ALTERNATIVES,
+    NONE_ALLOWED,
+    NOT_FINITE,
+    Sampling,
+    drawn_logits,
+    row_peaks,
 )
-from cpuinfer.kernels.plan import Operation, Rows, row
+from cpuinfer.kernels.plan import Operation, row
 from cpuinfer.kernels.selection import DIGITS, cutoff, keep_from, key_token, make_key
-from cpuinfer.kernels.vectors import any_lane, at_least, fma, largest, load, splat, store, total
+from cpuinfer.kernels.vectors import any_lane, load
 
-MAX_ALTERNATIVES = 20
-NOT_FINITE, NONE_ALLOWED = -1, -2  # In place of a token.
-_SUM_BLOCK = 4096  # A block is summed down 16 lanes, then by the tree; blocks are added in order.
-_FULL_MASS = 2.0**40
-_LARGEST = np.finfo(np.float32).max
-
-
-class Pick(Struct):
-    """What to do with one row."""
-
-    known: int  # The token to score, or -1 to draw one.
-    alternatives: int  # -1 if no logprobs are wanted.
-    temperature: float
-    top_k: int
-    top_p: float
-    min_p: float
-    seed: int
-    choice: int
-    position: int
-    presence_penalty: float
-    frequency_penalty: float
-    repetition_penalty: float
-    history: Ints  # [position], under penalties
-    prompt_length: int
-    biased: Ints
-    biases: Floats
-    bias_count: int
-    banned: Ints
-    banned_count: int
-    allowed: Ints  # A bit a token, or none.
+_REACH = 4.0  # Filters look this many nats below the best token first, then ever further.
+_MASSLESS = 28.0  # exp(-28) is less than 2**-40.
 
 
 class Sample(Operation):
-    logits: Rows
-    picks: Pick
-    tokens: Ints  # [row][1 + MAX_ALTERNATIVES]: the token, then the best ones
-    logprobs: Floats  # Likewise.
+    sampling: Sampling
 
     def tasks(self, threads: int) -> int:
-        return self.logits.count[0]
+        return self.sampling.logits.count[0]
 
     def run(self, task: int, scratch: Bytes) -> None:
-        pick, logits, vocab = self.picks + task, row(self.logits, task), self.logits.width
-        tokens = self.tokens + task * (1 + MAX_ALTERNATIVES)
-        logprobs = self.logprobs + task * (1 + MAX_ALTERNATIVES)
-        peak, finite = _peak(logits, vocab)
-        if not finite:
-            tokens[0] = NOT_FINITE
+        sampling, pick = self.sampling, self.sampling.picks + task
+        logits, vocab = row(sampling.logits, task), sampling.logits.width
+        tokens = sampling.tokens + task * (1 + MAX_ALTERNATIVES)
+        logprobs = sampling.logprobs + task * (1 + MAX_ALTERNATIVES)
+        finite, raw_peak, peak = row_peaks(sampling, task)
+        if not finite or peak == -INFINITY:
+            tokens[0] = NONE_ALLOWED if finite else NOT_FINITE
             return
-        tokens[0] = pick.known if pick.known >= 0 else _draw(pick, logits, vocab, peak, scratch)
-        if tokens[0] >= 0 and pick.alternatives >= 0:
-            count = min(pick.alternatives, vocab)
+        if pick.known >= 0:
+            tokens[0] = pick.known
+        elif pick.temperature == 0:
+            tokens[0] = _greedy(sampling, task, peak)
+        else:
+            tokens[0] = _draw(sampling, task, peak, as_longs(scratch))
+        if pick.alternatives >= 0:
+            count, sum_exp = min(pick.alternatives, vocab), 0.0
             _best(logits, vocab, count, tokens + 1)
-            log_sum = log(_sum_exp(logits, vocab, peak))
+            for block in range(task * sampling.row_blocks, (task + 1) * sampling.row_blocks):
+                sum_exp += (sampling.blocks + block).sum_exp
+            log_sum = log(sum_exp)
             for index in range(1 + count):
-                logprobs[index] = np.float64(logits[tokens[index]]) - peak - log_sum
+                logprobs[index] = np.float64(logits[tokens[index]]) - raw_peak - log_sum
 
     def scratch_bytes(self) -> int:
-        return 28 * (self.logits.width + 2 * LANES) + 8 * DIGITS
-
-
-@helper
-def _peak(logits: Floats, vocab: int) -> tuple[float, bool]:
-    peaks, poison = splat(-INFINITY), splat(0.0)
-    for index in range(0, vocab, LANES):
-        x = load_until(logits, index, vocab, logits[0])
-        peaks, poison = at_least(peaks, x), poison + x * 0.0
-    return largest(peaks), total(poison) == 0
-
-
-@helper
-def _sum_exp(logits: Floats, vocab: int, peak: float) -> float:
-    result = 0.0
-    for start in range(0, vocab, _SUM_BLOCK):
-        sums = splat(0.0)
-        for index in range(start, min(vocab, start + _SUM_BLOCK), LANES):
-            sums = sums + exp(load_until(logits, index, vocab, -INFINITY) - peak)
-        result += total(sums)
-    return result
+        return 8 * (3 * self.sampling.logits.width + DIGITS)
 
 
 @helper
 def _best(logits: Floats, vocab: int, count: int, best: Ints) -> None:
-    """The `count` largest of the logits above minus infinity, by insertion; ties to the lowest id."""
+    """The `count` largest logits, by insertion; ties go to the lowest id."""
     found, floor = 0, -INFINITY
     for start in range(0, vocab if count else 0, LANES):
         if any_lane(load(logits, start) > floor):
@@ -124,81 +78,72 @@ def _best(logits: Floats, vocab: int, count: int, best: Ints) -> None:
 
 
 @helper
-def _draw(pick: Pick, logits: Floats, vocab: int, peak: float, scratch: Bytes) -> int:
-    size = (vocab + 2 * LANES) // LANES * LANES
-    keys = as_longs(scratch + 4 * size)
-    masses, room = keys + size, keys + 2 * size
-    if pick.bias_count or pick.banned_count or present(pick.history) or present(pick.allowed):
-        copy(as_floats(scratch), logits, vocab)
-        logits = as_floats(scratch)
-        _adjust(pick, logits, vocab, as_ints(keys))
-        peak, _ = _peak(logits, vocab)
-        if peak == -INFINITY:
-            return NONE_ALLOWED
-    if pick.temperature == 0:
-        _best(logits, vocab, 1, as_ints(keys))
-        return as_ints(keys)[0]
-
-    count, mass = _candidates(pick, logits, vocab, peak, keys, masses, as_floats(room))
-    for by_mass in (False, True):
-        goal = max(1, int(np.float64(pick.top_p) * mass)) if by_mass else pick.top_k
-        if pick.top_p < 1 if by_mass else 0 < goal < count:
-            smallest = cutoff(keys, masses, count, goal, by_mass, room)
-            count, mass = keep_from(keys, masses, count, smallest)
-    left = min(mass - 1, int(_uniform(pick.seed, pick.choice, pick.position) * mass))
-    index = 0
-    while left >= masses[index]:
-        left -= masses[index]
-        index += 1
-    return key_token(keys[index])
+def _greedy(sampling: Sampling, index: int, peak: float) -> int:
+    logits, token = drawn_logits(sampling, index), 0
+    block = sampling.blocks + index * sampling.row_blocks
+    while block.peak < peak:
+        block, token = block + 1, token + BLOCK
+    while logits[token] < peak:
+        token += 1
+    return token
 
 
 @helper
-def _adjust(pick: Pick, logits: Floats, vocab: int, seen: Ints) -> None:
-    for index in range(pick.bias_count):
-        logits[pick.biased[index]] += pick.biases[index]
-    if present(pick.history):
-        history = pick.history
-        for index in range(pick.position):
-            seen[history[index]] = 0
-        for index in range(pick.prompt_length, pick.position):
-            seen[history[index]] += 1
-        for index in range(pick.position):
-            token = history[index]
-            if seen[token] >= 0:
-                x, penalty = logits[token], pick.repetition_penalty
-                x = x / penalty if x > 0 else x * penalty
-                if seen[token]:
-                    x = x - pick.frequency_penalty * np.float32(seen[token]) - pick.presence_penalty
-                logits[token], seen[token] = min(max(x, -_LARGEST), _LARGEST), -1
-    for index in range(pick.banned_count):
-        logits[pick.banned[index]] = -INFINITY
-    if present(pick.allowed):
-        for token in range(vocab):
-            if not pick.allowed[token >> 5] >> (token & 31) & 1:
-                logits[token] = -INFINITY
+def _draw(sampling: Sampling, index: int, peak: float, room: Longs) -> int:
+    pick, vocab = sampling.picks + index, sampling.logits.width
+    block, whole = sampling.blocks + index * sampling.row_blocks, 0
+    for number in range(sampling.row_blocks):
+        whole += (block + number).mass
+    point = _uniform(pick.seed, pick.choice, pick.position)
+    top_k = pick.top_k if pick.top_k < vocab else 0
+
+    if top_k or pick.top_p < 1:
+        keys, masses, room = room, room + vocab, room + 2 * vocab
+        count, mass, reach = 0, 0, 0.0
+        while mass < whole and (count < top_k if top_k else mass < _share(pick.top_p, whole)):
+            reach += _REACH
+            floor = peak - reach * pick.temperature if reach < _MASSLESS else -INFINITY
+            count, mass = _candidates(sampling, index, floor, keys, masses)
+        if 0 < top_k < count:
+            smallest = cutoff(keys, masses, count, top_k, False, room)
+            count, mass = keep_from(keys, masses, count, smallest)
+        if pick.top_p < 1:
+            goal = _share(pick.top_p, mass if top_k else whole)
+            count, mass = keep_from(
+                keys, masses, count, cutoff(keys, masses, count, goal, True, room)
+            )
+        left, place = min(mass - 1, int(point * mass)), 0
+        while left >= masses[place]:
+            left, place = left - masses[place], place + 1
+        return key_token(keys[place])
+
+    weights, left, token = row(sampling.masses, index), min(whole - 1, int(point * whole)), 0
+    while left >= block.mass:
+        left, block, token = left - block.mass, block + 1, token + BLOCK
+    while left >= int(weights[token]):
+        left, token = left - int(weights[token]), token + 1
+    return token
+
+
+@helper
+def _share(part: float, mass: int) -> int:
+    return max(1, int(np.float64(part) * mass))
 
 
 @helper
 def _candidates(
-    pick: Pick, logits: Floats, vocab: int, peak: float, keys: Longs, masses: Longs, spare: Floats
+    sampling: Sampling, index: int, floor: float, keys: Longs, masses: Longs
 ) -> tuple[int, int]:
-    """List, by id, the tokens that min-p leaves and that have mass. The best one always does."""
+    """List, by id, the tokens that have mass and a logit above `floor`. Gives count and mass."""
+    logits, weights = drawn_logits(sampling, index), row(sampling.masses, index)
+    vocab, bound = sampling.logits.width, np.float32(floor)
     count = mass = 0
-    floor = np.float32(max(1.0, pick.min_p * _FULL_MASS))
     for start in range(0, vocab, LANES):
-        x = load_until(logits, start, vocab, -INFINITY)
-        weights = exp((x - peak) / pick.temperature) * _FULL_MASS
-        if any_lane(weights > floor * 0.5):
-            store(spare, 0, weights)
-            for lane in range(LANES):
-                keep = spare[lane] >= floor
-                keys[count], masses[count] = (
-                    make_key(logits[start + lane], start + lane),
-                    spare[lane],
-                )
-                mass += masses[count] * keep
-                count += keep
+        if any_lane(load(logits, start) > bound):
+            for token in range(start, min(vocab, start + LANES)):
+                if logits[token] > bound and weights[token] >= 1:
+                    keys[count], masses[count] = make_key(logits[token], token), weights[token]
+                    count, mass = count + 1, mass + masses[count]
     return count, mass
 
 

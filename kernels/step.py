@@ -55,8 +55,8 @@ def make_step(max_rows: int, context_length: int, piece_tokens: int) -> Step:
         pages=pages,
         output_rows=output_rows,
         piece_tokens=piece_tokens,
-        pieces=pieces,
-        merges=merges,
+        pieces=Piece.array(pieces),
+        merges=Piece.array(merges),
     )
 
 

@@ -7,8 +7,8 @@ from numba import types
 from numba.core import cgutils
 
 from cpuinfer.kernels.native import I8, I32, I64, LONGS, call_named, helper, primitive
+from cpuinfer.kernels.vectors import Builder, Value
 
-Builder, Value = ir.IRBuilder, ir.Value
 _ARM = platform.machine() == "aarch64"
 _SYS_FUTEX = 98 if _ARM else 202
 FUTEX_WAIT, FUTEX_WAKE = 128, 129  # Private to the process.

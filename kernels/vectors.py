@@ -6,7 +6,7 @@ rounded to fp32 and repeated in every lane.
 
 import operator
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba import types
@@ -16,7 +16,8 @@ from cpuinfer.kernels.layout import LANES, Element
 from cpuinfer.kernels.native import I8, I16, I32, I64, Function, call_named, define, primitive
 
 Vector = Any
-Builder, Value = ir.IRBuilder, ir.Value
+Builder: TypeAlias = ir.IRBuilder
+Value: TypeAlias = ir.Value
 FLOATS16, INTS16, SHORTS16, BYTES16, HALVES16 = (
     ir.VectorType(element, LANES) for element in (ir.FloatType(), I32, I16, I8, ir.HalfType())
 )

@@ -5,8 +5,10 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import count
+from typing import Any
 
 from cpuinfer.engine.engine import Engine
+from cpuinfer.engine.request import Request
 from cpuinfer.errors import CpuinferError
 from cpuinfer.sampling_params import SamplingParams
 from cpuinfer.startup import Loaded
@@ -33,12 +35,12 @@ class Workloads:
     def decode(self, batch: int, depth: int = 8, steps: int = 16, top_p: float = 0) -> float:
         """Tokens/s, greedy or with `top_p`. The prefix cache keeps contexts between calls."""
         engine = self._engine
-        sampling = {"top_p": top_p, "seed": 0} if top_p else {"temperature": 0}
-        params = SamplingParams(max_tokens=None, ignore_eos=True, **sampling)  # type: ignore[arg-type]
+        sampling: dict[str, Any] = {"top_p": top_p, "seed": 0} if top_p else {"temperature": 0}
+        params = SamplingParams(max_tokens=None, ignore_eos=True, **sampling)
         requests = [engine.request(self._prompt(i, depth + 1), params) for i in range(batch)]
         for request in requests:
             engine.add(request)
-        started = set()
+        started: set[Request] = set()
         while len(started) < batch:
             started.update(update.request for update in engine.step())
         with self._timed() as seconds:
@@ -55,6 +57,7 @@ class Workloads:
     @contextmanager
     def _timed(self) -> Iterator[list[float]]:
         self._runner.plan.entries["nanoseconds"] = 0
-        seconds, start = [], time.perf_counter()
+        seconds: list[float] = []
+        start = time.perf_counter()
         yield seconds
         seconds.append(time.perf_counter() - start)

@@ -10,9 +10,10 @@ from cpuinfer.kernels.embedding import Embed, LookUp
 from cpuinfer.kernels.experts import Combine, Group, Route, Routes, make_routes
 from cpuinfer.kernels.gather import Exchange, Link, Receive, Send
 from cpuinfer.kernels.kv import Angles, StoreKV, make_cache
-from cpuinfer.kernels.layout import LANES, Element
+from cpuinfer.kernels.layout import LANES
 from cpuinfer.kernels.linear import ACTIVATIONS, Linear, prepare, prepared_width
 from cpuinfer.kernels.memory import allocate
+from cpuinfer.kernels.native import Null
 from cpuinfer.kernels.norm import Norm, NormWeights
 from cpuinfer.kernels.plan import Operation, Rows, make_rows
 from cpuinfer.kernels.product import product
@@ -75,7 +76,7 @@ class Decoder:
         cache = make_cache(pages, heads, element)
         qkv = self._rows("qkv", layer.qkv.weights.panels * LANES)
         attended = self._rows("attended", spec.heads * spec.head_size)
-        angles = self._angles_of(shape.rope) if shape.rope else None
+        angles = self._angles_of(shape.rope) if shape.rope else Null
         keys, values = (
             product(Kind(walk, element), self._instruction_set).address
             for walk in (Walk.KEYS, Walk.VALUES)
@@ -94,8 +95,8 @@ class Decoder:
                 qkv=qkv,
                 cache=cache,
                 angles=angles,
-                q_norm=layer.q_norm,
-                k_norm=layer.k_norm,
+                q_norm=layer.q_norm or Null,
+                k_norm=layer.k_norm or Null,
             )
         )
         self._add(

@@ -41,7 +41,7 @@ class Limits:
         hidden, inner = _routed(spec)
         row = 4 * (hidden + spec.hidden_size + spec.heads * spec.head_size) + 2 * inner
         gathers = 2 * self.widest_gather(spec, ranks) if ranks > 1 else 0
-        return 4 * (self.max_rows * row + self.max_outputs * spec.vocab_size + gathers)
+        return 4 * (self.max_rows * row + 3 * self.max_outputs * spec.vocab_size + gathers)
 
 
 def _routed(spec: ModelSpec) -> tuple[int, int]:

@@ -1,4 +1,4 @@
-"""Packs matrices into panels: room for all of them first, so that their size is known, then data."""
+"""Packs matrices into panels: room for all first, so that their size is known, then the data."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -38,7 +38,7 @@ class Runner:
             link = make_link(world.rank, world.size, world.native, widest)
         self._decoder = decoder = Decoder(weights, limits, self.kv_pool, link)
         self._sampler = Sampler(decoder.logits)
-        self.plan = Plan([*decoder.operations, self._sampler.operation])
+        self.plan = Plan([*decoder.operations, *self._sampler.operations])
 
     @property
     def threads(self) -> int:

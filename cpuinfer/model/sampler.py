@@ -4,9 +4,11 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
+from cpuinfer.kernels.logits import Adjust, Weigh
 from cpuinfer.kernels.memory import allocate
+from cpuinfer.kernels.picks import NONE_ALLOWED, NOT_FINITE, Pick, make_sampling
 from cpuinfer.kernels.plan import Rows
-from cpuinfer.kernels.sampling import MAX_ALTERNATIVES, NONE_ALLOWED, NOT_FINITE, Pick, Sample
+from cpuinfer.kernels.sampling import Sample
 from cpuinfer.model.batch import Draw, Failure, Score, Token
 
 _FAILURES = {
@@ -18,15 +20,13 @@ _EXTREME = 1e30  # Within fp32, and beyond any value that makes a difference.
 
 class Sampler:
     def __init__(self, logits: Rows) -> None:
-        shape = (len(logits.data), 1 + MAX_ALTERNATIVES)
         self._vocab = logits.width
-        self._picks = allocate(shape[0], Pick.dtype)
-        self._tokens, self._logprobs = allocate(shape, np.int32), allocate(shape, np.float32)
+        self._picks = allocate(len(logits.data), Pick.dtype)
+        sampling = make_sampling(logits, self._picks)
+        self._tokens, self._logprobs = sampling.tokens, sampling.logprobs
         self._arrays: list[np.ndarray] = []  # What this step's picks point to.
         self._alternatives: list[int] = []
-        self.operation = Sample(
-            logits=logits, picks=self._picks, tokens=self._tokens, logprobs=self._logprobs
-        )
+        self.operations = [stage(sampling=sampling) for stage in (Adjust, Weigh, Sample)]
 
     def ask(self, picks: Sequence[Draw | Score]) -> None:
         self._arrays.clear()
@@ -89,4 +89,4 @@ class Sampler:
 
 
 def _score(score: Score) -> tuple[float, ...]:
-    return (score.token, score.alternatives, *[0] * (len(Pick.dtype) - 2))
+    return (score.token, score.alternatives, *[0] * (len(Pick.native.members) - 2))

@@ -1,0 +1,28 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.tiny import CONFIG
+
+
+def bench(model, *flags):
+    command = [sys.executable, "-m", "cpuinfer", "bench", str(model), "--rounds", "1", *flags]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def test_each_workload_stands_beside_the_limit_that_its_work_implies(tiny_model):
+    result = bench(tiny_model, "--batches", "2", "--depth", "0", "--prefill", "100", "--json")
+    prefill, decode = json.loads(result.stdout)
+    assert (prefill["workload"], decode["workload"]) == ("prefill 100", "decode x2")
+    assert 0 < prefill["share_of_limit"] < 1
+    (down,) = [kernel for kernel in prefill["kernels"] if kernel["name"] == "Linear 200 x 96"]
+    flops = 2 * 100 * 200 * 96 * CONFIG["num_hidden_layers"]
+    assert down["limit_ms"] == pytest.approx(flops / prefill["gflop_per_second"] / 1e6)
+
+
+def test_the_profile_names_kernels_and_a_short_context_skips_a_workload(tiny_model):
+    result = bench(tiny_model, "--batches", "1", "--prefill", "0", "--profile")
+    assert "Skipping decode x1 at 2048" in result.stderr
+    assert all(word in result.stdout for word in ("GB/s", "decode x1", "Attend", "Python"))

@@ -1,0 +1,105 @@
+import ctypes
+import platform
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from cpuinfer.checkpoint.spec import Experts, LayerSpec, ModelSpec, Rope
+from cpuinfer.kernels.layout import Element
+from cpuinfer.model.batch import Span
+from cpuinfer.model.synthetic import SyntheticTensors
+from tests.support.numpy_decoder import reference_logits
+from tests.support.runners import all_logits, make_runner, same_bits
+
+ROPE = Rope(tuple(2.0**-i for i in range(10)))
+LAYERS = (LayerSpec(72, ROPE), LayerSpec(40, ROPE, window=37), LayerSpec(40, None, window=300))
+SPEC = ModelSpec(99, 56, 6, 2, 24, LAYERS, norm_eps=1e-5, attention_scale=0.2)
+MIXTURE = replace(SPEC, layers=(LayerSpec(40, ROPE, experts=Experts(5, 3, True)), *LAYERS))
+TOKENS = np.random.default_rng(0).integers(0, 99, 560).tolist()
+
+
+def assert_near_reference(spec, tokens, tolerance=0.01, **options):
+    ours = all_logits(make_runner(spec, **options), tokens)
+    expected = reference_logits(spec, SyntheticTensors(spec), tokens)
+    assert np.abs(ours - expected).max() < tolerance * expected.std()
+
+
+def test_windows_and_segments_match_the_reference():
+    assert_near_reference(SPEC, TOKENS)
+
+
+def test_an_int8_cache_stays_near_the_reference():
+    assert_near_reference(SPEC, TOKENS, 0.1, kv=Element.INT8)
+
+
+@pytest.mark.parametrize("head_size", [64, 80, 100, 128, 256])
+def test_head_sizes_match_the_reference(head_size):
+    spec = replace(SPEC, head_size=head_size, heads=2, kv_heads=1, attention_scale=0.1)
+    assert_near_reference(spec, TOKENS[:50])
+
+
+def test_a_ragged_tied_vocabulary_matches_the_reference():
+    assert_near_reference(replace(SPEC, vocab_size=49155, tied=True), [49154, 49152, 0, 49151])
+
+
+def test_a_residual_beyond_fp16_matches_the_reference():
+    assert_near_reference(replace(SPEC, embedding_scale=2.0**20), TOKENS[:20])
+
+
+@pytest.mark.parametrize(("dtype", "kv"), [("fp16", Element.FP16), ("int4", Element.INT8)])
+def test_chunks_threads_and_stale_pages_change_no_bit(dtype, kv):
+    runner = make_runner(MIXTURE, dtype=dtype, kv=kv)
+    whole = all_logits(runner, TOKENS)
+    assert np.isfinite(whole).all()
+    for threads, chunk in [(1, 1), (2, 7), (3, 9), (5, 25), (2, 97), (1, 255), (2, 257)]:
+        runner.threads = threads
+        runner.kv_pool[:] = 0xFF  # NaN, as fp16 and as a scale.
+        assert same_bits(all_logits(runner, TOKENS, chunk, range(199, 0, -3)), whole), chunk
+    runner.close()
+
+
+def test_neighbours_change_no_bit():
+    runner = make_runner(MIXTURE)
+    prompts = [TOKENS[start : start + 1 + start % 16] for start in range(30)]
+    alone = [all_logits(runner, prompt)[-1] for prompt in prompts]
+    for batch in range(2, 31):
+        runner.run([Span(prompt, 0, [page], 1) for page, prompt in enumerate(prompts[:batch])])
+        assert same_bits(runner.logits, np.array(alone[:batch])), batch
+
+
+@pytest.mark.parametrize("kv", [Element.FP16, Element.INT8])
+def test_a_nan_reaches_later_rows_and_no_earlier_one(kv):
+    class Poisoned(SyntheticTensors):
+        def positions(self):
+            table = np.zeros((40, SPEC.hidden_size), np.float32)
+            table[21] = np.nan
+            return table
+
+    logits = all_logits(make_runner(SPEC, Poisoned(SPEC), kv=kv), TOKENS[:40])
+    assert same_bits(logits[:21], all_logits(make_runner(SPEC, kv=kv), TOKENS[:21]))
+    assert np.isnan(logits[21:]).all()
+
+
+def test_keys_and_values_beyond_fp16_saturate():
+    class Loud(SyntheticTensors):
+        def norm(self, role, layer=None):
+            weight = super().norm(role, layer)
+            return weight * 1e6 if role == "attention_norm" else weight
+
+    runner = make_runner(SPEC, Loud(SPEC))
+    assert np.isfinite(all_logits(runner, TOKENS[:20])).all()
+    assert np.abs(runner.kv_pool.view(np.float16)).max() == 65504
+
+
+def test_the_callers_rounding_mode_changes_no_bit_and_is_kept():
+    runner, libm = make_runner(SPEC), ctypes.CDLL("libm.so.6")
+    expected = all_logits(runner, TOKENS[:20])
+    toward_zero = 0xC00000 if platform.machine() == "aarch64" else 0xC00
+    assert libm.fesetround(toward_zero) == 0
+    try:
+        logits, mode = all_logits(runner, TOKENS[:20]), libm.fegetround()
+    finally:
+        libm.fesetround(0)
+    assert same_bits(logits, expected)
+    assert mode == toward_zero

@@ -1,0 +1,55 @@
+"""Runners and kernels without files, for tests below the engine."""
+
+from functools import cache
+
+import numpy as np
+
+from cpuinfer.kernels import target
+from cpuinfer.kernels.layout import Element
+from cpuinfer.kernels.plan import Plan, make_rows
+from cpuinfer.kernels.pool import Pool
+from cpuinfer.model.batch import Span
+from cpuinfer.model.limits import Limits
+from cpuinfer.model.loader import Loader
+from cpuinfer.model.runner import Runner
+from cpuinfer.model.shard import Shard
+from cpuinfer.model.synthetic import SyntheticTensors
+from cpuinfer.model.weights import DecoderWeights
+from cpuinfer.mpi.world import World
+
+
+@cache
+def pool(threads=2):
+    return Pool([0] * threads, pinned=False)
+
+
+def run(*operations):
+    pool().run(Plan(operations))
+
+
+def rows_of(values):
+    """Rows that hold `values`, with NaN beyond their width."""
+    rows = make_rows(*values.shape, np.array([len(values)]))
+    rows.data[:] = np.nan
+    rows.data[:, : rows.width] = values
+    return rows
+
+
+def make_runner(spec, tensors=None, dtype="fp16", kv=Element.FP16):
+    loader = Loader(target.instruction_set())
+    weights = DecoderWeights(spec, tensors or SyntheticTensors(spec), dtype, Shard(0, 1), loader)
+    loader.fill(pool(), lambda _: None)
+    return Runner(weights, Limits(600, 600, 1024, 200, kv), pool(), World.solo())
+
+
+def all_logits(runner, tokens, chunk=None, pages=range(64)):
+    chunk, rows = chunk or runner.max_outputs, []
+    for start in range(0, len(tokens), chunk):
+        part = tokens[start : start + chunk]
+        runner.run([Span(part, start, pages, len(part))])
+        rows.append(runner.logits.copy())
+    return np.concatenate(rows)
+
+
+def same_bits(a, b):
+    return a.shape == b.shape and a.tobytes() == b.tobytes()

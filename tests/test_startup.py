@@ -1,0 +1,87 @@
+import json
+import shutil
+from dataclasses import replace
+
+import pytest
+
+from cpuinfer import fingerprint
+from cpuinfer.config import EngineConfig
+from cpuinfer.errors import CpuinferError
+from cpuinfer.mpi.world import World
+from cpuinfer.startup import start
+from tests.support.tiny import write_llama
+
+
+def fingerprint_of(model, **settings):
+    with start(EngineConfig(model=str(model), **settings), World.solo(), quiet=True) as loaded:
+        return loaded.fingerprint
+
+
+def with_memory(size):
+    world = World.solo()
+    place = world.place
+    world.place = lambda threads: replace(place(threads), memory=size)
+    return world
+
+
+def test_the_fingerprint_ignores_what_changes_no_bit(tiny_model, tmp_path):
+    copy = shutil.copytree(tiny_model, tmp_path / "elsewhere")
+    config = json.loads((copy / "config.json").read_text()) | {"transformers_version": "9"}
+    (copy / "config.json").write_text(json.dumps(config, indent=4))
+    others = {"threads": 3, "max_num_seqs": 2, "max_num_batched_tokens": 7, "max_model_len": 99}
+    assert fingerprint_of(copy, dtype="half", **others) == fingerprint_of(tiny_model)
+
+
+def test_the_fingerprint_follows_all_that_does(tiny_model, tmp_path, monkeypatch):
+    def nudge(tensors):
+        tensors["model.norm.weight"][0] *= 2
+
+    tokenizer = shutil.copytree(tiny_model, tmp_path / "tokenizer") / "tokenizer.json"
+    tokenizer.write_text(tokenizer.read_text().replace("<|im_start|>", "<|start|>"))
+    found = [
+        fingerprint_of(tiny_model),
+        fingerprint_of(tiny_model, dtype="bf16"),
+        fingerprint_of(tiny_model, kv_cache_dtype="int8"),
+        fingerprint_of(tiny_model, chat_template="{{ messages }}"),
+        fingerprint_of(tiny_model, tokenizer=str(tokenizer)),
+        fingerprint_of(write_llama(tmp_path / "weights", edit=nudge)),
+        fingerprint_of(write_llama(tmp_path / "rope", rope_theta=500.0)),
+        fingerprint_of(write_llama(tmp_path / "eos", eos_token_id=256)),
+    ]
+    monkeypatch.setattr(fingerprint, "NUMERICS_VERSION", -1)
+    assert len({*found, fingerprint_of(tiny_model)}) == len(found) + 1
+
+
+def test_fp8_selects_int8_with_a_notice(tiny_model, capsys):
+    fp8 = fingerprint_of(tiny_model, kv_cache_dtype="fp8")
+    assert "fp8 selects int8" in capsys.readouterr().err
+    assert fp8 == fingerprint_of(tiny_model, kv_cache_dtype="int8")
+
+
+def test_a_small_pool_lowers_the_context_and_says_so(tiny_model, capsys):
+    with start(EngineConfig(model=str(tiny_model), kv_cache_tokens=160), World.solo()) as loaded:
+        assert loaded.engine.max_model_len == 160
+    assert "lowered from 2048 to 160" in capsys.readouterr().err
+
+
+def test_an_explicit_context_beyond_the_pool_is_refused(tiny_model):
+    with pytest.raises(CpuinferError, match="--max-model-len 161 does not fit"):
+        fingerprint_of(tiny_model, kv_cache_tokens=160, max_model_len=161)
+
+
+def test_the_default_pool_fits_the_memory(tiny_model):
+    with start(EngineConfig(model=str(tiny_model)), with_memory(300 << 20), quiet=True) as loaded:
+        assert 10 << 20 < loaded.runner.kv_pool.size < 30 << 20
+
+
+@pytest.mark.parametrize(
+    ("memory", "tokens", "cure"),
+    [(1 << 20, None, "--dtype"), (1 << 30, 10**8, "--kv-cache-tokens")],
+)
+def test_too_little_memory_states_the_bytes_needed(tiny_model, memory, tokens, cure):
+    config = EngineConfig(model=str(tiny_model), kv_cache_tokens=tokens)
+    with (
+        pytest.raises(CpuinferError, match=rf"Not enough memory: [\d,]+ bytes are needed.*{cure}"),
+        start(config, with_memory(memory)),
+    ):
+        pass
