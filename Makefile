@@ -16,7 +16,8 @@ lint: .venv/installed-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/mypy tools/compare tools/http_overhead.py
+	$(BIN)/mypy tools/http_overhead.py
+	$(BIN)/mypy --config-file tools/compare/mypy.ini tools/compare
 	$(BIN)/lint-imports
 
 $(BIN)/python:

@@ -4,7 +4,7 @@ import os
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -42,6 +42,7 @@ class Loaded:
     dtype: str
     kv_cache_dtype: str
     runner: Runner
+    draft: Runner | None
     engine: Engine
     tokenizer: Tokenizer
     template: ChatTemplate
@@ -50,7 +51,7 @@ class Loaded:
 
 @contextmanager
 def start(config: EngineConfig, world: World, *, quiet: bool = False) -> Iterator[Loaded | None]:
-    """Collective. Rank 0 gets the engine; the others run its steps until it leaves, and get None."""
+    """Collective. Rank 0 gets the engine; the others run its steps until it leaves, then None."""
     quiet = quiet or world.rank > 0
     with ExitStack() as stack:
         with world.together():
@@ -72,6 +73,10 @@ def start(config: EngineConfig, world: World, *, quiet: bool = False) -> Iterato
             stack.callback(pool.close)
             runner = assemble(checkpoint, config, dtype, kv_dtype, pool, world, placement, quiet)
             stack.callback(runner.close)
+            draft = None
+            if config.draft_model and world.rank == 0:
+                left = replace(placement, memory=placement.memory - runner.most_bytes)
+                draft = _draft(config, runner, tokenizer, left, quiet)
             ranks = world.share((_rank_line(runner, world, placement), placement.warnings))
         if world.rank > 0:
             runner.follow()
@@ -89,7 +94,8 @@ def start(config: EngineConfig, world: World, *, quiet: bool = False) -> Iterato
             dtype=dtype,
             kv_cache_dtype=kv_dtype,
             runner=runner,
-            engine=Engine(runner, config, eos_ids),
+            draft=draft,
+            engine=Engine(runner, config, eos_ids, draft=draft),
             tokenizer=tokenizer,
             template=template,
             fingerprint=fingerprint(digest, eos_ids, tokenizer.digest, sources),
@@ -129,6 +135,25 @@ def _tokenizer(config: EngineConfig, checkpoint: Checkpoint, quiet: bool) -> Tok
     return load_tokenizer(path, checkpoint.spec.vocab_size)
 
 
+def _draft(
+    config: EngineConfig, runner: Runner, tokenizer: Tokenizer, placement: Placement, quiet: bool
+) -> Runner:
+    """The draft model runs on rank 0 alone. It decides no bit, so it is not in the fingerprint."""
+    assert config.draft_model
+    folder = locate(config.draft_model, download_dir=config.download_dir, quiet=quiet)
+    checkpoint = open_checkpoint(folder)
+    own = load_tokenizer(folder, checkpoint.spec.vocab_size)
+    shared = min(own.vocab_size, tokenizer.vocab_size)
+    # Sister models often name their special tokens differently, which only costs a few guesses.
+    ids = [token for token in range(0, shared, 1 + shared // 2000) if token not in own.special_ids]
+    if sum(own.token_bytes(token) != tokenizer.token_bytes(token) for token in ids) > len(ids) / 20:
+        raise CpuinferError(
+            f"--draft-model {config.draft_model} has another vocabulary than {config.model}"
+        )
+    sizes = replace(config, max_model_len=None, kv_cache_tokens=None)
+    return assemble(checkpoint, sizes, "int8", "fp16", runner.pool, World.solo(), placement, quiet)
+
+
 def _check_agreement(
     world: World, config: EngineConfig, dtype: str, kv_dtype: str, digest: str
 ) -> None:
@@ -163,6 +188,7 @@ def _summary(loaded: Loaded, rank_lines: list[str]) -> list[str]:
         f"{loaded.config.model}: {checkpoint.architecture}, {weights} weights, "
         f"{loaded.kv_cache_dtype} KV cache, {loaded.fingerprint}",
         *rank_lines,
+        *([f"Drafts from {loaded.config.draft_model}, in int8"] if loaded.draft else []),
         f"Context {runner.context_length} tokens; KV pool {runner.pages * PAGE_TOKENS} tokens",
     ]
 

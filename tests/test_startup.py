@@ -9,6 +9,7 @@ from cpuinfer.config import EngineConfig
 from cpuinfer.errors import CpuinferError
 from cpuinfer.mpi.world import World
 from cpuinfer.startup import start
+from tests.support.models import SMOL
 from tests.support.tiny import write_llama
 
 
@@ -85,3 +86,8 @@ def test_too_little_memory_states_the_bytes_needed(tiny_model, memory, tokens, c
         start(config, with_memory(memory)),
     ):
         pass
+
+
+def test_a_draft_model_with_another_vocabulary_is_refused(tiny_model):
+    with pytest.raises(CpuinferError, match="has another vocabulary"):
+        fingerprint_of(tiny_model, draft_model=SMOL)

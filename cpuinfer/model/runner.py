@@ -29,6 +29,9 @@ class Runner:
         self.context_length, self.pages = limits.context_length, limits.pages
         page_bytes = limits.page_bytes(self.spec, weights.shard)
         self.kv_pool = allocate((len(self.spec.layers), limits.pages, page_bytes))
+        self.most_bytes = (
+            weights.bytes + self.kv_pool.size + limits.buffer_bytes(self.spec, world.size)
+        )
         self.pool = self._own_pool = pool
         self._world, self._threads = world, _OWN_THREADS
 
