@@ -1,0 +1,98 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from cpuinfer.errors import CpuinferError
+from tools.compare.commands import main
+from tools.compare.peers import Store
+from tools.compare.results import Run
+
+TOOL = Path(__file__).parents[2] / "tools" / "compare"
+
+
+def compare(folder, model, words):
+    command = [sys.executable, TOOL, *words.split(), "--model", model, "--cache", folder]
+    options = ["--threads", "1", "--dtypes", "fp16", "--chart", "none", "--output", "out"]
+    done = subprocess.run([*command, *options], cwd=folder, capture_output=True, text=True)
+    assert (folder / "out.json").exists(), done.stderr
+    return done, Run.load(folder / "out.json")
+
+
+def fake_environment(folder, script):
+    python = folder / "bin" / "python"
+    python.parent.mkdir()
+    python.write_text(f"#!/bin/sh\n{script}\n")
+    python.chmod(0o755)
+    return Store(folder / "cache", {"peers": folder})
+
+
+def test_engines_take_turns_and_outlive_one_that_fails(tmp_path, tiny_model):
+    one, two, broken = "cpuinfer", "cpuinfer:ranks=2", "cpuinfer:colour=red"
+    words = f"run --engines {one},{broken},{two} --cells prefill8,x2@20 --steps 2 --rounds 2"
+    done, run = compare(tmp_path, tiny_model, f"{words} --baseline {one}")
+    assert done.returncode == 1
+    assert list(run.failures) == [f"{broken}/fp16"]
+    assert "cpuinfer has no setting colour" in done.stdout
+    assert [sample.engine for sample in run.samples] == [one, two, one, two, two, one, two, one]
+    assert [sample.turn for sample in run.samples] == [0, 0, 1, 1, 2, 2, 3, 3]
+    assert [(e["ranks"], e["speculate"]) for e in run.engines.values()] == [(1, "off"), (2, "off")]
+    assert done.stdout.count(f"| fp16 | {two} |") == 2
+
+
+def test_a_serving_run_times_every_token(tmp_path, tiny_model):
+    words = "serve --engines cpuinfer --requests 4 --rate 50 --prompt-tokens 2-20"
+    done, run = compare(tmp_path, tiny_model, f"{words} --output-tokens 2-6")
+    assert done.returncode == 0
+    (times,) = run.token_times["cpuinfer/fp16"]
+    for own, (arrived, _, output) in zip(times, run.arrivals, strict=True):
+        assert len(own) == output and own[0] > arrived
+    assert "Inter-token p99, ms" in done.stdout
+
+
+def test_a_model_is_converted_once_and_with_telemetry_off(tmp_path, tiny_model):
+    script = 'echo "$4 $OPENVINO_TELEMETRY_OPTOUT $NNCF_CI" | tee "$6/model" >> "$0.calls"'
+    store = fake_environment(tmp_path, script)
+    for dtype in ("int4", "int8", "int4"):
+        folder = store.converted(tiny_model, "openvino", dtype)
+        assert (folder / "model").read_text().startswith(dtype)
+    assert (tmp_path / "bin/python.calls").read_text() == "fp16 1 1\nint4 1 1\nint8 1 1\n"
+
+
+def test_a_failed_conversion_leaves_no_model(tmp_path, tiny_model):
+    store = fake_environment(tmp_path, 'touch "$6/model"; echo the disk is full; exit 1')
+    with pytest.raises(CpuinferError, match="the disk is full"):
+        store.converted(tiny_model, "gguf", "fp16")
+    assert not list(store.cache.glob("models/*/*"))
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("run --engines vllm", "not 'vllm'"),
+        ("run --engines cpuinfer:ranks=0", "ranks must be"),
+        ("run --engines openvino:ranks=2", "only cpuinfer"),
+        ("run --engines cpuinfer:ranks", "NAME=VALUE"),
+        ("run --engines transformers --dtypes int4", "'int4'"),
+        ("run --cells x0", "not 'x0'"),
+        ("run --cells x1@999999", "tokens of context"),
+        ("run --rounds 0", "--rounds"),
+        ("run --baseline cpuinfer/int2", "not among the engines"),
+        ("run --cells x1 --peers-env nowhere", "no bin/python"),
+        ("run --output earlier", "holds an earlier run"),
+        ("serve --engines llama.cpp", "no scheduler"),
+        ("serve --rate 0", "--rate"),
+        ("serve --prompt-tokens 9-3", "a range"),
+    ],
+)
+def test_bad_input_gets_one_line(tmp_path, tiny_model, monkeypatch, capsys, words, cause):
+    monkeypatch.chdir(tmp_path)
+    Path("earlier.json").write_text("kept")
+    command, *rest = words.split()
+    assert main([command, "--model", str(tiny_model), "--peers-env", "nowhere", *rest]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert cause in line
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [
+        ("earlier.json", "kept")
+    ]

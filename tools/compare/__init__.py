@@ -1,0 +1,1 @@
+"""Measures cpuinfer beside other engines. Run it as `python tools/compare`."""

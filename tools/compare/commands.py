@@ -1,0 +1,144 @@
+"""From the command line to samples, a table and a chart."""
+
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+from cpuinfer.checkpoint.hub import locate
+from cpuinfer.checkpoint.load import open_checkpoint
+from cpuinfer.errors import CpuinferError
+from cpuinfer.terminal import notice
+from cpuinfer.text.tokenizer import load_tokenizer
+
+from .cells import Cell, arrivals
+from .driver import Driver
+from .engines import Entrant, entrants
+from .flags import parser
+from .machine import cpu_name
+from .peers import Store
+from .process import Process
+from .results import Run
+from .summary import summaries
+from .table import markdown
+from .workers.protocol import Setup
+
+_CHECK_PROMPT = "The capital of France is"
+_SPARE_TOKENS = 64  # For each sequence, as caches hold whole blocks.
+
+
+@dataclass(frozen=True)
+class Workload:
+    description: str
+    lengths: list[int]  # Of all sequences that a KV cache may have to hold.
+    play: Callable[[Driver], None]
+
+
+def main(words: Sequence[str]) -> int:
+    try:
+        arguments = parser().parse_args(words)
+        if arguments.chart != "none" and not find_spec("matplotlib"):
+            raise CpuinferError("the chart needs matplotlib: install it, or pass --chart none")
+        if arguments.command != "report":
+            return _measure(arguments, words)
+        runs = [Run.load(path) for path in dict.fromkeys(arguments.files)]
+        _check_baseline(arguments.baseline, [s.label for run in runs for s in run.samples])
+        _report(runs, arguments)
+        return 0
+    except (CpuinferError, OSError) as error:
+        print(f"compare: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _measure(arguments: Namespace, words: Sequence[str]) -> int:
+    field = entrants(arguments.engines, arguments.dtypes)
+    _check_baseline(arguments.baseline, [entrant.label for entrant in field])
+    serving = arguments.command == "serve"
+    workload = _serving(arguments, field) if serving else _cells(arguments)
+    path = _output(arguments, "json")
+    if path.exists() and not arguments.prepare:
+        raise CpuinferError(f"{path} holds an earlier run: remove it, or choose another --output")
+
+    folder = locate(arguments.model).absolute()
+    checkpoint = open_checkpoint(folder)
+    vocab_size, longest = checkpoint.spec.vocab_size, max(workload.lengths)
+    if longest > checkpoint.context_length:
+        raise CpuinferError(
+            f"the workload needs {longest} tokens of context, "
+            f"and the model has {checkpoint.context_length}"
+        )
+    tokenizer = load_tokenizer(folder, vocab_size)
+    held = sum(length + _SPARE_TOKENS for length in workload.lengths) + 16 * _SPARE_TOKENS
+    common = Setup(str(folder), "", arguments.threads, vocab_size, longest, held, serving, {})
+    store = Store(arguments.cache, {"peers": arguments.peers_env, "ipex": arguments.ipex_env})
+    launches = {entrant.label: entrant.launch(common, store) for entrant in field}
+    if arguments.prepare:
+        return 0
+
+    run = Run(arguments.model, cpu_name(), arguments.threads, workload.description, list(words))
+    driver = Driver(run, path, lambda e: Process(*launches[e.label], store.log(e.label)))
+    by_dtype = [[e for e in field if e.dtype == dtype] for dtype in arguments.dtypes]
+    try:
+        for group in [field] if arguments.together else by_dtype:
+            with driver.holding(group, list(tokenizer.encode(_CHECK_PROMPT)), tokenizer.decode):
+                workload.play(driver)
+    except KeyboardInterrupt:
+        notice("Interrupted.")
+        if run.samples:
+            _report([run], arguments)
+        raise
+    _report([run], arguments)
+    return 1 if run.failures else 0
+
+
+def _cells(arguments: Namespace) -> Workload:
+    cells = list(dict.fromkeys(Cell.parse(text) for text in arguments.cells))
+    rounds, steps = arguments.rounds, arguments.steps
+    # A prefix cache also keeps every round's prefill, which must not push out a context.
+    lengths = [cell.length(steps) for cell in cells for _ in range(cell.batch or rounds + 1)]
+    description = f"Tokens/s; a decode sample is {steps} steps."
+    return Workload(description, lengths, lambda driver: driver.measure(cells, rounds, steps))
+
+
+def _serving(arguments: Namespace, field: Sequence[Entrant]) -> Workload:
+    for entrant in field:
+        if not entrant.kind.serves:
+            raise CpuinferError(f"{entrant.kind.name} has no scheduler to serve requests with")
+    prompts, outputs = arguments.prompt_tokens, arguments.output_tokens
+    drawn = arrivals(arguments.requests, arguments.rate, prompts, outputs, arguments.seed)
+    description = (
+        f"{arguments.requests} requests at {arguments.rate:g} a second (seed {arguments.seed}), "
+        f"with prompts of {prompts[0]} to {prompts[1]} tokens "
+        f"and answers of {outputs[0]} to {outputs[1]}."
+    )
+    lengths = [prompt + output for _, prompt, output in drawn]
+    return Workload(description, lengths, lambda driver: driver.serve(drawn, arguments.rounds))
+
+
+def _check_baseline(baseline: str | None, labels: Sequence[str]) -> None:
+    if baseline and not any(baseline in (label, label.partition("/")[0]) for label in labels):
+        known = ", ".join(dict.fromkeys(labels))
+        raise CpuinferError(f"--baseline {baseline} is not among the engines: {known}")
+
+
+def _output(arguments: Namespace, suffix: str) -> Path:
+    path = Path(f"{arguments.output}.{suffix}")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+def _report(runs: Sequence[Run], arguments: Namespace) -> None:
+    parts = [summary for summary in summaries(runs) if summary.rows]
+    if not parts:
+        raise CpuinferError("there are no samples to report")
+    text = "\n".join(markdown(summary, arguments.baseline) for summary in parts)
+    print(text, end="")
+    _output(arguments, "md").write_text(text)
+    if arguments.chart != "none":
+        from .chart import draw
+
+        draw(parts, _output(arguments, arguments.chart))

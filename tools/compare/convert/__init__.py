@@ -1,0 +1,1 @@
+"""Programs that write a model in a peer's format. They run in the peers' environment."""

@@ -1,0 +1,1 @@
+"""One program per engine. Each runs in its engine's environment and imports no other."""
