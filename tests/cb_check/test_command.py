@@ -12,12 +12,29 @@ from tests.support.tiny import write_llama
 
 
 def test_under_mpirun_it_shows_three_equal_answers_and_passes_every_scenario(tiny_model):
-    flags = ["-m", tiny_model, "-t", tiny_model / "tokenizer.json", "-d", "fp16"]
-    done = process(*launcher_command(2), *COMMAND, *flags, "--kv_cache_dtype", "fp16")
+    flags = [
+        "-m",
+        tiny_model,
+        "-t",
+        tiny_model / "tokenizer.json",
+        "-d",
+        "fp16",
+        "--draft-model",
+        tiny_model,
+    ]
+    done = process(
+        *launcher_command(2),
+        *COMMAND,
+        *flags,
+        "--kv_cache_dtype",
+        "fp16",
+        env={"PYTHONIOENCODING": "ascii"},
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.count(f"Input Token Ids: {' '.join(map(str, DEFAULT_INPUT.encode()))}") == 1
     answers = dict(re.findall(r"^Generated Tokens \[(\d)\]: ([\d ]+)$", done.stdout, re.M))
     assert list(answers) == ["0", "1", "2"] and len(set(answers.values())) == 1
+    assert "\\ufffd" in done.stdout  # A terminal that cannot show the answer gets escapes.
     assert re.search(r"^ranks: +2$", done.stdout, re.M)
     assert f"PASSED: {len(SCENARIOS) + 1} of" in done.stdout
 
@@ -55,6 +72,7 @@ def test_tight_flags_still_give_every_event_that_the_context_has_room_for(tiny_m
     )
     assert found["the prompts, with the given flags"]["evidence"] == "2 prompts, largest batch 1"
     assert found.pop("several attention segments")["status"] == "skipped"
+    assert found.pop("draft model")["status"] == "skipped"
     assert (status, {scenario["status"] for scenario in found.values()}) == (0, {"pass"})
 
 

@@ -86,6 +86,18 @@ def test_a_random_stream_that_requests_share(tiny_model, plant, monkeypatch):
     assert found["batch sizes"]["status"] == "pass"
 
 
+def test_a_row_that_is_wrong_only_behind_a_guess(tiny_model, plant):
+    def fault(runner, run, spans, picks):
+        results = run(runner, spans, picks)
+        if spans[0].outputs > 1 and type(picks[0]) is Draw:
+            runner.logits.view(np.uint32)[1, 0] ^= 1
+        return results
+
+    plant(fault)
+    failed = failures(check("-m", tiny_model, "--speculate", "off")[1])
+    assert set(failed) == {"drafts, right and wrong", "n-gram drafts"}
+
+
 def test_a_request_that_fails_only_in_company(tiny_model, plant):
     def fault(runner, run, spans, picks):
         results = run(runner, spans, picks)

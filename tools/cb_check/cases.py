@@ -84,6 +84,10 @@ class Cases:
             Case(f"sampled {i}", self.short[i].prompt, params)
             for i, params in enumerate(samplers, 1)
         ]
+        # Its answer is made of three tokens, so it soon repeats itself.
+        biases = dict.fromkeys(list(dict.fromkeys(self.prose))[:3], 100.0)
+        repetitive = replace(base, seed=4, temperature=2.0, max_tokens=32, logit_bias=biases)
+        self.repetitive = Case("repetitive", self.short[0].prompt, repetitive)
         several = replace(base, seed=3, n=3, max_tokens=6)
         self.choices = Case("choices", self.passage(2 * PAGE_TOKENS + 3), several)
 

@@ -3,24 +3,26 @@
 import random
 
 from cpuinfer.cb_check.cases import Cases
+from cpuinfer.cb_check.drafts import ScriptedDrafter
 from cpuinfer.cb_check.results import Result, judge
 from cpuinfer.cb_check.rig import Arrival, Rig, Schedule
+from cpuinfer.engine.ngram import NgramDrafter
 from cpuinfer.kernels.layout import PAGE_TOKENS
 
 
 def fuzz(rig: Rig, cases: Cases, seed: int) -> Result:
-    outcome = rig.play(random_schedule(cases, seed))
+    outcome = rig.play(_schedule(rig, cases, seed))
     stats = outcome.stats
     compared = sum(len(t) for run in outcome.runs if run.expected for t in run.traces)
     cancelled = sum(run.cancelled is not None for run in outcome.runs)
     evidence = (
         f"{compared} tokens; largest batch {stats.largest_batch}, {stats.preemptions} preempted, "
-        f"{stats.prefix_cache_hits} cached, {cancelled} cancelled"
+        f"{stats.prefix_cache_hits} cached, {cancelled} cancelled, {stats.accepted_tokens} guessed"
     )
     return judge(f"fuzz, seed {seed}", outcome.differences, compared > 0, evidence)
 
 
-def random_schedule(cases: Cases, seed: int) -> Schedule:
+def _schedule(rig: Rig, cases: Cases, seed: int) -> Schedule:
     rng = random.Random(seed)
     choices = [*cases.short, *cases.sampled, cases.choices]
     if rng.random() < 0.6:  # Without these the pool can be small, and preemption is common.
@@ -50,4 +52,6 @@ def random_schedule(cases: Cases, seed: int) -> Schedule:
         "enable_prefix_caching": rng.random() < 0.6,
     }
     pages = -(-longest // PAGE_TOKENS) + rng.choice((0, 1, 1, 2, 64))
-    return Schedule(arrivals, settings, pages, threads=rng.randint(1, 3))
+    scripted = ScriptedDrafter(rig, [arrival.case for arrival in arrivals], seed)
+    drafter = rng.choice((None, None, NgramDrafter(), scripted))
+    return Schedule(arrivals, settings, pages, rng.randint(1, 3), drafter)

@@ -51,7 +51,7 @@ def check_model(
         settings, context = _settings(loaded), loaded.engine.max_model_len
         if recorded:
             record.check_fingerprint(recorded, settings)
-        rig = Rig(loaded.runner, config, loaded.engine.eos_ids)
+        rig = Rig(loaded.runner, loaded.draft, config, loaded.engine.eos_ids)
         cases = Cases(loaded.tokenizer.encode, context, arguments.input, prompts)
 
         report.settings(settings)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
@@ -79,7 +80,8 @@ class Report:
         if not self.as_json:
             # A model's text may hold control characters, which are not for the terminal to obey.
             safe = (c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
-            print("".join(safe), flush=True)
+            encoding = sys.stdout.encoding or "utf-8"
+            print("".join(safe).encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 def _ids(tokens: Sequence[int]) -> str:

@@ -11,8 +11,9 @@ import numpy as np
 from cpuinfer.cb_check.cases import Case
 from cpuinfer.cb_check.results import Difference, Row, Trace, first_difference
 from cpuinfer.config import EngineConfig
-from cpuinfer.engine.engine import Engine
+from cpuinfer.engine.engine import Engine, Watcher
 from cpuinfer.engine.request import Request, Stats, Update
+from cpuinfer.engine.speculation import Drafter
 from cpuinfer.errors import CpuinferError
 
 if TYPE_CHECKING:
@@ -40,6 +41,7 @@ class Schedule:
     settings: Mapping[str, Any] = field(default_factory=dict)  # Fields of EngineConfig.
     pages: int | None = None
     threads: int | None = None
+    drafter: Drafter | None = None  # All its guesses are verified, whether they pay or not.
 
 
 class Run:
@@ -94,14 +96,17 @@ class Outcome:
 
 
 class Rig:
-    def __init__(self, runner: "Runner", config: EngineConfig, eos_ids: Iterable[int]) -> None:
+    def __init__(
+        self, runner: "Runner", draft: "Runner | None", config: EngineConfig, eos_ids: Iterable[int]
+    ) -> None:
         self.runner = runner
+        self.draft = draft
         self.config = config
         self._eos_ids = frozenset(eos_ids)
         self._solos: dict[Case, Run] = {}
 
     def solo(self, case: Case) -> Run:
-        """The reference: the case alone on a new engine, with nothing cached."""
+        """The reference: the case alone on a new engine, with nothing cached or drafted."""
         if case not in self._solos:
             self._solos[case] = self._alone(case, ())
         return self._solos[case]
@@ -144,9 +149,16 @@ class Rig:
             for trace in self.solo(case).traces
         ]
 
-    def _engine(self, schedule: Schedule, watcher: Any) -> Engine:
-        config = EngineConfig(**{"enable_prefix_caching": False, **schedule.settings})
-        return Engine(self.runner, config, self._eos_ids, pages=schedule.pages, watcher=watcher)
+    def _engine(self, schedule: Schedule, watcher: Watcher) -> Engine:
+        plain = EngineConfig(enable_prefix_caching=False, speculate="off")
+        config = replace(plain, **schedule.settings)
+        draft = self.draft if config.draft_model else None
+        engine = Engine(
+            self.runner, config, self._eos_ids, pages=schedule.pages, draft=draft, watcher=watcher
+        )
+        if schedule.drafter:
+            engine.drafter, engine.pacer = schedule.drafter, None
+        return engine
 
     def _request(self, engine: Engine, arrival: Arrival) -> Request:
         prompt, params = arrival.case.prompt, arrival.case.params

@@ -5,9 +5,13 @@ from dataclasses import fields
 from itertools import cycle
 
 from cpuinfer.cb_check.cases import Case, Cases, greedy
+from cpuinfer.cb_check.drafts import ScriptedDrafter
 from cpuinfer.cb_check.results import Result, judge
 from cpuinfer.cb_check.rig import Arrival, Outcome, Rig, Schedule
 from cpuinfer.config import EngineConfig
+from cpuinfer.engine.draft_model import ModelDrafter
+from cpuinfer.engine.ngram import NgramDrafter
+from cpuinfer.engine.speculation import Drafter
 from cpuinfer.kernels.layout import PAGE_TOKENS, ROW_BLOCK, SEGMENT_TOKENS
 from cpuinfer.kernels.target import tile_rows
 
@@ -116,7 +120,7 @@ def cancellation(rig: Rig, cases: Cases) -> Result:
         Arrival(cases.branch, 7),  # It finds pages that the cancelled prompt left.
     ]
     settings = {"max_num_batched_tokens": 2 * PAGE_TOKENS, "enable_prefix_caching": True}
-    outcome = rig.play(Schedule(arrivals, settings))
+    outcome = rig.play(Schedule(arrivals, settings | {"max_num_seqs": 3}))
     stages = sorted(run.cancelled for run in outcome.runs if run.cancelled)
     held = outcome.stats.pages_used
     evidence = f"cancelled in {', '.join(stages) or 'no stage'}; {held} pages held after"
@@ -168,6 +172,23 @@ def segments(rig: Rig, cases: Cases) -> Result:
     return judge(name, outcome.differences, count > 1, f"{depth} tokens in {count} segments")
 
 
+def scripted_drafts(rig: Rig, cases: Cases) -> Result:
+    drafted = [cases.short[0], cases.sampled[1], cases.sampled[2]]
+    drafter = ScriptedDrafter(rig, drafted, seed=0)
+    return _speculation("drafts, right and wrong", rig, drafted, drafter, rejections=True)
+
+
+def ngram_drafts(rig: Rig, cases: Cases) -> Result:
+    return _speculation("n-gram drafts", rig, [cases.repetitive, cases.short[1]], NgramDrafter())
+
+
+def model_drafts(rig: Rig, cases: Cases) -> Result:
+    if rig.draft is None:
+        return Result("draft model", "skipped", "no --draft-model was given")
+    drafter = ModelDrafter(rig.draft, rig.runner.spec.vocab_size)
+    return _speculation("draft model", rig, [cases.repetitive, cases.sampled[2]], drafter)
+
+
 SCENARIOS: tuple[Scenario, ...] = (
     staggered,
     given_settings,
@@ -181,7 +202,19 @@ SCENARIOS: tuple[Scenario, ...] = (
     scoring,
     thread_counts,
     segments,
+    scripted_drafts,
+    ngram_drafts,
+    model_drafts,
 )
+
+
+def _speculation(
+    name: str, rig: Rig, drafted: list[Case], drafter: Drafter, rejections: bool = False
+) -> Result:
+    outcome = rig.play(Schedule([Arrival(case) for case in drafted], drafter=drafter))
+    accepted, guessed = outcome.stats.accepted_tokens, outcome.stats.drafted_tokens
+    happened = accepted > 0 and (guessed > accepted or not rejections)
+    return judge(name, outcome.differences, happened, f"{accepted} of {guessed} guesses accepted")
 
 
 def _joined_and_left(name: str, outcome: Outcome, batch: int) -> Result:

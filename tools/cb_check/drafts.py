@@ -1,0 +1,39 @@
+"""Drafts that are right and wrong on purpose, so that any model shows both outcomes."""
+
+import random
+from collections.abc import Iterable, Sequence
+
+from cpuinfer.cb_check.cases import Case
+from cpuinfer.cb_check.rig import Rig
+from cpuinfer.engine.choice import Choice
+from cpuinfer.engine.pacer import Pacer
+from cpuinfer.engine.speculation import Guess, Wish
+
+_LONGEST = 6
+_WRONG = 0.25  # The share of guesses.
+
+
+class ScriptedDrafter:
+    """Copies from the solo answers, with mistakes."""
+
+    def __init__(self, rig: Rig, cases: Iterable[Case], seed: int) -> None:
+        self._answers = {(c.prompt, c.params.seed): rig.solo(c).answers for c in cases}
+        self._vocab_size = rig.runner.spec.vocab_size
+        self._rng = random.Random(seed)
+
+    def propose(self, wishes: Sequence[Wish], pacer: Pacer | None) -> list[list[Guess]]:
+        return [self._draft(*wish) for wish in wishes]
+
+    def forget(self, choice: Choice) -> None:
+        pass
+
+    def _draft(self, choice: Choice, length: int) -> list[Guess]:
+        request, rng = choice.job.request, self._rng
+        answers = self._answers.get((request.prompt, request.params.seed), [])
+        if choice.index >= len(answers):
+            return []
+        ahead = answers[choice.index][len(choice.tokens) - len(request.prompt) :]
+        return [
+            Guess((token + (rng.random() < _WRONG)) % self._vocab_size, (1 - _WRONG) ** count)
+            for count, token in enumerate(ahead[: min(length, rng.randint(1, _LONGEST))], 1)
+        ]
