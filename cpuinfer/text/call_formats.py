@@ -7,6 +7,7 @@ from dataclasses import dataclass
 class CallFormat:
     opener: str = ""
     closer: str = ""
+    other_opener: str = ""  # One that the model also writes, though its template does not.
     bare: bool = False  # At the start of an answer, a call needs no opener.
     listed: bool = False  # The calls are one JSON array.
     separator: str = ""  # Between calls that are not listed; if empty, each has its opener.
@@ -18,7 +19,7 @@ class CallFormat:
 
     @property
     def markers(self) -> tuple[str, ...]:
-        every = (self.opener, self.closer, self.arguments_marker, self.id_marker)
+        every = (self.opener, self.other_opener, self.closer, self.arguments_marker, self.id_marker)
         return tuple(filter(None, every))
 
 
@@ -28,7 +29,7 @@ LLAMA3 = CallFormat(
 )
 MISTRAL = CallFormat("[TOOL_CALLS]", listed=True)
 MISTRAL_ARGS = CallFormat("[TOOL_CALLS]", arguments_marker="[ARGS]", id_marker="[CALL_ID]")
-GRANITE = CallFormat("<|tool_call|>", listed=True)
+GRANITE = CallFormat("<|tool_call|>", other_opener="<tool_call>", listed=True)
 # For forced calls from a model with no format of its own. It may end after any call, and seldom
 # writes a semicolon by chance.
 PLAIN = CallFormat(bare=True, separator=";")

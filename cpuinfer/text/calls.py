@@ -72,7 +72,9 @@ class CallParser:
             if not letter:
                 self._content("" if after_call else source.release())
                 return
-            if (yield from source.skip(form.opener)) or (may_be_bare and letter == "{"):
+            opened = yield from source.skip(form.opener)
+            opened = opened or (yield from source.skip(form.other_opener))
+            if opened or (may_be_bare and letter == "{"):
                 after_call = yield from self._group(form)
                 self._content(source.release())
             elif form.closer in self._silent and (yield from source.skip(form.closer)):

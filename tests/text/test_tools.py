@@ -92,6 +92,7 @@ def parse(plan, text):
         ("mistral", "Well [TOOL_CALLS] no", "Well  no", []),
         ("mistral args", '[TOOL_CALLS]weather[ARGS]{"city": "Oslo"}[TOOL_CALLS]now{}', None, BOTH),
         ("mistral args", "Hm[TOOL_CALLS]now[CALL_ID]abc123456[ARGS]{}", "Hm", [("now", "{}")]),
+        ("granite", f"<tool_call>[{CALL}]", None, [OSLO]),
         ("granite", f"<|tool_call|>[{CALL}, {NOW}]", None, BOTH),
     ],
 )
