@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from contextlib import suppress
 
 from cpuinfer.server.metrics import Metrics
 from cpuinfer.terminal import notice
@@ -22,5 +23,9 @@ async def log_activity(metrics: Metrics) -> None:
                 f"{stats.running} running, {stats.waiting} waiting, "
                 f"KV cache {stats.pages_used / stats.pages_total:.1%} used"
             )
-            await asyncio.to_thread(notice, line)  # A full pipe must not stall the streams.
+            if drafted := stats.drafted_tokens - before.drafted_tokens:
+                accepted = stats.accepted_tokens - before.accepted_tokens
+                line += f", {accepted / drafted:.0%} of {drafted} drafted tokens accepted"
+            with suppress(OSError):  # A full or closed log must not stop the streams.
+                await asyncio.to_thread(notice, line)
         before, since = stats, now

@@ -49,6 +49,7 @@ def build_app(config: ServerConfig, routes: Routes) -> ASGIApp:
         ("/metrics", routes.metrics),
     ):
         app.get(path, operation_id=getter.__name__)(getter)
+    app.head("/health", include_in_schema=False)(routes.health)
     keys, plain = config.keys(), app.openapi
     app.openapi = cache(lambda: _described(plain(), bodies, bool(keys)))  # type: ignore[method-assign]
     return guarded(app, keys, config.allowed_origins)

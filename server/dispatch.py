@@ -1,8 +1,7 @@
 """Hands jobs to the engine, and its updates to their jobs. It runs on the event loop's thread."""
 
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 
 from cpuinfer.engine.loop import EngineLoop
 from cpuinfer.engine.request import Request, Stats, Update
@@ -65,7 +64,7 @@ class Dispatcher:
     def deliver(self, updates: Sequence[Update], stats: Stats, now: float) -> None:
         """Take what a step made at the time `now`."""
         self._metrics.record(stats)
-        for update in _token_by_token(updates):
+        for update in updates:
             # A cancelled choice's updates keep coming until the engine has seen the cancellation.
             if entry := self._open.get((update.request, update.choice)):
                 job, choice = entry
@@ -108,14 +107,3 @@ class Dispatcher:
             job.unread.clear()
             message = f"The stream's reader fell {limits.UNREAD_TOKENS} tokens behind."
             self.end(job, HttpError(400, message))
-
-
-def _token_by_token(updates: Sequence[Update]) -> Iterator[Update]:
-    """How speculation groups tokens depends on the load; a stream's chunks must not."""
-    for update in updates:
-        if len(update.tokens) < 2:
-            yield update
-            continue
-        for token in update.tokens[:-1]:
-            yield replace(update, tokens=(token,), finish_reason=None, stop_token=None)
-        yield replace(update, tokens=update.tokens[-1:])

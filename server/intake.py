@@ -121,7 +121,8 @@ class Intake:
         params = _params(body, len(sources), **own)
         grammar = response_grammar(body.as_sent("response_format"))
         constraint = self._constraint(grammar, "response_format")
-        prompts = []
+        copies = params.n * (1 + (params.prompt_logprobs or 0))
+        prompts, echoed = [], 0
         for source in sources:
             text = source if isinstance(source, str) else None
             if text:  # An empty text stays empty, and is refused, even where BOS would be added.
@@ -129,6 +130,13 @@ class Intake:
             request = self._engine.request(
                 source, params, cache_salt=body.cache_salt, constraint=constraint
             )
+            echoed += copies * len(request.prompt) if echo or body.return_token_ids else 0
+            if echoed > limits.ECHOED_TOKENS:
+                raise RequestError(
+                    f"The reply would repeat over {limits.ECHOED_TOKENS} prompt tokens and "
+                    "alternatives; send fewer prompts at a time, or lower n or logprobs.",
+                    "prompt",
+                )
             if params.seed is None:  # A reply has one seed, which must replay all its prompts.
                 params = replace(params, seed=request.seed)
             prompts.append(prompt := Prompt(request))

@@ -108,6 +108,9 @@ class Metrics:
             (counter, "prefix_cache_queries", "Tokens looked up.", stats.prefix_cache_queries),
             (counter, "prefix_cache_hits", "Tokens found.", stats.prefix_cache_hits),
             (counter, "num_preemptions", "Sequences set back for pages.", stats.preemptions),
+            (counter, "spec_decode_num_drafts", "Runs of guessed tokens.", stats.drafts),
+            (counter, "spec_decode_num_draft_tokens", "Tokens guessed.", stats.drafted_tokens),
+            (counter, "spec_decode_num_accepted_tokens", "Right guesses.", stats.accepted_tokens),
         ):
             family = kind(f"vllm:{name}", text, labels=LABELS)
             family.add_metric(self._labels, value)

@@ -193,7 +193,7 @@ class Function(Body):
 
 
 class Tool(Body):
-    type: Literal["function"]
+    type: Literal["function"] | None = None
     function: Function
 
 
@@ -202,7 +202,7 @@ class FunctionName(Body):
 
 
 class NamedTool(Body):
-    type: Literal["function"]
+    type: Literal["function"] | None = None
     function: FunctionName
 
 

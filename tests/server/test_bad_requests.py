@@ -117,6 +117,17 @@ def test_requests_at_the_limits_are_served(server):
     assert len(post(server, COMPLETIONS, **body, max_tokens=1)["choices"]) == limits.CHOICES
 
 
+def test_a_small_request_cannot_ask_for_a_vast_reply(server):
+    body = {"prompt": "a" * 100, "n": limits.CHOICES, "echo": True, "logprobs": 20}
+    assert str(limits.ECHOED_TOKENS) in refusal(server.http.post(COMPLETIONS, json=body))["message"]
+
+
+def test_an_upgrade_to_http_2_is_refused_with_the_cure(server):
+    headers = {"Connection": "Upgrade, close", "Upgrade": "h2c"}
+    response = server.http.post(COMPLETIONS, json=GOOD[COMPLETIONS], headers=headers)
+    assert "HTTP/1.1" in refusal(response)["message"]
+
+
 def test_rules_that_leave_no_token_are_the_clients_fault(server):
     body = {"prompt": "Hi", "min_tokens": 9, "stop_token_ids": list(range(259))}
     assert "token" in refusal(server.http.post(COMPLETIONS, json=body))["message"]

@@ -47,13 +47,6 @@ def test_a_stream_that_falls_too_far_behind_is_ended_and_dropped(loop, dispatche
     loop.cancel.assert_called_once_with(update.request)
 
 
-def test_a_step_of_several_tokens_gives_a_chunk_for_each(dispatcher, job):
-    tokens = tuple(map(Token, b"abc"))
-    dispatcher.deliver([Update(job.prompts[0].request, 0, tokens, None, "stop", 99)], STATS, 0.0)
-    pieces = [(n.piece.text, n.piece.finish_reason, n.piece.stop_reason) for n in job.unread]
-    assert pieces == [("a", None, None), ("b", None, None), ("", "stop", 99)]
-
-
 def test_logits_that_are_not_finite_are_the_servers_fault(dispatcher, job):
     failed = Update(job.prompts[0].request, 0, finish_reason="error", error="not finite")
     dispatcher.deliver([failed], STATS, 0.0)

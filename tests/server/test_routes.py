@@ -27,6 +27,7 @@ HISTOGRAM_COUNTS = {  # What one prompt with two choices of five tokens adds.
 def test_health_and_version(server):
     response = server.http.get("/health")
     assert (response.status_code, response.content) == (200, b"")
+    assert server.http.head("/health").status_code == 200
     assert server.http.get("/version").json() == {"version": version("cpuinfer")}
 
 
@@ -90,6 +91,13 @@ def test_metrics_count_a_request_under_vllms_names(server):
     assert server.metric("iteration_tokens_total_sum") >= 3 + 8
     count = server.metric("request_params_n_count")
     assert server.metric("request_params_n_bucket", le="+Inf") == count
+
+
+def test_metrics_count_drafted_and_accepted_tokens(server):
+    post(server, COMPLETIONS, prompt="a" * 40, max_tokens=60, logit_bias={"97": 100})
+    names = ("drafts", "accepted_tokens", "draft_tokens")
+    drafts, accepted, drafted = (server.metric(f"spec_decode_num_{n}_total") for n in names)
+    assert 0 < drafts <= drafted >= accepted > 0
 
 
 def test_the_log_has_throughput_and_no_prompts(server):
