@@ -9,14 +9,14 @@ _KNEES = (1.5, 2.0, 2.6, 3.4, 4.4, 5.7, 7.5, 10.0, 14.0, 20.0, 32.0)
 _FIRST_KNEE = 3.4
 _MEMORY = 0.97  # The weight that earlier evidence keeps at each new piece.
 _OUTLIER = 0.3  # Larger errors, in logs, count for less: another program may have delayed the step.
-_REPEATS = 12
+_REPEATS = 12  # Steps of one size, after which another is tried.
 _MARGIN = 0.05  # Tokens that a row must bring beyond its cost.
 _CERTAIN = 0.9  # Where a row needs a better chance than this, the step is bound by arithmetic.
 
 
 def _cost(rows: int, knee: float) -> float:
     """A roofline with a rounded corner, in units of one reading of the weights."""
-    return math.hypot(1, rows / knee)
+    return math.cbrt(1 + (rows / knee) ** 3)
 
 
 class Pacer:

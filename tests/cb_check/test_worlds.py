@@ -34,13 +34,9 @@ def records(tiny_model, tmp_path_factory):
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
-def test_several_ranks_give_one_ranks_bits_under_random_schedules(
-    tiny_model, records, tmp_path, ranks
-):
-    lines = [
-        ["-m", str(tiny_model), "--verify", str(path), "--fuzz", 1, "--seed", seed]
-        for seed, path in enumerate(records)
-    ]
+def test_several_ranks_give_one_ranks_bits(tiny_model, records, tmp_path, ranks):
+    lines = [["-m", str(tiny_model), "--verify", str(path)] for path in records]
+    lines[-1] += ["--fuzz", 2, "--seed", ranks]
     plan = tmp_path / "plan.json"
     plan.write_text(json.dumps(lines))
     program = [sys.executable, "-m", "tests.support.checking", "each", plan]

@@ -1,6 +1,8 @@
 """Results through the real kernels. cb_check's tests cover schedules."""
 
 import math
+import time
+from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +13,7 @@ from cpuinfer.engine.engine import Engine
 from cpuinfer.mpi.world import World
 from cpuinfer.sampling_params import SamplingParams
 from cpuinfer.startup import start
+from cpuinfer.text.grammar import Grammars
 from tests.support.ledger import drain, tokens_of
 
 PROMPT = list(b"It ends inside a page, and so does its answer")
@@ -94,6 +97,38 @@ def test_min_tokens_outweighs_a_bias_towards_eos(loaded):
     (eos,) = loaded.engine.eos_ids
     (tokens,) = generate(loaded, SamplingParams(logit_bias={eos: 100}, min_tokens=3))
     assert [token.id == eos for token in tokens] == [False, False, False, True]
+
+
+class Patient:
+    """Waits for every mask, so that drafts do not depend on timing."""
+
+    def __init__(self, constraint):
+        self.constraint, self.advance = constraint, constraint.advance
+
+    def fork(self):
+        return Patient(self.constraint.fork())
+
+    def allowed(self):
+        while (mask := self.constraint.allowed()) is None:
+            time.sleep(0.001)
+        return mask
+
+
+def test_speculation_changes_nothing_under_a_grammar_with_penalties(loaded):
+    params = SamplingParams(seed=3, temperature=3, max_tokens=150, logprobs=2, presence_penalty=1)
+
+    def answer(drafting):
+        engine = new_engine(loaded)
+        engine.drafter, engine.pacer = engine.drafter if drafting else None, None
+        request = engine.request(PROMPT, params, constraint=constraint)
+        engine.add(request)
+        return tokens_of(drain(engine), request), engine.stats()
+
+    with closing(Grammars(loaded.tokenizer, loaded.engine.eos_ids)) as grammars:
+        constraint = Patient(grammars.compile("start: /(item [a-d];){12}/"))
+        (plain, _), (drafted, stats) = answer(False), answer(True)
+    assert drafted == plain and len(plain) == 12 * 7 + 1
+    assert 30 < stats.accepted_tokens < stats.drafted_tokens
 
 
 def test_non_finite_logits_fail_that_request_alone(loaded):

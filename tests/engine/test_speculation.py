@@ -143,7 +143,7 @@ def test_the_pacer_finds_the_knee_through_noise_stalls_and_drift(knee):
     for step in range(300):
         rows = rng.randint(1, 12)
         noise = rng.uniform(0.95, 1.05) * (5 if rng.random() < 0.05 else 1) * (1 + step / 100)
-        pacer.observe(1, rows, math.hypot(1, rows / knee) * noise)
+        pacer.observe(1, rows, math.cbrt(1 + (rows / knee) ** 3) * noise)
     assert 0.7 < pacer.knee / knee < 1.45
 
 

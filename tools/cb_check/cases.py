@@ -57,10 +57,11 @@ class Cases:
         self.input = given("input", text, 32)
         self.prompts = [given(f"prompt {i}", text, 12) for i, text in enumerate(prompts, 1)]
 
-        # Under a page each, and answers that run into a second and third.
+        # Just under a page each with any tokenizer, so that events fall on the same steps.
+        starts = [(*encode(text), *self.prose) for text in DEFAULT_PROMPTS[:4]]
         self.short = [
-            Case(f"short {i}", tuple(encode(text))[: PAGE_TOKENS - i], greedy(PAGE_TOKENS + 6))
-            for i, text in enumerate(DEFAULT_PROMPTS[:4], 1)
+            Case(f"short {i}", start[: PAGE_TOKENS - i], greedy(PAGE_TOKENS + 6))
+            for i, start in enumerate(starts, 1)
         ]
         scored = replace(greedy(4), prompt_logprobs=ALTERNATIVES)
         self.medium = Case("medium", self.passage(ROW_BLOCK + 5), scored)

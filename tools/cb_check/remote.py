@@ -117,7 +117,7 @@ def check_server(server: Server, prompts: Sequence[str], quiet: bool) -> list[Re
         alone = [ask(prompt) for prompt in prompts]
         warm = [ask(prompt) for prompt in prompts]
         gate = threading.Barrier(_CONCURRENCY)
-        with ThreadPoolExecutor(_CONCURRENCY, initializer=lambda: _pass(gate)) as pool:
+        with ThreadPoolExecutor(_CONCURRENCY, initializer=gate.wait) as pool:
             together = list(pool.map(ask, [prompts[index] for index in crowd]))
 
     fingerprints = {answer.fingerprint for answer in (*alone, *warm, *together)}
@@ -143,10 +143,6 @@ def check_server(server: Server, prompts: Sequence[str], quiet: bool) -> list[Re
         _warm(differences(range(len(prompts)), warm), warm[-1].cached_tokens),
         judge("concurrent", differences(crowd, together), peak > 1, f"{peak} requests in flight"),
     ]
-
-
-def _pass(gate: threading.Barrier) -> None:
-    gate.wait()
 
 
 def _warm(differences: list[Difference], cached: int | None) -> Result:

@@ -74,7 +74,7 @@ class Report:
         if failures:
             self._print(f"\nFAILED: {len(failures)} of {len(failures) + passed} checks.")
         else:
-            self._print(f"\nPASSED: {passed} of {passed} checks, bit for bit.")
+            self._print(f"\nPASSED: {passed} of {passed} checks.")
 
     def _print(self, text: str) -> None:
         if not self.as_json:
