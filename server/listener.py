@@ -2,8 +2,10 @@
 
 import errno
 import ipaddress
+import resource
 import socket
 import ssl
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -33,6 +35,9 @@ class Listener:
 def listen(config: ServerConfig) -> Listener:
     """Take the port. Clients that connect before the server is ready wait in the backlog."""
     tls = _tls_context(config)
+    with suppress(OSError, ValueError):  # The usual 1024 files would run out before the queue.
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     try:
         found = socket.getaddrinfo(
             config.host or None, config.port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE

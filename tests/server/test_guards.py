@@ -22,6 +22,7 @@ def guarded(long_model, tmp_path_factory):
     subprocess.run([*words.split(), *names, "-keyout", key, "-out", certificate], check=True)
     flags = [
         *("--ssl-keyfile", key, "--ssl-certfile", certificate),
+        *("--ssl-ca-certs", certificate, "--ssl-cert-reqs", 2),
         *("--allowed-origins", f'["{PAGE}/"]', "--max-body-bytes", 1000),
         *("--max_num_seqs", 2, "--max-queued-seqs", 2, "--tensor-parallel-size", 1),
         *("--trust-remote-code", "--disable-log-requests", "--max-num-batched-token=65536"),
@@ -29,6 +30,7 @@ def guarded(long_model, tmp_path_factory):
     ]
     with serving(long_model, *flags, env={"VLLM_API_KEY": "s3cret"}) as server:
         trust = ssl.create_default_context(cafile=certificate)
+        trust.load_cert_chain(certificate, key)
         with httpx.Client(
             base_url=server.url, verify=trust, headers=KEY, timeout=60
         ) as server.http:
@@ -39,6 +41,11 @@ def test_https_serves_a_client_with_the_key(guarded):
     assert guarded.url.startswith("https://")
     assert post(guarded, COMPLETIONS, prompt="Hi")["choices"]
     assert "s3cret" not in guarded.log()
+
+
+def test_a_client_without_a_certificate_is_turned_away(guarded):
+    with pytest.raises(httpx.TransportError):
+        httpx.get(f"{guarded.url}/health", verify=False, trust_env=False)
 
 
 def test_each_flag_that_means_nothing_here_gets_one_notice(guarded):
