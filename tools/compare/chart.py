@@ -19,7 +19,7 @@ _PEER_COLOURS = ("#e69f00", "#7f8c8d", "#cc79a7", "#009e73", "#8c564b", "#bcbd22
 
 def draw(summaries: Sequence[Summary], path: Path) -> None:
     engines = list(dict.fromkeys(engine for summary in summaries for engine, _ in summary.rows))
-    colours = {}
+    colours: dict[str, str] = {}
     for peers, palette in ((False, _OWN_COLOURS), (True, _PEER_COLOURS)):
         side = [engine for engine in engines if is_peer(engine) == peers]
         colours |= {engine: palette[i % len(palette)] for i, engine in enumerate(side)}

@@ -13,8 +13,8 @@ Row = tuple[str, str]  # An engine and a dtype.
 
 class Summary:
     def __init__(self, runs: Sequence[Run]) -> None:
-        self.runs = runs
-        self.title = f"{runs[0].model} on {runs[0].cpu}, {runs[0].threads} threads"
+        self.runs, threads = runs, runs[0].threads
+        self.title = f"{runs[0].model} on {runs[0].cpu}, {threads} thread{'s' * (threads > 1)}"
         self._values: dict[tuple[Row, str], dict[tuple[int, int], float]] = defaultdict(dict)
         for number, run in enumerate(runs):
             for sample in run.samples:

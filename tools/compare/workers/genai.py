@@ -26,7 +26,9 @@ class GenAI:
             "max_num_batched_tokens": 256 if setup.serving else 512,
             "num_kv_blocks": setup.held_tokens // _BLOCK_TOKENS,
         }
-        properties = {"INFERENCE_NUM_THREADS": setup.threads}
+        # As optimum-intel's own exports run. Ours all inherit the fp16 one's choice.
+        kv_type = "f16" if setup.dtype == "fp16" else "u8"
+        properties = {"INFERENCE_NUM_THREADS": setup.threads, "KV_CACHE_PRECISION": kv_type}
         for name, value in setup.options.items():
             (properties if name.isupper() else scheduling)[name] = value
         scheduler = genai.SchedulerConfig()
