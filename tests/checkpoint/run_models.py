@@ -55,6 +55,7 @@ def main(jobs_path, results_path):
             results[name] = str(error)
     if world.rank == 0:
         results_path.write_text(json.dumps(results))
+    world.leave(0)
 
 
 if __name__ == "__main__":
