@@ -74,6 +74,8 @@ def run_command(
         status, message = error_status, str(error)
     except KeyboardInterrupt:
         world.fail(None, 128 + signal.SIGINT)
+    except BrokenPipeError:  # The reader of our output has had enough.
+        world.fail(None, 128 + signal.SIGPIPE)
     except BaseException as fault:
         _crash(world, fault)
     status, message = world.leave(status, message)
