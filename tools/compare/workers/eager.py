@@ -50,8 +50,11 @@ class Eager:
         for _ in range(steps):
             tokens, cache = self._run(tokens, cache)
         seconds = time.perf_counter() - start
-        cache.crop(-steps)
+        self._rewind(cache, steps)
         return batch * steps / seconds
+
+    def _rewind(self, cache: Any, steps: int) -> None:
+        cache.crop(-steps)
 
     def _run(self, tokens: Any, cache: Any) -> tuple[Any, Any]:
         output = self.model(tokens, past_key_values=cache, use_cache=True, logits_to_keep=1)
