@@ -12,8 +12,7 @@ from .protocol import Setup, answer, read_setup
 class Ipex(Eager):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        # Each sequence takes this much cache at once; IPEX adds the length of a longer prompt.
-        self._room = 256
+        self._room = max(setup.context, 2048)
         self.model.config.text_max_length = self._room
         self.model.config.lm_head_generation = True  # Logits for a prompt's last token only.
         self.model = ipex.llm.optimize(self.model, dtype=self.dtype, inplace=True)
