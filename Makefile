@@ -16,7 +16,7 @@ lint: .venv/installed-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/mypy tools/http_overhead.py
+	$(BIN)/mypy tools/*.py
 	$(BIN)/mypy --config-file tools/compare/mypy.ini tools/compare
 	$(BIN)/lint-imports
 

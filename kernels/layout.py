@@ -32,6 +32,11 @@ class Element(IntEnum):
         """How many consecutive inputs share a lane's 32-bit word, lowest bits first."""
         return 32 // self.bits if self in (Element.UINT8, Element.UINT4) else 1
 
+    @property
+    def largest(self) -> int:
+        """Of the unsigned codes."""
+        return (1 << self.bits) - 1
+
 
 @dataclass(frozen=True)
 class WeightFormat:
@@ -44,6 +49,7 @@ class WeightFormat:
     code: Element
     group: int = 0
     scale: Element = Element.FP16  # Of scales and offsets.
+    paired: bool = False  # Activations are rounded to 16-bit integers, and multiplied in pairs.
 
     @property
     def group_bytes(self) -> int:

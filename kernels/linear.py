@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from cpuinfer.kernels.functions import gelu, gelu_tanh, load_until, softcap, times_sigmoid
-from cpuinfer.kernels.layout import LANES, ROW_BLOCK, Element, WeightFormat
+from cpuinfer.kernels.functions import gelu, gelu_tanh, softcap, times_sigmoid
+from cpuinfer.kernels.layout import LANES, ROW_BLOCK, WeightFormat
 from cpuinfer.kernels.native import (
     Bytes,
     Floats,
@@ -15,10 +15,10 @@ from cpuinfer.kernels.native import (
     helper,
     present,
 )
-from cpuinfer.kernels.plan import Operation, Rows, ceil_div, row, row_tasks, task_rows
-from cpuinfer.kernels.product import UNPACKING_ROWS, WIDENED_INPUTS, multiply, product
-from cpuinfer.kernels.tile import Kind, Walk, field_shift
-from cpuinfer.kernels.vectors import Vector, load, splat, store, total
+from cpuinfer.kernels.plan import Operation, Rows, ceil_div, row
+from cpuinfer.kernels.product import UNPACKING_ROWS, WIDENED_TERMS, multiply, product
+from cpuinfer.kernels.tile import Kind, Walk
+from cpuinfer.kernels.vectors import Vector, load, store
 
 NO_ACTIVATION, SILU, GELU_TANH, GELU = range(4)
 ACTIVATIONS = {"silu": SILU, "gelu_tanh": GELU_TANH, "gelu": GELU}
@@ -38,6 +38,8 @@ class Weights(Struct):
     inputs: int
     code: int
     group: int
+    terms: int  # Of a group: its inputs, or pairs of them.
+    paired: bool
     scale: int
     product: int
 
@@ -45,7 +47,7 @@ class Weights(Struct):
 def make_weights(
     data: np.ndarray, panels: int, inputs: int, layout: WeightFormat, instruction_set: str
 ) -> Weights:
-    grouped = Kind(Walk.GROUPED, layout.code, layout.scale)
+    grouped = Kind(Walk.PAIRED if layout.paired else Walk.GROUPED, layout.code, layout.scale)
     kind = grouped if layout.group else Kind(Walk.PLAIN, layout.code)
     return Weights(
         data=data,
@@ -54,6 +56,8 @@ def make_weights(
         inputs=inputs,
         code=layout.code,
         group=layout.group,
+        terms=layout.group >> layout.paired,
+        paired=layout.paired,
         scale=layout.scale,
         product=product(kind, instruction_set).address,
     )
@@ -72,7 +76,7 @@ class Linear(Operation):
     """out[:, column:] (+)= softcap(scale * activation(x @ weights + bias)), in that order.
 
     If `gated`, panels come in pairs and the first of a pair is activated and multiplies the second.
-    For a grouped format, x comes from `Prepare`.
+    For a grouped format, x comes from `prepare.py`.
     """
 
     x: Rows
@@ -112,13 +116,13 @@ class Linear(Operation):
         step = depth if rows <= _FEW_ROWS else _BLOCK_INPUTS
         if weights.group:
             depth = ceil_div(depth, weights.group)
-            step = depth if rows <= UNPACKING_ROWS else WIDENED_INPUTS // weights.group
+            step = depth if rows <= UNPACKING_ROWS else WIDENED_TERMS // weights.terms
         data = weights.data + (expert * weights.panels + panel) * weights.panel_bytes
         for k in range(0, depth, step):
             multiply(
                 weights.product, rows, panels,
                 sums, _SUMS_STRIDE, row(self.x, first), self.x.stride, data, weights.panel_bytes,
-                k, min(depth, k + step), k > 0, as_ints(data), weights.group,
+                k, min(depth, k + step), k > 0, as_ints(data), weights.terms,
             )  # fmt: skip
         for index in range(rows):
             _finish(self, sums + index * _SUMS_STRIDE, row(self.out, first + index), panel, panels)
@@ -151,43 +155,3 @@ def _activate(x: Vector, activation: int) -> Vector:
     if activation == SILU:
         return times_sigmoid(x, x)
     return gelu_tanh(x) if activation == GELU_TANH else gelu(x)
-
-
-class Prepare(Operation):
-    """Lay x out for a grouped format: each group's inputs, then their sum.
-
-    The sum adds a group's vectors in order, then the lanes by the fixed tree. Each input is divided
-    by the power of two that its code's place in a word multiplies it by.
-    """
-
-    x: Rows
-    out: Rows
-    group: int
-    factors: Floats  # [16]
-
-    def tasks(self, threads: int) -> int:
-        return row_tasks(self.x)
-
-    def run(self, task: int, scratch: Bytes) -> None:
-        width, group, factors = self.x.width, self.group, load(self.factors, 0)
-        for index in task_rows(self.x, task):
-            x, out = row(self.x, index), row(self.out, index)
-            for start in range(0, width, group):
-                sums = splat(0.0)
-                for k in range(0, group, LANES):
-                    inside = start + k < width
-                    value = load_until(x, start + k, width, 0.0) if inside else splat(0.0)
-                    store(out, k, value * factors)
-                    sums = sums + value
-                out[group] = total(sums)
-                out = out + (group + 1)
-
-
-def prepared_width(weights: Weights) -> int:
-    return -(-weights.inputs // weights.group) * (weights.group + 1)
-
-
-def prepare(x: Rows, out: Rows, weights: Weights) -> Prepare:
-    code = Element(weights.code)
-    factors = [1 / 2 ** field_shift(code, lane % code.fields) for lane in range(LANES)]
-    return Prepare(x=x, out=out, group=weights.group, factors=np.array(factors, np.float32))

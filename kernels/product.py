@@ -30,11 +30,11 @@ from cpuinfer.kernels.target import CODE_TILES, TILES
 from cpuinfer.kernels.tile import Arguments, Kind, Walk, emit_tile, line_bytes, loop, unpack
 from cpuinfer.kernels.vectors import FLOATS16, Builder, Value
 
-# With more rows than this, a grouped product takes at most WIDENED_INPUTS inputs a call, and
+# With more rows than this, a grouped product takes at most WIDENED_TERMS terms a call, and
 # unpacks their codes once for all its tiles.
 UNPACKING_ROWS = 8
-WIDENED_INPUTS = 256
-_WIDENED_LINES = WIDENED_INPUTS + 2 * WIDENED_INPUTS // LANES  # With scales and offsets.
+WIDENED_TERMS = 256
+_WIDENED_LINES = WIDENED_TERMS + 2 * WIDENED_TERMS // LANES  # With scales and offsets.
 
 _N = types.int64
 _PARAMETERS = (_N, _N, FLOATS, _N, FLOATS, _N, BYTES, _N, _N, _N, _N, INTS, _N)
@@ -65,9 +65,9 @@ def product(kind: Kind, instruction_set: str) -> Any:
         last: int,
         resume: bool,
         pages: Ints,
-        group: int,
+        terms: int,
     ) -> None:
-        given = (out, out_stride, x, x_stride, weights, stride, first, last, resume, pages, group)
+        given = (out, out_stride, x, x_stride, weights, stride, first, last, resume, pages, terms)
         _cover(key, rows, panels, given)
 
     cover.__qualname__ = key.replace(" ", "_").lower()
@@ -91,7 +91,7 @@ def emit_product(
     builder: Builder, kind: Kind, instruction_set: str, rows: Value, panels: Value, given: Arguments
 ) -> None:
     shapes = TILES[instruction_set]
-    if kind.walk != Walk.GROUPED:
+    if kind.walk not in (Walk.GROUPED, Walk.PAIRED):
         _emit_cover(builder, kind, shapes, rows, panels, given)
         return
     with builder.if_else(builder.icmp_signed(">", rows, I64(UNPACKING_ROWS))) as (many, few):
@@ -103,7 +103,7 @@ def emit_product(
                 part = _widened(
                     builder, kind, _at(builder, kind, given, I64(0), panel), count, width
                 )
-                _emit_cover(builder, Kind(Walk.GROUPED, Element.FP32), shapes, rows, count, part)
+                _emit_cover(builder, Kind(kind.walk, Element.FP32), shapes, rows, count, part)
 
 
 def _emit_cover(
@@ -193,33 +193,34 @@ def _at(builder: Builder, kind: Kind, given: Arguments, row: Value, panel: Value
 
 
 def _widened(builder: Builder, kind: Kind, given: Arguments, panels: Value, most: int) -> Arguments:
-    """Copy groups first:last to the stack as fp32, exactly as tiles would unpack them."""
+    """Copy groups first:last to the stack, exactly as tiles would unpack them."""
     _, code, scale = kind
     room = cgutils.alloca_once(builder, FLOATS16, size=most * _WIDENED_LINES)
-    lines = builder.udiv(given.group, I64(code.fields))
+    lines = builder.udiv(given.terms, I64(kind.line_terms))
     code_bytes = builder.mul(lines, I64(line_bytes(code)))
     group_bytes = builder.add(code_bytes, I64(2 * line_bytes(scale)))
     groups = builder.sub(given.last, given.first)
     with loop(builder, I64(0), panels) as panel, loop(builder, I64(0), groups) as group:
         offset = builder.mul(builder.add(given.first, group), group_bytes)
         source = builder.gep(given.weights, [builder.add(builder.mul(panel, given.stride), offset)])
-        place = builder.mul(group, builder.add(given.group, I64(2)))
+        place = builder.mul(group, builder.add(given.terms, I64(2)))
         target = builder.gep(room, [builder.add(builder.mul(panel, I64(_WIDENED_LINES)), place)])
         with loop(builder, I64(0), lines) as line:
             at = builder.gep(source, [builder.mul(line, I64(line_bytes(code)))])
             vectors.prefetch(builder, builder.gep(at, [builder.mul(given.stride, I64(most))]))
             stored = vectors.read(builder, code, at, I64(0))
-            for field in range(code.fields):
-                k = builder.add(builder.mul(line, I64(code.fields)), I64(field))
-                builder.store(unpack(builder, code, stored, field), builder.gep(target, [k]))
+            for field in range(kind.line_terms):
+                k = builder.add(builder.mul(line, I64(kind.line_terms)), I64(field))
+                unpacked = builder.bitcast(unpack(builder, kind, stored, field), FLOATS16)
+                builder.store(unpacked, builder.gep(target, [k]))
         end = builder.gep(source, [code_bytes])
         vectors.prefetch(builder, builder.gep(end, [builder.mul(given.stride, I64(most))]))
         for index in range(2):
             value = vectors.widen(
                 builder, scale, vectors.read(builder, scale, end, I64(index * LANES))
             )
-            builder.store(value, builder.gep(target, [builder.add(given.group, I64(index))]))
-    skipped = builder.mul(given.first, builder.add(given.group, I64(1)))
+            builder.store(value, builder.gep(target, [builder.add(given.terms, I64(index))]))
+    skipped = builder.mul(given.first, builder.add(given.terms, I64(kind.group_extras)))
     return given._replace(
         x=builder.gep(given.x, [skipped]),
         weights=builder.bitcast(room, I8.as_pointer()),

@@ -2,7 +2,8 @@
 
 Each output is one chain of FMAs over ascending k, so a tile's shape cannot change a bit. For a
 grouped format, `g` is that chain over one group's codes, from zero, and then
-`out = fma(sum_x, offset, fma(g, scale, out))`.
+`out = fma(sum_x, offset, fma(g, scale, out))`. For a paired one, x is in whole units and `g` is
+an exact integer: `out = fma(fma(g, scale, sum_x * offset), unit, out)`.
 """
 
 from collections.abc import Callable, Iterator
@@ -13,7 +14,7 @@ from typing import NamedTuple
 from llvmlite import ir
 from numba.core import cgutils
 
-from cpuinfer.kernels import vectors
+from cpuinfer.kernels import pairs, vectors
 from cpuinfer.kernels.layout import LANES, PAGE_TOKENS, Element
 from cpuinfer.kernels.native import I8, I32, I64
 from cpuinfer.kernels.vectors import FLOATS16, INTS16, Builder, Value, constant
@@ -29,12 +30,23 @@ class Walk(IntEnum):
     GROUPED = 1  # Likewise in a grouped panel. x is laid out by `Prepare`.
     KEYS = 2  # In a plain panel at weights + pages[p] * stride.
     VALUES = 3  # In the page at weights + pages[k / 16] * stride, which is [panel][16][16].
+    PAIRED = 4  # As GROUPED, but a term is two inputs. x is laid out by `PreparePairs`.
 
 
 class Kind(NamedTuple):
     walk: Walk
     code: Element
     scale: Element = Element.FP32
+
+    @property
+    def line_terms(self) -> int:
+        """How many words of x meet one line of a panel. FP32 also holds codes that are unpacked."""
+        return max(1, self.code.fields >> (self.walk == Walk.PAIRED))
+
+    @property
+    def group_extras(self) -> int:
+        """How many words of x follow a group's terms."""
+        return 2 if self.walk == Walk.PAIRED else 1
 
 
 class Arguments(NamedTuple):
@@ -50,7 +62,7 @@ class Arguments(NamedTuple):
     last: Value
     resume: Value  # Whether chains continue from `out`, or start from zero.
     pages: Value
-    group: Value
+    terms: Value  # Of a group.
 
 
 ARGUMENT_TYPES = (_FLOATS, I64, _FLOATS, I64, _BYTES, I64, I64, I64, I64, I32.as_pointer(), I64)
@@ -64,13 +76,16 @@ def field_shift(code: Element, field: int) -> int:
     return field * code.bits if field < code.fields - 1 else 0
 
 
-def unpack(builder: Builder, code: Element, stored: Value, field: int) -> Value:
+def unpack(builder: Builder, kind: Kind, stored: Value, field: int) -> Value:
+    code = kind.code
+    if kind.walk == Walk.PAIRED and code.fields > 1:
+        return pairs.unpack_pair(builder, code, stored, field)
     if code.fields == 1:
         return vectors.widen(builder, code, stored)
     if field == code.fields - 1:
         bits = builder.lshr(stored, constant(INTS16, 32 - code.bits))
     else:
-        bits = builder.and_(stored, constant(INTS16, (2**code.bits - 1) << field * code.bits))
+        bits = builder.and_(stored, constant(INTS16, code.largest << field * code.bits))
     return builder.sitofp(bits, FLOATS16)
 
 
@@ -92,6 +107,7 @@ def emit_tile(module: ir.Module, kind: Kind, rows: int, panels: int) -> ir.Funct
     emit: dict[Walk, Callable[[], None]] = {
         Walk.PLAIN: tile.plain,
         Walk.GROUPED: tile.grouped,
+        Walk.PAIRED: tile.grouped,
         Walk.KEYS: tile.keys,
         Walk.VALUES: tile.values,
     }
@@ -133,9 +149,11 @@ class _Tile:
         self.line = line_bytes(kind.code)
         self.x = [self.move(given.x, given.x_stride, row) for row in self.rows]
         self.out = [self.move(given.out, given.out_stride, row) for row in self.rows]
+        self.paired = kind.walk == Walk.PAIRED
+        self.lanes = INTS16 if self.paired else FLOATS16
         # LLVM promotes these stack slots to registers.
         self.sums = {
-            (row, panel): cgutils.alloca_once(builder, FLOATS16)
+            (row, panel): cgutils.alloca_once(builder, self.lanes)
             for row in self.rows
             for panel in self.panels
         }
@@ -173,7 +191,8 @@ class _Tile:
 
     def grouped(self) -> None:
         builder, given, (_, code, scale) = self.builder, self.given, self.kind
-        lines = builder.udiv(given.group, I64(code.fields))
+        line_terms = I64(self.kind.line_terms)
+        lines = builder.udiv(given.terms, line_terms)
         code_bytes = builder.mul(lines, I64(self.line))
         group_bytes = builder.add(code_bytes, I64(2 * line_bytes(scale)))
         panels = [self.move(given.weights, given.stride, panel) for panel in self.panels]
@@ -182,16 +201,16 @@ class _Tile:
                 vectors.store(builder, self.out[row], I64(LANES * panel), constant(FLOATS16, 0))
         with loop(builder, given.first, given.last) as group:
             starts = [builder.gep(panel, [builder.mul(group, group_bytes)]) for panel in panels]
-            first_k = builder.mul(group, builder.add(given.group, I64(1)))
+            first_k = builder.mul(group, builder.add(given.terms, I64(self.kind.group_extras)))
             self.clear()
             with loop(builder, I64(0), lines) as line:
                 places = [self.move(start, line, self.line) for start in starts]
                 if code != Element.FP32:  # Widened codes are in the cache already.
                     self.prefetch(places, _PREFETCH_BYTES)
-                self.multiply(places, builder.add(first_k, builder.mul(line, I64(code.fields))))
+                self.multiply(places, builder.add(first_k, builder.mul(line, line_terms)))
             ends = [builder.gep(start, [code_bytes]) for start in starts]
             self.prefetch(ends, _PREFETCH_BYTES)
-            self.scale_group(ends, builder.add(first_k, given.group))
+            self.scale_group(ends, builder.add(first_k, given.terms))
 
     def scale_group(self, ends: list[Value], sum_index: Value) -> None:
         builder, element = self.builder, self.kind.scale
@@ -203,21 +222,28 @@ class _Tile:
             )
             for row in self.rows:
                 g, out = builder.load(self.sums[row, panel]), self.out[row]
-                scaled = vectors.fma(builder, g, scale, vectors.load(builder, out, place))
-                sum_x = self.broadcast(row, sum_index)
-                vectors.store(builder, out, place, vectors.fma(builder, sum_x, offset, scaled))
+                sum_x, result = self.broadcast(row, sum_index), vectors.load(builder, out, place)
+                if self.paired:
+                    g, unit = builder.sitofp(g, FLOATS16), builder.add(sum_index, I64(1))
+                    units = vectors.fma(builder, g, scale, builder.fmul(sum_x, offset))
+                    result = vectors.fma(builder, units, self.broadcast(row, unit), result)
+                else:
+                    result = vectors.fma(builder, g, scale, result)
+                    result = vectors.fma(builder, sum_x, offset, result)
+                vectors.store(builder, out, place, result)
 
     def multiply(self, lines: list[Value], k: Value) -> None:
-        """Advance every chain by one line of each panel, whose first input is k."""
-        builder, code = self.builder, self.kind.code
-        stored = [vectors.read(builder, code, line, I64(0)) for line in lines]
-        for field in range(code.fields):
-            weights = [unpack(builder, code, line, field) for line in stored]
+        """Advance every chain by one line of each panel, whose first term is k."""
+        builder, kind = self.builder, self.kind
+        advance = pairs.dot if self.paired else vectors.fma
+        stored = [vectors.read(builder, kind.code, line, I64(0)) for line in lines]
+        for field in range(kind.line_terms):
+            weights = [unpack(builder, kind, line, field) for line in stored]
             for row in self.rows:
                 x = self.broadcast(row, builder.add(k, I64(field)))
                 for panel, weight in enumerate(weights):
                     chain = self.sums[row, panel]
-                    builder.store(vectors.fma(builder, x, weight, builder.load(chain)), chain)
+                    builder.store(advance(builder, x, weight, builder.load(chain)), chain)
 
     @contextmanager
     def chains(self) -> Iterator[None]:
@@ -232,7 +258,7 @@ class _Tile:
 
     def clear(self) -> None:
         for chain in self.sums.values():
-            self.builder.store(constant(FLOATS16, 0), chain)
+            self.builder.store(constant(self.lanes, 0), chain)
 
     def broadcast(self, row: int, k: Value) -> Value:
         return vectors.splat(self.builder, self.builder.load(self.builder.gep(self.x[row], [k])))

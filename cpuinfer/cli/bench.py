@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from statistics import median
 from typing import Any
 
-from cpuinfer.cli.flags import add_settings, read_settings
+from cpuinfer.cli.flags import add_positional_model, add_settings, read_settings
 from cpuinfer.cli.running import add_rank_flags
 from cpuinfer.config import EngineConfig, setting
 from cpuinfer.errors import CpuinferError
@@ -25,7 +25,7 @@ class BenchConfig(EngineConfig):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("named_model", nargs="?", metavar="MODEL", help="The same as --model.")
+    add_positional_model(parser)
     add_settings(parser, BenchConfig, skip={"speculate", "draft_model", "chat_template", "seed"})
     add_rank_flags(parser)
 
@@ -34,8 +34,7 @@ def run(arguments: argparse.Namespace, world: World) -> int:
     from cpuinfer.bench.report import STEPS, measure, standard_cells, summary
     from cpuinfer.startup import start
 
-    config = read_settings(arguments, BenchConfig)
-    config = replace(config, model=arguments.named_model or config.model, speculate="off")
+    config = replace(read_settings(arguments, BenchConfig), speculate="off")
     if not all(
         0 < batch <= min(config.max_num_seqs, config.max_num_batched_tokens)
         for batch in config.batches

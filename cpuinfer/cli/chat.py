@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from cpuinfer.cli.flags import add_settings, read_settings
+from cpuinfer.cli.flags import add_positional_model, add_settings, read_settings
 from cpuinfer.cli.running import add_rank_flags
 from cpuinfer.config import EngineConfig, setting
-from cpuinfer.errors import CpuinferError, RequestError
+from cpuinfer.errors import RequestError
 from cpuinfer.mpi.world import World
 from cpuinfer.sampling_params import SamplingParams
 from cpuinfer.terminal import notice
@@ -35,17 +35,13 @@ class ChatConfig(EngineConfig):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("named_model", nargs="?", metavar="MODEL", help="The same as --model.")
+    add_positional_model(parser)
     add_settings(parser, ChatConfig)
     add_rank_flags(parser)
 
 
 def run(arguments: argparse.Namespace, world: World) -> int:
     with world.together():
-        if arguments.named_model is not None:
-            if getattr(arguments, "model", arguments.named_model) != arguments.named_model:
-                raise CpuinferError("give the model once, with or without --model")
-            arguments.model = arguments.named_model
         config = read_settings(arguments, ChatConfig)
         params = SamplingParams(
             temperature=config.temperature, top_p=config.top_p, max_tokens=config.max_tokens

@@ -6,6 +6,7 @@ from dataclasses import fields
 from typing import Any, NoReturn, TypeVar, get_args, get_origin, get_type_hints
 
 from cpuinfer.config import Settings
+from cpuinfer.errors import CpuinferError
 
 S = TypeVar("S", bound=Settings)
 
@@ -57,7 +58,14 @@ def add_settings(
         parser.add_argument(*flags, help=text, **options)
 
 
+def add_positional_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("named_model", nargs="?", metavar="MODEL", help="The same as --model.")
+
+
 def read_settings(arguments: argparse.Namespace, settings: type[S]) -> S:
     """Build `settings` from the flags that were given."""
     given = {f.name: getattr(arguments, f.name) for f in fields(settings) if f.name in arguments}
+    named = getattr(arguments, "named_model", None)
+    if named is not None and given.setdefault("model", named) != named:
+        raise CpuinferError(f"two models were given: {named} and --model {given['model']}")
     return settings(**{k: tuple(v) if isinstance(v, list) else v for k, v in given.items()})

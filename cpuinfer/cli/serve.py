@@ -3,9 +3,8 @@
 import argparse
 from contextlib import ExitStack
 
-from cpuinfer.cli.flags import add_settings, read_settings
+from cpuinfer.cli.flags import add_positional_model, add_settings, read_settings
 from cpuinfer.cli.running import add_rank_flags
-from cpuinfer.errors import CpuinferError
 from cpuinfer.mpi.world import World
 from cpuinfer.server.config import ServerConfig
 from cpuinfer.terminal import notice
@@ -45,7 +44,7 @@ IGNORED_OPTIONS = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("named_model", nargs="?", metavar="MODEL", help="The same as --model.")
+    add_positional_model(parser)
     add_settings(parser, ServerConfig, also={"quantization": ("-q",)})
     add_rank_flags(parser)
     hidden = argparse.SUPPRESS
@@ -55,17 +54,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(flag, dest=flag, default=hidden, help=hidden)
 
 
-def read_config(arguments: argparse.Namespace) -> ServerConfig:
-    named = arguments.named_model
-    if named is not None and vars(arguments).setdefault("model", named) != named:
-        raise CpuinferError(f"two models were given: {named} and --model {arguments.model}")
-    return read_settings(arguments, ServerConfig)
-
-
 def run(arguments: argparse.Namespace, world: World) -> int:
     with ExitStack() as stack:
         with world.together():
-            config = read_config(arguments)
+            config = read_settings(arguments, ServerConfig)
             if world.rank == 0:
                 from cpuinfer.server.service import Service
 

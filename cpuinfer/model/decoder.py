@@ -11,11 +11,12 @@ from cpuinfer.kernels.experts import Combine, Group, Route, Routes, make_routes
 from cpuinfer.kernels.gather import Exchange, Link, Receive, Send
 from cpuinfer.kernels.kv import Angles, StoreKV, make_cache
 from cpuinfer.kernels.layout import LANES
-from cpuinfer.kernels.linear import ACTIVATIONS, Linear, prepare, prepared_width
+from cpuinfer.kernels.linear import ACTIVATIONS, Linear
 from cpuinfer.kernels.memory import allocate
 from cpuinfer.kernels.native import Null
 from cpuinfer.kernels.norm import Norm, NormWeights
 from cpuinfer.kernels.plan import Operation, Rows, make_rows
+from cpuinfer.kernels.prepare import prepare, prepared_width
 from cpuinfer.kernels.product import product
 from cpuinfer.kernels.step import PARTIALS, Decode, make_step
 from cpuinfer.kernels.tile import Kind, Walk

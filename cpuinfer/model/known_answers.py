@@ -25,8 +25,8 @@ from cpuinfer.sampling_params import SamplingParams
 ANSWERS = {
     "fp16": "7aff0e7b3a81a12d",
     "bf16": "7aff0e7b3a81a12d",
-    "int8": "4134c39938dbe58e",
-    "int4": "19151daad92142ae",
+    "int8": "9578e866268720b0",
+    "int4": "b0a7aa6b97669114",
     "given-int8": "5273a0c0ac561f56",
     "given-int4": "53921c13f5eadf3d",
     "given-fp8": "0621513a994c6c9e",

@@ -19,8 +19,8 @@ from cpuinfer.kernels.pool import Pool
 FORMATS = {
     "fp16": WeightFormat(Element.FP16),
     "bf16": WeightFormat(Element.BF16),
-    "int8": WeightFormat(Element.UINT8, 32),
-    "int4": WeightFormat(Element.UINT4, 32),
+    "int8": WeightFormat(Element.UINT8, 64, paired=True),
+    "int4": WeightFormat(Element.UINT4, 32, paired=True),
 }
 CODES = {"int4": Element.UINT4, "int8": Element.UINT8, "fp8": Element.FP8}
 _ELEMENTS = {
@@ -71,7 +71,7 @@ class Loader:
         experts: Sequence[Sequence[Part]],
         dtype: str,
         *,
-        paired: bool = False,
+        gated: bool = False,
         gain: np.ndarray | None = None,
     ) -> Weights:
         """One matrix per expert, each its parts side by side, or with their panels alternating.
@@ -91,7 +91,7 @@ class Loader:
                         f"{first.name} and {part.matrix.name} are quantised differently, "
                         "which is not supported for matrices that share an input"
                     )
-                out = panels[index::2] if paired else panels[start : start + part.panels]
+                out = panels[index::2] if gated else panels[start : start + part.panels]
                 self._jobs.append(_Job(part, layout, out, gain))
                 start += part.panels
         return make_weights(data, shape[1], inputs, layout, self.instruction_set)

@@ -105,12 +105,12 @@ class DecoderWeights:
             "gate" in outputs,
         )
         gain = after.weight[: self.spec.hidden_size] if after else None
-        weights = self._loader.reserve(parts, dtype, paired=gated, gain=gain)
+        weights = self._loader.reserve(parts, dtype, gated=gated, gain=gain)
         column = next(iter(outputs.values())).start
         return Projection(weights, self._bias(outputs, layer, gated), column, gated)
 
     def _bias(
-        self, outputs: dict[MatrixRole, range], layer: int | None, paired: bool
+        self, outputs: dict[MatrixRole, range], layer: int | None, gated: bool
     ) -> np.ndarray | None:
         biases = [self._tensors.bias(role, layer) for role in outputs]
         if all(bias is None for bias in biases):
@@ -119,7 +119,7 @@ class DecoderWeights:
             _whole_vectors(np.zeros(len(rows)) if bias is None else bias[rows]).reshape(-1, LANES)
             for bias, rows in zip(biases, outputs.values(), strict=True)
         ]
-        return np.concatenate(panels, axis=1 if paired else 0).ravel()
+        return np.concatenate(panels, axis=1 if gated else 0).ravel()
 
     def _norm(self, role: NormRole, layer: int | None) -> NormWeights | None:
         weight, bias = self._tensors.norm(role, layer), self._tensors.bias(role, layer)

@@ -6,7 +6,8 @@ from scipy.special import erf, expit
 from cpuinfer.checkpoint.tensors import Codes, Matrix, QuantizedMatrix
 from cpuinfer.errors import CpuinferError
 from cpuinfer.kernels import target
-from cpuinfer.kernels.linear import ACTIVATIONS, Linear, prepare, prepared_width
+from cpuinfer.kernels.linear import ACTIVATIONS, Linear
+from cpuinfer.kernels.prepare import prepare, prepared_width
 from cpuinfer.model.loader import Loader, Part
 from tests.support.runners import pool, rows_of, run, same_bits
 
@@ -59,9 +60,39 @@ def test_an_output_is_one_chain_over_ascending_inputs():
 def test_the_row_count_changes_no_bit(dtype):
     weights = pack(W, dtype)
     whole = multiply(X, weights)
-    assert np.allclose(whole[:, : len(W)], X @ stored(weights).T, atol=1e-4)
+    assert np.allclose(whole[:, : len(W)], X @ stored(weights).T, atol=5e-4 if weights.paired else 1e-5)
     for rows in [*range(1, 27), 95, 96, 97, 191, 192, 193]:
         assert same_bits(multiply(X[-rows:], weights), whole[-rows:]), rows
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int4"])
+@pytest.mark.parametrize("size", [1e-20, 1, 1e20])
+def test_inputs_are_rounded_to_15_bits_of_their_own_group(dtype, size):
+    weights = pack(np.eye(256, dtype=np.float32), dtype)
+    x = X[:, :256] * np.float32(size)
+    x[:, 0] *= 1e4
+    ours = multiply(x, weights) / np.diag(stored(weights, (256, 256)))
+    error, peak = (np.abs(v).reshape(-1, weights.group).max(1) for v in (ours - x, x))
+    assert (error <= peak * 2**-15 * 1.02).all()
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int4"])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_largest_codes_times_the_largest_inputs_do_not_overflow(dtype, sign):
+    values = np.ones((16, 128), np.float32)
+    values[:, ::32] = 0
+    ours = multiply(np.full((12, 128), sign), pack(values, dtype))
+    assert np.allclose(ours, sign * 124, rtol=1e-3)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int4"])
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_rounding_inputs_hides_no_nan_and_spoils_no_other_row(dtype, value):
+    weights, x = pack(W, dtype), X[:3].copy()
+    x[1, 600], x[2] = value, 0
+    ours = multiply(x, weights)
+    assert same_bits(ours[:1], multiply(X[:1], weights))
+    assert np.isnan(ours[1]).all() and not ours[2].any()
 
 
 @pytest.mark.parametrize(("dtype", "top"), [("int8", 255), ("int4", 15)])

@@ -8,7 +8,7 @@ from unittest.mock import Mock
 import pytest
 
 from cpuinfer.cli import serve
-from cpuinfer.cli.flags import Parser
+from cpuinfer.cli.flags import Parser, read_settings
 from cpuinfer.errors import CpuinferError
 from cpuinfer.server import limits
 from cpuinfer.server.config import KEY_VARIABLES, ServerConfig
@@ -37,7 +37,7 @@ def flag_table():
 def configure(line):
     parser = Parser()
     serve.add_arguments(parser)
-    return serve.read_config(parser.parse_args(line.split()))
+    return read_settings(parser.parse_args(line.split()), ServerConfig)
 
 
 def test_the_docs_flag_table_is_current():

@@ -1,0 +1,104 @@
+"""Lays activations out, group by group, for a product with quantised weights."""
+
+import numpy as np
+
+from cpuinfer.kernels.functions import ROUNDER, load_until
+from cpuinfer.kernels.layout import LANES, Element
+from cpuinfer.kernels.linear import Weights
+from cpuinfer.kernels.native import Bytes, Floats, helper
+from cpuinfer.kernels.pairs import store_pairs
+from cpuinfer.kernels.plan import Operation, Rows, row, row_tasks, task_rows
+from cpuinfer.kernels.tile import field_shift
+from cpuinfer.kernels.vectors import (
+    Vector,
+    at_least,
+    first_lane,
+    fma,
+    largest,
+    load,
+    magnitude,
+    splat,
+    store,
+    total,
+)
+
+_PEAK = 2.0**14  # What a group's largest input becomes. Times 255 and 128 inputs, it fits 31 bits.
+_SMALLEST_RANGE = 1e-30
+
+
+class Prepare(Operation):
+    """A group becomes its inputs, then their sum: its vectors in order, then the fixed tree.
+
+    Each input is divided by the power of two that its code's place in a word multiplies it by.
+    """
+
+    x: Rows
+    out: Rows
+    group: int
+    factors: Floats  # [16]
+
+    def tasks(self, threads: int) -> int:
+        return row_tasks(self.x)
+
+    def run(self, task: int, scratch: Bytes) -> None:
+        width, group, factors = self.x.width, self.group, load(self.factors, 0)
+        for index in task_rows(self.x, task):
+            x, out = row(self.x, index), row(self.out, index)
+            for start in range(0, width, group):
+                sums = splat(0.0)
+                for k in range(0, group, LANES):
+                    value = _padded(x, start + k, width)
+                    store(out, k, value * factors)
+                    sums = sums + value
+                out[group] = total(sums)
+                out = out + (group + 1)
+
+
+class PreparePairs(Operation):
+    """A group becomes pairs of 16-bit integers, then their sum, then the value of one unit.
+
+    A NaN or an infinity makes the sum a NaN, and with it every output of the row.
+    """
+
+    x: Rows
+    out: Rows
+    group: int
+    fields: int
+
+    def tasks(self, threads: int) -> int:
+        return row_tasks(self.x)
+
+    def run(self, task: int, scratch: Bytes) -> None:
+        width, group, fields = self.x.width, self.group, self.fields
+        for index in task_rows(self.x, task):
+            x, out = row(self.x, index), row(self.out, index)
+            for start in range(0, width, group):
+                peaks, sums = splat(_SMALLEST_RANGE), splat(0.0)
+                for k in range(start, start + group, LANES):
+                    peaks = at_least(peaks, magnitude(_padded(x, k, width)))
+                unit = splat(largest(peaks)) * (1 / _PEAK)
+                inverse = 1.0 / unit
+                for k in range(0, group, LANES):
+                    shifted = fma(_padded(x, start + k, width), inverse, ROUNDER)
+                    store_pairs(out, k >> 1, shifted, fields)
+                    sums = sums + (shifted - ROUNDER)
+                out = out + (group >> 1)
+                out[0], out[1] = total(sums), first_lane(unit)
+                out = out + 2
+
+
+@helper
+def _padded(x: Floats, index: int, width: int) -> Vector:
+    return load_until(x, index, width, 0.0) if index < width else splat(0.0)
+
+
+def prepared_width(weights: Weights) -> int:
+    return -(-weights.inputs // weights.group) * (weights.terms + 1 + weights.paired)
+
+
+def prepare(x: Rows, out: Rows, weights: Weights) -> Operation:
+    code = Element(weights.code)
+    if weights.paired:
+        return PreparePairs(x=x, out=out, group=weights.group, fields=code.fields)
+    factors = [1 / 2 ** field_shift(code, lane % code.fields) for lane in range(LANES)]
+    return Prepare(x=x, out=out, group=weights.group, factors=np.array(factors, np.float32))
