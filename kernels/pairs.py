@@ -28,17 +28,23 @@ def dot(builder: Builder, a: Value, b: Value, sums: Value) -> Value:
             sums = builder.add(sums, builder.mul(*factors))
         return sums
     if target.instruction_set() == "avx512":
-        return builder.add(sums, call_named(builder, "llvm.x86.avx512.pmaddw.d.512", INTS16, a, b))
+        return _dot_register(builder, "avx512.pmaddw.d.512", a, b, sums)
     low, high = (
-        call_named(
+        _dot_register(
             builder,
-            "llvm.x86.avx2.pmadd.wd",
-            ir.VectorType(I32, LANES // 2),
-            *(_pick(builder, x, x, part) for x in (a, b)),
+            "avx2.pmadd.wd",
+            *(_pick(builder, x, x, range(2 * first, 2 * first + LANES)) for x in (a, b)),
+            _pick(builder, sums, sums, range(first, first + LANES // 2)),
         )
-        for part in (range(LANES), range(LANES, 2 * LANES))
+        for first in (0, LANES // 2)
     )
-    return builder.add(sums, _pick(builder, low, high, range(LANES)))
+    return _pick(builder, low, high, range(LANES))
+
+
+def _dot_register(builder: Builder, instruction: str, a: Value, b: Value, sums: Value) -> Value:
+    sums = builder.add(sums, call_named(builder, f"llvm.x86.{instruction}", sums.type, a, b))
+    # An empty statement that hides the sum, or LLVM would regroup the additions and spill.
+    return builder.asm(ir.FunctionType(sums.type, [sums.type]), "", "=v,0", [sums], False)
 
 
 def unpack_pair(builder: Builder, code: Element, words: Value, index: int) -> Value:

@@ -21,13 +21,13 @@ CODE_TILES = {
     "neon": {1: 2, 2: 1, 3: 1, 4: 1},
 }
 
-# An FMA of 16 floats and a conversion from fp16: what LLVM makes of it shows the target's features.
+# An FMA, a conversion from fp16 and a 16-bit sum: what LLVM makes of them shows the features.
 _PROBE = """
 declare <16 x float> @llvm.fma.v16f32(<16 x float>, <16 x float>, <16 x float>)
-define <16 x float> @probe(<16 x half> %h, <16 x float> %x, <16 x i32> %i) {
+define <16 x float> @probe(<16 x half> %h, <16 x float> %x, <32 x i16> %i) {
   %w = fpext <16 x half> %h to <16 x float>
-  %j = add <16 x i32> %i, %i
-  %y = bitcast <16 x i32> %j to <16 x float>
+  %j = add <32 x i16> %i, %i
+  %y = bitcast <32 x i16> %j to <16 x float>
   %r = call <16 x float> @llvm.fma.v16f32(<16 x float> %w, <16 x float> %x, <16 x float> %y)
   ret <16 x float> %r
 }
@@ -55,7 +55,7 @@ def instruction_set() -> str:
             return any(instruction in line and register in line for line in code)
 
         for name, register in (("avx512", "zmm"), ("avx2", "ymm")):
-            if all(uses(needed, register) for needed in ("vfmadd", "vcvtph2ps", "vpaddd")):
+            if all(uses(needed, register) for needed in ("vfmadd", "vcvtph2ps", "vpaddw")):
                 return name
     raise CpuinferError(
         f"This CPU ({platform.machine()}, {cpu_name()}) is not supported: "

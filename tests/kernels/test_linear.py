@@ -60,7 +60,9 @@ def test_an_output_is_one_chain_over_ascending_inputs():
 def test_the_row_count_changes_no_bit(dtype):
     weights = pack(W, dtype)
     whole = multiply(X, weights)
-    assert np.allclose(whole[:, : len(W)], X @ stored(weights).T, atol=5e-4 if weights.paired else 1e-5)
+    assert np.allclose(
+        whole[:, : len(W)], X @ stored(weights).T, atol=5e-4 if weights.paired else 1e-5
+    )
     for rows in [*range(1, 27), 95, 96, 97, 191, 192, 193]:
         assert same_bits(multiply(X[-rows:], weights), whole[-rows:]), rows
 

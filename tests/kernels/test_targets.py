@@ -10,7 +10,7 @@ import pytest
 from llvmlite import binding, ir
 
 from cpuinfer.kernels.layout import Element
-from cpuinfer.kernels.target import TILES
+from cpuinfer.kernels.target import CODE_TILES, TILES
 from cpuinfer.kernels.tile import Kind, Walk, emit_tile
 
 x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for x86 CPUs")
@@ -20,7 +20,7 @@ from cpuinfer.kernels import target
 from cpuinfer.kernels.layout import Element
 from cpuinfer.kernels.product import product
 from cpuinfer.kernels.tile import Kind, Walk
-kind = Kind(Walk.PLAIN, Element.FP16)
+kind = Kind({})
 print(target.instruction_set())
 print(product(kind, target.instruction_set())._library.get_asm_str())
 """
@@ -33,10 +33,11 @@ def python(code, cache, cpu=None):
     return subprocess.run(command, env=environment, capture_output=True, text=True)
 
 
-def inner_loop(assembly, function):
-    """The instructions between a label and the branch back to it."""
+def inner_loop(assembly, function, instruction):
+    """The one loop, from a label to the branch back to it, that has this instruction."""
     body = assembly.split(f"\n{function}:")[1].split(".Lfunc_end")[0]
-    (loop,) = [found[1] for found in re.findall(r"(\.LBB\w+):\n((?:\t.*\n)*?\t.*\1\n)", body)]
+    loops = re.findall(r"(\.LBB\w+):\n((?:\t.*\n)*?\t.*\1\n)", body)
+    (loop,) = [loop for _, loop in loops if re.search(instruction, loop)]
     return loop
 
 
@@ -46,29 +47,57 @@ def inner_loop(assembly, function):
     [("sapphirerapids", "avx512", "zmm", 1), ("haswell", "avx2", "ymm", 2)],
 )
 def test_gemm_loops_are_wide_fmas_without_spills(tmp_path, cpu, name, register, per_vector):
-    result = python(ASSEMBLY, tmp_path, cpu)
+    result = python(ASSEMBLY.format("Walk.PLAIN, Element.FP16"), tmp_path, cpu)
     assert result.stdout.startswith(name + "\n"), result.stderr
     for rows, panels in TILES[name].items():
-        loop = inner_loop(result.stdout, f"tile_plain_fp16_fp32_{rows}x{panels}")
+        loop = inner_loop(result.stdout, f"tile_plain_fp16_fp32_{rows}x{panels}", "vfmadd")
         assert len(re.findall(rf"vfmadd\w+ps.*%{register}", loop)) == rows * panels * per_vector
         assert "%rsp" not in loop
 
 
-@pytest.mark.parametrize(("rows", "panels"), TILES["neon"].items())
-def test_the_tile_compiles_for_aarch64(rows, panels):
+@x86
+@pytest.mark.parametrize(
+    ("cpu", "name", "product", "per_vector"),
+    [
+        ("sapphirerapids", "avx512", "(vpdpwssd|vpmaddwd).*%zmm", 1),
+        ("haswell", "avx2", "vpmaddwd.*%ymm", 2),
+    ],
+)
+def test_integer_loops_are_wide_and_without_spills(tmp_path, cpu, name, product, per_vector):
+    result = python(ASSEMBLY.format("Walk.PAIRED, Element.UINT4, Element.FP16"), tmp_path, cpu)
+    tiles = [("uint4_fp16", 4, *shape) for shape in CODE_TILES[name].items()]
+    for kind, terms, rows, panels in [*tiles, ("fp32_fp32", 1, *max(TILES[name].items()))]:
+        loop = inner_loop(result.stdout, f"tile_paired_{kind}_{rows}x{panels}", product)
+        assert len(re.findall(product, loop)) == terms * rows * panels * per_vector
+        assert "%rsp" not in loop
+
+
+def aarch64_loop(kind, rows, panels, instruction):
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     machine = binding.Target.from_triple("aarch64-linux-gnu").create_target_machine("neoverse-n1")
     source = ir.Module()
     source.triple = "aarch64-linux-gnu"
-    tile = emit_tile(source, Kind(Walk.PLAIN, Element.FP16), rows, panels)
+    tile = emit_tile(source, kind, rows, panels)
     tile.linkage = "external"
     module = binding.parse_assembly(str(source))
     passes = binding.create_pass_builder(machine, binding.PipelineTuningOptions(speed_level=3))
     passes.getModulePassManager().run(module, passes)
-    loop = inner_loop(machine.emit_assembly(module), tile.name)
+    return inner_loop(machine.emit_assembly(module), tile.name, instruction)
+
+
+@pytest.mark.parametrize(("rows", "panels"), TILES["neon"].items())
+def test_the_tile_compiles_for_aarch64(rows, panels):
+    loop = aarch64_loop(Kind(Walk.PLAIN, Element.FP16), rows, panels, "fmla")
     assert len(re.findall(r"fmla\s+v\d+\.4s", loop)) == 4 * rows * panels
     assert "fcvtl" in loop and "[sp" not in loop
+
+
+@pytest.mark.parametrize(("rows", "panels"), TILES["neon"].items())
+def test_the_integer_tile_compiles_for_aarch64(rows, panels):
+    loop = aarch64_loop(Kind(Walk.PAIRED, Element.FP32), rows, panels, "smlal")
+    assert len(re.findall(r"smlal2?\s+v\d+\.4s", loop)) == 8 * rows * panels
+    assert "[sp" not in loop
 
 
 @x86
