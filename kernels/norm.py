@@ -2,7 +2,7 @@
 
 from cpuinfer.kernels.functions import load_until, store_until
 from cpuinfer.kernels.layout import LANES
-from cpuinfer.kernels.native import Bytes, Floats, Ints, Struct, as_floats, helper, present
+from cpuinfer.kernels.native import Bytes, Floats, Struct, as_floats, helper, present
 from cpuinfer.kernels.plan import Operation, Rows, row, row_tasks, task_rows
 from cpuinfer.kernels.vectors import first_lane, fma, load, splat, sqrt, total
 
@@ -36,12 +36,11 @@ def normalize(
 
 
 class Norm(Operation):
-    """out[i] (+)= norm(x[chosen[i]]), or of x[i] without `chosen`."""
+    """out (+)= norm(x)"""
 
     x: Rows
     weights: NormWeights
     out: Rows
-    chosen: Ints = None
     add: bool = False
 
     def tasks(self, threads: int) -> int:
@@ -49,6 +48,5 @@ class Norm(Operation):
 
     def run(self, task: int, scratch: Bytes) -> None:
         for index in task_rows(self.out, task):
-            x = row(self.x, self.chosen[index] if present(self.chosen) else index)
-            out = row(self.out, index)
+            x, out = row(self.x, index), row(self.out, index)
             normalize(self.weights, x, out, self.x.width, self.add, as_floats(scratch))

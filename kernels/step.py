@@ -6,8 +6,8 @@ import numpy as np
 
 from cpuinfer.kernels.layout import PAGE_TOKENS, SEGMENT_TOKENS
 from cpuinfer.kernels.memory import allocate
-from cpuinfer.kernels.native import Bytes, Ints, Longs, Struct, helper
-from cpuinfer.kernels.plan import Operation, ceil_div
+from cpuinfer.kernels.native import Bytes, Ints, Longs, Struct, copy, helper
+from cpuinfer.kernels.plan import Operation, Rows, ceil_div, row, row_tasks, task_rows
 
 _SPAN_WORDS = 3  # Tokens, position and outputs; the tokens and the page table follow.
 _PREFETCHED_PAGES = 16  # Tiles read this far past a page table, for addresses to prefetch.
@@ -106,12 +106,27 @@ class Decode(Operation):
         step.rows[0], step.outputs[0] = rows, outputs
 
 
+class KeepOutputs(Operation):
+    """Copy the rows whose logits are wanted."""
+
+    step: Step
+    x: Rows
+    out: Rows
+
+    def tasks(self, threads: int) -> int:
+        return row_tasks(self.out)
+
+    def run(self, task: int, scratch: Bytes) -> None:
+        for index in task_rows(self.out, task):
+            copy(row(self.out, index), row(self.x, self.step.output_rows[index]), self.x.width)
+
+
 @helper
-def _add_run(step: Step, row: int, tokens: int, position: int, pages: Ints, partials: int) -> int:
+def _add_run(step: Step, first: int, tokens: int, position: int, pages: Ints, partials: int) -> int:
     segments = ceil_div(position + tokens, SEGMENT_TOKENS)
     split = segments > 1 and tokens <= _SPLIT_TOKENS and partials + segments * tokens <= PARTIALS
     whole = step.merges + step.merge_count if split else step.pieces + step.piece_count
-    whole.row, whole.tokens, whole.position, whole.pages = row, tokens, position, pages
+    whole.row, whole.tokens, whole.position, whole.pages = first, tokens, position, pages
     whole.first_segment, whole.last_segment, whole.partial = 0, segments, partials if split else -1
     if not split:
         step.piece_count += 1
@@ -119,7 +134,7 @@ def _add_run(step: Step, row: int, tokens: int, position: int, pages: Ints, part
     step.merge_count += 1
     for segment in range(segments):
         piece = step.pieces + step.piece_count
-        piece.row, piece.tokens, piece.position, piece.pages = row, tokens, position, pages
+        piece.row, piece.tokens, piece.position, piece.pages = first, tokens, position, pages
         piece.first_segment, piece.last_segment, piece.partial = segment, segment + 1, partials
         step.piece_count += 1
     return partials + segments * tokens

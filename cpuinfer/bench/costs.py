@@ -9,6 +9,7 @@ from cpuinfer.kernels.experts import Route
 from cpuinfer.kernels.layout import LANES, PAGE_TOKENS
 from cpuinfer.kernels.linear import Linear
 from cpuinfer.kernels.plan import Plan
+from cpuinfer.kernels.step import KeepOutputs
 
 
 class Step(NamedTuple):
@@ -33,13 +34,14 @@ class Cost(NamedTuple):
 def costs(plan: Plan, step: Step) -> Iterator[tuple[str, Cost]]:
     """A name and a cost for each of this rank's operations. Only products have a cost."""
     rows = step.sequences * step.tokens
-    head = [operation for operation in plan.operations if isinstance(operation, Linear)][-1]
     for operation in plan.operations:
+        if isinstance(operation, KeepOutputs):
+            rows = step.sequences
         if isinstance(operation, Route):
             routes = operation.routes
         if isinstance(operation, Linear):
             weights = operation.weights
-            used, matrices = step.sequences if operation is head else rows, 1.0
+            used, matrices = rows, 1.0
             if operation.experts:  # As many experts as even routing would touch.
                 matrices = routes.experts * (1 - (1 - routes.chosen / routes.experts) ** rows)
                 used *= routes.chosen

@@ -18,7 +18,7 @@ from cpuinfer.kernels.norm import Norm, NormWeights
 from cpuinfer.kernels.plan import Operation, Rows, make_rows
 from cpuinfer.kernels.prepare import prepare, prepared_width
 from cpuinfer.kernels.product import product
-from cpuinfer.kernels.step import PARTIALS, Decode, make_step
+from cpuinfer.kernels.step import PARTIALS, Decode, KeepOutputs, make_step
 from cpuinfer.kernels.tile import Kind, Walk
 from cpuinfer.model.limits import Limits
 from cpuinfer.model.weights import DecoderWeights, Layer, Projection
@@ -40,9 +40,16 @@ class Decoder:
         self.step = make_step(limits.max_rows, limits.context_length, piece_tokens(heads.per_kv))
         self.operations: list[Operation] = [Decode(step=self.step)]
 
+        self._count, self._capacity = self.step.rows, limits.max_rows
         self._residual = self._embed(weights)
         for layer, shape, pages in zip(weights.layers, spec.layers, kv_pool, strict=True):
-            self._attention(layer, shape, pages)
+            attended = self._attention(layer, shape, pages)
+            if layer is weights.layers[-1]:  # From here on, a row serves only its own logits.
+                self._count, self._capacity = self.step.outputs, limits.max_outputs
+                attended = self._outputs_of(attended, "attended")
+                self._residual = self._outputs_of(self._residual, "residual")
+            self._gather(attended, unit=spec.head_size)
+            self._project_back(attended, layer.o, layer.attention_output_norm)
             if shape.experts:
                 self._experts(layer, shape)
             else:
@@ -72,7 +79,7 @@ class Decoder:
         )
         return residual
 
-    def _attention(self, layer: Layer, shape: LayerSpec, pages: np.ndarray) -> None:
+    def _attention(self, layer: Layer, shape: LayerSpec, pages: np.ndarray) -> Rows:
         spec, step, heads, element = self._spec, self.step, self._heads, self._limits.kv_element
         cache = make_cache(pages, heads, element)
         qkv = self._rows("qkv", layer.qkv.weights.panels * LANES)
@@ -113,8 +120,7 @@ class Decoder:
             )
         )
         self._add(Merge(**shared, **results))
-        self._gather(attended, unit=spec.head_size)
-        self._project_back(attended, layer.o, layer.attention_output_norm)
+        return attended
 
     def _mlp(self, layer: Layer, shape: LayerSpec) -> None:
         inner = self._rows("inner", shape.mlp_size)
@@ -159,17 +165,16 @@ class Decoder:
         self._gather(self._residual)
 
     def _head(self, weights: DecoderWeights) -> Rows:
-        spec, step = self._spec, self.step
-        final, logits = (
-            self._rows(name, width, step.outputs, self._limits.max_outputs)
-            for name, width in (("final", spec.hidden_size), ("logits", spec.vocab_size))
-        )
-        self._add(
-            Norm(x=self._residual, weights=weights.final_norm, out=final, chosen=step.output_rows)
-        )
+        spec, final = self._spec, self._normed(weights.final_norm)
+        logits = self._rows("logits", spec.vocab_size)
         self._linear(final, weights.head, logits, scale=spec.logit_scale, cap=spec.logit_softcap)
         self._gather(logits)
         return logits
+
+    def _outputs_of(self, x: Rows, name: str) -> Rows:
+        out = self._rows(name, x.width)
+        self._add(KeepOutputs(step=self.step, x=x, out=out))
+        return out
 
     def _project_back(self, x: Rows, projection: Projection, norm: NormWeights | None) -> None:
         """residual += norm(x @ projection)"""
@@ -214,11 +219,11 @@ class Decoder:
     def _rows(
         self, name: str, width: int, count: np.ndarray | None = None, capacity: int = 0
     ) -> Rows:
-        """A buffer that all layers share. By default it has a row for each of the step's tokens."""
-        count = self.step.rows if count is None else count
+        """A buffer that all layers share. By default it has a row for each token still needed."""
+        count = self._count if count is None else count
         key = (name, width, id(count))
         if key not in self._buffers:
-            self._buffers[key] = make_rows(capacity or self._limits.max_rows, width, count)
+            self._buffers[key] = make_rows(capacity or self._capacity, width, count)
         return self._buffers[key]
 
     def _add(self, operation: Operation) -> None:

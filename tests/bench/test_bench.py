@@ -18,7 +18,8 @@ def test_each_workload_stands_beside_the_limit_that_its_work_implies(tiny_model)
     assert (prefill["workload"], decode["workload"]) == ("prefill 100", "decode x2")
     assert 0 < prefill["share_of_limit"] < 1
     (down,) = [kernel for kernel in prefill["kernels"] if kernel["name"] == "Linear 200 x 96"]
-    flops = 2 * 100 * 200 * 96 * CONFIG["num_hidden_layers"]
+    rows = 100 * (CONFIG["num_hidden_layers"] - 1)  # The last layer's MLP gets one row.
+    flops = 2 * (rows + 1) * 200 * 96
     assert down["limit_ms"] == pytest.approx(flops / prefill["gflop_per_second"] / 1e6)
 
 
