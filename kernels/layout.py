@@ -49,7 +49,7 @@ class WeightFormat:
     code: Element
     group: int = 0
     scale: Element = Element.FP16  # Of scales and offsets.
-    paired: bool = False  # Activations are rounded to 16-bit integers, and multiplied in pairs.
+    term_inputs: int = 1  # How many activations share 32 bits: as integers, if 2 or 4.
 
     @property
     def group_bytes(self) -> int:
@@ -59,6 +59,11 @@ class WeightFormat:
         if self.group:
             return -(-inputs // self.group) * self.group_bytes
         return inputs * LANES * self.code.bits // 8
+
+
+# The formats that multiply integers. A group's sums fit 31 bits, and for int4 two of 15 bits.
+INT8_WEIGHTS = WeightFormat(Element.UINT8, 64, term_inputs=2)
+INT4_WEIGHTS = WeightFormat(Element.UINT4, 32, term_inputs=4)
 
 
 def padded(count: int) -> int:

@@ -17,7 +17,7 @@ from cpuinfer.kernels.native import (
 )
 from cpuinfer.kernels.plan import Operation, Rows, ceil_div, row
 from cpuinfer.kernels.product import UNPACKING_ROWS, WIDENED_TERMS, multiply, product
-from cpuinfer.kernels.tile import Kind, Walk
+from cpuinfer.kernels.tile import GROUPED_WALKS, Kind, Walk
 from cpuinfer.kernels.vectors import Vector, load, store
 
 NO_ACTIVATION, SILU, GELU_TANH, GELU = range(4)
@@ -38,8 +38,8 @@ class Weights(Struct):
     inputs: int
     code: int
     group: int
-    terms: int  # Of a group: its inputs, or pairs of them.
-    paired: bool
+    terms: int  # Of a group.
+    term_inputs: int
     scale: int
     product: int
 
@@ -47,7 +47,7 @@ class Weights(Struct):
 def make_weights(
     data: np.ndarray, panels: int, inputs: int, layout: WeightFormat, instruction_set: str
 ) -> Weights:
-    grouped = Kind(Walk.PAIRED if layout.paired else Walk.GROUPED, layout.code, layout.scale)
+    grouped = Kind(GROUPED_WALKS[layout.term_inputs], layout.code, layout.scale)
     kind = grouped if layout.group else Kind(Walk.PLAIN, layout.code)
     return Weights(
         data=data,
@@ -56,8 +56,8 @@ def make_weights(
         inputs=inputs,
         code=layout.code,
         group=layout.group,
-        terms=layout.group >> layout.paired,
-        paired=layout.paired,
+        terms=layout.group // layout.term_inputs,
+        term_inputs=layout.term_inputs,
         scale=layout.scale,
         product=product(kind, instruction_set).address,
     )

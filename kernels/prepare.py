@@ -3,10 +3,10 @@
 import numpy as np
 
 from cpuinfer.kernels.functions import ROUNDER, load_until
+from cpuinfer.kernels.integers import store_terms
 from cpuinfer.kernels.layout import LANES, Element
 from cpuinfer.kernels.linear import Weights
 from cpuinfer.kernels.native import Bytes, Floats, helper
-from cpuinfer.kernels.pairs import store_pairs
 from cpuinfer.kernels.plan import Operation, Rows, row, row_tasks, task_rows
 from cpuinfer.kernels.tile import field_shift
 from cpuinfer.kernels.vectors import (
@@ -22,7 +22,7 @@ from cpuinfer.kernels.vectors import (
     total,
 )
 
-_PEAK = 2.0**14  # What a group's largest input becomes. Times 255 and 128 inputs, it fits 31 bits.
+_PEAKS = {2: 2.0**14, 4: 127.0}  # What a group's largest input becomes, by inputs to a term.
 _SMALLEST_RANGE = 1e-30
 
 
@@ -54,8 +54,8 @@ class Prepare(Operation):
                 out = out + (group + 1)
 
 
-class PreparePairs(Operation):
-    """A group becomes pairs of 16-bit integers, then their sum, then the value of one unit.
+class PrepareIntegers(Operation):
+    """A group becomes terms of integers, then their sum, then the value of one unit.
 
     A NaN or an infinity makes the sum a NaN, and with it every output of the row.
     """
@@ -63,26 +63,27 @@ class PreparePairs(Operation):
     x: Rows
     out: Rows
     group: int
-    fields: int
+    term_inputs: int
+    peak: float
 
     def tasks(self, threads: int) -> int:
         return row_tasks(self.x)
 
     def run(self, task: int, scratch: Bytes) -> None:
-        width, group, fields = self.x.width, self.group, self.fields
+        width, group, inputs = self.x.width, self.group, self.term_inputs
+        terms = LANES // inputs
         for index in task_rows(self.x, task):
             x, out = row(self.x, index), row(self.out, index)
             for start in range(0, width, group):
                 peaks, sums = splat(_SMALLEST_RANGE), splat(0.0)
                 for k in range(start, start + group, LANES):
                     peaks = at_least(peaks, magnitude(_padded(x, k, width)))
-                unit = splat(largest(peaks)) * (1 / _PEAK)
+                unit = splat(largest(peaks)) / self.peak
                 inverse = 1.0 / unit
                 for k in range(0, group, LANES):
                     shifted = fma(_padded(x, start + k, width), inverse, ROUNDER)
-                    store_pairs(out, k >> 1, shifted, fields)
-                    sums = sums + (shifted - ROUNDER)
-                out = out + (group >> 1)
+                    store_terms(out, shifted, inputs)
+                    out, sums = out + terms, sums + (shifted - ROUNDER)
                 out[0], out[1] = total(sums), first_lane(unit)
                 out = out + 2
 
@@ -93,12 +94,12 @@ def _padded(x: Floats, index: int, width: int) -> Vector:
 
 
 def prepared_width(weights: Weights) -> int:
-    return -(-weights.inputs // weights.group) * (weights.terms + 1 + weights.paired)
+    return -(-weights.inputs // weights.group) * (weights.terms + min(weights.term_inputs, 2))
 
 
 def prepare(x: Rows, out: Rows, weights: Weights) -> Operation:
     code = Element(weights.code)
-    if weights.paired:
-        return PreparePairs(x=x, out=out, group=weights.group, fields=code.fields)
+    if peak := _PEAKS.get(inputs := weights.term_inputs):
+        return PrepareIntegers(x=x, out=out, group=weights.group, term_inputs=inputs, peak=peak)
     factors = [1 / 2 ** field_shift(code, lane % code.fields) for lane in range(LANES)]
     return Prepare(x=x, out=out, group=weights.group, factors=np.array(factors, np.float32))

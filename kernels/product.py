@@ -27,14 +27,23 @@ from cpuinfer.kernels.native import (
     primitive,
 )
 from cpuinfer.kernels.target import CODE_TILES, TILES
-from cpuinfer.kernels.tile import Arguments, Kind, Walk, emit_tile, line_bytes, loop, unpack
+from cpuinfer.kernels.tile import (
+    GROUPED_WALKS,
+    Arguments,
+    Kind,
+    Walk,
+    emit_tile,
+    line_bytes,
+    loop,
+    unpack,
+)
 from cpuinfer.kernels.vectors import FLOATS16, Builder, Value
 
 # With more rows than this, a grouped product takes at most WIDENED_TERMS terms a call, and
 # unpacks their codes once for all its tiles.
 UNPACKING_ROWS = 8
 WIDENED_TERMS = 256
-_WIDENED_LINES = WIDENED_TERMS + 2 * WIDENED_TERMS // LANES  # With scales and offsets.
+_WIDENED_LINES = WIDENED_TERMS + 2 * WIDENED_TERMS // 8  # With scales and offsets.
 
 _N = types.int64
 _PARAMETERS = (_N, _N, FLOATS, _N, FLOATS, _N, BYTES, _N, _N, _N, _N, INTS, _N)
@@ -91,7 +100,7 @@ def emit_product(
     builder: Builder, kind: Kind, instruction_set: str, rows: Value, panels: Value, given: Arguments
 ) -> None:
     shapes = TILES[instruction_set]
-    if kind.walk not in (Walk.GROUPED, Walk.PAIRED):
+    if kind.walk not in GROUPED_WALKS.values():
         _emit_cover(builder, kind, shapes, rows, panels, given)
         return
     with builder.if_else(builder.icmp_signed(">", rows, I64(UNPACKING_ROWS))) as (many, few):

@@ -2,8 +2,8 @@
 
 Each output is one chain of FMAs over ascending k, so a tile's shape cannot change a bit. For a
 grouped format, `g` is that chain over one group's codes, from zero, and then
-`out = fma(sum_x, offset, fma(g, scale, out))`. For a paired one, x is in whole units and `g` is
-an exact integer: `out = fma(fma(g, scale, sum_x * offset), unit, out)`.
+`out = fma(sum_x, offset, fma(g, scale, out))`. For an integer one, x is in whole units and `g`
+is exact: `out = fma(fma(g, scale, sum_x * offset), unit, out)`.
 """
 
 from collections.abc import Callable, Iterator
@@ -14,8 +14,8 @@ from typing import NamedTuple
 from llvmlite import ir
 from numba.core import cgutils
 
-from cpuinfer.kernels import pairs, vectors
-from cpuinfer.kernels.layout import LANES, PAGE_TOKENS, Element
+from cpuinfer.kernels import integers, vectors
+from cpuinfer.kernels.layout import INT4_WEIGHTS, INT8_WEIGHTS, LANES, PAGE_TOKENS, Element
 from cpuinfer.kernels.native import I8, I32, I64
 from cpuinfer.kernels.vectors import FLOATS16, INTS16, Builder, Value, constant
 
@@ -30,7 +30,12 @@ class Walk(IntEnum):
     GROUPED = 1  # Likewise in a grouped panel. x is laid out by `Prepare`.
     KEYS = 2  # In a plain panel at weights + pages[p] * stride.
     VALUES = 3  # In the page at weights + pages[k / 16] * stride, which is [panel][16][16].
-    PAIRED = 4  # As GROUPED, but a term is two inputs. x is laid out by `PreparePairs`.
+    PAIRED = 4  # As GROUPED, but a term is two inputs. x is laid out by `PrepareIntegers`.
+    QUADS = 5  # Likewise with four.
+
+
+GROUPED_WALKS = {1: Walk.GROUPED, 2: Walk.PAIRED, 4: Walk.QUADS}  # By inputs to a term.
+_INTEGER_FORMATS = {Walk.PAIRED: INT8_WEIGHTS, Walk.QUADS: INT4_WEIGHTS}
 
 
 class Kind(NamedTuple):
@@ -39,14 +44,18 @@ class Kind(NamedTuple):
     scale: Element = Element.FP32
 
     @property
+    def term_inputs(self) -> int:
+        return _INTEGER_FORMATS[self.walk].term_inputs if self.walk in _INTEGER_FORMATS else 1
+
+    @property
     def line_terms(self) -> int:
         """How many words of x meet one line of a panel. FP32 also holds codes that are unpacked."""
-        return max(1, self.code.fields >> (self.walk == Walk.PAIRED))
+        return max(1, self.code.fields // self.term_inputs)
 
     @property
     def group_extras(self) -> int:
         """How many words of x follow a group's terms."""
-        return 2 if self.walk == Walk.PAIRED else 1
+        return min(self.term_inputs, 2)
 
 
 class Arguments(NamedTuple):
@@ -78,8 +87,8 @@ def field_shift(code: Element, field: int) -> int:
 
 def unpack(builder: Builder, kind: Kind, stored: Value, field: int) -> Value:
     code = kind.code
-    if kind.walk == Walk.PAIRED and code.fields > 1:
-        return pairs.unpack_pair(builder, code, stored, field)
+    if kind.term_inputs > 1 and code.fields > 1:
+        return integers.unpack(builder, kind.term_inputs, stored, field)
     if code.fields == 1:
         return vectors.widen(builder, code, stored)
     if field == code.fields - 1:
@@ -108,6 +117,7 @@ def emit_tile(module: ir.Module, kind: Kind, rows: int, panels: int) -> ir.Funct
         Walk.PLAIN: tile.plain,
         Walk.GROUPED: tile.grouped,
         Walk.PAIRED: tile.grouped,
+        Walk.QUADS: tile.grouped,
         Walk.KEYS: tile.keys,
         Walk.VALUES: tile.values,
     }
@@ -117,8 +127,8 @@ def emit_tile(module: ir.Module, kind: Kind, rows: int, panels: int) -> ir.Funct
 
 
 @contextmanager
-def loop(builder: Builder, start: Value, stop: Value) -> Iterator[Value]:
-    """A counted loop that LLVM leaves rolled."""
+def loop(builder: Builder, start: Value, stop: Value, unroll: int = 1) -> Iterator[Value]:
+    """A counted loop that LLVM unrolls just as often as it is told."""
     before = builder.block
     body, after = builder.append_basic_block(), builder.append_basic_block()
     builder.cbranch(builder.icmp_signed("<", start, stop), body, after)
@@ -134,7 +144,7 @@ def loop(builder: Builder, start: Value, stop: Value) -> Iterator[Value]:
     node = ir.values.MDValue(module, [], name=str(len(module.metadata)))
     node.operands = (
         node,
-        module.add_metadata([ir.MetaDataString(module, "llvm.loop.unroll.disable")]),
+        module.add_metadata([ir.MetaDataString(module, "llvm.loop.unroll.count"), I32(unroll)]),
     )
     branch.set_metadata("llvm.loop", node)
     builder.position_at_end(after)
@@ -149,8 +159,8 @@ class _Tile:
         self.line = line_bytes(kind.code)
         self.x = [self.move(given.x, given.x_stride, row) for row in self.rows]
         self.out = [self.move(given.out, given.out_stride, row) for row in self.rows]
-        self.paired = kind.walk == Walk.PAIRED
-        self.lanes = INTS16 if self.paired else FLOATS16
+        self.integer = kind.term_inputs > 1
+        self.lanes = INTS16 if self.integer else FLOATS16
         # LLVM promotes these stack slots to registers.
         self.sums = {
             (row, panel): cgutils.alloca_once(builder, self.lanes)
@@ -161,7 +171,7 @@ class _Tile:
     def plain(self) -> None:
         given = self.given
         panels = [self.move(given.weights, given.stride, panel) for panel in self.panels]
-        with self.chains(), loop(self.builder, given.first, given.last) as k:
+        with self.chains(), loop(self.builder, given.first, given.last, 4) as k:
             lines = [self.move(panel, k, self.line) for panel in panels]
             self.prefetch(lines, _PREFETCH_BYTES)
             self.multiply(lines, k)
@@ -192,6 +202,8 @@ class _Tile:
     def grouped(self) -> None:
         builder, given, (_, code, scale) = self.builder, self.given, self.kind
         line_terms = I64(self.kind.line_terms)
+        if layout := _INTEGER_FORMATS.get(self.kind.walk):
+            given = given._replace(terms=I64(layout.group // layout.term_inputs))
         lines = builder.udiv(given.terms, line_terms)
         code_bytes = builder.mul(lines, I64(self.line))
         group_bytes = builder.add(code_bytes, I64(2 * line_bytes(scale)))
@@ -203,7 +215,7 @@ class _Tile:
             starts = [builder.gep(panel, [builder.mul(group, group_bytes)]) for panel in panels]
             first_k = builder.mul(group, builder.add(given.terms, I64(self.kind.group_extras)))
             self.clear()
-            with loop(builder, I64(0), lines) as line:
+            with loop(builder, I64(0), lines, 8 if self.kind.walk == Walk.QUADS else 1) as line:
                 places = [self.move(start, line, self.line) for start in starts]
                 if code != Element.FP32:  # Widened codes are in the cache already.
                     self.prefetch(places, _PREFETCH_BYTES)
@@ -223,7 +235,8 @@ class _Tile:
             for row in self.rows:
                 g, out = builder.load(self.sums[row, panel]), self.out[row]
                 sum_x, result = self.broadcast(row, sum_index), vectors.load(builder, out, place)
-                if self.paired:
+                if self.integer:
+                    g = integers.finish(builder, self.kind.term_inputs, g)
                     g, unit = builder.sitofp(g, FLOATS16), builder.add(sum_index, I64(1))
                     units = vectors.fma(builder, g, scale, builder.fmul(sum_x, offset))
                     result = vectors.fma(builder, units, self.broadcast(row, unit), result)
@@ -235,7 +248,6 @@ class _Tile:
     def multiply(self, lines: list[Value], k: Value) -> None:
         """Advance every chain by one line of each panel, whose first term is k."""
         builder, kind = self.builder, self.kind
-        advance = pairs.dot if self.paired else vectors.fma
         stored = [vectors.read(builder, kind.code, line, I64(0)) for line in lines]
         for field in range(kind.line_terms):
             weights = [unpack(builder, kind, line, field) for line in stored]
@@ -243,7 +255,11 @@ class _Tile:
                 x = self.broadcast(row, builder.add(k, I64(field)))
                 for panel, weight in enumerate(weights):
                     chain = self.sums[row, panel]
-                    builder.store(advance(builder, x, weight, builder.load(chain)), chain)
+                    if self.integer:
+                        new = integers.dot(builder, kind.term_inputs, weight, x, builder.load(chain))
+                    else:
+                        new = vectors.fma(builder, x, weight, builder.load(chain))
+                    builder.store(new, chain)
 
     @contextmanager
     def chains(self) -> Iterator[None]:

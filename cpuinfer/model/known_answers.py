@@ -26,7 +26,7 @@ ANSWERS = {
     "fp16": "7aff0e7b3a81a12d",
     "bf16": "7aff0e7b3a81a12d",
     "int8": "9578e866268720b0",
-    "int4": "b0a7aa6b97669114",
+    "int4": "3a31429d5fa3445c",
     "given-int8": "5273a0c0ac561f56",
     "given-int4": "53921c13f5eadf3d",
     "given-fp8": "0621513a994c6c9e",

@@ -9,7 +9,7 @@ import numpy as np
 
 from cpuinfer.checkpoint.tensors import Matrix, QuantizedMatrix
 from cpuinfer.errors import CpuinferError
-from cpuinfer.kernels.layout import LANES, Element, WeightFormat, padded
+from cpuinfer.kernels.layout import INT4_WEIGHTS, INT8_WEIGHTS, LANES, Element, WeightFormat, padded
 from cpuinfer.kernels.linear import Weights, make_weights
 from cpuinfer.kernels.memory import Arena
 from cpuinfer.kernels.packing import Batch, Quantize, Round, pack_codes
@@ -19,8 +19,8 @@ from cpuinfer.kernels.pool import Pool
 FORMATS = {
     "fp16": WeightFormat(Element.FP16),
     "bf16": WeightFormat(Element.BF16),
-    "int8": WeightFormat(Element.UINT8, 64, paired=True),
-    "int4": WeightFormat(Element.UINT4, 32, paired=True),
+    "int8": INT8_WEIGHTS,
+    "int4": INT4_WEIGHTS,
 }
 CODES = {"int4": Element.UINT4, "int8": Element.UINT8, "fp8": Element.FP8}
 _ELEMENTS = {

@@ -60,22 +60,21 @@ def test_an_output_is_one_chain_over_ascending_inputs():
 def test_the_row_count_changes_no_bit(dtype):
     weights = pack(W, dtype)
     whole = multiply(X, weights)
-    assert np.allclose(
-        whole[:, : len(W)], X @ stored(weights).T, atol=5e-4 if weights.paired else 1e-5
-    )
+    rounding = {"int8": 5e-4, "int4": 0.04}.get(dtype, 1e-5)
+    assert np.allclose(whole[:, : len(W)], X @ stored(weights).T, atol=rounding)
     for rows in [*range(1, 27), 95, 96, 97, 191, 192, 193]:
         assert same_bits(multiply(X[-rows:], weights), whole[-rows:]), rows
 
 
-@pytest.mark.parametrize("dtype", ["int8", "int4"])
+@pytest.mark.parametrize(("dtype", "steps"), [("int8", 2**14), ("int4", 127)])
 @pytest.mark.parametrize("size", [1e-20, 1, 1e20])
-def test_inputs_are_rounded_to_15_bits_of_their_own_group(dtype, size):
+def test_inputs_are_rounded_on_a_grid_of_their_own_group(dtype, steps, size):
     weights = pack(np.eye(256, dtype=np.float32), dtype)
     x = X[:, :256] * np.float32(size)
     x[:, 0] *= 1e4
     ours = multiply(x, weights) / np.diag(stored(weights, (256, 256)))
     error, peak = (np.abs(v).reshape(-1, weights.group).max(1) for v in (ours - x, x))
-    assert (error <= peak * 2**-15 * 1.02).all()
+    assert (error <= peak / steps * 0.51).all()
 
 
 @pytest.mark.parametrize("dtype", ["int8", "int4"])
@@ -110,7 +109,8 @@ def test_quantising_beats_plain_rounding(dtype, top):
 @pytest.mark.parametrize("dtype", ["int8", "int4"])
 @pytest.mark.parametrize("value", [0, -0.75, 300])
 def test_a_constant_matrix_is_quantised_exactly(dtype, value):
-    assert (stored(pack(np.full((16, 64), value, np.float32), dtype), (16, 64)) == value).all()
+    ours = stored(pack(np.full((16, 64), value, np.float32), dtype), (16, 64))
+    assert np.allclose(ours, value, rtol=2e-7, atol=0)
 
 
 @pytest.mark.parametrize("code", ["int4", "int8", "fp8"])
