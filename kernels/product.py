@@ -28,7 +28,6 @@ from cpuinfer.kernels.native import (
 )
 from cpuinfer.kernels.target import CODE_TILES, TILES
 from cpuinfer.kernels.tile import (
-    GROUPED_WALKS,
     Arguments,
     Kind,
     Walk,
@@ -43,7 +42,7 @@ from cpuinfer.kernels.vectors import FLOATS16, Builder, Value
 # unpacks their codes once for all its tiles.
 UNPACKING_ROWS = 8
 WIDENED_TERMS = 256
-_WIDENED_LINES = WIDENED_TERMS + 2 * WIDENED_TERMS // 8  # With scales and offsets.
+_WIDENED_LINES = WIDENED_TERMS + 2 * WIDENED_TERMS // LANES  # With scales and offsets.
 
 _N = types.int64
 _PARAMETERS = (_N, _N, FLOATS, _N, FLOATS, _N, BYTES, _N, _N, _N, _N, INTS, _N)
@@ -100,8 +99,9 @@ def emit_product(
     builder: Builder, kind: Kind, instruction_set: str, rows: Value, panels: Value, given: Arguments
 ) -> None:
     shapes = TILES[instruction_set]
-    if kind.walk not in GROUPED_WALKS.values():
-        _emit_cover(builder, kind, shapes, rows, panels, given)
+    if kind.walk != Walk.GROUPED:
+        own = CODE_TILES[instruction_set] if kind.term_inputs > 1 else shapes
+        _emit_cover(builder, kind, own, rows, panels, given)
         return
     with builder.if_else(builder.icmp_signed(">", rows, I64(UNPACKING_ROWS))) as (many, few):
         with few:
@@ -147,7 +147,28 @@ def _emit_cover(
                 part = _at(builder, kind, given, row, builder.add(panel, inner))
                 for size in {1, wide}:
                     with builder.if_then(builder.icmp_signed("==", taken, I64(size))):
-                        builder.call(emit_tile(builder.module, kind, height, size), part)
+                        own = _with_prefetch(builder, kind, part, row, height, rows, size)
+                        builder.call(emit_tile(builder.module, kind, height, size), own)
+
+
+def _with_prefetch(
+    builder: Builder, kind: Kind, given: Arguments, row: Value, height: int, rows: Value, width: int
+) -> Arguments:
+    """Tiles that pass over the same panels share out the next ones, so memory never rests."""
+    if kind.walk in (Walk.KEYS, Walk.VALUES):
+        return given
+    line = unit = I64(line_bytes(kind.code))
+    if kind.walk != Walk.PLAIN:
+        lines = builder.udiv(given.terms, I64(kind.line_terms))
+        unit = builder.add(builder.mul(lines, line), I64(2 * line_bytes(kind.scale)))
+    span = builder.mul(builder.sub(given.last, given.first), unit)
+    alone = builder.icmp_signed("==", rows, I64(height))
+    start = builder.add(builder.mul(given.first, unit), builder.udiv(builder.mul(span, row), rows))
+    coming = builder.add(builder.mul(given.stride, I64(width)), start)
+    pace = builder.add(builder.udiv(builder.mul(line, I64(height)), rows), I64(1))
+    return given._replace(
+        coming=builder.select(alone, I64(0), coming), pace=builder.select(alone, I64(0), pace)
+    )
 
 
 def _height(shapes: dict[int, int], left: int) -> int:

@@ -19,7 +19,8 @@ from cpuinfer.kernels.layout import INT4_WEIGHTS, INT8_WEIGHTS, LANES, PAGE_TOKE
 from cpuinfer.kernels.native import I8, I32, I64
 from cpuinfer.kernels.vectors import FLOATS16, INTS16, Builder, Value, constant
 
-_PREFETCH_BYTES = 1024
+_CACHE_LINE = 64
+_UNROLLED_LINES = 4
 _FLOATS, _BYTES = ir.FloatType().as_pointer(), I8.as_pointer()
 
 
@@ -72,9 +73,13 @@ class Arguments(NamedTuple):
     resume: Value  # Whether chains continue from `out`, or start from zero.
     pages: Value
     terms: Value  # Of a group.
+    # Panels that come next are prefetched from this far beyond each of the tile's own, at `pace`
+    # bytes for each line that it reads.
+    coming: Value = I64(0)
+    pace: Value = I64(0)
 
 
-ARGUMENT_TYPES = (_FLOATS, I64, _FLOATS, I64, _BYTES, I64, I64, I64, I64, I32.as_pointer(), I64)
+_ARGUMENT_TYPES = (_FLOATS, I64, _FLOATS, I64, _BYTES, *[I64] * 4, I32.as_pointer(), *[I64] * 3)
 
 
 def field_shift(code: Element, field: int) -> int:
@@ -108,7 +113,7 @@ def emit_tile(module: ir.Module, kind: Kind, rows: int, panels: int) -> ir.Funct
     name = "tile_{}_{}_{}_{}x{}".format(*(part.name.lower() for part in kind), rows, panels)
     if name in module.globals:
         return module.globals[name]
-    function = ir.Function(module, ir.FunctionType(ir.VoidType(), ARGUMENT_TYPES), name)
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), _ARGUMENT_TYPES), name)
     function.linkage = "linkonce_odr"
     function.attributes.add("noinline")
     builder = Builder(function.append_basic_block())
@@ -157,6 +162,7 @@ class _Tile:
         self.builder, self.kind, self.given = builder, kind, given
         self.rows, self.panels = range(rows), range(panels)
         self.line = line_bytes(kind.code)
+        self.ahead = 3072 if panels == 1 else 2048 // panels  # Bytes that a panel is prefetched by.
         self.x = [self.move(given.x, given.x_stride, row) for row in self.rows]
         self.out = [self.move(given.out, given.out_stride, row) for row in self.rows]
         self.integer = kind.term_inputs > 1
@@ -169,12 +175,22 @@ class _Tile:
         }
 
     def plain(self) -> None:
-        given = self.given
+        builder, given, size = self.builder, self.given, I64(_UNROLLED_LINES)
         panels = [self.move(given.weights, given.stride, panel) for panel in self.panels]
-        with self.chains(), loop(self.builder, given.first, given.last, 4) as k:
-            lines = [self.move(panel, k, self.line) for panel in panels]
-            self.prefetch(lines, _PREFETCH_BYTES)
-            self.multiply(lines, k)
+        runs = builder.udiv(builder.sub(given.last, given.first), size)
+        with self.chains():
+            with loop(builder, I64(0), runs) as run:
+                done = builder.mul(run, size)
+                for index in range(_UNROLLED_LINES):
+                    k = builder.add(builder.add(given.first, done), I64(index))
+                    lines = [self.move(panel, k, self.line) for panel in panels]
+                    if index * self.line % _CACHE_LINE == 0:
+                        self.prefetch(lines, self.ahead)
+                    if index == 1:
+                        self.prefetch_coming(panels, done)
+                    self.multiply(lines, k)
+            with loop(builder, builder.add(given.first, builder.mul(runs, size)), given.last) as k:
+                self.multiply([self.move(panel, k, self.line) for panel in panels], k)
 
     def keys(self) -> None:
         given = self.given
@@ -207,6 +223,7 @@ class _Tile:
         lines = builder.udiv(given.terms, line_terms)
         code_bytes = builder.mul(lines, I64(self.line))
         group_bytes = builder.add(code_bytes, I64(2 * line_bytes(scale)))
+        unroll = _UNROLLED_LINES if self.kind.walk == Walk.QUADS and len(self.rows) > 2 else 1
         panels = [self.move(given.weights, given.stride, panel) for panel in self.panels]
         with builder.if_then(builder.icmp_signed("==", given.resume, I64(0))):
             for row, panel in self.sums:
@@ -214,14 +231,16 @@ class _Tile:
         with loop(builder, given.first, given.last) as group:
             starts = [builder.gep(panel, [builder.mul(group, group_bytes)]) for panel in panels]
             first_k = builder.mul(group, builder.add(given.terms, I64(self.kind.group_extras)))
+            done = builder.mul(builder.sub(group, given.first), builder.add(lines, I64(1)))
             self.clear()
-            with loop(builder, I64(0), lines, 8 if self.kind.walk == Walk.QUADS else 1) as line:
+            with loop(builder, I64(0), lines, unroll) as line:
                 places = [self.move(start, line, self.line) for start in starts]
                 if code != Element.FP32:  # Widened codes are in the cache already.
-                    self.prefetch(places, _PREFETCH_BYTES)
+                    self.prefetch(places, self.ahead)
+                    self.prefetch_coming(panels, builder.add(done, line))
                 self.multiply(places, builder.add(first_k, builder.mul(line, line_terms)))
             ends = [builder.gep(start, [code_bytes]) for start in starts]
-            self.prefetch(ends, _PREFETCH_BYTES)
+            self.prefetch(ends, self.ahead)
             self.scale_group(ends, builder.add(first_k, given.terms))
 
     def scale_group(self, ends: list[Value], sum_index: Value) -> None:
@@ -256,7 +275,9 @@ class _Tile:
                 for panel, weight in enumerate(weights):
                     chain = self.sums[row, panel]
                     if self.integer:
-                        new = integers.dot(builder, kind.term_inputs, weight, x, builder.load(chain))
+                        new = integers.dot(
+                            builder, kind.term_inputs, weight, x, builder.load(chain)
+                        )
                     else:
                         new = vectors.fma(builder, x, weight, builder.load(chain))
                     builder.store(new, chain)
@@ -282,6 +303,12 @@ class _Tile:
     def prefetch(self, lines: list[Value], ahead: int) -> None:
         for line in lines:
             vectors.prefetch(self.builder, self.builder.gep(line, [I64(ahead)]))
+
+    def prefetch_coming(self, panels: list[Value], lines_done: Value) -> None:
+        builder, given = self.builder, self.given
+        offset = builder.add(given.coming, builder.mul(lines_done, given.pace))
+        if len(self.rows) > 2:  # Lower tiles seldom share their panels.
+            self.prefetch([builder.gep(panel, [offset]) for panel in panels], 0)
 
     def page(self, index: Value) -> Value:
         builder, given = self.builder, self.given
