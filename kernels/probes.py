@@ -5,7 +5,7 @@ from cpuinfer.kernels.native import Bytes, Floats, as_floats
 from cpuinfer.kernels.plan import Operation
 from cpuinfer.kernels.vectors import fma, load, prefetch, splat, store
 
-_STREAM = 4 * 8208  # Floats. Not a power of two, so that streams use different cache sets.
+_STREAM = 131088  # Floats. Not a power of two, so that streams use different cache sets.
 READ_BYTES = 4 * 4 * _STREAM
 
 
@@ -22,7 +22,7 @@ class Read(Operation):
         block, seen = self.data + task * 4 * _STREAM, splat(0.0)
         for index in range(0, _STREAM, LANES):
             for stream in range(4):
-                prefetch(block + (stream * _STREAM + index + 256))
+                prefetch(block + (stream * _STREAM + index + 128))
             pair = load(block, index) + load(block, index + _STREAM)
             seen = seen + (
                 pair + (load(block, index + 2 * _STREAM) + load(block, index + 3 * _STREAM))

@@ -16,9 +16,9 @@ TILES = {
 }
 # For tiles that unpack quantised codes, which takes registers too.
 CODE_TILES = {
-    "avx512": {1: 4, 2: 4, 3: 2, 4: 2, 6: 2, 8: 2},
+    "avx512": {1: 4, 2: 4, 3: 2, 4: 2, 5: 2, 6: 2},
     "avx2": {1: 2, 2: 1, 3: 1, 4: 1},
-    "neon": {1: 2, 2: 1, 3: 1, 4: 1},
+    "neon": {1: 2, 2: 1, 3: 1},
 }
 
 # An FMA, a conversion from fp16 and a 16-bit sum: what LLVM makes of them shows the features.

@@ -20,7 +20,6 @@ from cpuinfer.kernels.native import I8, I32, I64
 from cpuinfer.kernels.vectors import FLOATS16, INTS16, Builder, Value, constant
 
 _CACHE_LINE = 64
-_UNROLLED_LINES = 4
 _FLOATS, _BYTES = ir.FloatType().as_pointer(), I8.as_pointer()
 
 
@@ -103,6 +102,11 @@ def unpack(builder: Builder, kind: Kind, stored: Value, field: int) -> Value:
     return builder.sitofp(bits, FLOATS16)
 
 
+def unrolled_lines(panels: int) -> int:
+    """In wider tiles, unrolling makes LLVM load far ahead and spill."""
+    return 4 if panels == 1 else 1
+
+
 def line_bytes(code: Element) -> int:
     """The bytes that a tile reads from a panel at once: `code.fields` inputs."""
     return LANES * code.bits * code.fields // 8
@@ -161,7 +165,7 @@ class _Tile:
     ) -> None:
         self.builder, self.kind, self.given = builder, kind, given
         self.rows, self.panels = range(rows), range(panels)
-        self.line = line_bytes(kind.code)
+        self.line, self.unroll = line_bytes(kind.code), unrolled_lines(panels)
         self.ahead = 3072 if panels == 1 else 2048 // panels  # Bytes that a panel is prefetched by.
         self.x = [self.move(given.x, given.x_stride, row) for row in self.rows]
         self.out = [self.move(given.out, given.out_stride, row) for row in self.rows]
@@ -175,18 +179,18 @@ class _Tile:
         }
 
     def plain(self) -> None:
-        builder, given, size = self.builder, self.given, I64(_UNROLLED_LINES)
+        builder, given, size = self.builder, self.given, I64(self.unroll)
         panels = [self.move(given.weights, given.stride, panel) for panel in self.panels]
         runs = builder.udiv(builder.sub(given.last, given.first), size)
         with self.chains():
             with loop(builder, I64(0), runs) as run:
                 done = builder.mul(run, size)
-                for index in range(_UNROLLED_LINES):
+                for index in range(self.unroll):
                     k = builder.add(builder.add(given.first, done), I64(index))
                     lines = [self.move(panel, k, self.line) for panel in panels]
                     if index * self.line % _CACHE_LINE == 0:
                         self.prefetch(lines, self.ahead)
-                    if index == 1:
+                    if index == self.unroll // 4:
                         self.prefetch_coming(panels, done)
                     self.multiply(lines, k)
             with loop(builder, builder.add(given.first, builder.mul(runs, size)), given.last) as k:
@@ -223,7 +227,7 @@ class _Tile:
         lines = builder.udiv(given.terms, line_terms)
         code_bytes = builder.mul(lines, I64(self.line))
         group_bytes = builder.add(code_bytes, I64(2 * line_bytes(scale)))
-        unroll = _UNROLLED_LINES if self.kind.walk == Walk.QUADS and len(self.rows) > 2 else 1
+        unroll = self.unroll if self.kind.walk == Walk.QUADS and len(self.rows) > 2 else 1
         panels = [self.move(given.weights, given.stride, panel) for panel in self.panels]
         with builder.if_then(builder.icmp_signed("==", given.resume, I64(0))):
             for row, panel in self.sums:

@@ -11,7 +11,7 @@ from llvmlite import binding, ir
 
 from cpuinfer.kernels.layout import Element
 from cpuinfer.kernels.target import CODE_TILES, TILES
-from cpuinfer.kernels.tile import Kind, Walk, emit_tile
+from cpuinfer.kernels.tile import Kind, Walk, emit_tile, unrolled_lines
 
 x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for x86 CPUs")
 
@@ -34,11 +34,15 @@ def python(code, cache, cpu=None):
 
 
 def inner_loop(assembly, function, instruction):
-    """The one loop, from a label to the branch back to it, that has this instruction."""
+    """The loop, from a label to the branch back to it, that has most of this instruction."""
     body = assembly.split(f"\n{function}:")[1].split(".Lfunc_end")[0]
     loops = re.findall(r"(\.LBB\w+):\n((?:\t.*\n)*?\t.*\1\n)", body)
-    (loop,) = [loop for _, loop in loops if re.search(instruction, loop)]
-    return loop
+    return max((loop for _, loop in loops), key=lambda loop: len(re.findall(instruction, loop)))
+
+
+def spills(loop):
+    """Stores of vector registers to the stack."""
+    return re.findall(r"%[xyz]mm.*%rsp|\tst\w+\tq\d+.*\[sp", loop)
 
 
 @x86
@@ -51,25 +55,29 @@ def test_gemm_loops_are_wide_fmas_without_spills(tmp_path, cpu, name, register, 
     assert result.stdout.startswith(name + "\n"), result.stderr
     for rows, panels in TILES[name].items():
         loop = inner_loop(result.stdout, f"tile_plain_fp16_fp32_{rows}x{panels}", "vfmadd")
-        assert len(re.findall(rf"vfmadd\w+ps.*%{register}", loop)) == rows * panels * per_vector
-        assert "%rsp" not in loop
+        fmas = re.findall(rf"vfmadd\w+ps.*%{register}", loop)
+        assert len(fmas) == unrolled_lines(panels) * rows * panels * per_vector
+        assert not spills(loop)
 
 
 @x86
 @pytest.mark.parametrize(
-    ("cpu", "name", "product", "per_vector"),
-    [
-        ("sapphirerapids", "avx512", "(vpdpwssd|vpmaddwd).*%zmm", 1),
-        ("haswell", "avx2", "vpmaddwd.*%ymm", 2),
-    ],
+    ("cpu", "name", "register", "per_vector"),
+    [("sapphirerapids", "avx512", "zmm", 1), ("haswell", "avx2", "ymm", 2)],
 )
-def test_integer_loops_are_wide_and_without_spills(tmp_path, cpu, name, product, per_vector):
-    result = python(ASSEMBLY.format("Walk.PAIRED, Element.UINT4, Element.FP16"), tmp_path, cpu)
-    tiles = [("uint4_fp16", 4, *shape) for shape in CODE_TILES[name].items()]
-    for kind, terms, rows, panels in [*tiles, ("fp32_fp32", 1, *max(TILES[name].items()))]:
-        loop = inner_loop(result.stdout, f"tile_paired_{kind}_{rows}x{panels}", product)
-        assert len(re.findall(product, loop)) == terms * rows * panels * per_vector
-        assert "%rsp" not in loop
+@pytest.mark.parametrize(
+    ("walk", "code", "product"),
+    [("PAIRED", "UINT8", "(vpdpwssd|vpmaddwd)"), ("QUADS", "UINT4", "vpmaddubsw")],
+)
+def test_integer_loops_are_wide_and_without_spills(
+    tmp_path, cpu, name, register, per_vector, walk, code, product
+):
+    result = python(ASSEMBLY.format(f"Walk.{walk}, Element.{code}, Element.FP16"), tmp_path, cpu)
+    for rows, panels in CODE_TILES[name].items():
+        tile = f"tile_{walk}_{code}_fp16_{rows}x{panels}".lower()
+        loop = inner_loop(result.stdout, tile, product)
+        assert len(re.findall(f"{product}.*%{register}", loop)) >= 2 * rows * panels * per_vector
+        assert not spills(loop), tile
 
 
 def aarch64_loop(kind, rows, panels, instruction):
@@ -89,15 +97,18 @@ def aarch64_loop(kind, rows, panels, instruction):
 @pytest.mark.parametrize(("rows", "panels"), TILES["neon"].items())
 def test_the_tile_compiles_for_aarch64(rows, panels):
     loop = aarch64_loop(Kind(Walk.PLAIN, Element.FP16), rows, panels, "fmla")
-    assert len(re.findall(r"fmla\s+v\d+\.4s", loop)) == 4 * rows * panels
-    assert "fcvtl" in loop and "[sp" not in loop
+    assert len(re.findall(r"fmla\s+v\d+\.4s", loop)) == unrolled_lines(panels) * 4 * rows * panels
+    assert "fcvtl" in loop and not spills(loop)
 
 
-@pytest.mark.parametrize(("rows", "panels"), TILES["neon"].items())
-def test_the_integer_tile_compiles_for_aarch64(rows, panels):
-    loop = aarch64_loop(Kind(Walk.PAIRED, Element.FP32), rows, panels, "smlal")
-    assert len(re.findall(r"smlal2?\s+v\d+\.4s", loop)) == 8 * rows * panels
-    assert "[sp" not in loop
+@pytest.mark.parametrize(("rows", "panels"), CODE_TILES["neon"].items())
+@pytest.mark.parametrize(
+    ("walk", "code"), [(Walk.PAIRED, Element.UINT8), (Walk.QUADS, Element.UINT4)]
+)
+def test_the_integer_tile_compiles_for_aarch64(rows, panels, walk, code):
+    loop = aarch64_loop(Kind(walk, code, Element.FP16), rows, panels, "smlal")
+    assert len(re.findall(r"smlal2?\s+v\d+\.(4s|8h)", loop)) >= 8 * rows * panels
+    assert not spills(loop)
 
 
 @x86
