@@ -17,7 +17,7 @@ TILES = {
 # For tiles that unpack quantised codes, which takes registers too.
 CODE_TILES = {
     "avx512": {1: 4, 2: 4, 3: 2, 4: 2, 5: 2, 6: 2},
-    "avx2": {1: 2, 2: 1, 3: 1, 4: 1},
+    "avx2": {1: 4, 2: 1, 3: 1, 4: 1},
     "neon": {1: 2, 2: 1, 3: 1},
 }
 

@@ -166,7 +166,7 @@ class _Tile:
         self.builder, self.kind, self.given = builder, kind, given
         self.rows, self.panels = range(rows), range(panels)
         self.line, self.unroll = line_bytes(kind.code), unrolled_lines(panels)
-        self.ahead = 3072 if panels == 1 else 2048 // panels  # Bytes that a panel is prefetched by.
+        self.ahead = 3072 if panels == 1 else 1536 // panels  # Bytes that a panel is prefetched by.
         self.x = [self.move(given.x, given.x_stride, row) for row in self.rows]
         self.out = [self.move(given.out, given.out_stride, row) for row in self.rows]
         self.integer = kind.term_inputs > 1
