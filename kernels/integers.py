@@ -26,16 +26,16 @@ def dot(builder: Builder, inputs: int, codes: Value, x: Value, sums: Value) -> V
     """
     bits = 32 // inputs
     narrow, wide = (ir.VectorType(ir.IntType(size), 512 // size) for size in (bits, 2 * bits))
-    factors = [builder.bitcast(value, narrow) for value in (codes, x)]
+    codes, x = builder.bitcast(codes, narrow), builder.bitcast(x, narrow)
     sums = builder.bitcast(sums, wide)
     if builder.module.triple.startswith("aarch64"):
         for half in (range(0, narrow.count, 2), range(1, narrow.count, 2)):
-            widened = (builder.sext(_pick(builder, v, v, half), wide) for v in factors)
+            widened = (builder.sext(_pick(builder, v, v, half), wide) for v in (codes, x))
             sums = builder.add(sums, builder.mul(*widened))
     elif target.instruction_set() == "avx512":
-        sums = _dot_register(builder, _X86["avx512"][bits], *factors, sums)
+        sums = _dot_register(builder, _X86["avx512"][bits], codes, x, sums)
     else:
-        halves = zip(*(_halves(builder, value) for value in (*factors, sums)), strict=True)
+        halves = zip(*(_halves(builder, value) for value in (codes, x, sums)), strict=True)
         low, high = (_dot_register(builder, _X86["avx2"][bits], *half) for half in halves)
         sums = _pick(builder, low, high, range(wide.count))
     return builder.bitcast(sums, INTS16)

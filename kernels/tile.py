@@ -271,20 +271,22 @@ class _Tile:
     def multiply(self, lines: list[Value], k: Value) -> None:
         """Advance every chain by one line of each panel, whose first term is k."""
         builder, kind = self.builder, self.kind
-        stored = [vectors.read(builder, kind.code, line, I64(0)) for line in lines]
-        for field in range(kind.line_terms):
-            weights = [unpack(builder, kind, line, field) for line in stored]
-            for row in self.rows:
-                x = self.broadcast(row, builder.add(k, I64(field)))
-                for panel, weight in enumerate(weights):
-                    chain = self.sums[row, panel]
-                    if self.integer:
-                        new = integers.dot(
-                            builder, kind.term_inputs, weight, x, builder.load(chain)
-                        )
-                    else:
-                        new = vectors.fma(builder, x, weight, builder.load(chain))
-                    builder.store(new, chain)
+        # A single row finishes one line before it reads the next, which needs fewer registers.
+        for panels in [self.panels] if len(self.rows) > 1 else [[p] for p in self.panels]:
+            stored = [vectors.read(builder, kind.code, lines[panel], I64(0)) for panel in panels]
+            for field in range(kind.line_terms):
+                weights = [unpack(builder, kind, line, field) for line in stored]
+                for row in self.rows:
+                    x = self.broadcast(row, builder.add(k, I64(field)))
+                    for panel, weight in zip(panels, weights, strict=True):
+                        self.advance(self.sums[row, panel], x, weight)
+
+    def advance(self, chain: Value, x: Value, weight: Value) -> None:
+        builder, sums = self.builder, self.builder.load(chain)
+        if self.integer:
+            builder.store(integers.dot(builder, self.kind.term_inputs, weight, x, sums), chain)
+        else:
+            builder.store(vectors.fma(builder, x, weight, sums), chain)
 
     @contextmanager
     def chains(self) -> Iterator[None]:
