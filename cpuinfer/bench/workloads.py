@@ -4,6 +4,7 @@ import random
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import count
 from typing import Any
 
@@ -19,7 +20,7 @@ class Workloads:
 
     def __init__(self, loaded: Loaded) -> None:
         self._runner = loaded.runner
-        self._engine = Engine(loaded.runner, loaded.config, ())
+        self._engine = Engine(loaded.runner, replace(loaded.config, speculate="off"), ())
         self._salts = count()
 
     def prefill(self, tokens: int) -> float:

@@ -65,14 +65,23 @@ def add_drafts(
 
     # The likeliest first. Chances fall along a draft, so each draft is taken from its start.
     ranked = sorted((-g.chance, i) for i, guesses in enumerate(proposals) for g in guesses)[:room]
+    if pacer:
+        worth = _evenness(proposals, len(slots))
+        del ranked[pacer.rows_that_pay([-chance * worth for chance, _ in ranked]) :]
     lengths = [0] * len(wishes)
-    for _, which in ranked[: pacer.rows_that_pay([-c for c, _ in ranked]) if pacer else room]:
+    for _, which in ranked:
         lengths[which] += 1
     for index, guesses, length in zip(indices, proposals, lengths, strict=True):
         if length:
             choice = slots[index].choice
             drafts = _draws(choice, guesses[: scheduler.reserve(choice, length)])
             slots[index] = slots[index]._replace(drafts=drafts)
+
+
+def _evenness(proposals: Sequence[Sequence[Guess]], sequences: int) -> float:
+    """A guess delays every sequence and helps one, so it is worth less where few have any."""
+    chances = [guesses[0].chance for guesses in proposals if guesses]
+    return sum(chances) / (max(chances) * sequences) if any(chances) else 0.0
 
 
 def _draws(choice: Choice, guesses: Sequence[Guess]) -> tuple[Draw, ...]:
