@@ -158,6 +158,20 @@ def test_drafts_are_longer_where_rows_are_cheap_and_vanish_under_load(timed):
     assert mean_draft(3, 16) == 0
 
 
+def test_a_batch_is_not_slowed_for_the_guesses_of_one_sequence(timed):
+    class Lucky(Oracle):
+        def guesses(self, choice, length):
+            return super().guesses(choice, length) if choice.job.number < self.count else []
+
+    def drafted(lucky):
+        engine = Engine(timed(lambda rows: math.hypot(1, rows / 4)), EngineConfig(), [EOS])
+        engine.drafter = Lucky(0.9)
+        engine.drafter.count = lucky
+        return generate(engine, 4, max_tokens=20).drafted_tokens
+
+    assert drafted(1) == 0 < drafted(4)
+
+
 def test_a_draft_model_computes_each_right_token_once_and_frees_its_pages():
     draft = Ledger(pages=5)
     engine = unpaced(draft=draft)
