@@ -15,7 +15,7 @@ from cpuinfer.kernels.native import (
     helper,
     present,
 )
-from cpuinfer.kernels.plan import Operation, Rows, ceil_div, row, shrinking_task, shrinking_tasks
+from cpuinfer.kernels.plan import Operation, Rows, ceil_div, row
 from cpuinfer.kernels.product import UNPACKING_ROWS, WIDENED_TERMS, multiply, product
 from cpuinfer.kernels.tile import GROUPED_WALKS, Kind, Walk
 from cpuinfer.kernels.vectors import Vector, load, store
@@ -23,8 +23,8 @@ from cpuinfer.kernels.vectors import Vector, load, store
 NO_ACTIVATION, SILU, GELU_TANH, GELU = range(4)
 ACTIVATIONS = {"silu": SILU, "gelu_tanh": GELU_TANH, "gelu": GELU}
 
-_FEW_ROWS = 24  # Up to here a strip streams whole panels; beyond, it works from the cache.
-_FEW_ROWS_PANELS, _MANY_ROWS_PANELS = 4, 8  # A strip's.
+_FEW_ROWS = 24  # Up to here a task streams whole panels; beyond, it works from the cache.
+_FEW_ROWS_PANELS, _MANY_ROWS_PANELS = 4, 8  # A task's.
 _BLOCK_BYTES = 32768  # Of a panel at a time, so that it and a block of rows stay in the cache.
 _SUMS_STRIDE = (_MANY_ROWS_PANELS + 1) * LANES
 
@@ -90,10 +90,8 @@ class Linear(Operation):
     cap: float = 0.0
     add: bool = False
     experts: Blocks = Null
-    threads: int = 0
-    strip_panels: int = 0
-    block_strips: int = 0
-    strips: int = 0
+    task_panels: int = 0
+    panel_tasks: int = 0
 
     def tasks(self, threads: int) -> int:
         rows, panels = self.x.count[0], self.weights.panels
@@ -101,50 +99,36 @@ class Linear(Operation):
         size = _FEW_ROWS_PANELS if rows <= _FEW_ROWS * blocks else _MANY_ROWS_PANELS
         while size > 1 + self.gated and blocks * ceil_div(panels, size) < 2 * threads:
             size //= 2
-        self.threads, self.strip_panels, self.block_strips = threads, size, ceil_div(panels, size)
-        self.strips = blocks * self.block_strips
-        return shrinking_tasks(self.strips, threads)
+        self.task_panels, self.panel_tasks = size, ceil_div(panels, size)
+        return blocks * self.panel_tasks
 
     def run(self, task: int, scratch: Bytes) -> None:
-        for strip in shrinking_task(self.strips, self.threads, task):
-            panel = strip % self.block_strips * self.strip_panels
-            _strip(self, strip // self.block_strips, panel, as_floats(scratch))
+        weights, sums = self.weights, as_floats(scratch)
+        block, panel = task // self.panel_tasks, task % self.panel_tasks * self.task_panels
+        panels = min(self.task_panels, weights.panels - panel)
+        expert, first = 0, block * ROW_BLOCK
+        rows = min(ROW_BLOCK, self.x.count[0] - first)
+        if present(self.experts):
+            blocks = self.experts
+            expert, first, rows = blocks.expert[block], blocks.first[block], blocks.rows[block]
+
+        depth = step = ceil_div(weights.inputs, max(weights.group, 1))
+        if weights.group and weights.term_inputs == 1:
+            step = depth if rows <= UNPACKING_ROWS else WIDENED_TERMS // weights.terms
+        elif rows > _FEW_ROWS:
+            step = ceil_div(depth, ceil_div(weights.panel_bytes, _BLOCK_BYTES))
+        data = weights.data + (expert * weights.panels + panel) * weights.panel_bytes
+        for k in range(0, depth, step):
+            multiply(
+                weights.product, rows, panels,
+                sums, _SUMS_STRIDE, row(self.x, first), self.x.stride, data, weights.panel_bytes,
+                k, min(depth, k + step), k > 0, as_ints(data), weights.terms,
+            )  # fmt: skip
+        for index in range(rows):
+            _finish(self, sums + index * _SUMS_STRIDE, row(self.out, first + index), panel, panels)
 
     def scratch_bytes(self) -> int:
         return 4 * ROW_BLOCK * _SUMS_STRIDE
-
-
-@helper
-def _strip(op: Linear, block: int, panel: int, sums: Floats) -> None:
-    """One block of rows times a few panels."""
-    weights, expert, first = op.weights, 0, block * ROW_BLOCK
-    rows, panels = (
-        min(ROW_BLOCK, op.x.count[0] - first),
-        min(op.strip_panels, weights.panels - panel),
-    )
-    if present(op.experts):
-        expert, first, rows = (
-            op.experts.expert[block],
-            op.experts.first[block],
-            op.experts.rows[block],
-        )
-
-    depth = ceil_div(weights.inputs, weights.group) if weights.group else weights.inputs
-    step = depth
-    if weights.group and weights.term_inputs == 1:
-        if rows > UNPACKING_ROWS:
-            step = WIDENED_TERMS // weights.terms
-    elif rows > _FEW_ROWS:
-        step = ceil_div(depth, ceil_div(weights.panel_bytes, _BLOCK_BYTES))
-    data = weights.data + (expert * weights.panels + panel) * weights.panel_bytes
-    for k in range(0, depth, step):
-        multiply(
-            weights.product, rows, panels,
-            sums, _SUMS_STRIDE, row(op.x, first), op.x.stride, data, weights.panel_bytes,
-            k, min(depth, k + step), k > 0, as_ints(data), weights.terms,
-        )  # fmt: skip
-    for index in range(rows):
-        _finish(op, sums + index * _SUMS_STRIDE, row(op.out, first + index), panel, panels)
 
 
 @helper

@@ -74,27 +74,6 @@ def ceil_div(amount: int, size: int) -> int:
     return (amount + size - 1) // size
 
 
-@helper
-def shrinking_tasks(items: int, threads: int) -> int:
-    """Each round of tasks, one a thread, shares half of the items that are left.
-
-    Long tasks keep prefetching in its stride, and short ones let the threads finish together.
-    """
-    tasks = 0
-    while items >= 4 * threads:
-        items, tasks = items - items // (2 * threads) * threads, tasks + threads
-    return tasks + items
-
-
-@helper
-def shrinking_task(items: int, threads: int, task: int) -> range:
-    start, size = 0, max(1, items // (2 * threads))
-    while task >= threads and size > 1:
-        start, task = start + size * threads, task - threads
-        size = max(1, (items - start) // (2 * threads))
-    return range(start + task * size, start + (task + 1) * size)
-
-
 # Row-by-row kernels give a task this many rows.
 TASK_ROWS = 4
 

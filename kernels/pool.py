@@ -83,13 +83,18 @@ def _now(builder: ir.IRBuilder) -> ir.Value:
 
 @helper
 def _help(board: _Board, scratch: Bytes) -> bool:
-    """Run tasks while there are any; say whether there were."""
-    done = 0
-    while atomic_load(board.unclaimed) > 0:
-        left = atomic_add(board.unclaimed, -1)
-        if left > 0:
-            _run_task(board.run, board.arguments, board.tasks - left, scratch)
+    """Run tasks while there are any; say whether there were.
+
+    Claims shrink: long ones read memory in one stream, and short ones let threads finish together.
+    """
+    done, seen = 0, atomic_load(board.unclaimed)
+    while seen > 0:
+        claim = max(1, seen // (2 * board.threads))
+        left = atomic_add(board.unclaimed, -claim)
+        for index in range(min(claim, left)):
+            _run_task(board.run, board.arguments, board.tasks - left + index, scratch)
             done += 1
+        seen = atomic_load(board.unclaimed)
     if done:
         atomic_add(board.finished, done)
     return done > 0
