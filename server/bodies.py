@@ -24,8 +24,6 @@ async def read_body(request: Request, limit: int) -> bytes:
             check(len(data))
     except ClientDisconnect:
         raise RequestError("The connection closed before the body ended.") from None
-    if not data and "upgrade" in request.headers:  # The HTTP parser drops such a request's body.
-        raise RequestError("An Upgrade header is not supported; set the client to HTTP/1.1.")
     return bytes(data)
 
 

@@ -29,6 +29,11 @@ ECHO_SECONDS = 1.0  # A launcher may repeat the signal that the terminal has jus
 KEEP_ALIVE_SECONDS = 75
 
 
+def _is_news(record: logging.LogRecord) -> bool:
+    """Java's client offers HTTP/2 with every request, and declining it deserves no warning."""
+    return not str(record.msg).startswith(("Unsupported upgrade", "No supported WebSocket"))
+
+
 class Front:
     """`serve` runs on the HTTP thread, and stops the engine's loop once it has drained or crashed.
 
@@ -49,7 +54,7 @@ class Front:
             uvicorn.Config(
                 build_app(config, self._routes),
                 interface="asgi3",
-                http="httptools",
+                http="h11",  # httptools drops the body of a request that offers HTTP/2.
                 ws="none",
                 lifespan="off",
                 log_config=None,
@@ -62,6 +67,7 @@ class Front:
                 ssl_context_factory=None if tls is None else lambda *_: tls,
             )
         )
+        logging.getLogger("uvicorn.error").addFilter(_is_news)
         self._draining_since = math.inf
         self._job_failed = False
         self._cut_short = asyncio.Event()

@@ -122,10 +122,15 @@ def test_a_small_request_cannot_ask_for_a_vast_reply(server):
     assert str(limits.ECHOED_TOKENS) in refusal(server.http.post(COMPLETIONS, json=body))["message"]
 
 
-def test_an_upgrade_to_http_2_is_refused_with_the_cure(server):
-    headers = {"Connection": "Upgrade, close", "Upgrade": "h2c"}
-    response = server.http.post(COMPLETIONS, json=GOOD[COMPLETIONS], headers=headers)
-    assert "HTTP/1.1" in refusal(response)["message"]
+def test_an_offer_of_http_2_is_declined_quietly_and_the_request_served(server):
+    headers = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": ""}
+    body = {"prompt": "Hi", "temperature": 0}
+    expected = post(server, COMPLETIONS, **body)["choices"]
+    for _ in range(2):  # The second uses the same connection.
+        response = server.http.post(COMPLETIONS, json=body, headers=headers)
+        assert response.json()["choices"] == expected
+    assert "upgrade" not in server.log()
+    assert "WebSocket" not in server.log()
 
 
 def test_rules_that_leave_no_token_are_the_clients_fault(server):
