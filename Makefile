@@ -10,7 +10,7 @@ serve: .venv/installed
 	$(BIN)/mpirun -n $(RANKS) $(BIN)/cpuinfer serve $(ARGS)
 
 test: .venv/installed-test
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: .venv/installed-test
 	$(BIN)/ruff check .

@@ -13,6 +13,7 @@ from cpuinfer import LLM, CpuinferError, SamplingParams
 from cpuinfer.model.batch import Failure
 from cpuinfer.mpi.launch import launcher_command
 from tests.support.models import SMOL
+from tests.support.serving import wait_until
 
 GREEDY = SamplingParams(temperature=0, max_tokens=8, logprobs=2, ignore_eos=True)
 PROMPTS = ["Once upon a time", "é", "A longer prompt, of more than one page of tokens."]
@@ -136,7 +137,7 @@ def test_closing_ends_its_threads_and_leaves_other_llms_working(llm, tiny_model)
         results = other.generate([[1, 2, 3]], GREEDY)
         assert len(os.listdir("/proc/self/task")) > threads
     other.close()
-    assert len(os.listdir("/proc/self/task")) <= threads
+    wait_until(lambda: len(os.listdir("/proc/self/task")) <= threads, 5)  # They outlive `join`.
     with pytest.raises(CpuinferError, match="closed"):
         other.generate("a")
     assert answers(llm.generate([[1, 2, 3]], GREEDY)) == answers(results)
