@@ -1,11 +1,15 @@
 import os
 import pty
 import re
+import select
 import signal
 import subprocess
 import sys
 
+import psutil
+
 from cpuinfer import LLM, SamplingParams
+from tests.support.serving import wait_until
 
 
 def command(model, *flags):
@@ -44,12 +48,15 @@ def test_in_a_terminal_ctrl_c_returns_to_the_prompt_and_ctrl_d_leaves(tiny_model
     def read_until(pattern):
         seen = b""
         while not re.search(pattern, seen, re.DOTALL):
+            assert select.select([ours], [], [], 120)[0], seen
             seen += os.read(ours, 4096)
 
     try:
         read_until(rb">>> ")
         os.write(ours, b"half a line")
         read_until(rb"half a line")
+        # Python's readline misses a signal that comes between its echo and its next wait.
+        wait_until(lambda: psutil.Process(chat.pid).status() == psutil.STATUS_SLEEPING)
         chat.send_signal(signal.SIGINT)
         read_until(rb">>> ")
         os.write(ours, b"Hello\n")
