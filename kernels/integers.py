@@ -28,11 +28,12 @@ def dot(builder: Builder, inputs: int, codes: Value, x: Value, sums: Value) -> V
     narrow, wide = (ir.VectorType(ir.IntType(size), 512 // size) for size in (bits, 2 * bits))
     codes, x = builder.bitcast(codes, narrow), builder.bitcast(x, narrow)
     sums = builder.bitcast(sums, wide)
-    if builder.module.triple.startswith("aarch64"):
+    instruction_set = target.instruction_set_of(builder.module)
+    if instruction_set == "neon":
         for half in (range(0, narrow.count, 2), range(1, narrow.count, 2)):
             widened = (builder.sext(_pick(builder, v, v, half), wide) for v in (codes, x))
             sums = builder.add(sums, builder.mul(*widened))
-    elif target.instruction_set() == "avx512":
+    elif instruction_set == "avx512":
         sums = _dot_register(builder, _X86["avx512"][bits], codes, x, sums)
     else:
         halves = zip(*(_halves(builder, value) for value in (codes, x, sums)), strict=True)

@@ -4,7 +4,7 @@ import os
 import platform
 from functools import cache
 
-from llvmlite import binding
+from llvmlite import binding, ir
 
 from cpuinfer.errors import CpuinferError
 
@@ -16,7 +16,7 @@ TILES = {
 }
 # For tiles that unpack quantised codes, which takes registers too.
 CODE_TILES = {
-    "avx512": {1: 4, 2: 4, 3: 2, 4: 2, 5: 2, 6: 2},
+    "avx512": {1: 4, 2: 4, 3: 4, 4: 4, 5: 2, 6: 2, 8: 2},
     "avx2": {1: 4, 2: 1, 3: 1, 4: 1},
     "neon": {1: 2, 2: 1, 3: 1},
 }
@@ -61,6 +61,11 @@ def instruction_set() -> str:
         f"This CPU ({platform.machine()}, {cpu_name()}) is not supported: "
         "cpuinfer needs AVX2 with FMA and F16C, or AArch64."
     )
+
+
+def instruction_set_of(module: ir.Module) -> str:
+    """A module may be compiled for AArch64 on another machine."""
+    return "neon" if module.triple.startswith("aarch64") else instruction_set()
 
 
 def tile_rows() -> list[int]:

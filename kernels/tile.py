@@ -14,12 +14,13 @@ from typing import NamedTuple
 from llvmlite import ir
 from numba.core import cgutils
 
-from cpuinfer.kernels import integers, vectors
+from cpuinfer.kernels import integers, target, vectors
 from cpuinfer.kernels.layout import INT4_WEIGHTS, INT8_WEIGHTS, LANES, PAGE_TOKENS, Element
 from cpuinfer.kernels.native import I8, I32, I64
 from cpuinfer.kernels.vectors import FLOATS16, INTS16, Builder, Value, constant
 
 _CACHE_LINE = 64
+_FENCED = "avx512"  # Here a tile's instructions stay in the order in which they are emitted.
 _FLOATS, _BYTES = ir.FloatType().as_pointer(), I8.as_pointer()
 
 
@@ -102,9 +103,9 @@ def unpack(builder: Builder, kind: Kind, stored: Value, field: int) -> Value:
     return builder.sitofp(bits, FLOATS16)
 
 
-def unrolled_lines(panels: int) -> int:
-    """In wider tiles, unrolling makes LLVM load far ahead and spill."""
-    return 4 if panels == 1 else 1
+def unrolled_lines(panels: int, instruction_set: str) -> int:
+    """In wider tiles, unrolling makes LLVM load far ahead and spill, unless they are fenced."""
+    return 4 if panels == 1 or instruction_set == _FENCED else 1
 
 
 def line_bytes(code: Element) -> int:
@@ -165,8 +166,11 @@ class _Tile:
     ) -> None:
         self.builder, self.kind, self.given = builder, kind, given
         self.rows, self.panels = range(rows), range(panels)
-        self.line, self.unroll = line_bytes(kind.code), unrolled_lines(panels)
-        self.ahead = 3072 if panels == 1 else 1536 // panels  # Bytes that a panel is prefetched by.
+        instruction_set = target.instruction_set_of(builder.module)
+        self.fenced = instruction_set == _FENCED and rows > 1
+        self.line, self.unroll = line_bytes(kind.code), unrolled_lines(panels, instruction_set)
+        # Bytes that a panel is prefetched by.
+        self.ahead = (3072 if self.unroll > 1 else 1536) // panels
         self.x = [self.move(given.x, given.x_stride, row) for row in self.rows]
         self.out = [self.move(given.out, given.out_stride, row) for row in self.rows]
         self.integer = kind.term_inputs > 1
@@ -284,9 +288,13 @@ class _Tile:
     def advance(self, chain: Value, x: Value, weight: Value) -> None:
         builder, sums = self.builder, self.builder.load(chain)
         if self.integer:
-            builder.store(integers.dot(builder, self.kind.term_inputs, weight, x, sums), chain)
+            sums = integers.dot(builder, self.kind.term_inputs, weight, x, sums)
         else:
-            builder.store(vectors.fma(builder, x, weight, sums), chain)
+            sums = vectors.fma(builder, x, weight, sums)
+        if self.fenced:  # An empty statement that neither this sum nor a later load may cross.
+            signature = ir.FunctionType(self.lanes, [self.lanes])
+            sums = builder.asm(signature, "", "=v,0,~{memory}", [sums], True)
+        builder.store(sums, chain)
 
     @contextmanager
     def chains(self) -> Iterator[None]:

@@ -56,7 +56,7 @@ def test_gemm_loops_are_wide_fmas_without_spills(tmp_path, cpu, name, register, 
     for rows, panels in TILES[name].items():
         loop = inner_loop(result.stdout, f"tile_plain_fp16_fp32_{rows}x{panels}", "vfmadd")
         fmas = re.findall(rf"vfmadd\w+ps.*%{register}", loop)
-        assert len(fmas) == unrolled_lines(panels) * rows * panels * per_vector
+        assert len(fmas) == unrolled_lines(panels, name) * rows * panels * per_vector
         assert not spills(loop)
 
 
@@ -97,7 +97,8 @@ def aarch64_loop(kind, rows, panels, instruction):
 @pytest.mark.parametrize(("rows", "panels"), TILES["neon"].items())
 def test_the_tile_compiles_for_aarch64(rows, panels):
     loop = aarch64_loop(Kind(Walk.PLAIN, Element.FP16), rows, panels, "fmla")
-    assert len(re.findall(r"fmla\s+v\d+\.4s", loop)) == unrolled_lines(panels) * 4 * rows * panels
+    fmas = re.findall(r"fmla\s+v\d+\.4s", loop)
+    assert len(fmas) == unrolled_lines(panels, "neon") * 4 * rows * panels
     assert "fcvtl" in loop and not spills(loop)
 
 
