@@ -20,7 +20,9 @@ from cpuinfer.kernels.native import I8, I32, I64
 from cpuinfer.kernels.vectors import FLOATS16, INTS16, Builder, Value, constant
 
 _CACHE_LINE = 64
-_FENCED = "avx512"  # Here a tile's instructions stay in the order in which they are emitted.
+# Here tiles of several rows keep their instructions in the order in which they are emitted.
+# A single row has registers to spare, and is faster when LLVM may interleave its panels.
+_FENCED = "avx512"
 _FLOATS, _BYTES = ir.FloatType().as_pointer(), I8.as_pointer()
 
 
