@@ -2,9 +2,8 @@
 
 import hashlib
 import json
-from dataclasses import asdict
 
-from cpuinfer.checkpoint.load import Checkpoint
+from cpuinfer.checkpoint.open import Checkpoint
 from cpuinfer.kernels.layout import NUMERICS_VERSION
 
 
@@ -14,7 +13,7 @@ def model_digest(checkpoint: Checkpoint, files: list[str], dtype: str, kv_cache_
         NUMERICS_VERSION,
         files,
         checkpoint.architecture,
-        asdict(checkpoint.spec),
+        checkpoint.spec.stable_form(),
         checkpoint.quantization,
         dtype,
         kv_cache_dtype,

@@ -14,14 +14,14 @@ from typing import Any, Self
 from cpuinfer import terminal
 from cpuinfer.config import DEFAULT_MODEL, EngineConfig
 from cpuinfer.errors import CpuinferError, RequestError
+from cpuinfer.generation.driver import drive
+from cpuinfer.generation.outputs import RequestOutput, ScoreOutput, Transcript, logprob_of
+from cpuinfer.generation.reader import ChoiceReader
 from cpuinfer.mpi.launcher import detect
 from cpuinfer.mpi.world import World
 from cpuinfer.sampling_params import SamplingParams, is_integer
 from cpuinfer.startup import Loaded, start
-from cpuinfer.text.driver import drive
 from cpuinfer.text.grammar import Grammars
-from cpuinfer.text.outputs import RequestOutput, ScoreOutput, Transcript, logprob_of
-from cpuinfer.text.reader import ChoiceReader
 from cpuinfer.text.schema import response_grammar
 from cpuinfer.text.stops import StopStrings
 from cpuinfer.text.tools import ReplyPlan, plan_reply

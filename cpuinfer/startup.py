@@ -8,21 +8,21 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
-from cpuinfer.checkpoint.digests import file_digests
+from cpuinfer.checkpoint.files.digests import file_digests
 from cpuinfer.checkpoint.hub import locate
-from cpuinfer.checkpoint.load import Checkpoint, open_checkpoint
+from cpuinfer.checkpoint.open import Checkpoint, open_checkpoint
 from cpuinfer.config import EngineConfig
 from cpuinfer.engine.engine import Engine
 from cpuinfer.errors import CpuinferError
 from cpuinfer.fingerprint import fingerprint, model_digest
-from cpuinfer.kernels import target
-from cpuinfer.kernels.compiler import never_compiled
 from cpuinfer.kernels.layout import PAGE_TOKENS
-from cpuinfer.kernels.pool import Pool
+from cpuinfer.kernels.runtime.compiler import never_compiled
+from cpuinfer.kernels.runtime.pool import Pool
+from cpuinfer.kernels.simd import target
 from cpuinfer.model.assembly import assemble
-from cpuinfer.model.limits import size_text
 from cpuinfer.model.runner import Runner
-from cpuinfer.mpi.topology import format_list
+from cpuinfer.model.sizing import size_text
+from cpuinfer.mpi.host.topology import format_list
 from cpuinfer.mpi.world import Placement, World
 from cpuinfer.terminal import notice
 from cpuinfer.text.template import ChatTemplate, load_template

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from cpuinfer.mpi.topology import parse_list, read
+from cpuinfer.mpi.host.topology import parse_list, read
 
 OPEN_MPI, INTEL_MPI, MPICH, SLURM, PMIX = "Open MPI", "Intel MPI", "MPICH", "Slurm", "PMIx"
 _PROGRAMS = ("mpirun", "mpiexec", "hydra_", "prte", "orte", "slurmstepd")

@@ -6,7 +6,7 @@ import socket
 from contextlib import suppress
 from pathlib import Path
 
-from cpuinfer.mpi.topology import read
+from cpuinfer.mpi.host.topology import read
 
 _SEGMENTS = re.compile(r"/dev/shm/(?:mpich_shm_|Intel_MPI_|sm_segment\.|vader_segment\.)\S+$", re.M)
 

@@ -16,10 +16,10 @@ import numpy as np
 from cpuinfer.errors import CpuinferError
 from cpuinfer.mpi import leftovers, library
 from cpuinfer.mpi.channel import BATCH, CLOSE, DISMISSAL, Channel
-from cpuinfer.mpi.confinement import Confinement
 from cpuinfer.mpi.heartbeat import Heartbeat
+from cpuinfer.mpi.host.confinement import Confinement
+from cpuinfer.mpi.host.placement import Placement
 from cpuinfer.mpi.launcher import Launcher, detect
-from cpuinfer.mpi.placement import Placement
 from cpuinfer.mpi.watchdog import TICK_SECONDS, Watchdog
 
 __all__ = ["Native", "Placement", "World"]

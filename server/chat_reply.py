@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
+from cpuinfer.generation.reader import Piece
 from cpuinfer.model.batch import Token
 from cpuinfer.server.job import Choice, Job, News
 from cpuinfer.server.protocol import ChatBody
 from cpuinfer.server.reply import Json, OpenAIReply, floored, token_ids
-from cpuinfer.text.calls import CallDelta, assemble
-from cpuinfer.text.reader import Piece
+from cpuinfer.text.calls.parser import CallDelta, assemble
 from cpuinfer.text.tokenizer import Tokenizer
 from cpuinfer.text.tools import ReplyPlan
 

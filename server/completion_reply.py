@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
+from cpuinfer.generation.reader import Piece
 from cpuinfer.model.batch import Token
 from cpuinfer.server.errors import error_body
 from cpuinfer.server.job import Choice, Job, News
 from cpuinfer.server.protocol import CompletionBody
 from cpuinfer.server.reply import Json, OpenAIReply, Reply, floored, joined, token_ids
 from cpuinfer.server.wire import to_json
-from cpuinfer.text.reader import Piece
 from cpuinfer.text.tokenizer import Tokenizer
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from cpuinfer.engine.request import Constraint
 from cpuinfer.errors import RequestError
+from cpuinfer.generation.reader import ChoiceReader
 from cpuinfer.sampling_params import SamplingParams
 from cpuinfer.server import limits
 from cpuinfer.server.chat_reply import ChatReply
@@ -25,7 +26,6 @@ from cpuinfer.server.reply import Reply
 from cpuinfer.server.wire import to_json
 from cpuinfer.startup import Loaded
 from cpuinfer.text.grammar import Grammars
-from cpuinfer.text.reader import ChoiceReader
 from cpuinfer.text.schema import response_grammar
 from cpuinfer.text.stops import StopStrings
 from cpuinfer.text.tools import plan_reply

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from cpuinfer.engine.request import Request
+from cpuinfer.generation.reader import ChoiceReader, Piece
 from cpuinfer.model.batch import Token
-from cpuinfer.text.reader import ChoiceReader, Piece
 
 
 @dataclass(eq=False, slots=True)

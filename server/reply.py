@@ -6,12 +6,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
+from cpuinfer.generation.reader import Piece
 from cpuinfer.model.batch import Token
 from cpuinfer.server.errors import error_body
 from cpuinfer.server.job import Choice, Job, News
 from cpuinfer.server.protocol import GenerationBody
 from cpuinfer.server.wire import event, to_json
-from cpuinfer.text.reader import Piece
 
 Json = dict[str, Any]
 

@@ -2,6 +2,8 @@ import pytest
 
 from tests.support.tiny import write_llama
 
+pytest_plugins = ["tests.support.tokenizers"]
+
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):

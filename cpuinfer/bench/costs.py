@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from cpuinfer.bench.machine import Rates
-from cpuinfer.kernels.attention import Attend
-from cpuinfer.kernels.experts import Route
 from cpuinfer.kernels.layout import LANES, PAGE_TOKENS
-from cpuinfer.kernels.linear import Linear
-from cpuinfer.kernels.plan import Plan
-from cpuinfer.kernels.step import KeepOutputs
+from cpuinfer.kernels.matmul.linear import Linear
+from cpuinfer.kernels.ops.attention import Attend
+from cpuinfer.kernels.ops.experts import Route
+from cpuinfer.kernels.ops.step import KeepOutputs
+from cpuinfer.kernels.runtime.plan import Plan
 
 
 class Step(NamedTuple):

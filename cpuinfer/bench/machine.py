@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cpuinfer.kernels import target
 from cpuinfer.kernels.layout import LANES
-from cpuinfer.kernels.memory import allocate
-from cpuinfer.kernels.plan import Operation, Plan
-from cpuinfer.kernels.pool import Pool
-from cpuinfer.kernels.probes import READ_BYTES, Chains, Read
+from cpuinfer.kernels.ops.probes import READ_BYTES, Chains, Read
+from cpuinfer.kernels.runtime.memory import allocate
+from cpuinfer.kernels.runtime.plan import Operation, Plan
+from cpuinfer.kernels.runtime.pool import Pool
+from cpuinfer.kernels.simd import target
 
 _BUFFER_BYTES = 1 << 30  # Well beyond any cache.
 _ROUNDS = 100_000

@@ -8,7 +8,7 @@ from cpuinfer.checkpoint.decoder import Decoder
 from cpuinfer.checkpoint.defaults import DEFAULTS
 from cpuinfer.checkpoint.families import FAMILIES
 from cpuinfer.checkpoint.fields import Fields
-from cpuinfer.checkpoint.files import read_json
+from cpuinfer.checkpoint.files.text import read_json
 from cpuinfer.checkpoint.names import Names
 from cpuinfer.errors import CpuinferError
 

@@ -8,9 +8,9 @@ import huggingface_hub
 from huggingface_hub import errors
 from huggingface_hub.utils import tqdm
 
-from cpuinfer.checkpoint import shards
 from cpuinfer.checkpoint.description import describe, read_config
-from cpuinfer.checkpoint.schemes import SIDE_FILES, read_scheme
+from cpuinfer.checkpoint.files import shards
+from cpuinfer.checkpoint.quantized.schemes import SIDE_FILES, read_scheme
 from cpuinfer.errors import CpuinferError
 
 # In the order of download. `hub` takes a snapshot with the last of these, or with the weights

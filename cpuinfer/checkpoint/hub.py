@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from cpuinfer.checkpoint.shards import weight_files
+from cpuinfer.checkpoint.files.shards import weight_files
 from cpuinfer.errors import CpuinferError
 
 _REPOSITORY = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from cpuinfer.checkpoint.decoder import Decoder
+from cpuinfer.checkpoint.files.stored import Store, Stored
 from cpuinfer.checkpoint.names import HEADS, PREFIXES, Names, Place
-from cpuinfer.checkpoint.schemes import Scheme
-from cpuinfer.checkpoint.stored import Store, Stored
+from cpuinfer.checkpoint.quantized.schemes import Scheme
 from cpuinfer.checkpoint.tensors import Matrix, QuantizedMatrix
 
 _LAYER_NORMS = ("attention_norm", "attention_output_norm", "mlp_norm", "mlp_output_norm")

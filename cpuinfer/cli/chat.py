@@ -120,8 +120,8 @@ class _Chat:
         return True
 
     def _answer(self, question: dict[str, str]) -> None:
-        from cpuinfer.text.driver import drive
-        from cpuinfer.text.reader import ChoiceReader
+        from cpuinfer.generation.driver import drive
+        from cpuinfer.generation.reader import ChoiceReader
         from cpuinfer.text.stops import StopStrings
 
         loaded = self._loaded

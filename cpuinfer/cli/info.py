@@ -11,10 +11,10 @@ from cpuinfer.cli.flags import add_settings, read_settings
 from cpuinfer.cli.running import add_rank_flags
 from cpuinfer.config import EngineConfig
 from cpuinfer.errors import CpuinferError
-from cpuinfer.kernels.target import cpu_name, instruction_set
+from cpuinfer.kernels.simd.target import cpu_name, instruction_set
 from cpuinfer.mpi import library
-from cpuinfer.mpi.cgroups import cpu_limits, memory_limits
-from cpuinfer.mpi.topology import format_list, read_topology
+from cpuinfer.mpi.host.cgroups import cpu_limits, memory_limits
+from cpuinfer.mpi.host.topology import format_list, read_topology
 from cpuinfer.mpi.world import Placement, World
 
 

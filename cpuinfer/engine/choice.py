@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cpuinfer.engine.prefix_cache import page_key
+from cpuinfer.engine.cache.prefix import page_key
 from cpuinfer.engine.request import Constraint, Request
 from cpuinfer.kernels.layout import PAGE_TOKENS
 from cpuinfer.model.batch import Draw, Token

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 from cpuinfer.config import EngineConfig
+from cpuinfer.engine.cache.pages import PagePool
 from cpuinfer.engine.checks import checked_prompt
 from cpuinfer.engine.choice import Choice, Job
-from cpuinfer.engine.draft_model import ModelDrafter
-from cpuinfer.engine.ngram import NgramDrafter
-from cpuinfer.engine.pacer import Pacer
-from cpuinfer.engine.pages import PagePool
 from cpuinfer.engine.request import Constraint, Request, Stats, Update
 from cpuinfer.engine.scheduler import Limits, Scheduler, Slot
-from cpuinfer.engine.speculation import Drafter, add_drafts
+from cpuinfer.engine.speculation.draft_model import ModelDrafter
+from cpuinfer.engine.speculation.drafts import Drafter, add_drafts
+from cpuinfer.engine.speculation.ngram import NgramDrafter
+from cpuinfer.engine.speculation.pacer import Pacer
 from cpuinfer.errors import CpuinferError
 from cpuinfer.kernels.layout import PAGE_TOKENS
 from cpuinfer.model.batch import Draw, Failure, Score, Span, Token
@@ -185,7 +185,7 @@ class Engine:
         for choice, end, scores, draws, drafts in slots:
             tokens, start = choice.tokens, choice.computed
             inputs = drafts[-1].history[start:] if drafts else tokens[start:end]
-            spans.append(Span(inputs, start, choice.pages, scores + draws + len(drafts)))
+            spans.append(Span(inputs, start, [choice.pages], scores + draws + len(drafts)))
             rows += len(inputs)
             if scores:
                 job = choice.job

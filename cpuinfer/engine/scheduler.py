@@ -5,9 +5,9 @@ import time
 from bisect import insort
 from typing import NamedTuple
 
+from cpuinfer.engine.cache.pages import PagePool
+from cpuinfer.engine.cache.prefix import private_key, root_key
 from cpuinfer.engine.choice import Choice, Job
-from cpuinfer.engine.pages import PagePool
-from cpuinfer.engine.prefix_cache import private_key, root_key
 from cpuinfer.kernels.layout import PAGE_TOKENS
 from cpuinfer.model.batch import Draw
 

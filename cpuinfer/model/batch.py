@@ -8,6 +8,13 @@ import numpy as np
 from cpuinfer.sampling_params import SamplingParams
 
 
+class StateGroup(NamedTuple):
+    """The layers that keep a sequence's state in one way, and so share its table."""
+
+    size: int  # How many pages there are.
+    window: int = 0  # A token reads this many tokens' state, its own included; 0 is all.
+
+
 class Span(NamedTuple):
     """Consecutive tokens of one sequence, whose earlier tokens are in the KV cache.
 
@@ -17,7 +24,9 @@ class Span(NamedTuple):
 
     tokens: Sequence[int]
     position: int  # Of the first of them.
-    pages: Sequence[int]  # The sequence's page table, at least up to the last of them.
+    # For each of the runner's `groups`, the page of every 16 positions, up to the last token at
+    # least. An entry that lies behind the first token's window is not read.
+    tables: Sequence[Sequence[int]]
     outputs: int  # How many of the last tokens get a row of logits.
 
 

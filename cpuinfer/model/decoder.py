@@ -5,22 +5,20 @@ from typing import Any
 import numpy as np
 
 from cpuinfer.checkpoint.spec import LayerSpec, Rope
-from cpuinfer.kernels.attention import Attend, Merge, piece_tokens
-from cpuinfer.kernels.embedding import Embed, LookUp
-from cpuinfer.kernels.experts import Combine, Group, Route, Routes, make_routes
-from cpuinfer.kernels.gather import Exchange, Link, Receive, Send
-from cpuinfer.kernels.kv import Angles, StoreKV, make_cache
 from cpuinfer.kernels.layout import LANES
-from cpuinfer.kernels.linear import ACTIVATIONS, Linear
-from cpuinfer.kernels.memory import allocate
-from cpuinfer.kernels.native import Null
-from cpuinfer.kernels.norm import Norm, NormWeights
-from cpuinfer.kernels.plan import Operation, Rows, make_rows
-from cpuinfer.kernels.prepare import prepare, prepared_width
-from cpuinfer.kernels.product import product
-from cpuinfer.kernels.step import PARTIALS, Decode, KeepOutputs, make_step
-from cpuinfer.kernels.tile import Kind, Walk
-from cpuinfer.model.limits import Limits
+from cpuinfer.kernels.matmul.linear import ACTIVATIONS, Linear
+from cpuinfer.kernels.matmul.prepare import prepare, prepared_width
+from cpuinfer.kernels.ops.attention import Attend, Merge, piece_tokens
+from cpuinfer.kernels.ops.embedding import Embed, LookUp
+from cpuinfer.kernels.ops.experts import Combine, Group, Route, Routes, make_routes
+from cpuinfer.kernels.ops.gather import Exchange, Link, Receive, Send
+from cpuinfer.kernels.ops.kv import Angles, StoreKV, make_cache
+from cpuinfer.kernels.ops.norm import Norm, NormWeights
+from cpuinfer.kernels.ops.step import PARTIALS, Decode, KeepOutputs, make_step
+from cpuinfer.kernels.runtime.memory import allocate
+from cpuinfer.kernels.runtime.plan import Operation, Rows, make_rows
+from cpuinfer.kernels.simd.native import Null
+from cpuinfer.model.sizing import Limits
 from cpuinfer.model.weights import DecoderWeights, Layer, Projection
 
 
@@ -81,14 +79,10 @@ class Decoder:
 
     def _attention(self, layer: Layer, shape: LayerSpec, pages: np.ndarray) -> Rows:
         spec, step, heads, element = self._spec, self.step, self._heads, self._limits.kv_element
-        cache = make_cache(pages, heads, element)
+        cache = make_cache(pages, heads, element, self._instruction_set)
         qkv = self._rows("qkv", layer.qkv.weights.panels * LANES)
         attended = self._rows("attended", spec.heads * spec.head_size)
         angles = self._angles_of(shape.rope) if shape.rope else Null
-        keys, values = (
-            product(Kind(walk, element), self._instruction_set).address
-            for walk in (Walk.KEYS, Walk.VALUES)
-        )
         shared: dict[str, Any] = {"step": step, "heads": heads}
         results: dict[str, Any] = {
             "window": shape.window,
@@ -113,8 +107,6 @@ class Decoder:
                 **results,
                 qkv=qkv,
                 cache=cache,
-                keys_product=keys,
-                values_product=values,
                 scale=spec.attention_scale,
                 cap=spec.attention_softcap,
             )

@@ -10,11 +10,11 @@ import numpy as np
 from cpuinfer.checkpoint.tensors import Matrix, QuantizedMatrix
 from cpuinfer.errors import CpuinferError
 from cpuinfer.kernels.layout import INT4_WEIGHTS, INT8_WEIGHTS, LANES, Element, WeightFormat, padded
-from cpuinfer.kernels.linear import Weights, make_weights
-from cpuinfer.kernels.memory import Arena
-from cpuinfer.kernels.packing import Batch, Quantize, Round, pack_codes
-from cpuinfer.kernels.plan import Operation, Plan
-from cpuinfer.kernels.pool import Pool
+from cpuinfer.kernels.matmul.linear import Weights, make_weights
+from cpuinfer.kernels.matmul.packing import Batch, Quantize, Round, pack_codes
+from cpuinfer.kernels.runtime.memory import Arena
+from cpuinfer.kernels.runtime.plan import Operation, Plan
+from cpuinfer.kernels.runtime.pool import Pool
 
 FORMATS = {
     "fp16": WeightFormat(Element.FP16),

@@ -5,15 +5,15 @@ from itertools import cycle, islice
 
 import numpy as np
 
-from cpuinfer.kernels.gather import make_link
-from cpuinfer.kernels.memory import allocate
-from cpuinfer.kernels.plan import Plan
-from cpuinfer.kernels.pool import Pool
-from cpuinfer.kernels.step import encode
-from cpuinfer.model.batch import Draw, Failure, Score, Span, Token
+from cpuinfer.kernels.ops.gather import make_link
+from cpuinfer.kernels.ops.step import encode
+from cpuinfer.kernels.runtime.memory import allocate
+from cpuinfer.kernels.runtime.plan import Plan
+from cpuinfer.kernels.runtime.pool import Pool
+from cpuinfer.model.batch import Draw, Failure, Score, Span, StateGroup, Token
 from cpuinfer.model.decoder import Decoder
-from cpuinfer.model.limits import Limits
 from cpuinfer.model.sampler import Sampler
+from cpuinfer.model.sizing import Limits
 from cpuinfer.model.weights import DecoderWeights
 from cpuinfer.mpi.world import World
 
@@ -27,6 +27,7 @@ class Runner:
         self.weights, self.spec = weights, weights.spec
         self.max_rows, self.max_outputs = limits.max_rows, limits.max_outputs
         self.context_length, self.pages = limits.context_length, limits.pages
+        self.groups = (StateGroup(limits.pages),)
         page_bytes = limits.page_bytes(self.spec, weights.shard)
         self.kv_pool = allocate((len(self.spec.layers), limits.pages, page_bytes))
         self.most_bytes = (

@@ -4,11 +4,11 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from cpuinfer.kernels.logits import Adjust, Weigh
-from cpuinfer.kernels.memory import allocate
-from cpuinfer.kernels.picks import NONE_ALLOWED, NOT_FINITE, Pick, make_sampling
-from cpuinfer.kernels.plan import Rows
-from cpuinfer.kernels.sampling import Sample
+from cpuinfer.kernels.runtime.memory import allocate
+from cpuinfer.kernels.runtime.plan import Rows
+from cpuinfer.kernels.sampling.logits import Adjust, Weigh
+from cpuinfer.kernels.sampling.picks import NONE_ALLOWED, NOT_FINITE, Pick, make_sampling
+from cpuinfer.kernels.sampling.sample import Sample
 from cpuinfer.model.batch import Draw, Failure, Score, Token
 
 _FAILURES = {

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from cpuinfer.checkpoint.spec import ModelSpec
-from cpuinfer.kernels.kv import Heads
 from cpuinfer.kernels.layout import LANES, padded
+from cpuinfer.kernels.ops.kv import Heads
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ import numpy as np
 from cpuinfer.checkpoint.spec import ModelSpec
 from cpuinfer.checkpoint.tensors import MatrixRole, NormRole, Tensors
 from cpuinfer.kernels.layout import LANES, padded
-from cpuinfer.kernels.linear import Weights
-from cpuinfer.kernels.norm import NormWeights
+from cpuinfer.kernels.matmul.linear import Weights
+from cpuinfer.kernels.ops.norm import NormWeights
 from cpuinfer.model.loader import Loader, Part
 from cpuinfer.model.shard import Shard
 

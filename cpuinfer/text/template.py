@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from cpuinfer.checkpoint.files import read_json, read_text
+from cpuinfer.checkpoint.files.text import read_json, read_text
 from cpuinfer.errors import CpuinferError, RequestError
 from cpuinfer.text.messages import normalise
 from cpuinfer.text.tokenizer import Tokenizer

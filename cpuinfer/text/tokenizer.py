@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from cpuinfer.checkpoint.files import read_json, refuse_pointer, unreadable
+from cpuinfer.checkpoint.files.text import read_json, refuse_pointer, unreadable
 from cpuinfer.errors import CpuinferError, RequestError
-from cpuinfer.text.vocabulary import Vocabulary, any_of, named_tokens
+from cpuinfer.text.vocabulary.base import Vocabulary, any_of, named_tokens
 
 
 class Tokenizer:
@@ -145,10 +145,10 @@ def _open_vocabulary(path: Path, config: Mapping[str, Any]) -> Vocabulary:
         head = file.read(64)
     refuse_pointer(path, head)
     if path.suffix == ".json" or head.removeprefix(codecs.BOM_UTF8).startswith(b"{"):
-        from cpuinfer.text.json_vocabulary import JsonVocabulary
+        from cpuinfer.text.vocabulary.tokenizer_json import JsonVocabulary
 
         return JsonVocabulary(path, config)
-    from cpuinfer.text.sentencepiece_vocabulary import SentencePieceVocabulary
+    from cpuinfer.text.vocabulary.sentencepiece import SentencePieceVocabulary
 
     return SentencePieceVocabulary(path, config)
 

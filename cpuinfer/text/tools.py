@@ -10,8 +10,8 @@ import numpy as np
 
 from cpuinfer.engine.request import Request
 from cpuinfer.errors import RequestError
-from cpuinfer.text.call_formats import PLAIN, CallFormat, detect_format
-from cpuinfer.text.calls import CallParser
+from cpuinfer.text.calls.formats import PLAIN, CallFormat, detect_format
+from cpuinfer.text.calls.parser import CallParser
 from cpuinfer.text.schema import json_rule, response_grammar, response_rule
 from cpuinfer.text.template import ChatTemplate
 from cpuinfer.text.tokenizer import Tokenizer

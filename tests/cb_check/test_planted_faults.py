@@ -7,8 +7,8 @@ import shlex
 import numpy as np
 import pytest
 
+from cpuinfer.engine.cache.prefix import PrefixCache
 from cpuinfer.engine.engine import Engine
-from cpuinfer.engine.prefix_cache import PrefixCache
 from cpuinfer.model.batch import Draw, Failure
 from cpuinfer.model.runner import Runner
 from tests.support.checking import check, printed

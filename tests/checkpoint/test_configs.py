@@ -13,7 +13,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from cpuinfer.checkpoint.description import describe
 from cpuinfer.checkpoint.families import FAMILIES
 from cpuinfer.checkpoint.fields import Fields
-from cpuinfer.checkpoint.load import open_checkpoint
+from cpuinfer.checkpoint.open import open_checkpoint
 from cpuinfer.errors import CpuinferError
 from tests.checkpoint.cases import CASES, GPT2, PHI3_LONG, scaled, text
 from tests.checkpoint.checks import refused

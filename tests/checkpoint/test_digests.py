@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from cpuinfer.checkpoint import digests
+from cpuinfer.checkpoint.files import digests
 from tests.checkpoint.checks import refused
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from cpuinfer.checkpoint.load import open_checkpoint
+from cpuinfer.checkpoint.open import open_checkpoint
 from cpuinfer.mpi.launch import launcher_command
 from tests.checkpoint.cases import CASES, MISREADINGS, TOKENS
 from tests.checkpoint.checks import edited_tensors

@@ -14,7 +14,7 @@ from huggingface_hub import constants
 from huggingface_hub.utils import enable_progress_bars
 
 from cpuinfer.checkpoint.hub import locate
-from cpuinfer.checkpoint.load import open_checkpoint
+from cpuinfer.checkpoint.open import open_checkpoint
 from tests.checkpoint.checks import refused
 
 NAME, COMMIT = "maker/tiny", "c0" * 20

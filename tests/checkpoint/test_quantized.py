@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from cpuinfer.checkpoint.load import open_checkpoint
+from cpuinfer.checkpoint.open import open_checkpoint
 from tests.checkpoint.checks import edited_tensors, refused
 from tests.checkpoint.packed.digest import weight_digest
 from tests.checkpoint.reference import (

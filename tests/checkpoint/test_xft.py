@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from cpuinfer.checkpoint.load import open_checkpoint
+from cpuinfer.checkpoint.open import open_checkpoint
 from tests.checkpoint.checks import refused
 from tests.checkpoint.reference import dequantized
 from tests.checkpoint.xft_folder import write_xft

@@ -5,8 +5,8 @@ import pytest
 
 from cpuinfer.config import EngineConfig
 from cpuinfer.engine import engine as engine_module
+from cpuinfer.engine.cache.prefix import page_key, root_key
 from cpuinfer.engine.engine import Engine
-from cpuinfer.engine.prefix_cache import page_key, root_key
 from cpuinfer.errors import RequestError
 from cpuinfer.sampling_params import SamplingParams
 from tests.support.ledger import (

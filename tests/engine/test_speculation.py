@@ -7,14 +7,14 @@ from itertools import pairwise
 import pytest
 
 from cpuinfer.config import EngineConfig
-from cpuinfer.engine import draft_model
 from cpuinfer.engine import engine as engine_module
 from cpuinfer.engine.choice import Job
 from cpuinfer.engine.engine import Engine
-from cpuinfer.engine.ngram import NgramDrafter
-from cpuinfer.engine.pacer import Pacer
 from cpuinfer.engine.request import Request
-from cpuinfer.engine.speculation import Guess, Wish
+from cpuinfer.engine.speculation import draft_model
+from cpuinfer.engine.speculation.drafts import Guess, Wish
+from cpuinfer.engine.speculation.ngram import NgramDrafter
+from cpuinfer.engine.speculation.pacer import Pacer
 from cpuinfer.errors import CpuinferError
 from cpuinfer.sampling_params import SamplingParams
 from tests.support.ledger import EOS, POISON, Ledger, Parity, drain, expected, tokens_of

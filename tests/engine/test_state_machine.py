@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from cpuinfer.config import EngineConfig
+from cpuinfer.engine.cache.pages import PagePool
 from cpuinfer.engine.engine import Engine
-from cpuinfer.engine.pages import PagePool
 from cpuinfer.kernels.layout import PAGE_TOKENS
 from cpuinfer.sampling_params import SamplingParams
 from tests.support.ledger import EOS, POISON, Ledger, Parity, expected, expected_scores

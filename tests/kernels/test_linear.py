@@ -5,9 +5,9 @@ from scipy.special import erf, expit
 
 from cpuinfer.checkpoint.tensors import Codes, Matrix, QuantizedMatrix
 from cpuinfer.errors import CpuinferError
-from cpuinfer.kernels import target
-from cpuinfer.kernels.linear import ACTIVATIONS, Linear
-from cpuinfer.kernels.prepare import prepare, prepared_width
+from cpuinfer.kernels.matmul.linear import ACTIVATIONS, Linear
+from cpuinfer.kernels.matmul.prepare import prepare, prepared_width
+from cpuinfer.kernels.simd import target
 from cpuinfer.model.loader import Loader, Part
 from tests.support.runners import pool, rows_of, run, same_bits
 

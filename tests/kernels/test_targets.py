@@ -10,16 +10,16 @@ import pytest
 from llvmlite import binding, ir
 
 from cpuinfer.kernels.layout import Element
-from cpuinfer.kernels.target import CODE_TILES, TILES
-from cpuinfer.kernels.tile import Kind, Walk, emit_tile, unrolled_lines
+from cpuinfer.kernels.matmul.tile import Kind, Walk, emit_tile, unrolled_lines
+from cpuinfer.kernels.simd.target import CODE_TILES, TILES
 
 x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for x86 CPUs")
 
 ASSEMBLY = """
-from cpuinfer.kernels import target
+from cpuinfer.kernels.simd import target
 from cpuinfer.kernels.layout import Element
-from cpuinfer.kernels.product import product
-from cpuinfer.kernels.tile import Kind, Walk
+from cpuinfer.kernels.matmul.product import product
+from cpuinfer.kernels.matmul.tile import Kind, Walk
 kind = Kind({})
 print(target.instruction_set())
 print(product(kind, target.instruction_set())._library.get_asm_str())
@@ -122,8 +122,8 @@ def test_a_cpu_below_avx2_is_refused_in_one_line(tmp_path, tiny_model, cpu):
 
 
 FOLDER = """
-from cpuinfer.kernels.compiler import cache_folder
-from cpuinfer.kernels.pool import Pool
+from cpuinfer.kernels.runtime.compiler import cache_folder
+from cpuinfer.kernels.runtime.pool import Pool
 Pool([0], False).close()
 print(cache_folder())
 """
@@ -144,7 +144,7 @@ def test_an_unwritable_home_compiles_again_and_leaves_nothing(tmp_path):
 
 def test_a_damaged_cache_compiles_again(tmp_path):
     python(FOLDER, tmp_path)
-    files = list(tmp_path.rglob("*.nb[ic]"))
+    files = list(tmp_path.rglob("*.kernel"))
     assert files
     for file in files:
         file.write_bytes(file.read_bytes()[:100])

@@ -64,7 +64,7 @@ def test_neighbours_change_no_bit():
     prompts = [TOKENS[start : start + 1 + start % 16] for start in range(30)]
     alone = [all_logits(runner, prompt)[-1] for prompt in prompts]
     for batch in range(2, 31):
-        runner.run([Span(prompt, 0, [page], 1) for page, prompt in enumerate(prompts[:batch])])
+        runner.run([Span(prompt, 0, [[page]], 1) for page, prompt in enumerate(prompts[:batch])])
         assert same_bits(runner.logits, np.array(alone[:batch])), batch
 
 

@@ -3,6 +3,7 @@ from unittest.mock import Mock
 import pytest
 
 from cpuinfer.engine.request import Request, Stats, Update
+from cpuinfer.generation.reader import ChoiceReader
 from cpuinfer.model.batch import Token
 from cpuinfer.sampling_params import SamplingParams
 from cpuinfer.server import limits
@@ -11,7 +12,6 @@ from cpuinfer.server.errors import HttpError
 from cpuinfer.server.job import Choice, Job, Prompt
 from cpuinfer.server.metrics import Metrics
 from cpuinfer.server.reply import floored
-from cpuinfer.text.reader import ChoiceReader
 from cpuinfer.text.stops import StopStrings
 from cpuinfer.text.tokenizer import load_tokenizer
 

@@ -78,7 +78,10 @@ def test_requests_that_outlast_the_drain_get_503(long_model, timeout):
 
 @pytest.mark.parametrize(
     ("module", "owner", "method"),
-    [("cpuinfer.engine.engine", "Engine", "add"), ("cpuinfer.text.reader", "ChoiceReader", "read")],
+    [
+        ("cpuinfer.engine.engine", "Engine", "add"),
+        ("cpuinfer.generation.reader", "ChoiceReader", "read"),
+    ],
     ids=["engine thread", "HTTP thread"],
 )
 def test_a_crash_fails_every_client_and_the_job(long_model, module, owner, method):

@@ -69,7 +69,7 @@ class Ledger:
         return [self._pick(*row) for row in zip(histories, picks, strict=True)]
 
     def _slot(self, span, position):
-        page = span.pages[position // PAGE_TOKENS]
+        page = span.tables[0][position // PAGE_TOKENS]
         assert 0 <= page < self.pages
         return page, position % PAGE_TOKENS
 

@@ -1,6 +1,6 @@
 """sysfs, procfs and cgroup trees of machines, laid out as Linux lays them out."""
 
-from cpuinfer.mpi.topology import format_list
+from cpuinfer.mpi.host.topology import format_list
 
 GIB = 2**30
 

@@ -4,15 +4,15 @@ from functools import cache
 
 import numpy as np
 
-from cpuinfer.kernels import target
 from cpuinfer.kernels.layout import Element
-from cpuinfer.kernels.plan import Plan, make_rows
-from cpuinfer.kernels.pool import Pool
+from cpuinfer.kernels.runtime.plan import Plan, make_rows
+from cpuinfer.kernels.runtime.pool import Pool
+from cpuinfer.kernels.simd import target
 from cpuinfer.model.batch import Span
-from cpuinfer.model.limits import Limits
 from cpuinfer.model.loader import Loader
 from cpuinfer.model.runner import Runner
 from cpuinfer.model.shard import Shard
+from cpuinfer.model.sizing import Limits
 from cpuinfer.model.synthetic import SyntheticTensors
 from cpuinfer.model.weights import DecoderWeights
 from cpuinfer.mpi.world import World
@@ -46,7 +46,7 @@ def all_logits(runner, tokens, chunk=None, pages=range(64)):
     chunk, rows = chunk or runner.max_outputs, []
     for start in range(0, len(tokens), chunk):
         part = tokens[start : start + chunk]
-        runner.run([Span(part, start, pages, len(part))])
+        runner.run([Span(part, start, [pages], len(part))])
         rows.append(runner.logits.copy())
     return np.concatenate(rows)
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from cpuinfer.engine.request import Request
 from cpuinfer.errors import RequestError
 from cpuinfer.sampling_params import SamplingParams
-from cpuinfer.text.calls import CallDelta, assemble
+from cpuinfer.text.calls.parser import CallDelta, assemble
 from cpuinfer.text.grammar import Grammars
 from cpuinfer.text.template import ChatTemplate
 from cpuinfer.text.tools import plan_reply

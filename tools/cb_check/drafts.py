@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from cpuinfer.cb_check.cases import Case
 from cpuinfer.cb_check.rig import Rig
 from cpuinfer.engine.choice import Choice
-from cpuinfer.engine.pacer import Pacer
-from cpuinfer.engine.speculation import Guess, Wish
+from cpuinfer.engine.speculation.drafts import Guess, Wish
+from cpuinfer.engine.speculation.pacer import Pacer
 
 _LONGEST = 6
 _WRONG = 0.25  # The share of guesses.

@@ -6,7 +6,7 @@ from cpuinfer.cb_check.cases import Cases
 from cpuinfer.cb_check.drafts import ScriptedDrafter
 from cpuinfer.cb_check.results import Result, judge
 from cpuinfer.cb_check.rig import Arrival, Rig, Schedule
-from cpuinfer.engine.ngram import NgramDrafter
+from cpuinfer.engine.speculation.ngram import NgramDrafter
 from cpuinfer.kernels.layout import PAGE_TOKENS
 
 

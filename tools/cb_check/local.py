@@ -17,7 +17,7 @@ from cpuinfer.cb_check.rig import Rig
 from cpuinfer.cb_check.scenarios import SCENARIOS, demonstration
 from cpuinfer.config import EngineConfig
 from cpuinfer.errors import CpuinferError
-from cpuinfer.kernels.target import cpu_name, instruction_set
+from cpuinfer.kernels.simd.target import cpu_name, instruction_set
 from cpuinfer.mpi.world import World
 from cpuinfer.startup import Loaded, start
 from cpuinfer.terminal import progress

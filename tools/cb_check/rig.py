@@ -13,7 +13,7 @@ from cpuinfer.cb_check.results import Difference, Row, Trace, first_difference
 from cpuinfer.config import EngineConfig
 from cpuinfer.engine.engine import Engine, Watcher
 from cpuinfer.engine.request import Request, Stats, Update
-from cpuinfer.engine.speculation import Drafter
+from cpuinfer.engine.speculation.drafts import Drafter
 from cpuinfer.errors import CpuinferError
 
 if TYPE_CHECKING:

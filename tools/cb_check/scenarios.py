@@ -9,11 +9,11 @@ from cpuinfer.cb_check.drafts import ScriptedDrafter
 from cpuinfer.cb_check.results import Result, judge
 from cpuinfer.cb_check.rig import Arrival, Outcome, Rig, Schedule
 from cpuinfer.config import EngineConfig
-from cpuinfer.engine.draft_model import ModelDrafter
-from cpuinfer.engine.ngram import NgramDrafter
-from cpuinfer.engine.speculation import Drafter
+from cpuinfer.engine.speculation.draft_model import ModelDrafter
+from cpuinfer.engine.speculation.drafts import Drafter
+from cpuinfer.engine.speculation.ngram import NgramDrafter
 from cpuinfer.kernels.layout import PAGE_TOKENS, ROW_BLOCK, SEGMENT_TOKENS
-from cpuinfer.kernels.target import tile_rows
+from cpuinfer.kernels.simd.target import tile_rows
 
 Scenario = Callable[[Rig, Cases], Result]
 

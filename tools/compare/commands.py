@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from cpuinfer.checkpoint.hub import locate
-from cpuinfer.checkpoint.load import open_checkpoint
+from cpuinfer.checkpoint.open import open_checkpoint
 from cpuinfer.errors import CpuinferError
 from cpuinfer.terminal import notice
 from cpuinfer.text.tokenizer import load_tokenizer

@@ -12,7 +12,7 @@ from cpuinfer.config import EngineConfig
 from cpuinfer.engine.engine import Engine
 from cpuinfer.engine.request import Request
 from cpuinfer.errors import CpuinferError
-from cpuinfer.kernels.target import instruction_set
+from cpuinfer.kernels.simd.target import instruction_set
 from cpuinfer.mpi.world import World
 from cpuinfer.sampling_params import SamplingParams
 from cpuinfer.startup import Loaded, start

@@ -1,0 +1,1 @@
+"""The files of a checkpoint, and where each tensor lies in them."""

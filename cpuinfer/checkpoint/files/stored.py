@@ -1,0 +1,138 @@
+"""Arrays that stay on disk. Reads go into fresh arrays, so the file never counts as resident."""
+
+import math
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+
+from cpuinfer.checkpoint.files.text import unreadable
+from cpuinfer.errors import CpuinferError
+
+FLOATS = {
+    "fp32": np.dtype(np.float32),
+    "fp16": np.dtype(np.float16),
+    "bf16": np.dtype(ml_dtypes.bfloat16),
+}
+_WEIGHT_SUFFIXES = (".weight", "", ".qweight", ".weight_packed")
+_CALL_BYTES = 8192  # Reading this much more costs about as much as one more system call.
+_BAND_BYTES = 1 << 20
+_TURNED_ROWS = 64  # Few enough to stay in the cache while they are transposed.
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A row-major, little-endian array at `offset` in a file."""
+
+    name: str
+    path: Path
+    offset: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def expect(self, shape: tuple[int, ...], *dtypes: np.dtype) -> "Stored":
+        """Itself, if it has this shape and one of these types (by default, a float's)."""
+        if self.dtype not in (dtypes := dtypes or tuple(FLOATS.values())):
+            wanted = " or ".join(dtype.name for dtype in dtypes)
+            raise CpuinferError(f"tensor {self.name} is {self.dtype.name}, not {wanted}")
+        if self.shape != shape:
+            raise CpuinferError(
+                f"tensor {self.name} has shape {list(self.shape)}, "
+                f"but the model's config implies {list(shape)}"
+            )
+        return self
+
+    def at(self, index: int) -> "Stored":
+        """One entry of the first axis."""
+        offset = self.offset + index * (self.nbytes // self.shape[0])
+        return replace(self, name=f"{self.name}[{index}]", offset=offset, shape=self.shape[1:])
+
+    def whole(self) -> np.ndarray:
+        out = np.empty(self.shape, self.dtype)
+        with self._open() as file:
+            self._fill(file, _bytes(out), self.offset)
+        return out
+
+    def finite(self) -> np.ndarray:
+        """All of it, as float32."""
+        values = self.whole().astype(np.float32, copy=False)
+        if not np.isfinite(values).all():
+            raise CpuinferError(f"tensor {self.name} holds NaN or infinity; the file is damaged")
+        return values
+
+    def rows(self, start: int, stop: int) -> np.ndarray:
+        assert 0 <= start <= stop <= self.shape[0]
+        offset = self.offset + start * (self.nbytes // self.shape[0])
+        return replace(self, offset=offset, shape=(stop - start, *self.shape[1:])).whole()
+
+    def columns(self, start: int, stop: int) -> np.ndarray:
+        """[:, start:stop] of a matrix."""
+        height, width = self.shape
+        assert 0 <= start <= stop <= width
+        out = np.empty((height, stop - start), self.dtype)
+        stride, size = width * self.dtype.itemsize, (stop - start) * self.dtype.itemsize
+        if stride - size <= _CALL_BYTES:
+            band = max(1, _BAND_BYTES // stride)
+            for row in range(0, height, band):
+                out[row : row + band] = self.rows(row, min(row + band, height))[:, start:stop]
+            return out
+        view, first = _bytes(out), self.offset + start * self.dtype.itemsize
+        with self._open() as file:
+            for row in range(height):
+                self._fill(file, view[row * size : (row + 1) * size], first + row * stride)
+        return out
+
+    def transposed(self, start: int, stop: int) -> np.ndarray:
+        """Rows start:stop of a matrix's transpose, contiguous."""
+        columns = self.columns(start, stop)
+        out = np.empty(columns.shape[::-1], self.dtype)
+        for row in range(0, len(columns), _TURNED_ROWS):
+            out[:, row : row + _TURNED_ROWS] = columns[row : row + _TURNED_ROWS].T
+        return out
+
+    @contextmanager
+    def _open(self) -> Iterator[int]:
+        try:
+            with open(self.path, "rb", buffering=0) as file:
+                yield file.fileno()
+        except OSError as error:
+            raise unreadable(self.path, error) from None
+
+    def _fill(self, file: int, view: memoryview, offset: int) -> None:
+        while view:
+            count = os.preadv(file, [view], offset)
+            if not count:
+                raise CpuinferError(f"{self.path} ends inside {self.name}; download it again")
+            view, offset = view[count:], offset + count
+
+
+class Store:
+    """A checkpoint's tensors by name. It notes which were asked for."""
+
+    def __init__(self, tensors: Mapping[str, Stored], source: str) -> None:
+        self._tensors, self._source = tensors, source
+        self.unused = set(tensors)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    def __getitem__(self, name: str) -> Stored:
+        if name not in self._tensors:
+            raise CpuinferError(f"{self._source} has no tensor {name}, which its config calls for")
+        self.unused.discard(name)
+        return self._tensors[name]
+
+    def has_module(self, module: str) -> bool:
+        return any(module + suffix in self for suffix in _WEIGHT_SUFFIXES)
+
+
+def _bytes(array: np.ndarray) -> memoryview:
+    return array.reshape(-1).view(np.uint8).data

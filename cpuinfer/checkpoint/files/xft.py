@@ -1,0 +1,132 @@
+"""The Llama folders that xFasterTransformer's converter writes: config.ini and raw arrays."""
+
+import configparser
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from cpuinfer.checkpoint.decoder import read_activation, read_layer_count
+from cpuinfer.checkpoint.description import Description, describe, read_eos_ids
+from cpuinfer.checkpoint.fields import Fields
+from cpuinfer.checkpoint.files.stored import FLOATS, Stored
+from cpuinfer.checkpoint.files.text import read_text, refuse_pointer, unreadable
+from cpuinfer.checkpoint.names import GATE_UP, LLAMA, QKV, Names, Place, in_layer
+from cpuinfer.checkpoint.spec import ModelSpec
+from cpuinfer.errors import CpuinferError
+
+_NAMES: Names = {
+    **LLAMA,
+    "embedding": (Place("wte"),),
+    **dict.fromkeys(QKV, in_layer("attention.query_key_value", QKV, transposed=True)),
+    "o": in_layer("attention.dense", transposed=True),
+    **{role: in_layer(f"mlp.{role}_proj", transposed=True) for role in (*GATE_UP, "down")},
+    "final_norm": (Place("final_layernorm"),),
+}
+
+
+def read_xft(folder: Path, max_model_len: int | None) -> tuple[Description, dict[str, Stored]]:
+    ini = _read_ini(folder / "config.ini")
+    ini.refuse("quant_qweight_data_type")
+    ini.choice("layernorm_type", "pre_layernorm", default="pre_layernorm")
+    ini.choice("has_post_decoder_layernorm", 1, default=1)
+    dtype = FLOATS[ini.choice("weight_data_type", *FLOATS)]
+    description = describe(replace(ini, values=_as_config(ini)), max_model_len)
+    tensors = {
+        name: _checked(Stored(file, folder / file, 0, shape, dtype))
+        for name, file, shape in _files(description.decoder.spec)
+    }
+    if bias := min(folder.glob("model.layers.*.bias*.bin"), default=None):
+        raise CpuinferError(f"{bias} is a bias, which is not supported in these folders")
+    eos_ids = read_eos_ids(ini, "end_id")
+    return description._replace(
+        architecture="LlamaForCausalLM", names=_NAMES, eos_ids=eos_ids
+    ), tensors
+
+
+def _read_ini(path: Path) -> Fields:
+    parser = configparser.ConfigParser(interpolation=None)
+    try:
+        parser.read_string(read_text(path), path.name)
+    except configparser.Error as error:
+        raise CpuinferError(
+            f"{path} is not a valid INI file: {' '.join(str(error).split())}"
+        ) from None
+    if parser.sections() != ["llama"]:
+        raise CpuinferError(
+            f"{path} describes {parser.sections()}; of xFasterTransformer's folders only [llama] "
+            "is supported, so give the Hugging Face folder that it was converted from"
+        )
+    return Fields({key: _value(text) for key, text in parser["llama"].items()}, str(path))
+
+
+def _value(text: str) -> Any:
+    """The converter writes Python's `str` of numbers, lists, None and words."""
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return None if text == "None" else text
+
+
+def _as_config(ini: Fields) -> dict[str, Any]:
+    heads, head_size = ini.integer("head_num"), ini.integer("size_per_head")
+    ini = ini.over({"activation_type": "silu"})
+    read_activation(ini, "activation_type")
+    rope = {"rope_theta": ini.number("rope_theta", 10000)}
+    factor = ini.number("scaling_factor", 1)
+    if ini.get("rope_type") is not None:
+        rope |= {"rope_type": ini.choice("rope_type", "linear", "dynamic"), "factor": factor}
+    elif factor != 1:  # Llama 3.1 and later end up so.
+        cure = "the converter dropped the other RoPE settings; give the Hugging Face folder"
+        raise ini.unsupported("scaling_factor", cure)
+    return {
+        "model_type": "llama",
+        "vocab_size": ini.integer("vocab_size"),
+        "hidden_size": ini.integer("hidden_size", heads * head_size),
+        "intermediate_size": ini.integer("inter_size"),
+        "num_hidden_layers": read_layer_count(ini, "num_layer"),
+        "num_attention_heads": heads,
+        "num_key_value_heads": ini.integer("kv_head_num", heads),
+        "head_dim": head_size,
+        "hidden_act": ini.get("activation_type"),
+        "max_position_embeddings": ini.integer("max_pos_seq_len", 2048, minimum=2),
+        "rms_norm_eps": ini.number("layernorm_eps", ini.number("rms_norm_eps", 1e-6)),
+        "rope_parameters": rope,
+    }
+
+
+def _files(spec: ModelSpec) -> Iterator[tuple[str, str, tuple[int, ...]]]:
+    """Each array's name as `_NAMES` has it, its file, and its shape, which no file records."""
+    hidden, queries = spec.hidden_size, spec.heads * spec.head_size
+    yield "model.wte.weight", "model.wte.bin", (spec.vocab_size, hidden)
+    yield "lm_head.weight", "model.lm_head.weight.bin", (spec.vocab_size, hidden)
+    yield "model.final_layernorm.weight", "model.final_layernorm.weight.bin", (hidden,)
+    for index, layer in enumerate(spec.layers):
+        shapes = {
+            "input_layernorm": (hidden,),
+            "attention.query_key_value": (hidden, queries + 2 * spec.kv_heads * spec.head_size),
+            "attention.dense": (queries, hidden),
+            "post_attention_layernorm": (hidden,),
+            "mlp.gate_proj": (hidden, layer.mlp_size),
+            "mlp.up_proj": (hidden, layer.mlp_size),
+            "mlp.down_proj": (layer.mlp_size, hidden),
+        }
+        for module, shape in shapes.items():
+            name = f"model.layers.{index}.{module}.weight"
+            yield name, name + (".0.bin" if len(shape) == 2 else ".bin"), shape
+
+
+def _checked(stored: Stored) -> Stored:
+    try:
+        with open(stored.path, "rb") as file:
+            refuse_pointer(stored.path, file.read(64))
+            size = file.seek(0, 2)
+    except OSError as error:
+        raise unreadable(stored.path, error) from None
+    if size != stored.nbytes:
+        raise CpuinferError(
+            f"{stored.path} has {size:,} bytes, but config.ini implies {stored.nbytes:,} "
+            f"({list(stored.shape)} of {stored.dtype.name}); convert the model again"
+        )
+    return stored

@@ -1,0 +1,116 @@
+"""Opens a checkpoint's folder. Weights stay on disk until they are asked for."""
+
+import os
+import re
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from cpuinfer.checkpoint.description import Description, describe, read_config, read_eos_ids
+from cpuinfer.checkpoint.fields import Fields
+from cpuinfer.checkpoint.files import shards
+from cpuinfer.checkpoint.files.stored import FLOATS, Store
+from cpuinfer.checkpoint.files.text import read_json
+from cpuinfer.checkpoint.files.xft import read_xft
+from cpuinfer.checkpoint.quantized.schemes import check_scheme, read_scheme
+from cpuinfer.checkpoint.spec import ModelSpec
+from cpuinfer.checkpoint.tensors import Matrix, Tensors
+from cpuinfer.checkpoint.weights import Weights
+from cpuinfer.errors import CpuinferError
+
+# Tensors that follow from the config, and the scales of quantised activations and KV caches.
+_SPARE = re.compile(
+    r"\.(rotary_emb\.\w+|attn\.(masked_)?bias|weight_shape|(input|output|[qkv])_(scale|zero_point))$"
+)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    architecture: str
+    spec: ModelSpec
+    tensors: Tensors
+    context_length: int  # The model's own limit.
+    eos_ids: frozenset[int]
+    stored_dtype: str  # Of most unquantised weights: fp32, fp16 or bf16.
+    quantization: str | None  # All that the config adds to reading quantised tensors.
+    notices: tuple[str, ...]
+    weight_files: tuple[Path, ...]
+
+
+def open_checkpoint(
+    folder: Path, *, max_model_len: int | None = None, quantization: str | None = None
+) -> Checkpoint:
+    """`max_model_len` fixes length-dependent RoPE; `quantization` is only checked."""
+    scheme = None
+    has_json = os.path.lexists(folder / "config.json")
+    if os.path.lexists(folder / "config.ini") and (
+        not has_json or os.path.lexists(folder / "model.wte.bin")
+    ):
+        description, stored = read_xft(folder, max_model_len)
+        files = tuple(sorted(tensor.path for tensor in stored.values()))
+    elif has_json:
+        config = read_config(folder)
+        description = describe(config, max_model_len)
+        scheme = read_scheme(folder, config)
+        files = shards.weight_files(folder)
+        stored = shards.read_headers(files)
+    else:
+        raise CpuinferError(f"{folder} is not a model's folder: it has no config.json")
+    check_scheme(scheme, quantization)
+    decoder = description.decoder
+    if max_model_len and max_model_len > decoder.longest_context:
+        raise CpuinferError(
+            f"--max-model-len {max_model_len} is more than the model's limit of "
+            f"{decoder.longest_context} tokens"
+        )
+    store = Store(stored, str(folder))
+    weights = Weights(store, decoder, description.names, scheme)
+    eos_ids = _generation_eos_ids(folder) or description.eos_ids
+    return Checkpoint(
+        folder=folder,
+        architecture=description.architecture,
+        spec=weights.spec,
+        tensors=weights,
+        context_length=max(decoder.context_length, max_model_len or 0),
+        eos_ids=frozenset(token for token in eos_ids if 0 <= token < weights.spec.vocab_size),
+        stored_dtype=_commonest_dtype(weights),
+        quantization=str(scheme) if scheme else None,
+        notices=_notices(description, store, weights) + (scheme.notices if scheme else ()),
+        weight_files=files,
+    )
+
+
+def _generation_eos_ids(folder: Path) -> frozenset[int]:
+    path = folder / "generation_config.json"
+    return read_eos_ids(Fields(read_json(path) if os.path.lexists(path) else {}, str(path)))
+
+
+def _commonest_dtype(weights: Weights) -> str:
+    counts: Counter[object] = Counter()
+    for matrix in weights.matrices():
+        if isinstance(matrix, Matrix):
+            counts[matrix.dtype] += matrix.shape[0] * matrix.shape[1]
+    return max(FLOATS, key=lambda name: counts[FLOATS[name]])
+
+
+def _is_spare(store: Store, name: str) -> bool:
+    if _SPARE.search(name):
+        return True
+    # Quantisers save zeros for the biases and zero points that a model does not have.
+    return name.endswith((".bias", "_zero_point")) and not store[name].whole().any()
+
+
+def _notices(description: Description, store: Store, weights: Weights) -> tuple[str, ...]:
+    notices = []
+    unused = sorted(name for name in tuple(store.unused) if not _is_spare(store, name))
+    if description.vision:
+        notices.append(f"{description.architecture} has a vision tower; only its text is served")
+        unused = [name for name in unused if name.startswith(weights.prefix + "layers.")]
+    if unused:
+        notices.append(
+            f"the model's config has no use for {len(unused)} of its tensors, such as {unused[0]}"
+        )
+    if description.decoder.spec.tied and not weights.spec.tied:
+        notices.append("the output head differs from the embedding, so they are not tied")
+    return tuple(notices)

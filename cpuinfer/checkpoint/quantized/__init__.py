@@ -1,0 +1,1 @@
+"""Ready-made quantised checkpoints, read as codes with scales and offsets."""

@@ -1,0 +1,169 @@
+"""compressed-tensors: weight = (code - zero) * scale, with signed codes and zeros.
+
+weight             int8 or float8_e4m3fn [outputs, inputs], or else
+weight_packed      int32 [outputs, inputs * bits / 32], each code plus 2^(bits - 1)
+weight_scale       float [row blocks, groups], or a single number
+weight_zero_point  if asymmetric: int8 as the scales, or packed likewise along the outputs
+"""
+
+import math
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from cpuinfer.checkpoint.fields import Fields
+from cpuinfer.checkpoint.files.stored import Store, Stored
+from cpuinfer.checkpoint.quantized.words import (
+    WHOLE_ROW,
+    WORD,
+    blocks,
+    describe_group,
+    read_group,
+    unpack,
+    with_zero_points,
+)
+from cpuinfer.checkpoint.tensors import Codes, QuantizedMatrix
+from cpuinfer.errors import CpuinferError
+
+_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
+_INT8, _FP8 = np.dtype(np.int8), np.dtype(ml_dtypes.float8_e4m3fn)
+
+
+class _Layout(NamedTuple):
+    symmetric: bool  # First, so that layouts which need a zero point sort first.
+    code: Literal["int4", "int8", "fp8"]
+    rows: int  # How many outputs share a scale,
+    group: int  # and how many inputs.
+
+    @property
+    def bits(self) -> int:
+        return 4 if self.code == "int4" else 8
+
+    def __str__(self) -> str:
+        rows = {1: "", WHOLE_ROW: " rows=all"}.get(self.rows, f" rows={self.rows}")
+        zeros = "" if self.symmetric else " asymmetric"
+        return f"{self.code} group={describe_group(self.group)}{rows}{zeros}"
+
+
+@dataclass(frozen=True)
+class CompressedTensors:
+    layouts: tuple[_Layout, ...]
+    notices: tuple[str, ...]
+
+    @classmethod
+    def read(cls, config: Fields) -> "CompressedTensors":
+        config.refuse("transform_config", "moe_sparsity_config")
+        config.section("sparsity_config").choice("format", "dense", default="dense")
+        config.choice("format", *_FORMATS, "mixed-precision")
+        section = config.section("config_groups")
+        groups = [section.section(name) for name in section.values]
+        layouts = {_read_layout(group) for group in groups if group.get("weights")}
+        if not layouts:
+            raise config.invalid("config_groups", "an object that says how weights are quantised")
+        notices = []
+        if any(
+            group.get("input_activations") or group.get("output_activations") for group in groups
+        ):
+            notices.append("the checkpoint also quantises activations; here they stay fp32")
+        if config.get("kv_cache_scheme"):
+            notices.append("the checkpoint's kv_cache_scheme is not used; see --kv-cache-dtype")
+        return cls(tuple(sorted(layouts)), tuple(notices))
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        fp8 = any(layout.code == "fp8" for layout in self.layouts)
+        return ("compressed-tensors", "fp8") if fp8 else ("compressed-tensors",)
+
+    def __str__(self) -> str:
+        return "compressed-tensors " + ", ".join(map(str, self.layouts))
+
+    def matrix(self, store: Store, module: str, shape: tuple[int, int]) -> QuantizedMatrix | None:
+        """Targets name modules as they are in memory, so shapes and types pick the layout."""
+        if module + ".weight_scale" not in store and module + ".weight_packed" not in store:
+            return None
+        for layout in self.layouts[:-1]:
+            with suppress(CpuinferError):
+                return _matrix(layout, store, module, shape)
+        return _matrix(self.layouts[-1], store, module, shape)
+
+
+def _read_layout(group: Fields) -> _Layout:
+    group.choice("format", *_FORMATS, default=_FORMATS[0])
+    weights = group.section("weights")
+    weights.refuse("dynamic", "sub_block_structure")
+    if weights.get("actorder") not in (None, False, "weight", "static"):
+        raise weights.unsupported("actorder", "use a release without act-order by group")
+    symmetric = weights.flag("symmetric", True)
+    code: Literal["int4", "int8", "fp8"] = "fp8"
+    if weights.choice("type", "int", "float", default="int") == "int":
+        code = "int4" if weights.choice("num_bits", 4, 8, default=8) == 4 else "int8"
+    else:
+        weights.choice("num_bits", 8, default=8)
+        if not symmetric:
+            raise weights.unsupported("symmetric", "FP8 weights have no zero point")
+    implied = "tensor" if weights.get("group_size") is None else "group"
+    strategy = weights.choice("strategy", "tensor", "channel", "group", "block", default=implied)
+    if strategy == "block":
+        block = weights.items("block_structure", int)
+        if len(block) != 2 or min(block) < 1 or block[1] % 16:
+            raise weights.unsupported("block_structure", "its width must be a multiple of 16")
+        return _Layout(symmetric, code, block[0], block[1])
+    size = read_group(weights, "group_size") if strategy == "group" else WHOLE_ROW
+    return _Layout(symmetric, code, WHOLE_ROW if strategy == "tensor" else 1, size)
+
+
+def _matrix(layout: _Layout, store: Store, module: str, shape: tuple[int, int]) -> QuantizedMatrix:
+    outputs, inputs = shape
+    grid = (blocks(outputs, layout.rows), blocks(inputs, layout.group))
+    per_word, middle = 32 // layout.bits, 2 ** (layout.bits - 1)
+    if module + ".weight_g_idx" in store:
+        raise CpuinferError(
+            f"tensor {module}.weight_g_idx is for act-order, which is not supported"
+        )
+    if layout.code != "fp8" and module + ".weight_packed" in store:
+        codes = store[module + ".weight_packed"].expect((outputs, blocks(inputs, per_word)), WORD)
+    else:
+        codes = store[module + ".weight"].expect(shape, _FP8 if layout.code == "fp8" else _INT8)
+    scales = _as_matrix(store[module + ".weight_scale"]).expect(grid)
+    zeros = None if layout.symmetric else _as_matrix(store[module + ".weight_zero_point"])
+    if zeros and zeros.dtype == WORD:
+        zeros.expect((blocks(grid[0], per_word), grid[1]), WORD)
+    elif zeros:
+        zeros.expect(grid, _INT8)
+
+    def read(start: int, stop: int) -> Codes:
+        first, last = start // layout.rows, blocks(stop, layout.rows)
+        row_blocks = np.arange(start, stop) // layout.rows - first
+        points: np.ndarray | int = 0 if layout.code == "fp8" else middle
+        if zeros and zeros.dtype == WORD:
+            words = zeros.rows(first // per_word, blocks(last, per_word))
+            points = unpack(words.T, layout.bits).T[row_blocks + first % per_word]
+        elif zeros:
+            points = zeros.rows(first, last)[row_blocks].astype(np.int16) + middle
+        rows = _unsigned(codes, start, stop, layout.bits)[:, :inputs]
+        return with_zero_points(rows, scales.rows(first, last)[row_blocks], points, scales)
+
+    return QuantizedMatrix(codes.name, shape, layout.code, min(layout.group, inputs), read)
+
+
+def _as_matrix(stored: Stored) -> Stored:
+    """A single number may be stored with any number of axes."""
+    return replace(stored, shape=(1, 1)) if math.prod(stored.shape) == 1 else stored
+
+
+def _unsigned(codes: Stored, start: int, stop: int, bits: int) -> np.ndarray:
+    rows = codes.rows(start, stop)
+    if codes.dtype == WORD:
+        return unpack(rows, bits)
+    octets = rows.view(np.uint8)
+    if codes.dtype == _FP8:
+        if (octets & 0x7F).max(initial=0) == 0x7F:
+            raise CpuinferError(f"tensor {codes.name} holds NaN; the file is damaged")
+        return octets
+    octets += 2 ** (bits - 1)
+    if octets.max(initial=0) >= 2**bits:
+        raise CpuinferError(f"tensor {codes.name} holds values that do not fit in {bits} bits")
+    return octets

@@ -1,0 +1,77 @@
+"""GPTQ's layout: weight = (code - zero) * scale, with n = 32 / bits integers to a word.
+
+qweight  int32 [inputs / n, outputs]
+qzeros   int32 [groups, outputs / n]; the first format stores zero - 1, modulo 2^bits
+scales   float [groups, outputs]
+g_idx    int32 [inputs], each input's group; optional
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from cpuinfer.checkpoint.fields import Fields
+from cpuinfer.checkpoint.files.stored import Store
+from cpuinfer.checkpoint.quantized.words import (
+    WHOLE_ROW,
+    WORD,
+    blocks,
+    describe_group,
+    read_group,
+    unpack,
+    with_zero_points,
+)
+from cpuinfer.checkpoint.tensors import Codes, QuantizedMatrix
+from cpuinfer.errors import CpuinferError
+
+
+@dataclass(frozen=True)
+class Gptq:
+    bits: int
+    group: int
+    version: int
+    names = ("gptq", "gptq-marlin", "auto-gptq")
+    notices = ()
+
+    @classmethod
+    def read(cls, config: Fields) -> "Gptq":
+        config.refuse("is_marlin_format", "adapter", "rotation")
+        config.choice("pack_dtype", "int32", default="int32")
+        # Entries that start with "-:" only leave modules unquantised, which the tensors show.
+        if not all(key.startswith("-:") for key in config.section("dynamic").values):
+            raise config.unsupported("dynamic", "all modules must share their settings")
+        key = "checkpoint_format" if config.get("checkpoint_format") else "format"
+        version = 1 + (config.choice(key, "gptq", "gptq_v2", default="gptq") == "gptq_v2")
+        group = read_group(config, "group_size", -1)
+        if config.flag("desc_act") and group != WHOLE_ROW and not config.flag("static_groups"):
+            raise config.unsupported("desc_act", "use a release without act-order")
+        return cls(int(config.choice("bits", 4, 8)), group, version)
+
+    def __str__(self) -> str:
+        return f"gptq int{self.bits} group={describe_group(self.group)} v{self.version}"
+
+    def matrix(self, store: Store, module: str, shape: tuple[int, int]) -> QuantizedMatrix | None:
+        if module + ".qweight" not in store:
+            return None
+        outputs, inputs = shape
+        per_word, group = 32 // self.bits, min(self.group, inputs)
+        groups = blocks(inputs, group)
+        codes = store[module + ".qweight"].expect((blocks(inputs, per_word), outputs), WORD)
+        zeros = store[module + ".qzeros"].expect((groups, blocks(outputs, per_word)), WORD)
+        scales = store[module + ".scales"].expect((groups, outputs))
+        if module + ".g_idx" in store:
+            order = store[module + ".g_idx"].expect((inputs,), WORD, np.dtype(np.int64))
+            if not np.array_equal(order.whole(), np.arange(inputs) // group):
+                raise CpuinferError(
+                    f"tensor {order.name} is in act-order (desc_act), which is not supported"
+                )
+
+        def read(start: int, stop: int) -> Codes:
+            points = unpack(zeros.columns(start // per_word, blocks(stop, per_word)), self.bits)
+            points = points.T[start % per_word :][: stop - start]
+            if self.version == 1:
+                points = (points + 1) & (2**self.bits - 1)
+            rows = unpack(codes.transposed(start, stop), self.bits)[:, :inputs]
+            return with_zero_points(rows, scales.transposed(start, stop), points, scales)
+
+        return QuantizedMatrix(codes.name, shape, "int4" if self.bits == 4 else "int8", group, read)

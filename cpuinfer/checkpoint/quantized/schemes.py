@@ -1,0 +1,72 @@
+"""Tells how a checkpoint was quantised."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Protocol
+
+from cpuinfer.checkpoint.fields import Fields
+from cpuinfer.checkpoint.files.stored import Store
+from cpuinfer.checkpoint.files.text import read_json
+from cpuinfer.checkpoint.quantized.awq import Awq
+from cpuinfer.checkpoint.quantized.compressed import CompressedTensors
+from cpuinfer.checkpoint.quantized.gptq import Gptq
+from cpuinfer.checkpoint.tensors import QuantizedMatrix
+from cpuinfer.errors import CpuinferError
+
+
+class Scheme(Protocol):
+    """A way to store quantised matrices. Its `str` has all that the config adds to the tensors."""
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """What --quantization may say for it."""
+
+    @property
+    def notices(self) -> tuple[str, ...]: ...
+
+    def matrix(self, store: Store, module: str, shape: tuple[int, int]) -> QuantizedMatrix | None:
+        """The module's weight, or None if it was left unquantised."""
+
+
+_METHODS: dict[str, Callable[[Fields], Scheme]] = {
+    "awq": Awq.read,
+    "gptq": Gptq.read,
+    "compressed-tensors": CompressedTensors.read,
+}
+# Where releases kept their settings before config.json had a place for them.
+SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+
+
+def read_scheme(folder: Path, config: Fields) -> Scheme | None:
+    for holder in (config, config.section("text_config")):
+        for key in ("quantization_config", "compression_config", "quantization"):
+            if holder.get(key):
+                return _read(holder.section(key), None)
+    for name, method in SIDE_FILES.items():
+        if os.path.lexists(path := folder / name):
+            return _read(Fields(read_json(path), str(path)), method)
+    return None
+
+
+def _read(settings: Fields, method: str | None) -> Scheme:
+    if method is None and settings.get("quant_method") is None:
+        raise settings.invalid("quant_method", "one of " + ", ".join(_METHODS))
+    return _METHODS[settings.choice("quant_method", *_METHODS, default=method)](settings)
+
+
+def check_scheme(scheme: Scheme | None, asked: str | None) -> None:
+    """Refuse a --quantization that the checkpoint does not have."""
+    if asked is None:
+        return
+    if asked.lower().replace("_", "-") in (scheme.names if scheme else ("none",)):
+        return
+    if scheme:
+        raise CpuinferError(
+            f"--quantization {asked} does not match the checkpoint, which is {scheme.names[0]}; "
+            "leave the flag out"
+        )
+    raise CpuinferError(
+        f"--quantization {asked} does not match the checkpoint, which is not quantised; "
+        "--dtype int8 or int4 quantises it at load"
+    )

@@ -1,0 +1,49 @@
+"""What the quantised layouts share: integers packed in 32-bit words, and scales by group."""
+
+import numpy as np
+
+from cpuinfer.checkpoint.fields import Fields
+from cpuinfer.checkpoint.files.stored import Stored
+from cpuinfer.checkpoint.tensors import Codes
+from cpuinfer.errors import CpuinferError
+
+WORD = np.dtype(np.int32)
+WHOLE_ROW = 2**31  # A group size that no row reaches.
+
+
+def blocks(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def read_group(config: Fields, key: str, default: int | None = None) -> int:
+    if config.get(key, default) == -1:
+        return WHOLE_ROW
+    if (group := config.integer(key, default)) % 16:
+        raise config.unsupported(key, "supported: -1 and multiples of 16")
+    return group
+
+
+def describe_group(group: int) -> str:
+    return "row" if group == WHOLE_ROW else str(group)
+
+
+def unpack(words: np.ndarray, bits: int) -> np.ndarray:
+    """uint8 [rows, n * 32 / bits] from words [rows, n], the lowest bits of a word first."""
+    octets = np.ascontiguousarray(words).view(np.uint8)
+    if bits == 8:
+        return octets
+    pairs = octets.astype(np.uint16)
+    pairs |= pairs << 4
+    pairs &= 0x0F0F
+    return pairs.view(np.uint8)
+
+
+def with_zero_points(
+    codes: np.ndarray, scales: np.ndarray, zeros: np.ndarray | int, source: Stored
+) -> Codes:
+    """The rows (codes - zeros) * scales; `source` is where the scales were read."""
+    scales = np.ascontiguousarray(scales, np.float32)
+    if not np.isfinite(scales).all():
+        raise CpuinferError(f"tensor {source.name} holds NaN or infinity; the file is damaged")
+    with np.errstate(over="ignore"):  # Whoever packs the rows refuses an infinite offset.
+        return Codes(codes, scales, -np.asarray(zeros, np.float32, order="C") * scales)

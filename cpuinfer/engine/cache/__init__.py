@@ -1,0 +1,1 @@
+"""Which sequence holds which state, and what is kept for later requests."""

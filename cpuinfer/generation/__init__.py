@@ -1,0 +1,1 @@
+"""From a request to its events, for the server, the Python API and the terminal."""

@@ -1,0 +1,1 @@
+"""Tool calls, in the syntax of each family."""

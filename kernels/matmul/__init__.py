@@ -1,0 +1,1 @@
+"""Matrix products: weight formats, activations, dot instructions and tiles."""

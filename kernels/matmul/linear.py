@@ -1,0 +1,157 @@
+"""Activations times packed weights, with what follows the product fused in."""
+
+import numpy as np
+
+from cpuinfer.kernels.layout import LANES, ROW_BLOCK, WeightFormat
+from cpuinfer.kernels.matmul.product import UNPACKING_ROWS, WIDENED_TERMS, multiply, product
+from cpuinfer.kernels.matmul.tile import GROUPED_WALKS, Kind, Walk
+from cpuinfer.kernels.runtime.plan import Operation, Rows, ceil_div, row
+from cpuinfer.kernels.simd.functions import gelu, gelu_tanh, softcap, times_sigmoid
+from cpuinfer.kernels.simd.native import (
+    Bytes,
+    Floats,
+    Ints,
+    Null,
+    Struct,
+    as_floats,
+    as_ints,
+    helper,
+    present,
+)
+from cpuinfer.kernels.simd.vectors import Vector, load, store
+
+NO_ACTIVATION, SILU, GELU_TANH, GELU = range(4)
+ACTIVATIONS = {"silu": SILU, "gelu_tanh": GELU_TANH, "gelu": GELU}
+
+_FEW_ROWS = 24  # Up to here a task streams whole panels; beyond, it works from the cache.
+_FEW_ROWS_PANELS, _MANY_ROWS_PANELS = 4, 8  # A task's.
+_BLOCK_BYTES = 32768  # Of a panel at a time, so that it and a block of rows stay in the cache.
+_SUMS_STRIDE = (_MANY_ROWS_PANELS + 1) * LANES
+
+
+class Weights(Struct):
+    """A packed matrix, or one for each expert. See `WeightFormat`."""
+
+    data: Bytes
+    panels: int
+    panel_bytes: int
+    inputs: int
+    code: int
+    group: int
+    terms: int  # Of a group.
+    term_inputs: int
+    scale: int
+    product: int
+
+
+def make_weights(
+    data: np.ndarray, panels: int, inputs: int, layout: WeightFormat, instruction_set: str
+) -> Weights:
+    grouped = Kind(GROUPED_WALKS[layout.term_inputs], layout.code, layout.scale)
+    kind = grouped if layout.group else Kind(Walk.PLAIN, layout.code)
+    return Weights(
+        data=data,
+        panels=panels,
+        panel_bytes=layout.panel_bytes(inputs),
+        inputs=inputs,
+        code=layout.code,
+        group=layout.group,
+        terms=layout.group // layout.term_inputs,
+        term_inputs=layout.term_inputs,
+        scale=layout.scale,
+        product=product(kind, instruction_set).address,
+    )
+
+
+class Blocks(Struct):
+    """Runs of at most ROW_BLOCK rows that share an expert."""
+
+    expert: Ints
+    first: Ints
+    rows: Ints
+    count: int = 0
+
+
+class Linear(Operation):
+    """out[:, column:] (+)= softcap(scale * activation(x @ weights + bias)), in that order.
+
+    If `gated`, panels come in pairs and the first of a pair is activated and multiplies the second.
+    For a grouped format, x comes from `prepare.py`.
+    """
+
+    x: Rows
+    weights: Weights
+    out: Rows
+    column: int = 0
+    bias: Floats = None  # [16 * panels]
+    activation: int = NO_ACTIVATION
+    gated: bool = False
+    scale: float = 1.0
+    cap: float = 0.0
+    add: bool = False
+    experts: Blocks = Null
+    task_panels: int = 0
+    panel_tasks: int = 0
+
+    def tasks(self, threads: int) -> int:
+        rows, panels = self.x.count[0], self.weights.panels
+        blocks = self.experts.count if present(self.experts) else ceil_div(rows, ROW_BLOCK)
+        size = _FEW_ROWS_PANELS if rows <= _FEW_ROWS * blocks else _MANY_ROWS_PANELS
+        while size > 1 + self.gated and blocks * ceil_div(panels, size) < 2 * threads:
+            size //= 2
+        self.task_panels, self.panel_tasks = size, ceil_div(panels, size)
+        return blocks * self.panel_tasks
+
+    def run(self, task: int, scratch: Bytes) -> None:
+        weights, sums = self.weights, as_floats(scratch)
+        block, panel = task // self.panel_tasks, task % self.panel_tasks * self.task_panels
+        panels = min(self.task_panels, weights.panels - panel)
+        expert, first = 0, block * ROW_BLOCK
+        rows = min(ROW_BLOCK, self.x.count[0] - first)
+        if present(self.experts):
+            blocks = self.experts
+            expert, first, rows = blocks.expert[block], blocks.first[block], blocks.rows[block]
+
+        depth = step = ceil_div(weights.inputs, max(weights.group, 1))
+        if weights.group and weights.term_inputs == 1:
+            step = depth if rows <= UNPACKING_ROWS else WIDENED_TERMS // weights.terms
+        elif rows > _FEW_ROWS:
+            step = ceil_div(depth, ceil_div(weights.panel_bytes, _BLOCK_BYTES))
+        data = weights.data + (expert * weights.panels + panel) * weights.panel_bytes
+        for k in range(0, depth, step):
+            multiply(
+                weights.product, rows, panels,
+                sums, _SUMS_STRIDE, row(self.x, first), self.x.stride, data, weights.panel_bytes,
+                k, min(depth, k + step), k > 0, as_ints(data), weights.terms,
+            )  # fmt: skip
+        for index in range(rows):
+            _finish(self, sums + index * _SUMS_STRIDE, row(self.out, first + index), panel, panels)
+
+    def scratch_bytes(self) -> int:
+        return 4 * ROW_BLOCK * _SUMS_STRIDE
+
+
+@helper
+def _finish(op: Linear, sums: Floats, out: Floats, panel: int, panels: int) -> None:
+    if present(op.bias):
+        for index in range(0, panels * LANES, LANES):
+            store(sums, index, load(sums, index) + load(op.bias, panel * LANES + index))
+    place = op.column + (panel >> op.gated) * LANES
+    for index in range(panels >> op.gated):
+        y = _activate(load(sums, (index << op.gated) * LANES), op.activation)
+        if op.gated:
+            y = y * load(sums, (2 * index + 1) * LANES)
+        y = y * op.scale
+        if op.cap:
+            y = softcap(y, op.cap)
+        store(out, place, y + load(out, place) if op.add else y)
+        place += LANES
+
+
+@helper
+def _activate(x: Vector, activation: int) -> Vector:
+    if activation == NO_ACTIVATION:
+        return x
+    if activation == SILU:
+        return times_sigmoid(x, x)
+    return gelu_tanh(x) if activation == GELU_TANH else gelu(x)

@@ -1,0 +1,1 @@
+"""The operations of a model, other than its matrix products."""

@@ -1,0 +1,1 @@
+"""Compiling operations, and running a plan of them on a pool of threads."""

@@ -1,0 +1,88 @@
+"""A plan is a flat list of operations, each a kernel with its arguments."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from cpuinfer.kernels.layout import LANES, padded
+from cpuinfer.kernels.runtime.compiler import compiled
+from cpuinfer.kernels.runtime.memory import allocate
+from cpuinfer.kernels.simd.native import Bytes, Floats, Longs, Struct, helper
+
+
+class Operation(Struct):
+    """A kernel's arguments are its fields. Numba compiles `tasks` and `run`."""
+
+    def tasks(self, threads: int) -> int:
+        """How many tasks this step has. Runs first, alone, and may prepare fields for them."""
+        raise NotImplementedError
+
+    def run(self, task: int, scratch: Bytes) -> None:
+        """Do one task, on any thread. A lone task runs on the thread that walks the plan."""
+        raise NotImplementedError
+
+    def scratch_bytes(self) -> int:
+        """How much scratch memory a task needs."""
+        return 4 * LANES
+
+
+class Entry(Struct):
+    tasks: int  # Addresses of the two functions and of their arguments.
+    run: int
+    arguments: int
+    nanoseconds: int  # Spent so far, while profiling.
+
+
+class Plan:
+    def __init__(self, operations: Sequence[Operation]) -> None:
+        self.operations = tuple(operations)
+        self.scratch_bytes = max(operation.scratch_bytes() for operation in operations)
+        self.entries = np.array([_entry(operation) for operation in operations], Entry.dtype)
+        self.address: int = self.entries.ctypes.data
+
+
+def _entry(operation: Operation) -> tuple[int, int, int, int]:
+    kind: Any = type(operation)
+    tasks, run = compiled(kind.tasks, kind), compiled(kind.run, kind)
+    return tasks.address, run.address, operation.address, 0
+
+
+class Rows(Struct):
+    """fp32 activations, a row a token. A row is readable and writable to a whole vector beyond."""
+
+    data: Floats
+    width: int
+    stride: int
+    count: Longs  # Where the step's number of rows is kept.
+
+
+def make_rows(capacity: int, width: int, count: np.ndarray) -> Rows:
+    # An odd number of cache lines, so that a tile's rows fall into different cache sets.
+    stride = (padded(width) + LANES) | LANES
+    data = allocate((capacity, stride), np.float32)
+    return Rows(data=data, width=width, stride=stride, count=count)
+
+
+@helper
+def row(rows: Rows, index: int) -> Floats:
+    return rows.data + index * rows.stride
+
+
+@helper
+def ceil_div(amount: int, size: int) -> int:
+    return (amount + size - 1) // size
+
+
+# Row-by-row kernels give a task this many rows.
+TASK_ROWS = 4
+
+
+@helper
+def row_tasks(rows: Rows) -> int:
+    return ceil_div(rows.count[0], TASK_ROWS)
+
+
+@helper
+def task_rows(rows: Rows, task: int) -> range:
+    return range(task * TASK_ROWS, min(rows.count[0], (task + 1) * TASK_ROWS))

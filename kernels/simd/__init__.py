@@ -1,0 +1,1 @@
+"""What kernels are written in: vectors, exact functions, pointers and structs."""

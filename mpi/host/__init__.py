@@ -1,0 +1,1 @@
+"""What one host offers, and which part of it each rank takes."""
