@@ -5,6 +5,7 @@ import json
 
 from cpuinfer.checkpoint.open import Checkpoint
 from cpuinfer.kernels.layout import NUMERICS_VERSION
+from cpuinfer.model.stable_form import stable_form
 
 
 def model_digest(checkpoint: Checkpoint, files: list[str], dtype: str, kv_cache_dtype: str) -> str:
@@ -13,7 +14,7 @@ def model_digest(checkpoint: Checkpoint, files: list[str], dtype: str, kv_cache_
         NUMERICS_VERSION,
         files,
         checkpoint.architecture,
-        checkpoint.spec.stable_form(),
+        stable_form(checkpoint.spec),
         checkpoint.quantization,
         dtype,
         kv_cache_dtype,

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
+from cpuinfer.assembly import assemble
 from cpuinfer.checkpoint.files.digests import file_digests
 from cpuinfer.checkpoint.hub import locate
 from cpuinfer.checkpoint.open import Checkpoint, open_checkpoint
@@ -19,7 +20,6 @@ from cpuinfer.kernels.layout import PAGE_TOKENS
 from cpuinfer.kernels.runtime.compiler import never_compiled
 from cpuinfer.kernels.runtime.pool import Pool
 from cpuinfer.kernels.simd import target
-from cpuinfer.model.assembly import assemble
 from cpuinfer.model.runner import Runner
 from cpuinfer.model.sizing import size_text
 from cpuinfer.mpi.host.topology import format_list

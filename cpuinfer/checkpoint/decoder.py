@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from cpuinfer.checkpoint.fields import Fields
 from cpuinfer.checkpoint.rope import context_lengths, read_rope
-from cpuinfer.checkpoint.spec import Experts, LayerSpec, ModelSpec, Rope
+from cpuinfer.model.spec import Experts, LayerSpec, ModelSpec, Rope
 
 _ACTIVATIONS = {
     **dict.fromkeys(("silu", "swish"), "silu"),

@@ -20,7 +20,7 @@ from cpuinfer.checkpoint.decoder import (
 )
 from cpuinfer.checkpoint.defaults import DEFAULTS
 from cpuinfer.checkpoint.fields import Fields
-from cpuinfer.checkpoint.spec import LayerSpec, ModelSpec
+from cpuinfer.model.spec import LayerSpec, ModelSpec
 
 
 class Family(NamedTuple):

@@ -13,10 +13,10 @@ from cpuinfer.checkpoint.files.stored import FLOATS, Store
 from cpuinfer.checkpoint.files.text import read_json
 from cpuinfer.checkpoint.files.xft import read_xft
 from cpuinfer.checkpoint.quantized.schemes import check_scheme, read_scheme
-from cpuinfer.checkpoint.spec import ModelSpec
-from cpuinfer.checkpoint.tensors import Matrix, Tensors
 from cpuinfer.checkpoint.weights import Weights
 from cpuinfer.errors import CpuinferError
+from cpuinfer.model.spec import ModelSpec
+from cpuinfer.model.tensors import Matrix, Tensors
 
 # Tensors that follow from the config, and the scales of quantised activations and KV caches.
 _SPARE = re.compile(

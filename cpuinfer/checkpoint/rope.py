@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cpuinfer.checkpoint.fields import Fields
-from cpuinfer.checkpoint.spec import Rope
+from cpuinfer.model.spec import Rope
 
 _ORIGINAL = "original_max_position_embeddings"
 

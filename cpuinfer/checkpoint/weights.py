@@ -10,7 +10,7 @@ from cpuinfer.checkpoint.decoder import Decoder
 from cpuinfer.checkpoint.files.stored import Store, Stored
 from cpuinfer.checkpoint.names import HEADS, PREFIXES, Names, Place
 from cpuinfer.checkpoint.quantized.schemes import Scheme
-from cpuinfer.checkpoint.tensors import Matrix, QuantizedMatrix
+from cpuinfer.model.tensors import Matrix, QuantizedMatrix
 
 _LAYER_NORMS = ("attention_norm", "attention_output_norm", "mlp_norm", "mlp_output_norm")
 _COMPARED_ROWS = 1024

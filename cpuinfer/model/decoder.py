@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from cpuinfer.checkpoint.spec import LayerSpec, Rope
 from cpuinfer.kernels.layout import LANES
 from cpuinfer.kernels.matmul.linear import ACTIVATIONS, Linear
 from cpuinfer.kernels.matmul.prepare import prepare, prepared_width
@@ -14,11 +13,13 @@ from cpuinfer.kernels.ops.experts import Combine, Group, Route, Routes, make_rou
 from cpuinfer.kernels.ops.gather import Exchange, Link, Receive, Send
 from cpuinfer.kernels.ops.kv import Angles, StoreKV, make_cache
 from cpuinfer.kernels.ops.norm import Norm, NormWeights
-from cpuinfer.kernels.ops.step import PARTIALS, Decode, KeepOutputs, make_step
+from cpuinfer.kernels.ops.paging import PARTIALS, Cut, make_paging
+from cpuinfer.kernels.ops.step import KeepOutputs, ReadMessage, make_step
 from cpuinfer.kernels.runtime.memory import allocate
 from cpuinfer.kernels.runtime.plan import Operation, Rows, make_rows
 from cpuinfer.kernels.simd.native import Null
 from cpuinfer.model.sizing import Limits
+from cpuinfer.model.spec import LayerSpec, Rope
 from cpuinfer.model.weights import DecoderWeights, Layer, Projection
 
 
@@ -35,8 +36,13 @@ class Decoder:
         self._buffers: dict[tuple[str, int, int], Rows] = {}
         self._angles: dict[Rope, Rows] = {}
         self._routes: dict[tuple[int, int], Routes] = {}
-        self.step = make_step(limits.max_rows, limits.context_length, piece_tokens(heads.per_kv))
-        self.operations: list[Operation] = [Decode(step=self.step)]
+        self.step = make_step(limits.max_rows)
+        self.step.set(message=allocate(limits.max_rows * (8 + limits.context_length), np.int32))
+        self._paging = make_paging(0, limits.max_rows, piece_tokens(heads.per_kv))
+        self.operations: list[Operation] = [
+            ReadMessage(step=self.step),
+            Cut(step=self.step, paging=self._paging),
+        ]
 
         self._count, self._capacity = self.step.rows, limits.max_rows
         self._residual = self._embed(weights)
@@ -83,7 +89,7 @@ class Decoder:
         qkv = self._rows("qkv", layer.qkv.weights.panels * LANES)
         attended = self._rows("attended", spec.heads * spec.head_size)
         angles = self._angles_of(shape.rope) if shape.rope else Null
-        shared: dict[str, Any] = {"step": step, "heads": heads}
+        shared: dict[str, Any] = {"paging": self._paging, "heads": heads}
         results: dict[str, Any] = {
             "window": shape.window,
             "partials": self._partials,
@@ -93,7 +99,9 @@ class Decoder:
         self._linear(self._normed(layer.attention_norm), layer.qkv._replace(column=0), qkv)
         self._add(
             StoreKV(
-                **shared,
+                step=step,
+                pages=self._paging.pages,
+                heads=heads,
                 qkv=qkv,
                 cache=cache,
                 angles=angles,

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-from cpuinfer.checkpoint.tensors import Matrix, QuantizedMatrix
 from cpuinfer.errors import CpuinferError
 from cpuinfer.kernels.layout import INT4_WEIGHTS, INT8_WEIGHTS, LANES, Element, WeightFormat, padded
 from cpuinfer.kernels.matmul.linear import Weights, make_weights
@@ -15,6 +14,7 @@ from cpuinfer.kernels.matmul.packing import Batch, Quantize, Round, pack_codes
 from cpuinfer.kernels.runtime.memory import Arena
 from cpuinfer.kernels.runtime.plan import Operation, Plan
 from cpuinfer.kernels.runtime.pool import Pool
+from cpuinfer.model.tensors import Matrix, QuantizedMatrix
 
 FORMATS = {
     "fp16": WeightFormat(Element.FP16),

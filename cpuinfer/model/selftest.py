@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from cpuinfer.checkpoint.spec import Experts, LayerSpec, ModelSpec, Rope
 from cpuinfer.errors import CpuinferError
 from cpuinfer.kernels.layout import Element, WeightFormat
 from cpuinfer.kernels.runtime.compiler import cache_folder, sources_digest
@@ -16,6 +15,7 @@ from cpuinfer.model.loader import CODES, FORMATS, Loader
 from cpuinfer.model.runner import Runner
 from cpuinfer.model.shard import Shard
 from cpuinfer.model.sizing import Limits
+from cpuinfer.model.spec import Experts, LayerSpec, ModelSpec, Rope
 from cpuinfer.model.synthetic import SyntheticTensors
 from cpuinfer.model.weights import DecoderWeights
 from cpuinfer.mpi.world import World

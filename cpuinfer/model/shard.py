@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from cpuinfer.checkpoint.spec import ModelSpec
 from cpuinfer.kernels.layout import LANES, padded
 from cpuinfer.kernels.ops.kv import Heads
+from cpuinfer.model.spec import ModelSpec
 
 
 @dataclass(frozen=True)

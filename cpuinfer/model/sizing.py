@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass, replace
 
-from cpuinfer.checkpoint.spec import ModelSpec
 from cpuinfer.config import EngineConfig
 from cpuinfer.errors import CpuinferError
 from cpuinfer.kernels.layout import PAGE_TOKENS, Element
 from cpuinfer.kernels.ops.kv import block_bytes
 from cpuinfer.model.shard import Shard
+from cpuinfer.model.spec import ModelSpec
 
 KV_ELEMENTS = {"fp16": Element.FP16, "int8": Element.INT8}
 

@@ -7,8 +7,8 @@ from typing import Literal
 
 import numpy as np
 
-from cpuinfer.checkpoint.spec import ModelSpec
-from cpuinfer.checkpoint.tensors import Codes, Matrix, MatrixRole, NormRole, QuantizedMatrix
+from cpuinfer.model.spec import ModelSpec
+from cpuinfer.model.tensors import Codes, Matrix, MatrixRole, NormRole, QuantizedMatrix
 
 _GROUP = 64
 

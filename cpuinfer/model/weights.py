@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cpuinfer.checkpoint.spec import ModelSpec
-from cpuinfer.checkpoint.tensors import MatrixRole, NormRole, Tensors
 from cpuinfer.kernels.layout import LANES, padded
 from cpuinfer.kernels.matmul.linear import Weights
 from cpuinfer.kernels.ops.norm import NormWeights
 from cpuinfer.model.loader import Loader, Part
 from cpuinfer.model.shard import Shard
+from cpuinfer.model.spec import ModelSpec
+from cpuinfer.model.tensors import MatrixRole, NormRole, Tensors
 
 
 class Projection(NamedTuple):

@@ -12,7 +12,7 @@ sum of weights.
 from cpuinfer.kernels.layout import LANES, PAGE_TOKENS, SEGMENT_TOKENS
 from cpuinfer.kernels.matmul.product import multiply
 from cpuinfer.kernels.ops.kv import Cache, Heads, query_heads, scales
-from cpuinfer.kernels.ops.step import Piece, Step
+from cpuinfer.kernels.ops.paging import Paging, Piece
 from cpuinfer.kernels.runtime.plan import Operation, Rows, ceil_div, row
 from cpuinfer.kernels.simd.functions import INFINITY, exp, softcap, store_until
 from cpuinfer.kernels.simd.native import Bytes, Floats, Ints, as_floats, copy, helper
@@ -40,7 +40,7 @@ def piece_tokens(heads_per_kv: int) -> int:
 class Attend(Operation):
     """A task is one piece and one KV head. Its tiles' rows are [token][query head]."""
 
-    step: Step
+    paging: Paging
     qkv: Rows
     heads: Heads
     cache: Cache
@@ -51,11 +51,11 @@ class Attend(Operation):
     out: Rows
 
     def tasks(self, threads: int) -> int:
-        return self.step.piece_count * self.heads.kv_count
+        return self.paging.piece_count * self.heads.kv_count
 
     def run(self, task: int, scratch: Bytes) -> None:
         heads = self.heads
-        piece, kv_head = self.step.pieces + task // heads.kv_count, task % heads.kv_count
+        piece, kv_head = self.paging.pieces + task // heads.kv_count, task % heads.kv_count
         first, group = query_heads(heads, kv_head)
         rows, size = piece.tokens * group, heads.padded_size + LANES
         queries = as_floats(scratch)
@@ -86,25 +86,25 @@ class Attend(Operation):
             _conclude(folded + index * size, heads, out, first + index % group, scores)
 
     def scratch_bytes(self) -> int:
-        rows = self.step.piece_tokens * self.heads.per_kv
+        rows = self.paging.piece_tokens * self.heads.per_kv
         return 4 * rows * (3 * (self.heads.padded_size + LANES) + _SCORES_STRIDE)
 
 
 class Merge(Operation):
     """Fold the segments of the runs that `Attend` spread over several tasks."""
 
-    step: Step
+    paging: Paging
     heads: Heads
     window: int
     partials: Floats
     out: Rows
 
     def tasks(self, threads: int) -> int:
-        return self.step.merge_count * self.heads.kv_count
+        return self.paging.merge_count * self.heads.kv_count
 
     def run(self, task: int, scratch: Bytes) -> None:
         heads, spare = self.heads, as_floats(scratch)
-        piece, folded = self.step.merges + task // heads.kv_count, spare + LANES
+        piece, folded = self.paging.merges + task // heads.kv_count, spare + LANES
         first, group = query_heads(heads, task % heads.kv_count)
         for token in range(piece.tokens):
             position = piece.position + token

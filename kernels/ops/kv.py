@@ -12,6 +12,7 @@ from cpuinfer.kernels.simd.functions import ROUNDER, cos_sin, load_until, store_
 from cpuinfer.kernels.simd.native import (
     Bytes,
     Floats,
+    Ints,
     Null,
     Struct,
     as_bytes,
@@ -123,6 +124,7 @@ class StoreKV(Operation):
     """Normalise and rotate queries and keys in place, and write keys and values to their pages."""
 
     step: Step
+    pages: Ints  # [rows]
     qkv: Rows
     heads: Heads
     cache: Cache
@@ -148,7 +150,7 @@ class StoreKV(Operation):
                 if present(self.angles):
                     _rotate(x, row(self.angles, index), self.angles.width // 2, spare)
 
-            page, slot = self.step.pages[index], self.step.positions[index] % PAGE_TOKENS
+            page, slot = self.pages[index], self.step.positions[index] % PAGE_TOKENS
             keys = cache.data + (page * cache.page_bytes + kv_head * cache.block_bytes)
             values = keys + cache.keys_bytes
             value = qkv + (heads.value_column + kv_head * heads.size)

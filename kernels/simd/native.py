@@ -215,6 +215,12 @@ class Struct:
         self.record = np.array([words], self.dtype)
         self.address: int = self.record.ctypes.data
 
+    def set(self, **values: Any) -> None:
+        """Give fields that were not known when it was made."""
+        vars(self).update(values)
+        for name, value in values.items():
+            self.record[name] = word(value)
+
     @classmethod
     def array(cls, records: np.ndarray) -> Self:
         """Records of this type, as the value of a field that points to the first."""

@@ -3,12 +3,12 @@ import numpy as np
 import pytest
 from scipy.special import erf, expit
 
-from cpuinfer.checkpoint.tensors import Codes, Matrix, QuantizedMatrix
 from cpuinfer.errors import CpuinferError
 from cpuinfer.kernels.matmul.linear import ACTIVATIONS, Linear
 from cpuinfer.kernels.matmul.prepare import prepare, prepared_width
 from cpuinfer.kernels.simd import target
 from cpuinfer.model.loader import Loader, Part
+from cpuinfer.model.tensors import Codes, Matrix, QuantizedMatrix
 from tests.support.runners import pool, rows_of, run, same_bits
 
 RNG = np.random.default_rng(0)

@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from cpuinfer.checkpoint.spec import Experts, LayerSpec, ModelSpec, Rope
 from cpuinfer.kernels.layout import Element
 from cpuinfer.model.batch import Span
+from cpuinfer.model.spec import Experts, LayerSpec, ModelSpec, Rope
 from cpuinfer.model.synthetic import SyntheticTensors
 from tests.support.numpy_decoder import reference_logits
 from tests.support.runners import all_logits, make_runner, same_bits

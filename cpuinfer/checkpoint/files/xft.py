@@ -13,8 +13,8 @@ from cpuinfer.checkpoint.fields import Fields
 from cpuinfer.checkpoint.files.stored import FLOATS, Stored
 from cpuinfer.checkpoint.files.text import read_text, refuse_pointer, unreadable
 from cpuinfer.checkpoint.names import GATE_UP, LLAMA, QKV, Names, Place, in_layer
-from cpuinfer.checkpoint.spec import ModelSpec
 from cpuinfer.errors import CpuinferError
+from cpuinfer.model.spec import ModelSpec
 
 _NAMES: Names = {
     **LLAMA,

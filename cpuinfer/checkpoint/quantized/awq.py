@@ -18,7 +18,7 @@ from cpuinfer.checkpoint.quantized.words import (
     read_group,
     with_zero_points,
 )
-from cpuinfer.checkpoint.tensors import Codes, QuantizedMatrix
+from cpuinfer.model.tensors import Codes, QuantizedMatrix
 
 _NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # Where in a word each of its eight outputs is.
 

@@ -25,8 +25,8 @@ from cpuinfer.checkpoint.quantized.words import (
     unpack,
     with_zero_points,
 )
-from cpuinfer.checkpoint.tensors import Codes, QuantizedMatrix
 from cpuinfer.errors import CpuinferError
+from cpuinfer.model.tensors import Codes, QuantizedMatrix
 
 _FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
 _INT8, _FP8 = np.dtype(np.int8), np.dtype(ml_dtypes.float8_e4m3fn)

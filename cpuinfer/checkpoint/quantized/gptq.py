@@ -21,8 +21,8 @@ from cpuinfer.checkpoint.quantized.words import (
     unpack,
     with_zero_points,
 )
-from cpuinfer.checkpoint.tensors import Codes, QuantizedMatrix
 from cpuinfer.errors import CpuinferError
+from cpuinfer.model.tensors import Codes, QuantizedMatrix
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from cpuinfer.checkpoint.files.text import read_json
 from cpuinfer.checkpoint.quantized.awq import Awq
 from cpuinfer.checkpoint.quantized.compressed import CompressedTensors
 from cpuinfer.checkpoint.quantized.gptq import Gptq
-from cpuinfer.checkpoint.tensors import QuantizedMatrix
 from cpuinfer.errors import CpuinferError
+from cpuinfer.model.tensors import QuantizedMatrix
 
 
 class Scheme(Protocol):

@@ -4,8 +4,8 @@ import numpy as np
 
 from cpuinfer.checkpoint.fields import Fields
 from cpuinfer.checkpoint.files.stored import Stored
-from cpuinfer.checkpoint.tensors import Codes
 from cpuinfer.errors import CpuinferError
+from cpuinfer.model.tensors import Codes
 
 WORD = np.dtype(np.int32)
 WHOLE_ROW = 2**31  # A group size that no row reaches.

@@ -1,7 +1,7 @@
 """What a checkpoint says about the arithmetic, in one vocabulary for every family."""
 
-from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Literal
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,3 @@ class ModelSpec:
     attention_softcap: float = 0.0  # cap * tanh(x / cap); 0 is off.
     logit_softcap: float = 0.0
     tied: bool = False  # The embedding is the output head too.
-
-    def stable_form(self) -> dict[str, Any]:
-        """What the fingerprint hashes."""
-        return asdict(self)
