@@ -1,11 +1,29 @@
 """The engine's settings, declared once for the command line, the Python API and the docs."""
 
-from dataclasses import dataclass, field, fields
-from typing import Any
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import Field, dataclass, field, fields
+from decimal import Decimal
+from functools import cache
+from typing import Annotated, Any, Literal, get_args
+
+import pydantic
 
 from cpuinfer.errors import CpuinferError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+_STRICT = pydantic.ConfigDict(strict=True, allow_inf_nan=False)
+# How to say what pydantic's errors of range ask for.
+_RANGES = {
+    "literal_error": "one of {expected}",
+    "greater_than_equal": "a number of at least {ge}",
+    "greater_than": "a number above {gt}",
+    "less_than_equal": "at most {le}",
+    "finite_number": "a finite number",
+    "value_error": "{error}",
+}
 
 
 def setting(
@@ -13,12 +31,35 @@ def setting(
     text: str,
     *,
     choices: tuple[str, ...] = (),
-    aliases: dict[str, str] | None = None,
+    aliases: Mapping[str, Any] | None = None,
     minimum: float | None = None,
+    above: float | None = None,
+    maximum: float | None = None,
+    parse: Callable[[str], Any] | None = None,
 ) -> Any:
-    """Declare a field of a `Settings` class; `aliases` maps other spellings to `choices`."""
-    rules = {"help": text, "choices": choices, "aliases": aliases or {}, "minimum": minimum}
-    return field(default=default, metadata=rules)
+    """Declare a field of a `Settings` class, whose annotation gives its type.
+
+    `aliases` maps other spellings to values. `parse` reads a value that is given as text; its
+    ValueError says what it wants.
+    """
+    bounds = pydantic.Field(ge=minimum, gt=above, le=maximum)
+    rules = {"choices": choices, "aliases": aliases or {}, "bounds": bounds, "parse": parse}
+    return field(default=default, metadata={"help": text, **rules})
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def token_count(text: str) -> int:
+    """As in vLLM, 32k is 32,000 and 32K is 32,768."""
+    found = re.fullmatch(r"(-?\d[\d_]{0,18}(?:\.\d{1,9})?)([kmgKMG]?)", text.strip())
+    if found:
+        base, power = 1024 if found[2].isupper() else 1000, " kmg".index(found[2].lower() or " ")
+        count = Decimal(found[1]) * base**power
+        if count == int(count):
+            return int(count)
+    raise ValueError("a whole number, such as 8192, 8K or 32k")
 
 
 @dataclass(frozen=True)
@@ -27,21 +68,40 @@ class Settings:
 
     def __post_init__(self) -> None:
         for declared in fields(self):
-            value, rules = getattr(self, declared.name), declared.metadata
-            if value is None and declared.default is None:
-                continue
-            flag = "--" + declared.name.replace("_", "-")
-            if rules["choices"]:
-                value = rules["aliases"].get(value, value)
-                if value not in rules["choices"]:
-                    choices = ", ".join(rules["choices"])
-                    raise CpuinferError(f"{flag} must be one of {choices}, not {value!r}")
-                object.__setattr__(self, declared.name, value)
-            minimum = rules["minimum"]
-            if minimum is not None and not (
-                isinstance(value, int | type(minimum)) and value >= minimum
-            ):
-                raise CpuinferError(f"{flag} must be a number of at least {minimum}, not {value!r}")
+            object.__setattr__(self, declared.name, _valid(declared, getattr(self, declared.name)))
+
+
+def _valid(declared: Field, given: Any) -> Any:
+    value = os.fspath(given) if isinstance(given, os.PathLike) else given
+    if isinstance(value, str | int):
+        value = declared.metadata["aliases"].get(str(value), value)
+    if value is None:
+        return declared.default
+    if declared.type is bool and value in (0, 1):
+        return bool(value)
+    try:
+        return _adapter(declared).validate_python(value)
+    except pydantic.ValidationError as error:
+        fault = error.errors()[0]
+    if wanted := _RANGES.get(fault["type"]):
+        wanted = wanted.format_map(fault.get("ctx", {})).replace("'", "")
+        raise CpuinferError(f"{flag_of(declared.name)} must be {wanted}, not {given!r}")
+    # Only Python can give a value of the wrong type.
+    wanted = fault["msg"].removeprefix("Input should be ")
+    raise CpuinferError(f"{declared.name} must be {wanted}, not {given!r}")
+
+
+@cache
+def _adapter(declared: Field) -> pydantic.TypeAdapter:
+    rules, kind = declared.metadata, declared.type
+    if type(None) in get_args(kind):
+        kind = get_args(kind)[0]
+    checked: Any = Literal[choices] if (choices := rules["choices"]) else kind
+    checked = Annotated[checked, rules["bounds"]]
+    if parse := rules["parse"]:
+        read = pydantic.BeforeValidator(lambda v: parse(v) if isinstance(v, str) else v)
+        checked = Annotated[checked, read]
+    return pydantic.TypeAdapter(checked, config=_STRICT)
 
 
 @dataclass(frozen=True)
@@ -65,9 +125,10 @@ class EngineConfig(Settings):
     )
     kv_cache_dtype: str = setting(
         "fp16",
-        "How keys and values are held. fp8 selects int8.",
-        choices=("fp16", "int8", "fp8"),
+        "How keys and values are held. bf16 selects fp16, and fp8 selects int8.",
+        choices=("fp16", "int8", "bf16", "fp8"),
         aliases={
+            "bfloat16": "bf16",
             **dict.fromkeys(("auto", "float16", "half"), "fp16"),
             **dict.fromkeys(("fp8_e4m3", "fp8_e5m2"), "fp8"),
         },
@@ -77,17 +138,24 @@ class EngineConfig(Settings):
     )
     max_model_len: int | None = setting(
         None,
-        "The longest prompt plus answer, in tokens. Default: the model's, or what fits in memory.",
+        "The longest prompt plus answer, in tokens, such as 4096, 32k or 32K. "
+        "Default, and auto or -1: the model's, or what fits in memory.",
+        aliases={"auto": None, "-1": None},
         minimum=2,
+        parse=token_count,
     )
     max_num_seqs: int = setting(128, "The most sequences that run at once.", minimum=1)
     max_num_batched_tokens: int = setting(
-        256, "An upper bound on one step's tokens; longer prompts run in chunks.", minimum=1
+        256,
+        "An upper bound on one step's tokens; longer prompts run in chunks.",
+        minimum=1,
+        parse=token_count,
     )
     kv_cache_tokens: int | None = setting(
         None,
         "The KV pool's size in tokens. Default: from free memory, touched only as used.",
         minimum=1,
+        parse=token_count,
     )
     enable_prefix_caching: bool = setting(True, "Reuse the KV pages of equal prompt prefixes.")
     speculate: str = setting(

@@ -12,10 +12,10 @@ from cpuinfer.assembly import assemble
 from cpuinfer.checkpoint.files.digests import file_digests
 from cpuinfer.checkpoint.hub import locate
 from cpuinfer.checkpoint.open import Checkpoint, open_checkpoint
-from cpuinfer.config import EngineConfig
+from cpuinfer.config import EngineConfig, flag_of
 from cpuinfer.engine.engine import Engine
 from cpuinfer.errors import CpuinferError
-from cpuinfer.fingerprint import fingerprint, model_digest
+from cpuinfer.fingerprint import Fingerprint, Numerics
 from cpuinfer.kernels.layout import PAGE_TOKENS
 from cpuinfer.kernels.runtime.compiler import never_compiled
 from cpuinfer.kernels.runtime.pool import Pool
@@ -32,6 +32,11 @@ T = TypeVar("T")
 
 # Besides the model and its types, these shape every rank's buffers.
 _SHARED_SETTINGS = ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens")
+# vLLM's types of KV cache, with the nearest here and how it differs.
+_KV_STAND_INS = {
+    "bf16": ("fp16", "which is as small and has three more bits of precision"),
+    "fp8": ("int8", "with a scale per token and head"),
+}
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,7 @@ class Loaded:
     tokenizer: Tokenizer
     template: ChatTemplate
     fingerprint: str
+    fingerprint_parts: dict[str, str]
 
 
 @contextmanager
@@ -61,9 +67,9 @@ def start(config: EngineConfig, world: World, *, quiet: bool = False) -> Iterato
             checkpoint, files = _hosts_first(world, lambda: _open(config, quiet))
             stored = checkpoint.stored_dtype.replace("fp32", "fp16")
             dtype = stored if config.dtype == "auto" else config.dtype
-            kv_dtype = config.kv_cache_dtype.replace("fp8", "int8")
-            digest = model_digest(checkpoint, files, dtype, kv_dtype)
-            _check_agreement(world, config, dtype, kv_dtype, digest)
+            kv_dtype = _KV_STAND_INS.get(config.kv_cache_dtype, [config.kv_cache_dtype])[0]
+            numerics = Numerics.of(checkpoint, files, dtype, kv_dtype)
+            _check_agreement(world, config, numerics)
             if world.rank == 0:
                 tokenizer = _tokenizer(config, checkpoint, quiet)
                 template = load_template(tokenizer, config.chat_template)
@@ -87,6 +93,7 @@ def start(config: EngineConfig, world: World, *, quiet: bool = False) -> Iterato
         own_eos = frozenset() if tokenizer.eos_id is None else frozenset([tokenizer.eos_id])
         eos_ids = checkpoint.eos_ids | own_eos
         sources = (template.source, template.tool_source)
+        fingerprint = Fingerprint(numerics, eos_ids, tokenizer.digest, sources, extras={})
         loaded = Loaded(
             config=config,
             world=world,
@@ -98,7 +105,8 @@ def start(config: EngineConfig, world: World, *, quiet: bool = False) -> Iterato
             engine=Engine(runner, config, eos_ids, draft=draft),
             tokenizer=tokenizer,
             template=template,
-            fingerprint=fingerprint(digest, eos_ids, tokenizer.digest, sources),
+            fingerprint=str(fingerprint),
+            fingerprint_parts=fingerprint.parts(),
         )
         warnings = [warning for _, own in ranks for warning in own]
         for line in [] if quiet else _summary(loaded, [line for line, _ in ranks]):
@@ -154,11 +162,10 @@ def _draft(
     return assemble(checkpoint, sizes, "int8", "fp16", runner.pool, World.solo(), placement, quiet)
 
 
-def _check_agreement(
-    world: World, config: EngineConfig, dtype: str, kv_dtype: str, digest: str
-) -> None:
-    own = {"--" + name.replace("_", "-"): getattr(config, name) for name in _SHARED_SETTINGS}
-    own |= {"--dtype": dtype, "--kv-cache-dtype": kv_dtype, "the checkpoint": digest[:12]}
+def _check_agreement(world: World, config: EngineConfig, numerics: Numerics) -> None:
+    own = {flag_of(name): getattr(config, name) for name in _SHARED_SETTINGS}
+    own |= {"--dtype": numerics.dtype, "--kv-cache-dtype": numerics.kv_cache_dtype}
+    own["the checkpoint"] = numerics.digest()[:12]
     first, *others = world.share(own)
     for rank, other in enumerate(others, 1):
         for name, value in first.items():
@@ -196,8 +203,8 @@ def _summary(loaded: Loaded, rank_lines: list[str]) -> list[str]:
 def _notices(loaded: Loaded) -> Iterator[str]:
     config, context = loaded.config, loaded.runner.context_length
     yield from loaded.checkpoint.notices
-    if config.kv_cache_dtype == "fp8":
-        yield "--kv-cache-dtype fp8 selects int8, with a scale per token and head"
+    if stand_in := _KV_STAND_INS.get(config.kv_cache_dtype):
+        yield f"--kv-cache-dtype {config.kv_cache_dtype} selects {', '.join(stand_in)}"
     if not config.max_model_len and context < loaded.checkpoint.context_length:
         yield (
             f"the context is lowered from {loaded.checkpoint.context_length} to {context} tokens, "

@@ -49,14 +49,24 @@ def test_the_fingerprint_follows_all_that_does(tiny_model, tmp_path, monkeypatch
         fingerprint_of(write_llama(tmp_path / "rope", rope_theta=500.0)),
         fingerprint_of(write_llama(tmp_path / "eos", eos_token_id=256)),
     ]
-    monkeypatch.setattr(fingerprint, "NUMERICS_VERSION", -1)
+    monkeypatch.setitem(fingerprint.ARITHMETIC, "shared", 2)
     assert len({*found, fingerprint_of(tiny_model)}) == len(found) + 1
 
 
-def test_fp8_selects_int8_with_a_notice(tiny_model, capsys):
-    fp8 = fingerprint_of(tiny_model, kv_cache_dtype="fp8")
-    assert "fp8 selects int8" in capsys.readouterr().err
-    assert fp8 == fingerprint_of(tiny_model, kv_cache_dtype="int8")
+def test_a_corrected_format_changes_only_its_own_fingerprints(tiny_model, monkeypatch):
+    before = [fingerprint_of(tiny_model, dtype=dtype) for dtype in ("fp16", "bf16")]
+    monkeypatch.setitem(fingerprint.ARITHMETIC, "bf16 weights", 2)
+    assert fingerprint_of(tiny_model, dtype="fp16") == before[0]
+    assert fingerprint_of(tiny_model, dtype="bf16") != before[1]
+
+
+@pytest.mark.parametrize(
+    ("asked", "said", "held"), [("fp8", "fp8", "int8"), ("bfloat16", "bf16", "fp16")]
+)
+def test_vllms_kv_types_select_the_nearest_with_a_notice(tiny_model, capsys, asked, said, held):
+    found = fingerprint_of(tiny_model, kv_cache_dtype=asked)
+    assert f"{said} selects {held}" in capsys.readouterr().err
+    assert found == fingerprint_of(tiny_model, kv_cache_dtype=held)
 
 
 def test_a_small_pool_lowers_the_context_and_says_so(tiny_model, capsys):

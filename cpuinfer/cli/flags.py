@@ -1,11 +1,13 @@
 """Command-line flags from `Settings` classes."""
 
 import argparse
+import json
 from collections.abc import Collection, Sequence
-from dataclasses import fields
-from typing import Any, NoReturn, TypeVar, get_args, get_origin, get_type_hints
+from contextlib import suppress
+from dataclasses import Field, fields
+from typing import Any, NoReturn, TypeVar, get_args, get_origin
 
-from cpuinfer.config import Settings
+from cpuinfer.config import Settings, flag_of
 from cpuinfer.errors import CpuinferError
 
 S = TypeVar("S", bound=Settings)
@@ -37,25 +39,38 @@ def add_settings(
     also: dict[str, tuple[str, ...]] | None = None,
 ) -> None:
     """Add a flag for each field; `also` gives further spellings, such as `-m` for `model`."""
-    hints = get_type_hints(settings)
     for declared in fields(settings):
         if declared.name in skip:
             continue
-        hint, rules = hints[declared.name], declared.metadata
-        text = rules["help"].replace("%", "%%")
-        options: dict[str, Any] = {"dest": declared.name, "default": argparse.SUPPRESS}
-        if hint is bool:
-            options["action"] = argparse.BooleanOptionalAction if declared.default else "store_true"
-        else:
-            options["type"] = (get_args(hint) or (hint,))[0]
-            if get_origin(hint) is tuple:
-                options["nargs"] = "+"
-            if rules["choices"]:
-                options["metavar"] = "|".join(rules["choices"])
+        text = declared.metadata["help"].replace("%", "%%")
         if declared.default not in (None, (), False):
             text += f" Default: {declared.default}."
-        flags = ("--" + declared.name.replace("_", "-"), *(also or {}).get(declared.name, ()))
-        parser.add_argument(*flags, help=text, **options)
+        flags = (flag_of(declared.name), *(also or {}).get(declared.name, ()))
+        parser.add_argument(
+            *flags, dest=declared.name, default=argparse.SUPPRESS, help=text, **_reading(declared)
+        )
+
+
+def _reading(declared: Field) -> dict[str, Any]:
+    """How argparse reads the field's words."""
+    hint, rules = declared.type, declared.metadata
+    if hint is bool:
+        return {"action": argparse.BooleanOptionalAction if declared.default else "store_true"}
+    if rules["choices"]:
+        return {"metavar": "|".join(rules["choices"])}
+    if rules["parse"]:
+        return {}
+    kind = (get_args(hint) or (hint,))[0]
+    if get_origin(kind) is dict:
+        return {"type": _json_object, "metavar": "JSON"}
+    return {"type": kind, "nargs": "+" if get_origin(hint) is tuple else None}
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    with suppress(ValueError, RecursionError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise argparse.ArgumentTypeError(f"""expected a JSON object, as in '{{"a": 1}}', not {text}""")
 
 
 def add_positional_model(parser: argparse.ArgumentParser) -> None:

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import version
+from types import ModuleType
 
 from cpuinfer.cli.flags import Parser
 from cpuinfer.cli.running import run_command
@@ -25,8 +26,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, summary in COMMANDS.items():
         commands.add_parser(name, help=summary, add_help=False)
     name = parser.parse_args(words[:1]).command
+    return run_command(make_parser(name), words[1:], _module(name).run, ["-m", "cpuinfer", name])
 
-    command = import_module(f"cpuinfer.cli.{name}")
+
+def make_parser(name: str) -> Parser:
     parser = Parser(prog=f"cpuinfer {name}", description=COMMANDS[name])
-    command.add_arguments(parser)
-    return run_command(parser, words[1:], command.run, ["-m", "cpuinfer", name])
+    _module(name).add_arguments(parser)
+    return parser
+
+
+def _module(name: str) -> ModuleType:
+    return import_module(f"cpuinfer.cli.{name.replace('-', '_')}")
