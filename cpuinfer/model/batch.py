@@ -11,22 +11,26 @@ from cpuinfer.sampling_params import SamplingParams
 class StateGroup(NamedTuple):
     """The layers that keep a sequence's state in one way, and so share its table."""
 
-    size: int  # How many pages there are.
+    size: int  # How many pages there are, or slots if it is recurrent.
     window: int = 0  # A token reads this many tokens' state, its own included; 0 is all.
+    recurrent: bool = False  # One slot holds the state that all of a sequence's tokens led to.
 
 
 class Span(NamedTuple):
-    """Consecutive tokens of one sequence, whose earlier tokens are in the KV cache.
+    """Consecutive tokens of one sequence, whose earlier tokens have left their state.
 
-    All spans store their keys and values before any span attends, so a span may read pages that
-    another span of the same batch fills.
+    A table of pages has the page of every 16 positions, up to the last token at least. An entry
+    behind the first token's window may be -1, and is not read. All spans store their keys and
+    values before any span attends, so a span may read pages that another of the batch fills.
+
+    A recurrent table has the slot to start from (-1 at position 0, for a state of zeros), then for
+    each token the slot that takes the state after it, or -1. The last token has one. A step writes
+    no slot twice, nor one that another span starts from. A span may write the one it starts from.
     """
 
     tokens: Sequence[int]
     position: int  # Of the first of them.
-    # For each of the runner's `groups`, the page of every 16 positions, up to the last token at
-    # least. An entry that lies behind the first token's window is not read.
-    tables: Sequence[Sequence[int]]
+    tables: Sequence[Sequence[int]]  # One for each of the runner's `groups`.
     outputs: int  # How many of the last tokens get a row of logits.
 
 
