@@ -44,6 +44,11 @@ def locate(
         raise
 
 
+def commit_of(folder: Path) -> str | None:
+    """The commit that a folder in Hugging Face's cache holds."""
+    return folder.name if folder.parent.name == "snapshots" else None
+
+
 def _default_cache() -> Path:
     """huggingface_hub's, by its documented variables."""
     caches = os.environ.get("XDG_CACHE_HOME", "~/.cache")

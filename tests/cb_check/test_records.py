@@ -1,5 +1,6 @@
 import json
 import platform
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ from cpuinfer.errors import CpuinferError
 from tests.support.checking import COMMAND, check, process
 from tests.support.tiny import write_llama
 
-# When the numerics version changes: python -m tests.support.checking record <this file>
+# The first release made it, so it has no parts.
 COMMITTED = Path(__file__).with_name("tiny.record.json")
 
 
@@ -55,6 +56,27 @@ def test_another_fingerprint_is_reported_as_that(tiny_model, tmp_path):
         check("-m", tiny_model, "-d", "bf16", "--verify", COMMITTED)
     with pytest.raises(CpuinferError, match=r"fingerprint .* nothing was compared"):
         check("-m", write_llama(tmp_path, rope_theta=5000.0), "--verify", COMMITTED)
+
+
+def test_an_old_record_verifies_under_a_fingerprint_that_changes_no_logit(tiny_model):
+    status, found = check("-m", tiny_model, "--chat-template", "{{ 1 }}", "--verify", COMMITTED)
+    assert (status, found["against the record"]["status"]) == (0, "pass")
+    assert "the fingerprint differs: it was fp_538b" in found["against the record"]["evidence"]
+
+
+def test_a_new_record_names_the_part_that_differs(tiny_model, tmp_path):
+    def nudge(tensors):
+        tensors["model.norm.weight"][0] *= 2
+
+    path, commit = tmp_path / "new.json", "c" * 40
+    assert check("-m", write_llama(tmp_path / "snapshots" / commit), "--record", path)[0] == 0
+    assert (read_record(path).commit, read_record(path).cpuinfer) == (commit, version("cpuinfer"))
+    for part, change in {"weights": {"edit": nudge}, "config": {"rope_theta": 5e3}}.items():
+        with pytest.raises(CpuinferError, match=rf": {part} is \w+ here and \w+ there\. Their"):
+            check("-m", write_llama(tmp_path / part, **change), "--verify", path)
+    status, found = check("-m", tiny_model, "--chat-template", "{{ 1 }}", "--verify", path)
+    assert status == 0
+    assert "the fingerprint differs: chat_template is" in found["against the record"]["evidence"]
 
 
 def test_a_record_of_a_folder_asks_for_the_model():

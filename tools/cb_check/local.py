@@ -49,8 +49,9 @@ def check_model(
         if loaded is None:
             return
         settings, context = _settings(loaded), loaded.engine.max_model_len
+        identity = (loaded.fingerprint, loaded.fingerprint_parts)
         if recorded:
-            record.check_fingerprint(recorded, settings)
+            record.check_parts(recorded, *identity)
         rig = Rig(loaded.runner, loaded.draft, config, loaded.engine.eos_ids)
         cases = Cases(loaded.tokenizer.encode, context, arguments.input, prompts)
 
@@ -63,7 +64,7 @@ def check_model(
 
         checks: list[Callable[[], Result]] = []
         if recorded:
-            checks.append(partial(record.verify, rig, recorded))
+            checks.append(partial(record.verify, rig, recorded, *identity))
         if arguments.fuzz:
             first = secrets.randbelow(10**6) if arguments.seed is None else arguments.seed
             command = ["cb_check", *flags, *(["-tp", str(world.size)] if world.size > 1 else [])]
@@ -77,7 +78,7 @@ def check_model(
                 tick(1)
 
         if arguments.record and not report.failed:
-            made = record.make_record(rig, cases, settings)
+            made = record.make_record(rig, cases, settings, loaded)
             record.write_record(made, arguments.record)
             evidence = f"{len(made.sequences)} sequences written to {arguments.record}"
             report.results.append(Result("record", "measured", evidence))
@@ -107,8 +108,10 @@ def _as_recorded(
     config: EngineConfig, recorded: record.Record, arguments: argparse.Namespace
 ) -> EngineConfig:
     """The record supplies the settings that no flag gave."""
-    names = ("model", "dtype", "kv_cache_dtype")
-    return replace(config, **{n: getattr(recorded, n) for n in names if n not in arguments})
+    supplied = {name: getattr(recorded, name) for name in ("model", "dtype", "kv_cache_dtype")}
+    if getattr(arguments, "model", recorded.model) == recorded.model:
+        supplied["revision"] = recorded.commit
+    return replace(config, **{name: supplied[name] for name in supplied if name not in arguments})
 
 
 def _settings(loaded: Loaded) -> dict[str, Any]:

@@ -2,7 +2,9 @@
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Self
 
@@ -12,8 +14,11 @@ from cpuinfer.cb_check.cases import Case, Cases
 from cpuinfer.cb_check.prompts import read_saved_text
 from cpuinfer.cb_check.results import Result, Row, Trace, first_difference, judge
 from cpuinfer.cb_check.rig import Rig
-from cpuinfer.errors import CpuinferError
+from cpuinfer.checkpoint.hub import commit_of
+from cpuinfer.errors import CpuinferError, RequestError
+from cpuinfer.fingerprint import LOGIT_PARTS
 from cpuinfer.sampling_params import SamplingParams
+from cpuinfer.startup import Loaded
 
 FORMAT = "cb_check record"
 VERSION = 1  # Raise it when a field is removed or changes its meaning.
@@ -69,8 +74,11 @@ class Recorded(_Strict):
 class Record(_Strict):
     format: str = FORMAT
     version: int = VERSION
+    cpuinfer: str | None = None  # The release. The first wrote no release, parts or commit.
     fingerprint: str
+    parts: dict[str, str] | None = None  # Of the fingerprint.
     model: str | None  # None for a folder, whose path means nothing elsewhere.
+    commit: str | None = None
     dtype: str
     kv_cache_dtype: str
     target: str
@@ -78,8 +86,18 @@ class Record(_Strict):
     ranks: int
     sequences: list[Recorded] = Field(min_length=1)
 
+    def changes(self, parts: Mapping[str, str]) -> dict[str, str]:
+        """A clause for each of the fingerprint's `parts` that is known to be another here."""
+        known = self.parts or {"dtype": self.dtype, "kv_cache_dtype": self.kv_cache_dtype}
+        return {
+            name: f"{name} is {parts.get(name, 'not set')} here and "
+            f"{known.get(name, 'not set')} there"
+            for name in ({**known, **parts} if self.parts else known)
+            if parts.get(name) != known.get(name)
+        }
 
-def make_record(rig: Rig, cases: Cases, settings: dict) -> Record:
+
+def make_record(rig: Rig, cases: Cases, settings: dict, loaded: Loaded) -> Record:
     sequences = []
     for case in (cases.input, *cases.prompts, *cases.sampled, cases.long):
         rows = list(rig.solo(case).traces[0].values())
@@ -93,30 +111,51 @@ def make_record(rig: Rig, cases: Cases, settings: dict) -> Record:
                 "digests": [row.digest for row in rows],
             }
         )
-    model = None if Path(settings["model"]).expanduser().exists() else settings["model"]
-    return Record.model_validate({**settings, "model": model, "sequences": sequences})
+    is_folder = Path(settings["model"]).expanduser().exists()
+    origin = {
+        "cpuinfer": version("cpuinfer"),
+        "parts": loaded.fingerprint_parts,
+        "model": None if is_folder else settings["model"],
+        "commit": commit_of(loaded.checkpoint.folder),
+    }
+    return Record.model_validate({**settings, **origin, "sequences": sequences})
 
 
-def check_fingerprint(record: Record, settings: dict) -> None:
-    if record.fingerprint == settings["fingerprint"]:
-        return
-    changed = [
-        f"{name} is {settings[name]} here and {getattr(record, name)} there"
-        for name in ("dtype", "kv_cache_dtype")
-        if settings[name] != getattr(record, name)
-    ]
-    cause = ", ".join(changed) or (
-        "the weights, config, tokenizer, chat template or numerics version differ"
+def check_parts(record: Record, fingerprint: str, parts: Mapping[str, str]) -> None:
+    """Refuse a record whose logits are known not to be meant for this model."""
+    if causes := [text for name, text in record.changes(parts).items() if name in LOGIT_PARTS]:
+        raise _mismatch(record, fingerprint, ", ".join(causes), "nothing was compared")
+
+
+def verify(rig: Rig, record: Record, fingerprint: str, parts: Mapping[str, str]) -> Result:
+    """Records hold token ids, so a change of tokenizer or template alone does not void them."""
+    changed = fingerprint != record.fingerprint
+    # Without parts, only the logits can tell whether this is another model.
+    doubt = _mismatch(
+        record,
+        fingerprint,
+        "the weights, config or arithmetic differ",
+        "nothing was compared beyond finding that they are not",
     )
-    raise CpuinferError(
-        f"The fingerprint is {settings['fingerprint']}, but the record's is {record.fingerprint}: "
-        f"{cause}. Their bits are not meant to be equal, so nothing was compared."
+    in_doubt = changed and record.parts is None
+    try:
+        traces = rig.together([sequence.case() for sequence in record.sequences])
+    except RequestError as error:
+        raise (doubt if in_doubt else error) from None
+    result = compare("against the record", record, traces)
+    if in_doubt and result.failed:
+        raise doubt
+    if not changed:
+        return result
+    cause = ", ".join(record.changes(parts).values()) or f"it was {record.fingerprint}"
+    return replace(result, evidence=f"{result.evidence}; the fingerprint differs: {cause}")
+
+
+def _mismatch(record: Record, fingerprint: str, cause: str, outcome: str) -> CpuinferError:
+    return CpuinferError(
+        f"The fingerprint is {fingerprint}, but the record's is {record.fingerprint}: {cause}. "
+        f"Their bits are not meant to be equal, so {outcome}."
     )
-
-
-def verify(rig: Rig, record: Record) -> Result:
-    traces = [rig.solo(sequence.case()).traces[0] for sequence in record.sequences]
-    return compare("against the record", record, traces)
 
 
 def compare(scenario: str, record: Record, traces: Sequence[Trace]) -> Result:
@@ -136,7 +175,7 @@ def read_record(path: Path) -> Record:
     if document.get("version") != VERSION:
         raise CpuinferError(
             f"{path} is a record of version {document.get('version')!r}; this cb_check reads "
-            f"version {VERSION}. Use the same release on both machines."
+            f"version {VERSION}. Upgrade cpuinfer here."
         )
     try:
         return Record.model_validate(document)

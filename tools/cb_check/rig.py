@@ -111,6 +111,15 @@ class Rig:
             self._solos[case] = self._alone(case, ())
         return self._solos[case]
 
+    def together(self, cases: Sequence[Case]) -> list[Trace]:
+        """Each case's first choice, from one batch."""
+        outcome = self._run(Schedule([Arrival(case) for case in cases]), [()] * len(cases))
+        for run in outcome.runs:
+            if run.error:
+                name = run.arrival.case.name
+                raise CpuinferError(f"Cannot run the sequence {name!r}: {run.error}")
+        return [run.traces[0] for run in outcome.runs]
+
     def logits(self, case: Case) -> np.ndarray:
         """Every row of logits of a solo run."""
         rows: list[np.ndarray] = []
