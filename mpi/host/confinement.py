@@ -5,6 +5,7 @@ import os
 import platform
 import re
 import socket
+import sys
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -13,7 +14,7 @@ from pathlib import Path
 from cpuinfer.errors import CpuinferError
 from cpuinfer.mpi.host.cgroups import cpu_limits, memory_limits
 from cpuinfer.mpi.host.placement import Allowance, Placement, place
-from cpuinfer.mpi.host.topology import parse_list, read, read_topology
+from cpuinfer.mpi.host.topology import parse_list, read, read_counters, read_topology
 from cpuinfer.mpi.launcher import Launcher, binds_to_one_core, usable_cpus
 
 _ROOT = Path("/")
@@ -61,7 +62,23 @@ def read_allowance(root: Path, cpus: frozenset[int], threads: int | None) -> All
         preferred_nodes=_policy_nodes(root),
         cpu_limits=cpu_limits(root),
         memory_limits=memory_limits(root),
+        address_space=_address_space(root),
     )
+
+
+def _address_space(root: Path) -> int:
+    """What `ulimit -v`, `ulimit -d` and strict overcommit leave. They count untouched pages too."""
+    limits = read(root / "proc/self/limits")
+    used, left = read_counters(root / "proc/self/status"), [sys.maxsize]
+    for name, counter in (("address space", "VmSize"), ("data size", "VmData")):
+        if limit := re.search(
+            rf"^Max {name} +(\d+)", read(root / "proc/self/limits"), re.MULTILINE
+        ):
+            left.append(int(limit[1]) - 1024 * used.get(counter, 0))
+    if read(root / "proc/sys/vm/overcommit_memory") == "2":
+        host = read_counters(root / "proc/meminfo")
+        left.append(1024 * (host["CommitLimit"] - host["Committed_AS"]))
+    return min(left)
 
 
 def _confine_threads(cpus: Collection[int]) -> None:

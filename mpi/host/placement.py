@@ -1,5 +1,6 @@
 """Which cores and memory each rank of a host gets: a pure function of what they may use."""
 
+import sys
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,6 +11,11 @@ from cpuinfer.mpi.host.cgroups import Limit
 from cpuinfer.mpi.host.topology import Core, Topology, format_list
 
 T = TypeVar("T")
+
+# Address space that is mapped and hardly touched: the stacks and malloc arenas of the threads that
+# serve HTTP and tokenise, and the unused end of the weights' mapping.
+_SPARE_ADDRESSES = 1 << 30
+_STACK = 8 << 20  # Of each thread that runs kernels.
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,7 @@ class Allowance:
     preferred_nodes: frozenset[int] = frozenset()  # named by a memory policy that the user set
     cpu_limits: tuple[Limit, ...] = ()
     memory_limits: tuple[Limit, ...] = ()
+    address_space: int = sys.maxsize  # bytes that it may still map, touched or not
 
 
 @dataclass(frozen=True)
@@ -57,6 +64,7 @@ def place(topology: Topology, ranks: Sequence[Allowance]) -> list[Placement]:
         threads = rank.threads or max(1, int(min([len(share), *quotas])))
         memory = min(
             topology.memory // len(ranks),
+            rank.address_space - _SPARE_ADDRESSES - threads * _STACK,
             sum(topology.node_memory[node] // node_users[node] for node in home),
             *(int(limit.amount) // memory_users[limit.group] for limit in rank.memory_limits),
         )

@@ -57,8 +57,8 @@ def read(path: Path) -> str:
 
 
 def read_counters(path: Path) -> dict[str, int]:
-    """The `name value` lines of a meminfo or memory.stat file."""
-    lines = re.findall(r"^(?:Node \d+ )?([\w()]+):? +(\d+)", read(path), re.MULTILINE)
+    """The `name value` lines of a meminfo, status or memory.stat file."""
+    lines = re.findall(r"^(?:Node \d+ )?([\w()]+):?[ \t]+(\d+)", read(path), re.MULTILINE)
     return {name: int(value) for name, value in lines}
 
 

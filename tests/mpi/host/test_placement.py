@@ -173,3 +173,23 @@ def test_every_rank_stays_within_what_it_was_given(machines, name, masks, copies
     if len(masks) == 1 and copies <= len(masks[0]):
         cpus = [cpu for placement in placements for cpu in placement.cpus]
         assert sorted(cpus) == sorted(masks[0])
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"proc/self/limits": f"Max address space         {5 * GIB}  unlimited  bytes"},
+        {"proc/self/limits": f"Max data size  {9 * GIB // 2}\nMax address space  unlimited"},
+        {
+            "proc/sys/vm/overcommit_memory": "2",
+            "proc/meminfo": f"CommitLimit: {6 << 20} kB\nCommitted_AS: {2 << 20} kB",
+        },
+    ],
+    ids=["ulimit -v", "ulimit -d", "strict overcommit"],
+)
+def test_memory_stays_within_the_address_space_that_is_left(tmp_path, files):
+    topology = read_topology(machine(tmp_path, [(0, 2, 64)]), ())
+    status = f"VmSize:\t {1 << 20} kB\nVmData:\t  {1 << 19} kB"
+    allowance = read_allowance(write(tmp_path, files | {"proc/self/status": status}), {0, 1}, 2)
+    assert allowance.address_space == 4 * GIB
+    assert 2 * GIB < place(topology, [allowance])[0].memory < 3 * GIB
