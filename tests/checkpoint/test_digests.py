@@ -42,11 +42,20 @@ def test_a_file_that_was_just_written_is_not_remembered(file, monkeypatch):
     assert is_right(file) and not (file.parent / "cache").exists()
 
 
-def test_a_damaged_cache_is_ignored(file):
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda text: text[:30],
+        lambda text: (b"1" if text.startswith(b"0") else b"0") + text[1:],
+        lambda text: b"\xff" * len(text),
+    ],
+    ids=["cut", "another digit", "not text"],
+)
+def test_a_damaged_cache_is_ignored_and_mended(file, damage):
     assert is_right(file)
     (note,) = file.parent.glob("cache/cpuinfer/digests/*")
-    note.write_bytes(note.read_bytes()[:30])
-    assert is_right(file)
+    note.write_bytes(damage(sound := note.read_bytes()))
+    assert is_right(file) and note.read_bytes() == sound
 
 
 def test_a_cache_that_cannot_be_written_is_not_needed(file, monkeypatch):

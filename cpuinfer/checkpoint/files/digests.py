@@ -2,8 +2,8 @@
 
 import hashlib
 import os
-import re
 import time
+import zlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -52,17 +52,22 @@ def _note(path: Path, state: os.stat_result) -> Path:
 
 
 def _recall(note: Path) -> str:
-    """Empty unless the note is whole, so that processes may write the same one at once."""
+    """Empty unless the note is whole and sound, so processes may write the same one at once."""
     with suppress(OSError, ValueError):
-        if re.fullmatch("[0-9a-f]{64}", digest := note.read_text()):
-            return digest
+        if (text := note.read_text()) == _sealed(note, text[:64]):
+            return text[:64]
     return ""
 
 
 def _remember(note: Path, digest: str) -> None:
     with suppress(OSError):
         note.parent.mkdir(parents=True, exist_ok=True)
-        note.write_text(digest)
+        note.write_text(_sealed(note, digest))
+
+
+def _sealed(note: Path, digest: str) -> str:
+    """With a checksum, since a damaged digest would silently give another fingerprint."""
+    return f"{digest} {zlib.crc32((note.name + digest).encode()):08x}"
 
 
 def _digest(path: Path, advance: Callable[[int], object]) -> str:
