@@ -177,3 +177,7 @@ class EngineConfig(Settings):
         super().__post_init__()
         if self.draft_model is not None and self.speculate == "off":
             raise CpuinferError("--draft-model cannot be combined with --speculate off")
+
+    @property
+    def step_tokens(self) -> int:
+        return self.max_num_batched_tokens or max(256, 2 * self.max_num_seqs)

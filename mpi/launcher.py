@@ -1,12 +1,15 @@
-"""The launcher that started this process, as told by the environment and the process tree."""
+"""The launcher that started this process, and the bundled one that starts ranks for it."""
 
 import os
 import re
+import shutil
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
+from importlib.metadata import PackageNotFoundError, files
 from pathlib import Path
 
+from cpuinfer.errors import CpuinferError
 from cpuinfer.mpi.host.topology import parse_list, read
 
 OPEN_MPI, INTEL_MPI, MPICH, SLURM, PMIX = "Open MPI", "Intel MPI", "MPICH", "Slurm", "PMIx"
@@ -26,6 +29,20 @@ class Launcher:
     def is_mpirun(self) -> bool:
         """Whether it belongs to an MPI library, as opposed to a batch system."""
         return self.name in (OPEN_MPI, INTEL_MPI, MPICH)
+
+
+def launcher_command(ranks: int) -> list[str]:
+    """The words that go before a command to run it on `ranks` ranks of this host."""
+    try:
+        bundled = [os.path.realpath(f.locate()) for f in files("mpich") or () if f.name == "mpirun"]
+    except PackageNotFoundError:
+        bundled = []
+    if bundled:
+        # Inside a batch allocation, mpirun would otherwise spread the ranks over its hosts.
+        return [bundled[0], "-launcher", "fork", "-hosts", "127.0.0.1", "-n", str(ranks)]
+    if other := shutil.which("mpirun"):
+        return [other, "-n", str(ranks)]
+    raise CpuinferError("several ranks need mpirun, which is missing: pip install mpich")
 
 
 def detect(environ: Mapping[str, str]) -> Launcher | None:

@@ -1,11 +1,15 @@
-"""Choosing, loading and starting the MPI library that goes with the launcher."""
+"""Choosing and starting the launcher's MPI library, and closing what the two leave open."""
 
 import ctypes
 import os
+import re
+import socket
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from cpuinfer.errors import CpuinferError
+from cpuinfer.mpi.host.topology import read
 from cpuinfer.mpi.launcher import OPEN_MPI, SLURM, Launcher, ancestry
 
 # Shared memory only. Left alone, each library listens on every network interface.
@@ -16,6 +20,7 @@ _ONE_HOST = {
     "OMPI_MCA_osc": "sm",
     "I_MPI_FABRICS": "shm",
 }
+_SEGMENTS = re.compile(r"/dev/shm/(?:mpich_shm_|Intel_MPI_|sm_segment\.|vader_segment\.)\S+$", re.M)
 
 
 def load(launcher: Launcher | None) -> Any:
@@ -71,6 +76,26 @@ def start(launcher: Launcher) -> Any:
 def abort(mpi: Any, status: int) -> None:
     """Through ctypes, so that other threads go on if MPI is stuck."""
     ctypes.CDLL(mpi.__file__).MPI_Abort(ctypes.c_void_p(mpi.COMM_WORLD.handle), status)
+
+
+def close_inherited_sockets() -> None:
+    """Hydra leaks its listening port and its control link to the ranks, which would keep both."""
+    if "PMI_FD" not in os.environ:
+        return
+    for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {0, 1, 2}:
+        with suppress(OSError):  # Not a socket.
+            if descriptor != int(os.environ["PMI_FD"]) and os.get_inheritable(descriptor):
+                inherited = socket.socket(fileno=descriptor)
+                if inherited.family in (socket.AF_INET, socket.AF_INET6):
+                    inherited.close()
+                inherited.detach()
+
+
+def unlink_segments() -> None:
+    """Remove the names of MPI's shared memory, once every rank has mapped it."""
+    for name in set(_SEGMENTS.findall(read(Path("/proc/self/maps")))):
+        with suppress(OSError):  # Another rank was first.
+            os.unlink(name)
 
 
 def _mismatch(launcher: Launcher, mpi: Any) -> CpuinferError:

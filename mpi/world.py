@@ -14,13 +14,12 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 import numpy as np
 
 from cpuinfer.errors import CpuinferError
-from cpuinfer.mpi import leftovers, library
+from cpuinfer.mpi import library
 from cpuinfer.mpi.channel import BATCH, CLOSE, DISMISSAL, Channel
-from cpuinfer.mpi.heartbeat import Heartbeat
 from cpuinfer.mpi.host.confinement import Confinement
 from cpuinfer.mpi.host.placement import Placement
 from cpuinfer.mpi.launcher import Launcher, detect
-from cpuinfer.mpi.watchdog import TICK_SECONDS, Watchdog
+from cpuinfer.mpi.watchdog import TICK_SECONDS, Heartbeat, Watchdog
 
 __all__ = ["Native", "Placement", "World"]
 
@@ -81,7 +80,7 @@ class World:
         world._confinement = Confinement(launcher, own_process=True)
         world._watchdog = watchdog = Watchdog(launcher, world._progress, world.fail)
         if launcher:
-            leftovers.close_inherited_sockets()
+            library.close_inherited_sockets()
         if launcher and launcher.size != 1:
             watchdog.joining = True
             world._connect(library.start(launcher), watchdog)
@@ -107,7 +106,7 @@ class World:
         # Some libraries map a peer's memory only when they first talk to it.
         self._comm.Alltoall(bytes(self.size), bytearray(self.size))
         self.share(None)
-        leftovers.unlink_segments()
+        library.unlink_segments()
 
     def share(self, value: T) -> list[T]:
         """Every rank's value, in rank order. Sleeps for as long as the others take."""

@@ -11,7 +11,7 @@ import pytest
 
 from cpuinfer import LLM, CpuinferError, SamplingParams
 from cpuinfer.model.batch import Failure
-from cpuinfer.mpi.launch import launcher_command
+from cpuinfer.mpi.launcher import launcher_command
 from tests.support.models import SMOL
 from tests.support.serving import wait_until
 

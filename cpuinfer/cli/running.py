@@ -13,8 +13,7 @@ from contextlib import redirect_stderr, redirect_stdout
 from typing import NamedTuple, NoReturn
 
 from cpuinfer.errors import CpuinferError
-from cpuinfer.mpi.launch import launcher_command
-from cpuinfer.mpi.launcher import detect
+from cpuinfer.mpi.launcher import detect, launcher_command
 from cpuinfer.mpi.world import World
 
 Run = Callable[[argparse.Namespace, World], int]

@@ -6,7 +6,7 @@ import pytest
 from cpuinfer.cb_check.prompts import DEFAULT_INPUT
 from cpuinfer.cb_check.scenarios import SCENARIOS
 from cpuinfer.errors import CpuinferError
-from cpuinfer.mpi.launch import launcher_command
+from cpuinfer.mpi.launcher import launcher_command
 from tests.support.checking import COMMAND, check, printed, process
 from tests.support.tiny import write_llama
 

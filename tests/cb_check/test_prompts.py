@@ -10,7 +10,7 @@ def read(tmp_path, name, data):
     return read_prompts(path)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize(
     ("name", "lines"),
@@ -30,6 +30,7 @@ def test_prompts_read_the_same_however_they_were_saved(tmp_path, encoding, newli
     [
         ("a.txt", b"\n \r\n", "holds no prompts"),
         ("a.txt", "Grüße".encode("cp1252"), "is not UTF-8"),
+        ("a.txt", "wide".encode("utf-16"), "is not UTF-8 text .*; save it as UTF-8"),
         ("a.txt", "wide".encode("utf-16-le"), "line 1: the prompt is not UTF-8"),
         ("a.txt", b'{"prompt": "a"}\n\n{"prompt": "b"', "line 3: expected a JSON string"),
         ("a.jsonl", b'{"question": "a"}', "line 1: expected"),

@@ -113,7 +113,7 @@ def test_a_damaged_record_is_refused_with_the_place(tmp_path, edit, cause):
 def test_a_record_that_was_cut_off_is_refused(tmp_path):
     path = tmp_path / "cut.json"
     path.write_text(COMMITTED.read_text()[:900])
-    with pytest.raises(CpuinferError, match="not JSON"):
+    with pytest.raises(CpuinferError, match="not valid JSON"):
         read_record(path)
 
 

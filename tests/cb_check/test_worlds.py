@@ -8,7 +8,7 @@ import pytest
 
 from cpuinfer.cb_check import worlds
 from cpuinfer.errors import CpuinferError
-from cpuinfer.mpi.launch import launcher_command
+from cpuinfer.mpi.launcher import launcher_command
 from tests.support.checking import check, process
 
 TYPES = list(product(["fp16", "bf16", "int8", "int4"], ["fp16", "int8"]))

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from cpuinfer.checkpoint.open import open_checkpoint
-from cpuinfer.mpi.launch import launcher_command
+from cpuinfer.mpi.launcher import launcher_command
 from tests.checkpoint.cases import CASES, MISREADINGS, TOKENS
 from tests.checkpoint.checks import edited_tensors
 from tests.checkpoint.reference import PACKED, packed_logits, write_config

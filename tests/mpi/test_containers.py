@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from cpuinfer.mpi.launch import launcher_command
+from cpuinfer.mpi.launcher import launcher_command
 from tests.support import without_numa
 from tests.support.jobs import in_namespace, run
 from tests.support.machines import write

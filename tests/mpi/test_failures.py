@@ -8,7 +8,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from cpuinfer.mpi.launch import launcher_command
+from cpuinfer.mpi.launcher import launcher_command
 from tests.support.jobs import (
     END_SECONDS,
     OVER_TCP,

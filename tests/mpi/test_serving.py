@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 import httpx
 import pytest
 
-from cpuinfer.mpi.launch import launcher_command
+from cpuinfer.mpi.launcher import launcher_command
 from tests.support.jobs import OVER_TCP, QUICK_WATCHDOG, Job, cpu_seconds, run, two_hosts
 from tests.support.serving import serve_command, serving
 from tests.support.tiny import write_llama

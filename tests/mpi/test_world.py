@@ -8,7 +8,7 @@ import zlib
 import numpy as np
 import pytest
 
-from cpuinfer.mpi.launch import launcher_command
+from cpuinfer.mpi.launcher import launcher_command
 from tests.support.jobs import OVER_TCP, PROGRAM, run, two_hosts
 
 CHECKSUMS = [zlib.crc32(np.arange(n, dtype=np.int32)) for n in (1, 0, 300, 1_000_000, 7)]

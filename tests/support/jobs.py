@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from cpuinfer.mpi.launch import launcher_command
+from cpuinfer.mpi.launcher import launcher_command
 from tests.support.serving import wait_until
 
 PROGRAM = [sys.executable, str(Path(__file__).with_name("rank_program.py"))]

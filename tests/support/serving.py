@@ -63,7 +63,7 @@ def serving(model, *flags, ranks=None, env=None, command=None):
     """
     words = serve_command(model, *flags)
     if ranks is not None:
-        from cpuinfer.mpi.launch import launcher_command
+        from cpuinfer.mpi.launcher import launcher_command
 
         words = [*launcher_command(ranks), *words]
     with tempfile.NamedTemporaryFile(prefix="cpuinfer-log-") as log:

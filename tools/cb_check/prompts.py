@@ -1,10 +1,10 @@
 """The texts that the checks run on."""
 
-import codecs
 import json
 from pathlib import Path
 from typing import Any
 
+from cpuinfer.checkpoint.files.text import read_text
 from cpuinfer.errors import CpuinferError
 
 DEFAULT_INPUT = "Once upon a time, there existed a little girl who liked to have adventures."
@@ -34,24 +34,11 @@ PROSE = (
 )
 
 
-def read_saved_text(path: Path) -> str:
-    """A text file as editors and shells save them: UTF-8, or UTF-16 behind a byte order mark."""
-    try:
-        data = path.read_bytes()
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return data.decode("utf-16" if wide else "utf-8-sig")
-    except OSError as error:
-        raise CpuinferError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError as error:
-        raise CpuinferError(f"{path} is not UTF-8 (byte {error.start}); save it so.") from None
-
-
 def read_prompts(path: Path) -> list[str]:
     """One prompt a line, as text or as JSON Lines. Blank lines are skipped."""
     # Not splitlines(), which also splits at characters that a prompt may hold, such as U+2028.
-    text = read_saved_text(path).replace("\r\n", "\n").replace("\r", "\n")
     # Files that were joined keep a byte order mark at each joint.
-    numbered = enumerate((line.lstrip("\ufeff") for line in text.split("\n")), 1)
+    numbered = enumerate((line.lstrip("\ufeff") for line in read_text(path).split("\n")), 1)
     lines = [(f"{path}, line {number}", line) for number, line in numbered if line.strip()]
     if not lines:
         raise CpuinferError(f"{path} holds no prompts.")

@@ -11,9 +11,9 @@ from typing import Annotated, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from cpuinfer.cb_check.cases import Case, Cases
-from cpuinfer.cb_check.prompts import read_saved_text
 from cpuinfer.cb_check.results import Result, Row, Trace, first_difference, judge
 from cpuinfer.cb_check.rig import Rig
+from cpuinfer.checkpoint.files.text import read_json
 from cpuinfer.checkpoint.hub import commit_of
 from cpuinfer.errors import CpuinferError, RequestError
 from cpuinfer.fingerprint import LOGIT_PARTS
@@ -216,10 +216,7 @@ def write_record(record: Record, path: Path) -> None:
 
 
 def _document(path: Path) -> dict:
-    try:
-        document = json.loads(read_saved_text(path))
-    except (ValueError, RecursionError) as error:
-        raise CpuinferError(f"{path} is not a record: it is not JSON ({error}).") from None
-    if not isinstance(document, dict) or document.get("format") != FORMAT:
+    document = read_json(path)
+    if document.get("format") != FORMAT:
         raise CpuinferError(f"{path} is not a record; make one with cb_check --record.")
     return document

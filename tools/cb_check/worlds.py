@@ -11,7 +11,7 @@ from cpuinfer.cb_check.record import Record, check_parts, compare, read_record
 from cpuinfer.cb_check.report import Report
 from cpuinfer.cb_check.results import Difference, judge
 from cpuinfer.errors import CpuinferError
-from cpuinfer.mpi.launch import launcher_command
+from cpuinfer.mpi.launcher import launcher_command
 from cpuinfer.terminal import notice, progress
 
 _SHARED_SETTINGS = ("model", "tokenizer", "dtype", "kv_cache_dtype", "fingerprint", "target")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from cpuinfer.errors import CpuinferError
-from cpuinfer.mpi.launch import launcher_command
+from cpuinfer.mpi.launcher import launcher_command
 
 from .peers import Store, child_variables, module_command
 from .workers.protocol import Setup

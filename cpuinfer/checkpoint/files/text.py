@@ -1,6 +1,8 @@
-"""Small text files, however an editor saved them."""
+"""Small text and JSON files, and what to say when one cannot be read."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -22,24 +24,32 @@ def refuse_pointer(path: Path, first_bytes: bytes) -> None:
 
 
 def read_text(path: Path) -> str:
-    """The file's text without a byte order mark, and with every line ending in LF."""
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise unreadable(path, error) from None
-    refuse_pointer(path, data)
-    try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise CpuinferError(f"{path} is not UTF-8 text (at byte {error.start})") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    """A UTF-8 file's text without a byte order mark, and with every line ending in LF."""
+    with _reading(path):
+        text = path.read_text("utf-8-sig")
+    refuse_pointer(path, text[:64].encode())
+    return text
 
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        value = json.loads(read_text(path))
+        with _reading(path):
+            refuse_pointer(path, data := path.read_bytes())
+            value = json.loads(data)
     except (ValueError, RecursionError) as error:
         raise CpuinferError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(value, dict):
         raise CpuinferError(f"{path} must hold a JSON object")
     return value
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise unreadable(path, error) from None
+    except UnicodeDecodeError as error:
+        raise CpuinferError(
+            f"{path} is not UTF-8 text (at byte {error.start}); save it as UTF-8"
+        ) from None
