@@ -71,9 +71,7 @@ def _address_space(root: Path) -> int:
     limits = read(root / "proc/self/limits")
     used, left = read_counters(root / "proc/self/status"), [sys.maxsize]
     for name, counter in (("address space", "VmSize"), ("data size", "VmData")):
-        if limit := re.search(
-            rf"^Max {name} +(\d+)", read(root / "proc/self/limits"), re.MULTILINE
-        ):
+        if limit := re.search(rf"^Max {name} +(\d+)", limits, re.MULTILINE):
             left.append(int(limit[1]) - 1024 * used.get(counter, 0))
     if read(root / "proc/sys/vm/overcommit_memory") == "2":
         host = read_counters(root / "proc/meminfo")
