@@ -21,6 +21,7 @@ class Workloads:
     def __init__(self, loaded: Loaded) -> None:
         self._runner = loaded.runner
         self._engine = Engine(loaded.runner, replace(loaded.config, speculate="off"), ())
+        self._engine.ignore_timing()
         self._salts = count()
 
     def prefill(self, tokens: int) -> float:

@@ -35,8 +35,8 @@ class EngineLoop:
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
 
     def submit(self, requests: Iterable[Request]) -> None:
-        """Add requests, all before the same step. Raises CpuinferError once the loop has ended."""
-        self._commands.put(partial(self._add, tuple(requests)))
+        """Add requests as one party. Raises CpuinferError once the loop has ended."""
+        self._commands.put(partial(self._engine.add, *requests))
         if not self.alive:  # Read after the put: `run` clears it before its last look at the queue.
             raise CpuinferError(_STOPPED)
 
@@ -68,10 +68,6 @@ class EngineLoop:
             self.alive = False
             self._obey()
             self._on_step(engine.abort(_STOPPED), engine.stats())
-
-    def _add(self, requests: tuple[Request, ...]) -> None:
-        for request in requests:
-            self._engine.add(request)
 
     def _wait(self) -> bool:
         """Sleep until a command comes and obey it, or return False after a while."""

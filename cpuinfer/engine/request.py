@@ -1,10 +1,11 @@
 """What goes into the engine and what comes out of it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 import numpy as np
 
+from cpuinfer.engine.rules import Rules
 from cpuinfer.model.batch import Token
 from cpuinfer.sampling_params import SamplingParams
 
@@ -13,7 +14,10 @@ class Constraint(Protocol):
     """Restricts one choice's tokens. It is called on the engine's thread and must not block."""
 
     def fork(self) -> "Constraint":
-        """An independent copy, for one choice."""
+        """An independent copy: of a request's for a choice, and of a choice's for its guesses.
+
+        One for guesses may fail or lag without meaning anything.
+        """
 
     def allowed(self) -> np.ndarray | None:
         """The next token's mask (see `Draw.allowed`), or None while it is still being computed.
@@ -31,8 +35,9 @@ class Request:
     prompt: tuple[int, ...]
     params: SamplingParams
     seed: int  # The one given, or the one drawn.
-    cache_salt: str | None = None
     constraint: Constraint | None = None
+    rules: Rules = field(default_factory=lambda: Rules(SamplingParams()))
+    keys: tuple[bytes, ...] = ()  # The prompt's in the prefix cache, if it is to be cached.
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +62,7 @@ class Stats:
 
     running: int
     waiting: int
-    pages_used: int  # Held by sequences; pages that only the prefix cache holds do not count.
+    pages_used: int  # Held by sequences, not only by the prefix cache, in the fullest group.
     pages_total: int
     steps: int
     last_step_tokens: int

@@ -1,254 +1,215 @@
 """Decides which tokens each step computes. It handles integers only."""
 
-import heapq
+import math
 import time
 from bisect import insort
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
-from cpuinfer.engine.cache.pages import PagePool
-from cpuinfer.engine.cache.prefix import private_key, root_key
-from cpuinfer.engine.choice import Choice, Job
-from cpuinfer.kernels.layout import PAGE_TOKENS
-from cpuinfer.model.batch import Draw
+from cpuinfer.engine.cache.states import State, StateCache
+from cpuinfer.engine.queue import Queue
+from cpuinfer.engine.sequence import Choice, Job, Work
+from cpuinfer.engine.throttle import Throttle
 
 _OVERTAKING_RATIO = 4
 _OVERTAKING_DEPTH = 64  # How far into the queue a step looks for short prompts.
 
 
-class Limits(NamedTuple):
-    """What one step may hold."""
+@dataclass(slots=True)
+class Budget:
+    """What a step may still take."""
 
     tokens: int
     outputs: int
-    sequences: int
+    cost: float = math.inf  # Of chunks of prompts.
 
-
-class Slot(NamedTuple):
-    """A choice's part of a step: its tokens from `computed` up to `end`, then any `drafts`."""
-
-    choice: Choice
-    end: int
-    scores: int  # Rows that score the prompt.
-    draws: bool  # Whether the row at `end - 1` chooses a token.
-    drafts: tuple[Draw, ...] = ()  # Each one's history ends with a guessed token.
+    @property
+    def spent(self) -> bool:
+        return min(self.tokens, self.outputs, self.cost) <= 0
 
 
 class Scheduler:
-    """One budget a step: decodes first, then prompts in chunks, oldest first.
+    """One budget a step: decodes first, then prompts in chunks.
 
-    Every request ends, because the queue is served in order of arrival, a choice loses its pages
-    only to an older one, and the pool holds any one sequence. No more choices run than a step has
-    tokens and outputs, so every decode is in every step and the oldest prompt always advances.
-    Short prompts overtake only while a far longer one is running, and that cannot go on for ever:
-    those that follow it in that role are shorter each time.
+    Every request ends. A party with nothing running gets to the head of the queue, and its choice
+    then has rank 0. Such a choice loses its state only to an older one, and the pools hold any one
+    sequence. No more choices run than a step has tokens and outputs, so every decode is in every
+    step, and none starts while a prompt that runs goes without. Short prompts overtake only while a
+    far longer one is running, and those that follow it in that role are shorter each time.
     """
 
-    def __init__(self, pool: PagePool, limits: Limits, prefix_caching: bool) -> None:
-        self.pool = pool
-        self.limits = limits
-        self.running: list[Choice] = []  # Oldest first.
+    def __init__(
+        self, cache: StateCache, budget: Budget, sequences: int, throttle: Throttle | None
+    ) -> None:
+        self.cache = cache
+        self.throttle = throttle
+        self.queue = Queue()
+        self.running: list[Choice] = []  # The last is the first to be preempted.
         self.waiting = 0  # Choices in the queue, and followers.
         self.preemptions = 0
-        self.cache_queries = 0
-        self.cache_hits = 0
-        self._queue: list[Choice] = []  # A heap; a choice that has ended is dropped at its top.
-        self._prefix_caching = prefix_caching
-        self._tokens_left = self._outputs_left = 0
+        self.admitted_tokens = self.cached_tokens = 0  # Of prompts, when they first ran.
+        self._budget = self._left = budget
+        self._seats = min(budget.tokens, budget.outputs, sequences)
+        self._works: list[Work] = []
 
     def add(self, job: Job) -> None:
         first, *others = job.choices.values()
         job.followers = {choice.index: choice for choice in others}
         self.waiting += len(job.choices)
-        heapq.heappush(self._queue, first)
+        self.queue.push(first)
 
     def release_followers(self, job: Job) -> None:
         for follower in job.followers.values():
-            heapq.heappush(self._queue, follower)
+            self.queue.push(follower)
         job.followers = {}
 
     def remove(self, choice: Choice) -> None:
         """End a choice at any stage. If others were following it, one of them takes over."""
         job = choice.job
         del job.choices[choice.index]
-        if choice.pages:
-            self.running.remove(choice)
-            self._release(choice)
+        follows = job.followers.pop(choice.index, None)
+        if choice.state:
+            self._stop(choice, served=True).release()
         else:
             self.waiting -= 1
-        if job.followers.pop(choice.index, None) is None and job.followers:
-            heapq.heappush(self._queue, job.followers.popitem()[1])
-        if len(self._queue) > 2 * self.waiting:
-            self._queue = sorted(filter(_is_open, self._queue))
+            if not follows:
+                self.queue.remove(choice)
+        if job.followers and not follows:
+            self.queue.push(job.followers.popitem()[1])
 
     def restart(self) -> None:
-        """Forget all keys and values, after a step that may not have stored what it promised."""
-        self.pool = PagePool(self.pool.size, self.pool.idle_limit)
-        for choice in self.running:
-            choice.pages, choice.computed = [], 0
+        """Forget all state, after a step that may not have stored what it promised."""
+        self.cache.clear()
+        for choice in list(self.running):
             self._requeue(choice)
-        self.running = []
 
-    def schedule(self) -> list[Slot]:
-        self._tokens_left, self._outputs_left = self.limits.tokens, self.limits.outputs
+    def schedule(self) -> list[Work]:
+        self._make_way()
+        self._left, self._works = replace(self._budget), []
         preemptions = self.preemptions
-        slots: list[Slot] = []
-        prompts: list[Choice] = []
-        # Preemption shortens the list from its end, so it never takes a choice that has a slot.
+        prompts, streams = [], []
+        # Preemption shortens the list from its end, so it never takes a choice that has work.
         for choice in self.running:
-            end = len(choice.tokens)
-            if end - choice.computed > 1:
+            if not self._reserve(choice):
+                break
+            if choice.remaining > 1:
                 prompts.append(choice)
-            elif _may_draw(choice) and (
-                end <= len(choice.pages) * PAGE_TOKENS or self._grow(choice)
-            ):
-                slots.append(self._slot(choice, end, 0, True))
+                continue
+            streams.append(len(choice.tokens) - 1)
+            if choice.may_draw:
+                self._give(choice, len(choice.tokens))
         admitting = preemptions == self.preemptions
-        if prompts and _remaining(prompts[0]) > self._tokens_left:
-            prompts = self._overtake(prompts, admitting, slots)
+        if self.throttle and (prompts or self.waiting):
+            self._left.cost = self.throttle.allowance(streams, bool(self._works))
+        if prompts and self._outlasts_step(prompts[0]):
+            prompts = self._overtake(prompts, admitting)
         for choice in prompts:
-            self._chunk(choice, slots)
-        while admitting and (head := self._head()) and self._admit(head):
-            self._chunk(head, slots)
-        return slots
+            self._chunk(choice)
+        while admitting and (heads := self.queue.heads(1)) and self._admit(heads[0]):
+            self._chunk(heads[0])
+        return self._works
 
     @property
     def scheduled_rows(self) -> int:
-        return self.limits.tokens - self._tokens_left
+        return self._budget.tokens - self._left.tokens
 
     @property
     def spare_rows(self) -> int:
         """What the last schedule left for drafts."""
-        return min(self._tokens_left, self._outputs_left)
+        return min(self._left.tokens, self._left.outputs)
 
-    def reserve(self, choice: Choice, guesses: int) -> int:
-        """How many guessed tokens have pages. They get only a page that nobody is about to need."""
-        room = len(choice.pages) * PAGE_TOKENS - len(choice.tokens)
-        if room < guesses and self.pool.available > len(self.running):
-            choice.pages.append(self.pool.take())
-            room += PAGE_TOKENS
-        return min(room, guesses)
+    def _make_way(self) -> None:
+        """Free room for the head of the queue, at the cost of parties that have more running."""
+        for head in self.queue.heads(1):
+            while self.running:
+                last = max(self.running, key=lambda choice: (choice.job.party.running, choice))
+                if last.job.party.running < head.job.party.running + 2 or self._match(head):
+                    break
+                self._preempt(last)
 
-    def _overtake(self, prompts: list[Choice], admitting: bool, slots: list[Slot]) -> list[Choice]:
-        """Give up to half the budget to prompts much shorter than the oldest; return the others."""
-        longest = _remaining(prompts[0]) // _OVERTAKING_RATIO
-        kept_tokens, kept_outputs = (self._tokens_left + 1) // 2, (self._outputs_left + 1) // 2
-        self._tokens_left -= kept_tokens
-        self._outputs_left -= kept_outputs
-        others = []
-        for choice in prompts:
-            slotted = _remaining(choice) <= longest and self._chunk(choice, slots)
-            if not slotted:
-                others.append(choice)
-        for choice in sorted(self._queue[:_OVERTAKING_DEPTH]) if admitting else ():
-            if _remaining(choice) <= longest and _is_open(choice) and self._admit(choice):
-                self._chunk(choice, slots)
-        self._tokens_left += kept_tokens
-        self._outputs_left += kept_outputs
+    def _outlasts_step(self, choice: Choice) -> bool:
+        cost = self.throttle.cost(choice.computed, choice.remaining) if self.throttle else 0
+        return choice.remaining > self._left.tokens or cost > self._left.cost
+
+    def _overtake(self, prompts: list[Choice], admitting: bool) -> list[Choice]:
+        """Give up to half the budget to prompts much shorter than the first; return the others."""
+        longest, whole = prompts[0].remaining // _OVERTAKING_RATIO, self._left
+        half = Budget(whole.tokens // 2, whole.outputs // 2, whole.cost / 2)
+        left = self._left = replace(half)
+        others = [c for c in prompts if not (c.remaining <= longest and self._chunk(c))]
+        for choice in self.queue.heads(_OVERTAKING_DEPTH) if admitting else ():
+            if choice.remaining <= longest and self._admit(choice):
+                self._chunk(choice)
+        left.tokens += whole.tokens - half.tokens
+        left.outputs += whole.outputs - half.outputs
+        left.cost += half.cost
         return others
 
-    def _slot(self, choice: Choice, end: int, scores: int, draws: bool) -> Slot:
-        self._tokens_left -= end - choice.computed
-        self._outputs_left -= scores + draws
-        # Offered before they are computed: a step stores all its keys before any span attends.
-        while choice.keys and choice.published < end // PAGE_TOKENS:
-            self.pool.cache.insert(choice.key(choice.published), choice.pages[choice.published])
-            choice.published += 1
-        return Slot(choice, end, scores, draws)
-
-    def _chunk(self, choice: Choice, slots: list[Slot]) -> bool:
+    def _chunk(self, choice: Choice) -> bool:
         """Give a choice as much of what it has not computed as the budget allows, if any."""
-        job, length = choice.job, len(choice.tokens)
-        first_output = len(job.scores) if job.unscored else length - 1
-        end = min(
-            length if _may_draw(choice) else length - 1,
-            choice.computed + self._tokens_left,
-            first_output + self._outputs_left,
-        )
-        if end > choice.computed:
-            draws = end == length
-            slots.append(self._slot(choice, end, max(end - first_output, 0) - draws, draws))
-        return end > choice.computed
-
-    def _grow(self, choice: Choice) -> bool:
-        """Add a page, preempting the youngest choices for it; False if that includes this one."""
-        while not self.pool.available:
-            youngest = self.running.pop()
-            self._release(youngest)
-            self._requeue(youngest)
-            self.preemptions += 1
-            if youngest is choice:
-                return False
-        choice.pages.append(self.pool.take())
+        left, start, throttle = self._left, choice.computed, self.throttle
+        end = len(choice.tokens) - (not choice.may_draw)
+        end = min(end, start + left.tokens, choice.first_output + left.outputs)
+        if end <= start or left.cost <= 0:
+            return False
+        if throttle and left.cost < math.inf:
+            cost = throttle.cost(start, end - start)
+            if cost > left.cost:
+                end = start + throttle.tokens_within(left.cost, start, end - start)
+            left.cost = max(left.cost - cost, 0)
+        self._give(choice, end)
         return True
 
-    def _head(self) -> Choice | None:
-        queue = self._queue
-        while queue and not _is_open(queue[0]):
-            heapq.heappop(queue)
-        return queue[0] if queue else None
+    def _give(self, choice: Choice, end: int) -> None:
+        assert choice.state
+        start, end = choice.state.computed, choice.state.grow(end)
+        outputs, draws = max(end - choice.first_output, 0), end == len(choice.tokens)
+        self._left.tokens -= end - start
+        self._left.outputs -= outputs
+        self._works.append(Work(choice, choice.state, start, end, outputs - draws, draws))
+
+    def _reserve(self, choice: Choice) -> bool:
+        """Room for one more token, preempting the last choices; False if that includes this one."""
+        while choice.state and not choice.state.reserve():
+            self._preempt(self.running[-1])
+        return choice.state is not None
+
+    def _match(self, choice: Choice) -> State | None:
+        if len(self.running) >= self._seats:
+            return None
+        chain = choice.open()
+        # A position whose logits are wanted must be computed, cached or not.
+        return self.cache.match(chain, choice.first_output, len(self.running))
 
     def _admit(self, choice: Choice) -> bool:
-        """Start a choice of the queue, with pages for all the tokens it has, if there is room."""
-        job, pool = choice.job, self.pool
-        if len(self.running) >= min(self.limits) or not (self._tokens_left and self._outputs_left):
+        """Start a choice of the queue, if there is room."""
+        if self._left.spent or not (state := self._match(choice)):
             return False
-        if not choice.tokens:
-            self._prepare(choice)
-        # A position whose logits are wanted must be computed, cached or not.
-        reusable = len(job.scores) if job.unscored else len(choice.tokens) - 1
-        found = (
-            pool.cache.match(map(choice.key, range(reusable // PAGE_TOKENS))) if choice.keys else []
-        )
-        fresh = -(-len(choice.tokens) // PAGE_TOKENS) - len(found)
-        revived = sum(page not in pool.holders for page in found)
-        # A spare page for each running choice, or this one would be preempted at once.
-        if fresh + revived + len(self.running) > pool.available:
-            return False
-
-        if choice is self._queue[0]:
-            heapq.heappop(self._queue)
-        else:
-            self._queue.remove(choice)
-            heapq.heapify(self._queue)
+        job = choice.job
+        state.start()
+        self.queue.remove(choice)
         self.waiting -= 1
+        choice.state, choice.rank = state, job.party.running
+        self.queue.count_running(job.party, 1)
         insort(self.running, choice)
-        pool.share(found)
-        choice.pages = found + [pool.take() for _ in range(fresh)]
-        choice.published = len(found)
-        choice.computed = len(found) * PAGE_TOKENS
         if job.scheduled_at is None:
-            job.scheduled_at = time.monotonic()
-            job.cached_tokens = choice.computed
-            if self._prefix_caching:
-                self.cache_queries += job.prompt_length
-                self.cache_hits += choice.computed
+            job.scheduled_at, job.cached_tokens = time.monotonic(), state.computed
+            self.admitted_tokens += job.prompt_length
+            self.cached_tokens += state.computed
         return True
 
-    def _prepare(self, choice: Choice) -> None:
-        request = choice.job.request
-        choice.tokens = list(request.prompt)
-        if self._prefix_caching:
-            choice.keys = [root_key(request.cache_salt)]
-        elif request.params.n > 1:
-            choice.keys = [private_key(choice.job.number)]
+    def _stop(self, choice: Choice, served: bool = False) -> State:
+        state, choice.state, choice.rank = choice.state, None, 0
+        assert state
+        self.running.remove(choice)
+        self.queue.count_running(choice.job.party, -1, served)
+        return state
 
-    def _release(self, choice: Choice) -> None:
-        self.pool.release(choice.pages)
-        choice.pages, choice.computed = [], 0
-
-    def _requeue(self, choice: Choice) -> None:
-        heapq.heappush(self._queue, choice)
+    def _requeue(self, choice: Choice) -> State:
+        state = self._stop(choice)
+        self.queue.push(choice)
         self.waiting += 1
+        return state
 
-
-def _is_open(choice: Choice) -> bool:
-    return choice.index in choice.job.choices
-
-
-def _remaining(choice: Choice) -> int:
-    return (len(choice.tokens) or choice.job.prompt_length) - choice.computed
-
-
-def _may_draw(choice: Choice) -> bool:
-    job = choice.job
-    return job.generates and (job.request.constraint is None or choice.mask is not None)
+    def _preempt(self, choice: Choice) -> None:
+        self._requeue(choice).release()
+        self.preemptions += 1

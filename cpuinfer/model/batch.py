@@ -1,6 +1,6 @@
 """One step's work and its results, as the engine and the runner exchange them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -34,6 +34,18 @@ class Span(NamedTuple):
     outputs: int  # How many of the last tokens get a row of logits.
 
 
+class Biases(NamedTuple):
+    """A `logit_bias`, as the sampler reads it."""
+
+    tokens: np.ndarray  # int32, ascending
+    values: np.ndarray  # float32
+
+    @classmethod
+    def of(cls, biases: Mapping[int, float]) -> "Biases":
+        tokens = sorted(biases)
+        return cls(np.array(tokens, np.int32), np.array([biases[t] for t in tokens], np.float32))
+
+
 class Draw(NamedTuple):
     """Choose a token from a row of logits. The random number is f(seed, choice, len(history))."""
 
@@ -42,8 +54,10 @@ class Draw(NamedTuple):
     choice: int
     history: Sequence[int]  # The prompt and the tokens since; read only under penalties.
     prompt_length: int
-    banned: Sequence[int] = ()
+    biases: Biases | None = None  # In place of those in `params`.
+    banned: np.ndarray | None = None  # int32, ascending
     allowed: np.ndarray | None = None  # 32-bit words, bit i set where token i may be chosen.
+    scored: bool = False  # Give the token's logprob even if `params` ask for none.
 
 
 class Score(NamedTuple):

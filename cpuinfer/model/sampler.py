@@ -1,6 +1,6 @@
 """Hands draws and scores to the sampling kernel, and reads its answers."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -52,14 +52,14 @@ class Sampler:
 
     def _draw(self, draw: Draw) -> tuple[float, ...]:
         """`Pick`'s fields, in their order."""
-        params, bias = draw.params, draw.params.logit_bias
+        params, (biased, biases) = draw.params, draw.biases or (None, None)
         penalized = (
             params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
         )
         assert draw.allowed is None or 32 * len(draw.allowed) >= self._vocab
         return (
             -1,
-            -1 if params.logprobs is None else params.logprobs,
+            params.logprobs or 0 if draw.scored or params.logprobs is not None else -1,
             min(params.temperature, _EXTREME),
             min(params.top_k, self._vocab),
             params.top_p,
@@ -70,22 +70,21 @@ class Sampler:
             params.presence_penalty,
             params.frequency_penalty,
             min(max(params.repetition_penalty, 1 / _EXTREME), _EXTREME),
-            self._lend(draw.history, np.int32) if penalized else 0,
+            self._lend(np.array(draw.history, np.int32) if penalized else None),
             draw.prompt_length,
-            self._lend(bias.keys(), np.int32),
-            self._lend(bias.values(), np.float32),
-            len(bias),
-            self._lend(draw.banned, np.int32),
-            len(draw.banned),
-            0 if draw.allowed is None else self._hold(np.ascontiguousarray(draw.allowed)),
+            self._lend(biased),
+            self._lend(biases),
+            0 if biased is None else len(biased),
+            self._lend(draw.banned),
+            0 if draw.banned is None else len(draw.banned),
+            self._lend(draw.allowed),
         )
 
-    def _lend(self, values: Collection[float], dtype: type) -> int:
-        return self._hold(np.fromiter(values, dtype, len(values))) if len(values) else 0
-
-    def _hold(self, array: np.ndarray) -> int:
-        self._arrays.append(array)
-        return int(array.ctypes.data)
+    def _lend(self, array: np.ndarray | None) -> int:
+        if array is None or not len(array):
+            return 0
+        self._arrays.append(np.ascontiguousarray(array))
+        return int(self._arrays[-1].ctypes.data)
 
 
 def _score(score: Score) -> tuple[float, ...]:

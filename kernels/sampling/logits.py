@@ -94,10 +94,23 @@ def _peak(logits: Floats, start: int, stop: int) -> tuple[float, bool]:
 
 
 @helper
+def _below(tokens: Ints, count: int, limit: int) -> int:
+    """How many of the ascending `tokens` are below `limit`."""
+    low, high = 0, count
+    while low < high:
+        middle = (low + high) // 2
+        if tokens[middle] < limit:
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
+@helper
 def _adjust(pick: Pick, logits: Floats, start: int, stop: int, counts: Ints) -> None:
-    for index in range(pick.bias_count):
-        if start <= pick.biased[index] < stop:
-            logits[pick.biased[index]] += pick.biases[index]
+    biased, count = pick.biased, pick.bias_count
+    for index in range(_below(biased, count, start), _below(biased, count, stop)):
+        logits[biased[index]] += pick.biases[index]
     if present(pick.history):
         for token in range(start, stop):
             counts[token - start] = -1  # Never seen; 0 is seen in the prompt alone.
@@ -106,15 +119,15 @@ def _adjust(pick: Pick, logits: Floats, start: int, stop: int, counts: Ints) -> 
             if 0 <= place < stop - start:
                 counts[place] = max(counts[place], 0) + (index >= pick.prompt_length)
         for token in range(start, stop):
-            x, count = logits[token], counts[token - start]
-            if count >= 0:
+            x, seen = logits[token], counts[token - start]
+            if seen >= 0:
                 x = x / pick.repetition_penalty if x > 0 else x * pick.repetition_penalty
-                if count:
-                    x = x - pick.frequency_penalty * np.float32(count) - pick.presence_penalty
+                if seen:
+                    x = x - pick.frequency_penalty * np.float32(seen) - pick.presence_penalty
                 logits[token] = min(max(x, -_LARGEST), _LARGEST)
-    for index in range(pick.banned_count):
-        if start <= pick.banned[index] < stop:
-            logits[pick.banned[index]] = -INFINITY
+    banned, count = pick.banned, pick.banned_count
+    for index in range(_below(banned, count, start), _below(banned, count, stop)):
+        logits[banned[index]] = -INFINITY
     if present(pick.allowed):
         for token in range(start, stop):
             if not pick.allowed[token >> 5] >> (token & 31) & 1:

@@ -27,7 +27,7 @@ class Pick(Struct):
     repetition_penalty: float
     history: Ints  # [position], under penalties
     prompt_length: int
-    biased: Ints
+    biased: Ints  # Ascending, as is `banned`.
     biases: Floats
     bias_count: int
     banned: Ints

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from cpuinfer.engine.cache.prefix import PrefixCache
+from cpuinfer.engine.cache.tables import PageTable
 from cpuinfer.engine.engine import Engine
 from cpuinfer.model.batch import Draw, Failure
 from cpuinfer.model.runner import Runner
@@ -51,13 +52,13 @@ def test_one_bit_of_one_logit_at_one_batch_size(tiny_model, plant):
 
 
 def test_a_stale_page_from_the_prefix_cache(tiny_model, plant, monkeypatch):
-    match = PrefixCache.match
+    cached = PageTable._cached
 
-    def stale(cache, keys):
-        pages = match(cache, keys)
+    def stale(table, point):
+        pages = cached(table, point)
         return [*pages[:-1], pages[0]] if len(pages) > 4 else pages
 
-    monkeypatch.setattr(PrefixCache, "match", stale)
+    monkeypatch.setattr(PageTable, "_cached", stale)
     status, found = check("-m", tiny_model)
     (difference,) = failures(found)["cold and warm prefix cache"]
     assert (difference["sequence"], difference["position"]) == ("1 (medium)", 101)
@@ -110,7 +111,7 @@ def test_a_request_that_fails_only_in_company(tiny_model, plant):
 
 
 def test_a_scenario_whose_event_never_happens_does_not_pass(tiny_model, monkeypatch):
-    monkeypatch.setattr(PrefixCache, "match", lambda cache, keys: [])
+    monkeypatch.setattr(PrefixCache, "insert", lambda cache, key, page: None)
     status, found = check("-m", tiny_model)
     assert (status, failures(found)) == (1, {})
     assert found["cold and warm prefix cache"]["status"] == "unproven"

@@ -4,44 +4,23 @@ import numpy as np
 import pytest
 
 from cpuinfer.config import EngineConfig
-from cpuinfer.engine import engine as engine_module
-from cpuinfer.engine.cache.prefix import page_key, root_key
 from cpuinfer.engine.engine import Engine
 from cpuinfer.errors import RequestError
 from cpuinfer.sampling_params import SamplingParams
 from tests.support.ledger import (
     EOS,
     POISON,
+    TEXT,
     Ledger,
     Parity,
+    add,
+    cached,
     drain,
     expected,
     expected_scores,
+    make,
     tokens_of,
 )
-
-TEXT = [1, 2, 3, 4, 5] * 200
-
-
-def make(ledger=None, **settings):
-    ledger = ledger or Ledger()
-    return Engine(ledger, EngineConfig(speculate="off", **settings), [EOS]), ledger
-
-
-def add(engine, prompt, salt=None, constraint=None, **params):
-    params = SamplingParams(**{"ignore_eos": True, "seed": 1, **params})
-    request = engine.request(prompt, params, cache_salt=salt, constraint=constraint)
-    engine.add(request)
-    return request
-
-
-def cached(engine, prompt, salt=None):
-    add(engine, prompt, salt, max_tokens=1)
-    return drain(engine)[0].cached_tokens
-
-
-def computed(ledger):
-    return sum(tokens for batch in ledger.batches for _, tokens, _ in batch)
 
 
 def test_a_stream_gets_a_token_every_step_while_a_long_prompt_runs():
@@ -87,62 +66,13 @@ def test_preemption_takes_the_youngest_and_changes_no_answer():
         assert tokens_of(updates, request) == expected(request, 0, 80)[0]
 
 
-def test_the_prefix_cache_is_shared_only_under_an_equal_salt():
-    engine, _ = make()
-    salts = [None, None, "", "a", "a", "\ud800", None]
-    assert [cached(engine, TEXT[:40], salt) for salt in salts] == [0, 32, 0, 0, 32, 0, 32]
-    assert (engine.stats().prefix_cache_queries, engine.stats().prefix_cache_hits) == (280, 96)
-
-
-def test_equal_pages_behind_different_prefixes_are_not_confused():
-    engine, _ = make()
-    cached(engine, [1] * 16 + [3] * 17)
-    cached(engine, [2] * 17)
-    assert cached(engine, [2] * 16 + [3] * 17) == 16
-    assert page_key(root_key(None), [1, 256]) != page_key(root_key(None), [256, 1])
-
-
-def test_the_least_recently_used_prefix_is_evicted_from_its_end():
-    engine, _ = make(Ledger(pages=6))
-    first, second = [1] * 33, [2] * 33
-    for prompt in (first, second, first, [3] * 33):
-        cached(engine, prompt)
-    assert cached(engine, first) == 32
-    assert cached(engine, second) == 16
-
-
-def test_with_prefix_caching_off_nothing_is_reused():
-    engine, _ = make(enable_prefix_caching=False)
-    add(engine, TEXT[:40], n=2)
-    drain(engine)
-    assert cached(engine, TEXT[:40]) == 0
-
-
-def test_equal_prompts_that_arrive_together_are_computed_once():
-    engine, ledger = make()
-    for _ in range(4):
-        add(engine, TEXT[:65], max_tokens=1)
-    drain(engine)
-    assert computed(ledger) == 65 + 3
-
-
-@pytest.mark.parametrize(("explicit", "touched"), [(False, 11), (True, 41)])
-def test_the_cache_fills_a_huge_pool_only_if_its_size_was_given(monkeypatch, explicit, touched):
-    monkeypatch.setattr(engine_module, "IDLE_CACHE_TOKENS", 8 * 16)
-    engine, _ = make(Ledger(pages=10**12), kv_cache_tokens=16 * 10**12 if explicit else None)
-    for salt in range(20):
-        cached(engine, TEXT[:33], str(salt))
-    assert touched - 2 <= engine.scheduler.pool.touched <= touched
-    assert cached(engine, TEXT[:33], "19") == 32
-
-
 @pytest.mark.parametrize("caching", [True, False])
 @pytest.mark.parametrize("sequences", [1, 8])
 def test_choices_share_their_prompt_and_it_is_scored_once(caching, sequences):
     engine, ledger = make(enable_prefix_caching=caching, max_num_seqs=sequences)
     request = add(engine, TEXT[:65], n=4, max_tokens=1, prompt_logprobs=0)
     updates = drain(engine)
-    assert computed(ledger) == 65 + 3
+    assert ledger.computed == 65 + 3
     assert [u.prompt_logprobs for u in updates] == [expected_scores(request.prompt)] * 4
     assert engine.stats().prompt_tokens == 65
 

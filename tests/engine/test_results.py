@@ -138,7 +138,7 @@ def test_non_finite_logits_fail_that_request_alone(loaded):
     engine.add(bad)
     engine.add(good)
     updates = engine.step()
-    loaded.runner.kv_pool[:, engine.scheduler.running[0].pages[1]] = np.uint8(0xFF)
+    loaded.runner.kv_pool[:, engine.scheduler.running[0].state.tables[0].held[1]] = np.uint8(0xFF)
     updates += drain(engine)
     last = [update for update in updates if update.request is bad][-1]
     assert last.finish_reason == "error" and "finite" in last.error

@@ -8,9 +8,9 @@ import pytest
 
 from cpuinfer.config import EngineConfig
 from cpuinfer.engine import engine as engine_module
-from cpuinfer.engine.choice import Job
 from cpuinfer.engine.engine import Engine
 from cpuinfer.engine.request import Request
+from cpuinfer.engine.sequence import Job, Party
 from cpuinfer.engine.speculation import draft_model
 from cpuinfer.engine.speculation.drafts import Guess, Wish
 from cpuinfer.engine.speculation.ngram import NgramDrafter
@@ -51,7 +51,8 @@ def generate(engine, count=1, prompt=(1, 2, 3), constraint=None, **params):
 
 def unpaced(drafter=None, draft=None):
     engine = Engine(Ledger(), EngineConfig(), [EOS], draft=draft)
-    engine.drafter, engine.pacer = drafter or engine.drafter, None
+    engine.drafter = drafter or engine.drafter
+    engine.ignore_timing()
     return engine
 
 
@@ -121,7 +122,7 @@ def test_speculation_is_on_by_default_and_can_be_switched_off():
     ],
 )
 def test_ngrams_continue_an_earlier_copy_of_the_ending(text, guesses):
-    choice = Job(Request(tuple(text), SamplingParams(), 0), 0, frozenset(), 99).choices[0]
+    choice = Job(Request(tuple(text), SamplingParams(), 0), 0, Party(0), 99).choices[0]
     choice.tokens = text
     (draft,) = NgramDrafter().propose([Wish(choice, 4)], None)
     assert [guess.token for guess in draft] == guesses
@@ -129,10 +130,10 @@ def test_ngrams_continue_an_earlier_copy_of_the_ending(text, guesses):
 
 
 def test_ngrams_that_keep_missing_lose_their_chance():
-    choice = Job(Request((1,), SamplingParams(), 0), 0, frozenset(), 99).choices[0]
+    choice = Job(Request((1,), SamplingParams(), 0), 0, Party(0), 99).choices[0]
     drafter, chances = NgramDrafter(), []
     for other in range(10, 90, 2):
-        choice.tokens += [other, other + 1, 1, 2]
+        choice.tokens.extend([other, other + 1, 1, 2])
         chances += [draft[0].chance for draft in drafter.propose([Wish(choice, 1)], None) if draft]
     assert chances[0] > 0.3 and chances[-1] < 0.05
 

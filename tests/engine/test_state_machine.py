@@ -1,6 +1,7 @@
 """Random traffic against the engine and the pool: no page lost or shared wrongly, and all ends."""
 
 from collections import Counter
+from itertools import takewhile
 
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
@@ -9,12 +10,14 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from cpuinfer.config import EngineConfig
 from cpuinfer.engine.cache.pages import PagePool
 from cpuinfer.engine.engine import Engine
+from cpuinfer.engine.throttle import Throttle
 from cpuinfer.kernels.layout import PAGE_TOKENS
+from cpuinfer.model.batch import StateGroup
 from cpuinfer.sampling_params import SamplingParams
 from tests.support.ledger import EOS, POISON, Ledger, Parity, expected, expected_scores
 
 QUICK = settings(
-    max_examples=80,
+    max_examples=150,
     stateful_step_count=25,
     derandomize=True,
     deadline=None,
@@ -23,6 +26,24 @@ QUICK = settings(
 )
 # They share whole pages, and part from each other inside one.
 TEXTS = [[1, 2, 3] * 30, [1, 2, 3] * 7 + [4, 5] * 40, [6] * 90, [1, 2, 3] * 6 + [POISON] * 70]
+
+
+KINDS = ["full", "full window", "full slots", "window", "window wide slots full"]
+
+
+def groups_of(kinds, pages, rows, room):
+    """At no `room`, each is as small as a runner may make it."""
+    windows = {"window": 17, "wide": 40}
+    groups = {k: StateGroup((w + rows) // PAGE_TOKENS + 2 + room, w) for k, w in windows.items()}
+    groups |= {"full": StateGroup(pages), "slots": StateGroup(1 + room, recurrent=True)}
+    return tuple(groups[kind] for kind in kinds.split())
+
+
+class Steady(Throttle):
+    """Throttles hard, by a clock that can be repeated."""
+
+    def observe(self, spans, seconds):
+        super().observe(spans, 1 + sum(tokens for _, tokens in spans))
 
 
 def assert_accounted_for(pool, tables):
@@ -35,15 +56,19 @@ def assert_accounted_for(pool, tables):
 
 class Traffic(RuleBasedStateMachine):
     @initialize(
-        pages=st.integers(2, 9),
+        pages=st.integers(2, 12),
         budget=st.sampled_from([256, 40, 17, 5, 1]),
         outputs=st.sampled_from([64, 7, 1]),
         sequences=st.sampled_from([8, 3, 1]),
         caching=st.booleans(),
         drafter=st.sampled_from(["ngram", "model", "off"]),
+        kinds=st.sampled_from(KINDS),
+        room=st.sampled_from([9, 0, 1, 3]),
+        throttled=st.booleans(),
     )
-    def start(self, pages, budget, outputs, sequences, caching, drafter):
-        self.ledger = Ledger(pages, max_outputs=outputs)
+    def start(self, pages, budget, outputs, sequences, caching, drafter, kinds, room, throttled):
+        groups = groups_of(kinds, pages, budget, room)
+        self.ledger = Ledger(pages, max_outputs=outputs, groups=groups)
         self.config = EngineConfig(
             max_num_batched_tokens=budget,
             max_num_seqs=sequences,
@@ -51,10 +76,13 @@ class Traffic(RuleBasedStateMachine):
             speculate="ngram" if drafter == "ngram" else "off",
         )
         draft = (
-            Ledger(pages, max_rows=20, max_outputs=2, blunders=4) if drafter == "model" else None
+            Ledger(pages, max_rows=20, max_outputs=2, blunders=4, groups=groups)
+            if drafter == "model"
+            else None
         )
         self.engine = Engine(self.ledger, self.config, [EOS], draft=draft)
-        self.engine.pacer = None  # Timing would make a failure hard to repeat.
+        self.engine.ignore_timing()
+        self.engine.scheduler.throttle = Steady(self.ledger.cost) if throttled else None
         self.open = {}  # The tokens so far of each (request, choice) that has not ended.
 
     @rule(
@@ -62,12 +90,13 @@ class Traffic(RuleBasedStateMachine):
         length=st.sampled_from([15, 1, 2, 16, 17, 31, 33, 50, 90]),
         tokens=st.sampled_from([20, 0, 1, 5, 32, None]),
         n=st.integers(1, 3),
+        copies=st.sampled_from([1, 1, 3]),
         score=st.booleans(),
         ending=st.sampled_from(["length", "eos", "late"]),
         salt=st.sampled_from([None, "a"]),
         delay=st.sampled_from([None, None, 0, 1]),
     )
-    def add(self, text, length, tokens, n, score, ending, salt, delay):
+    def add(self, text, length, tokens, n, copies, score, ending, salt, delay):
         params = SamplingParams(
             n=n,
             seed=length,
@@ -79,9 +108,12 @@ class Traffic(RuleBasedStateMachine):
         )
         prompt = text[: min(length, self.engine.max_model_len - 1)]
         constraint = None if delay is None else Parity(delay)
-        request = self.engine.request(prompt, params, cache_salt=salt, constraint=constraint)
-        self.engine.add(request)
-        self.open |= {(request, choice): [] for choice in range(n)}
+        requests = [
+            self.engine.request(prompt, params, cache_salt=salt, constraint=constraint)
+            for _ in range(copies)
+        ]
+        self.engine.add(*requests)
+        self.open |= {(request, choice): [] for request in requests for choice in range(n)}
 
     @precondition(lambda self: self.open)
     @rule(which=st.integers(0, 20), whole=st.booleans())
@@ -132,11 +164,20 @@ class Traffic(RuleBasedStateMachine):
     @invariant()
     def pages_are_accounted_for(self):
         scheduler = self.engine.scheduler
-        assert_accounted_for(scheduler.pool, [choice.pages for choice in scheduler.running])
-        for choice in scheduler.running:
-            unwritten = choice.pages[choice.computed // PAGE_TOKENS :]
-            assert all(scheduler.pool.holders[page] == 1 for page in unwritten)
-            assert not any(page in scheduler.pool.cache for page in unwritten)
+        for index, group in enumerate(self.ledger.groups):
+            pool = scheduler.cache.pools[index]
+            tables = [(c.computed, c.state.tables[index]) for c in scheduler.running]
+            assert_accounted_for(pool, [table.held for _, table in tables])
+            for computed, table in tables:
+                if group.recurrent:
+                    unwritten = table.held[:1]
+                    assert len(table.held) <= 2
+                else:
+                    unwritten = table.entries(0, computed)[computed // PAGE_TOKENS :]
+                    behind = len(table.held) - len(unwritten)
+                    assert not group.window or behind <= group.window // PAGE_TOKENS + 1
+                assert all(pool.holders[page] == 1 for page in unwritten)
+                assert not any(page in pool.cache for page in unwritten)
 
     def teardown(self):
         if not hasattr(self, "engine"):
@@ -162,20 +203,21 @@ class Pool(RuleBasedStateMachine):
         keys = [text[: end + 1].encode() for end in range(len(text))]
         if self.pool.available < len(keys):
             return
-        table = self.pool.cache.match(keys)
+        table = list(takewhile(lambda page: page is not None, map(self.pool.cache.find, keys)))
         self.pool.share(table)
         for key in keys[len(table) :]:
             table.append(self.pool.take())
             self.contents[table[-1]] = key
             if not key.endswith(b"bb"):  # These stay private, like a page that is not full.
-                self.pool.cache.insert(key, table[-1])
+                self.pool.publish(key, table[-1])
         self.tables.append((keys, table))
         self.peak = max(self.peak, len(self.pool.holders))
 
     @precondition(lambda self: self.tables)
-    @rule(which=st.integers(0, 11))
-    def release(self, which):
-        self.pool.release(self.tables.pop(which % len(self.tables))[1])
+    @rule(which=st.integers(0, 11), cold=st.booleans())
+    def release(self, which, cold):
+        for page in self.tables.pop(which % len(self.tables))[1]:
+            self.pool.release(page, cold)
 
     @invariant()
     def held_pages_keep_their_contents(self):

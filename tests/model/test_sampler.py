@@ -3,7 +3,7 @@ import pytest
 from scipy.special import log_softmax, softmax
 from scipy.stats import chisquare
 
-from cpuinfer.model.batch import Draw, Failure, Score
+from cpuinfer.model.batch import Biases, Draw, Failure, Score
 from cpuinfer.model.sampler import Sampler
 from cpuinfer.sampling_params import SamplingParams
 from tests.support.runners import rows_of, run
@@ -22,7 +22,8 @@ def answers(logits, picks):
 
 def draws(logits, count=1, history=(), prompt_length=0, banned=(), allowed=None, **params):
     params = SamplingParams(**params)
-    picks = [Draw(params, s, 0, history, prompt_length, banned, allowed) for s in range(count)]
+    rules = (Biases.of(params.logit_bias), np.array(banned, np.int32), allowed)
+    picks = [Draw(params, s, 0, history, prompt_length, *rules) for s in range(count)]
     return [token.id for token in answers(logits, picks)]
 
 
@@ -96,8 +97,10 @@ def test_ties_go_to_the_lowest_id():
 
 def test_logprobs_are_the_raw_models():
     expected = log_softmax(LOGITS.astype(np.float64))
-    params = SamplingParams(temperature=0.1, logit_bias={5000: 100}, logprobs=20)
-    drawn, scored = answers(LOGITS, [Draw(params, 0, 0, (), 0), Score(5000, 20)])
+    params = SamplingParams(temperature=0.1, logprobs=20)
+    drawn, scored = answers(
+        LOGITS, [Draw(params, 0, 0, (), 0, Biases.of({5000: 100})), Score(5000, 20)]
+    )
     assert drawn == scored
     assert drawn.logprob == pytest.approx(expected[5000], abs=2e-6)
     assert [token for token, _ in drawn.top] == RANKED[:20].tolist()
@@ -122,12 +125,18 @@ def test_bias_and_penalties_follow_their_formulas():
         assert chosen == [x.argmax()]
 
 
+def test_a_bias_on_every_token_reaches_each_block():
+    for token in (0, 4095, 4096, 8191, 8192, VOCAB - 1):
+        bias = {other: 100 if other == token else -1 for other in reversed(range(VOCAB))}
+        assert draws(LOGITS, temperature=0, logit_bias=bias) == [token]
+
+
 def test_masks_and_bans_exclude_tokens():
     allowed = np.zeros(-(-VOCAB // 32) * 32, bool)
     allowed[[31, 32, 4096, 9000]] = True
     words = np.packbits(allowed, bitorder="little").view(np.int32)
     assert set(draws(LOGITS, 200, banned=[32], allowed=words, temperature=1e3)) == {31, 4096, 9000}
-    nothing = Draw(SamplingParams(), 0, 0, (), 0, [31, 32, 4096, 9000], words)
+    nothing = Draw(SamplingParams(), 0, 0, (), 0, None, np.int32([31, 32, 4096, 9000]), words)
     assert "No token is allowed" in answers(LOGITS, [nothing])[0].message
 
 

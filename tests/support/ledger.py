@@ -1,16 +1,20 @@
-"""A runner of integers only, for tests of scheduling: it checks every page that a step touches."""
+"""A runner of integers only, for tests of scheduling: it checks all state that a step touches."""
 
 from types import SimpleNamespace
 
 import numpy as np
 
+from cpuinfer.config import EngineConfig
+from cpuinfer.engine.engine import Engine
 from cpuinfer.errors import CpuinferError
 from cpuinfer.kernels.layout import PAGE_TOKENS
-from cpuinfer.model.batch import Failure, Score, Token
+from cpuinfer.model.batch import Failure, Score, StateGroup, Token
+from cpuinfer.sampling_params import SamplingParams
 
 VOCAB = 8
 EOS = 0
 POISON = 7  # Every row that sees this token fails. It is never drawn.
+TEXT = [1, 2, 3, 4, 5] * 200
 
 
 def drawn(history, seed, choice, banned=(), allowed=None):
@@ -28,16 +32,26 @@ def logprob(history, token):
 
 
 class Ledger:
-    """A slot of a page holds the whole prefix that ends there, so a wrong page cannot hide."""
+    """A cell holds the whole prefix that ends there, so a wrong page or slot cannot hide."""
 
-    def __init__(self, pages=64, max_rows=256, max_outputs=64, context_length=1024, blunders=0):
+    def __init__(
+        self, pages=64, max_rows=256, max_outputs=64, context_length=1024, blunders=0, groups=None
+    ):
         self.spec = SimpleNamespace(vocab_size=VOCAB)
         self.pages, self.context_length = pages, context_length
+        self.groups = groups or (StateGroup(pages),)
         self.max_rows, self.max_outputs = max_rows, max_outputs
         self.blunders = blunders  # As a draft model, it is wrong at every so many positions.
-        self.slots = {}
+        self.cells = [{} for _ in self.groups]
         self.batches = []  # For each step, (position, tokens, outputs) of each span.
         self.fault = None  # Raised by the next step, before it stores anything.
+
+    @property
+    def computed(self):
+        return sum(tokens for batch in self.batches for _, tokens, _ in batch)
+
+    def cost(self, position, tokens):
+        return tokens * (1 + (position + tokens / 2) / 2000)
 
     def run(self, spans, picks):
         if self.fault:
@@ -45,33 +59,22 @@ class Ledger:
             raise fault
         assert 0 < sum(len(span.tokens) for span in spans) <= self.max_rows
         assert sum(span.outputs for span in spans) == len(picks) <= self.max_outputs
-        self.batches.append([(span.position, len(span.tokens), span.outputs) for span in spans])
-
-        written = set()
         for span in spans:
             assert 0 <= span.outputs <= len(span.tokens) > 0
-            prefix = self.slots[self._slot(span, span.position - 1)] if span.position else ()
-            for position, token in enumerate(span.tokens, span.position):
-                slot, prefix = self._slot(span, position), (*prefix, token)
-                assert slot not in written
-                written.add(slot)
-                self.slots[slot] = prefix
+            assert span.position + len(span.tokens) <= self.context_length
+        self.batches.append([(span.position, len(span.tokens), span.outputs) for span in spans])
 
-        histories = []
-        for span in spans:
-            end = span.position + len(span.tokens)
-            assert end <= self.context_length
-            whole = self.slots[self._slot(span, end - 1)]
-            assert whole[span.position :] == tuple(span.tokens)
-            for position in range(end):
-                assert self.slots[self._slot(span, position)] == whole[: position + 1]
-            histories += [whole[:length] for length in range(end - span.outputs + 1, end + 1)]
+        seen = []
+        for index, (group, cells) in enumerate(zip(self.groups, self.cells, strict=True)):
+            parts = [(span.position, span.tokens, span.tables[index]) for span in spans]
+            seen.append((_recur if group.recurrent else _attend)(group, cells, parts))
+        assert all(wholes == seen[0] for wholes in seen)
+        histories = [
+            whole[:length]
+            for span, whole in zip(spans, seen[0], strict=True)
+            for length in range(len(whole) - span.outputs + 1, len(whole) + 1)
+        ]
         return [self._pick(*row) for row in zip(histories, picks, strict=True)]
-
-    def _slot(self, span, position):
-        page = span.tables[0][position // PAGE_TOKENS]
-        assert 0 <= page < self.pages
-        return page, position % PAGE_TOKENS
 
     def _pick(self, history, pick):
         if POISON in history:
@@ -79,10 +82,58 @@ class Ledger:
         if isinstance(pick, Score):
             return Token(pick.token, logprob(history, pick.token))
         assert tuple(pick.history) == history
-        token = drawn(history, pick.seed, pick.choice, pick.banned, pick.allowed)
+        banned = () if pick.banned is None else pick.banned.tolist()
+        token = drawn(history, pick.seed, pick.choice, banned, pick.allowed)
         if self.blunders and len(history) % self.blunders == 0:
             token = (token + 1) % VOCAB
         return Token(token, logprob(history, token))
+
+
+class Sketch(Ledger):
+    """Checks nothing, and so can take long sequences. Every token is 1."""
+
+    def run(self, spans, picks):
+        self.batches.append([(span.position, len(span.tokens), span.outputs) for span in spans])
+        return [Token(1)] * len(picks)
+
+
+def _attend(group, cells, parts):
+    """Store every token, then read every window. Gives each span's whole sequence."""
+
+    def cell(table, position):
+        assert 0 <= table[position // PAGE_TOKENS] < group.size
+        return table[position // PAGE_TOKENS], position % PAGE_TOKENS
+
+    written, wholes = set(), []
+    for start, tokens, table in parts:
+        prefix = cells[cell(table, start - 1)] if start else ()
+        for position, token in enumerate(tokens, start):
+            place, prefix = cell(table, position), (*prefix, token)
+            assert place not in written and len(prefix) == position + 1
+            written.add(place)
+            cells[place] = prefix
+        wholes.append(prefix)
+    for (start, _, table), whole in zip(parts, wholes, strict=True):
+        for position in range(max(start + 1 - group.window, 0) if group.window else 0, len(whole)):
+            assert cells[cell(table, position)] == whole[: position + 1]
+    return wholes
+
+
+def _recur(group, cells, parts):
+    written = [slot for _, _, table in parts for slot in table[1:] if slot != -1]
+    assert len(set(written)) == len(written) and all(0 <= slot < group.size for slot in written)
+    wholes = []
+    for start, tokens, (source, *targets) in parts:
+        assert (source == -1) == (start == 0) and targets[-1] != -1
+        assert source in targets or source not in written
+        prefix = cells[source] if start else ()
+        assert len(prefix) == start
+        for token, target in zip(tokens, targets, strict=True):
+            prefix = (*prefix, token)
+            if target != -1:
+                cells[target] = prefix
+        wholes.append(prefix)
+    return wholes
 
 
 class Parity:
@@ -128,6 +179,29 @@ def expected(request, choice, max_model_len):
 
 def expected_scores(prompt):
     return tuple(Token(prompt[i], logprob(prompt[:i], prompt[i])) for i in range(1, len(prompt)))
+
+
+def make(ledger=None, **settings):
+    ledger = ledger or Ledger()
+    engine = Engine(ledger, EngineConfig(speculate="off", **settings), [EOS])
+    engine.ignore_timing()
+    return engine, ledger
+
+
+def ask(engine, prompt, salt=None, constraint=None, **params):
+    params = SamplingParams(**{"ignore_eos": True, "seed": 1, **params})
+    return engine.request(prompt, params, cache_salt=salt, constraint=constraint)
+
+
+def add(engine, *arguments, **options):
+    request = ask(engine, *arguments, **options)
+    engine.add(request)
+    return request
+
+
+def cached(engine, prompt, salt=None):
+    add(engine, prompt, salt, max_tokens=1)
+    return drain(engine)[0].cached_tokens
 
 
 def drain(engine):

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from cpuinfer.cb_check.cases import Case
 from cpuinfer.cb_check.rig import Rig
-from cpuinfer.engine.choice import Choice
+from cpuinfer.engine.sequence import Choice
 from cpuinfer.engine.speculation.drafts import Guess, Wish
 from cpuinfer.engine.speculation.pacer import Pacer
 

@@ -43,7 +43,7 @@ def check_model(
     roomy = replace(
         config,
         max_num_seqs=max(config.max_num_seqs, usual.max_num_seqs),
-        max_num_batched_tokens=max(config.max_num_batched_tokens, usual.max_num_batched_tokens),
+        max_num_batched_tokens=max(config.step_tokens, usual.step_tokens),
     )
     with start(roomy, world, quiet=report.as_json) as loaded:
         if loaded is None:

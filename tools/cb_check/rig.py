@@ -41,7 +41,8 @@ class Schedule:
     settings: Mapping[str, Any] = field(default_factory=dict)  # Fields of EngineConfig.
     pages: int | None = None
     threads: int | None = None
-    drafter: Drafter | None = None  # All its guesses are verified, whether they pay or not.
+    drafter: Drafter | None = None
+    timed: bool = False  # Whether step times steer chunks and guesses, as they do in service.
 
 
 class Run:
@@ -166,7 +167,9 @@ class Rig:
             self.runner, config, self._eos_ids, pages=schedule.pages, draft=draft, watcher=watcher
         )
         if schedule.drafter:
-            engine.drafter, engine.pacer = schedule.drafter, None
+            engine.drafter = schedule.drafter
+        if not schedule.timed:
+            engine.ignore_timing()
         return engine
 
     def _request(self, engine: Engine, arrival: Arrival) -> Request:

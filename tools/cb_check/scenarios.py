@@ -38,7 +38,7 @@ def staggered(rig: Rig, cases: Cases) -> Result:
 
 def given_settings(rig: Rig, cases: Cases) -> Result:
     settings = {field.name: getattr(rig.config, field.name) for field in fields(EngineConfig)}
-    outcome = rig.play(Schedule([Arrival(case) for case in cases.prompts], settings))
+    outcome = rig.play(Schedule([Arrival(case) for case in cases.prompts], settings, timed=True))
     ran = sum(run.first_step is not None for run in outcome.runs)
     evidence = f"{ran} prompts, largest batch {outcome.stats.largest_batch}"
     name = "the prompts, with the given flags"

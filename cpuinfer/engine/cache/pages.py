@@ -1,6 +1,6 @@
-"""Hands out KV pages, and counts who holds them."""
+"""Hands out one group's pages, and counts who holds them. A recurrent slot is a page here."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 from cpuinfer.engine.cache.prefix import PrefixCache
 
@@ -26,11 +26,12 @@ class PagePool:
 
     def take(self) -> int:
         """A page to write in. One must be available."""
-        idle = len(self.cache.idle)
+        idle = self.cache.idle
         if self.free:
             page = self.free.pop()
-        elif idle and (idle >= self.idle_limit or self.touched == self.size):
-            page = self.cache.evict()
+        elif idle and (len(idle) >= self.idle_limit or self.touched == self.size):
+            page = next(iter(idle))
+            self.cache.remove(page)
         else:
             assert self.touched < self.size
             page = self.touched
@@ -38,20 +39,33 @@ class PagePool:
         self.holders[page] = 1
         return page
 
-    def share(self, pages: Sequence[int]) -> None:
-        """Hold pages that the cache matched."""
+    def share(self, pages: Iterable[int]) -> None:
+        """Hold pages that the cache has."""
         for page in pages:
             self.holders[page] = self.holders.get(page, 0) + 1
             self.cache.idle.pop(page, None)
 
-    def release(self, pages: Sequence[int]) -> None:
-        # Last page first: a prefix is then evicted from its end, and the rest stays of use.
-        for page in reversed(pages):
-            if self.holders[page] > 1:
-                self.holders[page] -= 1
-                continue
-            del self.holders[page]
-            if page in self.cache:
-                self.cache.idle[page] = None
-            else:
-                self.free.append(page)
+    def release(self, page: int, cold: bool = False) -> None:
+        """The least recently used page is evicted first, but a `cold` one before all others."""
+        if self.holders[page] > 1:
+            self.holders[page] -= 1
+            return
+        del self.holders[page]
+        if page in self.cache:
+            self.cache.idle[page] = None
+            self.cache.idle.move_to_end(page, last=not cold)
+        else:
+            self.free.append(page)
+
+    def publish(self, key: bytes, page: int) -> None:
+        """Offer a held page to the cache. It replaces an equal one, unless that is held too."""
+        self.forget(key)
+        if self.cache.find(key) is None:
+            self.cache.insert(key, page)
+
+    def forget(self, key: bytes) -> None:
+        """Free the key's page, if it has one that is idle."""
+        page = self.cache.find(key)
+        if page is not None and page not in self.holders:
+            self.cache.remove(page)
+            self.free.append(page)

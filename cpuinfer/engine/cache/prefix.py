@@ -1,9 +1,14 @@
-"""Finds full KV pages again by the tokens that led to them."""
+"""Finds a sequence's state again by the tokens that led to it."""
 
 from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from hashlib import sha256
+
+from cpuinfer.kernels.layout import PAGE_TOKENS
+
+# Chat templates write up to this many of a prompt's last tokens differently in the next turn.
+_REWRITTEN_TOKENS = 8
 
 # Each kind of key hashes its own first byte, so no salt can be made to stand for a prefix.
 
@@ -13,13 +18,33 @@ def root_key(salt: str | None) -> bytes:
     return sha256(b"n" if salt is None else b"s" + salt.encode(errors="surrogatepass")).digest()
 
 
-def private_key(number: int) -> bytes:
-    """The start of a chain that only the choices of one request share."""
-    return sha256(b"r%d" % number).digest()
-
-
 def page_key(parent: bytes, tokens: Sequence[int]) -> bytes:
     return sha256(b"p" + parent + array("i", tokens).tobytes()).digest()
+
+
+def prompt_keys(root: bytes, prompt: Sequence[int]) -> tuple[bytes, ...]:
+    """The root, then a key for each full page."""
+    chain = Chain(prompt, [root])
+    chain.key(len(prompt) // PAGE_TOKENS)
+    return tuple(chain.keys)
+
+
+class Chain:
+    """A sequence's tokens as the cache sees them. Point n is the end of their first n pages."""
+
+    def __init__(self, tokens: Sequence[int], keys: Iterable[bytes]) -> None:
+        self.tokens = tokens  # The prompt; its owner appends to it.
+        self.keys = list(keys)  # Of the points from 0. Without any, nothing is cached.
+        # Where others are likely to resume: a repeat or another choice, and the next turn.
+        self.marks = {max(len(tokens) - back, 0) // PAGE_TOKENS for back in (1, _REWRITTEN_TOKENS)}
+
+    def key(self, point: int) -> bytes:
+        """It names the page that ends at the point, and the recurrent state there."""
+        keys = self.keys
+        while len(keys) <= point:
+            end = len(keys) * PAGE_TOKENS
+            keys.append(page_key(keys[-1], self.tokens[end - PAGE_TOKENS : end]))
+        return keys[point]
 
 
 class PrefixCache:
@@ -28,28 +53,18 @@ class PrefixCache:
     def __init__(self) -> None:
         self._pages: dict[bytes, int] = {}
         self._keys: dict[int, bytes] = {}
-        self.idle: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
+        self.idle: OrderedDict[int, None] = OrderedDict()  # The next to go first.
 
     def __contains__(self, page: int) -> bool:
         return page in self._keys
 
-    def match(self, keys: Iterable[bytes]) -> list[int]:
-        """The pages of the longest run of `keys` that is here."""
-        pages = []
-        for key in keys:
-            page = self._pages.get(key)
-            if page is None:
-                break
-            pages.append(page)
-        return pages
+    def find(self, key: bytes) -> int | None:
+        return self._pages.get(key)
 
     def insert(self, key: bytes, page: int) -> None:
-        """Offer a full page. If its key is taken, it stays its sequence's own."""
-        if key not in self._pages:
-            self._pages[key] = page
-            self._keys[page] = key
+        self._pages[key] = page
+        self._keys[page] = key
 
-    def evict(self) -> int:
-        page, _ = self.idle.popitem(last=False)
+    def remove(self, page: int) -> None:
         del self._pages[self._keys.pop(page)]
-        return page
+        self.idle.pop(page, None)

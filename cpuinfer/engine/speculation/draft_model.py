@@ -2,17 +2,17 @@
 
 import math
 import time
+from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from cpuinfer.engine.cache.pages import PagePool
-from cpuinfer.engine.choice import Choice
+from cpuinfer.engine.cache.prefix import Chain
+from cpuinfer.engine.cache.states import State, StateCache
+from cpuinfer.engine.sequence import Choice
 from cpuinfer.engine.speculation.drafts import Guess, Rate, Wish
 from cpuinfer.engine.speculation.pacer import Pacer
-from cpuinfer.kernels.layout import PAGE_TOKENS
 from cpuinfer.model.batch import Span, Token
-from cpuinfer.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from cpuinfer.model.runner import Runner
@@ -25,11 +25,10 @@ _PROBE_EVERY = 32  # Steps without a draft, after which one is tried whatever it
 class _Shadow:
     """A choice as the small model has it."""
 
-    params: SamplingParams
-    tokens: list[int] = field(default_factory=list)  # The choice's, then guesses.
+    state: State
+    tokens: "array[int]"  # The choice's, then guesses.
     grades: list[int] = field(default_factory=list)  # Of the guesses.
-    computed: int = 0
-    pages: list[int] = field(default_factory=list)
+    fed: int = 0  # Tokens that the small model has seen, guesses included.
 
 
 class ModelDrafter:
@@ -38,7 +37,7 @@ class ModelDrafter:
     def __init__(self, runner: "Runner", vocab_size: int) -> None:
         self._runner = runner
         self._vocab_size = min(vocab_size, runner.spec.vocab_size)  # Either may be padded.
-        self._pool = PagePool(runner.pages, 0)
+        self._cache = StateCache(runner.groups, runner.pages, 0)
         self._shadows: dict[Choice, _Shadow] = {}
         self._rates = [Rate((grade + 1) / (_GRADES + 0.5)) for grade in range(_GRADES)]
         self._overall = Rate(0.7)
@@ -64,25 +63,24 @@ class ModelDrafter:
 
     def forget(self, choice: Choice) -> None:
         if shadow := self._shadows.pop(choice, None):
-            self._pool.release(shadow.pages)
+            shadow.state.release()
 
     def _round(self, active: list[tuple[Wish, list[Guess]]]) -> list[tuple[Wish, list[Guess]]]:
         """Add a guess to each draft, and return those that may go on."""
         spans, draws, fed, drawn, room = [], [], [], [], self._runner.max_rows
         for wish, draft in active:
             shadow = self._shadows[wish.choice] if draft else self._catch_up(wish.choice)
-            end = min(len(shadow.tokens), shadow.computed + room)
-            tokens = shadow.tokens[shadow.computed : end]
-            if not tokens or max(tokens) >= self._vocab_size or not self._reserve(shadow):
+            if shadow is None or (end := self._grow(shadow, room)) <= shadow.fed:
                 continue
             # A long prompt is taken in over several steps, during which it gets no drafts.
-            complete = end == len(shadow.tokens)
-            spans.append(Span(tokens, shadow.computed, [shadow.pages], int(complete)))
+            start, complete = shadow.fed, end == len(shadow.tokens)
+            tables = shadow.state.entries(start, end)
+            spans.append(Span(shadow.tokens[start:end], start, tables, int(complete)))
             fed.append((shadow, end))
-            room -= len(tokens)
+            room -= end - start
             if complete:
                 draw = wish.choice.draw(shadow.tokens, None)
-                draws.append(draw._replace(params=shadow.params, banned=()))
+                draws.append(draw._replace(banned=None, scored=True))
                 drawn.append((wish, draft, shadow))
         if not spans:
             return []
@@ -92,7 +90,7 @@ class ModelDrafter:
         if self._runner.max_rows - room <= 2 * len(spans):
             self._note_time((time.perf_counter() - started) / math.sqrt(len(spans)))
         for shadow, end in fed:
-            shadow.computed = end
+            shadow.fed = end
 
         going_on = []
         for (wish, draft, shadow), result in zip(drawn, results, strict=True):
@@ -106,13 +104,17 @@ class ModelDrafter:
                     going_on.append((wish, draft))
         return going_on
 
-    def _catch_up(self, choice: Choice) -> _Shadow:
-        """Learn from the last draft, and keep the keys and values of what was right."""
-        if choice not in self._shadows:
-            params = choice.job.request.params
-            biases = {t: bias for t, bias in params.logit_bias.items() if t < self._vocab_size}
-            self._shadows[choice] = _Shadow(replace(params, logprobs=0, logit_bias=biases))
-        shadow, tokens = self._shadows[choice], choice.tokens
+    def _catch_up(self, choice: Choice) -> _Shadow | None:
+        """Learn from the last draft, and keep the state of what was right."""
+        shadow, tokens = self._shadows.get(choice), choice.tokens
+        if shadow and shadow.fed >= len(tokens) == len(shadow.tokens) - len(shadow.grades):
+            self.forget(choice)  # Its step was interrupted, and a state cannot be cut back.
+            shadow = None
+        if shadow is None:
+            if not (state := self._cache.match(Chain(tokens, ()), 0, 0)):
+                return None
+            state.start()
+            shadow = self._shadows[choice] = _Shadow(state, array("i"))
         same = len(shadow.tokens) - len(shadow.grades)
         for grade in shadow.grades[: len(tokens) - same]:
             right = shadow.tokens[same] == tokens[same]
@@ -123,16 +125,23 @@ class ModelDrafter:
             same += 1
         shadow.tokens[same:] = tokens[same:]
         shadow.grades = []
-        shadow.computed = min(shadow.computed, same, len(tokens) - 1)
+        shadow.fed = min(shadow.fed, same, len(tokens) - 1)
+        shadow.state.commit(shadow.fed)
         return shadow
 
-    def _reserve(self, shadow: _Shadow) -> bool:
-        """Pages for all of the shadow's tokens, or none: half a prompt would be of no use."""
-        missing = -(-len(shadow.tokens) // PAGE_TOKENS) - len(shadow.pages)
-        if len(shadow.tokens) > self._runner.context_length or missing > self._pool.available:
-            return False
-        shadow.pages += [self._pool.take() for _ in range(missing)]
-        return True
+    def _grow(self, shadow: _Shadow, rows: int) -> int:
+        """How far the small model can go in its next step."""
+        state, start, tokens = shadow.state, shadow.fed, shadow.tokens
+        end = min(len(tokens), start + rows)
+        known = max(tokens[start:end], default=0) < self._vocab_size
+        if end == start or not known or len(tokens) > self._runner.context_length:
+            return start
+        if not shadow.grades:
+            return state.grow(end) if state.reserve() else start
+        if not state.guess_room(start, 0):
+            return start
+        state.guess(start, end)
+        return end
 
     def _note_time(self, seconds: float) -> None:
         usual = self._round_seconds

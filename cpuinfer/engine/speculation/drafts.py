@@ -4,11 +4,14 @@ A guess is kept exactly when the sampler picks it at that position, so drafts ch
 steps and nothing else. Everything here, timing included, may therefore be as rough as it likes.
 """
 
+from array import array
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from cpuinfer.engine.choice import Choice, allows
-from cpuinfer.engine.scheduler import Scheduler, Slot
+import numpy as np
+
+from cpuinfer.engine.scheduler import Scheduler
+from cpuinfer.engine.sequence import Choice, Work
 from cpuinfer.engine.speculation.pacer import Pacer
 from cpuinfer.errors import CpuinferError
 from cpuinfer.model.batch import Draw
@@ -47,18 +50,18 @@ class Rate:
 
 
 def add_drafts(
-    slots: list[Slot], drafter: Drafter, pacer: Pacer | None, scheduler: Scheduler
+    works: list[Work], drafter: Drafter, pacer: Pacer | None, scheduler: Scheduler
 ) -> None:
-    """Extend decoding slots with the guesses that pay, from what the step's budget has left."""
+    """Extend decodes with the guesses that pay, from what the step's budget has left."""
     room = scheduler.spare_rows
     if pacer and not pacer.begin(scheduler.scheduled_rows):
         return
     indices, wishes = [], []
-    for index, (choice, end, _, draws, _) in enumerate(slots):
-        length = min(MAX_DRAFT, room, choice.job.max_length - end - 1)
-        if draws and end == choice.computed + 1 and length > 0:
+    for index, work in enumerate(works):
+        length = min(MAX_DRAFT, room, work.choice.job.max_length - work.end - 1)
+        if work.draws and work.end == work.start + 1 and length > 0:
             indices.append(index)
-            wishes.append(Wish(choice, length))
+            wishes.append(Wish(work.choice, length))
     if not wishes:
         return
     proposals = drafter.propose(wishes, pacer)
@@ -66,16 +69,18 @@ def add_drafts(
     # The likeliest first. Chances fall along a draft, so each draft is taken from its start.
     ranked = sorted((-g.chance, i) for i, guesses in enumerate(proposals) for g in guesses)[:room]
     if pacer:
-        worth = _evenness(proposals, len(slots))
+        worth = _evenness(proposals, len(works))
         del ranked[pacer.rows_that_pay([-chance * worth for chance, _ in ranked]) :]
     lengths = [0] * len(wishes)
     for _, which in ranked:
         lengths[which] += 1
     for index, guesses, length in zip(indices, proposals, lengths, strict=True):
         if length:
-            choice = slots[index].choice
-            drafts = _draws(choice, guesses[: scheduler.reserve(choice, length)])
-            slots[index] = slots[index]._replace(drafts=drafts)
+            work = works[index]
+            room = work.state.guess_room(work.end, len(scheduler.running))
+            drafts = _draws(work.choice, guesses[: min(length, room)])
+            work.state.guess(work.end, work.end + len(drafts))
+            works[index] = work._replace(drafts=drafts)
 
 
 def _evenness(proposals: Sequence[Sequence[Guess]], sequences: int) -> float:
@@ -89,7 +94,7 @@ def _draws(choice: Choice, guesses: Sequence[Guess]) -> tuple[Draw, ...]:
     history, mask, constraint = choice.tokens, choice.mask, None
     draws = []
     for token, _ in guesses:
-        if token in choice.job.end_ids or (mask is not None and not allows(mask, token)):
+        if token in choice.job.end_ids or (mask is not None and not _allows(mask, token)):
             break
         if choice.constraint is not None:
             try:
@@ -100,6 +105,10 @@ def _draws(choice: Choice, guesses: Sequence[Guess]) -> tuple[Draw, ...]:
                 break
             if mask is None:
                 break
-        history = [*history, token]
+        history = history + array("i", [token])
         draws.append(choice.draw(history, mask))
     return tuple(draws)
+
+
+def _allows(mask: np.ndarray, token: int) -> bool:
+    return token >> 5 < len(mask) and bool(int(mask[token >> 5]) >> (token & 31) & 1)

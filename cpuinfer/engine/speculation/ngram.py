@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from cpuinfer.engine.choice import Choice
+from cpuinfer.engine.sequence import Choice
 from cpuinfer.engine.speculation.drafts import Guess, Rate, Wish
 from cpuinfer.engine.speculation.pacer import Pacer
 

@@ -1,0 +1,108 @@
+"""A sequence's state in all of a model's groups, behind one interface."""
+
+from collections.abc import Sequence
+
+from cpuinfer.engine.cache.pages import PagePool
+from cpuinfer.engine.cache.prefix import Chain
+from cpuinfer.engine.cache.tables import PageTable, SlotTable
+from cpuinfer.kernels.layout import PAGE_TOKENS
+from cpuinfer.model.batch import StateGroup
+
+
+class State:
+    """What a running sequence holds. Its first `computed` tokens have left their state there."""
+
+    def __init__(self, tables: Sequence[PageTable | SlotTable], point: int) -> None:
+        self.tables = tables
+        self.computed = point * PAGE_TOKENS
+
+    def start(self) -> None:
+        """Hold what was matched, and room for all tokens or a whole window."""
+        for table in self.tables:
+            table.start(self.computed // PAGE_TOKENS)
+
+    def reserve(self) -> bool:
+        """Hold room for the next token, if there is any."""
+        if any(table.reach() <= self.computed for table in self.tables):
+            return False
+        for table in self.tables:
+            table.reserve(self.computed + 1)
+        return True
+
+    def grow(self, end: int) -> int:
+        """How far towards `end` there is room. The next step must compute exactly that far."""
+        for table in self.tables:
+            end = min(end, table.reach())
+        for table in self.tables:
+            table.grow(self.computed, end)
+        return end
+
+    def guess_room(self, start: int, running: int) -> int:
+        """How many guesses may follow `start` tokens, in room that nobody is about to need."""
+        return min(table.guess_room(start, running) for table in self.tables)
+
+    def guess(self, start: int, end: int) -> None:
+        """Hold room for guesses, such that any number of them can be committed."""
+        for table in self.tables:
+            table.guess(start, end)
+
+    def entries(self, start: int, end: int) -> list[list[int]]:
+        """`Span.tables` for the tokens from `start` up to `end`."""
+        return [table.entries(start, end) for table in self.tables]
+
+    def commit(self, end: int) -> None:
+        """Keep what the first `end` tokens left, and rewind the guesses behind them."""
+        self.computed = end
+        for table in self.tables:
+            table.commit(end)
+
+    def release(self) -> None:
+        for table in self.tables:
+            table.release()
+
+
+class StateCache:
+    """A pool for each group, cut down to `pages` of context.
+
+    Past `idle_pages` that no sequence holds, cached pages are evicted before new ones are touched.
+    """
+
+    def __init__(self, groups: Sequence[StateGroup], pages: int, idle_pages: int) -> None:
+        self.pages = pages
+        self._groups = groups
+        # A group that keeps all pages shows where prompts part, so windows need not keep the rest.
+        self._frugal = any(not (group.window or group.recurrent) for group in groups)
+        self.pools = [
+            PagePool(group.size, group.size)
+            if group.recurrent
+            else PagePool(min(group.size, pages), idle_pages)
+            for group in groups
+        ]
+
+    @property
+    def pages_used(self) -> int:
+        """The fullest group's share of `pages`."""
+        return max(-(-len(pool.holders) * self.pages // pool.size) for pool in self.pools)
+
+    def clear(self) -> None:
+        """Forget everything. States that were started must be dropped, not released."""
+        self.pools = [PagePool(pool.size, pool.idle_limit) for pool in self.pools]
+
+    def match(self, chain: Chain, reusable: int, running: int) -> State | None:
+        """The longest cached prefix within `reusable` tokens, or None if there is no room to go on.
+
+        The state holds nothing until it is started, which must come before any other change.
+        """
+        tables = [
+            SlotTable(pool, chain)
+            if group.recurrent
+            else PageTable(pool, chain, group.window, self._frugal)
+            for group, pool in zip(self._groups, self.pools, strict=True)
+        ]
+        points = [table.points(reusable // PAGE_TOKENS if chain.keys else 0) for table in tables]
+        point = max(set.intersection(*points))
+        if not all(table.fits(point, running) for table in tables):
+            return None
+        # Where some group could have gone on, prompts part: the next one shall find all it needs.
+        chain.marks |= {point, max(map(max, points))}
+        return State(tables, point)

@@ -1,0 +1,164 @@
+"""The state of a request while it is in the engine."""
+
+import time
+from array import array
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from cpuinfer.engine.cache.prefix import Chain
+from cpuinfer.engine.cache.states import State
+from cpuinfer.engine.request import Constraint, Request, Update
+from cpuinfer.model.batch import Draw, Score, Span, Token
+
+
+class Party:
+    """Requests that were added together. All their choices share one place in the queue."""
+
+    def __init__(self, turn: int) -> None:
+        self.turn = turn
+        self.running = 0
+        self.waiting: list[Choice] = []  # Oldest first.
+
+    def __lt__(self, other: "Party") -> bool:
+        return (self.running, self.turn) < (other.running, other.turn)
+
+
+class Job:
+    """What the choices of one request have in common.
+
+    One choice runs the prompt, and scores it if asked. The others follow once it is through, and
+    find its state in the prefix cache.
+    """
+
+    def __init__(self, request: Request, number: int, party: Party, max_model_len: int) -> None:
+        params, prompt_length = request.params, len(request.prompt)
+        self.request = request
+        self.number = number  # In order of arrival.
+        self.party = party
+        self.prompt_length = prompt_length
+        self.max_length = max_model_len
+        if params.max_tokens is not None:
+            self.max_length = min(max_model_len, prompt_length + params.max_tokens)
+        self.generates = self.max_length > prompt_length
+
+        # Nothing can follow the EOS that completes a constraint.
+        heeds_eos = not params.ignore_eos or request.constraint is not None
+        self.end_ids = request.rules.end_ids if heeds_eos else request.rules.stop_ids
+
+        self.scores: list[Token] = []  # scores[i] is of prompt[i + 1], from the row at position i.
+        self.unscored = 0 if params.prompt_logprobs is None else prompt_length - 1
+        self.prompt_logprobs: tuple[Token, ...] | None = None  # The scores, once all are there.
+        self.choices = {index: Choice(self, index) for index in range(params.n)}  # Those not ended.
+        self.followers: dict[int, Choice] = {}
+        self.cached_tokens = 0
+        self.scheduled_at: float | None = None
+        self.prompt_counted = False
+
+
+class Choice:
+    """One sequence. It has a `state` while it runs."""
+
+    __slots__ = ("_chain", "constraint", "index", "job", "mask", "rank", "state", "tokens")
+
+    def __init__(self, job: Job, index: int) -> None:
+        self.job = job
+        self.index = index
+        self.rank = 0  # While it runs: how many of its party were running when it started.
+        self.tokens = array("i")  # Filled by `open`: a queue holds no copies.
+        self.state: State | None = None
+        self.constraint: Constraint | None = None
+        self.mask: np.ndarray | None = None  # The constraint's, for the next token.
+        self._chain: Chain | None = None
+
+    def __lt__(self, other: "Choice") -> bool:
+        return (self.rank, self.job.number, self.index) < (
+            other.rank,
+            other.job.number,
+            other.index,
+        )
+
+    def open(self) -> Chain:
+        if self._chain is None:
+            self.tokens.extend(self.job.request.prompt)
+            self._chain = Chain(self.tokens, self.job.request.keys)
+        return self._chain
+
+    @property
+    def computed(self) -> int:
+        return self.state.computed if self.state else 0
+
+    @property
+    def remaining(self) -> int:
+        return (len(self.tokens) or self.job.prompt_length) - self.computed
+
+    @property
+    def first_output(self) -> int:
+        """The first position whose logits are still wanted."""
+        return len(self.job.scores) if self.job.unscored else len(self.tokens) - 1
+
+    @property
+    def may_draw(self) -> bool:
+        job = self.job
+        return job.generates and (job.request.constraint is None or self.mask is not None)
+
+    def draw(self, history: Sequence[int], mask: np.ndarray | None) -> Draw:
+        """How to choose the token that follows `history`."""
+        request, prompt_length = self.job.request, self.job.prompt_length
+        params, rules = request.params, request.rules
+        early = len(history) - prompt_length < params.min_tokens
+        # A complete constraint wins over min_tokens.
+        banned = rules.early_bans if early and (mask is None or rules.may_go_on(mask)) else None
+        return Draw(
+            params, request.seed, self.index, history, prompt_length, rules.biases, banned, mask
+        )
+
+    def update(
+        self,
+        tokens: tuple[Token, ...],
+        reason: Literal["stop", "length", "error"] | None,
+        error: str | None = None,
+    ) -> Update:
+        """`tokens` are not yet among its own."""
+        job = self.job
+        first = len(self.tokens) <= job.prompt_length and error is None
+        stopped = reason == "stop" and tokens[-1].id in job.request.rules.stop_ids
+        return Update(
+            job.request,
+            self.index,
+            tokens,
+            job.prompt_logprobs if first else None,
+            reason,
+            tokens[-1].id if stopped else None,
+            error,
+            job.cached_tokens,
+            job.scheduled_at or time.monotonic(),
+        )
+
+
+class Work(NamedTuple):
+    """A choice's part of a step: its tokens from `start` up to `end`, then any `drafts`."""
+
+    choice: Choice
+    state: State
+    start: int
+    end: int
+    scores: int  # Rows that score the prompt.
+    draws: bool  # Whether the row at `end - 1` chooses a token.
+    drafts: tuple[Draw, ...] = ()  # Each one's history ends with a guessed token.
+
+    def span(self) -> Span:
+        choice, state, start, end, scores, draws, drafts = self
+        tokens = drafts[-1].history[start:] if drafts else choice.tokens[start:end]
+        tables = state.entries(start, start + len(tokens))
+        return Span(tokens, start, tables, scores + draws + len(drafts))
+
+    def picks(self) -> list[Draw | Score]:
+        choice, job = self.choice, self.choice.job
+        first, alternatives = len(job.scores) + 1, job.request.params.prompt_logprobs or 0
+        scores = [
+            Score(token, alternatives) for token in choice.tokens[first : first + self.scores]
+        ]
+        draws = [choice.draw(choice.tokens, choice.mask), *self.drafts] if self.draws else []
+        return [*scores, *draws]

@@ -1,0 +1,56 @@
+"""Sizes the chunks of prompts so that running streams keep their pace."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+
+_STRETCH = 6.0  # A step with chunks is to take this many times as long as one without.
+_MEMORY = 0.5  # The weight that earlier steps keep at each new one.
+_RISE = 1.2  # The usual time falls at once and rises by this factor, since delays only ever add.
+
+
+class Throttle:
+    """Learns from this machine's steps. `cost(position, tokens)` is a span's arithmetic.
+
+    The time of a unit of cost includes its share of reading the weights, so from step to step
+    chunks settle at the size that takes the time aimed at, whatever the model's roofline.
+    """
+
+    def __init__(self, cost: Callable[[int, int], float]) -> None:
+        self.cost = cost
+        self._usual_seconds = self._usual_cost = 0.0  # Of a step that only decodes.
+        self._seconds = self._total_cost = 0.0  # Fading sums over the other steps.
+
+    def allowance(self, streams: Sequence[int], decoding: bool) -> float:
+        """The cost that chunks may add beside streams at these positions.
+
+        Zero, if the usual time has to be measured first; that takes a step that is `decoding`.
+        """
+        if not streams:
+            return math.inf
+        own = self._decode_cost(streams)
+        if decoding and not 0 < self._usual_cost <= 2 * own:
+            return 0.0
+        usual = own
+        if self._seconds and self._usual_cost:
+            seconds = self._usual_seconds * min(own / self._usual_cost, 1)
+            usual = max(own, seconds * self._total_cost / self._seconds)
+        return _STRETCH * usual - own
+
+    def tokens_within(self, allowance: float, position: int, most: int) -> int:
+        """At least one, so that the deepest prompt advances too."""
+        sizes = range(2, most + 1)
+        return 1 + bisect_right(sizes, allowance, key=lambda size: self.cost(position, size))
+
+    def observe(self, spans: Sequence[tuple[int, int]], seconds: float) -> None:
+        """Note a step, as each span's position and tokens without guesses."""
+        own = self._decode_cost([position for position, tokens in spans if tokens == 1])
+        if chunks := sum(self.cost(position, tokens) for position, tokens in spans if tokens > 1):
+            self._seconds = _MEMORY * self._seconds + seconds
+            self._total_cost = _MEMORY * self._total_cost + own + chunks
+        else:
+            self._usual_seconds = min(seconds, _RISE * self._usual_seconds or seconds)
+            self._usual_cost = own
+
+    def _decode_cost(self, positions: Sequence[int]) -> float:
+        return len(positions) * self.cost(sum(positions) // len(positions), 1) if positions else 0.0
