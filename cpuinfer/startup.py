@@ -181,8 +181,8 @@ def _rank_line(runner: Runner, world: World, placement: Placement) -> str:
     return (
         f"Rank {world.rank} on {placement.host}: {target.instruction_set().upper()} "
         f"({target.cpu_name()}), {runner.threads} thread{'s' * (runner.threads > 1)} on cores "
-        f"{cores}{node}; weights {size_text(runner.weights.bytes)}, "
-        f"KV cache up to {size_text(runner.kv_pool.size)}"
+        f"{cores}{node}; weights {size_text(runner.weight_bytes)}, "
+        f"KV cache up to {size_text(runner.state_bytes)}"
     )
 
 

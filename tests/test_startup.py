@@ -82,7 +82,7 @@ def test_an_explicit_context_beyond_the_pool_is_refused(tiny_model):
 
 def test_the_default_pool_fits_the_memory(tiny_model):
     with start(EngineConfig(model=str(tiny_model)), with_memory(300 << 20), quiet=True) as loaded:
-        assert 10 << 20 < loaded.runner.kv_pool.size < 30 << 20
+        assert 10 << 20 < loaded.runner.state_bytes < 30 << 20
 
 
 @pytest.mark.parametrize(

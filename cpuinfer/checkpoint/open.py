@@ -3,8 +3,10 @@
 import os
 import re
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from cpuinfer.checkpoint.description import Description, describe, read_config, read_eos_ids
 from cpuinfer.checkpoint.fields import Fields
@@ -13,7 +15,7 @@ from cpuinfer.checkpoint.files.stored import FLOATS, Store
 from cpuinfer.checkpoint.files.text import read_json
 from cpuinfer.checkpoint.files.xft import read_xft
 from cpuinfer.checkpoint.quantized.schemes import check_scheme, read_scheme
-from cpuinfer.checkpoint.weights import Weights
+from cpuinfer.checkpoint.roles import StoredTensors
 from cpuinfer.errors import CpuinferError
 from cpuinfer.model.spec import ModelSpec
 from cpuinfer.model.tensors import Matrix, Tensors
@@ -39,7 +41,11 @@ class Checkpoint:
 
 
 def open_checkpoint(
-    folder: Path, *, max_model_len: int | None = None, quantization: str | None = None
+    folder: Path,
+    *,
+    max_model_len: int | None = None,
+    quantization: str | None = None,
+    overrides: Mapping[str, Any] | None = None,
 ) -> Checkpoint:
     """`max_model_len` fixes length-dependent RoPE; `quantization` is only checked."""
     scheme = None
@@ -47,10 +53,12 @@ def open_checkpoint(
     if os.path.lexists(folder / "config.ini") and (
         not has_json or os.path.lexists(folder / "model.wte.bin")
     ):
+        if overrides:
+            raise CpuinferError(f"--hf-overrides changes config.json, and {folder} has config.ini")
         description, stored = read_xft(folder, max_model_len)
         files = tuple(sorted(tensor.path for tensor in stored.values()))
     elif has_json:
-        config = read_config(folder)
+        config = read_config(folder, overrides)
         description = describe(config, max_model_len)
         scheme = read_scheme(folder, config)
         files = shards.weight_files(folder)
@@ -58,25 +66,25 @@ def open_checkpoint(
     else:
         raise CpuinferError(f"{folder} is not a model's folder: it has no config.json")
     check_scheme(scheme, quantization)
-    decoder = description.decoder
-    if max_model_len and max_model_len > decoder.longest_context:
+    blueprint = description.blueprint
+    if max_model_len and max_model_len > blueprint.longest_context:
         raise CpuinferError(
             f"--max-model-len {max_model_len} is more than the model's limit of "
-            f"{decoder.longest_context} tokens"
+            f"{blueprint.longest_context} tokens"
         )
     store = Store(stored, str(folder))
-    weights = Weights(store, decoder, description.names, scheme)
+    tensors = StoredTensors(store, blueprint.spec, description.names, scheme)
     eos_ids = _generation_eos_ids(folder) or description.eos_ids
     return Checkpoint(
         folder=folder,
         architecture=description.architecture,
-        spec=weights.spec,
-        tensors=weights,
-        context_length=max(decoder.context_length, max_model_len or 0),
-        eos_ids=frozenset(token for token in eos_ids if 0 <= token < weights.spec.vocab_size),
-        stored_dtype=_commonest_dtype(weights),
+        spec=tensors.spec,
+        tensors=tensors,
+        context_length=max(blueprint.context_length, max_model_len or 0),
+        eos_ids=frozenset(token for token in eos_ids if 0 <= token < tensors.spec.vocab_size),
+        stored_dtype=_commonest_dtype(tensors),
         quantization=str(scheme) if scheme else None,
-        notices=_notices(description, store, weights) + (scheme.notices if scheme else ()),
+        notices=_notices(description, store, tensors) + (scheme.notices if scheme else ()),
         weight_files=files,
     )
 
@@ -86,9 +94,9 @@ def _generation_eos_ids(folder: Path) -> frozenset[int]:
     return read_eos_ids(Fields(read_json(path) if os.path.lexists(path) else {}, str(path)))
 
 
-def _commonest_dtype(weights: Weights) -> str:
+def _commonest_dtype(tensors: StoredTensors) -> str:
     counts: Counter[object] = Counter()
-    for matrix in weights.matrices():
+    for matrix in tensors.matrices():
         if isinstance(matrix, Matrix):
             counts[matrix.dtype] += matrix.shape[0] * matrix.shape[1]
     return max(FLOATS, key=lambda name: counts[FLOATS[name]])
@@ -101,16 +109,16 @@ def _is_spare(store: Store, name: str) -> bool:
     return name.endswith((".bias", "_zero_point")) and not store[name].whole().any()
 
 
-def _notices(description: Description, store: Store, weights: Weights) -> tuple[str, ...]:
-    notices = []
+def _notices(description: Description, store: Store, tensors: StoredTensors) -> tuple[str, ...]:
+    notices = list(description.blueprint.notices)
     unused = sorted(name for name in tuple(store.unused) if not _is_spare(store, name))
     if description.vision:
         notices.append(f"{description.architecture} has a vision tower; only its text is served")
-        unused = [name for name in unused if name.startswith(weights.prefix + "layers.")]
+        unused = [name for name in unused if name.startswith(tensors.prefix + "layers.")]
     if unused:
         notices.append(
             f"the model's config has no use for {len(unused)} of its tensors, such as {unused[0]}"
         )
-    if description.decoder.spec.tied and not weights.spec.tied:
+    if description.blueprint.spec.tied and not tensors.spec.tied:
         notices.append("the output head differs from the embedding, so they are not tied")
     return tuple(notices)

@@ -68,6 +68,17 @@ def context_lengths(fields: Fields, positions: int) -> tuple[int, int]:
     return positions, positions
 
 
+def length_notices(fields: Fields, positions: int, length: int) -> tuple[str, ...]:
+    """transformers switches these frequencies as a sequence grows, which would change its past."""
+    trained = {"longrope": fields.integer(_ORIGINAL, positions), "dynamic": positions}
+    if length <= (limit := trained.get(rope_type(fields), length)):
+        return ()
+    return (
+        f"RoPE uses its long-context frequencies at every position; for texts of up to {limit} "
+        f"tokens, --max-model-len {limit} gives the short ones, as transformers does",
+    )
+
+
 def _context() -> Context:
     return Context(prec=34, rounding=ROUND_HALF_EVEN, traps=[])
 
@@ -155,7 +166,10 @@ _COMMON_KEYS = (
     *("rope_type", "type", "rope_theta", "partial_rotary_factor", _ORIGINAL),
     *("mrope_section", "mrope_interleaved"),
 )
-_YARN_KEYS = ("beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate", "finetuned")
+_YARN_KEYS = (
+    *("beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
+    *("finetuned", "attn_factor"),  # transformers ignores these.
+)
 _VARIANTS: dict[str, tuple[Callable[[_Setting], tuple[np.ndarray, float]], tuple[str, ...]]] = {
     "default": (_default, ()),
     "mrope": (_default, ()),

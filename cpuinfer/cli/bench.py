@@ -47,7 +47,7 @@ def run(arguments: argparse.Namespace, world: World) -> int:
             return 0
         cells = []
         for cell in standard_cells(config.prefill, config.batches, config.depth):
-            if cell.step.depth + cell.step.tokens + 2 * STEPS > loaded.runner.context_length:
+            if cell.load.depth + cell.load.tokens + 2 * STEPS > loaded.runner.context_length:
                 notice(f"Skipping {cell.name}: the context is too short.")
             else:
                 cells.append(cell)

@@ -1,20 +1,22 @@
 """Runs one batch through the model, on every rank, in one native call."""
 
+from collections import Counter
 from collections.abc import Sequence
 from itertools import cycle, islice
 
 import numpy as np
 
-from cpuinfer.kernels.ops.gather import make_link
-from cpuinfer.kernels.ops.step import encode
+from cpuinfer.kernels.layout import PAGE_TOKENS
+from cpuinfer.kernels.ops.paging import PREFETCHED_PAGES
+from cpuinfer.kernels.ops.step import SPAN_WORDS, encode
 from cpuinfer.kernels.runtime.memory import allocate
 from cpuinfer.kernels.runtime.plan import Plan
 from cpuinfer.kernels.runtime.pool import Pool
-from cpuinfer.model.batch import Draw, Failure, Score, Span, StateGroup, Token
+from cpuinfer.model.batch import Draw, Failure, Score, Span, Token
+from cpuinfer.model.cost import Load, Negligible
 from cpuinfer.model.decoder import Decoder
 from cpuinfer.model.sampler import Sampler
-from cpuinfer.model.sizing import Limits
-from cpuinfer.model.weights import DecoderWeights
+from cpuinfer.model.sizing import Limits, pages_for
 from cpuinfer.mpi.world import World
 
 _OWN_THREADS = 0  # In a message: each rank keeps the threads that it started with.
@@ -23,26 +25,34 @@ _OWN_THREADS = 0  # In a message: each rank keeps the threads that it started wi
 class Runner:
     """Rank 0 calls `run`; the other ranks are inside `follow`."""
 
-    def __init__(self, weights: DecoderWeights, limits: Limits, pool: Pool, world: World) -> None:
-        self.weights, self.spec = weights, weights.spec
+    def __init__(self, decoder: Decoder, pages: int, pool: Pool, world: World) -> None:
+        """`pages` is how much context the pool holds. No sequence is longer, so none can block."""
+        b, limits = decoder.builder, decoder.builder.limits
+        self.spec = b.spec
         self.max_rows, self.max_outputs = limits.max_rows, limits.max_outputs
-        self.context_length, self.pages = limits.context_length, limits.pages
-        self.groups = (StateGroup(limits.pages),)
-        page_bytes = limits.page_bytes(self.spec, weights.shard)
-        self.kv_pool = allocate((len(self.spec.layers), limits.pages, page_bytes))
-        self.most_bytes = (
-            weights.bytes + self.kv_pool.size + limits.buffer_bytes(self.spec, world.size)
-        )
+        self.context_length, self.pages = min(limits.context_length, pages * PAGE_TOKENS), pages
+        self.groups, self.states = b.states.groups(pages), b.states.allocate(pages)
+        weights, buffers, state = decoder.footprint
+        self.weight_bytes, self.state_bytes = weights, state(pages)
+        self.most_bytes = weights + buffers + self.state_bytes
         self.pool = self._own_pool = pool
         self._world, self._threads = world, _OWN_THREADS
 
-        link = None
-        if world.size > 1:
-            widest = limits.widest_gather(self.spec, world.size)
-            link = make_link(world.rank, world.size, world.native, widest)
-        self._decoder = decoder = Decoder(weights, limits, self.kv_pool, link)
-        self._sampler = Sampler(decoder.logits)
-        self.plan = Plan([*decoder.operations, *self._sampler.operations])
+        self._message = _make_message(limits, len(self.groups))
+        b.step.set(message=self._message)
+        if b.link:
+            outgoing, incoming = allocate((2, b.widest_gather), np.float32)
+            b.link.set(outgoing=outgoing, incoming=incoming)
+        self._logits, self._sampler = decoder.logits, Sampler(decoder.logits)
+        self.plan = Plan([*b.operations, *self._sampler.operations])
+        self.costs = b.costs + [Negligible(type(op).__name__) for op in self._sampler.operations]
+        self._decoder_operations = len(b.operations)
+        self._distinct_costs = Counter(c for c in b.costs if not isinstance(c, Negligible))
+        self._row_flops = self._flops(0, 2) - self._flops(0, 1) or 1.0
+
+    def cost(self, position: int, tokens: int) -> float:
+        """A span's arithmetic, in rows at the start of a sequence."""
+        return 1 + (self._flops(position, tokens) - self._flops(0, 1)) / self._row_flops
 
     @property
     def threads(self) -> int:
@@ -55,7 +65,7 @@ class Runner:
     @property
     def logits(self) -> np.ndarray:
         """The last step's [rows, vocabulary]. The next step overwrites them."""
-        logits = self._decoder.logits
+        logits = self._logits
         return logits.data[: logits.count[0], : logits.width]
 
     def run(
@@ -65,7 +75,7 @@ class Runner:
         outputs = sum(span.outputs for span in spans)
         assert sum(len(span.tokens) for span in spans) <= self.max_rows
         assert outputs <= self.max_outputs and len(picks) in (0, outputs)
-        assert all(span.position + len(span.tokens) <= self.context_length for span in spans)
+        assert all(map(self._covers, spans))
         words = encode(spans)
         words.append(self._threads)
         message = np.array(words, np.int32)
@@ -84,9 +94,9 @@ class Runner:
         self._use_threads(_OWN_THREADS)
 
     def _step(self, message: np.ndarray, sample: bool) -> None:
-        self._decoder.step.message[: len(message)] = message
+        self._message[: len(message)] = message
         with self._world.stepping():
-            self.pool.run(self.plan, None if sample else len(self._decoder.operations))
+            self.pool.run(self.plan, None if sample else self._decoder_operations)
 
     def _use_threads(self, count: int) -> None:
         if count != self._threads:
@@ -94,3 +104,19 @@ class Runner:
             if self.pool is not own:
                 self.pool.close()
             self.pool = Pool(tuple(islice(cycle(own.cores), count)), own.pinned) if count else own
+
+    def _flops(self, position: int, tokens: int) -> float:
+        load = Load(1, tokens, position)
+        return sum(cost.work(load).flops * count for cost, count in self._distinct_costs.items())
+
+    def _covers(self, span: Span) -> bool:
+        end = span.position + len(span.tokens)
+        return end <= self.context_length and all(
+            len(table) >= pages_for(end) for table, _ in zip(span.tables, self.groups, strict=True)
+        )
+
+
+def _make_message(limits: Limits, groups: int) -> np.ndarray:
+    """Room for a span of one token in every row, each with the longest tables."""
+    span = SPAN_WORDS + 1 + groups * (2 + pages_for(limits.context_length))
+    return allocate(2 + limits.max_rows * span + PREFETCHED_PAGES, np.int32)

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from cpuinfer.errors import CpuinferError
@@ -11,13 +12,16 @@ from cpuinfer.kernels.runtime.compiler import cache_folder, sources_digest
 from cpuinfer.kernels.runtime.pool import Pool
 from cpuinfer.kernels.simd import target
 from cpuinfer.model.batch import Draw, Span
+from cpuinfer.model.blocks.attention import Attention
+from cpuinfer.model.blocks.experts import Experts
+from cpuinfer.model.blocks.mlp import Mlp
+from cpuinfer.model.builder import Builder
+from cpuinfer.model.decoder import emit_decoder
 from cpuinfer.model.loader import CODES, FORMATS, Loader
 from cpuinfer.model.runner import Runner
-from cpuinfer.model.shard import Shard
 from cpuinfer.model.sizing import Limits
-from cpuinfer.model.spec import Experts, LayerSpec, ModelSpec, Rope
+from cpuinfer.model.spec import ModelSpec, Rope
 from cpuinfer.model.synthetic import SyntheticTensors
-from cpuinfer.model.weights import DecoderWeights
 from cpuinfer.mpi.world import World
 from cpuinfer.sampling_params import SamplingParams
 
@@ -40,7 +44,7 @@ def check(spec: ModelSpec, layouts: Iterable[WeightFormat], kv: Element, pool: P
     """Run, once per compilation, the cases that cover a model's kernels."""
     cases = {_case(layout) for layout in layouts}
     cases |= {"kv-int8"} if kv == Element.INT8 else set()
-    cases |= {"experts"} if any(layer.experts for layer in spec.layers) else set()
+    cases |= {"experts"} if spec.blocks(Experts) else set()
     for case in sorted(cases):
         passed = cache_folder() / f"passed-{case}-{ANSWERS[case]}-{sources_digest()}"
         if passed.exists():
@@ -59,18 +63,18 @@ def check(spec: ModelSpec, layouts: Iterable[WeightFormat], kv: Element, pool: P
 def answer(case: str, pool: Pool, instruction_set: str) -> str:
     """A digest of a tiny model's logits, samples and logprobs."""
     rope = Rope(tuple(1 / 2**index for index in range(16)))
-    experts = Experts(5, 2, normalize=True) if case == "experts" else None
-    layers = (LayerSpec(300, rope, experts=experts), LayerSpec(72, rope, window=40))
-    spec = ModelSpec(
-        83, 80, 2, 1, 64, layers, norm_eps=1e-5, attention_scale=0.125, logit_softcap=9
-    )
+    attention = Attention(2, 1, 64, scale=0.125, rope=rope)
+    mlp = Experts(300, 5, 2, normalize=True) if case == "experts" else Mlp(300)
+    layers = ((attention, mlp), (replace(attention, window=40), Mlp(72)))
+    spec = ModelSpec(83, 80, layers, norm_eps=1e-5, logit_softcap=9)
     code: Any = case.removeprefix("given-") if case.startswith("given-") else None
     loader = Loader(instruction_set)
     dtype = case if case in FORMATS else "fp16"
-    weights = DecoderWeights(spec, SyntheticTensors(spec, code), dtype, Shard(0, 1), loader)
+    limits = Limits(100, 100, 100, 320, Element.INT8 if case == "kv-int8" else Element.FP16)
+    decoder = emit_decoder(Builder(spec, SyntheticTensors(spec, code), dtype, limits, loader))
     loader.fill(pool, lambda _: None)
-    limits = Limits(100, 100, 320, 20, Element.INT8 if case == "kv-int8" else Element.FP16)
-    runner = Runner(weights, limits, pool, World.solo())
+    runner = Runner(decoder, 20, pool, World.solo())
+    tables = [range(group.size) for group in runner.groups]
 
     params = SamplingParams(temperature=0.75, top_k=40, top_p=0.875, logprobs=2)
     digest = hashlib.sha256()
@@ -78,7 +82,7 @@ def answer(case: str, pool: Pool, instruction_set: str) -> str:
     for size in _CHUNKS:
         chunk = [(len(tokens) + index) ** 2 % spec.vocab_size for index in range(size)]
         draws = [Draw(params, 1, index, tokens, 0) for index in range(size)]
-        picked = runner.run([Span(chunk, len(tokens), [range(limits.pages)], size)], draws)
+        picked = runner.run([Span(chunk, len(tokens), tables, size)], draws)
         digest.update(runner.logits.tobytes() + repr([tuple(p) for p in picked]).encode())
         tokens += chunk
     return digest.hexdigest()[:16]

@@ -1,7 +1,17 @@
-"""What a checkpoint says about the arithmetic, in one vocabulary for every family."""
+"""What decides a model's arithmetic, in one vocabulary for every family.
 
+Specs enter the fingerprint by the names of their classes and fields, less the fields that are at
+their default. So no name or default may change, and a new field's default must keep the bits.
+"""
+
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, ClassVar, Literal, TypeVar
+
+from cpuinfer.model.tensors import ArraySpec, MatrixSpec, Table
+
+if TYPE_CHECKING:
+    from cpuinfer.model.builder import Builder
 
 
 @dataclass(frozen=True)
@@ -12,41 +22,54 @@ class Rope:
     amplitude: float = 1.0  # Multiplies cos and sin.
 
 
-@dataclass(frozen=True)
-class Experts:
-    """Softmax over the router's logits picks `chosen` of `count` MLPs."""
+class Block(ABC):
+    """Reads the residual and adds to it. A subclass is a frozen dataclass, which is its spec."""
 
-    count: int
-    chosen: int
-    normalize: bool  # Whether the chosen experts' weights are rescaled to sum to one.
+    mixes_tokens: ClassVar[bool] = False  # If so, its `emit` calls `Builder.mixed`.
+
+    @abstractmethod
+    def tensors(self, model: "ModelSpec") -> Table: ...
+
+    @abstractmethod
+    def emit(self, b: "Builder") -> None:
+        """Lay down its operations, with their state and their cost."""
 
 
-@dataclass(frozen=True)
-class LayerSpec:
-    mlp_size: int  # Of one expert, where there are experts.
-    rope: Rope | None
-    window: int = 0  # A token sees this many tokens, itself included; 0 is all.
-    experts: Experts | None = None
+Layer = tuple[Block, ...]
+B = TypeVar("B", bound=Block)
 
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """Optional parts (biases, gates, further norms, positions) follow from the tensors present."""
-
     vocab_size: int
     hidden_size: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    layers: tuple[LayerSpec, ...]
+    layers: tuple[Layer, ...]
     norm_eps: float
-    attention_scale: float  # Multiplies q . k, before soft-capping.
-    norm: Literal["rms", "layer"] = "rms"
+    norm: Literal["rms", "layer"] = "rms"  # LayerNorm has a bias.
     norm_offset: float = 0.0  # Added to every norm's weight.
-    activation: Literal["silu", "gelu_tanh", "gelu"] = "silu"
+    positions: int = 0  # How many learned position embeddings there are.
     embedding_scale: float = 1.0
     residual_scale: float = 1.0  # Multiplies a block's output before it joins the residual.
     logit_scale: float = 1.0  # Multiplies logits, before soft-capping.
-    attention_softcap: float = 0.0  # cap * tanh(x / cap); 0 is off.
-    logit_softcap: float = 0.0
+    logit_softcap: float = 0.0  # cap * tanh(x / cap); 0 is off.
     tied: bool = False  # The embedding is the output head too.
+
+    def blocks(self, kind: type[B]) -> list[B]:
+        return [block for layer in self.layers for block in layer if isinstance(block, kind)]
+
+    def norm_over(self, size: int) -> ArraySpec:
+        return ArraySpec((size,), bias=self.norm == "layer")
+
+    def tensors(self, layer: int | None) -> Table:
+        """The table of a layer, or of what lies outside the layers."""
+        if layer is not None:
+            tables = (block.tensors(self) for block in self.layers[layer])
+            return {role: tensor for table in tables for role, tensor in table.items()}
+        vocabulary = MatrixSpec(self.vocab_size, self.hidden_size, careful=True)
+        positions = ArraySpec((self.positions, self.hidden_size))
+        return {
+            "embedding": vocabulary,
+            **({"positions": positions} if self.positions else {}),
+            "final_norm": self.norm_over(self.hidden_size),
+            **({} if self.tied else {"head": vocabulary}),
+        }

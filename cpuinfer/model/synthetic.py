@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from cpuinfer.model.spec import ModelSpec
-from cpuinfer.model.tensors import Codes, Matrix, MatrixRole, NormRole, QuantizedMatrix
+from cpuinfer.model.tensors import ArraySpec, Codes, Matrix, MatrixSpec, QuantizedMatrix
 
 _GROUP = 64
 
@@ -20,16 +20,18 @@ def noise(seed: int, shape: tuple[int, ...]) -> np.ndarray:
 
 
 class SyntheticTensors:
-    """The `Tensors` of a gated decoder without biases; with `code`, a quantised one."""
+    """The `Tensors` of any model; with `code`, quantised ones."""
 
     def __init__(self, spec: ModelSpec, code: Literal["int4", "int8", "fp8"] | None = None) -> None:
         self._spec, self._code = spec, code
 
     def matrix(
-        self, role: MatrixRole, layer: int | None = None, expert: int | None = None
+        self, role: str, layer: int | None = None, expert: int | None = None
     ) -> Matrix | QuantizedMatrix:
-        name = f"{role}.{layer}.{expert}"
-        shape = self._shape(role, layer or 0)
+        name = f"{role.removeprefix('expert_')}.{layer}.{expert}"
+        matrix = self._spec.tensors(layer)[role]
+        assert isinstance(matrix, MatrixSpec)
+        shape = (matrix.outputs, matrix.inputs)
         values = noise(zlib.crc32(name.encode()), shape) / 4
         if not self._code:
             return Matrix(name, shape, values.dtype, lambda start, stop: values[start:stop])
@@ -46,34 +48,12 @@ class SyntheticTensors:
             name, shape, self._code, _GROUP, lambda a, b: Codes(*(part[a:b] for part in parts))
         )
 
-    def norm(self, role: NormRole, layer: int | None = None) -> np.ndarray | None:
-        if role not in ("attention_norm", "mlp_norm", "final_norm"):
-            return None
-        return 1 + noise(zlib.crc32(f"{role}.{layer}".encode()), (self._spec.hidden_size,)) / 4
+    def array(self, role: str, layer: int | None = None) -> np.ndarray:
+        array = self._spec.tensors(layer)[role]
+        assert isinstance(array, ArraySpec)
+        return 1 + noise(zlib.crc32(f"{role}.{layer}".encode()), array.shape) / 4
 
-    def bias(self, role: MatrixRole | NormRole, layer: int | None = None) -> None:
-        return None
-
-    def positions(self) -> None:
-        return None
-
-    def _shape(self, role: MatrixRole, layer: int) -> tuple[int, int]:
-        spec = self._spec
-        hidden, mlp, experts = (
-            spec.hidden_size,
-            spec.layers[layer].mlp_size,
-            spec.layers[layer].experts,
-        )
-        queries, keys = spec.heads * spec.head_size, spec.kv_heads * spec.head_size
-        return {
-            "embedding": (spec.vocab_size, hidden),
-            "head": (spec.vocab_size, hidden),
-            "q": (queries, hidden),
-            "k": (keys, hidden),
-            "v": (keys, hidden),
-            "o": (hidden, queries),
-            "gate": (mlp, hidden),
-            "up": (mlp, hidden),
-            "down": (hidden, mlp),
-            "router": (experts.count if experts else 0, hidden),
-        }[role]
+    def bias(self, role: str, layer: int | None = None) -> np.ndarray:
+        tensor = self._spec.tensors(layer)[role]
+        shape = tensor.shape if isinstance(tensor, ArraySpec) else (tensor.outputs,)
+        return noise(zlib.crc32(f"{role}.{layer}.bias".encode()), shape) / 4

@@ -1,22 +1,34 @@
-"""A checkpoint's tensors by the role they play, whatever their names and layout on disk."""
+"""Tensors by the role that they play: what blocks ask for, and what a checkpoint gives."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
-# Only "gate" may be absent; "head" is not asked of a tied model, nor "router" without experts.
-MatrixRole = Literal["embedding", "head", "q", "k", "v", "o", "gate", "up", "down", "router"]
-NormRole = Literal[
-    "attention_norm",  # Before attention.
-    "attention_output_norm",  # After it, before the residual is added. Optional.
-    "mlp_norm",
-    "mlp_output_norm",  # Optional.
-    "q_norm",  # [head_size], before RoPE. Optional.
-    "k_norm",  # Optional.
-    "final_norm",
-]
+from cpuinfer.model.shard import Split
+
+
+class MatrixSpec(NamedTuple):
+    """A matrix that is packed for products."""
+
+    outputs: int
+    inputs: int
+    split: Split | None = Split()
+    bias: bool = False
+    experts: int = 0  # If any, each has such a matrix.
+    after: str | None = None  # The norm before it, whose weight tells the quantiser what matters.
+    careful: bool = False  # Its errors reach the logits undamped, or flip a choice of expert.
+
+
+class ArraySpec(NamedTuple):
+    """A small tensor that every rank reads whole, such as a norm's weight."""
+
+    shape: tuple[int, ...]
+    bias: bool = False
+
+
+Table = Mapping[str, MatrixSpec | ArraySpec]  # By role. A role occurs once in a layer.
 
 
 @dataclass(frozen=True)
@@ -47,17 +59,14 @@ class QuantizedMatrix:
 
 
 class Tensors(Protocol):
-    """Shapes are checked against the spec. `layer` is None for tensors outside the layers."""
+    """All that a model's tables list, in their shapes. Outside the layers, `layer` is None."""
 
     def matrix(
-        self, role: MatrixRole, layer: int | None = None, expert: int | None = None
-    ) -> Matrix | QuantizedMatrix | None: ...
+        self, role: str, layer: int | None = None, expert: int | None = None
+    ) -> Matrix | QuantizedMatrix: ...
 
-    def norm(self, role: NormRole, layer: int | None = None) -> np.ndarray | None:
-        """A norm's weight: finite float32, without the spec's `norm_offset`."""
+    def array(self, role: str, layer: int | None = None) -> np.ndarray:
+        """Finite float32."""
 
-    def bias(self, role: MatrixRole | NormRole, layer: int | None = None) -> np.ndarray | None:
-        """A matrix's or a norm's bias: finite float32."""
-
-    def positions(self) -> np.ndarray | None:
-        """Learned position embeddings: finite float32 [context, hidden_size]."""
+    def bias(self, role: str, layer: int | None = None) -> np.ndarray:
+        """Finite float32."""

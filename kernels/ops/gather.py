@@ -6,7 +6,6 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
-from cpuinfer.kernels.runtime.memory import allocate
 from cpuinfer.kernels.runtime.plan import Operation, Rows, row, row_tasks, task_rows
 from cpuinfer.kernels.runtime.threads import atomic_add, yield_core
 from cpuinfer.kernels.simd.native import (
@@ -42,14 +41,14 @@ class Link(Struct):
     offsets: Ints
 
 
-def make_link(rank: int, ranks: int, mpi: Sequence[int], most_floats: int) -> Link:
-    """`mpi` is the five addresses and handles, in the order of `Link`'s fields."""
+def make_link(rank: int, ranks: int, mpi: Sequence[int]) -> Link:
+    """`mpi` is the five addresses and handles, in the order of `Link`'s fields. Its two buffers
+    come later, when the widest gather is known."""
     iallgatherv, test, comm, byte, progress = mpi
-    outgoing, incoming = allocate((2, most_floats), np.float32)
     counts, offsets = np.zeros((2, ranks), np.int32)
     return Link(
         rank=rank, ranks=ranks, iallgatherv=iallgatherv, test=test, comm=comm, byte=byte,
-        progress=progress, outgoing=outgoing, incoming=incoming, counts=counts, offsets=offsets,
+        progress=progress, outgoing=None, incoming=None, counts=counts, offsets=offsets,
     )  # fmt: skip
 
 

@@ -73,9 +73,10 @@ def block_bytes(head_size: int, element: Element) -> int:
     return 2 * padded(head_size) * PAGE_TOKENS * element.bits // 8 + scales
 
 
-def make_cache(data: np.ndarray, heads: Heads, element: Element, instruction_set: str) -> Cache:
+def make_cache(heads: Heads, element: Element, instruction_set: str) -> Cache:
+    """Its data comes later, when the pool has been sized."""
     return Cache(
-        data=data,
+        data=None,
         page_bytes=heads.kv_count * block_bytes(heads.size, element),
         block_bytes=block_bytes(heads.size, element),
         keys_bytes=heads.padded_size * PAGE_TOKENS * element.bits // 8,

@@ -44,6 +44,7 @@ def tower(model_type, text_config, **vision):
 ORIGINAL = {"original_max_position_embeddings": 32}
 LLAMA3 = scaled("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **ORIGINAL)
 QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1}
+ALTERNATING = ["full_attention", "sliding_attention"]
 GEMMA2 = {"head_dim": 32, "query_pre_attn_scalar": 24, "sliding_window": 19}
 GEMMA3 = text(
     "gemma3_text",
@@ -101,6 +102,7 @@ CASES = {
     ),
     "llama3": Case(text("llama", rope_theta=500.0, tie_word_embeddings=True, **LLAMA3)),
     "mistral": Case(text("mistral", sliding_window=17, num_key_value_heads=1)),
+    "ministral": Case(text("ministral", head_dim=16, sliding_window=9, layer_types=ALTERNATING)),
     "mixtral": Case(MIXTRAL),
     "mixtral-stacked": Case(MIXTRAL, original_names=False),
     "qwen2": Case(text("qwen2", **QWEN_WINDOW)),
@@ -118,6 +120,7 @@ CASES = {
     "granite": Case(text("granite", **GRANITE, tie_word_embeddings=True)),
     "granite-moe": Case(GRANITE_MOE),
     "granite-moe-stacked": Case(GRANITE_MOE, original_names=False),
+    "smollm3": Case(text("smollm3", num_hidden_layers=5)),
     "gpt2": Case(GPT2, "float32"),
     "gemma3-vision": Case(tower("gemma3", GEMMA3) | {"mm_tokens_per_image": 4}),
     "llava-vision": Case(tower("llava", text("llama")), original_names=False),
@@ -137,6 +140,7 @@ MISREADINGS = {
     "rope-base": ("llama", {"rope_theta": 12000.0}),
     "rope-scaling": ("llama3", {"rope_scaling": None}),
     "local-rope": ("gemma3", {"rope_local_base_freq": 2000.0}),
+    "layer-without-rope": ("smollm3", {"no_rope_layer_interval": 3}),
     "window-by-one": ("mistral", {"sliding_window": 18}),
     "norm-epsilon": ("qwen3", {"rms_norm_eps": 1e-2}),
     "attention-softcap": ("gemma2", {"attn_logit_softcapping": None}),

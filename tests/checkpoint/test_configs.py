@@ -2,6 +2,7 @@
 
 import decimal
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,10 +12,11 @@ from hypothesis import strategies as st
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from cpuinfer.checkpoint.description import describe
-from cpuinfer.checkpoint.families import FAMILIES
+from cpuinfer.checkpoint.families import families
 from cpuinfer.checkpoint.fields import Fields
 from cpuinfer.checkpoint.open import open_checkpoint
 from cpuinfer.errors import CpuinferError
+from cpuinfer.model.blocks.attention import Attention
 from tests.checkpoint.cases import CASES, GPT2, PHI3_LONG, scaled, text
 from tests.checkpoint.checks import refused
 from tests.checkpoint.reference import hf_config
@@ -32,10 +34,10 @@ def resaved(config):
 def test_configs_of_transformers_4_and_5_describe_the_same_decoder(name):
     config = CASES[name].config
     assert "rope_parameters" not in json.dumps(config)
-    assert read(config).decoder == read(resaved(config)).decoder
+    assert read(config).blueprint == read(resaved(config)).blueprint
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", families())
 def test_omitted_keys_take_the_defaults_of_transformers(family):
     assert read({"model_type": family}) == read(resaved({"model_type": family}))
 
@@ -47,7 +49,7 @@ def test_omitted_keys_under_a_vision_tower_take_the_defaults_of_transformers(tow
 
 
 def test_every_family_has_a_case_in_the_harness():
-    assert set(FAMILIES) <= {case.config["model_type"] for case in CASES.values()}
+    assert set(families()) <= {case.config["model_type"] for case in CASES.values()}
 
 
 LONG = {"original_max_position_embeddings": 8192}
@@ -63,13 +65,14 @@ FACTORS = {"short_factor": [1.25] * 64, "long_factor": [1 + i / 3 for i in range
         (scaled("yarn", factor=16.0, **LONG), None),
         (scaled("yarn", factor=16.0, mscale=1.0, mscale_all_dim=0.7, beta_fast=16, **LONG), None),
         (scaled("yarn", factor=16.0, attention_factor=1.5, truncate=False, **LONG), None),
+        (scaled("yarn", factor=16.0, attn_factor=0.878, **LONG), None),
         (scaled("longrope", factor=16.0, **FACTORS, **LONG), 8192),
         (scaled("longrope", factor=16.0, **FACTORS, **LONG), 8193),
     ],
 )
 def test_rope_at_full_size_is_within_rounding_of_transformers(scaling, length):
     config = {"model_type": "llama", "rope_theta": 5e5, "max_position_embeddings": 131072}
-    rope = read(config | scaling, length).decoder.spec.layers[0].rope
+    rope = read(config | scaling, length).blueprint.spec.layers[0][0].rope
     compute = ROPE_INIT_FUNCTIONS[scaling["rope_scaling"]["rope_type"]]
     frequencies, amplitude = compute(hf_config(config | scaling), seq_len=length)
     assert np.array_equal(np.float32(rope.frequencies), rope.frequencies)
@@ -79,14 +82,26 @@ def test_rope_at_full_size_is_within_rounding_of_transformers(scaling, length):
 
 def test_rope_has_the_same_bits_on_every_machine_and_in_every_decimal_context():
     with decimal.localcontext(prec=3, rounding=decimal.ROUND_UP):
-        rope = read(CASES["qwen2-yarn"].config).decoder.spec.layers[0].rope
+        rope = read(CASES["qwen2-yarn"].config).blueprint.spec.layers[0][0].rope
     recorded = "0000803fc2624a3ecdcccc3ce386013c0ad7233b383e4f3a6f12833960cba5389cbe913f"
     assert np.float32([*rope.frequencies, rope.amplitude]).tobytes().hex() == recorded
 
 
 def test_longrope_is_fixed_by_max_model_len_or_else_the_config():
-    short, long, default = (read(PHI3_LONG, n).decoder.spec for n in (32, 33, None))
+    short, long, default = (read(PHI3_LONG, n).blueprint.spec for n in (32, 33, None))
     assert short != long == default
+
+
+@pytest.mark.parametrize("name", ["phi3-longrope", "llama-dynamic"])
+def test_long_context_frequencies_come_with_a_notice_of_how_to_get_the_short_ones(name):
+    short, long = (read(CASES[name].config, n).blueprint.notices for n in (32, 33))
+    assert short == () and "--max-model-len 32 " in long[0]
+
+
+def test_overrides_change_a_nested_config_key_by_key(models):
+    overrides = {"text_config": {"rms_norm_eps": 0.5}}
+    spec = open_checkpoint(models["llava-vision"], overrides=overrides).spec
+    assert spec == replace(open_checkpoint(models["llava-vision"]).spec, norm_eps=0.5)
 
 
 @pytest.mark.parametrize(
@@ -134,11 +149,11 @@ def test_any_value_of_any_key_is_read_or_refused_in_one_line(name, value, data):
             holder = holder[key]
     holder[data.draw(st.sampled_from(sorted(holder)))] = value
     try:
-        spec = read(config).decoder.spec
+        spec = read(config).blueprint.spec
     except CpuinferError as error:
         assert str(error).startswith("config.json: ") and "\n" not in str(error)
     else:
-        assert all(np.isfinite(layer.rope.frequencies).all() for layer in spec.layers if layer.rope)
+        assert all(np.isfinite(a.rope.frequencies).all() for a in spec.blocks(Attention) if a.rope)
 
 
 def test_max_model_len_above_the_models_limit_is_refused(models):

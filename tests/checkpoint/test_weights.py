@@ -23,7 +23,7 @@ POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12345
 
 @pytest.mark.parametrize("name", CASES)
 def test_every_tensor_is_used_and_only_a_vision_tower_gives_a_notice(models, name):
-    notices = open_checkpoint(models[name]).notices
+    notices = open_checkpoint(models[name], max_model_len=32).notices
     assert ["only its text" in notice for notice in notices] == [True] * ("vision" in name)
 
 
@@ -84,7 +84,7 @@ def test_a_nan_in_a_norm_is_named(variant):
     with edited_tensors(folder := variant("qwen2")) as tensors:
         tensors["model.norm.weight"][5] = float("nan")
     with refused("model.norm.weight", "NaN"):
-        open_checkpoint(folder).tensors.norm("final_norm")
+        open_checkpoint(folder).tensors.array("final_norm")
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,8 @@ def generate(loaded, *params, prompt=PROMPT, **options):
 def test_a_pool_full_of_nan_gives_the_bits_of_a_zeroed_one(loaded):
     def logits(byte):
         rows = []
-        loaded.runner.kv_pool[:] = byte
+        for state in loaded.runner.states:
+            state[:] = byte
         params = replace(GREEDY, prompt_logprobs=0)
         generate(loaded, params, watcher=lambda *seen: rows.append(seen[-1].tobytes()))
         return rows
@@ -138,7 +139,8 @@ def test_non_finite_logits_fail_that_request_alone(loaded):
     engine.add(bad)
     engine.add(good)
     updates = engine.step()
-    loaded.runner.kv_pool[:, engine.scheduler.running[0].state.tables[0].held[1]] = np.uint8(0xFF)
+    for state in loaded.runner.states:
+        state[engine.scheduler.running[0].state.tables[0].held[1]] = np.uint8(0xFF)
     updates += drain(engine)
     last = [update for update in updates if update.request is bad][-1]
     assert last.finish_reason == "error" and "finite" in last.error

@@ -9,12 +9,12 @@ from cpuinfer.kernels.runtime.plan import Plan, make_rows
 from cpuinfer.kernels.runtime.pool import Pool
 from cpuinfer.kernels.simd import target
 from cpuinfer.model.batch import Span
+from cpuinfer.model.builder import Builder
+from cpuinfer.model.decoder import emit_decoder
 from cpuinfer.model.loader import Loader
 from cpuinfer.model.runner import Runner
-from cpuinfer.model.shard import Shard
 from cpuinfer.model.sizing import Limits
 from cpuinfer.model.synthetic import SyntheticTensors
-from cpuinfer.model.weights import DecoderWeights
 from cpuinfer.mpi.world import World
 
 
@@ -37,16 +37,17 @@ def rows_of(values):
 
 def make_runner(spec, tensors=None, dtype="fp16", kv=Element.FP16):
     loader = Loader(target.instruction_set())
-    weights = DecoderWeights(spec, tensors or SyntheticTensors(spec), dtype, Shard(0, 1), loader)
+    limits = Limits(600, 600, 200, 1024, kv)
+    decoder = emit_decoder(Builder(spec, tensors or SyntheticTensors(spec), dtype, limits, loader))
     loader.fill(pool(), lambda _: None)
-    return Runner(weights, Limits(600, 600, 1024, 200, kv), pool(), World.solo())
+    return Runner(decoder, 200, pool(), World.solo())
 
 
 def all_logits(runner, tokens, chunk=None, pages=range(64)):
     chunk, rows = chunk or runner.max_outputs, []
     for start in range(0, len(tokens), chunk):
         part = tokens[start : start + chunk]
-        runner.run([Span(part, start, [pages], len(part))])
+        runner.run([Span(part, start, [pages] * len(runner.groups), len(part))])
         rows.append(runner.logits.copy())
     return np.concatenate(rows)
 

@@ -7,17 +7,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from cpuinfer.checkpoint.decoder import read_activation, read_layer_count
+from cpuinfer.checkpoint.blueprint import read_activation, read_layer_count
 from cpuinfer.checkpoint.description import Description, describe, read_eos_ids
+from cpuinfer.checkpoint.families import llama
 from cpuinfer.checkpoint.fields import Fields
 from cpuinfer.checkpoint.files.stored import FLOATS, Stored
 from cpuinfer.checkpoint.files.text import read_text, refuse_pointer, unreadable
-from cpuinfer.checkpoint.names import GATE_UP, LLAMA, QKV, Names, Place, in_layer
+from cpuinfer.checkpoint.names import GATE_UP, QKV, Names, Place, in_layer
+from cpuinfer.checkpoint.roles import outputs_in
 from cpuinfer.errors import CpuinferError
 from cpuinfer.model.spec import ModelSpec
+from cpuinfer.model.tensors import ArraySpec
 
 _NAMES: Names = {
-    **LLAMA,
+    **llama.NAMES,
     "embedding": (Place("wte"),),
     **dict.fromkeys(QKV, in_layer("attention.query_key_value", QKV, transposed=True)),
     "o": in_layer("attention.dense", transposed=True),
@@ -35,7 +38,7 @@ def read_xft(folder: Path, max_model_len: int | None) -> tuple[Description, dict
     description = describe(replace(ini, values=_as_config(ini)), max_model_len)
     tensors = {
         name: _checked(Stored(file, folder / file, 0, shape, dtype))
-        for name, file, shape in _files(description.decoder.spec)
+        for name, file, shape in _files(description.blueprint.spec)
     }
     if bias := min(folder.glob("model.layers.*.bias*.bin"), default=None):
         raise CpuinferError(f"{bias} is a bias, which is not supported in these folders")
@@ -98,23 +101,18 @@ def _as_config(ini: Fields) -> dict[str, Any]:
 
 def _files(spec: ModelSpec) -> Iterator[tuple[str, str, tuple[int, ...]]]:
     """Each array's name as `_NAMES` has it, its file, and its shape, which no file records."""
-    hidden, queries = spec.hidden_size, spec.heads * spec.head_size
-    yield "model.wte.weight", "model.wte.bin", (spec.vocab_size, hidden)
-    yield "lm_head.weight", "model.lm_head.weight.bin", (spec.vocab_size, hidden)
-    yield "model.final_layernorm.weight", "model.final_layernorm.weight.bin", (hidden,)
-    for index, layer in enumerate(spec.layers):
-        shapes = {
-            "input_layernorm": (hidden,),
-            "attention.query_key_value": (hidden, queries + 2 * spec.kv_heads * spec.head_size),
-            "attention.dense": (queries, hidden),
-            "post_attention_layernorm": (hidden,),
-            "mlp.gate_proj": (hidden, layer.mlp_size),
-            "mlp.up_proj": (hidden, layer.mlp_size),
-            "mlp.down_proj": (layer.mlp_size, hidden),
-        }
-        for module, shape in shapes.items():
-            name = f"model.layers.{index}.{module}.weight"
-            yield name, name + (".0.bin" if len(shape) == 2 else ".bin"), shape
+    yield "lm_head.weight", "model.lm_head.weight.bin", (spec.vocab_size, spec.hidden_size)
+    yield "model.wte.weight", "model.wte.bin", (spec.vocab_size, spec.hidden_size)
+    for layer in (None, *range(len(spec.layers))):
+        table = spec.tensors(layer)
+        for role, tensor in table.items():
+            if role not in ("embedding", "head"):
+                place = _NAMES[role][0]
+                name = f"model.{place.module.format(layer=layer)}.weight"
+                if isinstance(tensor, ArraySpec):
+                    yield name, f"{name}.bin", tensor.shape
+                else:
+                    yield name, f"{name}.0.bin", (tensor.inputs, outputs_in(place, role, table)[1])
 
 
 def _checked(stored: Stored) -> Stored:

@@ -1,0 +1,182 @@
+"""What a family is, and the config keys that families share, read into a model that they amend."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple, Self
+
+from cpuinfer.checkpoint.fields import Fields
+from cpuinfer.checkpoint.names import Names
+from cpuinfer.checkpoint.rope import context_lengths, length_notices, read_rope
+from cpuinfer.model.blocks.attention import Attention
+from cpuinfer.model.blocks.experts import Experts
+from cpuinfer.model.blocks.mlp import Mlp
+from cpuinfer.model.spec import B, Block, ModelSpec, Rope
+
+_ACTIVATIONS = {
+    **dict.fromkeys(("silu", "swish"), "silu"),
+    **dict.fromkeys(("gelu", "gelu_python"), "gelu"),
+    **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu_tanh"),
+}
+_MOST_LAYERS = 10_000
+_LARGEST_HEAD = 4096
+
+Where = Callable[[int], object]  # Picks layers by their index.
+
+
+def everywhere(layer: int) -> bool:
+    return True
+
+
+class Blueprint(NamedTuple):
+    """All that a config says about a model."""
+
+    spec: ModelSpec
+    context_length: int
+    longest_context: int  # The most that --max-model-len may ask for.
+    notices: tuple[str, ...] = ()
+
+    def amend(self, **changes: Any) -> Self:
+        return self._replace(spec=replace(self.spec, **changes))
+
+    def amend_blocks(self, kind: type[Block], where: Where = everywhere, **changes: Any) -> Self:
+        def amended(block: Any) -> Block:
+            return replace(block, **changes)
+
+        return self.swap_blocks(kind, amended, where)
+
+    def swap_blocks(
+        self, kind: type[B], swap: Callable[[B], Block], where: Where = everywhere
+    ) -> Self:
+        return self.amend(
+            layers=tuple(
+                tuple(swap(b) if isinstance(b, kind) and where(index) else b for b in layer)
+                for index, layer in enumerate(self.spec.layers)
+            )
+        )
+
+
+class Tower(NamedTuple):
+    """A model that sees or hears too, and whose text runs through a family's decoder."""
+
+    tied: bool = False  # Whether the head is tied, if the config does not say.
+    defaults: Mapping[str, Any] = {}  # Of its text's config, over the family's.
+
+
+class Family(NamedTuple):
+    read: Callable[[Fields, int | None], Blueprint]  # From a config and --max-model-len.
+    names: Names
+    defaults: Mapping[str, Any]  # What transformers assumes for a key that a config omits.
+    towers: Mapping[str, Tower] = {}  # By `model_type`: those on this family unless they name one.
+
+
+def read_activation(config: Fields, key: str) -> str:
+    return _ACTIVATIONS[config.choice(key, *_ACTIVATIONS)]
+
+
+def read_layer_count(config: Fields, key: str) -> int:
+    if (count := config.integer(key)) > _MOST_LAYERS:
+        raise config.invalid(key, f"at most {_MOST_LAYERS}")
+    return count
+
+
+def rope_fields(config: Fields) -> Fields:
+    """transformers 5's `rope_parameters`, from them or from transformers 4's keys."""
+    fields = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    fields = fields.over({key: config.get(key) for key in ("rope_theta", "partial_rotary_factor")})
+    key = "original_max_position_embeddings"  # The outer one wins.
+    return replace(fields, values={**fields.values, key: config.get(key, fields.get(key))})
+
+
+def rotary(config: Fields, fields: Fields, head_size: int, length: int | None) -> Rope:
+    positions = config.integer("max_position_embeddings", minimum=2)
+    length = length or context_lengths(fields, positions)[0]
+    return read_rope(fields, head_size, positions, length)
+
+
+def read_attention(
+    config: Fields, length: int | None, rope: Fields, *, partial_rotary: bool = False
+) -> Attention:
+    heads = config.integer("num_attention_heads")
+    kv_heads = config.integer("num_key_value_heads", heads)
+    if heads % kv_heads:
+        raise config.invalid("num_key_value_heads", f"a divisor of the {heads} attention heads")
+    size = config.integer("head_dim", config.integer("hidden_size") // heads)
+    if size % 2 or not 4 <= size <= _LARGEST_HEAD:
+        raise config.invalid("head_dim", f"even and from 4 to {_LARGEST_HEAD}")
+    if not partial_rotary and rope.get("partial_rotary_factor", 1) != 1:
+        raise rope.unsupported("partial_rotary_factor", "in this family, RoPE turns whole heads")
+    return Attention(heads, kv_heads, size, 1 / math.sqrt(size), rotary(config, rope, size, length))
+
+
+def read_decoder(
+    config: Fields,
+    length: int | None,
+    *,
+    rope: Fields | None = None,
+    partial_rotary: bool = False,
+    activation_key: str = "hidden_act",
+) -> Blueprint:
+    """A Llama without biases. `length` is an explicit --max-model-len."""
+    rope = rope or rope_fields(config)
+    attention = read_attention(config, length, rope, partial_rotary=partial_rotary)
+    mlp = Mlp(config.integer("intermediate_size"), read_activation(config, activation_key))
+    spec = ModelSpec(
+        vocab_size=config.integer("vocab_size"),
+        hidden_size=config.integer("hidden_size"),
+        layers=((attention, mlp),) * read_layer_count(config, "num_hidden_layers"),
+        norm_eps=config.number("rms_norm_eps"),
+        tied=config.flag("tie_word_embeddings"),
+    )
+    positions = config.integer("max_position_embeddings")
+    usual, longest = context_lengths(rope, positions)
+    return Blueprint(spec, usual, longest, length_notices(rope, positions, length or usual))
+
+
+def with_attention_bias(model: Blueprint, config: Fields) -> Blueprint:
+    bias = config.flag("attention_bias")
+    return model.amend_blocks(Attention, qkv_bias=bias, output_bias=bias)
+
+
+def layer_types(config: Fields, count: int, *supported: str) -> list[str]:
+    """One for each layer, or none if the config does not say."""
+    kinds = config.items("layer_types", str)
+    if set(kinds) - set(supported):
+        raise config.unsupported("layer_types", "supported: " + ", ".join(supported))
+    if kinds and len(kinds) != count:
+        raise config.invalid("layer_types", f"a list of {count}, one for each layer")
+    return kinds
+
+
+def sliding_layers(model: Blueprint, config: Fields, default: Where) -> Where:
+    """Which layers have a window: by `layer_types`, or else by the family's rule."""
+    kinds = layer_types(config, len(model.spec.layers), "full_attention", "sliding_attention")
+    return (lambda layer: kinds[layer] == "sliding_attention") if kinds else default
+
+
+def with_windows(model: Blueprint, config: Fields, default: Where = everywhere) -> Blueprint:
+    window = config.integer("sliding_window", 0, minimum=0)
+    return model.amend_blocks(Attention, sliding_layers(model, config, default), window=window)
+
+
+def with_optional_windows(model: Blueprint, config: Fields, default: Where) -> Blueprint:
+    """Where `use_sliding_window` turns them on."""
+    if config.flag("use_sliding_window"):
+        return with_windows(model, config, default)
+    if any(map(sliding_layers(model, config, lambda _: False), range(len(model.spec.layers)))):
+        raise config.invalid("use_sliding_window", "true where layer_types has sliding layers")
+    return model
+
+
+def with_experts(
+    model: Blueprint, config: Fields, count_key: str, where: Where = everywhere, **fields: Any
+) -> Blueprint:
+    """Experts in place of MLPs, with their size and activation unless `fields` give others."""
+    count, chosen = config.integer(count_key), config.integer("num_experts_per_tok")
+    if chosen > count:
+        raise config.invalid("num_experts_per_tok", f"at most the {count} experts")
+
+    def experts(mlp: Mlp) -> Experts:
+        return replace(Experts(mlp.size, count, chosen, True, mlp.activation), **fields)
+
+    return model.swap_blocks(Mlp, experts, where)

@@ -1,0 +1,59 @@
+"""GPT-2: learned positions, LayerNorm, biases throughout and an MLP without a gate."""
+
+import math
+
+from cpuinfer.checkpoint.blueprint import Blueprint, Family, read_activation, read_layer_count
+from cpuinfer.checkpoint.fields import Fields
+from cpuinfer.checkpoint.names import QKV, Names, Place
+from cpuinfer.model.blocks.attention import Attention
+from cpuinfer.model.blocks.mlp import Mlp
+from cpuinfer.model.spec import ModelSpec
+
+_NAMES: Names = {
+    "embedding": (Place("wte"),),
+    "positions": (Place("wpe"),),
+    "attention_norm": (Place("h.{layer}.ln_1"),),
+    **dict.fromkeys(QKV, (Place("h.{layer}.attn.c_attn", QKV, transposed=True),)),
+    "o": (Place("h.{layer}.attn.c_proj", transposed=True),),
+    "mlp_norm": (Place("h.{layer}.ln_2"),),
+    "up": (Place("h.{layer}.mlp.c_fc", transposed=True),),
+    "down": (Place("h.{layer}.mlp.c_proj", transposed=True),),
+    "final_norm": (Place("ln_f"),),
+}
+_DEFAULTS = {
+    "vocab_size": 50257,
+    "n_positions": 1024,
+    "n_embd": 768,
+    "n_layer": 12,
+    "n_head": 12,
+    "activation_function": "gelu_new",
+    "layer_norm_epsilon": 1e-5,
+    "scale_attn_weights": True,
+    "tie_word_embeddings": True,
+    "eos_token_id": 50256,
+}
+
+
+def _read(config: Fields, length: int | None) -> Blueprint:
+    config.refuse("scale_attn_by_inverse_layer_idx")
+    hidden, heads = config.integer("n_embd"), config.integer("n_head")
+    if hidden % heads:
+        raise config.invalid("n_head", f"a divisor of n_embd, {hidden}")
+    size, positions = hidden // heads, config.integer("n_positions", minimum=2)
+    scale = 1 / math.sqrt(size) if config.flag("scale_attn_weights") else 1.0
+    attention = Attention(heads, heads, size, scale, rope=None, qkv_bias=True, output_bias=True)
+    activation = read_activation(config, "activation_function")
+    mlp = Mlp(config.integer("n_inner", 4 * hidden), activation, gated=False, bias=True)
+    spec = ModelSpec(
+        vocab_size=config.integer("vocab_size"),
+        hidden_size=hidden,
+        layers=((attention, mlp),) * read_layer_count(config, "n_layer"),
+        norm_eps=config.number("layer_norm_epsilon"),
+        norm="layer",
+        positions=positions,
+        tied=config.flag("tie_word_embeddings"),
+    )
+    return Blueprint(spec, positions, positions)
+
+
+FAMILIES = {"gpt2": Family(_read, _NAMES, _DEFAULTS)}

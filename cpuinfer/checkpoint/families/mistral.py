@@ -1,0 +1,42 @@
+"""Mistral, a Llama with windows, and Mixtral, which adds experts."""
+
+from cpuinfer.checkpoint.blueprint import (
+    Blueprint,
+    Family,
+    Tower,
+    read_decoder,
+    with_experts,
+    with_windows,
+)
+from cpuinfer.checkpoint.families import llama
+from cpuinfer.checkpoint.fields import Fields
+from cpuinfer.checkpoint.names import expert_names
+
+_DEFAULTS = llama.DEFAULTS | {
+    "intermediate_size": 14336,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+}
+_MISTRAL = _DEFAULTS | {"sliding_window": 4096}
+_MIXTRAL = _DEFAULTS | {
+    "num_local_experts": 8,
+    "num_experts_per_tok": 2,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 1e6,
+}
+_MIXTRAL_NAMES = {**llama.NAMES, **expert_names("block_sparse_moe", "w1", "w3", "w2")}
+
+
+def _mistral(config: Fields, length: int | None) -> Blueprint:
+    return with_windows(read_decoder(config, length), config)
+
+
+def _mixtral(config: Fields, length: int | None) -> Blueprint:
+    return with_experts(_mistral(config, length), config, "num_local_experts")
+
+
+FAMILIES = {
+    "mistral": Family(_mistral, llama.NAMES, _MISTRAL, {"mistral3": Tower(tied=True)}),
+    "ministral": Family(_mistral, llama.NAMES, _MISTRAL),
+    "mixtral": Family(_mixtral, _MIXTRAL_NAMES, _MIXTRAL),
+}

@@ -1,0 +1,33 @@
+"""Phi-3: a Mistral with fused matrices, whose RoPE may turn a part of each head."""
+
+from dataclasses import replace
+
+from cpuinfer.checkpoint.blueprint import Blueprint, Family, read_decoder, rope_fields, with_windows
+from cpuinfer.checkpoint.families import llama
+from cpuinfer.checkpoint.fields import Fields
+from cpuinfer.checkpoint.names import GATE_UP, QKV, Names, in_layer
+
+_NAMES: Names = {
+    **llama.NAMES,
+    **dict.fromkeys(QKV, in_layer("self_attn.qkv_proj", QKV)),
+    **dict.fromkeys(GATE_UP, in_layer("mlp.gate_up_proj", GATE_UP)),
+}
+_DEFAULTS = llama.DEFAULTS | {
+    "vocab_size": 32064,
+    "hidden_size": 3072,
+    "intermediate_size": 8192,
+    "max_position_embeddings": 4096,
+    "original_max_position_embeddings": 4096,
+    "rms_norm_eps": 1e-5,
+    "eos_token_id": 32000,
+}
+
+
+def _read(config: Fields, length: int | None) -> Blueprint:
+    rope = rope_fields(config)
+    if rope.get("rope_type", rope.get("type")) in ("su", "yarn"):  # longrope's earlier names
+        rope = replace(rope, values={**rope.values, "rope_type": "longrope"})
+    return with_windows(read_decoder(config, length, rope=rope, partial_rotary=True), config)
+
+
+FAMILIES = {"phi3": Family(_read, _NAMES, _DEFAULTS)}

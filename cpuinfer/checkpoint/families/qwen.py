@@ -1,0 +1,91 @@
+"""Qwen2, with biases on queries, keys and values, and Qwen3, with norms on its heads."""
+
+from cpuinfer.checkpoint.blueprint import (
+    Blueprint,
+    Family,
+    Tower,
+    everywhere,
+    read_decoder,
+    with_attention_bias,
+    with_experts,
+    with_optional_windows,
+)
+from cpuinfer.checkpoint.families import llama
+from cpuinfer.checkpoint.fields import Fields
+from cpuinfer.checkpoint.names import expert_names
+from cpuinfer.model.blocks.attention import Attention
+
+_QWEN2 = llama.DEFAULTS | {
+    "vocab_size": 151936,
+    "intermediate_size": 22016,
+    "num_key_value_heads": 32,
+    "max_position_embeddings": 32768,
+    "sliding_window": 4096,
+    "max_window_layers": 28,
+    "eos_token_id": None,
+}
+_QWEN3_MOE = _QWEN2 | {
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "num_hidden_layers": 24,
+    "num_key_value_heads": 4,
+    "decoder_sparse_step": 1,
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+}
+_QWEN2_VL = {
+    "vocab_size": 152064,
+    "hidden_size": 8192,
+    "intermediate_size": 29568,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 1e6,
+    "max_window_layers": 80,
+    "eos_token_id": 151645,
+}
+_QWEN2_TOWERS = {
+    "llava_onevision": Tower(),
+    "internvl": Tower(tied=True),
+    **dict.fromkeys(("qwen2_vl", "qwen2_5_vl"), Tower(defaults=_QWEN2_VL)),
+}
+_QWEN3_VL = Tower(defaults={"max_position_embeddings": 128000, "rope_theta": 5e5})
+
+
+def _dense(config: Fields, length: int | None) -> Blueprint:
+    first = config.integer("max_window_layers", 0, minimum=0)
+    return with_optional_windows(read_decoder(config, length), config, lambda layer: layer >= first)
+
+
+def _qwen2(config: Fields, length: int | None) -> Blueprint:
+    return _dense(config, length).amend_blocks(Attention, qkv_bias=True)
+
+
+def _qwen3(config: Fields, length: int | None) -> Blueprint:
+    return _with_head_norms(_dense(config, length), config)
+
+
+def _qwen3_moe(config: Fields, length: int | None) -> Blueprint:
+    model = with_optional_windows(read_decoder(config, length), config, everywhere)
+    dense, step = config.items("mlp_only_layers", int), config.integer("decoder_sparse_step")
+    return with_experts(
+        _with_head_norms(model, config),
+        config,
+        "num_local_experts" if config.get("num_local_experts") else "num_experts",
+        lambda layer: layer not in dense and (layer + 1) % step == 0,
+        size=config.integer("moe_intermediate_size"),
+        normalize=config.flag("norm_topk_prob"),
+    )
+
+
+def _with_head_norms(model: Blueprint, config: Fields) -> Blueprint:
+    return with_attention_bias(model, config).amend_blocks(Attention, head_norms=True)
+
+
+FAMILIES = {
+    "qwen2": Family(_qwen2, llama.NAMES, _QWEN2, _QWEN2_TOWERS),
+    "qwen3": Family(_qwen3, llama.NAMES, _QWEN2 | {"head_dim": 128}, {"qwen3_vl": _QWEN3_VL}),
+    "qwen3_moe": Family(_qwen3_moe, {**llama.NAMES, **expert_names()}, _QWEN3_MOE),
+}

@@ -1,0 +1,33 @@
+"""SmolLM3: a Llama without RoPE in every fourth layer."""
+
+from cpuinfer.checkpoint.blueprint import Blueprint, Family, with_optional_windows
+from cpuinfer.checkpoint.families import llama
+from cpuinfer.checkpoint.fields import Fields
+from cpuinfer.model.blocks.attention import Attention
+
+_DEFAULTS = llama.DEFAULTS | {
+    "vocab_size": 128256,
+    "hidden_size": 2048,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "max_position_embeddings": 32768,
+    "rope_theta": 2e6,
+    "no_rope_layer_interval": 4,
+    "tie_word_embeddings": True,
+    "eos_token_id": 128001,
+}
+
+
+def _read(config: Fields, length: int | None) -> Blueprint:
+    model = llama.read(config, length)
+    count, period = len(model.spec.layers), config.integer("no_rope_layer_interval")
+    # Despite its name, the list has a 1 for each layer that has RoPE.
+    turns = config.items("no_rope_layers", int) or [(i + 1) % period for i in range(count)]
+    if len(turns) < count:
+        raise config.invalid("no_rope_layers", f"a list of {count}, one for each layer")
+    model = model.amend_blocks(Attention, lambda layer: not turns[layer], rope=None)
+    return with_optional_windows(model, config, lambda layer: not turns[layer])
+
+
+FAMILIES = {"smollm3": Family(_read, llama.NAMES, _DEFAULTS)}

@@ -1,0 +1,136 @@
+"""Finds the tensor of every role, and checks all shapes and types before anything is loaded."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from cpuinfer.checkpoint.files.stored import Store, Stored
+from cpuinfer.checkpoint.names import HEADS, PREFIXES, Names, Place
+from cpuinfer.checkpoint.quantized.schemes import Scheme
+from cpuinfer.model.spec import ModelSpec
+from cpuinfer.model.tensors import ArraySpec, Matrix, MatrixSpec, QuantizedMatrix, Table
+
+_COMPARED_ROWS = 1024
+
+
+class StoredTensors:
+    """The `Tensors` of a checkpoint. `spec` is the one given, with `tied` settled by the files."""
+
+    def __init__(
+        self, store: Store, spec: ModelSpec, names: Names, scheme: Scheme | None = None
+    ) -> None:
+        self._store, self.spec, self._names, self._scheme = store, spec, names, scheme
+        embedding = names["embedding"][0].module
+        self.prefix = next((p for p in PREFIXES if store.has_module(p + embedding)), PREFIXES[0])
+        self._matrices: dict[tuple[str, int | None, int | None], Matrix | QuantizedMatrix] = {}
+        self._arrays: dict[tuple[str, int | None], Stored] = {}
+        self._biases: dict[tuple[str, int | None], tuple[Stored, slice]] = {}
+
+        for layer in (None, *range(len(spec.layers))):
+            table = spec.tensors(layer)
+            for role, tensor in table.items():
+                if isinstance(tensor, ArraySpec):
+                    self._add_array(role, tensor, layer)
+                elif role != "head":
+                    for expert in range(tensor.experts) or [None]:
+                        self._add_matrix(role, tensor, table, layer, expert)
+        self._add_head()
+
+    def matrix(
+        self, role: str, layer: int | None = None, expert: int | None = None
+    ) -> Matrix | QuantizedMatrix:
+        return self._matrices[role, layer, expert]
+
+    def array(self, role: str, layer: int | None = None) -> np.ndarray:
+        return self._arrays[role, layer].finite()
+
+    def bias(self, role: str, layer: int | None = None) -> np.ndarray:
+        stored, part = self._biases[role, layer]
+        return stored.finite()[part]
+
+    def matrices(self) -> Iterator[Matrix | QuantizedMatrix]:
+        return iter(self._matrices.values())
+
+    def _find(self, role: str, layer: int | None, expert: int | None = None) -> tuple[Place, str]:
+        """The first place that exists; else the usual one, for the error to name."""
+        found = [
+            (place, self.prefix + place.module.format(layer=layer, expert=expert))
+            for place in self._names[role]
+        ]
+        return next((pair for pair in found if self._store.has_module(pair[1])), found[0])
+
+    def _add_array(self, role: str, array: ArraySpec, layer: int | None) -> None:
+        module = self._find(role, layer)[1]
+        self._arrays[role, layer] = self._weight(module).expect(array.shape)
+        if array.bias:
+            bias = self._store[module + ".bias"].expect(array.shape[:1])
+            self._biases[role, layer] = bias, slice(None)
+
+    def _add_matrix(
+        self, role: str, wanted: MatrixSpec, table: Table, layer: int | None, expert: int | None
+    ) -> None:
+        place, module = self._find(role, layer, expert)
+        first, total = outputs_in(place, role, table)
+        shape = (total, wanted.inputs)
+        if place.stacked:
+            assert expert is not None
+            stack = self._weight(module).expect((wanted.experts, *shape))
+            matrix: Matrix | QuantizedMatrix = _plain(stack.at(expert), shape)
+        else:
+            matrix = self._module(module, shape, place.transposed)
+        if place.fused:
+            read: Any = _shifted(matrix.read, first)
+            matrix = replace(matrix, shape=(wanted.outputs, wanted.inputs), read=read)
+        self._matrices[role, layer, expert] = matrix
+        if wanted.bias:
+            bias = self._store[module + ".bias"].expect((total,))
+            self._biases[role, layer] = bias, slice(first, first + wanted.outputs)
+
+    def _weight(self, module: str) -> Stored:
+        return self._store[module if module in self._store else module + ".weight"]
+
+    def _module(
+        self, module: str, shape: tuple[int, int], transposed: bool = False
+    ) -> Matrix | QuantizedMatrix:
+        quantized = self._scheme.matrix(self._store, module, shape) if self._scheme else None
+        return quantized or _plain(self._weight(module), shape, transposed)
+
+    def _add_head(self) -> None:
+        """As in transformers, a stored head that differs from the embedding unties them."""
+        module = next(filter(self._store.has_module, HEADS), None)
+        if module is None and self.spec.tied:
+            return
+        embedding = self._matrices["embedding", None, None]
+        head = self._module(module or HEADS[0], embedding.shape)
+        if not (self.spec.tied and _equal(head, embedding)):
+            self._matrices["head", None, None] = head
+            self.spec = replace(self.spec, tied=False)
+
+
+def outputs_in(place: Place, role: str, table: Table) -> tuple[int, int]:
+    """The first output of a role in its module, and how many the module has."""
+    parts = place.fused or (role,)
+    sizes = [m.outputs for part in parts if isinstance(m := table[part], MatrixSpec)]
+    return sum(sizes[: parts.index(role)]), sum(sizes)
+
+
+def _plain(stored: Stored, shape: tuple[int, int], transposed: bool = False) -> Matrix:
+    stored.expect(shape[::-1] if transposed else shape)
+    read = stored.transposed if transposed else stored.rows
+    return Matrix(stored.name, shape, stored.dtype, read)
+
+
+def _shifted(read: Callable[[int, int], Any], first: int) -> Callable[[int, int], Any]:
+    return lambda start, stop: read(first + start, first + stop)
+
+
+def _equal(one: Matrix | QuantizedMatrix, other: Matrix | QuantizedMatrix) -> bool:
+    if not (isinstance(one, Matrix) and isinstance(other, Matrix) and one.dtype == other.dtype):
+        return False
+    for start in range(0, one.shape[0], _COMPARED_ROWS):
+        stop = min(start + _COMPARED_ROWS, one.shape[0])
+        if one.read(start, stop).tobytes() != other.read(start, stop).tobytes():
+            return False
+    return True

@@ -1,0 +1,125 @@
+"""Causal attention with grouped queries, over pages of keys and values."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from cpuinfer.kernels.layout import LANES, PAGE_TOKENS, padded
+from cpuinfer.kernels.ops.attention import Attend, Merge, piece_tokens
+from cpuinfer.kernels.ops.kv import Angles, Heads, StoreKV, make_cache
+from cpuinfer.kernels.ops.paging import PARTIALS, Cut, Paging, make_paging
+from cpuinfer.kernels.runtime.plan import Rows
+from cpuinfer.kernels.simd.native import Null
+from cpuinfer.model.builder import Builder
+from cpuinfer.model.cost import Load, Work
+from cpuinfer.model.shard import Split
+from cpuinfer.model.spec import Block, ModelSpec, Rope
+from cpuinfer.model.tensors import MatrixSpec, Table
+
+
+@dataclass(frozen=True)
+class Attention(Block):
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float  # Multiplies q . k, before soft-capping.
+    rope: Rope | None
+    window: int = 0  # A token sees this many tokens, itself included; 0 is all.
+    softcap: float = 0.0
+    qkv_bias: bool = False
+    output_bias: bool = False
+    head_norms: bool = False  # Each query and key is normalised, before RoPE.
+    output_norm: bool = False
+
+    mixes_tokens = True
+
+    def tensors(self, model: ModelSpec) -> Table:
+        hidden, size = model.hidden_size, self.head_size
+
+        def heads(count: int) -> MatrixSpec:
+            split = Split(size, self.heads // count)
+            return MatrixSpec(count * size, hidden, split, self.qkv_bias, after="attention_norm")
+
+        return {
+            "attention_norm": model.norm_over(hidden),
+            "q": heads(self.heads),
+            "k": heads(self.kv_heads),
+            "v": heads(self.kv_heads),
+            **dict.fromkeys(("q_norm", "k_norm") * self.head_norms, model.norm_over(size)),
+            "o": MatrixSpec(hidden, self.heads * size, bias=self.output_bias),
+            **({"attention_output_norm": model.norm_over(hidden)} if self.output_norm else {}),
+        }
+
+    def emit(self, b: Builder) -> None:
+        heads, window = self._own_heads(b), self.window
+        cache = make_cache(heads, b.limits.kv_element, b.loader.instruction_set)
+        group = b.states.claim_pages(window, cache.page_bytes, lambda data: cache.set(data=data))
+        paging = _paging(b, group, piece_tokens(heads.per_kv))
+        shape = (PARTIALS, heads.count, heads.padded_size + LANES)
+        partials = b.once(("partials", shape), lambda: b.floats(*shape))
+        out = b.rows("attended", self.heads * self.head_size)
+
+        qkv = b.side_by_side(b.normed("attention_norm"), "q", "k", "v")
+        b.add(
+            StoreKV(
+                step=b.step, pages=paging.pages, qkv=qkv, heads=heads, cache=cache,
+                angles=_angles(b, self.rope) if self.rope else Null,
+                q_norm=b.norm("q_norm"), k_norm=b.norm("k_norm"),
+            )
+        )  # fmt: skip
+        b.add(
+            Attend(
+                paging=paging, qkv=qkv, heads=heads, cache=cache, scale=self.scale,
+                cap=self.softcap, window=window, partials=partials, out=out,
+            ),
+            _Cost(window, cache.page_bytes / PAGE_TOKENS, 4 * heads.count * heads.size),
+        )  # fmt: skip
+        b.add(Merge(paging=paging, heads=heads, window=window, partials=partials, out=out))
+        b.add_back(b.gather(b.mixed(out), self.head_size), "o", "attention_output_norm")
+
+    def _own_heads(self, b: Builder) -> Heads:
+        queries, keys, size = b.columns("q"), b.columns("k"), self.head_size
+        return Heads(
+            size=size,
+            padded_size=padded(size),
+            per_kv=self.heads // self.kv_heads,
+            first=queries.start // size,
+            count=len(queries) // size,
+            kv_count=len(keys) // size,
+            key_column=padded(len(queries)),
+            value_column=padded(len(queries)) + padded(len(keys)),
+        )
+
+
+class _Cost(NamedTuple):
+    window: int
+    key_bytes: float  # With its value.
+    key_flops: int  # For each token that sees it.
+    name: str = "Attend"
+
+    def work(self, load: Load) -> Work:
+        stop = load.depth + load.tokens
+        most = min(stop, self.window or stop)
+        rising = range(load.depth + 1, most + 1)  # What tokens see until the window is full.
+        seen = len(rising) * (rising.start + most) / 2 + (load.tokens - len(rising)) * most
+        return Work(load.sequences * most * self.key_bytes, load.sequences * seen * self.key_flops)
+
+
+def _paging(b: Builder, group: int, tokens: int) -> Paging:
+    def cut() -> Paging:
+        paging = make_paging(group, b.limits.max_rows, tokens)
+        b.add(Cut(step=b.step, paging=paging))
+        return paging
+
+    return b.once(("paging", group, tokens), cut)
+
+
+def _angles(b: Builder, rope: Rope) -> Rows:
+    def compute() -> Rows:
+        frequencies = np.array(rope.frequencies, np.float32)
+        out = b.rows(rope, 2 * len(frequencies))
+        b.add(Angles(step=b.step, frequencies=frequencies, amplitude=rope.amplitude, out=out))
+        return out
+
+    return b.once(rope, compute)

@@ -1,0 +1,36 @@
+"""The feed-forward block: down(activation(gate x) * up x), or down(activation(up x))."""
+
+from dataclasses import dataclass
+
+from cpuinfer.kernels.matmul.linear import ACTIVATIONS
+from cpuinfer.model.builder import Builder
+from cpuinfer.model.spec import Block, ModelSpec
+from cpuinfer.model.tensors import MatrixSpec, Table
+
+
+@dataclass(frozen=True)
+class Mlp(Block):
+    size: int
+    activation: str = "silu"  # One of `ACTIVATIONS`.
+    gated: bool = True
+    bias: bool = False
+    output_norm: bool = False
+
+    def tensors(self, model: ModelSpec) -> Table:
+        hidden = model.hidden_size
+        up = MatrixSpec(self.size, hidden, bias=self.bias, after="mlp_norm")
+        return {
+            "mlp_norm": model.norm_over(hidden),
+            **dict.fromkeys(self._up, up),
+            "down": MatrixSpec(hidden, self.size, bias=self.bias),
+            **({"mlp_output_norm": model.norm_over(hidden)} if self.output_norm else {}),
+        }
+
+    def emit(self, b: Builder) -> None:
+        inner = b.rows("inner", self.size)
+        b.linear(b.normed("mlp_norm"), self._up, inner, activation=ACTIVATIONS[self.activation])
+        b.add_back(b.gather(inner), "down", "mlp_output_norm")
+
+    @property
+    def _up(self) -> list[str]:
+        return ["gate", "up"] if self.gated else ["up"]

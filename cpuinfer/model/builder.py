@@ -1,0 +1,199 @@
+"""What blocks lay their operations down with."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from cpuinfer.kernels.layout import LANES
+from cpuinfer.kernels.ops.gather import Exchange, Link, Receive, Send
+from cpuinfer.kernels.ops.norm import Norm, NormWeights
+from cpuinfer.kernels.ops.step import KeepOutputs, ReadMessage, make_step
+from cpuinfer.kernels.runtime.memory import allocate
+from cpuinfer.kernels.runtime.plan import Operation, Rows, make_rows
+from cpuinfer.kernels.simd.native import Null
+from cpuinfer.model.cost import Cost, Negligible
+from cpuinfer.model.loader import Loader, Part
+from cpuinfer.model.projection import Projection, Reach, whole_vectors
+from cpuinfer.model.shard import Shard
+from cpuinfer.model.sizing import Limits
+from cpuinfer.model.spec import ModelSpec
+from cpuinfer.model.state import States
+from cpuinfer.model.tensors import MatrixSpec, Tensors
+
+T = TypeVar("T")
+
+
+class Builder:
+    """Collects a plan, and reserves the weights, buffers and state that it needs.
+
+    Tensors are named by their role in the table of the layer that was entered last. Every rank
+    lays down the same operations, each over its own columns.
+    """
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        tensors: Tensors,
+        dtype: str,
+        limits: Limits,
+        loader: Loader,
+        link: Link | None = None,
+    ) -> None:
+        self.spec, self.limits, self.loader, self.link = spec, limits, loader, link
+        self.shard = Shard(link.rank, link.ranks) if link else Shard(0, 1)
+        self.states = States(limits)
+        self.operations: list[Operation] = []
+        self.costs: list[Cost] = []
+        self.buffer_bytes = 0
+        self.widest_gather = 0  # In floats.
+        self._tensors, self._dtype = tensors, dtype
+        self._shared: dict[Hashable, Any] = {}
+        self._mixers_left = sum(block.mixes_tokens for layer in spec.layers for block in layer)
+
+        self.step = make_step(limits.max_rows)
+        self.add(ReadMessage(step=self.step))
+        self._count, self.capacity = self.step.rows, limits.max_rows
+        self.residual = self.rows("residual", spec.hidden_size)
+        self.enter(None)
+
+    def enter(self, layer: int | None) -> None:
+        self.layer, self._table = layer, self.spec.tensors(layer)
+
+    def add(self, operation: Operation, cost: Cost | None = None) -> None:
+        self.operations.append(operation)
+        self.costs.append(cost or Negligible(type(operation).__name__))
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Something that layers share."""
+        if key not in self._shared:
+            self._shared[key] = make()
+        return self._shared[key]
+
+    def rows(self, name: Hashable, width: int, like: Rows | None = None) -> Rows:
+        """A buffer that layers share, with a row for each token still needed, or of `like`."""
+        count, capacity = (like.count, len(like.data)) if like else (self._count, self.capacity)
+        return self.once((name, width, id(count)), lambda: self.own_rows(capacity, width, count))
+
+    def own_rows(self, capacity: int, width: int, count: np.ndarray) -> Rows:
+        rows = make_rows(capacity, width, count)
+        self.buffer_bytes += rows.data.nbytes
+        return rows
+
+    def floats(self, *shape: int) -> np.ndarray:
+        """Memory to work in."""
+        array = allocate(shape, np.float32)
+        self.buffer_bytes += array.nbytes
+        return array
+
+    def array(self, role: str) -> np.ndarray:
+        return np.ascontiguousarray(self._tensors.array(role, self.layer))
+
+    def norm(self, role: str) -> NormWeights:
+        """Null if the layer has no such norm."""
+        if role not in self._table:
+            return Null
+        bias = self._bias(role)
+        return NormWeights(
+            weight=whole_vectors(self._norm_weight(role)),
+            bias=None if bias is None else whole_vectors(bias),
+            eps=self.spec.norm_eps,
+            centered=self.spec.norm == "layer",
+        )
+
+    def normed(self, role: str) -> Rows:
+        """norm(residual)"""
+        out = self.rows("normed", self.spec.hidden_size)
+        self.add(Norm(x=self.residual, weights=self.norm(role), out=out))
+        return out
+
+    def columns(self, role: str) -> range:
+        """This rank's outputs of a matrix."""
+        matrix = self._matrix(role)
+        return self.shard.columns(matrix.outputs, matrix.split)
+
+    def projection(self, *roles: str, gated: bool = False) -> Projection:
+        return self.once((roles, self.layer), lambda: self._reserve(roles, gated))
+
+    def linear(self, x: Rows, roles: Sequence[str], out: Rows, **then: Any) -> Rows:
+        """Write this rank's columns of out = x @ W. Two roles are a gate and what it multiplies.
+
+        `then` are further fields of `Linear`.
+        """
+        projection = self.projection(*roles, gated=len(roles) == 2)
+        return self._multiply(x, projection, out, column=projection.first_output, **then)
+
+    def side_by_side(self, x: Rows, *roles: str) -> Rows:
+        """This rank's outputs of several matrices, each from a whole vector on."""
+        projection = self.projection(*roles)
+        return self._multiply(x, projection, self.rows(roles, projection.width, x))
+
+    def gather(self, x: Rows, unit: int = LANES) -> Rows:
+        """Each rank gets the columns that the others have written."""
+        if self.link:
+            self.widest_gather = max(self.widest_gather, len(x.data) * x.width)
+            bounds = np.array(self.shard.bounds(x.width, unit), np.int32)
+            for stage in (Send, Exchange, Receive):
+                self.add(stage(link=self.link, x=x, bounds=bounds))
+        return x
+
+    def mixed(self, x: Rows) -> Rows:
+        """x, in which tokens have met. After the last such, a row serves only its own logits."""
+        self._mixers_left -= 1
+        if self._mixers_left:
+            return x
+        self._count, self.capacity = self.step.outputs, self.limits.max_outputs
+        self.residual = self.still_needed(self.residual, "residual")
+        return self.still_needed(x, "mixed")
+
+    def still_needed(self, x: Rows, name: Hashable) -> Rows:
+        """Those of a step's rows that go on from here."""
+        if x.count is self._count:
+            return x
+        out = self.rows(name, x.width)
+        self.add(KeepOutputs(step=self.step, x=x, out=out))
+        return out
+
+    def add_back(self, x: Rows, role: str, norm_role: str) -> None:
+        """residual += residual_scale * (x @ W), or norm(x @ W) if the layer has that norm."""
+        if norm := self.norm(norm_role):
+            assert self.spec.residual_scale == 1
+            out = self.gather(self.linear(x, [role], self.rows("block", self.spec.hidden_size)))
+            self.add(Norm(x=out, weights=norm, out=self.residual, add=True))
+        else:
+            self.linear(x, [role], self.residual, scale=self.spec.residual_scale, add=True)
+            self.gather(self.residual)
+
+    def _multiply(self, x: Rows, projection: Projection, out: Rows, **then: Any) -> Rows:
+        reach = Reach(self._count is self.step.outputs, len(x.data) // self.capacity)
+        for operation, cost in projection.operations(
+            x, out, lambda width: self.rows("prepared", width, x), reach, **then
+        ):
+            self.add(operation, cost)
+        return out
+
+    def _reserve(self, roles: Sequence[str], gated: bool) -> Projection:
+        first, matrix = self._matrix(roles[0]), self._tensors.matrix
+        experts = [
+            [Part(matrix(role, self.layer, expert), self.columns(role)) for role in roles]
+            for expert in range(first.experts) or [None]
+        ]
+        return Projection(
+            self.loader,
+            experts,
+            [self._bias(role) for role in roles],
+            "int8" if first.careful and self._dtype == "int4" else self._dtype,
+            gated=gated,
+            gain=self._norm_weight(first.after) if first.after else None,
+        )
+
+    def _matrix(self, role: str) -> MatrixSpec:
+        matrix = self._table[role]
+        assert isinstance(matrix, MatrixSpec)
+        return matrix
+
+    def _norm_weight(self, role: str) -> np.ndarray:
+        return self.array(role) + np.float32(self.spec.norm_offset)
+
+    def _bias(self, role: str) -> np.ndarray | None:
+        return self._tensors.bias(role, self.layer) if self._table[role].bias else None
