@@ -38,7 +38,7 @@ class Footprint(NamedTuple):
 
 def wanted_limits(config: EngineConfig, model_context: int, kv_dtype: str) -> Limits:
     sequences = config.max_num_seqs
-    rows = min(config.max_num_batched_tokens, _MOST_ROWS)
+    rows = min(config.step_tokens, max(_MOST_ROWS, 2 * sequences))
     outputs = min(rows, max(sequences, _SCORED_ROWS))
     context, fixed = config.max_model_len or model_context, bool(config.kv_cache_tokens)
     return Limits(rows, outputs, sequences, context, KV_ELEMENTS[kv_dtype], fixed)

@@ -17,7 +17,8 @@ from cpuinfer.checkpoint.fields import Fields
 from cpuinfer.checkpoint.open import open_checkpoint
 from cpuinfer.errors import CpuinferError
 from cpuinfer.model.blocks.attention import Attention
-from tests.checkpoint.cases import CASES, GPT2, PHI3_LONG, scaled, text
+from tests.checkpoint.cases import CASES
+from tests.checkpoint.cases.plain import GPT2, PHI3_LONG, scaled, text
 from tests.checkpoint.checks import refused
 from tests.checkpoint.reference import hf_config
 

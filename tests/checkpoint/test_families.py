@@ -34,14 +34,19 @@ DAMAGED = {
 
 
 @pytest.fixture(scope="module")
-def jobs(models, tiny_model, tmp_path_factory):
+def jobs(request, models, tiny_model, tmp_path_factory):
+    """Those that the selected tests name, so that `-k` is quick."""
+    tests = [test for test in request.session.items if test.path == request.path]
+    named = {test.callspec.params["name"] for test in tests if hasattr(test, "callspec")}
     root = tmp_path_factory.mktemp("harness")
-    folders = {name: models[name] for name in (*CASES, *PACKED)}
+    folders = {name: models[name] for name in (*CASES, *PACKED) if name in {*named, "llama"}}
     folders["xft"] = write_xft(models["llama"], root / "xft")
-    for name, (case, changes) in MISREADINGS.items():
+    for name in named & MISREADINGS.keys():
+        case, changes = MISREADINGS[name]
         folders[name] = shutil.copytree(models[case], root / name)
         write_config(folders[name], CASES[case].config | changes)
-    for name, (source, tensor) in DAMAGED.items():
+    for name in named & DAMAGED.keys():
+        source, tensor = DAMAGED[name]
         folders[name] = shutil.copytree(models[source], root / name)
         with edited_tensors(folders[name]) as tensors:
             tensors[tensor][-1, -1] = float("nan")
@@ -62,7 +67,7 @@ def run(jobs, tmp_path_factory):
     @cache
     def on(ranks):
         folder = tmp_path_factory.mktemp(f"ranks{ranks}")
-        chosen = jobs if ranks == 1 else {name: jobs[name] for name in (*MODELS, *DAMAGED)}
+        chosen = jobs if ranks == 1 else {n: jobs[n] for n in (*MODELS, *DAMAGED) if n in jobs}
         (folder / "jobs.json").write_text(json.dumps({"tokens": TOKENS, "jobs": chosen}))
         program = [sys.executable, Path(__file__).with_name("run_models.py")]
         launcher = launcher_command(ranks) if ranks > 1 else []

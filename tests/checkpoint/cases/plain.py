@@ -1,9 +1,8 @@
-"""A tiny config for each family and feature, written as releases of transformers 4 have them."""
+"""Llama and its near relatives, with configs as releases of transformers 4 have them."""
 
 from typing import NamedTuple
 
 VOCAB = 300
-TOKENS = [(index * index * 7 + index * 13 + 5) % 290 for index in range(70)]
 
 
 class Case(NamedTuple):
@@ -98,7 +97,7 @@ CASES = {
     "llama-linear": Case(text("llama", rope_scaling={"type": "linear", "factor": 4.0})),
     "llama-dynamic": Case(
         text("llama", max_position_embeddings=32, **scaled("dynamic", factor=4.0)),
-        max_model_len=len(TOKENS),
+        max_model_len=70,
     ),
     "llama3": Case(text("llama", rope_theta=500.0, tie_word_embeddings=True, **LLAMA3)),
     "mistral": Case(text("mistral", sliding_window=17, num_key_value_heads=1)),
@@ -135,7 +134,6 @@ CASES = {
     "qwen2.5-vision": Case(tower("qwen2_5_vl", text("qwen2_5_vl_text", **MROPE), **QWEN_VISION)),
 }
 
-# A case, and a change to its config that the comparison with transformers must notice.
 MISREADINGS = {
     "rope-base": ("llama", {"rope_theta": 12000.0}),
     "rope-scaling": ("llama3", {"rope_scaling": None}),
