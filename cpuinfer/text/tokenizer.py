@@ -6,9 +6,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from cpuinfer.checkpoint.files.text import read_json, refuse_pointer, unreadable
+from cpuinfer.checkpoint.files.text import unreadable
 from cpuinfer.errors import CpuinferError, RequestError
 from cpuinfer.text.vocabulary.base import Vocabulary, any_of, named_tokens
+from cpuinfer.text.vocabulary.files import FILES, open_vocabulary
+
+# A prompt may have this many characters, or so many for each token of the context if that is more.
+_CHARACTERS, _CHARACTERS_A_TOKEN = 2**21, 16
+_STRETCH = 2**15  # Characters that are counted at a time.
+_SEAM = 64  # Far more tokens than a cut through a word can add.
 
 
 class Tokenizer:
@@ -41,8 +47,11 @@ class Tokenizer:
         )
         self.digest = hashlib.sha256(ascii(decisive).encode()).hexdigest()
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+    def encode(
+        self, text: str, add_special_tokens: bool = True, limit: int | None = None
+    ) -> list[int]:
         """Special-token text becomes its id. A text that begins with BOS does not get a second."""
+        self.check_length(text, limit, "prompt")
         ids = self.encode_parts(self.split(text), "prompt")
         if not add_special_tokens:
             return ids
@@ -50,6 +59,21 @@ class Tokenizer:
         if ids[: len(prefix)] == prefix:
             prefix = []
         return [*prefix, *ids, *self._vocabulary.suffix]
+
+    def check_length(self, text: str, limit: int | None, param: str) -> None:
+        """Refuse a long text that is well over `limit` tokens, having read only that many.
+
+        A text that passes may still be a little over, which its ids then show.
+        """
+        check_characters(len(text), limit, param)
+        if limit is None or len(text) <= max(_STRETCH, limit // 2):
+            return
+        tokens = 0
+        for start in range(0, len(text), _STRETCH):
+            stretch = self.split(text[start : start + _STRETCH])
+            tokens += len(self.encode_parts(stretch, param)) - _SEAM
+            if tokens > limit:
+                raise _too_long(limit, f"over {tokens} tokens", param)
 
     def split(self, text: str) -> list[str | int]:
         """The text's special tokens as ids, and the strings between them."""
@@ -117,20 +141,32 @@ def check_unicode(text: str, param: str) -> None:
         raise RequestError(f"`{param}` holds a lone surrogate (U+{code:X}).", param) from None
 
 
+def check_characters(count: int, limit: int | None, param: str) -> None:
+    """Refuse a text that is too long to be worth tokenising for a context of `limit` tokens."""
+    if limit is not None and count > max(_CHARACTERS, limit * _CHARACTERS_A_TOKEN):
+        raise _too_long(limit, f"{count} characters", param)
+
+
+def _too_long(limit: int, size: str, param: str) -> RequestError:
+    return RequestError(
+        f"This model's maximum context length is {limit} tokens. "
+        f"The prompt is too long: it has {size}.",
+        param,
+    )
+
+
 def load_tokenizer(path: str | Path, vocab_size: int) -> Tokenizer:
-    """Load a file, or a folder's `tokenizer.json` or else `tokenizer.model`."""
+    """Load a file, or the first of `FILES` in a folder."""
     path = Path(path)
     if path.is_dir():
-        files = [path / name for name in ("tokenizer.json", "tokenizer.model")]
-        found = next((file for file in files if file.is_file()), None)
+        found = next((path / name for name in FILES if (path / name).is_file()), None)
         if found is None:
             raise CpuinferError(
-                f"{path} has no tokenizer.json or tokenizer.model; name one with --tokenizer"
+                f"{path} has no {', '.join(FILES[:-1])} or {FILES[-1]}; name one with --tokenizer"
             )
         path = found
-    config = _read_config(path.parent)
     try:
-        vocabulary = _open_vocabulary(path, config)
+        vocabulary, config = open_vocabulary(path)
     except OSError as error:
         raise unreadable(path, error) from None
     except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -138,25 +174,3 @@ def load_tokenizer(path: str | Path, vocab_size: int) -> Tokenizer:
             f"The tokenizer's config in {path.parent} has a malformed token: {error!r}"
         ) from None
     return Tokenizer(vocabulary, config, path.parent, vocab_size)
-
-
-def _open_vocabulary(path: Path, config: Mapping[str, Any]) -> Vocabulary:
-    with path.open("rb") as file:
-        head = file.read(64)
-    refuse_pointer(path, head)
-    if path.suffix == ".json" or head.removeprefix(codecs.BOM_UTF8).startswith(b"{"):
-        from cpuinfer.text.vocabulary.tokenizer_json import JsonVocabulary
-
-        return JsonVocabulary(path, config)
-    from cpuinfer.text.vocabulary.sentencepiece import SentencePieceVocabulary
-
-    return SentencePieceVocabulary(path, config)
-
-
-def _read_config(folder: Path) -> dict[str, Any]:
-    def read(name: str) -> dict[str, Any]:
-        return read_json(folder / name) if (folder / name).is_file() else {}
-
-    config = read("tokenizer_config.json")
-    # The older file counts only beside a config from before `added_tokens_decoder`.
-    return config if "added_tokens_decoder" in config else config | read("special_tokens_map.json")

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 import sentencepiece
+import tokenizers
 
 from cpuinfer.checkpoint.hub import locate
 from cpuinfer.text.grammar import Grammars
@@ -73,3 +74,26 @@ def pieces_with(pieces_file, tmp_path):
         return load_tokenizer(tmp_path, 410)
 
     return load
+
+
+def write_llama_json(pieces_file, folder, **settings):
+    """The SentencePiece model as a `tokenizer.json` of the kind that Llama 2 came with."""
+    model = sentencepiece.SentencePieceProcessor(str(pieces_file))
+    vocab = {model.id_to_piece(i): i for i in range(model.get_piece_size())}
+    splits = ((piece[:i], piece[i:]) for piece in vocab for i in range(1, len(piece)))
+    merges = [(left, right) for left, right in splits if left in vocab and right in vocab]
+    bpe = tokenizers.models.BPE(vocab, merges, unk_token="<unk>", byte_fallback=True)
+    made, steps = tokenizers.Tokenizer(bpe), tokenizers.decoders
+    made.add_special_tokens(["<unk>", "<s>", "</s>"])
+    made.normalizer = tokenizers.normalizers.Sequence(
+        [tokenizers.normalizers.Prepend("▁"), tokenizers.normalizers.Replace(" ", "▁")]
+    )
+    made.decoder = steps.Sequence(
+        [steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(" ", 1)]
+    )
+    made.post_processor = tokenizers.processors.TemplateProcessing(
+        "<s> $A", special_tokens=[("<s>", 1)]
+    )
+    made.save(str(folder / "tokenizer.json"))
+    config = {"tokenizer_class": "LlamaTokenizer", "bos_token": "<s>", "eos_token": "</s>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config | settings))

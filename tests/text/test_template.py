@@ -2,13 +2,13 @@ import json
 from datetime import datetime
 
 import pytest
-import sentencepiece
 import tokenizers
 from transformers import AutoTokenizer
 
 from cpuinfer.errors import CpuinferError, RequestError
 from cpuinfer.text.template import load_template
 from cpuinfer.text.tokenizer import load_tokenizer
+from tests.support.tokenizers import write_llama_json
 
 CHAT = [
     {"role": "system", "content": "Be brief."},
@@ -28,30 +28,6 @@ def user(content):
     return [{"role": "user", "content": content}]
 
 
-def write_llama_json(pieces_file, folder, legacy):
-    """The SentencePiece model as a `tokenizer.json` of the kind that Llama 2 came with."""
-    model = sentencepiece.SentencePieceProcessor(str(pieces_file))
-    vocab = {model.id_to_piece(i): i for i in range(model.get_piece_size())}
-    splits = ((piece[:i], piece[i:]) for piece in vocab for i in range(1, len(piece)))
-    merges = [(left, right) for left, right in splits if left in vocab and right in vocab]
-    bpe = tokenizers.models.BPE(vocab, merges, unk_token="<unk>", byte_fallback=True)
-    made, steps = tokenizers.Tokenizer(bpe), tokenizers.decoders
-    made.add_special_tokens(["<unk>", "<s>", "</s>"])
-    made.normalizer = tokenizers.normalizers.Sequence(
-        [tokenizers.normalizers.Prepend("▁"), tokenizers.normalizers.Replace(" ", "▁")]
-    )
-    made.decoder = steps.Sequence(
-        [steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(" ", 1)]
-    )
-    made.post_processor = tokenizers.processors.TemplateProcessing(
-        "<s> $A", special_tokens=[("<s>", 1)]
-    )
-    made.save(str(folder / "tokenizer.json"))
-    config = {"tokenizer_class": "LlamaTokenizer", "bos_token": "<s>", "eos_token": "</s>"}
-    (folder / "tokenizer_config.json").write_text(json.dumps(config | {"legacy": legacy}))
-    (folder / "chat_template.jinja").write_text(FEATURES)
-
-
 @pytest.fixture(scope="module", params=["smol", "llama", "legacy llama"])
 def pair(request, smol, smol_folder, pieces_file, tmp_path_factory):
     """Our tokenizer and transformers' for one folder."""
@@ -59,6 +35,7 @@ def pair(request, smol, smol_folder, pieces_file, tmp_path_factory):
         return smol, AutoTokenizer.from_pretrained(smol_folder)
     folder = tmp_path_factory.mktemp("llama")
     write_llama_json(pieces_file, folder, legacy=request.param != "llama")
+    (folder / "chat_template.jinja").write_text(FEATURES)
     return load_tokenizer(folder, 400), AutoTokenizer.from_pretrained(folder)
 
 

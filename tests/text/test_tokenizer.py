@@ -150,3 +150,20 @@ def test_a_malformed_added_token_is_refused(pieces_file, tmp_path):
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": {"x": 1}}))
     with pytest.raises(CpuinferError, match="malformed token"):
         load_tokenizer(tmp_path, 400)
+
+
+@pytest.mark.parametrize("word", ["some prose ", "1,", "😀", "<|im_end|>"])
+@pytest.mark.parametrize("characters", [2**20, 2**24])
+def test_a_prompt_that_cannot_fit_is_refused_mostly_unread(smol, monkeypatch, word, characters):
+    read, encode = [], smol.encode_parts
+    monkeypatch.setattr(smol, "encode_parts", lambda *given: read.append(1) or encode(*given))
+    with pytest.raises(RequestError, match="maximum context length is 4096") as refusal:
+        smol.encode(word * (characters // len(word)), limit=4096)
+    assert refusal.value.param == "prompt"
+    assert len(read) <= 2
+
+
+def test_a_long_prompt_that_just_fits_gets_its_usual_ids(smol):
+    text = "An unbreakable word<|im_end|>" * 5000
+    ids = smol.encode(text)
+    assert smol.encode(text, limit=len(ids)) == ids

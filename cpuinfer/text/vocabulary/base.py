@@ -1,4 +1,4 @@
-"""What the two tokenizer formats have in common."""
+"""What the tokenizer formats have in common."""
 
 import re
 from collections.abc import Mapping, Sequence

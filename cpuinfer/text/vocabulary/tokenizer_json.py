@@ -10,7 +10,6 @@ from typing import Any
 
 import tokenizers
 
-from cpuinfer.checkpoint.files.text import read_text
 from cpuinfer.errors import CpuinferError
 from cpuinfer.text.vocabulary.base import (
     SPACE,
@@ -19,6 +18,7 @@ from cpuinfer.text.vocabulary.base import (
     piece_bytes,
     special_names,
 )
+from cpuinfer.text.vocabulary.byte_level import byte_alphabet
 
 _DECODERS = {"ByteLevel", "Metaspace", "Replace", "ByteFallback", "Fuse", "Strip"}
 
@@ -28,10 +28,10 @@ class JsonVocabulary:
 
     Each has an alias that no text can hold, with the same handling of whitespace. So one call
     encodes real special tokens beside text that only looks like them, each in its context.
+    `kind` is the class that transformers would load `text` with.
     """
 
-    def __init__(self, path: Path, config: Mapping[str, Any]) -> None:
-        text = read_text(path).strip()
+    def __init__(self, path: Path, text: str, config: Mapping[str, Any], kind: str) -> None:
         try:
             self._library = library = tokenizers.Tokenizer.from_str(text)
         except Exception as error:  # The library raises nothing narrower.
@@ -40,14 +40,14 @@ class JsonVocabulary:
         library.no_padding()
         if getattr(library.model, "dropout", None):
             library.model.dropout = None
-        splitting = self._split_as_transformers(config)
+        splitting = self._split_as_transformers(config, kind)
 
         decoders = _steps(library.decoder)
         kinds = set(decoders)
         if not kinds or kinds - _DECODERS:
             unknown = ", ".join(sorted(kinds - _DECODERS)) or "none"
             raise CpuinferError(f"{path} has an unsupported decoder ({unknown})")
-        self._alphabet = _byte_alphabet() if "ByteLevel" in kinds else None
+        self._alphabet = byte_alphabet() if "ByteLevel" in kinds else None
         self.adds_space = any(
             step.get("start", 0) > 0 or step.get("prepend_scheme", "never") != "never"
             for step in decoders.values()
@@ -102,10 +102,10 @@ class JsonVocabulary:
             return []  # It stands for other text.
         return [piece.id for letter in content for piece in model.tokenize(letter)]
 
-    def _split_as_transformers(self, config: Mapping[str, Any]) -> str | None:
+    def _split_as_transformers(self, config: Mapping[str, Any], kind: str) -> str | None:
         """Two of transformers 5's classes overrule how the file splits text. Names the change."""
-        library, name = self._library, str(config.get("tokenizer_class")).removesuffix("Fast")
-        if name == "LlamaTokenizer" and "ByteFallback" in _steps(library.decoder):
+        library = self._library
+        if kind == "LlamaTokenizer" and "ByteFallback" in _steps(library.decoder):
             # Older files put a space after every special token.
             scheme = "always" if config.get("legacy") else "first"
             if config.get("add_prefix_space") is False:
@@ -113,10 +113,8 @@ class JsonVocabulary:
             library.normalizer = None
             library.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(SPACE, scheme, split=False)
             return scheme
-        if name == "GPT2Tokenizer" and set(_steps(library.pre_tokenizer)) == {
-            "Digits",
-            "ByteLevel",
-        }:
+        steps = _steps(library.pre_tokenizer)
+        if kind == "GPT2Tokenizer" and steps.keys() == {"Digits", "ByteLevel"}:
             # SmolLM2's file cuts at digits first, which groups the spaces before one differently.
             spaced = bool(config.get("add_prefix_space"))
             library.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=spaced)
@@ -166,10 +164,3 @@ def _steps(stage: Any) -> dict[str, dict[str, Any]]:
         else:
             steps[step["type"]] = step
     return steps
-
-
-def _byte_alphabet() -> dict[str, int]:
-    """Byte-level BPE spells a visible Latin-1 byte as itself, and the others from U+0100 on."""
-    hidden = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
-    alphabet = {chr(byte): byte for byte in range(256) if byte not in hidden}
-    return alphabet | {chr(0x100 + i): byte for i, byte in enumerate(hidden)}
