@@ -145,9 +145,9 @@ class EngineConfig(Settings):
         parse=token_count,
     )
     max_num_seqs: int = setting(128, "The most sequences that run at once.", minimum=1)
-    max_num_batched_tokens: int = setting(
-        256,
-        "An upper bound on one step's tokens; longer prompts run in chunks.",
+    max_num_batched_tokens: int | None = setting(
+        None,
+        "The most tokens in a step. Default: 256, or twice --max-num-seqs if that is more.",
         minimum=1,
         parse=token_count,
     )

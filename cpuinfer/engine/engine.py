@@ -17,6 +17,7 @@ from cpuinfer.engine.speculation.draft_model import ModelDrafter
 from cpuinfer.engine.speculation.drafts import Drafter, add_drafts
 from cpuinfer.engine.speculation.ngram import NgramDrafter
 from cpuinfer.engine.speculation.pacer import Pacer
+from cpuinfer.engine.throttle import Throttle
 from cpuinfer.errors import CpuinferError
 from cpuinfer.kernels.layout import PAGE_TOKENS
 from cpuinfer.model.batch import Failure, Token
@@ -67,7 +68,7 @@ class Engine:
             idle_pages = pages
         cache = StateCache(runner.groups, pages, idle_pages)
         budget = Budget(min(config.step_tokens, runner.max_rows), runner.max_outputs)
-        self.scheduler = Scheduler(cache, budget, config.max_num_seqs, None)
+        self.scheduler = Scheduler(cache, budget, config.max_num_seqs, Throttle(runner.cost))
 
         self.drafter: Drafter | None = None
         if draft is not None:

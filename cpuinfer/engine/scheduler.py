@@ -98,7 +98,7 @@ class Scheduler:
             if choice.may_draw:
                 self._give(choice, len(choice.tokens))
         admitting = preemptions == self.preemptions
-        if self.throttle and (prompts or self.waiting):
+        if self.throttle and (prompts or self.waiting) and self._is_shared():
             self._left.cost = self.throttle.allowance(streams, bool(self._works))
         if prompts and self._outlasts_step(prompts[0]):
             prompts = self._overtake(prompts, admitting)
@@ -125,6 +125,9 @@ class Scheduler:
                 if last.job.party.running < head.job.party.running + 2 or self._match(head):
                     break
                 self._preempt(last)
+
+    def _is_shared(self) -> bool:
+        return len({choice.job.party for choice in [*self.running, *self.queue.heads(2)]}) > 1
 
     def _outlasts_step(self, choice: Choice) -> bool:
         cost = self.throttle.cost(choice.computed, choice.remaining) if self.throttle else 0

@@ -14,6 +14,8 @@ from cpuinfer.model.batch import Draw, Failure
 from cpuinfer.model.runner import Runner
 from tests.support.checking import check, printed
 
+NEXT_TURN = "a conversation's next turn"
+
 
 @pytest.fixture
 def plant(monkeypatch):
@@ -96,7 +98,7 @@ def test_a_row_that_is_wrong_only_behind_a_guess(tiny_model, plant):
 
     plant(fault)
     failed = failures(check("-m", tiny_model, "--speculate", "off")[1])
-    assert set(failed) == {"drafts, right and wrong", "n-gram drafts"}
+    assert set(failed) == {"drafts, right and wrong", "n-gram drafts", NEXT_TURN}
 
 
 def test_a_request_that_fails_only_in_company(tiny_model, plant):

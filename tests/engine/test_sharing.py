@@ -1,9 +1,16 @@
 """No request holds up the others."""
 
+import math
+from itertools import pairwise
+from types import SimpleNamespace
+
 import pytest
 
+from cpuinfer.config import EngineConfig
+from cpuinfer.engine import engine as engine_module
+from cpuinfer.engine.engine import Engine
 from cpuinfer.sampling_params import SamplingParams
-from tests.support.ledger import EOS, TEXT, Sketch, add, ask, drain, make, tokens_of
+from tests.support.ledger import EOS, TEXT, Ledger, Sketch, add, ask, drain, make, tokens_of
 
 
 def steps_to_answer(engine, request):
@@ -58,3 +65,82 @@ def test_large_fields_are_prepared_once_for_all_prompts_choices_and_steps():
     assert len({id(draw.biases) for draw in draws}) == 1
     assert len({id(draw.banned) for draw in draws[:8]}) == 1
     assert (draws[0].biases.values.tolist(), draws[0].banned.tolist()) == ([2, 1], [EOS, 5])
+
+
+def test_the_token_budget_follows_the_number_of_sequences():
+    engine, _ = make(Ledger(2048, max_rows=1024, max_outputs=512), max_num_seqs=512)
+    engine.add(*[ask(engine, [1]) for _ in range(500)])
+    engine.step()
+    add(engine, TEXT[:900])
+    engine.step()
+    assert (engine.stats().largest_batch, engine.stats().last_step_tokens) == (501, 1024)
+
+
+class Machine(Sketch):
+    """Its steps take `seconds(cost)` on a clock of its own."""
+
+    def __init__(self, seconds, monkeypatch):
+        super().__init__(4096, max_outputs=128, context_length=16384)
+        self.seconds, self.times = seconds, [0.0]
+        clock = SimpleNamespace(perf_counter=lambda: self.times[-1], monotonic=lambda: 1.0)
+        monkeypatch.setattr(engine_module, "time", clock)
+
+    def run(self, spans, picks):
+        cost = sum(self.cost(span.position, len(span.tokens)) for span in spans)
+        self.times.append(self.times[-1] + self.seconds(cost))
+        return super().run(spans, picks)
+
+
+@pytest.mark.parametrize("streams", [1, 8])
+@pytest.mark.parametrize("warm", [0, 5])
+@pytest.mark.parametrize(
+    "seconds",
+    [lambda cost: 4 + cost, lambda cost: max(30, cost), lambda cost: math.hypot(2, cost)],
+    ids=["additive", "many cores", "few cores"],
+)
+def test_a_long_prompt_stretches_the_gaps_of_streams_about_sixfold(
+    monkeypatch, seconds, warm, streams
+):
+    machine = Machine(seconds, monkeypatch)
+    engine = Engine(machine, EngineConfig(speculate="off"), [EOS])
+    for _ in range(streams):
+        add(engine, TEXT[:20], max_tokens=None)
+    for _ in range(1 + warm):
+        engine.step()
+    first, long = len(machine.batches), add(engine, [6] * 8000)
+    while not tokens_of(engine.step(), long):
+        pass
+    stretches = [
+        (end - start) / seconds(sum(machine.cost(span[0], 1) for span in batch[:streams]))
+        for (start, end), batch in zip(
+            pairwise(machine.times[first:]), machine.batches[first:], strict=True
+        )
+    ]
+    assert max(stretches) < 7.5 and sum(stretches) / len(stretches) > 4
+
+
+def test_a_prompt_alone_runs_in_full_chunks(monkeypatch):
+    machine = Machine(lambda cost: 4 + cost, monkeypatch)
+    engine = Engine(machine, EngineConfig(speculate="off"), [EOS])
+    for prompt in ([1], [6] * 8000):
+        add(engine, prompt)
+        drain(engine)
+    assert [tokens for ((_, tokens, _),) in machine.batches[16:48]] == [256] * 31 + [64]
+
+
+def test_the_prompts_of_one_request_are_not_throttled_for_each_other(monkeypatch):
+    machine = Machine(lambda cost: 4 + cost, monkeypatch)
+    engine = Engine(machine, EngineConfig(speculate="off"), [EOS])
+    engine.add(ask(engine, [1]), ask(engine, [6] * 2000))
+    drain(engine)
+    assert [batch[1][1] for batch in machine.batches[:7]] == [255] * 7
+
+
+def test_a_short_prompt_overtakes_a_throttled_one(monkeypatch):
+    engine = Engine(Machine(lambda cost: 4 + cost, monkeypatch), EngineConfig(), [EOS])
+    add(engine, [1], max_tokens=None)
+    engine.step()
+    add(engine, [6] * 8000)
+    for _ in range(20):
+        engine.step()
+    assert steps_to_answer(engine, add(engine, [2] * 20)) <= 3

@@ -53,6 +53,7 @@ class Cases:
                 )
             return Case(name, prompt, greedy(tokens))
 
+        self.context = context
         self.prose = tuple(encode(PROSE))
         self.input = given("input", text, 32)
         self.prompts = [given(f"prompt {i}", text, 12) for i, text in enumerate(prompts, 1)]
@@ -65,9 +66,10 @@ class Cases:
         ]
         scored = replace(greedy(4), prompt_logprobs=ALTERNATIVES)
         self.medium = Case("medium", self.passage(ROW_BLOCK + 5), scored)
-        # It leaves `medium` inside a page.
-        fork = self.medium.prompt[: 2 * PAGE_TOKENS + 5] + self.short[0].prompt
-        self.branch = Case("branch", fork, greedy(4))
+        # They leave `medium`, and each other, inside a page.
+        trunk = self.medium.prompt[: 2 * PAGE_TOKENS + 5]
+        self.branch = Case("branch", trunk + self.short[0].prompt, greedy(4))
+        self.twig = Case("twig", trunk + self.short[1].prompt, greedy(4))
         # Its answer crosses into a third segment, if the context has one.
         length = min(2 * SEGMENT_TOKENS + 4, context) - 8
         self.long = Case("long", self.passage(length), greedy(8))

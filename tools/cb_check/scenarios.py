@@ -17,6 +17,8 @@ from cpuinfer.kernels.simd.target import tile_rows
 
 Scenario = Callable[[Rig, Cases], Result]
 
+_LARGEST_WINDOW = 1024  # That a scenario passes; longer prompts would take most of its time.
+
 
 def demonstration(rig: Rig, cases: Cases) -> tuple[Result, list[list[int]]]:
     """Three copies of the input, and their answers."""
@@ -48,7 +50,7 @@ def given_settings(rig: Rig, cases: Cases) -> Result:
 def batch_sizes(rig: Rig, cases: Cases) -> Result:
     """One batch of one-token prompts that shrinks through every size."""
     runner = rig.runner
-    room = min(runner.max_rows, runner.max_outputs, runner.pages // 3)
+    room = min(runner.max_rows, runner.max_outputs, *(group.size // 3 for group in runner.groups))
     tiles = _around(tile_rows())
     sizes = sorted({*tiles, *(size for size in _around([ROW_BLOCK]) if size <= room)})
     firsts = list(dict.fromkeys(cases.prose))[:5]
@@ -82,12 +84,33 @@ def prefix_cache(rig: Rig, cases: Cases) -> Result:
         Arrival(medium, 8),
         Arrival(cases.branch, 9),
         Arrival(cases.branch, 10, salt="another"),
+        Arrival(cases.twig, 11),  # A recurrent state is kept only once two prompts have parted.
     ]
     outcome = rig.play(Schedule(arrivals, {"enable_prefix_caching": True}))
-    cold, warm, branch, salted = (run.cached_tokens for run in outcome.runs)
+    cold, warm, _, salted, branch = (run.cached_tokens for run in outcome.runs)
     evidence = f"tokens cached: cold {cold}, warm {warm}, shared start {branch}, new salt {salted}"
     happened = cold == salted == 0 and warm > branch > 0
     return judge("cold and warm prefix cache", outcome.differences, happened, evidence)
+
+
+def next_turn(rig: Rig, cases: Cases) -> Result:
+    """It resumes inside an answer that had guesses, behind any window of moderate size."""
+    most = min(_LARGEST_WINDOW, cases.context - 4 * PAGE_TOKENS)
+    window = max((group.window for group in rig.runner.groups if group.window <= most), default=0)
+    first = cases.short[0]
+    if window:
+        first = Case("first turn", cases.passage(window + PAGE_TOKENS), first.params)
+    history = (*first.prompt, *rig.solo(first).answers[0], *cases.short[1].prompt[:5])
+    later = (rig.solo(first).last_step or 0) + 1
+    arrivals = [Arrival(first), Arrival(Case("next turn", history, greedy(4)), later)]
+    drafter = ScriptedDrafter(rig, [first], seed=1)
+    outcome = rig.play(Schedule(arrivals, {"enable_prefix_caching": True}, drafter=drafter))
+    hit = outcome.runs[1].cached_tokens
+    evidence = f"{hit} of {len(history)} tokens cached, {hit - len(first.prompt)} from the answer"
+    evidence += f"; a window of {window}" if window else ""
+    return judge(
+        "a conversation's next turn", outcome.differences, hit > len(first.prompt), evidence
+    )
 
 
 def shared_prompt(rig: Rig, cases: Cases) -> Result:
@@ -195,6 +218,7 @@ SCENARIOS: tuple[Scenario, ...] = (
     batch_sizes,
     chunk_sizes,
     prefix_cache,
+    next_turn,
     shared_prompt,
     preemption,
     cancellation,
