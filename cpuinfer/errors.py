@@ -1,5 +1,21 @@
 """The faults that a user can mend. Each message is one line: the cause, and the cure if known."""
 
+from enum import IntEnum
+
+
+class Kind(IntEnum):
+    """Why a request failed, numbered as in HTTP."""
+
+    INVALID = 400
+    UNAUTHENTICATED = 401
+    FORBIDDEN = 403
+    NOT_FOUND = 404
+    WRONG_METHOD = 405
+    TOO_LARGE = 413
+    OVERLOADED = 429
+    INTERNAL = 500
+    UNAVAILABLE = 503
+
 
 class CpuinferError(Exception):
     """A wrong setting, file, machine or request, as opposed to a bug."""
@@ -8,6 +24,7 @@ class CpuinferError(Exception):
 class RequestError(CpuinferError, ValueError):
     """A request that cannot be served; `param` is the field at fault."""
 
-    def __init__(self, message: str, param: str | None = None) -> None:
+    def __init__(self, message: str, param: str | None = None, kind: Kind = Kind.INVALID) -> None:
         super().__init__(message)
         self.param = param
+        self.kind = kind

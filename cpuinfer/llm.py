@@ -8,26 +8,22 @@ import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import fields
-from functools import cache
 from typing import Any, Self
 
 from cpuinfer import terminal
 from cpuinfer.config import DEFAULT_MODEL, EngineConfig
 from cpuinfer.errors import CpuinferError, RequestError
-from cpuinfer.generation.driver import drive
-from cpuinfer.generation.outputs import RequestOutput, ScoreOutput, Transcript, logprob_of
-from cpuinfer.generation.reader import ChoiceReader
+from cpuinfer.generation.driver import Driver
+from cpuinfer.generation.events import Answer
+from cpuinfer.generation.generation import PreparedPrompt
+from cpuinfer.generation.outputs import RequestOutput, ScoreOutput, logprob_of, request_output
+from cpuinfer.generation.prepare import Preparer
+from cpuinfer.generation.request import ChatOptions, Conversation, GenerationRequest, Prompt
 from cpuinfer.mpi.launcher import detect
 from cpuinfer.mpi.world import World
 from cpuinfer.sampling_params import SamplingParams, is_integer
 from cpuinfer.startup import Loaded, start
-from cpuinfer.text.grammar import Grammars
-from cpuinfer.text.schema import response_grammar
-from cpuinfer.text.stops import StopStrings
-from cpuinfer.text.tools import ReplyPlan, plan_reply
 
-Prompt = str | Sequence[int]
-Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
@@ -47,14 +43,14 @@ class LLM:
         with ExitStack() as stack:
             loaded = stack.enter_context(start(config, stack.enter_context(_world()), quiet=quiet))
             if loaded is not None:
-                self._grammars = Grammars(loaded.tokenizer, loaded.engine.eos_ids)
-                stack.callback(self._grammars.close)
+                self._preparer, self._driver = Preparer(loaded), Driver(loaded.engine)
+                stack.callback(self._preparer.close)
+                stack.callback(self._driver.close)
                 self._release = weakref.finalize(self, stack.pop_all().close)
         if loaded is None:
             raise SystemExit(0)
         self._loaded: Loaded | None = loaded
         self._quiet = quiet
-        self._lock = threading.Lock()
         self._thread = threading.get_ident() if loaded.world.size > 1 else None
         self.fingerprint: str = loaded.fingerprint
         self.max_model_len: int = loaded.engine.max_model_len
@@ -67,15 +63,10 @@ class LLM:
         response_format: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Continue each prompt, which is text or token ids. The results are in the same order."""
-        with self._turn() as loaded:
-            given = _prompts(prompts)
-            plan = ReplyPlan(grammar=response_grammar(response_format))
-            ids = [loaded.tokenizer.encode(p) if isinstance(p, str) else p for p in given]
-            done = self._run(loaded, ids, sampling_params or SamplingParams(), plan, "Generating")
-            return [
-                each.output(loaded.tokenizer, plan, prompt if isinstance(prompt, str) else None)
-                for each, prompt in zip(done, given, strict=True)
-            ]
+        given = _prompts(prompts)
+        params = _params(sampling_params or self._preparer.params(), len(given))
+        request = GenerationRequest(prompts=given, params=params, response_format=response_format)
+        return self._complete(request, "Generating")
 
     def chat(
         self,
@@ -90,27 +81,20 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answer a conversation, or each of a list of them. Arguments are as in OpenAI's API."""
-        with self._turn() as loaded:
-            plan = plan_reply(
-                loaded.template,
-                response_format=response_format,
-                tools=tools,
-                tool_choice=tool_choice,
-                parallel_tool_calls=parallel_tool_calls,
-            )
-            ids = [
-                loaded.template.encode(
-                    conversation,
-                    tools=plan.tools,
-                    add_generation_prompt=not continue_final_message,
-                    continue_final_message=continue_final_message,
-                    kwargs=chat_template_kwargs,
-                )
-                for conversation in _conversations(messages)
-            ]
-            params = sampling_params or SamplingParams(max_tokens=None)
-            done = self._run(loaded, ids, params, plan, "Chatting")
-            return [each.output(loaded.tokenizer, plan, None) for each in done]
+        given = _conversations(messages)
+        params = _params(sampling_params or self._preparer.params(max_tokens=None), len(given))
+        chat = ChatOptions(
+            tools=tools,
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel_tool_calls,
+            continue_final_message=continue_final_message,
+            template_kwargs=chat_template_kwargs,
+            inline_thoughts=True,
+        )
+        request = GenerationRequest(
+            prompts=given, params=params, chat=chat, response_format=response_format
+        )
+        return self._complete(request, "Chatting")
 
     def score(
         self,
@@ -121,24 +105,23 @@ class LLM:
 
         One prompt may go with many continuations.
         """
-        with self._turn() as loaded:
-            heads = _prompts(prompts)
-            tails: Sequence[Prompt | None] = [None] * len(heads)
-            if continuations is not None:
-                tails = _prompts(continuations)
-                heads = _one_each(heads, len(tails), "prompts", "continuations")
-            cases = [_scored(loaded, *pair) for pair in zip(heads, tails, strict=True)]
-            params = SamplingParams(max_tokens=0, prompt_logprobs=0)
-            done = self._run(loaded, [ids for ids, _ in cases], params, ReplyPlan(), "Scoring")
-            scores = [(t.scores or ())[at - 1 :] for t, (_, at) in zip(done, cases, strict=True)]
-            return [ScoreOutput([t.id for t in s], list(map(logprob_of, s))) for s in scores]
+        loaded, heads = self._open(), _prompts(prompts)
+        tails: Sequence[Prompt | None] = [None] * len(heads)
+        if continuations is not None:
+            tails = _prompts(continuations)
+            heads = _one_each(heads, len(tails), "prompts", "continuations")
+        cases = [_scored(loaded, *pair) for pair in zip(heads, tails, strict=True)]
+        params = _params(SamplingParams(max_tokens=0, prompt_logprobs=0), len(cases))
+        request = GenerationRequest(prompts=[ids for ids, _ in cases], params=params)
+        done, _ = self._run(request, "Scoring")
+        scores = [(p.scores or ())[at - 1 :] for p, (_, at) in zip(done, cases, strict=True)]
+        return [ScoreOutput([t.id for t in s], list(map(logprob_of, s))) for s in scores]
 
     def close(self) -> None:
         """Free the model's memory and threads. This also happens when the LLM is collected."""
         self._check_thread()
-        with self._lock:
-            self._loaded = None
-            self._release()
+        self._loaded = None
+        self._release()
 
     def __enter__(self) -> Self:
         return self
@@ -150,55 +133,35 @@ class LLM:
         if self._thread not in (None, threading.get_ident()):
             raise CpuinferError("Under mpirun, only the thread that made an LLM may use it")
 
-    @contextmanager
-    def _turn(self) -> Iterator[Loaded]:
+    def _open(self) -> Loaded:
         self._check_thread()
-        with self._lock:
-            if self._loaded is None:
-                raise CpuinferError("This LLM is closed")
-            yield self._loaded
+        if self._loaded is None:
+            raise CpuinferError("This LLM is closed")
+        return self._loaded
+
+    def _complete(self, request: GenerationRequest, activity: str) -> list[RequestOutput]:
+        tokenizer = self._open().tokenizer
+        prompts, answers = self._run(request, activity)
+        return [
+            request_output(prompt, given if isinstance(given, str) else None, answers, tokenizer)
+            for prompt, given in zip(prompts, request.prompts, strict=True)
+        ]
 
     def _run(
-        self,
-        loaded: Loaded,
-        prompts: Sequence[Sequence[int]],
-        given: SamplingParams | Sequence[SamplingParams],
-        plan: ReplyPlan,
-        activity: str,
-    ) -> list[Transcript]:
-        """Every request is checked before any runs."""
-        each = list(given) if isinstance(given, list | tuple) else [given]
-        constraint = None
-        if plan.grammar is not None:
-            constraint = self._grammars.compile(plan.grammar, plan.grammar_param)
-        stops = cache(StopStrings)
-        readers = {}
-        for index, params in enumerate(_one_each(each, len(prompts), "sampling_params", "prompts")):
-            if not isinstance(params, SamplingParams):
-                raise RequestError("`sampling_params` must be SamplingParams.", "sampling_params")
-            try:
-                request = loaded.engine.request(prompts[index], params, constraint=constraint)
-            except RequestError as error:
-                raise RequestError(_about(index, prompts, error), error.param) from None
-            readers[request] = [
-                ChoiceReader(loaded.tokenizer, request, stops(params.stop), markers=plan.markers)
-                for _ in range(params.n)
-            ]
-
-        transcripts = {request: Transcript(request) for request in readers}
-        choices = sum(map(len, readers.values()))
+        self, request: GenerationRequest, activity: str
+    ) -> tuple[Sequence[PreparedPrompt], list[Answer]]:
+        generation = self._preparer.prepare(request)
+        answers = [Answer() for _ in generation.prompt_of]
+        shown = len(answers) > 1 and not self._quiet
         with (
-            terminal.progress(activity, choices, choices > 1 and not self._quiet) as advance,
-            closing(drive(loaded.engine, readers)) as pieces,
+            terminal.progress(activity, len(answers), shown) as advance,
+            closing(self._driver.deltas(generation)) as deltas,
         ):
-            for update, piece in pieces:
-                if piece.error:
-                    index = list(readers).index(update.request)
-                    raise CpuinferError(_about(index, prompts, piece.error))
-                transcripts[update.request].add(update, piece)
-                if piece.finish_reason:
+            for delta in deltas:
+                answers[delta.choice].add(delta)
+                if delta.finish:
                     advance(1)
-        return list(transcripts.values())
+        return generation.prompts, answers
 
 
 def _config(settings: dict[str, Any]) -> EngineConfig:
@@ -282,5 +245,8 @@ def _scored(loaded: Loaded, prompt: Prompt, continuation: Prompt | None) -> tupl
     return ids, first
 
 
-def _about(index: int, prompts: Sequence[object], message: object) -> str:
-    return f"Prompt {index}: {message}" if len(prompts) > 1 else str(message)
+def _params(given: Any, prompts: int) -> list[SamplingParams]:
+    each = list(given) if isinstance(given, list | tuple) else [given]
+    if not all(isinstance(params, SamplingParams) for params in each):
+        raise RequestError("`sampling_params` must be SamplingParams.", "sampling_params")
+    return _one_each(each, prompts, "sampling_params", "prompts")

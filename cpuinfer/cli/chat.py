@@ -13,6 +13,7 @@ from cpuinfer.cli.flags import add_positional_model, add_settings, read_settings
 from cpuinfer.cli.running import add_rank_flags
 from cpuinfer.config import EngineConfig, setting
 from cpuinfer.errors import RequestError
+from cpuinfer.generation.request import ChatOptions, GenerationRequest
 from cpuinfer.mpi.world import World
 from cpuinfer.sampling_params import SamplingParams
 from cpuinfer.terminal import notice
@@ -57,7 +58,11 @@ class _Chat:
     """Answers go to stdout and all else to stderr, so that a pipe gets only the answers."""
 
     def __init__(self, loaded: "Loaded", params: SamplingParams, system: str | None) -> None:
+        from cpuinfer.generation.driver import Driver
+        from cpuinfer.generation.prepare import Preparer
+
         self._loaded = loaded
+        self._preparer, self._driver = Preparer(loaded), Driver(loaded.engine)
         self._params = params
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self._messages = list(self._opening)
@@ -120,30 +125,26 @@ class _Chat:
         return True
 
     def _answer(self, question: dict[str, str]) -> None:
-        from cpuinfer.generation.driver import drive
-        from cpuinfer.generation.reader import ChoiceReader
-        from cpuinfer.text.stops import StopStrings
+        from cpuinfer.generation.events import Answer
 
-        loaded = self._loaded
-        prompt = loaded.template.encode([*self._messages, question])
-        request = loaded.engine.request(prompt, self._params)
-        reader = ChoiceReader(loaded.tokenizer, request, StopStrings())
-        texts: list[str] = []
-        first, later = None, 0  # When the first token came, and how many have come since.
+        messages = [*self._messages, question]
+        request = GenerationRequest(prompts=[messages], params=self._params, chat=ChatOptions())
+        answer, first = Answer(), 0.0  # When the first token came.
         try:
-            with closing(drive(loaded.engine, {request: [reader]})) as pieces:
-                for _, piece in pieces:
-                    later += len(piece.tokens) if first else 0
+            with closing(self._driver.deltas(self._preparer.prepare(request))) as deltas:
+                for delta in deltas:
                     first = first or time.monotonic()
-                    texts.append(piece.text)
-                    print(_CONTROLS.sub("", piece.text), end="", flush=True)
+                    answer.add(delta)
+                    for event in delta.events:
+                        print(_CONTROLS.sub("", event.text), end="", flush=True)
+        except RequestError:
+            print(end="\n" if first else "", flush=True)
+            raise
         finally:  # An interrupted answer stays in the conversation, as far as it was shown.
-            if any(texts):
-                self._messages += [question, {"role": "assistant", "content": "".join(texts)}]
+            if answer.text:
+                self._messages = [*messages, {"role": "assistant", "content": answer.text}]
         print(flush=True)
-        if piece.error:
-            raise RequestError(piece.error)
-        if piece.finish_reason == "length":
+        if answer.finish and answer.finish.reason == "length":
             notice("The answer was cut off by --max-tokens or the end of the context.")
-        if self._attended and first and later:
+        if self._attended and (later := len(answer.token_ids) - 1):
             notice(f"[{later / (time.monotonic() - first):.1f} tokens/s]")

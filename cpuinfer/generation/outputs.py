@@ -5,12 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from cpuinfer.engine.request import Request, Update
-from cpuinfer.generation.reader import Piece
+from cpuinfer.generation.events import Answer
+from cpuinfer.generation.generation import PreparedPrompt
 from cpuinfer.model.batch import Token
-from cpuinfer.text.calls.parser import assemble
 from cpuinfer.text.tokenizer import Tokenizer
-from cpuinfer.text.tools import ReplyPlan
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,48 +56,33 @@ class ScoreOutput:
             return math.inf
 
 
-class Transcript:
-    """All that one request has given so far."""
+def request_output(
+    prompt: PreparedPrompt, text: str | None, answers: Sequence[Answer], tokenizer: Tokenizer
+) -> RequestOutput:
+    """`text` is the prompt's, if it was given so, and `answers` are the whole generation's."""
+    request, scored = prompt.request, prompt.request.params.logprobs is not None
 
-    def __init__(self, request: Request) -> None:
-        self.request = request
-        self.scores: tuple[Token, ...] | None = None
-        self._cached_tokens = 0
-        self._pieces: list[list[Piece]] = [[] for _ in range(request.params.n)]
-
-    def add(self, update: Update, piece: Piece) -> None:
-        self._pieces[update.choice].append(piece)
-        self._cached_tokens = update.cached_tokens
-        if update.prompt_logprobs is not None:
-            self.scores = update.prompt_logprobs
-
-    def output(self, tokenizer: Tokenizer, plan: ReplyPlan, prompt: str | None) -> RequestOutput:
-        request = self.request
-        return RequestOutput(
-            tokenizer.decode(request.prompt) if prompt is None else prompt,
-            list(request.prompt),
-            None if self.scores is None else [None, *_tables(tokenizer, self.scores)],
-            [self._choice(tokenizer, plan, index) for index in range(request.params.n)],
-            request.seed,
-            self._cached_tokens,
-        )
-
-    def _choice(self, tokenizer: Tokenizer, plan: ReplyPlan, index: int) -> CompletionOutput:
-        pieces = self._pieces[index]
-        tokens = [token for piece in pieces for token in piece.tokens]
-        parser = plan.parser(self.request, index)
-        text, calls = assemble(parser.feed("".join(piece.text for piece in pieces), final=True))
-        scored = self.request.params.logprobs is not None
+    def output(index: int, answer: Answer) -> CompletionOutput:
+        assert answer.finish
         return CompletionOutput(
             index,
-            text or "",
-            [token.id for token in tokens],
-            _tables(tokenizer, tokens) if scored else None,
-            math.fsum(map(logprob_of, tokens)) if scored else None,
-            parser.finish_reason(pieces[-1].finish_reason),
-            pieces[-1].stop_reason,
-            calls,
+            answer.text,
+            answer.token_ids.tolist(),
+            _tables(tokenizer, answer.scores) if scored else None,
+            math.fsum(map(logprob_of, answer.scores)) if scored else None,
+            answer.finish.reason,
+            answer.finish.stop,
+            [call.as_dict() for call in answer.calls],
         )
+
+    return RequestOutput(
+        tokenizer.decode(request.prompt) if text is None else text,
+        list(request.prompt),
+        None if prompt.scores is None else [None, *_tables(tokenizer, prompt.scores)],
+        [output(index, answers[choice]) for index, choice in enumerate(prompt.choices)],
+        request.seed,
+        prompt.cached_tokens,
+    )
 
 
 def logprob_of(token: Token) -> float:

@@ -17,7 +17,6 @@ class Piece:
     offsets: tuple[int, ...] = ()  # The character at which each of them starts.
     finish_reason: Literal["stop", "length", "error"] | None = None
     stop_reason: str | int | None = None
-    error: str | None = None
 
 
 class ChoiceReader:
@@ -71,9 +70,7 @@ class ChoiceReader:
         tokens = update.tokens[: len(offsets)]
         if stop is not None:
             return Piece(text, tokens, tuple(offsets), "stop", stop)
-        return Piece(
-            text, tokens, tuple(offsets), update.finish_reason, update.stop_token, update.error
-        )
+        return Piece(text, tokens, tuple(offsets), update.finish_reason, update.stop_token)
 
     def _add(self, text: str) -> str | None:
         """Hold `text`. If it completes a stop string, cut the held text there and return that."""

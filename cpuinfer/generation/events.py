@@ -1,0 +1,120 @@
+"""What comes back: each choice's events in deltas, and the answer that they add up to.
+
+A failure is a `RequestError`, whose `kind` says whose fault it is. It ends all the choices.
+"""
+
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from io import StringIO
+from typing import Any, Literal
+
+from cpuinfer.model.batch import Token
+
+
+@dataclass(frozen=True, slots=True)
+class Text:
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Reasoning:
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """More of a call's arguments, which are JSON. Only a call's first event has `id` and `name`."""
+
+    index: int
+    text: str
+    id: str | None = None
+    name: str | None = None
+
+    def as_dict(self) -> dict[str, Any]:
+        """A whole call, as an assistant's message holds it."""
+        function = {"name": self.name, "arguments": self.text}
+        return {"id": self.id, "type": "function", "function": function}
+
+
+Event = Text | Reasoning | Call
+
+
+@dataclass(frozen=True, slots=True)
+class Finish:
+    reason: Literal["stop", "length", "tool_calls"]
+    stop: str | int | None = None  # The stop string or stop token that ended the choice.
+
+
+@dataclass(frozen=True, slots=True)
+class Delta:
+    """What one choice gained from one token. Text may lag behind its tokens."""
+
+    choice: int  # Choices are numbered through all the prompts.
+    first: bool  # Of its choice.
+    events: Sequence[Event] = ()
+    tokens: Sequence[Token] = ()
+    offsets: Sequence[int] = ()  # The character at which each token starts.
+    thinking: bool = False  # The tokens belong to a thought.
+    finish: Finish | None = None
+    last: bool = False  # Of the whole generation.
+
+
+@dataclass(slots=True)
+class Usage:
+    prompt_tokens: int
+    completion_tokens: int = 0
+    reasoning_tokens: int = 0  # Among the completion tokens.
+
+    def add(self, delta: Delta) -> None:
+        self.completion_tokens += len(delta.tokens)
+        self.reasoning_tokens += len(delta.tokens) if delta.thinking else 0
+
+
+@dataclass(slots=True)
+class Answer:
+    """The sum of one choice's deltas."""
+
+    token_ids: "array[int]" = field(default_factory=lambda: array("i"))
+    scores: list[Token] = field(default_factory=list)  # The tokens, if they have logprobs.
+    offsets: list[int] = field(default_factory=list)  # Of `scores`.
+    finish: Finish | None = None
+    _runs: list[tuple[Event, StringIO]] = field(default_factory=list)
+
+    def add(self, delta: Delta) -> None:
+        for token, offset in zip(delta.tokens, delta.offsets, strict=True):
+            self.token_ids.append(token.id)
+            if token.logprob is not None:
+                self.scores.append(token)
+                self.offsets.append(offset)
+        for event in delta.events:
+            if not self._runs or not continues(event, self._runs[-1][0]):
+                self._runs.append((event, StringIO()))
+            self._runs[-1][1].write(event.text)
+        self.finish = delta.finish
+
+    @property
+    def parts(self) -> list[Event]:
+        """Each whole thought, text and call, in order."""
+        return [replace(first, text=text.getvalue()) for first, text in self._runs]
+
+    @property
+    def text(self) -> str:
+        return joined(self.parts, Text)
+
+    @property
+    def reasoning(self) -> str:
+        return joined(self.parts, Reasoning)
+
+    @property
+    def calls(self) -> list[Call]:
+        return [part for part in self.parts if isinstance(part, Call)]
+
+
+def continues(event: Event, earlier: Event) -> bool:
+    """Whether `event` is more of the part that `earlier` belongs to, given that it comes next."""
+    return type(event) is type(earlier) and not (isinstance(event, Call) and event.name)
+
+
+def joined(events: Sequence[Event], kind: type[Text | Reasoning]) -> str:
+    return "".join(event.text for event in events if isinstance(event, kind))

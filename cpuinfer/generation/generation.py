@@ -1,0 +1,108 @@
+"""A prepared request, which turns the engine's updates into deltas."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from cpuinfer.engine.request import Request, Update
+from cpuinfer.errors import Kind, RequestError
+from cpuinfer.generation.events import Call, Delta, Event, Finish, Text
+from cpuinfer.generation.reader import ChoiceReader
+from cpuinfer.model.batch import Token
+from cpuinfer.text.calls.parser import CallParser
+from cpuinfer.text.stops import StopStrings
+from cpuinfer.text.tokenizer import Tokenizer
+from cpuinfer.text.tools import ReplyPlan
+
+
+@dataclass(eq=False, slots=True)
+class PreparedPrompt:
+    request: Request
+    stops: StopStrings
+    choices: range
+    echo: str = ""
+    echo_offsets: Sequence[int] = ()
+    # Known from its first delta on:
+    scores: tuple[Token, ...] | None = None  # Of every token but the first, if asked for.
+    cached_tokens: int = 0
+
+
+class Generation:
+    """It runs once. `Driver` and `Client` bring it the engine's updates."""
+
+    def __init__(
+        self, prompts: Sequence[PreparedPrompt], plan: ReplyPlan, tokenizer: Tokenizer
+    ) -> None:
+        self.prompts = prompts
+        self.prompt_of = [prompt for prompt in prompts for _ in prompt.choices]
+        self.prompt_tokens = sum(len(prompt.request.prompt) for prompt in prompts)
+        self.unfinished = set(range(len(self.prompt_of)))
+        self._numbers = {prompt.request: number for number, prompt in enumerate(prompts)}
+        self._plan = plan
+        self._tokenizer = tokenizer
+        self._running: dict[int, tuple[ChoiceReader, CallParser]] = {}
+
+    @property
+    def requests(self) -> list[Request]:
+        return list(self._numbers)
+
+    @property
+    def seed(self) -> int:
+        return self.prompts[0].request.seed
+
+    @property
+    def cached_tokens(self) -> int:
+        return sum(prompt.cached_tokens for prompt in self.prompts)
+
+    def read(self, update: Update) -> Delta | None:
+        """None for a choice that has finished. A failure is raised.
+
+        If the delta finishes its choice and the update does not, a stop string matched, and the
+        caller cancels the choice.
+        """
+        number = self._numbers[update.request]
+        prompt = self.prompts[number]
+        choice = prompt.choices[update.choice]
+        if choice not in self.unfinished:
+            return None
+        if update.error:
+            raise about_prompt(_failure(update), number, len(self.prompts))
+        if first := choice not in self._running:
+            self._begin(prompt, choice, update)
+        reader, parser = self._running[choice]
+        piece = reader.read(update)
+        events: list[Event] = [
+            Text(part) if isinstance(part, str) else Call(part.index, part.arguments, part.id, part.name)
+            for part in parser.feed(piece.text, final=reader.finished)
+        ]
+        finish = None
+        if reader.finished:
+            finish = Finish(parser.finish_reason(piece.finish_reason), piece.stop_reason)
+            self.unfinished.remove(choice)
+            del self._running[choice]
+        last = not self.unfinished
+        return Delta(choice, first, events, piece.tokens, piece.offsets, False, finish, last)
+
+    def _begin(self, prompt: PreparedPrompt, choice: int, update: Update) -> None:
+        prompt.scores, prompt.cached_tokens = update.prompt_logprobs, update.cached_tokens
+        reader = ChoiceReader(
+            self._tokenizer,
+            prompt.request,
+            prompt.stops,
+            markers=self._plan.markers,
+            offset=len(prompt.echo),
+        )
+        self._running[choice] = reader, self._plan.parser(prompt.request, update.choice)
+
+
+def about_prompt(error: RequestError, number: int, prompts: int) -> RequestError:
+    """Say which prompt is at fault, where there are several."""
+    if prompts == 1:
+        return error
+    return RequestError(f"Prompt {number}: {error}", error.param, error.kind)
+
+
+def _failure(update: Update) -> RequestError:
+    message = str(update.error)
+    if "engine has stopped" in message:
+        return RequestError(message, kind=Kind.UNAVAILABLE)
+    return RequestError(message, kind=Kind.INTERNAL if "finite" in message else Kind.INVALID)

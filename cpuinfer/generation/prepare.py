@@ -1,0 +1,96 @@
+"""From a request to a generation that is ready to run: template, tokens, grammar and checks."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+from cpuinfer.errors import RequestError
+from cpuinfer.generation.generation import Generation, PreparedPrompt, about_prompt
+from cpuinfer.generation.request import ChatOptions, Conversation, GenerationRequest
+from cpuinfer.sampling_params import SamplingParams
+from cpuinfer.startup import Loaded
+from cpuinfer.text.grammar import Grammars
+from cpuinfer.text.schema import response_grammar
+from cpuinfer.text.stops import StopStrings
+from cpuinfer.text.tools import ReplyPlan, plan_reply
+
+
+class Preparer:
+    """Any thread may use it. Whatever a request can be refused for beforehand, it is here."""
+
+    def __init__(self, loaded: Loaded) -> None:
+        self._loaded = loaded
+        self._grammars = Grammars(loaded.tokenizer, loaded.engine.eos_ids)
+
+    def close(self) -> None:
+        self._grammars.close()
+
+    def params(self, **given: Any) -> SamplingParams:
+        """`given`, over the defaults that the model is served with."""
+        return SamplingParams(**given)
+
+    def prepare(self, request: GenerationRequest) -> Generation:
+        plan = self._plan(request)
+        constraint = None
+        if plan.grammar is not None:
+            constraint = self._grammars.compile(plan.grammar, plan.grammar_param)
+        given, automaton = request.params, cache(StopStrings)
+        prompts: list[PreparedPrompt] = []
+        choices = tokens = 0
+        for number, source in enumerate(request.prompts):
+            params = given if isinstance(given, SamplingParams) else given[number]
+            try:
+                ids = self._encode(source, request, plan)
+                checked = self._loaded.engine.request(
+                    ids, params, cache_salt=request.cache_salt, constraint=constraint
+                )
+            except RequestError as error:
+                raise about_prompt(error, number, len(request.prompts)) from None
+            tokens += len(checked.prompt)
+            if number and request.max_prompt_tokens and tokens > request.max_prompt_tokens:
+                raise RequestError(
+                    f"The prompts have over {request.max_prompt_tokens} tokens together; "
+                    "send fewer at a time.",
+                    "prompt",
+                )
+            if params is given and params.seed is None and len(request.prompts) > 1:
+                given = replace(params, seed=checked.seed)
+            stops = prompts[0].stops if prompts and params is given else automaton(params.stop)
+            prompts.append(PreparedPrompt(checked, stops, range(choices, choices + params.n)))
+            choices += params.n
+        if request.echo:
+            for prompt, source in zip(prompts, request.prompts, strict=True):
+                text = source if isinstance(source, str) else None
+                echoed = self._loaded.tokenizer.echo(prompt.request.prompt, text)
+                prompt.echo, prompt.echo_offsets = echoed
+        return Generation(prompts, plan, self._loaded.tokenizer)
+
+    def render(self, messages: Conversation, chat: ChatOptions) -> list[int]:
+        """A conversation's token ids, whether or not they fit the context."""
+        opens = chat.add_generation_prompt
+        return self._loaded.template.encode(
+            messages,
+            tools=chat.tools,
+            add_generation_prompt=not chat.continue_final_message if opens is None else opens,
+            continue_final_message=chat.continue_final_message,
+            kwargs=chat.template_kwargs,
+        )
+
+    def _plan(self, request: GenerationRequest) -> ReplyPlan:
+        if request.chat is None:
+            return ReplyPlan(grammar=response_grammar(request.response_format))
+        return plan_reply(
+            self._loaded.template,
+            response_format=request.response_format,
+            tools=request.chat.tools,
+            tool_choice=request.chat.tool_choice,
+            parallel_tool_calls=request.chat.parallel_tool_calls,
+        )
+
+    def _encode(self, source: Any, request: GenerationRequest, plan: ReplyPlan) -> Sequence[int]:
+        if request.chat is not None:
+            return self.render(source, replace(request.chat, tools=plan.tools))
+        if isinstance(source, str):
+            return self._loaded.tokenizer.encode(source, request.add_special_tokens)
+        return source

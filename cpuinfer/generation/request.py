@@ -1,0 +1,39 @@
+"""What is asked of the model, as plain data, whichever API it came through."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from cpuinfer.sampling_params import SamplingParams
+
+Prompt = str | Sequence[int]
+Conversation = Sequence[Mapping[str, Any]]  # Messages, as in Chat Completions.
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatOptions:
+    """How conversations are rendered, and their answers read. Shapes are Chat Completions'."""
+
+    tools: Sequence[Mapping[str, Any]] | None = None
+    tool_choice: str | Mapping[str, Any] | None = None
+    parallel_tool_calls: bool = True
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None  # By default, unless a message is continued.
+    template_kwargs: Mapping[str, Any] | None = None
+    reasoning_effort: str | None = None
+    thinking_budget: int | None = None  # Tokens, after which a thought is closed.
+    # Leave thoughts in the text, for the families whose Chat Completions always have.
+    inline_thoughts: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationRequest:
+    prompts: Sequence[Prompt] | Sequence[Conversation]  # Conversations if there is `chat`.
+    # One for all the prompts, which then share a seed; or one for each.
+    params: SamplingParams | Sequence[SamplingParams]
+    chat: ChatOptions | None = None
+    response_format: Mapping[str, Any] | None = None
+    add_special_tokens: bool = True  # To a prompt in text.
+    echo: bool = False  # Spell out each prompt, and count its answers' offsets from its end.
+    cache_salt: str | None = None
+    max_prompt_tokens: int | None = None  # Of all the prompts together.
