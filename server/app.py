@@ -1,94 +1,103 @@
-"""The ASGI application and its OpenAPI spec."""
+"""The ASGI application: every route behind its guards, and faults as HTTP errors."""
 
-from collections.abc import Mapping
-from functools import cache
-from typing import Any
+from collections.abc import Awaitable, Callable
+from functools import cache, partial
 
 from fastapi import FastAPI
-from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import ASGIApp
+from starlette.routing import Match
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from cpuinfer.errors import CpuinferError
-from cpuinfer.server import protocol
+from cpuinfer.errors import CpuinferError, Kind, RequestError
+from cpuinfer.generation.client import Client
+from cpuinfer.server import apis
+from cpuinfer.server.apis.openai import OPENAI
+from cpuinfer.server.apis.route import Context, Route, for_client
 from cpuinfer.server.config import ServerConfig
-from cpuinfer.server.errors import HttpError, error_response
 from cpuinfer.server.guards import guarded
-from cpuinfer.server.routes import Routes
+from cpuinfer.server.metrics import CONTENT_TYPE, Metrics
+from cpuinfer.server.openapi import describe
+from cpuinfer.server.stream import Exchanges
+from cpuinfer.server.wire import to_json
 
-SCHEMAS = "#/components/schemas/"
-
-
-def build_app(config: ServerConfig, routes: Routes) -> ASGIApp:
-    app = FastAPI(
-        title="cpuinfer",
-        version=routes.release,
-        docs_url=None,  # These two pages load scripts from other sites.
-        redoc_url=None,
-        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
-        exception_handlers=dict.fromkeys((CpuinferError, HTTPException, Exception), _refuse),
-    )
-    bodies: dict[str, type[protocol.Body]] = {}
-    for path, endpoint, body in (
-        ("/v1/completions", routes.completions, protocol.CompletionBody),
-        ("/v1/chat/completions", routes.chat_completions, protocol.ChatBody),
-        ("/generate", routes.generate, protocol.PromptBody),
-        ("/tokenize", routes.tokenize, protocol.TokenizeBody),
-        ("/detokenize", routes.detokenize, protocol.DetokenizeBody),
-    ):
-        app.post(path, operation_id=endpoint.__name__)(endpoint)
-        bodies[path] = body
-    for path, getter in (
-        ("/v1/models", routes.models),
-        ("/v1/models/{name:path}", routes.model),
-        ("/tokenizer_info", routes.tokenizer_info),
-        ("/health", routes.health),
-        ("/version", routes.version),
-        ("/metrics", routes.metrics),
-    ):
-        app.get(path, operation_id=getter.__name__)(getter)
-    app.head("/health", include_in_schema=False)(routes.health)
-    keys, plain = config.keys(), app.openapi
-    app.openapi = cache(lambda: _described(plain(), bodies, bool(keys)))  # type: ignore[method-assign]
-    return guarded(app, keys, config.allowed_origins)
+_HEADERS = {
+    Kind.UNAUTHENTICATED: {"WWW-Authenticate": "Bearer"},
+    Kind.OVERLOADED: {"Retry-After": "1"},
+}
 
 
-async def _refuse(request: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException):
-        message = f"{error.detail}: {request.method} {request.scope['path']}"
-        error = HttpError(error.status_code, message, headers=error.headers)
-    return error_response(error)
+class App:
+    def __init__(
+        self, config: ServerConfig, context: Context, client: Client, figures: Metrics
+    ) -> None:
+        def health(context: Context) -> Response:
+            """200 and no body while the engine takes requests, or else 503."""
+            client.check_health()
+            return Response()
+
+        def metrics(context: Context) -> Response:
+            """Prometheus metrics, under vLLM's names."""
+            return Response(figures.render(), media_type=CONTENT_TYPE)
+
+        routes = [
+            *apis.routes(),
+            Route("GET", "/health", health, OPENAI, media_type=None, public=True),
+            Route("GET", "/metrics", metrics, OPENAI, media_type="text/plain"),
+        ]
+        self._root_path = config.root_path
+        self._exchanges = Exchanges(context, client, figures, config.max_body_bytes)
+        app = FastAPI(
+            docs_url=None,  # These two pages load scripts from other sites.
+            redoc_url=None,
+            telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+            exception_handlers=dict.fromkeys((CpuinferError, HTTPException, Exception), self._fail),
+        )
+        app.openapi = cache(partial(describe, routes, config))  # type: ignore[method-assign]
+        self._matchers = []
+        for route in routes:
+            app.add_route(route.path, _Endpoint(self._exchanges, route), [route.method])  # type: ignore[arg-type]
+            self._matchers.append((app.routes[-1], route))
+        self._app = guarded(app, config, routes, self._is_public, self._refuse)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # Routing strips the root path where it is present, so a proxy may strip it or not.
+        await self._app({**scope, "root_path": self._root_path}, receive, send)
+
+    def close(self) -> None:
+        self._exchanges.close()
+
+    def _route(self, scope: Scope, least: Match) -> Route | None:
+        found = (r for path, r in self._matchers if path.matches(scope)[0].value >= least.value)
+        return next(found, None)
+
+    def _is_public(self, scope: Scope) -> bool:
+        route = self._route(scope, Match.FULL)
+        return route is not None and route.public
+
+    def _refuse(self, scope: Scope, fault: Exception) -> Response:
+        """In the dialect of the route that was asked for."""
+        route, error = self._route(scope, Match.PARTIAL), for_client(fault)
+        body = (route.dialect if route else OPENAI).write_error(error)
+        return Response(to_json(body), int(error.kind), _HEADERS.get(error.kind), "application/json")
+
+    async def _fail(self, request: Request, fault: Exception) -> Response:
+        if not isinstance(fault, HTTPException):
+            return self._refuse(request.scope, fault)
+        message = f"{fault.detail}: {request.method} {request.scope['path']}"
+        response = self._refuse(request.scope, RequestError(message, kind=Kind(fault.status_code)))
+        response.headers.update(fault.headers or {})
+        return response
 
 
-def _described(
-    spec: dict[str, Any], bodies: Mapping[str, type[protocol.Body]], keyed: bool
-) -> dict[str, Any]:
-    """Add what FastAPI cannot see, because the routes read their bodies themselves."""
+class _Endpoint:
+    """Starlette gives the bare connection only to an endpoint that is no function."""
 
-    def content(kind: type[protocol.Body]) -> dict[str, Any]:
-        return {"application/json": {"schema": {"$ref": SCHEMAS + kind.__name__}}}
+    def __init__(self, exchanges: Exchanges, route: Route) -> None:
+        self._exchanges = exchanges
+        self._route = route
+        self.__name__ = route.handler.__name__
 
-    kinds: list[type[protocol.Body]] = [*bodies.values(), protocol.ErrorBody]
-    _, schemas = models_json_schema(
-        [(kind, "validation") for kind in kinds], ref_template=SCHEMAS + "{model}"
-    )
-    spec["components"] = {"schemas": schemas["$defs"]}
-    refusal = {"description": "An error", "content": content(protocol.ErrorBody)}
-    for path, operations in spec["paths"].items():
-        for operation in operations.values():
-            success = operation["responses"]["200"]
-            operation["responses"] = {"200": success, "4XX": refusal, "5XX": refusal}
-            if path in ("/health", "/metrics"):
-                success["content"] = {"text/plain": {}} if path == "/metrics" else {}
-            if body := bodies.get(path):
-                operation["requestBody"] = {"required": True, "content": content(body)}
-                if issubclass(body, protocol.GenerationBody):
-                    stream = "application/x-ndjson" if path == "/generate" else "text/event-stream"
-                    success["content"][stream] = {}
-            if keyed and path != "/health":
-                operation["security"] = [{"key": []}]
-    if keyed:
-        spec["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
-    return spec
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._exchanges.serve(self._route, scope, receive, send)

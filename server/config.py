@@ -11,13 +11,23 @@ from cpuinfer.errors import CpuinferError
 KEY_VARIABLES = ("CPUINFER_API_KEY", "VLLM_API_KEY")
 
 
-@dataclass(frozen=True, repr=False)  # The inherited repr leaves the keys out.
-class ServerConfig(EngineConfig):
-    host: str = setting("127.0.0.1", "The address to listen on.")
-    port: int = setting(8000, "The port to listen on; 0 takes a free one.", minimum=0)
+@dataclass(frozen=True)
+class ApiConfig(EngineConfig):
+    """What the APIs need, with or without HTTP."""
+
     served_model_name: tuple[str, ...] = setting(
         (), "Names that requests may give as the model; replies use the first. Default: --model."
     )
+
+    def model_names(self) -> tuple[str, ...]:
+        return self.served_model_name or (self.model,)
+
+
+@dataclass(frozen=True, repr=False)  # The inherited repr leaves the keys out.
+class ServerConfig(ApiConfig):
+    host: str = setting("127.0.0.1", "The address to listen on.")
+    port: int = setting(8000, "The port to listen on; 0 takes a free one.", minimum=0, maximum=65535)
+    root_path: str = setting("", "The path under which a proxy offers the server, such as /llm.")
     api_key: tuple[str, ...] = setting(
         (),
         "Keys, one of which every route but /health requires as a bearer token. "
@@ -41,6 +51,9 @@ class ServerConfig(EngineConfig):
     max_queued_seqs: int = setting(
         4096, "Answer 429 while this many sequences wait beyond --max-num-seqs.", minimum=0
     )
+    client_timeout: float = setting(
+        30.0, "Seconds that a client gets to send a request, and one more for each 64 KiB.", above=0
+    )
     shutdown_timeout: float = setting(
         30.0, "Seconds that accepted requests get to finish after SIGTERM or Ctrl-C.", minimum=0.0
     )
@@ -48,8 +61,6 @@ class ServerConfig(EngineConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.port > 65535:
-            raise CpuinferError(f"--port must be at most 65535, not {self.port}")
         if not all(key.strip() for key in self.api_key):
             raise CpuinferError("--api-key is empty; give a key, or leave the flag out")
         if not self.ssl_certfile and (self.ssl_keyfile or self.ssl_ca_certs):
@@ -58,9 +69,7 @@ class ServerConfig(EngineConfig):
             raise CpuinferError("--ssl-cert-reqs needs --ssl-ca-certs")
         origins = tuple(origin for word in self.allowed_origins for origin in _origins(word))
         object.__setattr__(self, "allowed_origins", origins)
-
-    def model_names(self) -> tuple[str, ...]:
-        return self.served_model_name or (self.model,)
+        object.__setattr__(self, "root_path", f"/{self.root_path.strip('/')}".rstrip("/"))
 
     def keys(self) -> tuple[str, ...]:
         """The API keys from the flag, or else from the first variable that is not blank."""

@@ -3,62 +3,81 @@
 import hashlib
 import hmac
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from cpuinfer.server.errors import HttpError, error_response
+from cpuinfer.errors import Kind, RequestError
+from cpuinfer.server.apis.route import Route
+from cpuinfer.server.config import ServerConfig
 
-Check = Callable[[str, Headers], HttpError | None]
+Check = Callable[[Scope], RequestError | None]
+Refuse = Callable[[Scope, Exception], ASGIApp]
 
 
-def guarded(app: ASGIApp, keys: Sequence[str], origins: Sequence[str]) -> ASGIApp:
+def guarded(
+    app: ASGIApp,
+    config: ServerConfig,
+    routes: Sequence[Route],
+    is_public: Callable[[Scope], bool],
+    refuse: Refuse,
+) -> ASGIApp:
     """Origins are checked first, and keys last, because a browser's preflight carries no key."""
-    if keys:
-        app = _behind(_key_check(keys), app)
+    origins = config.allowed_origins
+    if keys := config.keys():
+        headers = {route.dialect.key_header for route in routes if route.dialect.key_header}
+        app = _behind(_key_check(keys, headers, is_public), refuse, app)
     if origins:
         app = CORSMiddleware(
             app,
             allow_origins=origins,
-            allow_methods=("GET", "POST"),
+            allow_methods=sorted({route.method for route in routes}),
             allow_headers=("*",),
             expose_headers=("Retry-After",),
         )
-    return app if "*" in origins else _behind(_origin_check(origins), app)
+    return app if "*" in origins else _behind(_origin_check(origins), refuse, app)
 
 
-def _behind(check: Check, app: ASGIApp) -> ASGIApp:
+def _behind(check: Check, refuse: Refuse, app: ASGIApp) -> ASGIApp:
     async def guard(scope: Scope, receive: Receive, send: Send) -> None:
-        refusal = check(scope["path"], Headers(scope=scope))
-        await (app if refusal is None else error_response(refusal))(scope, receive, send)
+        refusal = check(scope)
+        await (app if refusal is None else refuse(scope, refusal))(scope, receive, send)
 
     return guard
 
 
-def _key_check(keys: Sequence[str]) -> Check:
+def _key_check(
+    keys: Sequence[str], key_headers: Collection[str], is_public: Callable[[Scope], bool]
+) -> Check:
     # Digests have one length, so a comparison's time tells nothing about a key, not even its size.
     digests = [hashlib.sha256(os.fsencode(key)).digest() for key in keys]
 
-    def check(path: str, headers: Headers) -> HttpError | None:
-        scheme, _, token = headers.get("authorization", "").partition(" ")
+    def is_key(token: str) -> bool:
         shown = hashlib.sha256(token.encode("latin-1").strip()).digest()
-        matches = sum(hmac.compare_digest(shown, digest) for digest in digests)
-        if path == "/health" or (matches and scheme.lower() == "bearer"):
+        return sum(hmac.compare_digest(shown, digest) for digest in digests) > 0
+
+    def check(scope: Scope) -> RequestError | None:
+        headers = Headers(scope=scope)
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        shown = [headers.get(name, "") for name in key_headers]
+        shown += [bearer] if scheme.lower() == "bearer" else []
+        if any(map(is_key, shown)) or is_public(scope):
             return None
         message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
-        return HttpError(401, message, headers={"WWW-Authenticate": "Bearer"})
+        return RequestError(message, kind=Kind.UNAUTHENTICATED)
 
     return check
 
 
 def _origin_check(origins: Sequence[str]) -> Check:
     # CORS alone only hides the reply: any web page could still make a local server work.
-    def check(path: str, headers: Headers) -> HttpError | None:
-        origin = headers.get("origin")
+    def check(scope: Scope) -> RequestError | None:
+        origin = Headers(scope=scope).get("origin")
         if origin is None or origin in origins:
             return None
-        return HttpError(403, f"The origin {origin} is not among the server's --allowed-origins.")
+        message = f"The origin {origin} is not among the server's --allowed-origins."
+        return RequestError(message, kind=Kind.FORBIDDEN)
 
     return check

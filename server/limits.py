@@ -1,8 +1,14 @@
-"""The fixed limits on one request. Body size and queue length are settings."""
+"""The fixed limits on one request. Body size, queue length and patience are settings."""
 
 JSON_DEPTH = 200  # The JSON parser's own limit.
+JSON_VALUES = 1048576
+JSON_CONTAINERS = 131072  # Arrays and objects.
 CHOICES = 2048  # n x prompts.
-ECHOED_TOKENS = 4194304  # Prompt tokens that a reply repeats, over all choices and alternatives.
+PROMPT_TOKENS = 524288  # Of all prompts together, or to tokenize; one may always fill the context.
+REPLY_TOKENS = 4194304  # Repeated from the prompts, or held for a reply that is not streamed.
+REPLY_LOGPROBS = 1048576  # Likewise, with their alternatives.
 STOP_STRINGS = 4096
 STOP_CHARACTERS = 65536  # All stop strings together.
-UNREAD_TOKENS = 65536  # How far a stream's reader may fall behind before the stream is ended.
+STOP_TOKEN_IDS = 4096
+BIASES = 524288
+SALT_CHARACTERS = 1024

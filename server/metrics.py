@@ -1,18 +1,29 @@
-"""Prometheus metrics under vLLM's names. Only the event loop's thread touches them."""
+"""Prometheus metrics under vLLM's names, and the log's throughput line.
 
+Only the event loop's thread touches them.
+"""
+
+import asyncio
+import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from itertools import count, takewhile
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.exposition import generate_latest
 
-from cpuinfer.engine.request import Stats
-from cpuinfer.server.job import Choice, Job
+from cpuinfer.engine.request import Stats, Update
+from cpuinfer.errors import Kind, RequestError
+from cpuinfer.generation.events import Delta
+from cpuinfer.generation.generation import Generation, PreparedPrompt
+from cpuinfer.terminal import notice
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 FINISH_REASONS = ("stop", "length", "abort", "error")
 LABELS = ("model_name", "engine")
+LOG_SECONDS = 5
 
 
 def _ladder(exponent: int, highest: float) -> list[float]:
@@ -27,7 +38,7 @@ class Metrics:
     def __init__(self, model_name: str, max_model_len: int, stats: Stats) -> None:
         disable_created_metrics()
         self.stats = stats
-        self._max_model_len = max_model_len
+        self.max_model_len = max_model_len
         self._labels = (model_name, "0")
         self._registry = CollectorRegistry()
         self._registry.register(self)
@@ -49,19 +60,19 @@ class Metrics:
 
         self.first_token = seconds("time_to_first_token", "From arrival to the first token.")
         self.inter_token = seconds("inter_token_latency", "From one token to the next.")
-        self._latency = seconds("e2e_request_latency", "From arrival to the last token.")
-        self._queue_time = seconds("request_queue_time", "From being queued to first running.")
-        self._prefill_time = seconds("request_prefill_time", "From running to the first token.")
-        self._decode_time = seconds("request_decode_time", "From the first token to the last.")
-        self._inference_time = seconds("request_inference_time", "From running to the last token.")
-        self._token_time = seconds("request_time_per_output_token", "Decode time per token.")
-        self._prompt_length = sizes("request_prompt_tokens", "The length of a prompt.")
-        self._answer_length = sizes("request_generation_tokens", "The length of a choice.")
-        self._longest_answer = sizes(
+        self.latency = seconds("e2e_request_latency", "From arrival to the last token.")
+        self.queue_time = seconds("request_queue_time", "From being queued to first running.")
+        self.prefill_time = seconds("request_prefill_time", "From running to the first token.")
+        self.decode_time = seconds("request_decode_time", "From the first token to the last.")
+        self.inference_time = seconds("request_inference_time", "From running to the last token.")
+        self.token_time = seconds("request_time_per_output_token", "Decode time per token.")
+        self.prompt_length = sizes("request_prompt_tokens", "The length of a prompt.")
+        self.answer_length = sizes("request_generation_tokens", "The length of a choice.")
+        self.longest_answer = sizes(
             "request_max_num_generation_tokens", "The length of a prompt's longest choice."
         )
-        self._max_tokens = sizes("request_params_max_tokens", "The max_tokens asked for.")
-        self._n = sizes("request_params_n", "The n asked for.", 20)
+        self.max_tokens = sizes("request_params_max_tokens", "The max_tokens asked for.")
+        self.n = sizes("request_params_n", "The n asked for.", 20)
         self._step_tokens = sizes("iteration_tokens_total", "Tokens in a step.", 20000)
 
     def _counter(self, name: str, text: str) -> Counter:
@@ -75,27 +86,6 @@ class Metrics:
         if stats.steps > self.stats.steps:
             self._step_tokens.observe(stats.last_step_tokens)
         self.stats = stats
-
-    def record_finish(self, job: Job, choice: Choice, reason: str, scheduled_at: float) -> None:
-        prompt, params = choice.prompt, choice.prompt.request.params
-        first, last = choice.first_token_at or choice.last_token_at, choice.last_token_at
-        self.finished[reason].inc()
-        self._latency.observe(last - job.arrived_at)
-        self._queue_time.observe(scheduled_at - job.queued_at)
-        self._prefill_time.observe(first - scheduled_at)
-        self._decode_time.observe(last - first)
-        self._inference_time.observe(last - scheduled_at)
-        if choice.tokens > 1:
-            self._token_time.observe((last - first) / (choice.tokens - 1))
-        self._prompt_length.observe(len(prompt.request.prompt))
-        self._answer_length.observe(choice.tokens)
-        room = self._max_model_len - len(prompt.request.prompt)
-        self._max_tokens.observe(room if params.max_tokens is None else params.max_tokens)
-        prompt.finished_choices += 1
-        prompt.longest_answer = max(prompt.longest_answer, choice.tokens)
-        if prompt.finished_choices == params.n:
-            self._n.observe(params.n)
-            self._longest_answer.observe(prompt.longest_answer)
 
     def collect(self) -> Iterator[Metric]:
         """The figures that the engine keeps itself."""
@@ -118,3 +108,87 @@ class Metrics:
 
     def render(self) -> bytes:
         return generate_latest(self._registry)
+
+
+@dataclass(slots=True)
+class _Lap:
+    """One choice's tokens so far."""
+
+    first_at: float
+    last_at: float
+    tokens: int = 0
+
+
+class Stopwatch:
+    """Times one generation for the metrics."""
+
+    def __init__(self, metrics: Metrics, generation: Generation, arrived_at: float) -> None:
+        self._metrics = metrics
+        self._generation = generation
+        self._arrived_at = arrived_at
+        self._queued_at = time.monotonic()
+        self._laps: dict[int, _Lap] = {}
+        self._lengths: dict[PreparedPrompt, list[int]] = {}  # Of each prompt's finished choices.
+
+    def observe(self, delta: Delta, update: Update, now: float) -> None:
+        metrics, prompt = self._metrics, self._generation.prompt_of[delta.choice]
+        if delta.first:
+            self._laps[delta.choice] = _Lap(now, now)
+            metrics.first_token.observe(now - self._arrived_at)
+            if prompt not in self._lengths:
+                self._lengths[prompt] = []
+                metrics.prompt_tokens.inc(len(prompt.request.prompt))
+        else:
+            metrics.inter_token.observe(now - self._laps[delta.choice].last_at)
+        lap = self._laps[delta.choice]
+        lap.last_at = now
+        lap.tokens += len(delta.tokens)
+        metrics.generation_tokens.inc(len(delta.tokens))
+        if delta.finish:
+            metrics.finished["length" if delta.finish.reason == "length" else "stop"].inc()
+            self._finish(prompt, lap, update.scheduled_at)
+
+    def stop(self, error: RequestError | None) -> None:
+        """Count the choices that did not finish."""
+        failed = error is not None and error.kind != Kind.UNAVAILABLE
+        self._metrics.finished["error" if failed else "abort"].inc(len(self._generation.unfinished))
+
+    def _finish(self, prompt: PreparedPrompt, lap: _Lap, scheduled_at: float) -> None:
+        metrics, params, first, last = self._metrics, prompt.request.params, lap.first_at, lap.last_at
+        metrics.latency.observe(last - self._arrived_at)
+        metrics.queue_time.observe(scheduled_at - self._queued_at)
+        metrics.prefill_time.observe(first - scheduled_at)
+        metrics.decode_time.observe(last - first)
+        metrics.inference_time.observe(last - scheduled_at)
+        if lap.tokens > 1:
+            metrics.token_time.observe((last - first) / (lap.tokens - 1))
+        metrics.prompt_length.observe(len(prompt.request.prompt))
+        metrics.answer_length.observe(lap.tokens)
+        room = metrics.max_model_len - len(prompt.request.prompt)
+        metrics.max_tokens.observe(room if params.max_tokens is None else params.max_tokens)
+        lengths = self._lengths[prompt]
+        lengths.append(lap.tokens)
+        if len(lengths) == params.n:
+            metrics.n.observe(params.n)
+            metrics.longest_answer.observe(max(lengths))
+
+
+async def log_activity(metrics: Metrics) -> None:
+    before, since = metrics.stats, time.monotonic()
+    while True:
+        await asyncio.sleep(LOG_SECONDS)
+        stats, now = metrics.stats, time.monotonic()
+        if stats.steps > before.steps or stats.running or stats.waiting:
+            prompt = (stats.prompt_tokens - before.prompt_tokens) / (now - since)
+            generation = (stats.generation_tokens - before.generation_tokens) / (now - since)
+            line = (
+                f"Prompt {prompt:.1f} tokens/s, generation {generation:.1f} tokens/s, "
+                f"{stats.running} running, {stats.waiting} waiting, "
+                f"KV cache {stats.pages_used / stats.pages_total:.1%} used"
+            )
+            if drafted := stats.drafted_tokens - before.drafted_tokens:
+                accepted = stats.accepted_tokens - before.accepted_tokens
+                line += f", {accepted / drafted:.0%} of {drafted} drafted tokens accepted"
+            with suppress(OSError):  # A full or closed log must not stop the streams.
+                await asyncio.to_thread(notice, line)
+        before, since = stats, now

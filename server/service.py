@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 # between two steps, so that the HTTP thread does not cut in there.
 SWITCH_SECONDS = 0.001
 # Imported while the model loads. None of them imports NumPy, which the main thread is importing.
-SLOW_IMPORTS = ("fastapi", "uvicorn", "uvloop", "prometheus_client", "cpuinfer.server.protocol")
+SLOW_IMPORTS = ("fastapi", "uvicorn", "uvloop", "prometheus_client")
 
 
 class Service:
@@ -53,21 +53,21 @@ class Service:
 
     def run(self, loaded: "Loaded") -> None:
         """Serve until a signal has drained the server. A fault on either thread is raised."""
-        from cpuinfer.server.front import Front
+        from cpuinfer.server.lifecycle import HttpServer
 
         config, listener = self._config, self._listener
-        front = Front(config, listener, loaded)
-        loaded.world.on_failure(front.fail)
+        http = HttpServer(config, listener, loaded)
+        loaded.world.on_failure(http.fail)
         for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: front.drain())
+            signal.signal(number, lambda *_: http.drain())
         gc.freeze()  # A full collection would walk all of Numba's objects between two tokens.
         if not config.keys() and (warning := listener.exposure()):
             notice(warning)
-        self._work.put(front.serve)
+        self._work.put(http.serve)
         notice(f"Serving {config.model_names()[0]} at {listener.url}")
         try:
-            front.engine_loop.run()
+            http.engine_loop.run()
         finally:
-            front.fail("The engine has stopped.")
-        if front.crash is not None:
-            raise front.crash
+            http.fail("The engine has stopped.")
+        if http.crash is not None:
+            raise http.crash

@@ -55,7 +55,7 @@ class Delta:
     events: Sequence[Event] = ()
     tokens: Sequence[Token] = ()
     offsets: Sequence[int] = ()  # The character at which each token starts.
-    thinking: bool = False  # The tokens belong to a thought.
+    reasoning_tokens: int = 0  # How many of the tokens belong to a thought.
     finish: Finish | None = None
     last: bool = False  # Of the whole generation.
 
@@ -68,7 +68,7 @@ class Usage:
 
     def add(self, delta: Delta) -> None:
         self.completion_tokens += len(delta.tokens)
-        self.reasoning_tokens += len(delta.tokens) if delta.thinking else 0
+        self.reasoning_tokens += delta.reasoning_tokens
 
 
 @dataclass(slots=True)

@@ -35,6 +35,7 @@ class Generation:
         self.prompts = prompts
         self.prompt_of = [prompt for prompt in prompts for _ in prompt.choices]
         self.prompt_tokens = sum(len(prompt.request.prompt) for prompt in prompts)
+        self.cached_tokens = 0  # Of the prompts that have run.
         self.unfinished = set(range(len(self.prompt_of)))
         self._numbers = {prompt.request: number for number, prompt in enumerate(prompts)}
         self._plan = plan
@@ -48,10 +49,6 @@ class Generation:
     @property
     def seed(self) -> int:
         return self.prompts[0].request.seed
-
-    @property
-    def cached_tokens(self) -> int:
-        return sum(prompt.cached_tokens for prompt in self.prompts)
 
     def read(self, update: Update) -> Delta | None:
         """None for a choice that has finished. A failure is raised.
@@ -80,9 +77,10 @@ class Generation:
             self.unfinished.remove(choice)
             del self._running[choice]
         last = not self.unfinished
-        return Delta(choice, first, events, piece.tokens, piece.offsets, False, finish, last)
+        return Delta(choice, first, events, piece.tokens, piece.offsets, 0, finish, last)
 
     def _begin(self, prompt: PreparedPrompt, choice: int, update: Update) -> None:
+        self.cached_tokens += update.cached_tokens - prompt.cached_tokens
         prompt.scores, prompt.cached_tokens = update.prompt_logprobs, update.cached_tokens
         reader = ChoiceReader(
             self._tokenizer,

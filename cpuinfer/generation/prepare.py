@@ -1,5 +1,6 @@
 """From a request to a generation that is ready to run: template, tokens, grammar and checks."""
 
+import threading
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
@@ -30,7 +31,8 @@ class Preparer:
         """`given`, over the defaults that the model is served with."""
         return SamplingParams(**given)
 
-    def prepare(self, request: GenerationRequest) -> Generation:
+    def prepare(self, request: GenerationRequest, gone: threading.Event | None = None) -> Generation:
+        """Gives up soon after `gone` is set."""
         plan = self._plan(request)
         constraint = None
         if plan.grammar is not None:
@@ -39,6 +41,8 @@ class Preparer:
         prompts: list[PreparedPrompt] = []
         choices = tokens = 0
         for number, source in enumerate(request.prompts):
+            if gone and gone.is_set():
+                raise RequestError("The client has left.")
             params = given if isinstance(given, SamplingParams) else given[number]
             try:
                 ids = self._encode(source, request, plan)
@@ -56,8 +60,8 @@ class Preparer:
                 )
             if params is given and params.seed is None and len(request.prompts) > 1:
                 given = replace(params, seed=checked.seed)
-            stops = prompts[0].stops if prompts and params is given else automaton(params.stop)
-            prompts.append(PreparedPrompt(checked, stops, range(choices, choices + params.n)))
+            numbers = range(choices, choices + params.n)
+            prompts.append(PreparedPrompt(checked, automaton(params.stop), numbers))
             choices += params.n
         if request.echo:
             for prompt, source in zip(prompts, request.prompts, strict=True):
@@ -66,8 +70,8 @@ class Preparer:
                 prompt.echo, prompt.echo_offsets = echoed
         return Generation(prompts, plan, self._loaded.tokenizer)
 
-    def render(self, messages: Conversation, chat: ChatOptions) -> list[int]:
-        """A conversation's token ids, whether or not they fit the context."""
+    def render(self, messages: Conversation, chat: ChatOptions, limit: int) -> list[int]:
+        """A conversation's token ids; more than `limit` are refused."""
         opens = chat.add_generation_prompt
         return self._loaded.template.encode(
             messages,
@@ -90,7 +94,7 @@ class Preparer:
 
     def _encode(self, source: Any, request: GenerationRequest, plan: ReplyPlan) -> Sequence[int]:
         if request.chat is not None:
-            return self.render(source, replace(request.chat, tools=plan.tools))
+            return self.render(source, replace(request.chat, tools=plan.tools), self._loaded.engine.max_model_len)
         if isinstance(source, str):
             return self._loaded.tokenizer.encode(source, request.add_special_tokens)
         return source

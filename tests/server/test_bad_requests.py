@@ -36,13 +36,13 @@ def schema_format(schema):
     [
         ("temperature", -1),
         ("temperature", "0.5"),
-        ("top_p", 0),
+        ("top_p", -0.1),
         ("n", 0),
         ("n", True),
         ("n", limits.CHOICES + 1),
         ("best_of", 2),
         ("seed", 2**63),
-        ("max_tokens", 0),
+        ("max_tokens", -2),
         ("max_tokens", 1.5),
         ("max_tokens", 32769),
         ("min_tokens", 3),
@@ -78,6 +78,7 @@ def test_a_bad_option_is_refused_by_name_before_a_stream_starts(server, path, fi
         (CHAT, "messages", [{"role": "user"}]),
         (CHAT, "messages", [{"role": "user", "content": [IMAGE]}]),
         (CHAT, "max_completion_tokens", 32769),
+        (CHAT, "max_tokens", 0),
         (CHAT, "top_logprobs", 2),
         (CHAT, "tool_choice", "required"),
         (CHAT, "tool_choice", {"type": "function", "function": {"name": "missing"}}),
@@ -119,7 +120,7 @@ def test_requests_at_the_limits_are_served(server):
 
 def test_a_small_request_cannot_ask_for_a_vast_reply(server):
     body = {"prompt": "a" * 100, "n": limits.CHOICES, "echo": True, "logprobs": 20}
-    assert str(limits.ECHOED_TOKENS) in refusal(server.http.post(COMPLETIONS, json=body))["message"]
+    assert str(limits.REPLY_LOGPROBS) in refusal(server.http.post(COMPLETIONS, json=body))["message"]
 
 
 def test_an_offer_of_http_2_is_declined_quietly_and_the_request_served(server):

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from cpuinfer.server.apis.openai import floored
 from tests.support.calling import COMPLETIONS, post, stream
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
@@ -169,3 +170,7 @@ def test_generate_gives_prompt_and_output_whole_or_line_by_line(server):
     states = [json.loads(line)["text"] for line in lines]
     assert (states[-1], rest) == (texts, "")
     assert all(texts[i].startswith(state[i]) for state in states for i in (0, 1))
+
+
+def test_logprobs_are_floored():
+    assert [floored(x) for x in (-1.5, -1e30, float("-inf"), None)] == [-1.5, -9999, -9999, None]

@@ -11,9 +11,9 @@ from cpuinfer.cli import serve
 from cpuinfer.cli.flags import Parser, read_settings
 from cpuinfer.errors import CpuinferError
 from cpuinfer.server import limits
+from cpuinfer.server.apis.chat import ChatBody
 from cpuinfer.server.config import KEY_VARIABLES, ServerConfig
 from cpuinfer.server.listener import Listener, listen
-from cpuinfer.server.protocol import ChatBody
 
 PAGE = Path(__file__).parents[2] / "docs" / "server.md"
 TABLE = re.compile(r"^\| Flag \| Default \|.*\n(?:\|.*\n)+", re.MULTILINE)

@@ -13,13 +13,14 @@ import uvloop
 
 from cpuinfer.engine.loop import EngineLoop
 from cpuinfer.engine.request import Stats, Update
-from cpuinfer.server.activity import log_activity
-from cpuinfer.server.app import build_app
+from cpuinfer.generation.client import Client
+from cpuinfer.generation.prepare import Preparer
+from cpuinfer.server.apis.route import Context
+from cpuinfer.server.app import App
 from cpuinfer.server.config import ServerConfig
-from cpuinfer.server.dispatch import Dispatcher
+from cpuinfer.server.connection import Connection
 from cpuinfer.server.listener import BACKLOG, Listener
-from cpuinfer.server.metrics import Metrics
-from cpuinfer.server.routes import Routes
+from cpuinfer.server.metrics import Metrics, log_activity
 from cpuinfer.startup import Loaded
 from cpuinfer.terminal import notice
 
@@ -34,7 +35,7 @@ def _is_news(record: logging.LogRecord) -> bool:
     return not str(record.msg).startswith(("Unsupported upgrade", "No supported WebSocket"))
 
 
-class Front:
+class HttpServer:
     """`serve` runs on the HTTP thread, and stops the engine's loop once it has drained or crashed.
 
     `drain` and `fail` may be called from any thread, and `drain` from a signal handler too.
@@ -48,13 +49,15 @@ class Front:
         self.engine_loop = EngineLoop(engine, loaded.world, self._on_step)
         self._metrics = Metrics(config.model_names()[0], engine.max_model_len, engine.stats())
         capacity = config.max_num_seqs + config.max_queued_seqs
-        self._dispatcher = Dispatcher(self.engine_loop, self._metrics, capacity)
-        self._routes = Routes(config, loaded, self._dispatcher, self._metrics)
+        self._client = Client(self.engine_loop, capacity)
+        self._preparer = Preparer(loaded)
+        context = Context(config, loaded, self._preparer)
+        self._app = App(config, context, self._client, self._metrics)
         self._server = uvicorn.Server(
             uvicorn.Config(
-                build_app(config, self._routes),
+                self._app,
                 interface="asgi3",
-                http="h11",  # httptools drops the body of a request that offers HTTP/2.
+                http=Connection.patient_for(config.client_timeout),
                 ws="none",
                 lifespan="off",
                 log_config=None,
@@ -82,7 +85,8 @@ class Front:
         finally:
             if not self._job_failed:  # Or the main thread would race to exit with status 0.
                 self.engine_loop.stop()
-            self._routes.close()
+            self._app.close()
+            self._preparer.close()
             self._ended.set()
 
     def drain(self) -> None:
@@ -104,7 +108,8 @@ class Front:
 
     def _deliver(self, updates: list[Update], stats: Stats, now: float) -> None:
         try:
-            self._dispatcher.deliver(updates, stats, now)
+            self._metrics.record(stats)
+            self._client.deliver(updates, now)
         except Exception as error:  # Updates were lost, so their clients would wait for ever.
             self._crashed(error)
 
@@ -117,7 +122,7 @@ class Front:
         why = "The server shut down before this request finished."
         if not self._server.should_exit:
             self._draining_since = now
-            self._dispatcher.refuse_new("The server is shutting down.")
+            self._client.refuse_new("The server is shutting down.")
             self._server.should_exit = True
             self._events.call_later(seconds, self._end_all, why)
             notice(f"Shutting down: requests get {seconds:g} s to finish, or until another signal.")
@@ -127,7 +132,7 @@ class Front:
     def _end_all(self, why: str) -> None:
         self._server.should_exit = True
         self._cut_short.set()
-        self._dispatcher.end_all(why)
+        self._client.end_all(why)
 
     async def _serve(self) -> None:
         serving = asyncio.create_task(self._server.serve([self._listener.socket]))

@@ -1,0 +1,13 @@
+"""The APIs. Each is a request model and a writer over the generation layer, and needs no HTTP."""
+
+from cpuinfer.server.apis import chat, completions, models, tokens
+from cpuinfer.server.apis.route import Route
+
+
+def routes() -> list[Route]:
+    return [
+        *chat.routes(),
+        *completions.routes(),
+        *models.routes(),
+        *tokens.routes(),
+    ]

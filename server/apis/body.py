@@ -1,0 +1,61 @@
+"""The base of every request model. Null means a field's default; unknown fields are dropped."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from cpuinfer.errors import RequestError
+from cpuinfer.server.wire import Json
+
+FAIL_FAST = Field(fail_fast=True)  # Or a long list of wrong items would make an error for each.
+Ids = Annotated[list[int], FAIL_FAST]
+Texts = Annotated[list[str], FAIL_FAST]
+
+
+def option(text: str, **rules: Any) -> Any:
+    """An optional field, with its description and pydantic's `rules`."""
+    return Field(None, description=text, **rules)
+
+
+class Body(BaseModel):
+    """An object in a request."""
+
+    model_config = ConfigDict(strict=True, allow_inf_nan=False, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _whole_numbers(cls, sent: Any) -> Any:
+        """JSON has one type of number, so 16.0 is an integer."""
+        if not isinstance(sent, dict):
+            return sent
+        known = ((name, sent.get(name)) for name in cls.model_fields)
+        whole = {name: int(x) for name, x in known if isinstance(x, float) and x.is_integer()}
+        return sent | whole if whole else sent
+
+
+class RequestBody(Body):
+    # Other servers' options that would change the answer, with the values that ask for nothing.
+    UNSUPPORTED: ClassVar[Mapping[str, tuple[Any, ...]]] = {"chat_template": ()}
+
+    model: str | None = option("One of the served names. Default: the served model.")
+
+    @property
+    def has_grammar(self) -> bool:
+        """Whether preparing it may take long, however small it is."""
+        return False
+
+    @classmethod
+    def checked(cls, sent: Json) -> Self:
+        for name, neutral in cls.UNSUPPORTED.items():
+            if sent.get(name) not in (None, *neutral):
+                raise RequestError(f"{name} is not supported by this server; leave it out.", name)
+        try:
+            return cls.model_validate(sent)
+        except ValidationError as error:
+            first = error.errors(include_url=False, include_input=False)[0]
+        path = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in first["loc"])
+        cause = first["msg"].removeprefix("Value error, ")
+        if first["type"] == "model_type":
+            cause = "must be an object"
+        raise RequestError(f"{path[1:]}: {cause}", str(first["loc"][0]))

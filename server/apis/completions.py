@@ -1,0 +1,182 @@
+"""/v1/completions, and vLLM's legacy /generate."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any
+
+from pydantic import ConfigDict
+
+from cpuinfer.errors import RequestError
+from cpuinfer.generation.events import Answer, Delta, Text, joined
+from cpuinfer.generation.generation import Generation, PreparedPrompt
+from cpuinfer.generation.outputs import logprob_of
+from cpuinfer.generation.request import GenerationRequest
+from cpuinfer.model.batch import Token
+from cpuinfer.sampling_params import Alternatives, expects
+from cpuinfer.server import limits
+from cpuinfer.server.apis.body import FAIL_FAST, Ids, Texts, option
+from cpuinfer.server.apis.openai import OPENAI, ChoicesWriter, finish_fields, floored
+from cpuinfer.server.apis.route import Context, Route, renamed
+from cpuinfer.server.apis.sampling import SamplingBody
+from cpuinfer.server.apis.writer import EVENT_STREAM, Writer
+from cpuinfer.server.wire import Json, to_json
+
+_DEFAULT_MAX_TOKENS = 16
+_LINES = "application/x-ndjson"
+
+
+def routes() -> list[Route]:
+    return [
+        Route("POST", "/v1/completions", completions, OPENAI, CompletionBody, EVENT_STREAM),
+        Route("POST", "/generate", generate, OPENAI, PromptBody, _LINES),
+    ]
+
+
+class PromptBody(SamplingBody):
+    model_config = ConfigDict(
+        json_schema_extra={"examples": [{"prompt": "Once upon a time", "max_tokens": 8}]}
+    )
+
+    prompt: Annotated[
+        str | Texts | Ids | Annotated[list[Ids], FAIL_FAST],
+        expects("a string, a list of strings, a list of token ids, or a list of such lists"),
+    ]
+    add_special_tokens: bool | None = option("Add the tokenizer's BOS to text. Default: true.")
+
+
+class CompletionBody(PromptBody):
+    best_of: int | None = option("Generate this many choices, and give the likeliest n.", ge=0)
+    echo: bool | None = option("Put the prompt, and its logprobs, before the answer.")
+    logprobs: Alternatives | None = None
+
+
+def completions(context: Context, body: CompletionBody) -> Writer:
+    """Continue one or more prompts."""
+    own = {"logprobs": body.logprobs, "prompt_logprobs": body.logprobs if body.echo else None}
+    if ranked := not body.stream and (body.best_of or 0) > (body.n or 1):
+        own |= {"n": body.best_of, "logprobs": body.logprobs or 0}
+    with renamed(n="best_of" if ranked else "n"):
+        return CompletionWriter(context, body, _prepare(context, body, bool(body.echo), **own))
+
+
+def generate(context: Context, body: PromptBody) -> Writer:
+    """Continue a prompt, in vLLM's legacy format."""
+    return GenerateWriter(context, body, _prepare(context, body, echo=True))
+
+
+def _prepare(context: Context, body: PromptBody, echo: bool, **own: Any) -> Generation:
+    given: Any = body.prompt
+    prompts = [given] if isinstance(given, str) or not given or type(given[0]) is int else given
+    if body.max_tokens is None:
+        own["max_tokens"] = min(_DEFAULT_MAX_TOKENS, context.loaded.engine.max_model_len)
+    params = body.params(context, len(prompts), **own)
+    generation = context.prepare(
+        GenerationRequest(
+            # An empty text stays empty, and is refused, even where BOS would be added.
+            prompts=[prompt or [] for prompt in prompts],
+            params=params,
+            response_format=body.response_format,
+            add_special_tokens=body.add_special_tokens is not False,
+            echo=echo,
+            cache_salt=body.cache_salt,
+        )
+    )
+    if (echo or body.return_token_ids) and params.n * generation.prompt_tokens > limits.REPLY_TOKENS:
+        raise RequestError(
+            f"The reply would repeat over {limits.REPLY_TOKENS} prompt tokens; "
+            "send fewer prompts at a time, or lower n.",
+            "prompt",
+        )
+    return generation
+
+
+class CompletionWriter(ChoicesWriter):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, context: Context, body: CompletionBody, generation: Generation) -> None:
+        super().__init__(context, body, generation)
+        self._n = body.n or 1
+        self._echo = bool(body.echo)
+        self._with_logprobs = body.logprobs is not None
+
+    def whole_fields(self) -> Json:
+        kept = ((p, answer) for p in self.generation.prompts for answer in self._best(p))
+        return {"choices": (self._whole(index, *each) for index, each in enumerate(kept))}
+
+    def chunks(self, delta: Delta) -> Iterator[Json]:
+        ids, text = [token.id for token in delta.tokens], joined(delta.events, Text)
+        opened = self.generation.prompt_of[delta.choice] if delta.first else None
+        written = self._choice(opened, text, ids, delta.tokens, delta.offsets)
+        yield {"choices": [{"index": delta.choice, **written, **finish_fields(delta.finish)}]}
+
+    def _best(self, prompt: PreparedPrompt) -> list[Answer]:
+        def surprise(answer: Answer) -> float:
+            return -math.fsum(map(logprob_of, answer.scores)) / (len(answer.scores) or 1)
+
+        answers = [self.answers[choice] for choice in prompt.choices]
+        return sorted(answers, key=surprise)[: self._n] if len(answers) > self._n else answers
+
+    def _whole(self, index: int, prompt: PreparedPrompt, answer: Answer) -> Json:
+        ids = answer.token_ids.tolist()
+        written = self._choice(prompt, answer.text, ids, answer.scores, answer.offsets)
+        return {"index": index, **written, **finish_fields(answer.finish)}
+
+    def _choice(
+        self,
+        opened: PreparedPrompt | None,  # The prompt, at the start of a choice.
+        text: str,
+        ids: list[int],
+        tokens: Sequence[Token],
+        offsets: Sequence[int],
+    ) -> Json:
+        written: Json = {"text": opened.echo + text if opened else text, "logprobs": None}
+        if self._with_logprobs:
+            if opened and self._echo:
+                tokens = (Token(opened.request.prompt[0]), *(opened.scores or ()), *tokens)
+                offsets = (*opened.echo_offsets, *offsets)
+            written["logprobs"] = {
+                "tokens": (self.tokenizer.token_text(token.id) for token in tokens),
+                "token_logprobs": (floored(token.logprob) for token in tokens),
+                "top_logprobs": map(self._top, tokens),
+                "text_offset": offsets,
+            }
+        if self.with_ids:
+            written |= {"prompt_token_ids": opened and opened.request.prompt, "token_ids": ids}
+        return written
+
+    def _top(self, token: Token) -> Json | None:
+        if token.logprob is None:
+            return None
+        top: Json = {}
+        # Best first, so of two tokens with one text the larger logprob stays.
+        for candidate, logprob in (*token.top, (token.id, token.logprob)):
+            top.setdefault(self.tokenizer.token_text(candidate), floored(logprob))
+        return top
+
+
+class GenerateWriter(Writer):
+    """Each line of a stream holds the whole text so far."""
+
+    stream_type = _LINES
+
+    def __init__(self, context: Context, body: PromptBody, generation: Generation) -> None:
+        super().__init__(generation, bool(body.stream))
+        self._replay = {"system_fingerprint": context.loaded.fingerprint, "seed": generation.seed}
+
+    def whole(self) -> Json:
+        pairs = zip(self.generation.prompt_of, self.answers, strict=True)
+        return {"text": (prompt.echo + answer.text for prompt, answer in pairs), **self._replay}
+
+    def write(self, delta: Delta) -> bytes:
+        return self.part([delta])
+
+    def part(self, deltas: Sequence[Delta]) -> bytes:
+        self.collect(deltas)
+        return to_json(self.whole()) + b"\n"
+
+    def size(self, deltas: Sequence[Delta] | None = None) -> int:
+        return super().size()
+
+    def ending(self, error: Exception | None) -> bytes:
+        return b"" if error is None else to_json(OPENAI.error_body(error)) + b"\n"

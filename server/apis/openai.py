@@ -1,0 +1,120 @@
+"""OpenAI's errors, and the envelope of its two kinds of completion."""
+
+import secrets
+import time
+from abc import abstractmethod
+from collections.abc import Iterator
+from typing import ClassVar
+
+from pydantic import Field
+
+from cpuinfer.errors import Kind, RequestError
+from cpuinfer.generation.events import Delta, Finish
+from cpuinfer.generation.generation import Generation
+from cpuinfer.server.apis.body import Body
+from cpuinfer.server.apis.route import Context, Dialect
+from cpuinfer.server.apis.sampling import SamplingBody
+from cpuinfer.server.apis.writer import Writer
+from cpuinfer.server.wire import Json, event, to_json
+
+_LOWEST_LOGPROB = -9999.0
+_ERROR_TYPES = {
+    Kind.INVALID: "BadRequestError",
+    Kind.UNAUTHENTICATED: "AuthenticationError",
+    Kind.FORBIDDEN: "PermissionDeniedError",
+    Kind.NOT_FOUND: "NotFoundError",
+    Kind.WRONG_METHOD: "MethodNotAllowedError",
+    Kind.TOO_LARGE: "ContentTooLargeError",
+    Kind.OVERLOADED: "RateLimitError",
+    Kind.INTERNAL: "InternalServerError",
+    Kind.UNAVAILABLE: "ServiceUnavailableError",
+}
+
+
+class Error(Body):
+    message: str
+    type: str
+    param: str | None = Field(description="The field at fault.")
+    code: int = Field(description="The HTTP status.")
+
+
+class ErrorBody(Body):
+    error: Error
+
+
+def _write_error(error: RequestError) -> Json:
+    name, status = _ERROR_TYPES[error.kind], int(error.kind)
+    return {"error": {"message": str(error), "type": name, "param": error.param, "code": status}}
+
+
+OPENAI = Dialect(_write_error, ErrorBody)
+
+
+def floored(logprob: float | None) -> float | None:
+    return _LOWEST_LOGPROB if logprob is not None and logprob < _LOWEST_LOGPROB else logprob
+
+
+def finish_fields(finish: Finish | None) -> Json:
+    return {"finish_reason": finish and finish.reason, "stop_reason": finish and finish.stop}
+
+
+class ChoicesWriter(Writer):
+    """The envelope, streamed as server-sent events. Subclasses write the choices."""
+
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, context: Context, body: SamplingBody, generation: Generation) -> None:
+        super().__init__(generation, bool(body.stream))
+        options = body.stream_options
+        self.tokenizer = context.loaded.tokenizer
+        self.with_ids = bool(body.return_token_ids)
+        self._final_usage = bool(options and options.include_usage)
+        self._running_usage = self._final_usage and bool(options and options.continuous_usage_stats)
+        self._envelope: Json = {
+            "id": f"{self.id_prefix}-{secrets.token_hex(16)}",
+            "object": self.chunk_object if self.streamed else self.whole_object,
+            "created": int(time.time()),
+            "model": context.model_name,
+            "system_fingerprint": context.loaded.fingerprint,
+            "seed": generation.seed,
+        }
+        # Every chunk starts with these bytes, so they are encoded once.
+        self._chunk_start = b"data: " + to_json(self._envelope)[:-1] + b","
+
+    @abstractmethod
+    def whole_fields(self) -> Json:
+        """What a whole reply has beside the envelope and the usage."""
+
+    @abstractmethod
+    def chunks(self, delta: Delta) -> Iterator[Json]:
+        """The same, for each chunk that `delta` makes."""
+
+    def whole(self) -> Json:
+        return {**self._envelope, **self.whole_fields(), "usage": self._usage()}
+
+    def write(self, delta: Delta) -> bytes:
+        usage = {"usage": self._usage()} if self._running_usage else {}
+        chunks = (to_json(fields | usage)[1:] for fields in self.chunks(delta))
+        return b"".join([self._chunk_start + chunk + b"\n\n" for chunk in chunks])
+
+    def ending(self, error: Exception | None) -> bytes:
+        last = b""
+        if error is not None:
+            last = event(OPENAI.error_body(error))
+        elif self._final_usage:
+            last = event({**self._envelope, "choices": [], "usage": self._usage()})
+        return last + b"data: [DONE]\n\n"
+
+    def _usage(self) -> Json:
+        usage = self.usage
+        written = {
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.completion_tokens,
+            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": self.generation.cached_tokens},
+        }
+        if usage.reasoning_tokens:
+            written["completion_tokens_details"] = {"reasoning_tokens": usage.reasoning_tokens}
+        return written

@@ -1,0 +1,104 @@
+"""How an API declares its routes, and what their handlers may use."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from cpuinfer.errors import CpuinferError, Kind, RequestError
+from cpuinfer.generation.generation import Generation
+from cpuinfer.generation.prepare import Preparer
+from cpuinfer.generation.request import GenerationRequest
+from cpuinfer.server import limits
+from cpuinfer.server.apis.body import Body, RequestBody
+from cpuinfer.server.config import ApiConfig
+from cpuinfer.server.wire import Json
+from cpuinfer.startup import Loaded
+
+_LONGEST_MESSAGE = 2000  # A message may quote the request.
+
+
+@dataclass(frozen=True)
+class Context:
+    """The served model, as one request sees it."""
+
+    config: ApiConfig
+    loaded: Loaded
+    preparer: Preparer
+    started_at: int = field(default_factory=lambda: int(time.time()))
+    gone: threading.Event | None = None  # Set once the client has left.
+
+    @property
+    def model_name(self) -> str:
+        return self.config.model_names()[0]
+
+    @property
+    def most_tokens(self) -> int:
+        """That one request may have tokenised."""
+        return max(limits.PROMPT_TOKENS, self.loaded.engine.max_model_len)
+
+    def check_model(self, name: str | None) -> None:
+        if name and name not in (names := self.config.model_names()):
+            served = ", ".join(f"`{each}`" for each in names)
+            message = f"The model `{name}` does not exist. This server has {served}."
+            raise RequestError(message, "model", Kind.NOT_FOUND)
+
+    def prepare(self, request: GenerationRequest) -> Generation:
+        request = replace(request, max_prompt_tokens=self.most_tokens)
+        return self.preparer.prepare(request, self.gone)
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """What a family of routes has in common."""
+
+    write_error: Callable[[RequestError], Json]
+    error_schema: type[Body]  # For the OpenAPI spec.
+    key_header: str | None = None  # Where its clients put the key, if not in `Authorization`.
+
+    def error_body(self, error: Exception) -> Json:
+        return self.write_error(for_client(error))
+
+
+@dataclass(frozen=True)
+class Route:
+    """`handler(context, body, **path_parameters)` gives a `Writer`, JSON or a whole `Response`.
+
+    With a `body` it may run on a worker thread; without, it gets none, and runs on the event loop.
+    Its name and docstring go into the OpenAPI spec.
+    """
+
+    method: str
+    path: str
+    handler: Callable[..., Any]
+    dialect: Dialect
+    body: type[RequestBody] | None = None
+    stream_type: str | None = None  # Its writer's, if it generates.
+    media_type: str | None = "application/json"
+    public: bool = False  # It needs no API key.
+
+
+def for_client(error: Exception) -> RequestError:
+    """Any fault, as a client may see it."""
+    if not isinstance(error, CpuinferError):
+        message = "Internal error; the server's log has the traceback."
+        return RequestError(message, kind=Kind.INTERNAL)
+    message, half = str(error), _LONGEST_MESSAGE // 2
+    if len(message) > _LONGEST_MESSAGE:
+        message = f"{message[:half]} ... {message[-half:]}"
+    message = message.encode(errors="replace").decode()
+    if isinstance(error, RequestError):
+        return RequestError(message, error.param, error.kind)
+    return RequestError(message)
+
+
+@contextmanager
+def renamed(**names: str) -> Iterator[None]:
+    """Blame a refusal on the field that the client sent, where the engine has another name."""
+    try:
+        yield
+    except RequestError as error:
+        error.param = names.get(error.param or "", error.param)
+        raise

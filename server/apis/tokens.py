@@ -1,0 +1,62 @@
+"""vLLM's routes to the tokenizer."""
+
+from typing import Any
+
+from pydantic import ConfigDict
+
+from cpuinfer.errors import RequestError
+from cpuinfer.server.apis.body import Ids, RequestBody, option
+from cpuinfer.server.apis.chat import TemplateBody
+from cpuinfer.server.apis.openai import OPENAI
+from cpuinfer.server.apis.route import Context, Route
+from cpuinfer.server.wire import Json
+
+
+def routes() -> list[Route]:
+    return [
+        Route("POST", "/tokenize", tokenize, OPENAI, TokenizeBody),
+        Route("POST", "/detokenize", detokenize, OPENAI, DetokenizeBody),
+        Route("GET", "/tokenizer_info", tokenizer_info, OPENAI),
+    ]
+
+
+class TokenizeBody(TemplateBody):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "Hello"}]})
+
+    prompt: str | None = option("Give this or messages.")
+    messages: list[Any] | None = None
+    add_special_tokens: bool | None = option("Add the tokenizer's BOS to a prompt. Default: true.")
+    return_token_strs: bool | None = option("Also give each token's name in the vocabulary.")
+
+
+class DetokenizeBody(RequestBody):
+    tokens: Ids
+
+
+def tokenize(context: Context, body: TokenizeBody) -> Json:
+    """The token ids of a text or a conversation."""
+    tokenizer = context.loaded.tokenizer
+    if body.messages is not None and body.prompt is None:
+        ids = context.preparer.render(body.messages, body.options(), context.most_tokens)
+    elif body.messages is None and body.prompt is not None:
+        ids = tokenizer.encode(body.prompt, body.add_special_tokens is not False)
+    else:
+        raise RequestError("Give either prompt or messages.", "prompt")
+    return {
+        "count": len(ids),
+        "max_model_len": context.loaded.engine.max_model_len,
+        "tokens": ids,
+        "token_strs": map(tokenizer.token_name, ids) if body.return_token_strs else None,
+    }
+
+
+def detokenize(context: Context, body: DetokenizeBody) -> Json:
+    """The text of token ids, special tokens included."""
+    return {"prompt": context.loaded.tokenizer.decode(body.tokens)}
+
+
+def tokenizer_info(context: Context) -> Json:
+    """The tokenizer's special tokens, and the chat template."""
+    tokenizer, source = context.loaded.tokenizer, context.loaded.template.source
+    named = {key: tokenizer.named.get(key) for key in ("bos_token", "eos_token", "pad_token")}
+    return {"tokenizer_class": tokenizer.class_name, **named, "chat_template": source}

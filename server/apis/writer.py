@@ -1,0 +1,85 @@
+"""The base of every writer, which turns a generation's deltas into one API's reply."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar
+
+from cpuinfer.errors import RequestError
+from cpuinfer.generation.events import Answer, Delta, Usage
+from cpuinfer.generation.generation import Generation
+from cpuinfer.server import limits
+from cpuinfer.server.wire import Json
+
+EVENT_STREAM = "text/event-stream"
+_TOKEN_BYTES = 40  # Roughly what one token or alternative takes in a reply.
+
+
+class Writer(ABC):
+    """A stream is `opening`, a `write` for each delta, and `ending`.
+
+    Any other reply is `whole`, from the collected `answers`. `usage` is kept either way. One
+    thread at a time calls a writer, not always the event loop's.
+    """
+
+    stream_type: ClassVar[str] = EVENT_STREAM
+
+    def __init__(self, generation: Generation, streamed: bool) -> None:
+        self.generation = generation
+        self.streamed = streamed
+        self.usage = Usage(generation.prompt_tokens)
+        self.answers = [Answer() for _ in generation.prompt_of]
+        params = generation.prompts[0].request.params
+        self._echoed = params.n * sum(len(prompt.echo_offsets) for prompt in generation.prompts)
+        self._echoed_logprobs = self._echoed * _width(params.prompt_logprobs)
+        self._width = _width(params.logprobs)
+        self._check_logprobs(0 if streamed else len(self.answers) * (params.max_tokens or 0))
+
+    @abstractmethod
+    def whole(self) -> Json: ...
+
+    def opening(self) -> bytes:
+        return b""
+
+    @abstractmethod
+    def write(self, delta: Delta) -> bytes: ...
+
+    @abstractmethod
+    def ending(self, error: Exception | None) -> bytes: ...
+
+    def part(self, deltas: Sequence[Delta]) -> bytes:
+        """The next bytes of a stream."""
+        written = []
+        for delta in deltas:
+            self.usage.add(delta)
+            written.append(self.write(delta))
+        return b"".join(written)
+
+    def collect(self, deltas: Sequence[Delta]) -> None:
+        for delta in deltas:
+            self.usage.add(delta)
+            self.answers[delta.choice].add(delta)
+        self._check_logprobs(self.usage.completion_tokens)
+        if self.usage.completion_tokens > limits.REPLY_TOKENS:
+            raise RequestError(
+                f"The reply has passed {limits.REPLY_TOKENS} tokens; stream it, or lower n.",
+                "max_tokens",
+            )
+
+    def size(self, deltas: Sequence[Delta] | None = None) -> int:
+        """Roughly the bytes that `deltas` will take, or else the whole reply."""
+        tokens = self.usage.completion_tokens if deltas is None else len(deltas)
+        echoes = deltas is None or any(delta.first for delta in deltas)
+        echoed = self._echoed + self._echoed_logprobs if echoes else 0
+        return (tokens * max(self._width, 1) + echoed) * _TOKEN_BYTES
+
+    def _check_logprobs(self, tokens: int) -> None:
+        if self._echoed_logprobs + tokens * self._width > limits.REPLY_LOGPROBS:
+            raise RequestError(
+                f"The reply could hold over {limits.REPLY_LOGPROBS} logprobs, alternatives "
+                "included; ask for fewer prompts, choices, tokens or alternatives at a time.",
+                "logprobs",
+            )
+
+
+def _width(alternatives: int | None) -> int:
+    return 0 if alternatives is None else 1 + alternatives

@@ -1,0 +1,54 @@
+from unittest.mock import Mock
+
+import pytest
+
+from cpuinfer.engine.request import Update
+from cpuinfer.errors import Kind, RequestError
+from cpuinfer.generation.client import UNREAD_TOKENS, Client
+from cpuinfer.generation.generation import Generation, PreparedPrompt
+from cpuinfer.model.batch import Token
+from cpuinfer.sampling_params import SamplingParams
+from cpuinfer.text.stops import StopStrings
+from cpuinfer.text.tokenizer import load_tokenizer
+from cpuinfer.text.tools import ReplyPlan
+
+
+@pytest.fixture
+def loop():
+    return Mock(alive=True)
+
+
+@pytest.fixture
+def client(loop):
+    return Client(loop, capacity=4)
+
+
+@pytest.fixture
+def stream(tiny_model, client):
+    request = Mock(prompt=(5,), params=SamplingParams(), seed=0)
+    prompt = PreparedPrompt(request, StopStrings(), range(1))
+    return client.submit(Generation([prompt], ReplyPlan(), load_tokenizer(tiny_model, 256)))
+
+
+def test_a_stream_that_falls_too_far_behind_is_ended_and_dropped(loop, client, stream):
+    update = Update(*stream.generation.requests, 0, (Token(70),))
+    client.deliver([update] * UNREAD_TOKENS, 0.0)
+    assert (stream.error, len(stream.unread)) == (None, UNREAD_TOKENS)
+    client.deliver([update] * 2, 0.0)
+    assert "behind" in str(stream.error)
+    assert not stream.unread
+    loop.cancel.assert_called_once_with(update.request)
+
+
+def test_logits_that_are_not_finite_are_the_servers_fault(client, stream):
+    failed = Update(*stream.generation.requests, 0, finish_reason="error", error="not finite")
+    client.deliver([failed], 0.0)
+    assert stream.error.kind == Kind.INTERNAL == 500
+
+
+def test_a_dead_engine_is_not_healthy(loop, client):
+    client.check_health()
+    loop.alive = False
+    with pytest.raises(RequestError) as caught:
+        client.check_health()
+    assert caught.value.kind == 503
