@@ -1,6 +1,5 @@
 """The ASGI application: every route behind its guards, and faults as HTTP errors."""
 
-from collections.abc import Awaitable, Callable
 from functools import cache, partial
 
 from fastapi import FastAPI
@@ -8,7 +7,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Match
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from cpuinfer.errors import CpuinferError, Kind, RequestError
 from cpuinfer.generation.client import Client
@@ -80,7 +79,9 @@ class App:
         """In the dialect of the route that was asked for."""
         route, error = self._route(scope, Match.PARTIAL), for_client(fault)
         body = (route.dialect if route else OPENAI).write_error(error)
-        return Response(to_json(body), int(error.kind), _HEADERS.get(error.kind), "application/json")
+        return Response(
+            to_json(body), int(error.kind), _HEADERS.get(error.kind), "application/json"
+        )
 
     async def _fail(self, request: Request, fault: Exception) -> Response:
         if not isinstance(fault, HTTPException):

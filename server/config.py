@@ -26,7 +26,9 @@ class ApiConfig(EngineConfig):
 @dataclass(frozen=True, repr=False)  # The inherited repr leaves the keys out.
 class ServerConfig(ApiConfig):
     host: str = setting("127.0.0.1", "The address to listen on.")
-    port: int = setting(8000, "The port to listen on; 0 takes a free one.", minimum=0, maximum=65535)
+    port: int = setting(
+        8000, "The port to listen on; 0 takes a free one.", minimum=0, maximum=65535
+    )
     root_path: str = setting("", "The path under which a proxy offers the server, such as /llm.")
     api_key: tuple[str, ...] = setting(
         (),

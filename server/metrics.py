@@ -154,7 +154,12 @@ class Stopwatch:
         self._metrics.finished["error" if failed else "abort"].inc(len(self._generation.unfinished))
 
     def _finish(self, prompt: PreparedPrompt, lap: _Lap, scheduled_at: float) -> None:
-        metrics, params, first, last = self._metrics, prompt.request.params, lap.first_at, lap.last_at
+        metrics, params, first, last = (
+            self._metrics,
+            prompt.request.params,
+            lap.first_at,
+            lap.last_at,
+        )
         metrics.latency.observe(last - self._arrived_at)
         metrics.queue_time.observe(scheduled_at - self._queued_at)
         metrics.prefill_time.observe(first - scheduled_at)

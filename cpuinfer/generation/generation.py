@@ -68,7 +68,9 @@ class Generation:
         reader, parser = self._running[choice]
         piece = reader.read(update)
         events: list[Event] = [
-            Text(part) if isinstance(part, str) else Call(part.index, part.arguments, part.id, part.name)
+            Text(part)
+            if isinstance(part, str)
+            else Call(part.index, part.arguments, part.id, part.name)
             for part in parser.feed(piece.text, final=reader.finished)
         ]
         finish = None

@@ -31,7 +31,9 @@ class Preparer:
         """`given`, over the defaults that the model is served with."""
         return SamplingParams(**given)
 
-    def prepare(self, request: GenerationRequest, gone: threading.Event | None = None) -> Generation:
+    def prepare(
+        self, request: GenerationRequest, gone: threading.Event | None = None
+    ) -> Generation:
         """Gives up soon after `gone` is set."""
         plan = self._plan(request)
         constraint = None
@@ -94,7 +96,9 @@ class Preparer:
 
     def _encode(self, source: Any, request: GenerationRequest, plan: ReplyPlan) -> Sequence[int]:
         if request.chat is not None:
-            return self.render(source, replace(request.chat, tools=plan.tools), self._loaded.engine.max_model_len)
+            return self.render(
+                source, replace(request.chat, tools=plan.tools), self._loaded.engine.max_model_len
+            )
         if isinstance(source, str):
             return self._loaded.tokenizer.encode(source, request.add_special_tokens)
         return source

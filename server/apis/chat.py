@@ -144,7 +144,11 @@ class ChatWriter(ChoicesWriter):
 
     def _entry(self, token: int, logprob: float | None) -> Json:
         data = self.tokenizer.token_bytes(token)
-        return {"token": data.decode(errors="replace"), "logprob": floored(logprob), "bytes": [*data]}
+        return {
+            "token": data.decode(errors="replace"),
+            "logprob": floored(logprob),
+            "bytes": [*data],
+        }
 
 
 def _call_deltas(events: Sequence[Event]) -> list[Json]:

@@ -81,7 +81,9 @@ def _prepare(context: Context, body: PromptBody, echo: bool, **own: Any) -> Gene
             cache_salt=body.cache_salt,
         )
     )
-    if (echo or body.return_token_ids) and params.n * generation.prompt_tokens > limits.REPLY_TOKENS:
+    if (
+        echo or body.return_token_ids
+    ) and params.n * generation.prompt_tokens > limits.REPLY_TOKENS:
         raise RequestError(
             f"The reply would repeat over {limits.REPLY_TOKENS} prompt tokens; "
             "send fewer prompts at a time, or lower n.",

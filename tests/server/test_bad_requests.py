@@ -120,7 +120,9 @@ def test_requests_at_the_limits_are_served(server):
 
 def test_a_small_request_cannot_ask_for_a_vast_reply(server):
     body = {"prompt": "a" * 100, "n": limits.CHOICES, "echo": True, "logprobs": 20}
-    assert str(limits.REPLY_LOGPROBS) in refusal(server.http.post(COMPLETIONS, json=body))["message"]
+    assert (
+        str(limits.REPLY_LOGPROBS) in refusal(server.http.post(COMPLETIONS, json=body))["message"]
+    )
 
 
 def test_an_offer_of_http_2_is_declined_quietly_and_the_request_served(server):
