@@ -1,8 +1,9 @@
 """The ASGI application: every route behind its guards, and faults as HTTP errors."""
 
-from functools import cache, partial
+from functools import cache
 
-from fastapi import FastAPI
+from starlette import routing
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
@@ -19,7 +20,7 @@ from cpuinfer.server.guards import guarded
 from cpuinfer.server.metrics import CONTENT_TYPE, Metrics
 from cpuinfer.server.openapi import describe
 from cpuinfer.server.stream import Exchanges
-from cpuinfer.server.wire import to_json
+from cpuinfer.server.wire import Json, to_json
 
 _HEADERS = {
     Kind.UNAUTHENTICATED: {"WWW-Authenticate": "Bearer"},
@@ -40,24 +41,30 @@ class App:
             """Prometheus metrics, under vLLM's names."""
             return Response(figures.render(), media_type=CONTENT_TYPE)
 
+        @cache
+        def spec() -> Json:
+            return describe(routes, config)
+
+        def openapi(context: Context) -> Json:
+            """This spec."""
+            return spec()
+
         routes = [
             *apis.routes(),
             Route("GET", "/health", health, OPENAI, media_type=None, public=True),
             Route("GET", "/metrics", metrics, OPENAI, media_type="text/plain"),
+            Route("GET", "/openapi.json", openapi, OPENAI),
         ]
         self._root_path = config.root_path
         self._exchanges = Exchanges(context, client, figures, config.max_body_bytes)
-        app = FastAPI(
-            docs_url=None,  # These two pages load scripts from other sites.
-            redoc_url=None,
-            telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+        self._paths = [
+            (routing.Route(r.path, _Endpoint(self._exchanges, r), methods=[r.method]), r)
+            for r in routes
+        ]
+        app = Starlette(
+            routes=[path for path, _ in self._paths],
             exception_handlers=dict.fromkeys((CpuinferError, HTTPException, Exception), self._fail),
         )
-        app.openapi = cache(partial(describe, routes, config))  # type: ignore[method-assign]
-        self._matchers = []
-        for route in routes:
-            app.add_route(route.path, _Endpoint(self._exchanges, route), [route.method])  # type: ignore[arg-type]
-            self._matchers.append((app.routes[-1], route))
         self._app = guarded(app, config, routes, self._is_public, self._refuse)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -68,7 +75,7 @@ class App:
         self._exchanges.close()
 
     def _route(self, scope: Scope, least: Match) -> Route | None:
-        found = (r for path, r in self._matchers if path.matches(scope)[0].value >= least.value)
+        found = (r for path, r in self._paths if path.matches(scope)[0].value >= least.value)
         return next(found, None)
 
     def _is_public(self, scope: Scope) -> bool:
@@ -98,7 +105,6 @@ class _Endpoint:
     def __init__(self, exchanges: Exchanges, route: Route) -> None:
         self._exchanges = exchanges
         self._route = route
-        self.__name__ = route.handler.__name__
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._exchanges.serve(self._route, scope, receive, send)

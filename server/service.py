@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 # between two steps, so that the HTTP thread does not cut in there.
 SWITCH_SECONDS = 0.001
 # Imported while the model loads. None of them imports NumPy, which the main thread is importing.
-SLOW_IMPORTS = ("fastapi", "uvicorn", "uvloop", "prometheus_client")
+SLOW_IMPORTS = ("starlette.applications", "uvicorn", "uvloop", "prometheus_client")
 
 
 class Service:
