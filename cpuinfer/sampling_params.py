@@ -5,7 +5,7 @@ Each field's range and meaning are written once, in its type, which the HTTP bod
 
 import reprlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from functools import cache
 from numbers import Integral, Real
 from typing import Annotated, Any
@@ -144,7 +144,9 @@ class SamplingParams:
 @cache
 def _adapters() -> dict[str, TypeAdapter[Any]]:
     strict = ConfigDict(strict=True, allow_inf_nan=False)
-    return {each.name: TypeAdapter(each.type, config=strict) for each in fields(SamplingParams)}
+    return {
+        k: TypeAdapter(kind, config=strict) for k, kind in SamplingParams.__annotations__.items()
+    }
 
 
 def _refusal(name: str, rule: str, value: object) -> RequestError:

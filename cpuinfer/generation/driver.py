@@ -72,9 +72,8 @@ class Driver:
                 raise CpuinferError("This LLM is closed")
             self._sweep()
             for generation in arrivals:
-                for request in generation.requests:
-                    self._inboxes[request] = generation, inbox
-                    engine.add(request)
+                self._inboxes.update(dict.fromkeys(generation.requests, (generation, inbox)))
+                engine.add(*generation.requests)
             for update in () if inbox else engine.step():
                 if update.request not in self._inboxes:
                     continue

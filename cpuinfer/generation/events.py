@@ -7,7 +7,7 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from io import StringIO
-from typing import Any, Literal
+from typing import Any
 
 from cpuinfer.model.batch import Token
 
@@ -42,7 +42,7 @@ Event = Text | Reasoning | Call
 
 @dataclass(frozen=True, slots=True)
 class Finish:
-    reason: Literal["stop", "length", "tool_calls"]
+    reason: str | None  # stop, length or tool_calls.
     stop: str | int | None = None  # The stop string or stop token that ended the choice.
 
 
