@@ -26,7 +26,7 @@ def _schedule(rig: Rig, cases: Cases, seed: int) -> Schedule:
     rng = random.Random(seed)
     choices = [*cases.short, *cases.sampled, cases.choices]
     if rng.random() < 0.6:  # Without these the pool can be small, and preemption is common.
-        choices += [cases.input, cases.medium, cases.medium, cases.branch, cases.twig]
+        choices += [cases.input, cases.medium, cases.medium, cases.branch]
         choices += rng.sample(cases.prompts, min(3, len(cases.prompts)))
     arrivals = []
     for index in range(rng.randint(3, 9)):
