@@ -5,6 +5,7 @@ import socket
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -64,14 +65,14 @@ def start(config: EngineConfig, world: World, *, quiet: bool = False) -> Iterato
             target.instruction_set()
             compiling = never_compiled()
             placement = world.place(config.threads)
-            checkpoint, files = _hosts_first(world, lambda: _open(config, quiet))
+            checkpoint, files = _hosts_first(world, lambda: _open(config, world, quiet))
             stored = checkpoint.stored_dtype.replace("fp32", "fp16")
             dtype = stored if config.dtype == "auto" else config.dtype
             kv_dtype = _KV_STAND_INS.get(config.kv_cache_dtype, [config.kv_cache_dtype])[0]
             numerics = Numerics.of(checkpoint, files, dtype, kv_dtype)
             _check_agreement(world, config, numerics)
             if world.rank == 0:
-                tokenizer = _tokenizer(config, checkpoint, quiet)
+                tokenizer = _tokenizer(config, quiet, checkpoint.folder, checkpoint.spec.vocab_size)
                 template = load_template(tokenizer, config.chat_template)
             if compiling and not quiet:
                 notice(f"Compiling kernels for {target.cpu_name()}; later starts reuse them.")
@@ -124,9 +125,13 @@ def _hosts_first(world: World, work: Callable[[], T]) -> T:
     return results[0] if results else work()
 
 
-def _open(config: EngineConfig, quiet: bool) -> tuple[Checkpoint, list[str]]:
+def _open(config: EngineConfig, world: World, quiet: bool) -> tuple[Checkpoint, list[str]]:
     folder = locate(
-        config.model, revision=config.revision, download_dir=config.download_dir, quiet=quiet
+        config.model,
+        revision=config.revision,
+        download_dir=config.download_dir,
+        quiet=quiet,
+        vet=None if world.rank else partial(_tokenizer, config, quiet),
     )
     checkpoint = open_checkpoint(
         folder, max_model_len=config.max_model_len, quantization=config.quantization
@@ -134,13 +139,13 @@ def _open(config: EngineConfig, quiet: bool) -> tuple[Checkpoint, list[str]]:
     return checkpoint, file_digests(checkpoint.weight_files, quiet=quiet)
 
 
-def _tokenizer(config: EngineConfig, checkpoint: Checkpoint, quiet: bool) -> Tokenizer:
-    path, name = checkpoint.folder, config.tokenizer
+def _tokenizer(config: EngineConfig, quiet: bool, folder: Path, vocab_size: int) -> Tokenizer:
+    path, name = folder, config.tokenizer
     if name is not None and os.path.isfile(os.path.expanduser(name)):
         path = Path(name).expanduser()
     elif name is not None:
         path = locate(name, download_dir=config.download_dir, weights=False, quiet=quiet)
-    return load_tokenizer(path, checkpoint.spec.vocab_size)
+    return load_tokenizer(path, vocab_size)
 
 
 def _draft(
@@ -148,7 +153,9 @@ def _draft(
 ) -> Runner:
     """The draft model runs on rank 0 alone. It decides no bit, so it is not in the fingerprint."""
     assert config.draft_model
-    folder = locate(config.draft_model, download_dir=config.download_dir, quiet=quiet)
+    folder = locate(
+        config.draft_model, download_dir=config.download_dir, quiet=quiet, vet=load_tokenizer
+    )
     checkpoint = open_checkpoint(folder)
     own = load_tokenizer(folder, checkpoint.spec.vocab_size)
     shared = min(own.vocab_size, tokenizer.vocab_size)

@@ -1,15 +1,38 @@
-"""From a model's name to its folder. A model that is in the cache needs no network."""
+"""From a model's name to its folder, with just the files that serving needs.
+
+A model that is whole in Hugging Face's cache needs no network, and so stays at its commit.
+"""
 
 import os
 import re
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
 
-from cpuinfer.checkpoint.files.shards import weight_files
+import huggingface_hub
+from huggingface_hub import constants, errors
+
+from cpuinfer.checkpoint.description import describe, read_config
+from cpuinfer.checkpoint.files import shards
+from cpuinfer.checkpoint.quantized.schemes import SIDE_FILES, read_scheme
 from cpuinfer.errors import CpuinferError
+from cpuinfer.terminal import Bar, notice
 
 _REPOSITORY = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
-_TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+_SMALL_FILES = (
+    *("config.json", "generation_config.json", *SIDE_FILES, shards.INDEX),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*"),
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"),
+    *_TOKENIZERS,
+)
+_ANSWER_SECONDS = 10
+
+# Refuses, by a CpuinferError, the folder of a model whose vocabulary has this size.
+Vet = Callable[[Path, int], object]
 
 
 def locate(
@@ -19,8 +42,13 @@ def locate(
     download_dir: str | None = None,
     weights: bool = True,
     quiet: bool = False,
+    overrides: Mapping[str, Any] | None = None,
+    vet: Vet | None = None,
 ) -> Path:
-    """The folder `name`, or that of the Hugging Face model `name`, downloaded if need be."""
+    """The folder `name`, or that of the Hugging Face model `name`, downloaded if need be.
+
+    No weights are fetched before the config, with its `overrides`, and `vet` have passed.
+    """
     path = Path(os.path.expanduser(name))
     if name and os.path.isdir(path):
         return path
@@ -28,20 +56,21 @@ def locate(
         raise CpuinferError(f"{name} is a file; give the model's folder (GGUF is not supported)")
     if not _REPOSITORY.fullmatch(name):
         raise CpuinferError(f"there is no folder {name!r}")
-    cache = Path(os.path.expanduser(download_dir)) if download_dir else _default_cache()
-    cached = _snapshot(cache, name, revision or "main")
-    usable = cached is not None and (_has_weights(cached) if weights else _has_tokenizer(cached))
-    if cached and usable and _has_tokenizer(cached) and (cached / "tokenizer_config.json").exists():
+    cache = Path(download_dir or constants.HF_HUB_CACHE).expanduser()
+    repository = _Repository(name, cache, weights, quiet, overrides, vet)
+
+    cached = repository.cached(revision)
+    lacking = repository.lacking(cached) if cached else None
+    if cached and lacking == []:
         return cached
-
-    from cpuinfer.checkpoint.download import download  # huggingface_hub is slow to import.
-
     try:
-        return download(name, revision, cache, weights=weights, quiet=quiet)
-    except CpuinferError:
-        if cached and usable:  # The repository may have no more than this.
-            return cached
-        raise
+        return repository.download(cached.name if cached else revision)
+    except CpuinferError as error:
+        if not cached:
+            raise
+        if lacking:
+            notice(f"Note: {name} goes without {', '.join(lacking)}. {error}")
+        return cached
 
 
 def commit_of(folder: Path) -> str | None:
@@ -49,29 +78,113 @@ def commit_of(folder: Path) -> str | None:
     return folder.name if folder.parent.name == "snapshots" else None
 
 
-def _default_cache() -> Path:
-    """huggingface_hub's, by its documented variables."""
-    caches = os.environ.get("XDG_CACHE_HOME", "~/.cache")
-    home = os.environ.get("HF_HOME", os.path.join(caches, "huggingface"))
-    older = os.environ.get("HUGGINGFACE_HUB_CACHE", os.path.join(home, "hub"))
-    return Path(os.path.expandvars(os.path.expanduser(os.environ.get("HF_HUB_CACHE", older))))
+class _NoBar(Bar):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": True})
 
 
-def _snapshot(cache: Path, name: str, revision: str) -> Path | None:
-    repository = cache / ("models--" + name.replace("/", "--"))
-    with suppress(OSError, ValueError):
-        revision = (repository / "refs" / revision).read_text().strip()
-    folder = repository / "snapshots" / revision
-    return folder if re.fullmatch("[0-9a-f]{40}", revision) and os.path.isdir(folder) else None
+@dataclass(frozen=True)
+class _Repository:
+    name: str
+    cache: Path
+    weights: bool
+    quiet: bool
+    overrides: Mapping[str, Any] | None
+    vet: Vet | None
+
+    def cached(self, revision: str | None) -> Path | None:
+        """The revision's snapshot, if it has what no start can do without."""
+        with suppress(OSError, ValueError, CpuinferError):
+            folder = Path(self._snapshot(revision, [], local_files_only=True))
+            if self.weights:
+                shards.weight_files(folder, read_config(folder, self.overrides))
+            if self.weights or any((folder / name).exists() for name in _TOKENIZERS):
+                return folder
+        return None
+
+    def lacking(self, folder: Path) -> list[str] | None:
+        """The small files that a snapshot's commit has and it has not. None if that is unknown."""
+        try:
+            tree = huggingface_hub.get_cached_repo_tree(
+                self.name, revision=folder.name, cache_dir=self.cache
+            )
+        except errors.CachedRepoTreeNotFoundError:
+            return None
+        return [name for name in _small([f.path for f in tree]) if not (folder / name).exists()]
+
+    def download(self, revision: str | None) -> Path:
+        try:
+            return self._download(revision)
+        except CpuinferError:
+            raise
+        except Exception as error:  # The HTTP library's own errors differ between releases.
+            raise CpuinferError(_explain(error, self.name, revision, self.cache)) from error
+
+    def _download(self, revision: str | None) -> Path:
+        api = huggingface_hub.HfApi()
+        info = api.model_info(self.name, revision=revision, timeout=_ANSWER_SECONDS)
+        listed = [file.rfilename for file in info.siblings or ()]
+        small = _small(listed)
+        if not small or (self.weights and "config.json" not in small):
+            gguf = " (GGUF is not supported)" if any(n.endswith(".gguf") for n in listed) else ""
+            wanted = "config.json" if self.weights else "tokenizer"
+            raise CpuinferError(f"{self.name} has no {wanted}{gguf}")
+        # The first file records which commit the revision is; the rest come from that commit.
+        folder = self._fetch(small[0], revision).parent
+        for file in small[1:]:
+            self._fetch(file, folder.name)
+        with suppress(OSError):  # Caches the commit's list of files, which not every mirror gives.
+            self._snapshot(folder.name, small[:1])
+        if self.weights:
+            self._fetch_weights(folder, listed)
+        return folder
+
+    def _fetch_weights(self, folder: Path, listed: Collection[str]) -> None:
+        config = read_config(folder, self.overrides)
+        spec = describe(config, None).blueprint.spec
+        read_scheme(folder, config)
+        if self.vet:
+            self.vet(folder, spec.vocab_size)
+        bar = _NoBar if self.quiet else Bar
+        shards.gather(folder, listed, self.name, config, lambda f: self._fetch(f, folder.name, bar))
+
+    def _fetch(self, file: str, revision: str | None, bar: type[Bar] = _NoBar) -> Path:
+        return Path(
+            huggingface_hub.hf_hub_download(
+                self.name, file, revision=revision, cache_dir=self.cache, tqdm_class=bar
+            )
+        )
+
+    def _snapshot(self, revision: str | None, files: list[str], **options: Any) -> str:
+        options |= {"revision": revision, "cache_dir": self.cache, "tqdm_class": _NoBar}
+        return huggingface_hub.snapshot_download(self.name, allow_patterns=files, **options)
 
 
-def _has_tokenizer(folder: Path) -> bool:
-    return any(os.path.isfile(folder / name) for name in _TOKENIZERS)
+def _small(listed: Collection[str]) -> list[str]:
+    """The config and tokenizer files among a repository's, config.json first."""
+    names = [name for pattern in _SMALL_FILES for name in listed if fnmatchcase(name, pattern)]
+    return [name for name in names if name != "tekken.json" or "tokenizer.json" not in names]
 
 
-def _has_weights(folder: Path) -> bool:
-    try:
-        weight_files(folder)
-    except CpuinferError:
-        return False
-    return os.path.isfile(folder / "config.json")
+def _explain(error: Exception, name: str, revision: str | None, cache: Path) -> str:
+    sign_in = "run `hf auth login` or set HF_TOKEN"
+    absent = f"{name} is neither a folder nor whole in {cache}"
+    if isinstance(error, errors.GatedRepoError):
+        return f"{name} is gated: ask for access at https://huggingface.co/{name}, then {sign_in}"
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"{name} has no revision {revision!r} on Hugging Face; check --revision"
+    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+        return f"{name} is neither a folder nor a model on Hugging Face; if private, {sign_in}"
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return f"{absent}; unset HF_HUB_OFFLINE to download it"
+    if isinstance(error, errors.HfHubHTTPError):
+        status = error.response.status_code
+        cure = f"check the name, and {sign_in}" if status in (401, 403, 404) else "try again later"
+        return f"{name} is not a folder, and Hugging Face answered HTTP {status} for it; {cure}"
+    if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
+        return f"cannot download {name} to {cache}: {error.strerror}; choose a --download-dir"
+    cause = (str(error).splitlines() or [type(error).__name__])[0]
+    return (
+        f"{absent}, and Hugging Face cannot be reached ({cause}); "
+        "check the network, or give the model's folder"
+    )

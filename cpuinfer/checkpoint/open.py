@@ -10,7 +10,8 @@ from typing import Any
 
 from cpuinfer.checkpoint.description import Description, describe, read_config, read_eos_ids
 from cpuinfer.checkpoint.fields import Fields
-from cpuinfer.checkpoint.files import shards
+from cpuinfer.checkpoint.files.safetensors import read_headers
+from cpuinfer.checkpoint.files.shards import weight_files
 from cpuinfer.checkpoint.files.stored import FLOATS, Store
 from cpuinfer.checkpoint.files.text import read_json
 from cpuinfer.checkpoint.files.xft import read_xft
@@ -23,6 +24,7 @@ from cpuinfer.model.tensors import Matrix, Tensors
 # Tensors that follow from the config, and the scales of quantised activations and KV caches.
 _SPARE = re.compile(
     r"\.(rotary_emb\.\w+|attn\.(masked_)?bias|weight_shape|(input|output|[qkv])_(scale|zero_point))$"
+    r"|activation_scale$"
 )
 
 
@@ -61,8 +63,8 @@ def open_checkpoint(
         config = read_config(folder, overrides)
         description = describe(config, max_model_len)
         scheme = read_scheme(folder, config)
-        files = shards.weight_files(folder)
-        stored = shards.read_headers(files)
+        files = weight_files(folder, config)
+        stored = read_headers(files)
     else:
         raise CpuinferError(f"{folder} is not a model's folder: it has no config.json")
     check_scheme(scheme, quantization)

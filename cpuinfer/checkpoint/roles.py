@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from cpuinfer.checkpoint.files.stored import Store, Stored
+from cpuinfer.checkpoint.files.stored import LEAST_COLUMNS, Store, Stored
 from cpuinfer.checkpoint.names import HEADS, PREFIXES, Names, Place
 from cpuinfer.checkpoint.quantized.schemes import Scheme
 from cpuinfer.model.spec import ModelSpec
@@ -63,7 +63,7 @@ class StoredTensors:
 
     def _add_array(self, role: str, array: ArraySpec, layer: int | None) -> None:
         module = self._find(role, layer)[1]
-        self._arrays[role, layer] = self._weight(module).expect(array.shape)
+        self._arrays[role, layer] = self._store.weight(module).expect(array.shape)
         if array.bias:
             bias = self._store[module + ".bias"].expect(array.shape[:1])
             self._biases[role, layer] = bias, slice(None)
@@ -74,12 +74,11 @@ class StoredTensors:
         place, module = self._find(role, layer, expert)
         first, total = outputs_in(place, role, table)
         shape = (total, wanted.inputs)
+        store = self._store
         if place.stacked:
             assert expert is not None
-            stack = self._weight(module).expect((wanted.experts, *shape))
-            matrix: Matrix | QuantizedMatrix = _plain(stack.at(expert), shape)
-        else:
-            matrix = self._module(module, shape, place.transposed)
+            store = store.entry(expert, wanted.experts)
+        matrix = self._module(store, module, shape, place.transposed)
         if place.fused:
             read: Any = _shifted(matrix.read, first)
             matrix = replace(matrix, shape=(wanted.outputs, wanted.inputs), read=read)
@@ -88,14 +87,11 @@ class StoredTensors:
             bias = self._store[module + ".bias"].expect((total,))
             self._biases[role, layer] = bias, slice(first, first + wanted.outputs)
 
-    def _weight(self, module: str) -> Stored:
-        return self._store[module if module in self._store else module + ".weight"]
-
     def _module(
-        self, module: str, shape: tuple[int, int], transposed: bool = False
+        self, store: Store, module: str, shape: tuple[int, int], transposed: bool = False
     ) -> Matrix | QuantizedMatrix:
-        quantized = self._scheme.matrix(self._store, module, shape) if self._scheme else None
-        return quantized or _plain(self._weight(module), shape, transposed)
+        quantized = self._scheme.matrix(store, module, shape) if self._scheme else None
+        return quantized or _plain(store.weight(module), shape, transposed)
 
     def _add_head(self) -> None:
         """As in transformers, a stored head that differs from the embedding unties them."""
@@ -103,7 +99,7 @@ class StoredTensors:
         if module is None and self.spec.tied:
             return
         embedding = self._matrices["embedding", None, None]
-        head = self._module(module or HEADS[0], embedding.shape)
+        head = self._module(self._store, module or HEADS[0], embedding.shape)
         if not (self.spec.tied and _equal(head, embedding)):
             self._matrices["head", None, None] = head
             self.spec = replace(self.spec, tied=False)
@@ -118,8 +114,9 @@ def outputs_in(place: Place, role: str, table: Table) -> tuple[int, int]:
 
 def _plain(stored: Stored, shape: tuple[int, int], transposed: bool = False) -> Matrix:
     stored.expect(shape[::-1] if transposed else shape)
-    read = stored.transposed if transposed else stored.rows
-    return Matrix(stored.name, shape, stored.dtype, read)
+    if transposed:
+        return Matrix(stored.name, shape, stored.dtype, stored.transposed, LEAST_COLUMNS)
+    return Matrix(stored.name, shape, stored.dtype, stored.rows)
 
 
 def _shifted(read: Callable[[int, int], Any], first: int) -> Callable[[int, int], Any]:

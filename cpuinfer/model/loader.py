@@ -100,7 +100,7 @@ class Loader:
         """Read and pack everything reserved, a few megabytes at a time."""
         jobs, self._jobs = self._jobs, []
         for (matrix, rows), layout, out, gain in jobs:
-            step = padded(max(1, _CHUNK_WEIGHTS // matrix.shape[1]))
+            step = padded(max(matrix.least_rows, _CHUNK_WEIGHTS // matrix.shape[1]))
             for start in range(0, len(rows), step):
                 chunk = rows[start : start + step]
                 target = out[start // LANES : (start + step) // LANES]

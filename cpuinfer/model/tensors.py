@@ -39,6 +39,7 @@ class Matrix:
     shape: tuple[int, int]
     dtype: np.dtype
     read: Callable[[int, int], np.ndarray]  # Rows start:stop, with any strides.
+    least_rows: int = 1  # Fewer at a time are slow to read.
 
 
 class Codes(NamedTuple):
@@ -56,6 +57,7 @@ class QuantizedMatrix:
     code: Literal["int4", "int8", "fp8"]
     group: int  # A multiple of 16, or all the inputs.
     read: Callable[[int, int], Codes]
+    least_rows: int = 1
 
 
 class Tensors(Protocol):

@@ -4,16 +4,15 @@ import hashlib
 import json
 import shutil
 import socket
-import subprocess
-import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
-from huggingface_hub import constants
-from huggingface_hub.utils import enable_progress_bars
+from huggingface_hub import constants, hf_hub_download
 
-from cpuinfer.checkpoint.hub import locate
+from cpuinfer import LLM
+from cpuinfer.checkpoint.hub import commit_of, locate
 from cpuinfer.checkpoint.open import open_checkpoint
 from tests.checkpoint.checks import refused
 
@@ -27,8 +26,11 @@ class Handler(BaseHTTPRequestHandler):
         file = path.partition("/resolve/")[2].partition("/")[2]
         if NAME not in path:
             self.answer(401, b"{}", {"X-Error-Code": "RepoNotFound"})
-        elif "/revision/" in path and not path.endswith(("/v1", "/main")):
+        elif "/revision/" in path and not path.endswith(("/v1", "/main", COMMIT)):
             self.answer(404, b"{}", {"X-Error-Code": "RevisionNotFound"})
+        elif "/tree/" in path:
+            tree = [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in hub.files]
+            self.answer(*((200, json.dumps(tree).encode()) if hub.lists_trees else (404, b"{}")))
         elif path.startswith("/api/"):
             siblings = [{"rfilename": name} for name in hub.files]
             self.answer(200, json.dumps({"id": NAME, "sha": COMMIT, "siblings": siblings}).encode())
@@ -61,7 +63,7 @@ def aim_at(monkeypatch, port):
 @pytest.fixture
 def hub(models, tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.requests, server.gated = [], False
+    server.requests, server.gated, server.lists_trees = [], False, True
     server.files = {path.name: path.read_bytes() for path in models["llama"].iterdir()}
     server.files |= {"tokenizer.json": b"{}", "tokenizer_config.json": b"{ }"}
     server.files |= dict.fromkeys(("pytorch_model.bin", "consolidated.safetensors", "a.py"), b"no")
@@ -70,8 +72,7 @@ def hub(models, tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
-    enable_progress_bars()  # Turning off transformers' bars, as other tests do, turns off these.
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
     threading.Thread(target=server.serve_forever, args=(0.01,)).start()
     yield server
     server.shutdown()
@@ -93,17 +94,44 @@ def test_only_the_files_that_serving_needs_are_downloaded(hub, capfd):
     assert ".safetensors: 100%" in capfd.readouterr().err
 
 
-def test_a_cached_model_needs_neither_the_network_nor_huggingface_hub(hub, capfd):
+def test_a_cached_model_needs_no_network(hub, capfd):
     capfd.readouterr()
     folder = locate(NAME, quiet=True)
     assert capfd.readouterr().err == ""
     hub.requests.clear()
     assert locate(NAME) == locate(NAME, revision=COMMIT) == folder and not hub.requests
-    program = (
-        "import sys; sys.modules['huggingface_hub'] = None; "
-        f"from cpuinfer.checkpoint.hub import locate; print(locate({NAME!r}))"
-    )
-    assert subprocess.check_output([sys.executable, "-c", program], text=True) == f"{folder}\n"
+    assert commit_of(folder) == COMMIT
+
+
+def leave_snapshot(hub, without):
+    """As a tool does that fetches only what it reads."""
+    paths = [hf_hub_download(NAME, name) for name in hub.files if name not in without]
+    return Path(paths[0]).parent
+
+
+@pytest.mark.parametrize(
+    "name", ["chat_template.jinja", "generation_config.json", "tokenizer.json"]
+)
+def test_a_snapshot_that_another_tool_left_is_completed_at_its_commit(hub, name):
+    hub.files.setdefault(name, b"{{ messages }}")
+    folder = leave_snapshot(hub, [name])
+    hub.requests.clear()
+    assert locate(NAME) == folder and (folder / name).read_bytes() == hub.files[name]
+    assert all(COMMIT in path for path in hub.requests)
+
+
+def test_a_snapshot_that_cannot_be_completed_says_what_it_lacks(hub, unplug, capfd):
+    (locate(NAME) / "generation_config.json").unlink()
+    unplug()
+    assert (locate(NAME) / "config.json").exists()
+    assert "goes without generation_config.json" in capfd.readouterr().err
+
+
+def test_a_mirror_need_not_list_a_commits_files(hub, unplug):
+    hub.lists_trees = False
+    folder = locate(NAME)
+    unplug()
+    assert locate(NAME) == folder
 
 
 def test_a_cached_model_whose_repository_has_few_files_loads_offline(hub, unplug):
@@ -165,6 +193,21 @@ def test_what_cannot_be_served_is_refused_before_its_weights_are_fetched(hub, tm
     with refused("bert", "not supported"):
         locate(NAME)
     assert not any(path.endswith((".bin", ".safetensors")) for path in hub.requests)
+
+
+@pytest.mark.parametrize("tokenizer", [{}, {"tokenizer.json": b"{}"}, {"tekken.json": b"[]"}])
+def test_a_model_without_a_usable_tokenizer_is_refused_before_its_weights(hub, tokenizer):
+    del hub.files["tokenizer.json"]
+    hub.files |= tokenizer
+    with refused("tokenizer" if "tekken.json" not in tokenizer else "tekken"):
+        LLM(NAME)
+    assert not any(path.endswith(".safetensors") for path in hub.requests)
+
+
+def test_overrides_apply_before_the_config_is_judged(hub):
+    config = json.loads(hub.files["config.json"]) | {"model_type": "renamed"}
+    hub.files["config.json"] = json.dumps(config).encode()
+    assert any(locate(NAME, overrides={"model_type": "llama"}).glob("*.safetensors"))
 
 
 @pytest.mark.parametrize("name", ["/no/such/model", "./model", "~/no-model", "model-xft/", ""])

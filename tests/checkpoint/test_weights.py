@@ -12,7 +12,7 @@ import torch
 from safetensors.numpy import save_file
 from safetensors.torch import load_file
 
-from cpuinfer.checkpoint.files.shards import read_headers
+from cpuinfer.checkpoint.files.safetensors import read_headers
 from cpuinfer.checkpoint.open import open_checkpoint
 from tests.checkpoint.cases import CASES
 from tests.checkpoint.checks import edited_tensors, refused

@@ -1,36 +1,30 @@
-"""Which safetensors files hold a checkpoint, and where each tensor lies in them.
+"""Which safetensors files hold the tensors that a checkpoint's text needs."""
 
-The headers are parsed here because the safetensors library gives no file offsets, and the pages
-that it maps count as resident memory.
-"""
-
-import json
 import os
 import re
 import shlex
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any
 
-import ml_dtypes
-import numpy as np
-
-from cpuinfer.checkpoint.files.stored import Stored
-from cpuinfer.checkpoint.files.text import read_json, refuse_pointer, unreadable
+from cpuinfer.checkpoint.fields import Fields
+from cpuinfer.checkpoint.files.safetensors import read_headers
+from cpuinfer.checkpoint.files.text import read_json, unreadable
 from cpuinfer.errors import CpuinferError
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-_HEADER_LIMIT = 100_000_000  # The format's own.
-_DTYPES: dict[str, Any] = {
-    "BOOL": np.bool_,
-    "BF16": ml_dtypes.bfloat16,
-    "F8_E4M3": ml_dtypes.float8_e4m3fn,
-    "F8_E5M2": ml_dtypes.float8_e5m2,
-    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
-    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
-}
+_NUMBERED = re.compile(r"[^/]*-\d+-of-\d+\.safetensors")
+_TOWER = re.compile(
+    r"(^|\.)(visual|(vision|audio)_(tower|model)|embed_(vision|audio)|multi_modal_projector|mtp)\."
+)
+_LAYER = re.compile(r"(?:^|\.)layers\.(\d{1,9})\.")
+# Release 0.1.0 fingerprinted every file of these, so none can be left out.
+_KEPT_WHOLE = (
+    *("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "phi3", "gpt2"),
+    *("gemma", "gemma2", "gemma3_text", "granite", "granitemoe"),
+    *("gemma3", "mistral3", "llava", "llava_next", "llava_onevision", "idefics3", "smolvlm"),
+    *("internvl", "qwen2_vl", "qwen2_5_vl", "qwen3_vl"),
+)
 _CONVERT = (
     "import sys, transformers as t; _, old, new = sys.argv; "
     "t.AutoModelForCausalLM.from_pretrained(old).save_pretrained(new); "
@@ -38,14 +32,55 @@ _CONVERT = (
 )
 
 
-def shard_names(folder: Path, names: Collection[str], source: str) -> list[str]:
-    """The weight files among `names`, the files of `source`. An index is read from `folder`."""
+def weight_files(folder: Path, config: Fields) -> tuple[Path, ...]:
+    def find(name: str) -> Path:
+        if not os.path.isfile(folder / name):
+            raise CpuinferError(f"{folder / name} is missing; download the checkpoint again")
+        return folder / name
+
+    try:
+        names = os.listdir(folder)
+    except OSError as error:
+        raise unreadable(folder, error) from None
+    return gather(folder, names, str(folder), config, find)
+
+
+def gather(
+    folder: Path, names: Collection[str], source: str, config: Fields, fetch: Callable[[str], Path]
+) -> tuple[Path, ...]:
+    """`fetch` the weight files among `names`, the files of `source`. An index is in `folder`."""
     if SINGLE in names:
-        return [SINGLE]
-    if INDEX in names:
-        return _indexed(folder / INDEX)
+        return (fetch(SINGLE),)
+    places = _read_index(folder / INDEX) if INDEX in names else {}
+    indexed, numbered = set(places.values()), set(filter(_NUMBERED.fullmatch, names))
+    # Those who shard a model anew often leave its old index beside the new files.
+    if not places or (indexed.isdisjoint(names) and _is_series(numbered)):
+        return tuple(map(fetch, _unindexed(names, source)))
+    needed = {tensor: file for tensor, file in places.items() if not is_spare(tensor, config)}
+    files = tuple(map(fetch, sorted(set(needed.values()))))
+    if len(files) < len(indexed) and not needed.keys() <= read_headers(files).keys():
+        return tuple(map(fetch, sorted(indexed)))  # The index misplaces a tensor.
+    return files
+
+
+def is_spare(tensor: str, config: Fields) -> bool:
+    """Whether a tensor is of a tower that sees or hears, or of a layer that predicts ahead."""
+    if config.get("model_type") in _KEPT_WHOLE:
+        return False
+    text = config.section("text_config") if config.get("text_config") else config
+    layer = _LAYER.search(tensor) if text.get("num_nextn_predict_layers") else None
+    is_extra = layer and int(layer[1]) >= text.integer("num_hidden_layers", 2**31 - 1)
+    return bool(is_extra or _TOWER.search(tensor))
+
+
+def _is_series(numbered: Collection[str]) -> bool:
+    return {int(re.findall(r"\d+", name)[-1]) for name in numbered} == {len(numbered)}
+
+
+def _unindexed(names: Collection[str], source: str) -> list[str]:
     found = sorted(n for n in names if n.endswith(".safetensors") and "/" not in n)
-    if len(found) == 1 or (found and all(re.search(r"-\d+-of-\d+\.", n) for n in found)):
+    series = {name.rpartition("-of-")[2] for name in found}
+    if len(found) == 1 or (len(series) == 1 and all(map(_NUMBERED.fullmatch, found))):
         return found
     if found:
         raise CpuinferError(f"{source} has several safetensors files, but no {SINGLE} or {INDEX}")
@@ -59,79 +94,11 @@ def shard_names(folder: Path, names: Collection[str], source: str) -> list[str]:
     raise CpuinferError(f"{source} has no weights in safetensors files{gguf}")
 
 
-def _indexed(index: Path) -> list[str]:
+def _read_index(index: Path) -> dict[str, str]:
     places = read_json(index).get("weight_map")
     if not isinstance(places, dict) or not places:
         raise CpuinferError(f"{index} has no weight_map")
     for name in places.values():
         if not isinstance(name, str) or Path(name).is_absolute() or ".." in Path(name).parts:
             raise CpuinferError(f"{index} names {name!r}, which is not a file in its folder")
-    return sorted(set(places.values()))
-
-
-def weight_files(folder: Path) -> tuple[Path, ...]:
-    try:
-        names = os.listdir(folder)
-    except OSError as error:
-        raise unreadable(folder, error) from None
-    paths = tuple(folder / name for name in shard_names(folder, names, str(folder)))
-    for path in paths:
-        if not os.path.isfile(path):
-            raise CpuinferError(f"{path} is missing; download the checkpoint again")
-    return paths
-
-
-def read_headers(paths: Iterable[Path]) -> dict[str, Stored]:
-    tensors: dict[str, Stored] = {}
-    for path in paths:
-        for tensor in _read_header(path):
-            if (first := tensors.setdefault(tensor.name, tensor)) is not tensor:
-                raise CpuinferError(f"tensor {tensor.name} is in both {first.path} and {path.name}")
-    return tensors
-
-
-def _read_header(path: Path) -> list[Stored]:
-    damaged = CpuinferError(f"{path} is not a safetensors file, or is damaged; download it again")
-    try:
-        with open(path, "rb") as file:
-            size, first = os.fstat(file.fileno()).st_size, file.read(64)
-            refuse_pointer(path, first)
-            length = int.from_bytes(first[:8], "little")
-            if length > _HEADER_LIMIT:
-                raise damaged
-            _require_size(path, size, 8 + length)
-            file.seek(8)
-            header = json.loads(file.read(length))
-        header.pop("__metadata__", None)
-        tensors = [_entry(path, 8 + length, name, entry) for name, entry in header.items()]
-    except OSError as error:
-        raise unreadable(path, error) from None
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
-        raise damaged from None
-    end = 8 + length
-    for tensor in sorted(tensors, key=lambda tensor: (tensor.offset, tensor.nbytes)):
-        if tensor.offset != end:
-            raise damaged
-        end += tensor.nbytes
-    _require_size(path, size, end)
-    return tensors
-
-
-def _entry(path: Path, data_start: int, name: str, entry: dict[str, Any]) -> Stored:
-    (start, stop), shape = entry["data_offsets"], tuple(entry["shape"])
-    if entry["dtype"] not in _DTYPES:
-        raise CpuinferError(f"tensor {name} has type {entry['dtype']!r}, which is not supported")
-    if not all(type(number) is int and number >= 0 for number in (start, stop, *shape)):
-        raise ValueError(name)
-    tensor = Stored(name, path, data_start + start, shape, np.dtype(_DTYPES[entry["dtype"]]))
-    if tensor.nbytes != stop - start:
-        raise ValueError(name)
-    return tensor
-
-
-def _require_size(path: Path, size: int, needed: int) -> None:
-    if size < needed:
-        raise CpuinferError(
-            f"{path} is cut off: it has {size:,} bytes and needs at least {needed:,}; "
-            "delete it and download it again"
-        )
+    return places

@@ -19,8 +19,8 @@ FLOATS = {
     "bf16": np.dtype(ml_dtypes.bfloat16),
 }
 _WEIGHT_SUFFIXES = (".weight", "", ".qweight", ".weight_packed")
-_CALL_BYTES = 8192  # Reading this much more costs about as much as one more system call.
-_BAND_BYTES = 1 << 20
+# Columns cost a system call for each row. With this many at a time, their own bytes cost more.
+LEAST_COLUMNS = 1024
 _TURNED_ROWS = 64  # Few enough to stay in the cache while they are transposed.
 
 
@@ -74,16 +74,13 @@ class Stored:
         return replace(self, offset=offset, shape=(stop - start, *self.shape[1:])).whole()
 
     def columns(self, start: int, stop: int) -> np.ndarray:
-        """[:, start:stop] of a matrix."""
+        """[:, start:stop] of a matrix. No other byte is read."""
         height, width = self.shape
         assert 0 <= start <= stop <= width
+        if stop - start == width:
+            return self.whole()
         out = np.empty((height, stop - start), self.dtype)
         stride, size = width * self.dtype.itemsize, (stop - start) * self.dtype.itemsize
-        if stride - size <= _CALL_BYTES:
-            band = max(1, _BAND_BYTES // stride)
-            for row in range(0, height, band):
-                out[row : row + band] = self.rows(row, min(row + band, height))[:, start:stop]
-            return out
         view, first = _bytes(out), self.offset + start * self.dtype.itemsize
         with self._open() as file:
             for row in range(height):
@@ -130,8 +127,25 @@ class Store:
         self.unused.discard(name)
         return self._tensors[name]
 
+    def weight(self, module: str) -> Stored:
+        return self[module if module in self else module + ".weight"]
+
     def has_module(self, module: str) -> bool:
         return any(module + suffix in self for suffix in _WEIGHT_SUFFIXES)
+
+    def entry(self, index: int, count: int) -> "Store":
+        """Each tensor's entry `index`, where the first axis runs over `count` experts."""
+        return _Entry(self, index, count)
+
+
+class _Entry(Store):
+    def __init__(self, whole: Store, index: int, count: int) -> None:
+        vars(self).update(vars(whole))
+        self._index, self._count = index, count
+
+    def __getitem__(self, name: str) -> Stored:
+        stack = super().__getitem__(name)
+        return stack.expect((self._count, *stack.shape[1:]), stack.dtype).at(self._index)
 
 
 def _bytes(array: np.ndarray) -> memoryview:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cpuinfer.checkpoint.fields import Fields
-from cpuinfer.checkpoint.files.stored import Store, Stored
+from cpuinfer.checkpoint.files.stored import LEAST_COLUMNS, Store, Stored
 from cpuinfer.checkpoint.quantized.words import (
     WORD,
     blocks,
@@ -62,7 +62,9 @@ class Awq:
                 scales,
             )
 
-        return QuantizedMatrix(codes.name, shape, "int4", min(self.group, inputs), read)
+        return QuantizedMatrix(
+            codes.name, shape, "int4", min(self.group, inputs), read, LEAST_COLUMNS
+        )
 
 
 def _outputs(packed: Stored, start: int, stop: int) -> np.ndarray:

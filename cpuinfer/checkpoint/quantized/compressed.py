@@ -6,21 +6,24 @@ weight_scale       float [row blocks, groups], or a single number
 weight_zero_point  if asymmetric: int8 as the scales, or packed likewise along the outputs
 """
 
-import math
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from cpuinfer.checkpoint.fields import Fields
 from cpuinfer.checkpoint.files.stored import Store, Stored
 from cpuinfer.checkpoint.quantized.words import (
+    FP8,
+    UNUSED_ACTIVATION_SCALES,
     WHOLE_ROW,
     WORD,
+    as_matrix,
     blocks,
     describe_group,
+    fp8_codes,
+    read_block,
     read_group,
     unpack,
     with_zero_points,
@@ -29,7 +32,7 @@ from cpuinfer.errors import CpuinferError
 from cpuinfer.model.tensors import Codes, QuantizedMatrix
 
 _FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
-_INT8, _FP8 = np.dtype(np.int8), np.dtype(ml_dtypes.float8_e4m3fn)
+_INT8 = np.dtype(np.int8)
 
 
 class _Layout(NamedTuple):
@@ -67,7 +70,7 @@ class CompressedTensors:
         if any(
             group.get("input_activations") or group.get("output_activations") for group in groups
         ):
-            notices.append("the checkpoint also quantises activations; here they stay fp32")
+            notices.append(UNUSED_ACTIVATION_SCALES)
         if config.get("kv_cache_scheme"):
             notices.append("the checkpoint's kv_cache_scheme is not used; see --kv-cache-dtype")
         return cls(tuple(sorted(layouts)), tuple(notices))
@@ -107,10 +110,7 @@ def _read_layout(group: Fields) -> _Layout:
     implied = "tensor" if weights.get("group_size") is None else "group"
     strategy = weights.choice("strategy", "tensor", "channel", "group", "block", default=implied)
     if strategy == "block":
-        block = weights.items("block_structure", int)
-        if len(block) != 2 or min(block) < 1 or block[1] % 16:
-            raise weights.unsupported("block_structure", "its width must be a multiple of 16")
-        return _Layout(symmetric, code, block[0], block[1])
+        return _Layout(symmetric, code, *read_block(weights, "block_structure"))
     size = read_group(weights, "group_size") if strategy == "group" else WHOLE_ROW
     return _Layout(symmetric, code, WHOLE_ROW if strategy == "tensor" else 1, size)
 
@@ -126,9 +126,9 @@ def _matrix(layout: _Layout, store: Store, module: str, shape: tuple[int, int]) 
     if layout.code != "fp8" and module + ".weight_packed" in store:
         codes = store[module + ".weight_packed"].expect((outputs, blocks(inputs, per_word)), WORD)
     else:
-        codes = store[module + ".weight"].expect(shape, _FP8 if layout.code == "fp8" else _INT8)
-    scales = _as_matrix(store[module + ".weight_scale"]).expect(grid)
-    zeros = None if layout.symmetric else _as_matrix(store[module + ".weight_zero_point"])
+        codes = store[module + ".weight"].expect(shape, FP8 if layout.code == "fp8" else _INT8)
+    scales = as_matrix(store[module + ".weight_scale"]).expect(grid)
+    zeros = None if layout.symmetric else as_matrix(store[module + ".weight_zero_point"])
     if zeros and zeros.dtype == WORD:
         zeros.expect((blocks(grid[0], per_word), grid[1]), WORD)
     elif zeros:
@@ -149,20 +149,12 @@ def _matrix(layout: _Layout, store: Store, module: str, shape: tuple[int, int]) 
     return QuantizedMatrix(codes.name, shape, layout.code, min(layout.group, inputs), read)
 
 
-def _as_matrix(stored: Stored) -> Stored:
-    """A single number may be stored with any number of axes."""
-    return replace(stored, shape=(1, 1)) if math.prod(stored.shape) == 1 else stored
-
-
 def _unsigned(codes: Stored, start: int, stop: int, bits: int) -> np.ndarray:
-    rows = codes.rows(start, stop)
+    if codes.dtype == FP8:
+        return fp8_codes(codes, start, stop)
     if codes.dtype == WORD:
-        return unpack(rows, bits)
-    octets = rows.view(np.uint8)
-    if codes.dtype == _FP8:
-        if (octets & 0x7F).max(initial=0) == 0x7F:
-            raise CpuinferError(f"tensor {codes.name} holds NaN; the file is damaged")
-        return octets
+        return unpack(codes.rows(start, stop), bits)
+    octets = codes.rows(start, stop).view(np.uint8)
     octets += 2 ** (bits - 1)
     if octets.max(initial=0) >= 2**bits:
         raise CpuinferError(f"tensor {codes.name} holds values that do not fit in {bits} bits")

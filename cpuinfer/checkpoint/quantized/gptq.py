@@ -7,11 +7,12 @@ g_idx    int32 [inputs], each input's group; optional
 """
 
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
 from cpuinfer.checkpoint.fields import Fields
-from cpuinfer.checkpoint.files.stored import Store
+from cpuinfer.checkpoint.files.stored import LEAST_COLUMNS, Store
 from cpuinfer.checkpoint.quantized.words import (
     WHOLE_ROW,
     WORD,
@@ -74,4 +75,5 @@ class Gptq:
             rows = unpack(codes.transposed(start, stop), self.bits)[:, :inputs]
             return with_zero_points(rows, scales.transposed(start, stop), points, scales)
 
-        return QuantizedMatrix(codes.name, shape, "int4" if self.bits == 4 else "int8", group, read)
+        code: Literal["int4", "int8"] = "int4" if self.bits == 4 else "int8"
+        return QuantizedMatrix(codes.name, shape, code, group, read, LEAST_COLUMNS)

@@ -10,6 +10,7 @@ from cpuinfer.checkpoint.files.stored import Store
 from cpuinfer.checkpoint.files.text import read_json
 from cpuinfer.checkpoint.quantized.awq import Awq
 from cpuinfer.checkpoint.quantized.compressed import CompressedTensors
+from cpuinfer.checkpoint.quantized.fp8 import Fp8
 from cpuinfer.checkpoint.quantized.gptq import Gptq
 from cpuinfer.errors import CpuinferError
 from cpuinfer.model.tensors import QuantizedMatrix
@@ -33,6 +34,7 @@ _METHODS: dict[str, Callable[[Fields], Scheme]] = {
     "awq": Awq.read,
     "gptq": Gptq.read,
     "compressed-tensors": CompressedTensors.read,
+    "fp8": Fp8.read,
 }
 # Where releases kept their settings before config.json had a place for them.
 SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}

@@ -1,5 +1,9 @@
 """What the quantised layouts share: integers packed in 32-bit words, and scales by group."""
 
+import math
+from dataclasses import replace
+
+import ml_dtypes
 import numpy as np
 
 from cpuinfer.checkpoint.fields import Fields
@@ -7,8 +11,9 @@ from cpuinfer.checkpoint.files.stored import Stored
 from cpuinfer.errors import CpuinferError
 from cpuinfer.model.tensors import Codes
 
-WORD = np.dtype(np.int32)
+WORD, FP8 = np.dtype(np.int32), np.dtype(ml_dtypes.float8_e4m3fn)
 WHOLE_ROW = 2**31  # A group size that no row reaches.
+UNUSED_ACTIVATION_SCALES = "the checkpoint also quantises activations; here its scales are not used"
 
 
 def blocks(count: int, size: int) -> int:
@@ -23,8 +28,27 @@ def read_group(config: Fields, key: str, default: int | None = None) -> int:
     return group
 
 
+def read_block(config: Fields, key: str) -> tuple[int, int]:
+    block = config.items(key, int)
+    if len(block) != 2 or min(block) < 1 or block[1] % 16:
+        raise config.unsupported(key, "its width must be a multiple of 16")
+    return block[0], block[1]
+
+
 def describe_group(group: int) -> str:
     return "row" if group == WHOLE_ROW else str(group)
+
+
+def as_matrix(stored: Stored) -> Stored:
+    """A single number may be stored with any number of axes."""
+    return replace(stored, shape=(1, 1)) if math.prod(stored.shape) == 1 else stored
+
+
+def fp8_codes(codes: Stored, start: int, stop: int) -> np.ndarray:
+    octets = codes.rows(start, stop).view(np.uint8)
+    if (octets & 0x7F).max(initial=0) == 0x7F:
+        raise CpuinferError(f"tensor {codes.name} holds NaN; the file is damaged")
+    return octets
 
 
 def unpack(words: np.ndarray, bits: int) -> np.ndarray:

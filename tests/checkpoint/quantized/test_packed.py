@@ -84,7 +84,7 @@ def weights_with(**changes):
     ("name", "changes", "named"),
     [
         ("awq", {"quant_method": "bitsandbytes"}, "bitsandbytes"),
-        ("awq", {"quant_method": "fp8"}, "fp8"),
+        ("awq", {"quant_method": "fbgemm_fp8"}, "fbgemm_fp8"),
         ("awq", {"quant_method": None}, "quant_method"),
         ("awq", {"version": "gemv"}, "gemv"),
         ("awq", {"bits": 3}, "bits = 3"),

@@ -1,0 +1,82 @@
+"""Where each tensor lies in safetensors files.
+
+The headers are parsed here because the safetensors library gives no file offsets, and the pages
+that it maps count as resident memory.
+"""
+
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from cpuinfer.checkpoint.files.stored import Stored
+from cpuinfer.checkpoint.files.text import refuse_pointer, unreadable
+from cpuinfer.errors import CpuinferError
+
+_HEADER_LIMIT = 100_000_000  # The format's own.
+_DTYPES: dict[str, Any] = {
+    "BOOL": np.bool_,
+    "BF16": ml_dtypes.bfloat16,
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E5M2": ml_dtypes.float8_e5m2,
+    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+}
+
+
+def read_headers(paths: Iterable[Path]) -> dict[str, Stored]:
+    """As in transformers, the last file that has a tensor decides, whatever an index says."""
+    return {tensor.name: tensor for path in paths for tensor in _read_header(path)}
+
+
+def _read_header(path: Path) -> list[Stored]:
+    damaged = CpuinferError(f"{path} is not a safetensors file, or is damaged; download it again")
+    try:
+        with open(path, "rb") as file:
+            size, first = os.fstat(file.fileno()).st_size, file.read(64)
+            refuse_pointer(path, first)
+            length = int.from_bytes(first[:8], "little")
+            if length > _HEADER_LIMIT:
+                raise damaged
+            _require_size(path, size, 8 + length)
+            file.seek(8)
+            header = json.loads(file.read(length))
+        header.pop("__metadata__", None)
+        tensors = [_entry(path, 8 + length, name, entry) for name, entry in header.items()]
+    except OSError as error:
+        raise unreadable(path, error) from None
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        raise damaged from None
+    end = 8 + length
+    for tensor in sorted(tensors, key=lambda tensor: (tensor.offset, tensor.nbytes)):
+        if tensor.offset != end:
+            raise damaged
+        end += tensor.nbytes
+    _require_size(path, size, end)
+    return tensors
+
+
+def _entry(path: Path, data_start: int, name: str, entry: dict[str, Any]) -> Stored:
+    (start, stop), shape = entry["data_offsets"], tuple(entry["shape"])
+    if entry["dtype"] not in _DTYPES:
+        raise CpuinferError(f"tensor {name} has type {entry['dtype']!r}, which is not supported")
+    if not all(type(number) is int and number >= 0 for number in (start, stop, *shape)):
+        raise ValueError(name)
+    tensor = Stored(name, path, data_start + start, shape, np.dtype(_DTYPES[entry["dtype"]]))
+    if tensor.nbytes != stop - start:
+        raise ValueError(name)
+    return tensor
+
+
+def _require_size(path: Path, size: int, needed: int) -> None:
+    if size < needed:
+        raise CpuinferError(
+            f"{path} is cut off: it has {size:,} bytes and needs at least {needed:,}; "
+            "delete it and download it again"
+        )
