@@ -111,6 +111,9 @@ class EngineConfig(Settings):
         None, "A tokenizer file, folder or Hugging Face name. Default: the model's."
     )
     revision: str | None = setting(None, "The model's branch, tag or commit on Hugging Face.")
+    hf_overrides: dict[str, Any] | None = setting(
+        None, "Values that replace those in the model's config.json."
+    )
     download_dir: str | None = setting(
         None, "Where downloads are kept. Default: Hugging Face's cache."
     )

@@ -131,10 +131,14 @@ def _open(config: EngineConfig, world: World, quiet: bool) -> tuple[Checkpoint, 
         revision=config.revision,
         download_dir=config.download_dir,
         quiet=quiet,
+        overrides=config.hf_overrides,
         vet=None if world.rank else partial(_tokenizer, config, quiet),
     )
     checkpoint = open_checkpoint(
-        folder, max_model_len=config.max_model_len, quantization=config.quantization
+        folder,
+        max_model_len=config.max_model_len,
+        quantization=config.quantization,
+        overrides=config.hf_overrides,
     )
     return checkpoint, file_digests(checkpoint.weight_files, quiet=quiet)
 

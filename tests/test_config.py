@@ -51,3 +51,10 @@ def test_values_that_can_mean_one_thing_are_taken():
 )
 def test_the_context_is_spelled_as_in_vllm(word, tokens):
     assert from_flags("--max-model-len", word).max_model_len == tokens
+
+
+def test_overrides_are_a_json_object(capsys):
+    assert from_flags("--hf_overrides", '{"a_b": [1]}').hf_overrides == {"a_b": [1]}
+    with pytest.raises(SystemExit):
+        from_flags("--hf-overrides", "{a_b: 1}")
+    assert "--hf-overrides: expected a JSON object" in capsys.readouterr().err

@@ -53,6 +53,13 @@ def test_the_fingerprint_follows_all_that_does(tiny_model, tmp_path, monkeypatch
     assert len({*found, fingerprint_of(tiny_model)}) == len(found) + 1
 
 
+def test_overrides_count_as_the_config_that_they_make(tiny_model, tmp_path):
+    saved = fingerprint_of(write_llama(tmp_path, rope_theta=500.0))
+    assert fingerprint_of(tiny_model, hf_overrides={"rope_theta": 500.0}) == saved
+    assert fingerprint_of(tiny_model, hf_overrides={"use_cache": False}) != saved
+    assert fingerprint_of(tmp_path, hf_overrides={"use_cache": False}) == saved
+
+
 def test_a_corrected_format_changes_only_its_own_fingerprints(tiny_model, monkeypatch):
     before = [fingerprint_of(tiny_model, dtype=dtype) for dtype in ("fp16", "bf16")]
     monkeypatch.setitem(fingerprint.ARITHMETIC, "bf16 weights", 2)

@@ -1,6 +1,7 @@
 """The `cb_check` command. It exits with 0 if all is equal, 1 if not, and 2 if it cannot tell."""
 
 import argparse
+import json
 import sys
 from collections.abc import Sequence
 from contextlib import closing
@@ -12,7 +13,7 @@ from cpuinfer.cb_check.prompts import DEFAULT_INPUT, DEFAULT_PROMPTS, checked_te
 from cpuinfer.cb_check.report import Report
 from cpuinfer.cli.flags import Parser, add_settings, read_settings
 from cpuinfer.cli.running import add_rank_flags, run_command
-from cpuinfer.config import EngineConfig
+from cpuinfer.config import EngineConfig, flag_of
 from cpuinfer.errors import CpuinferError
 
 if TYPE_CHECKING:
@@ -109,9 +110,11 @@ def _check_modes(arguments: argparse.Namespace, ranks: int) -> None:
     if "url" in modes:
         for name in _given_settings(arguments):
             if name != "model":
-                raise CpuinferError(f"--url cannot set the server's --{name.replace('_', '-')}.")
+                raise CpuinferError(f"--url cannot set the server's {flag_of(name)}.")
     elif arguments.api_key is not None:
         raise CpuinferError("--api-key is for --url.")
+    if arguments.reference and "hf_overrides" in arguments:
+        raise CpuinferError("--reference reads config.json as it is; leave out --hf-overrides.")
     if arguments.seed is not None and not arguments.fuzz:
         raise CpuinferError("--seed is for --fuzz.")
 
@@ -129,9 +132,9 @@ def _flags(arguments: argparse.Namespace) -> list[str]:
         given["prompts"] = arguments.prompts
     words = []
     for name, value in given.items():
-        flag = name.replace("_", "-")
         if isinstance(value, bool):
-            words.append(f"--{flag}" if value else f"--no-{flag}")
+            words.append(flag_of(name if value else f"no_{name}"))
         else:
-            words.append(f"--{flag}={value}")
+            text = json.dumps(value) if isinstance(value, dict) else value
+            words.append(f"{flag_of(name)}={text}")
     return words
