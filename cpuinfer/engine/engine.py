@@ -12,13 +12,13 @@ from cpuinfer.engine.cache.states import StateCache
 from cpuinfer.engine.reception import Reception
 from cpuinfer.engine.request import Request, Stats, Update
 from cpuinfer.engine.scheduler import Budget, Scheduler
-from cpuinfer.engine.sequence import Choice, Job, Work
+from cpuinfer.engine.sequence import Choice, Job, Party, Portion
 from cpuinfer.engine.speculation.draft_model import ModelDrafter
 from cpuinfer.engine.speculation.drafts import Drafter, add_drafts
 from cpuinfer.engine.speculation.ngram import NgramDrafter
 from cpuinfer.engine.speculation.pacer import Pacer
 from cpuinfer.engine.throttle import Throttle
-from cpuinfer.errors import CpuinferError
+from cpuinfer.errors import CpuinferError, Kind, RequestError
 from cpuinfer.kernels.layout import PAGE_TOKENS
 from cpuinfer.model.batch import Failure, Token
 
@@ -92,9 +92,9 @@ class Engine:
         """Verify every guess and throttle no prompt, so that a schedule can be repeated."""
         self.pacer = self.scheduler.throttle = None
 
-    def add(self, *requests: Request) -> None:
-        """Requests that are added together take turns with the others as one."""
-        party = self.scheduler.queue.party()
+    def add(self, *requests: Request, party: Party | None = None) -> None:
+        """They take turns with others as one, with any earlier ones that were given `party`."""
+        party = party or Party()
         for request in requests:
             job = Job(request, next(self._numbers), party, self.max_model_len)
             self._jobs[request] = job
@@ -118,7 +118,7 @@ class Engine:
     def abort(self, message: str) -> list[Update]:
         """Fail every request."""
         for job in list(self._jobs.values()):
-            self._end(job, "error", message)
+            self._end(job, RequestError(message, kind=Kind.UNAVAILABLE))
         return self._take_updates()
 
     @property
@@ -149,15 +149,15 @@ class Engine:
         """Run one batch. If all that remains is waiting for masks, sleep briefly instead."""
         self._poll_constraints()
         try:
-            works = self.scheduler.schedule()
-            if works:
+            portions = self.scheduler.schedule()
+            if portions:
                 if self.drafter:
-                    add_drafts(works, self.drafter, self.pacer, self.scheduler)
-                self._commit(works, self._execute(works))
+                    add_drafts(portions, self.drafter, self.pacer, self.scheduler)
+                self._commit(portions, self._execute(portions))
         except BaseException:  # Such as Ctrl-C, after which a Python caller may go on.
             self.scheduler.restart()
             raise
-        if works:
+        if portions:
             self._nap = _NAPS[0]
         elif self._jobs and not self._updates:
             time.sleep(self._nap)
@@ -174,43 +174,45 @@ class Engine:
                         choice.constraint = job.request.constraint.fork()
                     choice.mask = choice.constraint.allowed()
                 except CpuinferError as error:
-                    self._end(job, "error", str(error))
+                    self._end(job, error)
 
-    def _execute(self, works: list[Work]) -> list[Token | Failure]:
-        spans = [work.span() for work in works]
-        picks = [pick for work in works for pick in work.picks()]
+    def _execute(self, portions: list[Portion]) -> list[Token | Failure]:
+        spans = [portion.span() for portion in portions]
+        picks = [pick for portion in portions for pick in portion.picks()]
         started = time.perf_counter()
         results = self._runner.run(spans, picks)
         seconds, rows = time.perf_counter() - started, sum(len(span.tokens) for span in spans)
         if throttle := self.scheduler.throttle:
-            throttle.observe([(work.start, work.end - work.start) for work in works], seconds)
+            throttle.observe(
+                [(portion.start, portion.end - portion.start) for portion in portions], seconds
+            )
         if self.drafter and self.pacer:
-            decodes = len(works) if self.scheduler.scheduled_rows == len(works) else 0
+            decodes = len(portions) if self.scheduler.scheduled_rows == len(portions) else 0
             self.pacer.observe(decodes, rows, seconds)
         self._steps += 1
         self._last_step_tokens = rows
-        self._largest_batch = max(self._largest_batch, len(works))
+        self._largest_batch = max(self._largest_batch, len(portions))
         return results
 
-    def _commit(self, works: list[Work], results: list[Token | Failure]) -> None:
+    def _commit(self, portions: list[Portion], results: list[Token | Failure]) -> None:
         next_row = 0
-        for work in works:
-            choice, job, row = work.choice, work.choice.job, next_row
-            next_row += work.scores + work.draws + len(work.drafts)
+        for portion in portions:
+            choice, job, row = portion.choice, portion.choice.job, next_row
+            next_row += portion.scores + portion.draws + len(portion.drafts)
             if not job.choices:  # Another of its choices has just failed.
                 continue
             try:
-                for index in range(row, row + work.scores):
+                for index in range(row, row + portion.scores):
                     job.scores.append(self._read(choice, len(job.scores), results, index))
                     job.unscored -= 1
-                if not work.draws:
-                    work.state.commit(work.end)
-                if not job.prompt_counted and work.end >= job.prompt_length - 1:
+                if not portion.draws:
+                    portion.state.commit(portion.end)
+                if not job.prompt_counted and portion.end >= job.prompt_length - 1:
                     self._finish_prompt(job)
-                if work.draws:
-                    self._append(work, results, row + work.scores)
+                if portion.draws:
+                    self._append(portion, results, row + portion.scores)
             except CpuinferError as error:
-                self._end(job, "error", str(error))
+                self._end(job, error)
 
     def _read(
         self, choice: Choice, position: int, results: list[Token | Failure], row: int
@@ -219,7 +221,7 @@ class Engine:
             self._watcher(choice.job.request, choice.index, position, self._runner.logits[row])
         result = results[row]
         if isinstance(result, Failure):
-            raise CpuinferError(result.message)
+            raise RequestError(result.message, kind=result.kind)
         return result
 
     def _finish_prompt(self, job: Job) -> None:
@@ -229,14 +231,14 @@ class Engine:
         self._prompt_tokens += job.prompt_length
         self.scheduler.release_followers(job)
         if not job.generates:
-            self._end(job, "length")
+            self._end(job)
 
-    def _append(self, work: Work, results: list[Token | Failure], row: int) -> None:
+    def _append(self, portion: Portion, results: list[Token | Failure], row: int) -> None:
         """Take a token from each row, for as long as the guess that led to the row was right.
 
         Each token is an update of its own, so that readers see no sign of speculation.
         """
-        choice, drafts = work.choice, work.drafts
+        choice, drafts = portion.choice, portion.drafts
         job, tokens = choice.job, choice.tokens
         if drafts:
             self._drafts += 1
@@ -262,13 +264,16 @@ class Engine:
                 if choice.mask is None:
                     break
             self._accepted_tokens += 1
-        work.state.commit(len(tokens) - 1)
+        portion.state.commit(len(tokens) - 1)
         if reason:
             self._remove(choice)
 
-    def _end(self, job: Job, reason: Literal["length", "error"], error: str | None = None) -> None:
+    def _end(self, job: Job, cause: CpuinferError | None = None) -> None:
+        """Without a cause, the job had no tokens to generate."""
+        kind = cause.kind if isinstance(cause, RequestError) else Kind.INVALID
+        error = RequestError(str(cause), kind=kind) if cause else None
         for choice in list(job.choices.values()):
-            self._updates.append(choice.update((), reason, error))
+            self._updates.append(choice.update((), "error" if error else "length", error))
             self._remove(choice)
 
     def _remove(self, choice: Choice) -> None:

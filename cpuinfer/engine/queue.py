@@ -11,10 +11,7 @@ class Queue:
 
     def __init__(self) -> None:
         self._parties: list[Party] = []  # Those with a waiting choice, in order.
-        self._turns = count()
-
-    def party(self) -> Party:
-        return Party(next(self._turns))
+        self._turns = count(1)
 
     def heads(self, most: int) -> list[Choice]:
         """The next choice of each of the first parties."""
@@ -23,6 +20,7 @@ class Queue:
     def push(self, choice: Choice) -> None:
         party = choice.job.party
         if not party.waiting:
+            party.turn = party.turn or next(self._turns)
             insort(self._parties, party)
         insort(party.waiting, choice)
 

@@ -6,6 +6,7 @@ from typing import Literal, Protocol
 import numpy as np
 
 from cpuinfer.engine.rules import Rules
+from cpuinfer.errors import RequestError
 from cpuinfer.model.batch import Token
 from cpuinfer.sampling_params import SamplingParams
 
@@ -51,7 +52,7 @@ class Update:
     prompt_logprobs: tuple[Token, ...] | None = None
     finish_reason: Literal["stop", "length", "error"] | None = None
     stop_token: int | None = None  # The one of `stop_token_ids` that ended it; None for EOS.
-    error: str | None = None
+    error: RequestError | None = None
     cached_tokens: int = 0  # Prompt tokens that the prefix cache supplied.
     scheduled_at: float = 0.0  # time.monotonic() when the request first ran.
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from cpuinfer.engine.cache.states import State, StateCache
 from cpuinfer.engine.queue import Queue
-from cpuinfer.engine.sequence import Choice, Job, Work
+from cpuinfer.engine.sequence import Choice, Job, Portion
 from cpuinfer.engine.throttle import Throttle
 
 _OVERTAKING_RATIO = 4
@@ -49,7 +49,7 @@ class Scheduler:
         self.admitted_tokens = self.cached_tokens = 0  # Of prompts, when they first ran.
         self._budget = self._left = budget
         self._seats = min(budget.tokens, budget.outputs, sequences)
-        self._works: list[Work] = []
+        self._portions: list[Portion] = []
 
     def add(self, job: Job) -> None:
         first, *others = job.choices.values()
@@ -82,12 +82,12 @@ class Scheduler:
         for choice in list(self.running):
             self._requeue(choice)
 
-    def schedule(self) -> list[Work]:
+    def schedule(self) -> list[Portion]:
         self._make_way()
-        self._left, self._works = replace(self._budget), []
+        self._left, self._portions = replace(self._budget), []
         preemptions = self.preemptions
         prompts, streams = [], []
-        # Preemption shortens the list from its end, so it never takes a choice that has work.
+        # Preemption shortens the list from its end, so it never takes a choice that has a portion.
         for choice in self.running:
             if not self._reserve(choice):
                 break
@@ -99,14 +99,14 @@ class Scheduler:
                 self._give(choice, len(choice.tokens))
         admitting = preemptions == self.preemptions
         if self.throttle and (prompts or self.waiting) and self._is_shared():
-            self._left.cost = self.throttle.allowance(streams, bool(self._works))
+            self._left.cost = self.throttle.allowance(streams, bool(self._portions))
         if prompts and self._outlasts_step(prompts[0]):
             prompts = self._overtake(prompts, admitting)
         for choice in prompts:
             self._chunk(choice)
         while admitting and (heads := self.queue.heads(1)) and self._admit(heads[0]):
             self._chunk(heads[0])
-        return self._works
+        return self._portions
 
     @property
     def scheduled_rows(self) -> int:
@@ -168,7 +168,7 @@ class Scheduler:
         outputs, draws = max(end - choice.first_output, 0), end == len(choice.tokens)
         self._left.tokens -= end - start
         self._left.outputs -= outputs
-        self._works.append(Work(choice, choice.state, start, end, outputs - draws, draws))
+        self._portions.append(Portion(choice, choice.state, start, end, outputs - draws, draws))
 
     def _reserve(self, choice: Choice) -> bool:
         """Room for one more token, preempting the last choices; False if that includes this one."""

@@ -10,14 +10,15 @@ import numpy as np
 from cpuinfer.engine.cache.prefix import Chain
 from cpuinfer.engine.cache.states import State
 from cpuinfer.engine.request import Constraint, Request, Update
+from cpuinfer.errors import RequestError
 from cpuinfer.model.batch import Draw, Score, Span, Token
 
 
 class Party:
-    """Requests that were added together. All their choices share one place in the queue."""
+    """Requests of one caller. All their choices share one place in the queue."""
 
-    def __init__(self, turn: int) -> None:
-        self.turn = turn
+    def __init__(self) -> None:
+        self.turn = 0  # From 1 on, once it has queued.
         self.running = 0
         self.waiting: list[Choice] = []  # Oldest first.
 
@@ -118,7 +119,7 @@ class Choice:
         self,
         tokens: tuple[Token, ...],
         reason: Literal["stop", "length", "error"] | None,
-        error: str | None = None,
+        error: RequestError | None = None,
     ) -> Update:
         """`tokens` are not yet among its own."""
         job = self.job
@@ -137,7 +138,7 @@ class Choice:
         )
 
 
-class Work(NamedTuple):
+class Portion(NamedTuple):
     """A choice's part of a step: its tokens from `start` up to `end`, then any `drafts`."""
 
     choice: Choice

@@ -10,6 +10,7 @@ from types import FrameType
 
 from cpuinfer.engine.engine import Engine
 from cpuinfer.engine.request import Request
+from cpuinfer.engine.sequence import Party
 from cpuinfer.errors import CpuinferError, RequestError
 from cpuinfer.generation.events import Delta
 from cpuinfer.generation.generation import Generation
@@ -45,13 +46,14 @@ class Driver:
         waiting = (generation for generation in generations if generation.unfinished)
         running: set[Generation] = set()
         inbox: deque[Outcome] = deque()
+        party = Party()
         try:
             while True:
                 arrivals = list(islice(waiting, width - len(running)))
                 running.update(arrivals)
                 if not running:
                     return
-                self._step(arrivals, inbox)
+                self._step(arrivals, party, inbox)
                 while inbox:
                     generation, outcome = inbox.popleft()
                     if isinstance(outcome, RequestError) or outcome.last:
@@ -66,14 +68,14 @@ class Driver:
                 finally:
                     self._lock.release()
 
-    def _step(self, arrivals: list[Generation], inbox: deque[Outcome]) -> None:
+    def _step(self, arrivals: list[Generation], party: Party, inbox: deque[Outcome]) -> None:
         with self._lock, _whole():
             if (engine := self._engine) is None:
                 raise CpuinferError("This LLM is closed")
             self._sweep()
             for generation in arrivals:
                 self._inboxes.update(dict.fromkeys(generation.requests, (generation, inbox)))
-                engine.add(*generation.requests)
+                engine.add(*generation.requests, party=party)
             for update in () if inbox else engine.step():
                 if update.request not in self._inboxes:
                     continue

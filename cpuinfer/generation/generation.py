@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from cpuinfer.engine.request import Request, Update
-from cpuinfer.errors import Kind, RequestError
+from cpuinfer.errors import RequestError
 from cpuinfer.generation.events import Call, Delta, Event, Finish, Text
 from cpuinfer.generation.reader import ChoiceReader
 from cpuinfer.model.batch import Token
@@ -62,7 +62,7 @@ class Generation:
         if choice not in self.unfinished:
             return None
         if update.error:
-            raise about_prompt(_failure(update), number, len(self.prompts))
+            raise about_prompt(update.error, number, len(self.prompts))
         if first := choice not in self._running:
             self._begin(prompt, choice, update)
         reader, parser = self._running[choice]
@@ -99,10 +99,3 @@ def about_prompt(error: RequestError, number: int, prompts: int) -> RequestError
     if prompts == 1:
         return error
     return RequestError(f"Prompt {number}: {error}", error.param, error.kind)
-
-
-def _failure(update: Update) -> RequestError:
-    message = str(update.error)
-    if "engine has stopped" in message:
-        return RequestError(message, kind=Kind.UNAVAILABLE)
-    return RequestError(message, kind=Kind.INTERNAL if "finite" in message else Kind.INVALID)

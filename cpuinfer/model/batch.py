@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cpuinfer.errors import Kind
 from cpuinfer.sampling_params import SamplingParams
 
 
@@ -77,3 +78,4 @@ class Failure(NamedTuple):
     """A row that gave no token: its logits are not finite, or no token is allowed."""
 
     message: str
+    kind: Kind = Kind.INTERNAL

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from cpuinfer.errors import Kind
 from cpuinfer.kernels.runtime.memory import allocate
 from cpuinfer.kernels.runtime.plan import Rows
 from cpuinfer.kernels.sampling.logits import Adjust, Weigh
@@ -13,7 +14,9 @@ from cpuinfer.model.batch import Draw, Failure, Score, Token
 
 _FAILURES = {
     NOT_FINITE: Failure("The model produced non-finite logits for this request."),
-    NONE_ALLOWED: Failure("No token is allowed: the request's constraints exclude them all."),
+    NONE_ALLOWED: Failure(
+        "No token is allowed: the request's constraints exclude them all.", Kind.INVALID
+    ),
 }
 _EXTREME = 1e30  # Within fp32, and beyond any value that makes a difference.
 

@@ -5,7 +5,7 @@ import pytest
 
 from cpuinfer.config import EngineConfig
 from cpuinfer.engine.engine import Engine
-from cpuinfer.errors import RequestError
+from cpuinfer.errors import Kind, RequestError
 from cpuinfer.sampling_params import SamplingParams
 from tests.support.ledger import (
     EOS,
@@ -119,7 +119,7 @@ def test_a_failed_row_fails_its_request_alone():
     engine, _ = make()
     bad, good = add(engine, [1, POISON], n=2), add(engine, [1, 2])
     updates = drain(engine)
-    failed = [(u.choice, u.finish_reason, u.error) for u in updates if u.request is bad]
+    failed = [(u.choice, u.finish_reason, str(u.error)) for u in updates if u.request is bad]
     assert failed == [(0, "error", "poisoned"), (1, "error", "poisoned")]
     assert tokens_of(updates, good) == expected(good, 0, 1024)[0]
 
@@ -170,7 +170,8 @@ def test_a_constraint_that_breaks_fails_its_request_alone():
     engine, _ = make()
     bad, good = add(engine, [1], constraint=Parity(breaks_after=3)), add(engine, [2])
     updates = drain(engine)
-    assert [u.error for u in updates if u.request is bad][-1] == "the grammar is stuck"
+    error = [u.error for u in updates if u.request is bad][-1]
+    assert (str(error), error.kind) == ("the grammar is stuck", Kind.INVALID)
     assert (len(tokens_of(updates, bad)), len(tokens_of(updates, good))) == (3, 16)
 
 

@@ -10,6 +10,7 @@ import pytest
 
 from cpuinfer.config import EngineConfig
 from cpuinfer.engine.engine import Engine
+from cpuinfer.errors import Kind
 from cpuinfer.mpi.world import World
 from cpuinfer.sampling_params import SamplingParams
 from cpuinfer.startup import start
@@ -143,6 +144,7 @@ def test_non_finite_logits_fail_that_request_alone(loaded):
         state[engine.scheduler.running[0].state.tables[0].held[1]] = np.uint8(0xFF)
     updates += drain(engine)
     last = [update for update in updates if update.request is bad][-1]
-    assert last.finish_reason == "error" and "finite" in last.error
+    assert last.finish_reason == "error" and "finite" in str(last.error)
+    assert last.error.kind == Kind.INTERNAL
     assert tokens_of(updates, good) == alone
     assert engine.stats().pages_used == 0

@@ -17,7 +17,7 @@ from cpuinfer.engine.speculation.ngram import NgramDrafter
 from cpuinfer.engine.speculation.pacer import Pacer
 from cpuinfer.errors import CpuinferError
 from cpuinfer.sampling_params import SamplingParams
-from tests.support.ledger import EOS, POISON, Ledger, Parity, drain, expected, tokens_of
+from tests.support.ledger import EOS, POISON, Ledger, Parity, add, drain, expected, tokens_of
 
 
 class Oracle:
@@ -102,6 +102,20 @@ def test_a_guess_is_not_run_if_a_constraint_forbids_it_or_its_mask_is_late():
     assert generate(unpaced(Oracle()), constraint=Parity(delay=1)).drafted_tokens == 0
 
 
+@pytest.mark.parametrize("drafting", [False, True])
+def test_a_constraint_fails_on_the_same_token_although_its_copy_for_guesses_does_not(drafting):
+    class Worn(Parity):
+        def fork(self):
+            return Parity(count=self.count) if self.breaks_after else Worn(breaks_after=5)
+
+    engine = unpaced(Oracle())
+    engine.drafter = engine.drafter if drafting else None
+    request = add(engine, [1, 2, 3], constraint=Worn())
+    updates = drain(engine)
+    assert (len(tokens_of(updates, request)), updates[-1].finish_reason) == (5, "error")
+    assert bool(engine.stats().accepted_tokens) == drafting
+
+
 def test_speculation_is_on_by_default_and_can_be_switched_off():
     assert generate(unpaced(), max_tokens=200).accepted_tokens > 0
     assert generate(Engine(Ledger(), EngineConfig(speculate="off"), [EOS])).drafted_tokens == 0
@@ -122,7 +136,7 @@ def test_speculation_is_on_by_default_and_can_be_switched_off():
     ],
 )
 def test_ngrams_continue_an_earlier_copy_of_the_ending(text, guesses):
-    choice = Job(Request(tuple(text), SamplingParams(), 0), 0, Party(0), 99).choices[0]
+    choice = Job(Request(tuple(text), SamplingParams(), 0), 0, Party(), 99).choices[0]
     choice.tokens = text
     (draft,) = NgramDrafter().propose([Wish(choice, 4)], None)
     assert [guess.token for guess in draft] == guesses
@@ -130,7 +144,7 @@ def test_ngrams_continue_an_earlier_copy_of_the_ending(text, guesses):
 
 
 def test_ngrams_that_keep_missing_lose_their_chance():
-    choice = Job(Request((1,), SamplingParams(), 0), 0, Party(0), 99).choices[0]
+    choice = Job(Request((1,), SamplingParams(), 0), 0, Party(), 99).choices[0]
     drafter, chances = NgramDrafter(), []
     for other in range(10, 90, 2):
         choice.tokens.extend([other, other + 1, 1, 2])

@@ -41,7 +41,8 @@ def test_a_stream_that_falls_too_far_behind_is_ended_and_dropped(loop, client, s
 
 
 def test_logits_that_are_not_finite_are_the_servers_fault(client, stream):
-    failed = Update(*stream.generation.requests, 0, finish_reason="error", error="not finite")
+    error = RequestError("not finite", kind=Kind.INTERNAL)
+    failed = Update(*stream.generation.requests, 0, finish_reason="error", error=error)
     client.deliver([failed], 0.0)
     assert stream.error.kind == Kind.INTERNAL == 500
 

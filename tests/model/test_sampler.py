@@ -3,6 +3,7 @@ import pytest
 from scipy.special import log_softmax, softmax
 from scipy.stats import chisquare
 
+from cpuinfer.errors import Kind
 from cpuinfer.model.batch import Biases, Draw, Failure, Score
 from cpuinfer.model.sampler import Sampler
 from cpuinfer.sampling_params import SamplingParams
@@ -137,7 +138,8 @@ def test_masks_and_bans_exclude_tokens():
     words = np.packbits(allowed, bitorder="little").view(np.int32)
     assert set(draws(LOGITS, 200, banned=[32], allowed=words, temperature=1e3)) == {31, 4096, 9000}
     nothing = Draw(SamplingParams(), 0, 0, (), 0, None, np.int32([31, 32, 4096, 9000]), words)
-    assert "No token is allowed" in answers(LOGITS, [nothing])[0].message
+    (failure,) = answers(LOGITS, [nothing])
+    assert "No token is allowed" in failure.message and failure.kind == Kind.INVALID
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])

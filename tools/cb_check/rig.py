@@ -58,7 +58,7 @@ class Run:
         self.last_step: int | None = None
         self.cancelled: str | None = None  # The stage that it was in.
         self.cached_tokens = 0
-        self.error: str | None = None
+        self.error: CpuinferError | None = None
         # Logits are too large to keep, but for each choice's first row that is not as expected.
         self.suspects: dict[int, np.ndarray] = {}
         self._digests: dict[tuple[int, int], str] = {}

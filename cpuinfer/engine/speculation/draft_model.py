@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from cpuinfer.model.runner import Runner
 
 _GRADES = 5  # Of the small model's confidence in a token.
+_SHARED_ROWS = 64  # Of a prompt that the small model takes in at once, while others wait for it.
 _PROBE_EVERY = 32  # Steps without a draft, after which one is tried whatever it is thought to cost.
 
 
@@ -68,9 +69,10 @@ class ModelDrafter:
     def _round(self, active: list[tuple[Wish, list[Guess]]]) -> list[tuple[Wish, list[Guess]]]:
         """Add a guess to each draft, and return those that may go on."""
         spans, draws, fed, drawn, room = [], [], [], [], self._runner.max_rows
+        most = room if len(active) == 1 else _SHARED_ROWS
         for wish, draft in active:
             shadow = self._shadows[wish.choice] if draft else self._catch_up(wish.choice)
-            if shadow is None or (end := self._grow(shadow, room)) <= shadow.fed:
+            if shadow is None or (end := self._grow(shadow, min(room, most))) <= shadow.fed:
                 continue
             # A long prompt is taken in over several steps, during which it gets no drafts.
             start, complete = shadow.fed, end == len(shadow.tokens)

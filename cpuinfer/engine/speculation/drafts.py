@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from cpuinfer.engine.scheduler import Scheduler
-from cpuinfer.engine.sequence import Choice, Work
+from cpuinfer.engine.sequence import Choice, Portion
 from cpuinfer.engine.speculation.pacer import Pacer
 from cpuinfer.errors import CpuinferError
 from cpuinfer.model.batch import Draw
@@ -50,18 +50,18 @@ class Rate:
 
 
 def add_drafts(
-    works: list[Work], drafter: Drafter, pacer: Pacer | None, scheduler: Scheduler
+    portions: list[Portion], drafter: Drafter, pacer: Pacer | None, scheduler: Scheduler
 ) -> None:
     """Extend decodes with the guesses that pay, from what the step's budget has left."""
     room = scheduler.spare_rows
     if pacer and not pacer.begin(scheduler.scheduled_rows):
         return
     indices, wishes = [], []
-    for index, work in enumerate(works):
-        length = min(MAX_DRAFT, room, work.choice.job.max_length - work.end - 1)
-        if work.draws and work.end == work.start + 1 and length > 0:
+    for index, portion in enumerate(portions):
+        length = min(MAX_DRAFT, room, portion.choice.job.max_length - portion.end - 1)
+        if portion.draws and portion.end == portion.start + 1 and length > 0:
             indices.append(index)
-            wishes.append(Wish(work.choice, length))
+            wishes.append(Wish(portion.choice, length))
     if not wishes:
         return
     proposals = drafter.propose(wishes, pacer)
@@ -69,18 +69,18 @@ def add_drafts(
     # The likeliest first. Chances fall along a draft, so each draft is taken from its start.
     ranked = sorted((-g.chance, i) for i, guesses in enumerate(proposals) for g in guesses)[:room]
     if pacer:
-        worth = _evenness(proposals, len(works))
+        worth = _evenness(proposals, len(portions))
         del ranked[pacer.rows_that_pay([-chance * worth for chance, _ in ranked]) :]
     lengths = [0] * len(wishes)
     for _, which in ranked:
         lengths[which] += 1
     for index, guesses, length in zip(indices, proposals, lengths, strict=True):
         if length:
-            work = works[index]
-            room = work.state.guess_room(work.end, len(scheduler.running))
-            drafts = _draws(work.choice, guesses[: min(length, room)])
-            work.state.guess(work.end, work.end + len(drafts))
-            works[index] = work._replace(drafts=drafts)
+            portion = portions[index]
+            room = portion.state.guess_room(portion.end, len(scheduler.running))
+            drafts = _draws(portion.choice, guesses[: min(length, room)])
+            portion.state.guess(portion.end, portion.end + len(drafts))
+            portions[index] = portion._replace(drafts=drafts)
 
 
 def _evenness(proposals: Sequence[Sequence[Guess]], sequences: int) -> float:
