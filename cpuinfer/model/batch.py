@@ -34,6 +34,20 @@ class Span(NamedTuple):
     tables: Sequence[Sequence[int]]  # One for each of the runner's `groups`.
     outputs: int  # How many of the last tokens get a row of logits.
 
+    @classmethod
+    def plain(
+        cls,
+        tokens: Sequence[int],
+        position: int,
+        groups: Sequence[StateGroup],
+        pages: Sequence[int],
+        slot: int = 0,
+    ) -> "Span":
+        """Of a sequence that has these pages or this slot in every group, and wants all logits."""
+        slots = [slot if position else -1, *[-1] * (len(tokens) - 1), slot]
+        tables = [slots if group.recurrent else pages for group in groups]
+        return cls(tokens, position, tables, len(tokens))
+
 
 class Biases(NamedTuple):
     """A `logit_bias`, as the sampler reads it."""

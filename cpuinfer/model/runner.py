@@ -25,15 +25,17 @@ _OWN_THREADS = 0  # In a message: each rank keeps the threads that it started wi
 class Runner:
     """Rank 0 calls `run`; the other ranks are inside `follow`."""
 
-    def __init__(self, decoder: Decoder, pages: int, pool: Pool, world: World) -> None:
+    def __init__(
+        self, decoder: Decoder, pages: int, pool: Pool, world: World, slots: int = 1
+    ) -> None:
         """`pages` is how much context the pool holds. No sequence is longer, so none can block."""
         b, limits = decoder.builder, decoder.builder.limits
         self.spec = b.spec
         self.max_rows, self.max_outputs = limits.max_rows, limits.max_outputs
         self.context_length, self.pages = min(limits.context_length, pages * PAGE_TOKENS), pages
-        self.groups, self.states = b.states.groups(pages), b.states.allocate(pages)
+        self.groups, self.states = b.states.groups(pages, slots), b.states.allocate(pages, slots)
         weights, buffers, state = decoder.footprint
-        self.weight_bytes, self.state_bytes = weights, state(pages)
+        self.weight_bytes, self.state_bytes = weights, state(pages, slots)
         self.most_bytes = weights + buffers + self.state_bytes
         self.pool = self._own_pool = pool
         self._world, self._threads = world, _OWN_THREADS
@@ -112,7 +114,8 @@ class Runner:
     def _covers(self, span: Span) -> bool:
         end = span.position + len(span.tokens)
         return end <= self.context_length and all(
-            len(table) >= pages_for(end) for table, _ in zip(span.tables, self.groups, strict=True)
+            len(table) >= (len(span.tokens) + 1 if group.recurrent else pages_for(end))
+            for table, group in zip(span.tables, self.groups, strict=True)
         )
 
 

@@ -33,7 +33,7 @@ class Footprint(NamedTuple):
 
     weights: int
     buffers: int
-    state: Callable[[int], int]  # By the pool's pages.
+    state: Callable[[int, int], int]  # By the pool's pages and recurrent slots.
 
 
 def wanted_limits(config: EngineConfig, model_context: int, kv_dtype: str) -> Limits:
@@ -51,7 +51,7 @@ def affordable_pages(limits: Limits, config: EngineConfig, needs: Footprint, mem
     work = needs.buffers + _RESERVE
     left = memory - needs.weights - work
     required = pages_for(config.kv_cache_tokens or config.max_model_len or 1)
-    if (kv := needs.state(required)) > left:
+    if (kv := needs.state(required, 1)) > left:
         flag = "--kv-cache-tokens" if config.kv_cache_tokens else "--max-model-len"
         cure = f"lower {flag}" if left > 0 else "try --dtype int8 or int4, or more hosts"
         raise CpuinferError(
@@ -63,7 +63,10 @@ def affordable_pages(limits: Limits, config: EngineConfig, needs: Footprint, mem
         return required
     context = pages_for(limits.context_length)
     useful = range(1, limits.max_sequences * context + 1)
-    half, most = (bisect_right(useful, left * share, key=needs.state) for share in (0.5, 0.9))
+    half, most = (
+        bisect_right(useful, left * share, key=lambda pages: needs.state(pages, 1))
+        for share in (0.5, 0.9)
+    )
     return max(required, half, min(context, most))
 
 

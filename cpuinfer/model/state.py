@@ -9,46 +9,57 @@ from cpuinfer.kernels.runtime.memory import allocate
 from cpuinfer.model.batch import StateGroup
 from cpuinfer.model.sizing import Limits, pages_for
 
+Receiver = Callable[[np.ndarray], None]  # Gets the memory, [pages or slots][bytes].
+_RECURRENT = StateGroup(0, recurrent=True)
+
 
 class _Claim(NamedTuple):
     group: int
-    page_bytes: int
-    receive: Callable[[np.ndarray], None]
+    bytes: int  # Of a page or slot.
+    receive: Receiver
 
 
 class States:
-    """Blocks claim state first, so that the pool can be sized from what a page costs."""
+    """Blocks claim state first, so that the pool can be sized from what a page and a slot cost."""
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
-        self._windows: list[int] = []
+        self._kinds: list[StateGroup] = []  # Without their sizes.
         self._claims: list[_Claim] = []
 
-    def claim_pages(
-        self, window: int, page_bytes: int, receive: Callable[[np.ndarray], None]
-    ) -> int:
-        """Returns the group. `receive` will get the memory, [pages][page_bytes]."""
+    def claim_pages(self, window: int, page_bytes: int, receive: Receiver) -> int:
+        """Returns the group."""
         window = window if window < self._limits.context_length else 0
-        if window not in self._windows:
-            self._windows.append(window)
-        self._claims.append(_Claim(self._windows.index(window), page_bytes, receive))
-        return self._claims[-1].group
+        return self._claim(StateGroup(0, window), page_bytes, receive)
 
-    def groups(self, pages: int) -> tuple[StateGroup, ...]:
+    def claim_slots(self, slot_bytes: int, receive: Receiver) -> int:
+        """Returns the group."""
+        return self._claim(_RECURRENT, slot_bytes, receive)
+
+    def groups(self, pages: int, slots: int) -> tuple[StateGroup, ...]:
         """For a pool that holds `pages` of context."""
-        return tuple(StateGroup(self._size(window, pages), window) for window in self._windows)
+        return tuple(
+            kind._replace(size=slots if kind.recurrent else self._size(kind.window, pages))
+            for kind in self._kinds
+        )
 
-    def bytes(self, pages: int) -> int:
-        groups = self.groups(pages)
-        return sum(groups[claim.group].size * claim.page_bytes for claim in self._claims)
+    def bytes(self, pages: int, slots: int) -> int:
+        groups = self.groups(pages, slots)
+        return sum(groups[claim.group].size * claim.bytes for claim in self._claims)
 
-    def allocate(self, pages: int) -> list[np.ndarray]:
+    def allocate(self, pages: int, slots: int) -> list[np.ndarray]:
         """Give each claim its memory."""
-        groups = self.groups(pages)
-        arrays = [allocate((groups[claim.group].size, claim.page_bytes)) for claim in self._claims]
+        groups = self.groups(pages, slots)
+        arrays = [allocate((groups[claim.group].size, claim.bytes)) for claim in self._claims]
         for claim, array in zip(self._claims, arrays, strict=True):
             claim.receive(array)
         return arrays
+
+    def _claim(self, kind: StateGroup, size: int, receive: Receiver) -> int:
+        if kind not in self._kinds:
+            self._kinds.append(kind)
+        self._claims.append(_Claim(self._kinds.index(kind), size, receive))
+        return self._claims[-1].group
 
     def _size(self, window: int, pages: int) -> int:
         if not window:

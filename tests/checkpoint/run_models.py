@@ -27,7 +27,7 @@ def logits_in_chunks(runner, tokens, sizes, company=0):
     while position < len(tokens):
         size = min(sizes[len(rows) % len(sizes)], len(tokens) - position)
         spans = [
-            Span(sequence[position : position + size], position, [pages] * len(runner.groups), size)
+            Span.plain(sequence[position : position + size], position, runner.groups, pages, index)
             for index, sequence in enumerate(sequences)
             for pages in [range(index * length, (index + 1) * length)]
         ]

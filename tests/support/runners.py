@@ -40,14 +40,14 @@ def make_runner(spec, tensors=None, dtype="fp16", kv=Element.FP16):
     limits = Limits(600, 600, 200, 1024, kv)
     decoder = emit_decoder(Builder(spec, tensors or SyntheticTensors(spec), dtype, limits, loader))
     loader.fill(pool(), lambda _: None)
-    return Runner(decoder, 200, pool(), World.solo())
+    return Runner(decoder, 200, pool(), World.solo(), slots=16)
 
 
 def all_logits(runner, tokens, chunk=None, pages=range(64)):
     chunk, rows = chunk or runner.max_outputs, []
     for start in range(0, len(tokens), chunk):
         part = tokens[start : start + chunk]
-        runner.run([Span(part, start, [pages] * len(runner.groups), len(part))])
+        runner.run([Span.plain(part, start, runner.groups, pages)])
         rows.append(runner.logits.copy())
     return np.concatenate(rows)
 
