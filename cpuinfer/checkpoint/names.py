@@ -11,6 +11,8 @@ class Place(NamedTuple):
     fused: tuple[str, ...] = ()  # The roles whose outputs lie side by side in it.
     transposed: bool = False  # [inputs, outputs]
     stacked: bool = False  # A first axis runs over the experts.
+    by_head: bool = False  # The fused roles take turns, once for each head of the one with fewest.
+    paired: bool = False  # RoPE turns each even dimension of a head with the next.
 
 
 Names = Mapping[str, tuple[Place, ...]]  # A role's places are tried in order.

@@ -1,8 +1,7 @@
 """Finds the tensor of every role, and checks all shapes and types before anything is loaded."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -10,7 +9,7 @@ from cpuinfer.checkpoint.files.stored import LEAST_COLUMNS, Store, Stored
 from cpuinfer.checkpoint.names import HEADS, PREFIXES, Names, Place
 from cpuinfer.checkpoint.quantized.schemes import Scheme
 from cpuinfer.model.spec import ModelSpec
-from cpuinfer.model.tensors import ArraySpec, Matrix, MatrixSpec, QuantizedMatrix, Table
+from cpuinfer.model.tensors import ArraySpec, Matrix, MatrixSpec, QuantizedMatrix, Table, picked
 
 _COMPARED_ROWS = 1024
 
@@ -26,7 +25,7 @@ class StoredTensors:
         self.prefix = next((p for p in PREFIXES if store.has_module(p + embedding)), PREFIXES[0])
         self._matrices: dict[tuple[str, int | None, int | None], Matrix | QuantizedMatrix] = {}
         self._arrays: dict[tuple[str, int | None], Stored] = {}
-        self._biases: dict[tuple[str, int | None], tuple[Stored, slice]] = {}
+        self._biases: dict[tuple[str, int | None], tuple[Stored, range | np.ndarray]] = {}
 
         for layer in (None, *range(len(spec.layers))):
             table = spec.tensors(layer)
@@ -66,26 +65,23 @@ class StoredTensors:
         self._arrays[role, layer] = self._store.weight(module).expect(array.shape)
         if array.bias:
             bias = self._store[module + ".bias"].expect(array.shape[:1])
-            self._biases[role, layer] = bias, slice(None)
+            self._biases[role, layer] = bias, range(array.shape[0])
 
     def _add_matrix(
         self, role: str, wanted: MatrixSpec, table: Table, layer: int | None, expert: int | None
     ) -> None:
         place, module = self._find(role, layer, expert)
-        first, total = outputs_in(place, role, table)
+        rows, total = rows_in(place, role, table)
         shape = (total, wanted.inputs)
         store = self._store
         if place.stacked:
             assert expert is not None
             store = store.entry(expert, wanted.experts)
         matrix = self._module(store, module, shape, place.transposed)
-        if place.fused:
-            read: Any = _shifted(matrix.read, first)
-            matrix = replace(matrix, shape=(wanted.outputs, wanted.inputs), read=read)
-        self._matrices[role, layer, expert] = matrix
+        self._matrices[role, layer, expert] = picked(matrix, rows)
         if wanted.bias:
             bias = self._store[module + ".bias"].expect((total,))
-            self._biases[role, layer] = bias, slice(first, first + wanted.outputs)
+            self._biases[role, layer] = bias, rows
 
     def _module(
         self, store: Store, module: str, shape: tuple[int, int], transposed: bool = False
@@ -105,11 +101,26 @@ class StoredTensors:
             self.spec = replace(self.spec, tied=False)
 
 
-def outputs_in(place: Place, role: str, table: Table) -> tuple[int, int]:
-    """The first output of a role in its module, and how many the module has."""
-    parts = place.fused or (role,)
-    sizes = [m.outputs for part in parts if isinstance(m := table[part], MatrixSpec)]
-    return sum(sizes[: parts.index(role)]), sum(sizes)
+def rows_in(place: Place, role: str, table: Table) -> tuple[range | np.ndarray, int]:
+    """The module's row for each output of a role, and how many rows the module has."""
+    parts = {name: m for name in place.fused or (role,) if isinstance(m := table[name], MatrixSpec)}
+    sizes = [part.outputs for part in parts.values()]
+    first, total = sum(sizes[: list(parts).index(role)]), sum(sizes)
+    own = parts[role]
+    rows: range | np.ndarray = range(first, first + own.outputs)
+    if place.by_head:
+        turns = min(part.outputs // _head_size(part) for part in parts.values())
+        rows = np.arange(total).reshape(turns, -1)[:, first // turns :][:, : own.outputs // turns]
+        rows = rows.ravel()
+    if place.paired:  # The kernels turn the first half of these dimensions with the second.
+        heads, turned = np.array(rows).reshape(-1, _head_size(own)), own.turned
+        heads[:, turned] = heads[:, [*turned[::2], *turned[1::2]]]
+        rows = heads.ravel()
+    return rows, total
+
+
+def _head_size(matrix: MatrixSpec) -> int:
+    return matrix.split.unit if matrix.split else matrix.outputs
 
 
 def _plain(stored: Stored, shape: tuple[int, int], transposed: bool = False) -> Matrix:
@@ -117,10 +128,6 @@ def _plain(stored: Stored, shape: tuple[int, int], transposed: bool = False) -> 
     if transposed:
         return Matrix(stored.name, shape, stored.dtype, stored.transposed, LEAST_COLUMNS)
     return Matrix(stored.name, shape, stored.dtype, stored.rows)
-
-
-def _shifted(read: Callable[[int, int], Any], first: int) -> Callable[[int, int], Any]:
-    return lambda start, stop: read(first + start, first + stop)
 
 
 def _equal(one: Matrix | QuantizedMatrix, other: Matrix | QuantizedMatrix) -> bool:

@@ -37,10 +37,11 @@ def rope_type(fields: Fields) -> str:
 def read_rope(fields: Fields, head_size: int, positions: int, length: int) -> Rope:
     """`fields` are in the form of transformers 5's `rope_parameters`."""
     variant, keys = _VARIANTS[rope_type(fields)]
+    part = 1.0 if variant is _proportional else fields.number("partial_rotary_factor", 1.0)
     for key, value in fields.values.items():
         if value is not None and key not in keys and key not in _COMMON_KEYS:
             raise fields.unsupported(key)
-    size = int(head_size * fields.number("partial_rotary_factor", 1.0))
+    size = int(head_size * part)
     if size % 2 or not 2 < size <= head_size:
         raise fields.invalid(
             "partial_rotary_factor", f"such that RoPE turns an even part of a head of {head_size}"
@@ -104,6 +105,15 @@ def _default(s: _Setting) -> tuple[np.ndarray, float]:
 
 def _linear(s: _Setting) -> tuple[np.ndarray, float]:
     return 1 / _periods(s.theta, s.size) / s.fields.number("factor"), 1.0
+
+
+def _proportional(s: _Setting) -> tuple[np.ndarray, float]:
+    """A whole head's pairs and frequencies, of which only the fastest turn."""
+    if (part := s.fields.number("partial_rotary_factor", 1.0)) > 1:
+        raise s.fields.invalid("partial_rotary_factor", "at most 1")
+    frequencies = 1 / _periods(s.theta, s.size) / s.fields.number("factor", 1.0)
+    frequencies[int(part * s.size // 2) :] = 0
+    return frequencies, 1.0
 
 
 def _dynamic(s: _Setting) -> tuple[np.ndarray, float]:
@@ -174,6 +184,7 @@ _VARIANTS: dict[str, tuple[Callable[[_Setting], tuple[np.ndarray, float]], tuple
     "default": (_default, ()),
     "mrope": (_default, ()),
     "linear": (_linear, ("factor",)),
+    "proportional": (_proportional, ("factor",)),
     "dynamic": (_dynamic, ("factor",)),
     "llama3": (_llama3, ("factor", "low_freq_factor", "high_freq_factor")),
     "yarn": (_yarn, ("factor", "attention_factor", *_YARN_KEYS)),

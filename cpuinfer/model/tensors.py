@@ -1,8 +1,8 @@
 """Tensors by the role that they play: what blocks ask for, and what a checkpoint gives."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -19,6 +19,7 @@ class MatrixSpec(NamedTuple):
     experts: int = 0  # If any, each has such a matrix.
     after: str | None = None  # The norm before it, whose weight tells the quantiser what matters.
     careful: bool = False  # Its errors reach the logits undamped, or flip a choice of expert.
+    turned: range = range(0)  # The dimensions of each head that RoPE turns.
 
 
 class ArraySpec(NamedTuple):
@@ -58,6 +59,21 @@ class QuantizedMatrix:
     group: int  # A multiple of 16, or all the inputs.
     read: Callable[[int, int], Codes]
     least_rows: int = 1
+
+
+def picked(matrix: Matrix | QuantizedMatrix, rows: range | np.ndarray) -> Matrix | QuantizedMatrix:
+    """These rows of a matrix, in this order. All rows between those of one read are read too."""
+
+    def read(start: int, stop: int) -> Any:
+        wanted = rows[start:stop]
+        if isinstance(wanted, range):
+            first, last, own = wanted.start, wanted[-1], slice(None, None, wanted.step)
+        else:
+            first, last, own = int(wanted.min()), int(wanted.max()), wanted - wanted.min()
+        block = matrix.read(first, last + 1)
+        return Codes(*(part[own] for part in block)) if isinstance(block, Codes) else block[own]
+
+    return replace(matrix, shape=(len(rows), matrix.shape[1]), read=read)
 
 
 class Tensors(Protocol):

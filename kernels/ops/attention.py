@@ -2,8 +2,9 @@
 
 For one query and one segment: a score is the chain over the head's dimensions; the sum of weights
 runs down 16 lanes (a key's lane is its position mod 16), then over the fixed tree; a weighted value
-is the chain over the visible keys. `_fold` joins segments from left to right. A query never reads a
-value that it cannot see, so stale slots and later rows cannot reach it, not even a NaN.
+is the chain over the visible keys. `_fold` joins segments from left to right, after the head's sink
+if it has one. A query never reads a value that it cannot see, so stale slots and later rows cannot
+reach it, not even a NaN.
 
 A result is `padded_size` weighted values, then a vector that starts with the largest score and the
 sum of weights.
@@ -13,9 +14,9 @@ from cpuinfer.kernels.layout import LANES, PAGE_TOKENS, SEGMENT_TOKENS
 from cpuinfer.kernels.matmul.product import multiply
 from cpuinfer.kernels.ops.kv import Cache, Heads, query_heads, scales
 from cpuinfer.kernels.ops.paging import Paging, Piece
-from cpuinfer.kernels.runtime.plan import Operation, Rows, ceil_div, row
-from cpuinfer.kernels.simd.functions import INFINITY, exp, softcap, store_until
-from cpuinfer.kernels.simd.native import Bytes, Floats, Ints, as_floats, copy, helper
+from cpuinfer.kernels.runtime.plan import Operation, Rows, ceil_div, row, row_tasks, task_rows
+from cpuinfer.kernels.simd.functions import INFINITY, exp, softcap, store_until, times_sigmoid
+from cpuinfer.kernels.simd.native import Bytes, Floats, Ints, as_floats, copy, helper, present
 from cpuinfer.kernels.simd.vectors import (
     at_least,
     first_lane,
@@ -47,6 +48,7 @@ class Attend(Operation):
     scale: float
     cap: float
     window: int
+    sinks: Floats  # [the model's heads], or none: the scores of keys whose values are zero.
     partials: Floats  # [PARTIALS][query head][result]
     out: Rows
 
@@ -67,7 +69,7 @@ class Attend(Operation):
         for index in range(rows):
             query = row(self.qkv, piece.row + index // group) + (first + index % group) * heads.size
             copy(queries + index * size, query, heads.size)
-            _clear(folded + index * size, heads.padded_size)
+            _begin(folded + index * size, heads, self.sinks, first + index % group)
 
         oldest = _oldest(piece.position, self.window) // SEGMENT_TOKENS
         for segment in range(max(oldest, piece.first_segment), piece.last_segment):
@@ -96,6 +98,7 @@ class Merge(Operation):
     paging: Paging
     heads: Heads
     window: int
+    sinks: Floats
     partials: Floats
     out: Rows
 
@@ -110,7 +113,7 @@ class Merge(Operation):
             position = piece.position + token
             oldest = _oldest(position, self.window) // SEGMENT_TOKENS
             for head in range(first, first + group):
-                _clear(folded, heads.padded_size)
+                _begin(folded, heads, self.sinks, head)
                 for segment in range(oldest, position // SEGMENT_TOKENS + 1):
                     part = _partial(self.partials, heads, piece, segment, token, head)
                     _fold(folded, part, heads.padded_size)
@@ -118,6 +121,28 @@ class Merge(Operation):
 
     def scratch_bytes(self) -> int:
         return 4 * (self.heads.padded_size + 2 * LANES)
+
+
+class GateHeads(Operation):
+    """x *= sigmoid(gates), for this rank's heads. A head has one gate, or one a dimension."""
+
+    x: Rows
+    heads: Heads
+    gates: Rows
+    gate_size: int
+
+    def tasks(self, threads: int) -> int:
+        return row_tasks(self.x)
+
+    def run(self, task: int, scratch: Bytes) -> None:
+        heads, size = self.heads, self.heads.size
+        for index in task_rows(self.x, task):
+            for head in range(heads.count):
+                x = row(self.x, index) + (heads.first + head) * size
+                gates = row(self.gates, index) + head * self.gate_size
+                for k in range(0, size, LANES):
+                    gate = load(gates, k) if self.gate_size > 1 else splat(gates[0])
+                    store_until(x, k, size, times_sigmoid(load(x, k), gate), as_floats(scratch))
 
 
 @helper
@@ -235,6 +260,13 @@ def _clear(result: Floats, size: int) -> None:
     for index in range(0, size + LANES, LANES):
         store(result, index, 0.0)
     result[size] = -INFINITY
+
+
+@helper
+def _begin(result: Floats, heads: Heads, sinks: Floats, head: int) -> None:
+    _clear(result, heads.padded_size)
+    if present(sinks):
+        result[heads.padded_size], result[heads.padded_size + 1] = sinks[heads.first + head], 1.0
 
 
 @helper

@@ -8,7 +8,7 @@ from cpuinfer.kernels.matmul.tile import Kind, Walk
 from cpuinfer.kernels.ops.norm import NormWeights, normalize
 from cpuinfer.kernels.ops.step import Step
 from cpuinfer.kernels.runtime.plan import Operation, Rows, ceil_div, row, row_tasks, task_rows
-from cpuinfer.kernels.simd.functions import ROUNDER, cos_sin, load_until, store_until
+from cpuinfer.kernels.simd.functions import ROUNDER, cos_sin, load_until, log, store_until
 from cpuinfer.kernels.simd.native import (
     Bytes,
     Floats,
@@ -132,6 +132,8 @@ class StoreKV(Operation):
     angles: Rows = Null
     q_norm: NormWeights = Null
     k_norm: NormWeights = Null
+    growth: float = 0.0  # Queries are multiplied by 1 + growth * ln(1 + position // growth_period).
+    growth_period: int = 1
 
     def tasks(self, threads: int) -> int:
         return ceil_div(self.qkv.count[0], PAGE_TOKENS) * self.heads.kv_count
@@ -150,6 +152,11 @@ class StoreKV(Operation):
                     normalize(norm, x, x, heads.size, False, spare)
                 if present(self.angles):
                     _rotate(x, row(self.angles, index), self.angles.width // 2, spare)
+            if self.growth:
+                periods = self.step.positions[index] // self.growth_period
+                factor = np.float32(1.0 + self.growth * log(1.0 + periods))
+                for k in range(first * heads.size, (first + count) * heads.size):
+                    qkv[k] *= factor
 
             page, slot = self.pages[index], self.step.positions[index] % PAGE_TOKENS
             keys = cache.data + (page * cache.page_bytes + kv_head * cache.block_bytes)

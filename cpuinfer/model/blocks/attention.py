@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cpuinfer.kernels.layout import LANES, PAGE_TOKENS, padded
-from cpuinfer.kernels.ops.attention import Attend, Merge, piece_tokens
+from cpuinfer.kernels.ops.attention import Attend, GateHeads, Merge, piece_tokens
 from cpuinfer.kernels.ops.kv import Angles, Heads, StoreKV, make_cache
 from cpuinfer.kernels.ops.paging import PARTIALS, Cut, Paging, make_paging
 from cpuinfer.kernels.runtime.plan import Rows
@@ -15,7 +15,15 @@ from cpuinfer.model.builder import Builder
 from cpuinfer.model.cost import Load, Work
 from cpuinfer.model.shard import Split
 from cpuinfer.model.spec import Block, ModelSpec, Rope
-from cpuinfer.model.tensors import MatrixSpec, Table
+from cpuinfer.model.tensors import ArraySpec, MatrixSpec, Table
+
+
+@dataclass(frozen=True)
+class QueryGrowth:
+    """Queries are multiplied by 1 + rate * ln(1 + position // period)."""
+
+    rate: float
+    period: int
 
 
 @dataclass(frozen=True)
@@ -31,22 +39,31 @@ class Attention(Block):
     output_bias: bool = False
     head_norms: bool = False  # Each query and key is normalised, before RoPE.
     output_norm: bool = False
+    query_growth: QueryGrowth | None = None
+    sinks: bool = False  # Each head has a learned score, which takes its share of the softmax.
+    # A head's output is multiplied by the sigmoids of 1 or `head_size` more outputs of the input.
+    # Only the latter kind shares `qkv_bias`.
+    gate_size: int = 0
 
     mixes_tokens = True
 
     def tensors(self, model: ModelSpec) -> Table:
         hidden, size = model.hidden_size, self.head_size
 
-        def heads(count: int) -> MatrixSpec:
-            split = Split(size, self.heads // count)
-            return MatrixSpec(count * size, hidden, split, self.qkv_bias, after="attention_norm")
+        turned = range(2 * len(self.rope.frequencies) if self.rope else 0)
+
+        def heads(count: int, size: int = size) -> MatrixSpec:
+            split, bias = Split(size, self.heads // count), self.qkv_bias and size > 1
+            return MatrixSpec(count * size, hidden, split, bias, after="attention_norm")
 
         return {
             "attention_norm": model.norm_over(hidden),
-            "q": heads(self.heads),
-            "k": heads(self.kv_heads),
+            "q": heads(self.heads)._replace(turned=turned),
+            "k": heads(self.kv_heads)._replace(turned=turned),
             "v": heads(self.kv_heads),
             **dict.fromkeys(("q_norm", "k_norm") * self.head_norms, model.norm_over(size)),
+            **({"sinks": ArraySpec((self.heads,))} if self.sinks else {}),
+            **({"attention_gate": heads(self.heads, self.gate_size)} if self.gate_size else {}),
             "o": MatrixSpec(hidden, self.heads * size, bias=self.output_bias),
             **({"attention_output_norm": model.norm_over(hidden)} if self.output_norm else {}),
         }
@@ -59,23 +76,34 @@ class Attention(Block):
         shape = (PARTIALS, heads.count, heads.padded_size + LANES)
         partials = b.once(("partials", shape), lambda: b.floats(*shape))
         out = b.rows("attended", self.heads * self.head_size)
+        sinks = b.array("sinks") if self.sinks else None
+        growth = self.query_growth or QueryGrowth(0, 1)
 
-        qkv = b.side_by_side(b.normed("attention_norm"), "q", "k", "v")
+        x = b.normed("attention_norm")
+        qkv = b.side_by_side(x, "q", "k", "v")
         b.add(
             StoreKV(
                 step=b.step, pages=paging.pages, qkv=qkv, heads=heads, cache=cache,
                 angles=_angles(b, self.rope) if self.rope else Null,
                 q_norm=b.norm("q_norm"), k_norm=b.norm("k_norm"),
+                growth=growth.rate, growth_period=growth.period,
             )
         )  # fmt: skip
         b.add(
             Attend(
                 paging=paging, qkv=qkv, heads=heads, cache=cache, scale=self.scale,
-                cap=self.softcap, window=window, partials=partials, out=out,
+                cap=self.softcap, window=window, sinks=sinks, partials=partials, out=out,
             ),
             _Cost(window, cache.page_bytes / PAGE_TOKENS, 4 * heads.count * heads.size),
         )  # fmt: skip
-        b.add(Merge(paging=paging, heads=heads, window=window, partials=partials, out=out))
+        b.add(
+            Merge(
+                paging=paging, heads=heads, window=window, sinks=sinks, partials=partials, out=out
+            )
+        )
+        if self.gate_size:
+            gates = b.side_by_side(x, "attention_gate")
+            b.add(GateHeads(x=out, heads=heads, gates=gates, gate_size=self.gate_size))
         b.add_back(b.gather(b.mixed(out), self.head_size), "o", "attention_output_norm")
 
     def _own_heads(self, b: Builder) -> Heads:

@@ -1,0 +1,42 @@
+"""Ministral 3: a Mistral whose queries grow with each length of the context it was trained on."""
+
+from dataclasses import replace
+
+from cpuinfer.checkpoint.blueprint import Blueprint, Family, read_decoder, rope_fields
+from cpuinfer.checkpoint.families import llama
+from cpuinfer.checkpoint.fields import Fields
+from cpuinfer.model.blocks.attention import Attention, QueryGrowth
+
+_GROWTH = "llama_4_scaling_beta"
+_DEFAULTS = llama.DEFAULTS | {
+    "vocab_size": 131072,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 34,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 262144,
+    "rms_norm_eps": 1e-5,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 1e6,
+        "factor": 16.0,
+        "original_max_position_embeddings": 16384,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+        _GROWTH: 0.1,
+    },
+}
+
+
+def _read(config: Fields, length: int | None) -> Blueprint:
+    rope = rope_fields(config)
+    growth = QueryGrowth(
+        rope.number(_GROWTH, zero=True), rope.integer("original_max_position_embeddings")
+    )
+    rope = replace(rope, values={**rope.values, _GROWTH: None, "max_position_embeddings": None})
+    return read_decoder(config, length, rope=rope).amend_blocks(
+        Attention, query_growth=growth, window=config.integer("sliding_window", 0, minimum=0)
+    )
+
+
+FAMILIES = {"ministral3": Family(_read, llama.NAMES, _DEFAULTS)}
