@@ -1,5 +1,6 @@
 """`python -m tests.checkpoint.compare MODEL`: real weights against transformers in fp32."""
 
+import gc
 import sys
 
 import torch
@@ -14,12 +15,17 @@ from tests.support.prose import PROSE
 TOKENS = 512
 
 
-def main(name):
+def own_logits(name):
     config = EngineConfig(model=name, max_model_len=TOKENS)
     with start(config, World.solo(), quiet=True) as loaded:
         ids = list(loaded.tokenizer.encode(PROSE))[:TOKENS]
         logits = torch.from_numpy(logits_in_chunks(loaded.runner, ids, [64]))
-        folder, dtype = loaded.checkpoint.folder, loaded.dtype
+        return ids, logits, loaded.checkpoint.folder, loaded.dtype
+
+
+def main(name):
+    ids, logits, folder, dtype = own_logits(name)
+    gc.collect()  # Two copies of a large model may not fit.
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     with torch.no_grad():
         expected = model(torch.tensor([ids])).logits[0].double().log_softmax(-1)
