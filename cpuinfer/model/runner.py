@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from itertools import cycle, islice
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,7 +20,19 @@ from cpuinfer.model.sampler import Sampler
 from cpuinfer.model.sizing import Limits, pages_for
 from cpuinfer.mpi.world import World
 
-_OWN_THREADS = 0  # In a message: each rank keeps the threads that it started with.
+_OWN_THREADS = 0  # In an order: each rank keeps the threads that it started with.
+
+
+class _Order(NamedTuple):
+    """What the other ranks are told before a step's spans."""
+
+    runner: int
+    threads: int
+    first: int  # Operations.
+    stop: int
+
+
+_ORDER_WORDS = len(_Order._fields)
 
 
 class Runner:
@@ -31,6 +44,7 @@ class Runner:
         """`pages` is how much context the pool holds. No sequence is longer, so none can block."""
         b, limits = decoder.builder, decoder.builder.limits
         self.spec = b.spec
+        self.number = 0  # Tells it from the other runners of its world.
         self.max_rows, self.max_outputs = limits.max_rows, limits.max_outputs
         self.context_length, self.pages = min(limits.context_length, pages * PAGE_TOKENS), pages
         self.groups, self.states = b.states.groups(pages, slots), b.states.allocate(pages, slots)
@@ -48,7 +62,7 @@ class Runner:
         self._logits, self._sampler = decoder.logits, Sampler(decoder.logits)
         self.plan = Plan([*b.operations, *self._sampler.operations])
         self.costs = b.costs + [Negligible(type(op).__name__) for op in self._sampler.operations]
-        self._decoder_operations = len(b.operations)
+        self._shared_operations = len(b.operations)  # Only rank 0 samples.
         self._distinct_costs = Counter(c for c in b.costs if not isinstance(c, Negligible))
         self._row_flops = self._flops(0, 2) - self._flops(0, 1) or 1.0
 
@@ -74,31 +88,38 @@ class Runner:
         self, spans: Sequence[Span], picks: Sequence[Draw | Score] = ()
     ) -> list[Token | Failure]:
         """One pick for each row of logits, in the order of the spans, or none at all."""
-        outputs = sum(span.outputs for span in spans)
-        assert sum(len(span.tokens) for span in spans) <= self.max_rows
-        assert outputs <= self.max_outputs and len(picks) in (0, outputs)
-        assert all(map(self._covers, spans))
-        words = encode(spans)
-        words.append(self._threads)
-        message = np.array(words, np.int32)
+        assert len(picks) in (0, sum(span.outputs for span in spans))
         if picks:
             self._sampler.ask(picks)
-        self._world.send(message)
-        self._step(message, sample=bool(picks))
+        self.run_part(spans, 0, len(self.plan.operations) if picks else self._shared_operations)
         return self._sampler.answers() if picks else []
 
-    def follow(self) -> None:
+    def run_part(self, spans: Sequence[Span], first: int, stop: int) -> None:
+        """Some of the plan's operations. Only a step's first part has its spans."""
+        assert sum(len(span.tokens) for span in spans) <= self.max_rows
+        assert sum(span.outputs for span in spans) <= self.max_outputs
+        assert all(map(self._covers, spans))
+        order = _Order(self.number, self._threads, first, min(stop, self._shared_operations))
+        message = np.array([*order, *encode(spans)], np.int32)
+        self._world.send(message)
+        self._step(message, first, stop)
+
+    def follow(self, *others: "Runner") -> None:
+        """Do this rank's part of every step that rank 0 runs, of this model or of `others`."""
+        runners = {runner.number: runner for runner in (self, *others)}
         while (message := self._world.receive()) is not None:
-            self._use_threads(int(message[-1]))
-            self._step(message, sample=False)
+            order = _Order(*message[:_ORDER_WORDS].tolist())
+            runners[order.runner]._use_threads(order.threads)
+            runners[order.runner]._step(message, order.first, order.stop)
 
     def close(self) -> None:
         self._use_threads(_OWN_THREADS)
 
-    def _step(self, message: np.ndarray, sample: bool) -> None:
-        self._message[: len(message)] = message
+    def _step(self, message: np.ndarray, first: int, stop: int) -> None:
+        if first == 0:
+            self._message[: len(message) - _ORDER_WORDS] = message[_ORDER_WORDS:]
         with self._world.stepping():
-            self.pool.run(self.plan, None if sample else self._decoder_operations)
+            self.pool.run(self.plan, first, stop)
 
     def _use_threads(self, count: int) -> None:
         if count != self._threads:

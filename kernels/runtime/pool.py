@@ -183,17 +183,17 @@ class Pool:
         for worker in workers:
             worker.start()
 
-    def run(self, plan: Plan, operations: int | None = None) -> None:
-        """Walk the plan, or its first `operations`, without the GIL."""
+    def run(self, plan: Plan, first: int = 0, stop: int | None = None) -> None:
+        """Walk the plan, or a part of it, without the GIL."""
         assert plan.scratch_bytes <= _SCRATCH_LIMIT
-        count = len(plan.operations) if operations is None else operations
+        entries = plan.entries[first:stop]
         # The caller is pinned for the step only: threads that it starts must not inherit one core.
         allowed = os.sched_getaffinity(0) if self.pinned and len(self.cores) > 1 else None
         if allowed:
             _pin(self.cores[:1])
         try:
             board, scratch = self._board.address, self._scratch_address
-            self._walk(board, plan.address, count, scratch, self.profiling)
+            self._walk(board, entries.ctypes.data, len(entries), scratch, self.profiling)
         finally:
             if allowed:
                 _pin(allowed)

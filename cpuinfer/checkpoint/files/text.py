@@ -31,15 +31,15 @@ def read_text(path: Path) -> str:
     return text
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, kind: type = dict) -> Any:
     try:
         with _reading(path):
             refuse_pointer(path, data := path.read_bytes())
             value = json.loads(data)
     except (ValueError, RecursionError) as error:
         raise CpuinferError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise CpuinferError(f"{path} must hold a JSON object")
+    if not isinstance(value, kind):
+        raise CpuinferError(f"{path} must hold a JSON {'object' if kind is dict else 'list'}")
     return value
 
 
