@@ -1,13 +1,17 @@
+import json
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from cpuinfer import LLM
 from cpuinfer.errors import CpuinferError
+from tools.compare import engines, random_model
 from tools.compare.commands import main
 from tools.compare.peers import Store
 from tools.compare.results import Run
+from tools.compare.workers.protocol import Setup
 
 TOOL = Path(__file__).parents[2] / "tools" / "compare"
 
@@ -60,6 +64,35 @@ def test_a_model_is_converted_once_and_with_telemetry_off(tmp_path, tiny_model):
     assert (tmp_path / "bin/python.calls").read_text() == "fp16 1 1\nint4 1 1\nint8 1 1\n"
 
 
+@pytest.mark.parametrize("bf16", [False, True])
+def test_peers_meet_each_dtype_with_their_best_weights_of_its_bits(
+    tmp_path, tiny_model, monkeypatch, bf16
+):
+    monkeypatch.setattr(engines, "multiplies_bf16", lambda: bf16)
+    store = fake_environment(tmp_path, "")
+    common = Setup(str(tiny_model), "", 1, 259, 8, 8, False, {})
+    field = engines.entrants(["cpuinfer", "llama.cpp", "transformers"], ["w16a16", "w8a8"])
+    setups = {each.label: json.loads(each.launch(common, store)[0][-1]) for each in field}
+    assert {label: setup["dtype"] for label, setup in setups.items()} == {
+        "cpuinfer/w16a16": "w16a16",
+        "llama.cpp/w16a16": "fp16",
+        **({"llama.cpp:weights=bf16/w16a16": "bf16"} if bf16 else {}),
+        "transformers/w16a16": "fp16",
+        "cpuinfer/w8a8": "w8a8",
+        "llama.cpp/w8a8": "int8",
+    }
+    assert setups["llama.cpp/w8a8"]["model"].endswith("gguf-int8")
+
+
+def test_a_random_model_loads_without_a_notice(tmp_path, capsys):
+    narrow = {"hidden_size": 128, "intermediate_size": 64, "vocab_size": 300}
+    folder = random_model.built(random_model.CONFIGS["random-llama3-8b"] | narrow, tmp_path / "m")
+    capsys.readouterr()
+    with LLM(folder, quiet=True) as llm:
+        assert len(llm.score("abc")[0].logprobs) == 2
+    assert capsys.readouterr().err == ""
+
+
 def test_a_failed_conversion_leaves_no_model(tmp_path, tiny_model):
     store = fake_environment(tmp_path, 'touch "$6/model"; echo the disk is full; exit 1')
     with pytest.raises(CpuinferError, match="the disk is full"):
@@ -75,6 +108,7 @@ def test_a_failed_conversion_leaves_no_model(tmp_path, tiny_model):
         ("run --engines openvino:ranks=2", "only cpuinfer"),
         ("run --engines cpuinfer:ranks", "NAME=VALUE"),
         ("run --engines transformers --dtypes int4", "'int4'"),
+        ("run --engines openvino:weights=bf16", "openvino has no weights=bf16"),
         ("run --cells x0", "not 'x0'"),
         ("run --cells x1@999999", "tokens of context"),
         ("run --rounds 0", "--rounds"),

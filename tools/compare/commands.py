@@ -13,6 +13,7 @@ from cpuinfer.errors import CpuinferError
 from cpuinfer.terminal import notice
 from cpuinfer.text.tokenizer import load_tokenizer
 
+from . import random_model
 from .cells import Cell, arrivals
 from .driver import Driver
 from .engines import Entrant, entrants
@@ -63,7 +64,7 @@ def _measure(arguments: Namespace, words: Sequence[str]) -> int:
     if path.exists() and not arguments.prepare:
         raise CpuinferError(f"{path} holds an earlier run: remove it, or choose another --output")
 
-    folder = locate(arguments.model).absolute()
+    folder = _model(arguments.model, arguments.cache).absolute()
     checkpoint = open_checkpoint(folder)
     vocab_size, longest = checkpoint.spec.vocab_size, max(workload.lengths)
     if longest > checkpoint.context_length:
@@ -93,6 +94,12 @@ def _measure(arguments: Namespace, words: Sequence[str]) -> int:
         raise
     _report([run], arguments)
     return 1 if run.failures else 0
+
+
+def _model(name: str, cache: Path) -> Path:
+    if name in random_model.CONFIGS:
+        return random_model.built(random_model.CONFIGS[name], cache / "models" / name)
+    return locate(name)
 
 
 def _cells(arguments: Namespace) -> Workload:

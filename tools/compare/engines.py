@@ -9,11 +9,17 @@ from typing import Any
 from cpuinfer.errors import CpuinferError
 from cpuinfer.mpi.launcher import launcher_command
 
+from .machine import multiplies_bf16
 from .peers import Store, child_variables, module_command
 from .workers.protocol import Setup
 
 OWN = "cpuinfer"
-DTYPES = ("fp16", "int8", "int4")
+# cpuinfer's types, each with the weights that a peer takes beside it unless `weights` says others.
+PEER_WEIGHTS = {
+    **dict.fromkeys(("fp16", "bf16", "w16a16"), "fp16"),
+    **dict.fromkeys(("int8", "w8a8"), "int8"),
+    "int4": "int4",
+}
 
 
 @dataclass(frozen=True)
@@ -22,17 +28,17 @@ class Kind:
     worker: str
     environment: str | None = None  # None is the tool's own.
     form: str | None = None  # None reads the checkpoint as it is.
-    dtypes: tuple[str, ...] = DTYPES
+    weights: tuple[str, ...] = ("fp16", "int8", "int4")
     serves: bool = False
     openmp: bool = False
 
 
 KINDS = (
-    Kind(OWN, "own", dtypes=(*DTYPES, "bf16"), serves=True),
-    Kind("llama.cpp", "llama", "peers", "gguf", openmp=True),
+    Kind(OWN, "own", serves=True),
+    Kind("llama.cpp", "llama", "peers", "gguf", ("fp16", "bf16", "int8", "int4"), openmp=True),
     Kind("openvino", "genai", "peers", "openvino", serves=True),
-    Kind("transformers", "eager", "peers", dtypes=("fp16",), openmp=True),
-    Kind("ipex", "ipex", "ipex", dtypes=("fp16",), openmp=True),
+    Kind("transformers", "eager", "peers", weights=("fp16",), openmp=True),
+    Kind("ipex", "ipex", "ipex", weights=("fp16",), openmp=True),
 )
 
 
@@ -55,9 +61,10 @@ class Entrant:
         ranks = options.pop("ranks", 1)
         threads = options.pop("threads", max(1, common.threads // ranks))
         python = store.python(kind.environment) if kind.environment else Path(sys.executable)
+        dtype = self.dtype if kind.name == OWN else options.pop("weights", PEER_WEIGHTS[self.dtype])
         if kind.form:
-            model = store.converted(model, kind.form, self.dtype)
-        setup = replace(common, model=str(model), dtype=self.dtype, threads=threads)
+            model = store.converted(model, kind.form, dtype)
+        setup = replace(common, model=str(model), dtype=dtype, threads=threads)
         argument = json.dumps(asdict(replace(setup, options=options)))
         launcher = launcher_command(ranks) if ranks > 1 else []
         # cpuinfer and OpenVINO pin their own threads.
@@ -73,15 +80,26 @@ def is_peer(engine: str) -> bool:
 def entrants(engines: list[str], dtypes: list[str]) -> list[Entrant]:
     """Each of `engines` (NAME[:OPTION=VALUE]...) in each of `dtypes` that it has."""
     parsed = {engine: _parse(engine) for engine in engines}
-    for dtype in dtypes:
-        if not any(dtype in kind.dtypes for kind, _ in parsed.values()):
+    field = []
+    for dtype in dict.fromkeys(dtypes):
+        own = [
+            Entrant(engine, dtype, kind, options)
+            for engine, (kind, options) in parsed.items()
+            if PEER_WEIGHTS.get(dtype) in kind.weights
+        ]
+        if not own:
             raise CpuinferError(f"none of these engines has the dtype {dtype!r}")
-    return [
-        Entrant(engine, dtype, kind, options)
-        for dtype in dict.fromkeys(dtypes)
-        for engine, (kind, options) in parsed.items()
-        if dtype in kind.dtypes
-    ]
+        field += [each for entrant in own for each in _with_bf16(entrant)]
+    return list({entrant.label: entrant for entrant in field}.values())
+
+
+def _with_bf16(entrant: Entrant) -> list[Entrant]:
+    """Where the CPU multiplies bf16, a peer that has both 16-bit types enters with each."""
+    has_both = "bf16" in entrant.kind.weights and PEER_WEIGHTS[entrant.dtype] == "fp16"
+    if not (has_both and multiplies_bf16()) or "weights" in entrant.options:
+        return [entrant]
+    options = entrant.options | {"weights": "bf16"}
+    return [entrant, replace(entrant, engine=f"{entrant.engine}:weights=bf16", options=options)]
 
 
 def _parse(engine: str) -> tuple[Kind, dict[str, Any]]:
@@ -102,4 +120,6 @@ def _parse(engine: str) -> tuple[Kind, dict[str, Any]]:
             raise CpuinferError(f"{key} must be a number of at least 1, not {text!r}")
     if "ranks" in options and name != OWN:
         raise CpuinferError(f"only {OWN} runs on several ranks")
+    if "weights" in options and (name == OWN or options["weights"] not in kinds[name].weights):
+        raise CpuinferError(f"{name} has no weights={options['weights']}")
     return kinds[name], options

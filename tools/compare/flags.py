@@ -11,6 +11,7 @@ from cpuinfer.errors import CpuinferError
 from .cells import DEFAULT_CELLS
 from .machine import physical_cores
 from .peers import default_cache
+from .random_model import CONFIGS
 
 
 class _Parser(argparse.ArgumentParser):
@@ -62,9 +63,10 @@ def parser() -> argparse.ArgumentParser:
 
 def _add_engine_flags(own: argparse.ArgumentParser, engines: str, dtypes: str, rounds: int) -> None:
     add = own.add_argument
-    add("--model", default=DEFAULT_MODEL, help="A Hugging Face name or a folder.")
+    built = " or ".join(CONFIGS)
+    add("--model", default=DEFAULT_MODEL, help=f"A Hugging Face name, a folder, or {built}.")
     add("--engines", type=_words, default=engines, help="Each is NAME[:OPTION=VALUE]...")
-    add("--dtypes", type=_words, default=dtypes, help="The types of the weights.")
+    add("--dtypes", type=_words, default=dtypes, help="cpuinfer's; peers match their bits.")
     add("--together", action="store_true", help="Hold all dtypes at once, and interleave them.")
     add("--rounds", type=_count, default=rounds, help="Samples of each engine and workload.")
     add("--threads", type=_count, default=physical_cores(), help="For each engine.")

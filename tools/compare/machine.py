@@ -15,6 +15,11 @@ def cpu_name() -> str:
     return match[1] if match else platform.machine()
 
 
+def multiplies_bf16() -> bool:
+    features = Path("/proc/cpuinfo").read_text().split()
+    return not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(features)
+
+
 def physical_cores() -> int:
     folder = Path("/sys/devices/system/cpu")
     paths = [folder / f"cpu{cpu}/topology/thread_siblings_list" for cpu in os.sched_getaffinity(0)]

@@ -1,4 +1,4 @@
-"""`to_gguf DTYPE SOURCE TARGET`: a Llama checkpoint to fp16, or that file to int8 or int4."""
+"""`to_gguf DTYPE SOURCE TARGET`: a Llama checkpoint to fp16, or that file to another type."""
 
 import json
 import sys
@@ -62,6 +62,7 @@ def convert(source: Path, target: Path) -> None:
 def quantize(dtype: str, source: Path, target: Path) -> None:
     params = llama_cpp.llama_model_quantize_default_params()
     params.ftype = {
+        "bf16": llama_cpp.LLAMA_FTYPE_MOSTLY_BF16,
         "int8": llama_cpp.LLAMA_FTYPE_MOSTLY_Q8_0,
         "int4": llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_0,
     }[dtype]

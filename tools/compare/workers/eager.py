@@ -1,12 +1,12 @@
 """transformers on torch. Options: `torch_dtype`, and arguments of `from_pretrained`."""
 
 import time
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
+from ..machine import multiplies_bf16
 from .protocol import Setup, answer, read_setup
 
 
@@ -14,7 +14,9 @@ class Eager:
     def __init__(self, setup: Setup) -> None:
         torch.set_num_threads(setup.threads)
         options = {"attn_implementation": "sdpa", **setup.options}
-        self.dtype = getattr(torch, options.pop("torch_dtype", None) or _native_dtype())
+        # Without instructions for it, torch multiplies 16-bit matrices far slower than fp32 ones.
+        native = "bfloat16" if multiplies_bf16() else "float32"
+        self.dtype = getattr(torch, options.pop("torch_dtype", native))
         load = transformers.AutoModelForCausalLM.from_pretrained
         self.model = load(setup.model, torch_dtype=self.dtype, **options).eval()
         self._setup = setup
@@ -59,12 +61,6 @@ class Eager:
     def _run(self, tokens: Any, cache: Any) -> tuple[Any, Any]:
         output = self.model(tokens, past_key_values=cache, use_cache=True, logits_to_keep=1)
         return output.logits[:, -1:].argmax(-1), output.past_key_values
-
-
-def _native_dtype() -> str:
-    """Without instructions for it, torch multiplies 16-bit matrices far slower than fp32 ones."""
-    features = set(Path("/proc/cpuinfo").read_text().split())
-    return "bfloat16" if features & {"avx512_bf16", "amx_bf16", "bf16"} else "float32"
 
 
 if __name__ == "__main__":

@@ -1,0 +1,83 @@
+"""A few layers of a large model with random weights, for its widths without its download."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from cpuinfer.terminal import notice
+
+CONFIGS = {
+    # An eighth of its layers and of its vocabulary, so that the head keeps its share of a step.
+    "random-llama3-8b": {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "num_hidden_layers": 4,
+        "vocab_size": 16384,
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 8192,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 500000.0,
+        "tie_word_embeddings": False,
+        "torch_dtype": "bfloat16",
+    }
+}
+
+
+def built(config: dict[str, Any], folder: Path) -> Path:
+    """`folder`, which holds a Llama with this config. It is whole if it exists."""
+    if not folder.exists():
+        notice(f"Writing random weights to {folder}")
+        partial = folder.with_name(f"{folder.name}.{os.getpid()}")
+        partial.mkdir(parents=True, exist_ok=True)
+        try:
+            (partial / "config.json").write_text(json.dumps(config))
+            _write_tokenizer(partial)
+            _write_weights(config, partial)
+            partial.rename(folder)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+    return folder
+
+
+def _write_tokenizer(folder: Path) -> None:
+    """A token for each byte. Workers are given ids, so the rest need no text."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({letter: i for i, letter in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+
+def _write_weights(config: dict[str, Any], folder: Path) -> None:
+    from safetensors.numpy import save_file  # Of the extra `compare`.
+
+    hidden, inner, vocab = (config[f"{name}_size"] for name in ("hidden", "intermediate", "vocab"))
+    keys = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
+    layer = {
+        **dict.fromkeys(("input_layernorm", "post_attention_layernorm"), (hidden,)),
+        **dict.fromkeys(("self_attn.q_proj", "self_attn.o_proj"), (hidden, hidden)),
+        **dict.fromkeys(("self_attn.k_proj", "self_attn.v_proj"), (keys, hidden)),
+        **dict.fromkeys(("mlp.gate_proj", "mlp.up_proj"), (inner, hidden)),
+        "mlp.down_proj": (hidden, inner),
+    }
+    shapes = {"model.embed_tokens": (vocab, hidden), "model.norm": (hidden,)}
+    shapes["lm_head"] = (vocab, hidden)
+    for index in range(config["num_hidden_layers"]):
+        shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
+    random = np.random.default_rng(0)
+
+    def values(shape: tuple[int, ...]) -> np.ndarray:
+        noise = (random.random(shape, np.float32) - 0.5) / 16
+        return (noise + (len(shape) == 1)).astype(ml_dtypes.bfloat16)
+
+    tensors = {f"{name}.weight": values(shape) for name, shape in shapes.items()}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
