@@ -13,6 +13,7 @@ class Place(NamedTuple):
     stacked: bool = False  # A first axis runs over the experts.
     by_head: bool = False  # The fused roles take turns, once for each head of the one with fewest.
     paired: bool = False  # RoPE turns each even dimension of a head with the next.
+    outside: bool = False  # It is not below the prefix.
 
 
 Names = Mapping[str, tuple[Place, ...]]  # A role's places are tried in order.
@@ -25,6 +26,7 @@ EXPERT_GATE_UP = ("expert_gate", "expert_up")
 PREFIXES = (
     *("model.", "transformer.", ""),
     *("language_model.model.", "model.language_model.", "model.text_model.", "language_model."),
+    *("bert.", "roberta.", "mpnet."),
 )
 HEADS = ("lm_head", "language_model.lm_head")
 

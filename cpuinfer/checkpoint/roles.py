@@ -55,8 +55,8 @@ class StoredTensors:
     def _find(self, role: str, layer: int | None, expert: int | None = None) -> tuple[Place, str]:
         """The first place that exists; else the usual one, for the error to name."""
         found = [
-            (place, self.prefix + place.module.format(layer=layer, expert=expert))
-            for place in self._names[role]
+            (p, ("" if p.outside else self.prefix) + p.module.format(layer=layer, expert=expert))
+            for p in self._names[role]
         ]
         return next((pair for pair in found if self._store.has_module(pair[1])), found[0])
 

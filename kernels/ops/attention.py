@@ -1,4 +1,4 @@
-"""Causal attention over pages, cut by absolute position only.
+"""Attention over pages, cut by absolute position only.
 
 For one query and one segment: a score is the chain over the head's dimensions; the sum of weights
 runs down 16 lanes (a key's lane is its position mod 16), then over the fixed tree; a weighted value
@@ -51,6 +51,9 @@ class Attend(Operation):
     sinks: Floats  # [the model's heads], or none: the scores of keys whose values are zero.
     partials: Floats  # [PARTIALS][query head][result]
     out: Rows
+    # [the model's heads][2 * farthest], or none: added to a score, by farthest + key - query.
+    distance_bias: Floats = None
+    farthest: int = 0
 
     def tasks(self, threads: int) -> int:
         return self.paging.piece_count * self.heads.kv_count
@@ -75,7 +78,7 @@ class Attend(Operation):
         for segment in range(max(oldest, piece.first_segment), piece.last_segment):
             _attend_segment(self, piece, kv_head, group, segment, queries, scores, parts)
             for token in range(piece.tokens):
-                start, stop = _visible(piece.position + token, self.window, segment)
+                start, stop = _visible(piece, token, self.window, segment)
                 for head in range(group if start < stop else 0):
                     place = (token * group + head) * size
                     if piece.partial < 0:
@@ -110,11 +113,10 @@ class Merge(Operation):
         piece, folded = self.paging.merges + task // heads.kv_count, spare + LANES
         first, group = query_heads(heads, task % heads.kv_count)
         for token in range(piece.tokens):
-            position = piece.position + token
-            oldest = _oldest(position, self.window) // SEGMENT_TOKENS
+            oldest = _oldest(piece.position + token, self.window) // SEGMENT_TOKENS
             for head in range(first, first + group):
                 _begin(folded, heads, self.sinks, head)
-                for segment in range(oldest, position // SEGMENT_TOKENS + 1):
+                for segment in range(oldest, ceil_div(_stop(piece, token), SEGMENT_TOKENS)):
                     part = _partial(self.partials, heads, piece, segment, token, head)
                     _fold(folded, part, heads.padded_size)
                 _conclude(folded, heads, row(self.out, piece.row + token), head, spare)
@@ -151,10 +153,15 @@ def _oldest(position: int, window: int) -> int:
 
 
 @helper
-def _visible(position: int, window: int, segment: int) -> tuple[int, int]:
+def _stop(piece: Piece, token: int) -> int:
+    return min(piece.position + token + 1 + piece.ahead, piece.end)
+
+
+@helper
+def _visible(piece: Piece, token: int, window: int, segment: int) -> tuple[int, int]:
     """The keys that a token sees, counted from the segment's start. The range may be empty."""
-    start = segment * SEGMENT_TOKENS
-    return max(0, _oldest(position, window) - start), min(SEGMENT_TOKENS, position + 1 - start)
+    start, oldest = segment * SEGMENT_TOKENS, _oldest(piece.position + token, window)
+    return max(0, oldest - start), min(SEGMENT_TOKENS, _stop(piece, token) - start)
 
 
 @helper
@@ -170,8 +177,8 @@ def _attend_segment(
 ) -> None:
     heads, cache, tokens = op.heads, op.cache, piece.tokens
     size, pages = heads.padded_size + LANES, piece.pages + segment * (SEGMENT_TOKENS // PAGE_TOKENS)
-    earliest, shared_stop = _visible(piece.position, op.window, segment)
-    shared_start, latest = _visible(piece.position + tokens - 1, op.window, segment)
+    earliest, shared_stop = _visible(piece, 0, op.window, segment)
+    shared_start, latest = _visible(piece, tokens - 1, op.window, segment)
     keys, page = cache.data + kv_head * cache.block_bytes, earliest // PAGE_TOKENS
     multiply(
         cache.keys_product, tokens * group, ceil_div(latest, PAGE_TOKENS) - page,
@@ -179,36 +186,48 @@ def _attend_segment(
         keys, cache.page_bytes, 0, heads.size, False, pages + page, 0,
     )  # fmt: skip
 
+    first_head = heads.first + query_heads(heads, kv_head)[0]
     # Chains run over a token's own older keys, then those that all share, then its own newer ones.
     if shared_start >= shared_stop:
         shared_start = shared_stop = SEGMENT_TOKENS
     for token in range(tokens):
-        start, stop = _visible(piece.position + token, op.window, segment)
+        start, stop = _visible(piece, token, op.window, segment)
         for index in range(token * group, (token + 1) * group if start < stop else 0):
             part = parts + index * size
             _clear(part, heads.padded_size)
-            _weigh(op, kv_head, pages, scores + index * _SCORES_STRIDE, start, stop, part)
+            bias = (2 * (first_head + index - token * group) + 1) * op.farthest
+            bias += segment * SEGMENT_TOKENS - piece.position - token
+            _weigh(op, kv_head, pages, scores + index * _SCORES_STRIDE, bias, start, stop, part)
         _add_values(
             op, kv_head, pages, scores, parts, token * group, group, start, min(stop, shared_start)
         )
     _add_values(op, kv_head, pages, scores, parts, 0, tokens * group, shared_start, shared_stop)
     for token in range(tokens):
-        _, stop = _visible(piece.position + token, op.window, segment)
+        _, stop = _visible(piece, token, op.window, segment)
         _add_values(op, kv_head, pages, scores, parts, token * group, group, shared_stop, stop)
 
 
 @helper
 def _weigh(
-    op: Attend, kv_head: int, pages: Ints, scores: Floats, start: int, stop: int, part: Floats
+    op: Attend,
+    kv_head: int,
+    pages: Ints,
+    scores: Floats,
+    bias: int,
+    start: int,
+    stop: int,
+    part: Floats,
 ) -> None:
     """Turn one query's scores into weights, and note their largest score and their sum."""
     cache, scale, cap, peaks = op.cache, op.scale, op.cap, splat(-INFINITY)
-    quantized, aligned = cache.quantized, start - start % LANES
+    quantized, biased, aligned = cache.quantized, present(op.distance_bias), start - start % LANES
     for key in range(aligned, stop, LANES):
         score = load(scores, key)
         if quantized:
             score = score * load(scales(cache, pages[key // PAGE_TOKENS], kv_head), 0)
         score = score * scale
+        if biased:
+            score = score + load(op.distance_bias, bias + key)
         if cap:
             score = softcap(score, cap)
         if key < start or key + LANES > stop:

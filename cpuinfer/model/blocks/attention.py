@@ -1,7 +1,7 @@
-"""Causal attention with grouped queries, over pages of keys and values."""
+"""Attention with grouped queries, over pages of keys and values."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -44,6 +44,8 @@ class Attention(Block):
     # A head's output is multiplied by the sigmoids of 1 or `head_size` more outputs of the input.
     # Only the latter kind shares `qkv_bias`.
     gate_size: int = 0
+    bidirectional: bool = False  # An encoder's: a token sees as far ahead as back.
+    distance_bias: bool = False  # MPNet's: each head adds a learned score, by `_bucket`.
 
     mixes_tokens = True
 
@@ -63,6 +65,7 @@ class Attention(Block):
             "v": heads(self.kv_heads),
             **dict.fromkeys(("q_norm", "k_norm") * self.head_norms, model.norm_over(size)),
             **({"sinks": ArraySpec((self.heads,))} if self.sinks else {}),
+            **({"distance_bias": ArraySpec((32, self.heads))} if self.distance_bias else {}),
             **({"attention_gate": heads(self.heads, self.gate_size)} if self.gate_size else {}),
             "o": MatrixSpec(hidden, self.heads * size, bias=self.output_bias),
             **({"attention_output_norm": model.norm_over(hidden)} if self.output_norm else {}),
@@ -72,7 +75,8 @@ class Attention(Block):
         heads, window = self._own_heads(b), self.window
         cache = make_cache(heads, b.limits.kv_element, b.loader.instruction_set)
         group = b.states.claim_pages(window, cache.page_bytes, lambda data: cache.set(data=data))
-        paging = _paging(b, group, piece_tokens(heads.per_kv))
+        ahead = (window or b.limits.context_length) - 1 if self.bidirectional else 0
+        paging = _paging(b, group, piece_tokens(heads.per_kv), ahead)
         shape = (PARTIALS, heads.count, heads.padded_size + LANES)
         partials = b.once(("partials", shape), lambda: b.floats(*shape))
         out = b.rows("attended", self.heads * self.head_size)
@@ -93,6 +97,7 @@ class Attention(Block):
             Attend(
                 paging=paging, qkv=qkv, heads=heads, cache=cache, scale=self.scale,
                 cap=self.softcap, window=window, sinks=sinks, partials=partials, out=out,
+                **(_distance_bias(b) if self.distance_bias else {}),
             ),
             _Cost(window, cache.page_bytes / PAGE_TOKENS, 4 * heads.count * heads.size),
         )  # fmt: skip
@@ -134,13 +139,26 @@ class _Cost(NamedTuple):
         return Work(load.sequences * most * self.key_bytes, load.sequences * seen * self.key_flops)
 
 
-def _paging(b: Builder, group: int, tokens: int) -> Paging:
+def _paging(b: Builder, group: int, tokens: int, ahead: int) -> Paging:
     def cut() -> Paging:
-        paging = make_paging(group, b.limits.max_rows, tokens)
+        paging = make_paging(group, b.limits.max_rows, tokens, ahead)
         b.add(Cut(step=b.step, paging=paging))
         return paging
 
-    return b.once(("paging", group, tokens), cut)
+    return b.once(("paging", group, tokens, ahead), cut)
+
+
+def _distance_bias(b: Builder) -> dict[str, Any]:
+    """`Attend`'s fields for it."""
+    farthest = b.limits.context_length + LANES
+    buckets = [_bucket(distance) for distance in range(-farthest, farthest)]
+    return {"distance_bias": b.array("distance_bias")[buckets].T.copy(), "farthest": farthest}
+
+
+def _bucket(distance: int) -> int:
+    """16 for each direction: distances below 8, then steps of a factor of sqrt(2)."""
+    far = min(15, (distance * distance).bit_length() + 1)
+    return 16 * (distance > 0) + (abs(distance) if abs(distance) < 8 else far)
 
 
 def _angles(b: Builder, rope: Rope) -> Rows:
