@@ -9,7 +9,6 @@ from cpuinfer.checkpoint.fields import Fields
 from cpuinfer.checkpoint.names import Names
 from cpuinfer.checkpoint.rope import context_lengths, length_notices, read_rope
 from cpuinfer.model.blocks.attention import Attention
-from cpuinfer.model.blocks.experts import Experts
 from cpuinfer.model.blocks.mlp import Mlp
 from cpuinfer.model.spec import B, Block, ModelSpec, Rope
 
@@ -17,6 +16,8 @@ _ACTIVATIONS = {
     **dict.fromkeys(("silu", "swish"), "silu"),
     **dict.fromkeys(("gelu", "gelu_python"), "gelu"),
     **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu_tanh"),
+    "relu": "relu",
+    "relu2": "relu2",
 }
 _MOST_LAYERS = 10_000
 _LARGEST_HEAD = 4096
@@ -166,17 +167,3 @@ def with_optional_windows(model: Blueprint, config: Fields, default: Where) -> B
     if any(map(sliding_layers(model, config, lambda _: False), range(len(model.spec.layers)))):
         raise config.invalid("use_sliding_window", "true where layer_types has sliding layers")
     return model
-
-
-def with_experts(
-    model: Blueprint, config: Fields, count_key: str, where: Where = everywhere, **fields: Any
-) -> Blueprint:
-    """Experts in place of MLPs, with their size and activation unless `fields` give others."""
-    count, chosen = config.integer(count_key), config.integer("num_experts_per_tok")
-    if chosen > count:
-        raise config.invalid("num_experts_per_tok", f"at most the {count} experts")
-
-    def experts(mlp: Mlp) -> Experts:
-        return replace(Experts(mlp.size, count, chosen, True, mlp.activation), **fields)
-
-    return model.swap_blocks(Mlp, experts, where)

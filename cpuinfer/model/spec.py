@@ -48,6 +48,7 @@ class ModelSpec:
     norm: Literal["rms", "layer"] = "rms"  # LayerNorm has a bias.
     norm_offset: float = 0.0  # Added to every norm's weight.
     positions: int = 0  # How many learned position embeddings there are.
+    first_position: int = 0  # Which of them a sequence starts with.
     embedding_scale: float = 1.0
     residual_scale: float = 1.0  # Multiplies a block's output before it joins the residual.
     logit_scale: float = 1.0  # Multiplies logits, before soft-capping.

@@ -1,4 +1,4 @@
-"""Mixture of experts: choose, group rows by expert, and add the results in order of expert."""
+"""Mixture of experts: group rows by expert, and add the results in order of expert."""
 
 import numpy as np
 
@@ -6,9 +6,9 @@ from cpuinfer.kernels.layout import LANES, ROW_BLOCK
 from cpuinfer.kernels.matmul.linear import Blocks
 from cpuinfer.kernels.runtime.memory import allocate
 from cpuinfer.kernels.runtime.plan import Operation, Rows, row, row_tasks, task_rows
-from cpuinfer.kernels.simd.functions import INFINITY, exp, load_until
-from cpuinfer.kernels.simd.native import Bytes, Floats, Ints, Longs, Struct, as_floats, copy
-from cpuinfer.kernels.simd.vectors import at_least, fma, largest, load, splat, store, total
+from cpuinfer.kernels.simd.functions import times_sigmoid
+from cpuinfer.kernels.simd.native import Bytes, Floats, Ints, Longs, Struct, copy
+from cpuinfer.kernels.simd.vectors import fma, load, splat, store
 
 
 class Routes(Struct):
@@ -37,50 +37,6 @@ def make_routes(max_rows: int, experts: int, chosen: int) -> Routes:
         cursor=allocate(experts, np.int32),
         blocks=Blocks(expert=expert, first=first, rows=rows),
     )
-
-
-class Route(Operation):
-    """Choose the largest logits, ties to the lowest expert, weighted by their softmax."""
-
-    logits: Rows
-    routes: Routes
-    normalize: bool
-
-    def tasks(self, threads: int) -> int:
-        return row_tasks(self.logits)
-
-    def run(self, task: int, scratch: Bytes) -> None:
-        routes, experts = self.routes, self.routes.experts
-        weights, taken = as_floats(scratch), scratch + 4 * (experts + LANES)
-        for index in task_rows(self.logits, task):
-            logits, peaks, sums = row(self.logits, index), splat(-INFINITY), splat(0.0)
-            for start in range(0, experts, LANES):
-                peaks = at_least(peaks, load_until(logits, start, experts, -INFINITY))
-            for start in range(0, experts, LANES):
-                store(
-                    weights,
-                    start,
-                    exp(load_until(logits, start, experts, -INFINITY) - largest(peaks)),
-                )
-                sums = sums + load(weights, start)
-            for expert in range(experts):
-                taken[expert] = False
-            chosen_sum = np.float32(0)
-            for _ in range(routes.chosen):
-                best = -1
-                for expert in range(experts):
-                    if not taken[expert] and (best < 0 or logits[expert] > logits[best]):
-                        best = expert
-                taken[best] = True
-                chosen_sum += weights[best]
-            divisor, route = chosen_sum if self.normalize else total(sums), index * routes.chosen
-            for expert in range(experts):
-                if taken[expert]:
-                    routes.expert[route], routes.weight[route] = expert, weights[expert] / divisor
-                    route += 1
-
-    def scratch_bytes(self) -> int:
-        return 5 * (self.routes.experts + LANES)
 
 
 class Group(Operation):
@@ -118,14 +74,15 @@ class Group(Operation):
 
 
 class Combine(Operation):
-    """out[:, start:stop] += scale * (the chain of weight * result over a row's routes)."""
+    """out[:, start:stop] (+)= scale * (the chain of weight * result over a row's routes)."""
 
     results: Rows
     routes: Routes
     out: Rows
     start: int
     stop: int
-    scale: float
+    scale: float = 1.0
+    add: bool = False
 
     def tasks(self, threads: int) -> int:
         return row_tasks(self.out)
@@ -139,4 +96,25 @@ class Combine(Operation):
                 for route in range(index * routes.chosen, (index + 1) * routes.chosen):
                     result = load(row(self.results, routes.slot[route]), place)
                     y = fma(result, routes.weight[route], y)
-                store(out, place, y * self.scale + load(out, place))
+                y = y * self.scale
+                store(out, place, y + load(out, place) if self.add else y)
+
+
+class Damp(Operation):
+    """x[:, start:stop] *= sigmoid(logits[:, column])"""
+
+    x: Rows
+    start: int
+    stop: int
+    logits: Rows
+    column: int
+
+    def tasks(self, threads: int) -> int:
+        return row_tasks(self.x)
+
+    def run(self, task: int, scratch: Bytes) -> None:
+        for index in task_rows(self.x, task):
+            x, logit = row(self.x, index), splat(row(self.logits, index)[self.column])
+            weight = times_sigmoid(splat(1.0), logit)
+            for place in range(self.start, self.stop, LANES):
+                store(x, place, load(x, place) * weight)

@@ -30,7 +30,7 @@ def random_model(config):
     auto = transformers.AutoModelForImageTextToText if vision else transformers.AutoModelForCausalLM
     model = auto.from_config(hf_config(config), attn_implementation="eager", dtype=torch.float32)
     centre = 0.0 if "gemma" in config["model_type"] else 1.0
-    for name, parameter in model.named_parameters():
+    for name, parameter in _learned(model):
         random = np.random.default_rng(zlib.crc32(name.encode())).standard_normal(parameter.shape)
         if name.endswith("bias"):
             values = 0.3 * random
@@ -40,6 +40,13 @@ def random_model(config):
             values = 1.2 * random / parameter.shape[-1] ** 0.5
         parameter.data = torch.from_numpy(values).half().bfloat16().float()
     return model.eval()
+
+
+def _learned(model):
+    """Parameters, and the buffers that are saved with them, such as a router's correction."""
+    saved = model.state_dict().keys()
+    buffers = ((n, b) for n, b in model.named_buffers() if n in saved and b.is_floating_point())
+    return [*model.named_parameters(), *buffers]
 
 
 def logits_of(model):

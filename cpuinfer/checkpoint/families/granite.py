@@ -1,9 +1,10 @@
 """Granite 3: a Llama with four multipliers, dense or with experts."""
 
-from cpuinfer.checkpoint.blueprint import Blueprint, Family, with_experts
+from cpuinfer.checkpoint.blueprint import Blueprint, Family
 from cpuinfer.checkpoint.families import llama
 from cpuinfer.checkpoint.fields import Fields
-from cpuinfer.checkpoint.names import EXPERT_GATE_UP, Names, in_layer
+from cpuinfer.checkpoint.mixtures import EXPERT_GATE_UP, with_experts
+from cpuinfer.checkpoint.names import Names, in_layer
 from cpuinfer.model.blocks.attention import Attention
 
 _MOE_NAMES: Names = {

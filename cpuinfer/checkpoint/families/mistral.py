@@ -5,12 +5,11 @@ from cpuinfer.checkpoint.blueprint import (
     Family,
     Tower,
     read_decoder,
-    with_experts,
     with_windows,
 )
 from cpuinfer.checkpoint.families import llama
 from cpuinfer.checkpoint.fields import Fields
-from cpuinfer.checkpoint.names import expert_names
+from cpuinfer.checkpoint.mixtures import expert_names, with_experts
 
 _DEFAULTS = llama.DEFAULTS | {
     "intermediate_size": 14336,

@@ -7,14 +7,14 @@ from cpuinfer.checkpoint.blueprint import (
     everywhere,
     read_decoder,
     with_attention_bias,
-    with_experts,
     with_optional_windows,
 )
 from cpuinfer.checkpoint.families import llama
 from cpuinfer.checkpoint.fields import Fields
-from cpuinfer.checkpoint.names import expert_names
+from cpuinfer.checkpoint.mixtures import QWEN_NAMES, with_qwen_experts
 from cpuinfer.model.blocks.attention import Attention
 
+_MOE_NAMES = {**llama.NAMES, **QWEN_NAMES}
 _QWEN2 = llama.DEFAULTS | {
     "vocab_size": 151936,
     "intermediate_size": 22016,
@@ -24,12 +24,22 @@ _QWEN2 = llama.DEFAULTS | {
     "max_window_layers": 28,
     "eos_token_id": None,
 }
+_QWEN2_MOE = _QWEN2 | {
+    "hidden_size": 2048,
+    "intermediate_size": 5632,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 16,
+    "moe_intermediate_size": 1408,
+    "shared_expert_intermediate_size": 5632,
+    "num_experts": 60,
+    "num_experts_per_tok": 4,
+}
 _QWEN3_MOE = _QWEN2 | {
     "hidden_size": 2048,
     "intermediate_size": 6144,
     "num_hidden_layers": 24,
     "num_key_value_heads": 4,
-    "decoder_sparse_step": 1,
     "moe_intermediate_size": 768,
     "num_experts": 128,
     "num_experts_per_tok": 8,
@@ -63,21 +73,20 @@ def _qwen2(config: Fields, length: int | None) -> Blueprint:
     return _dense(config, length).amend_blocks(Attention, qkv_bias=True)
 
 
+def _qwen2_moe(config: Fields, length: int | None) -> Blueprint:
+    model, stop = read_decoder(config, length), config.integer("max_window_layers", 0, minimum=0)
+    model = with_optional_windows(model, config, lambda layer: layer % 2 == 0 and layer < stop)
+    model = model.amend_blocks(Attention, qkv_bias=config.flag("qkv_bias", True))
+    return with_qwen_experts(model, config)
+
+
 def _qwen3(config: Fields, length: int | None) -> Blueprint:
     return _with_head_norms(_dense(config, length), config)
 
 
 def _qwen3_moe(config: Fields, length: int | None) -> Blueprint:
     model = with_optional_windows(read_decoder(config, length), config, everywhere)
-    dense, step = config.items("mlp_only_layers", int), config.integer("decoder_sparse_step")
-    return with_experts(
-        _with_head_norms(model, config),
-        config,
-        "num_local_experts" if config.get("num_local_experts") else "num_experts",
-        lambda layer: layer not in dense and (layer + 1) % step == 0,
-        size=config.integer("moe_intermediate_size"),
-        normalize=config.flag("norm_topk_prob"),
-    )
+    return with_qwen_experts(_with_head_norms(model, config), config, shared=False)
 
 
 def _with_head_norms(model: Blueprint, config: Fields) -> Blueprint:
@@ -86,6 +95,7 @@ def _with_head_norms(model: Blueprint, config: Fields) -> Blueprint:
 
 FAMILIES = {
     "qwen2": Family(_qwen2, llama.NAMES, _QWEN2, _QWEN2_TOWERS),
+    "qwen2_moe": Family(_qwen2_moe, _MOE_NAMES, _QWEN2_MOE),
     "qwen3": Family(_qwen3, llama.NAMES, _QWEN2 | {"head_dim": 128}, {"qwen3_vl": _QWEN3_VL}),
-    "qwen3_moe": Family(_qwen3_moe, {**llama.NAMES, **expert_names()}, _QWEN3_MOE),
+    "qwen3_moe": Family(_qwen3_moe, _MOE_NAMES, _QWEN3_MOE),
 }

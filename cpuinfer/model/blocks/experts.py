@@ -1,13 +1,57 @@
-"""A mixture of gated MLPs, of which a softmax over the router's logits picks a few."""
+"""A mixture of MLPs, of which a router picks a few for each token."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
+import numpy as np
+
+from cpuinfer.kernels.layout import padded
 from cpuinfer.kernels.matmul.linear import ACTIVATIONS
-from cpuinfer.kernels.ops.experts import Combine, Group, Route, Routes, make_routes
+from cpuinfer.kernels.ops.experts import Combine, Damp, Group, Routes, make_routes
+from cpuinfer.kernels.ops.routing import Route
 from cpuinfer.kernels.runtime.plan import Rows
 from cpuinfer.model.builder import Builder
+from cpuinfer.model.projection import whole_vectors
 from cpuinfer.model.spec import Block, ModelSpec
-from cpuinfer.model.tensors import MatrixSpec, Table
+from cpuinfer.model.tensors import ArraySpec, MatrixSpec, Table
+
+
+@dataclass(frozen=True)
+class Groups:
+    """Experts are cut into `count` equal runs, and only those of the `chosen` best may be picked."""
+
+    count: int = 1
+    chosen: int = 1
+    best: int = 1  # A group counts as much as this many of its best experts together.
+
+
+@dataclass(frozen=True)
+class Router:
+    """A chosen expert's weight is its score, normalised or not, times the scales."""
+
+    sigmoid: bool = False  # Or else the scores are a softmax.
+    bias: bool = False  # On the logits.
+    corrected: bool = False  # A learned term joins a sigmoid's score, for choosing only.
+    groups: Groups = Groups()
+    epsilon: float = 0.0  # Joins the sum that normalises.
+    scale: float = 1.0
+    expert_scales: bool = False  # A learned scale for each expert.
+
+
+@dataclass(frozen=True)
+class Shared:
+    """An expert that every token goes to."""
+
+    size: int
+    weighted: bool = False  # By the sigmoid of a logit of its own.
+
+
+@dataclass(frozen=True)
+class Clamp:
+    """An expert's inner value is g * sigmoid(slope * g) * (u + 1), for g and |u| up to `limit`."""
+
+    limit: float
+    slope: float
 
 
 @dataclass(frozen=True)
@@ -15,45 +59,111 @@ class Experts(Block):
     size: int  # Of one expert.
     count: int
     chosen: int
-    normalize: bool  # Whether the chosen experts' weights are rescaled to sum to one.
+    normalize: bool  # Whether the chosen experts' scores are rescaled to sum to one.
     activation: str = "silu"
+    gated: bool = True
+    bias: bool = False  # Of the routed experts.
+    clamp: Clamp | None = None  # In place of the activation.
+    router: Router = Router()
+    shared: Shared | None = None
+    latent: int = 0  # If any, routed experts work at this width, between two projections.
 
     def tensors(self, model: ModelSpec) -> Table:
-        hidden = model.hidden_size
-        up = MatrixSpec(self.size, hidden, experts=self.count, after="mlp_norm")
+        hidden, norm = model.hidden_size, "mlp_norm"
+        table = {
+            norm: model.norm_over(hidden),
+            **self.routed_tensors(hidden, norm, None if self.latent else norm),
+        }
+        if self.latent:
+            table["latent_in"] = MatrixSpec(self.latent, hidden, after=norm)
+            table["latent_out"] = MatrixSpec(hidden, self.latent)
+        if shared := self.shared:
+            table |= dict.fromkeys(self._up("shared"), MatrixSpec(shared.size, hidden, after=norm))
+            table["shared_down"] = MatrixSpec(hidden, shared.size)
+            if shared.weighted:
+                table["shared_weight"] = MatrixSpec(1, hidden, None, after=norm, careful=True)
+        return table
+
+    def routed_tensors(self, hidden: int, router_norm: str, norm: str | None) -> Table:
+        """Those of the router and the experts, which come after these norms."""
+        router, width, each = self.router, self.latent or hidden, ArraySpec((self.count,))
+        up = MatrixSpec(self.size, width, bias=self.bias, experts=self.count, after=norm)
         return {
-            "mlp_norm": model.norm_over(hidden),
-            "router": MatrixSpec(self.count, hidden, split=None, after="mlp_norm", careful=True),
-            "expert_gate": up,
-            "expert_up": up,
-            "expert_down": MatrixSpec(hidden, self.size, experts=self.count),
+            "router": MatrixSpec(
+                self.count, hidden, None, router.bias, after=router_norm, careful=True
+            ),
+            **({"router_correction": each} if router.corrected else {}),
+            **({"expert_scales": each} if router.expert_scales else {}),
+            **dict.fromkeys(self._up("expert"), up),
+            "expert_down": MatrixSpec(width, self.size, bias=self.bias, experts=self.count),
         }
 
     def emit(self, b: Builder) -> None:
-        routes, grouped = self._routes(b)
-        inner, results = b.rows("inner", self.size, grouped), b.rows("out", grouped.width, grouped)
-        activation, own = ACTIVATIONS[self.activation], b.columns("expert_down")
-
-        x = b.normed("mlp_norm")
-        logits = b.linear(x, ["router"], b.rows("router", self.count))
-        b.add(Route(logits=logits, routes=routes, normalize=self.normalize))
-        b.add(Group(x=x, routes=routes, out=grouped))
-        up = ["expert_gate", "expert_up"]
-        b.gather(b.linear(grouped, up, inner, activation=activation, experts=routes.blocks))
-        b.linear(inner, ["expert_down"], results, experts=routes.blocks)
-        b.add(
-            Combine(
-                results=results, routes=routes, out=b.residual, start=own.start, stop=own.stop,
-                scale=b.spec.residual_scale,
-            )
-        )  # fmt: skip
+        x, joining = b.normed("mlp_norm"), {"scale": b.spec.residual_scale, "add": True}
+        weighted = bool(self.shared and self.shared.weighted)
+        logits = b.side_by_side(x, "router", *["shared_weight"] * weighted)
+        if self.shared:
+            inner = self._shared_inner(b, x, logits, self.shared)
+            b.linear(inner, ["shared_down"], b.residual, **joining)
+        if self.latent:
+            narrow = b.gather(b.linear(x, ["latent_in"], b.rows("latent", self.latent)))
+            self.mix(b, logits, narrow, narrow)
+            b.linear(b.gather(narrow), ["latent_out"], b.residual, **joining)
+        else:
+            self.mix(b, logits, x, b.residual, **joining)
         b.gather(b.residual)
 
-    def _routes(self, b: Builder) -> tuple[Routes, Rows]:
+    def mix(self, b: Builder, logits: Rows, x: Rows, out: Rows, **then: Any) -> Rows:
+        """Write this rank's columns of the routed experts' sum. `then` are fields of `Combine`."""
+        routes, grouped = self._routes(b, x.width)
+        inner, results = b.rows("inner", self.size, grouped), b.rows("out", x.width, grouped)
+        own, each = b.columns("expert_down"), routes.blocks
+
+        b.add(self._route(b, logits, routes))
+        b.add(Group(x=x, routes=routes, out=grouped))
+        b.gather(b.linear(grouped, self._up("expert"), inner, experts=each, **self._activation))
+        b.linear(inner, ["expert_down"], results, experts=each)
+        b.add(
+            Combine(results=results, routes=routes, out=out, start=own.start, stop=own.stop, **then)
+        )
+        return out
+
+    def _shared_inner(self, b: Builder, x: Rows, logits: Rows, shared: Shared) -> Rows:
+        inner = b.linear(x, self._up("shared"), b.rows("inner", shared.size), **self._activation)
+        if shared.weighted:
+            own, column = b.columns("shared_up"), padded(self.count)
+            b.add(Damp(x=inner, start=own.start, stop=own.stop, logits=logits, column=column))
+        return b.gather(inner)
+
+    def _route(self, b: Builder, logits: Rows, routes: Routes) -> Route:
+        router = self.router
+        factors = np.full(self.count, router.scale, np.float32)
+        return Route(
+            logits=logits,
+            routes=routes,
+            normalize=self.normalize,
+            epsilon=router.epsilon,
+            sigmoid=router.sigmoid,
+            correction=whole_vectors(b.array("router_correction")) if router.corrected else None,
+            factors=factors * b.array("expert_scales") if router.expert_scales else factors,
+            groups=router.groups.count,
+            open_groups=router.groups.chosen,
+            group_best=router.groups.best,
+        )
+
+    def _routes(self, b: Builder, width: int) -> tuple[Routes, Rows]:
         """With a buffer that has a row for each route."""
 
         def make() -> tuple[Routes, Rows]:
             routes = make_routes(b.capacity, self.count, self.chosen)
-            return routes, b.own_rows(b.capacity * self.chosen, b.spec.hidden_size, routes.count)
+            return routes, b.own_rows(b.capacity * self.chosen, width, routes.count)
 
-        return b.once(("routes", self.count, self.chosen, b.capacity), make)
+        return b.once(("routes", self.count, self.chosen, b.capacity, width), make)
+
+    def _up(self, kind: str) -> list[str]:
+        return [f"{kind}_gate"] * self.gated + [f"{kind}_up"]
+
+    @property
+    def _activation(self) -> dict[str, Any]:
+        """As fields of `Linear`."""
+        return asdict(self.clamp) if self.clamp else {"activation": ACTIVATIONS[self.activation]}

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from cpuinfer.kernels.matmul.linear import ACTIVATIONS
+from cpuinfer.kernels.runtime.plan import Rows
 from cpuinfer.model.builder import Builder
 from cpuinfer.model.spec import Block, ModelSpec
 from cpuinfer.model.tensors import MatrixSpec, Table
@@ -27,9 +28,13 @@ class Mlp(Block):
         }
 
     def emit(self, b: Builder) -> None:
-        inner = b.rows("inner", self.size)
-        b.linear(b.normed("mlp_norm"), self._up, inner, activation=ACTIVATIONS[self.activation])
-        b.add_back(b.gather(inner), "down", "mlp_output_norm")
+        b.add_back(self.inner(b), "down", "mlp_output_norm")
+
+    def inner(self, b: Builder) -> Rows:
+        """All but the last product."""
+        out = b.rows("inner", self.size)
+        b.linear(b.normed("mlp_norm"), self._up, out, activation=ACTIVATIONS[self.activation])
+        return b.gather(out)
 
     @property
     def _up(self) -> list[str]:
