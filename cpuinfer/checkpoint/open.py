@@ -11,7 +11,7 @@ from typing import Any
 from cpuinfer.checkpoint.description import Description, describe, read_config, read_eos_ids
 from cpuinfer.checkpoint.fields import Fields
 from cpuinfer.checkpoint.files.safetensors import read_headers
-from cpuinfer.checkpoint.files.shards import weight_files
+from cpuinfer.checkpoint.files.shards import is_spare, weight_files
 from cpuinfer.checkpoint.files.stored import FLOATS, Store
 from cpuinfer.checkpoint.files.text import read_json
 from cpuinfer.checkpoint.files.xft import read_xft
@@ -64,7 +64,7 @@ def open_checkpoint(
         description = describe(config, max_model_len)
         scheme = read_scheme(folder, config)
         files = weight_files(folder, config)
-        stored = read_headers(files)
+        stored = {n: t for n, t in read_headers(files).items() if not is_spare(n, config)}
     else:
         raise CpuinferError(f"{folder} is not a model's folder: it has no config.json")
     check_scheme(scheme, quantization)
@@ -104,7 +104,7 @@ def _commonest_dtype(tensors: StoredTensors) -> str:
     return max(FLOATS, key=lambda name: counts[FLOATS[name]])
 
 
-def _is_spare(store: Store, name: str) -> bool:
+def _is_implied(store: Store, name: str) -> bool:
     if _SPARE.search(name):
         return True
     # Quantisers save zeros for the biases and zero points that a model does not have.
@@ -113,7 +113,7 @@ def _is_spare(store: Store, name: str) -> bool:
 
 def _notices(description: Description, store: Store, tensors: StoredTensors) -> tuple[str, ...]:
     notices = list(description.blueprint.notices)
-    unused = sorted(name for name in tuple(store.unused) if not _is_spare(store, name))
+    unused = sorted(name for name in tuple(store.unused) if not _is_implied(store, name))
     if description.vision:
         notices.append(f"{description.architecture} has a vision tower; only its text is served")
         unused = [name for name in unused if name.startswith(tensors.prefix + "layers.")]

@@ -41,10 +41,10 @@ class Route(Operation):
                 _close_groups(self, ranks, group_ranks, best)
             _highest(ranks, routes.experts, routes.chosen, best)
             if self.normalize:
-                divisor = np.float32(0)
+                chosen_sum = np.float32(0)
                 for place in range(routes.chosen):
-                    divisor += scores[best[place]]
-                divisor += self.epsilon
+                    chosen_sum += scores[best[place]]
+                divisor = chosen_sum + self.epsilon * divisor
             for place in range(routes.chosen):
                 expert, route = best[place], index * routes.chosen
                 for other in range(routes.chosen):

@@ -18,7 +18,7 @@ from cpuinfer.model.tensors import ArraySpec, MatrixSpec, Table
 
 @dataclass(frozen=True)
 class Groups:
-    """Experts are cut into `count` equal runs, and only those of the `chosen` best may be picked."""
+    """Experts form `count` equal runs, and only those of the `chosen` best may be picked."""
 
     count: int = 1
     chosen: int = 1
