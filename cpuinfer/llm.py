@@ -64,7 +64,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """Continue each prompt, which is text or token ids. The results are in the same order."""
         given = _prompts(prompts)
-        params = _params(sampling_params or self._preparer.params(), len(given))
+        params = _params(sampling_params or self._preparer.params({}, max_tokens=16), len(given))
         request = GenerationRequest(prompts=given, params=params, response_format=response_format)
         return self._complete(request, "Generating")
 
@@ -82,7 +82,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """Answer a conversation, or each of a list of them. Arguments are as in OpenAI's API."""
         given = _conversations(messages)
-        params = _params(sampling_params or self._preparer.params(max_tokens=None), len(given))
+        params = _params(sampling_params or self._preparer.params({}), len(given))
         chat = ChatOptions(
             tools=tools,
             tool_choice=tool_choice,

@@ -7,7 +7,7 @@ import time
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from importlib import import_module
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from cpuinfer.cli.flags import add_positional_model, add_settings, read_settings
 from cpuinfer.cli.running import add_rank_flags
@@ -28,8 +28,12 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # A model must not ste
 @dataclass(frozen=True)
 class ChatConfig(EngineConfig):
     system_prompt: str | None = setting(None, "The system message. Default: the template's own.")
-    temperature: float = setting(0.7, "0 always takes the likeliest token.", minimum=0.0)
-    top_p: float = setting(0.9, "Sample from the likeliest tokens that hold this much probability.")
+    temperature: float | None = setting(
+        None, "0 always takes the likeliest token. Default: 0.7.", minimum=0.0
+    )
+    top_p: float | None = setting(
+        None, "Sample from the likeliest tokens that hold this much probability. Default: 0.9."
+    )
     max_tokens: int | None = setting(
         None, "The longest answer. Default: the rest of the context.", minimum=1
     )
@@ -44,26 +48,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace, world: World) -> int:
     with world.together():
         config = read_settings(arguments, ChatConfig)
-        params = SamplingParams(
-            temperature=config.temperature, top_p=config.top_p, max_tokens=config.max_tokens
-        )
+        flags = {name: getattr(config, name) for name in ("temperature", "top_p", "max_tokens")}
+        given = {name: value for name, value in flags.items() if value is not None}
+        SamplingParams(**given)  # A wrong value is refused before the model loads.
 
     from cpuinfer.startup import start
 
     with start(config, world) as loaded:
-        return 0 if loaded is None else _Chat(loaded, params, config.system_prompt).run()
+        return 0 if loaded is None else _Chat(loaded, given, config.system_prompt).run()
 
 
 class _Chat:
     """Answers go to stdout and all else to stderr, so that a pipe gets only the answers."""
 
-    def __init__(self, loaded: "Loaded", params: SamplingParams, system: str | None) -> None:
+    def __init__(self, loaded: "Loaded", given: dict[str, Any], system: str | None) -> None:
         from cpuinfer.generation.driver import Driver
         from cpuinfer.generation.prepare import Preparer
 
         self._loaded = loaded
         self._preparer, self._driver = Preparer(loaded), Driver(loaded.engine)
-        self._params = params
+        self._params = self._preparer.params(given, temperature=0.7, top_p=0.9)
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self._messages = list(self._opening)
         # mpirun hides the terminal behind pipes.

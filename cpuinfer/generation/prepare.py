@@ -1,7 +1,7 @@
 """From a request to a generation that is ready to run: template, tokens, grammar and checks."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -27,9 +27,12 @@ class Preparer:
     def close(self) -> None:
         self._grammars.close()
 
-    def params(self, **given: Any) -> SamplingParams:
-        """`given`, over the defaults that the model is served with."""
-        return SamplingParams(**given)
+    def params(self, given: Mapping[str, Any], **fallbacks: Any) -> SamplingParams:
+        """What is not given comes from the served defaults, or else from the caller's."""
+        values = {"max_tokens": None, **fallbacks, **self._loaded.sampling_defaults}
+        if values["max_tokens"]:
+            values["max_tokens"] = min(values["max_tokens"], self._loaded.engine.max_model_len)
+        return SamplingParams(**{**values, **given})
 
     def prepare(
         self, request: GenerationRequest, gone: threading.Event | None = None

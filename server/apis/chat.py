@@ -77,7 +77,7 @@ def chat_completions(context: Context, body: ChatBody) -> Writer:
     with renamed(prompt="messages", max_tokens=limit, logprobs="top_logprobs"):
         request = GenerationRequest(
             prompts=[body.messages],
-            params=body.params(context, 1, max_tokens=max_tokens or -1, logprobs=alternatives),
+            params=body.params(context, 1, max_tokens=max_tokens, logprobs=alternatives),
             chat=body.options(
                 tool_choice=body.tool_choice,
                 parallel_tool_calls=body.parallel_tool_calls is not False,

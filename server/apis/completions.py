@@ -67,9 +67,7 @@ def generate(context: Context, body: PromptBody) -> Writer:
 def _prepare(context: Context, body: PromptBody, echo: bool, **own: Any) -> Generation:
     given: Any = body.prompt
     prompts = [given] if isinstance(given, str) or not given or type(given[0]) is int else given
-    if body.max_tokens is None:
-        own["max_tokens"] = min(_DEFAULT_MAX_TOKENS, context.loaded.engine.max_model_len)
-    params = body.params(context, len(prompts), **own)
+    params = body.params(context, len(prompts), usual_length=_DEFAULT_MAX_TOKENS, **own)
     generation = context.prepare(
         GenerationRequest(
             # An empty text stays empty, and is refused, even where BOS would be added.

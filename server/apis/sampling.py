@@ -19,8 +19,11 @@ TopP = Annotated[float, Field(ge=0, le=0, description="Only the likeliest token.
 Stops = Annotated[str | Texts | None, expects("a string or a list of strings")]
 
 
-def sampling_params(context: Context, **given: Any) -> SamplingParams:
-    """From fields as APIs spell them: None is absent, `top_p` may be 0 and `max_tokens` -1."""
+def sampling_params(context: Context, usual_length: int | None = None, **given: Any) -> SamplingParams:
+    """From fields as APIs spell them: None is absent, `top_p` may be 0 and `max_tokens` -1.
+
+    Without `max_tokens`, a served default or a `usual_length`, an answer may fill the context.
+    """
     given = {name: value for name, value in given.items() if value is not None}
     if given.get("top_p") == 0:
         given |= {"top_p": 1, "top_k": 1}
@@ -33,7 +36,7 @@ def sampling_params(context: Context, **given: Any) -> SamplingParams:
             f"of {limits.STOP_CHARACTERS} characters together.",
             "stop",
         )
-    return context.preparer.params(**given, stop=[stop for stop in stops if stop])
+    return context.preparer.params(given | {"stop": [*filter(None, stops)]}, max_tokens=usual_length)
 
 
 class StreamOptions(Body):

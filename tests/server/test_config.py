@@ -14,6 +14,7 @@ from cpuinfer.server import limits
 from cpuinfer.server.apis.chat import ChatBody
 from cpuinfer.server.config import KEY_VARIABLES, ServerConfig
 from cpuinfer.server.listener import Listener, listen
+from cpuinfer.vllm_options import ALWAYS_TRUE, IGNORED
 
 PAGE = Path(__file__).parents[2] / "docs" / "server.md"
 TABLE = re.compile(r"^\| Flag \| Default \|.*\n(?:\|.*\n)+", re.MULTILINE)
@@ -45,7 +46,7 @@ def test_the_docs_flag_table_is_current():
 
 
 def test_the_docs_state_every_limit_ignored_flag_and_refused_option():
-    names = [*serve.ALWAYS_TRUE, *serve.IGNORED_SWITCHES, *serve.IGNORED_OPTIONS]
+    names = [*ALWAYS_TRUE, *IGNORED]
     words = [f"`{name}`" for name in (*names, *ChatBody.UNSUPPORTED)]
     words += [f" {value} " for name, value in vars(limits).items() if name.isupper()]
     assert [word for word in words if word not in PAGE.read_text()] == []
