@@ -19,7 +19,9 @@ TopP = Annotated[float, Field(ge=0, le=0, description="Only the likeliest token.
 Stops = Annotated[str | Texts | None, expects("a string or a list of strings")]
 
 
-def sampling_params(context: Context, usual_length: int | None = None, **given: Any) -> SamplingParams:
+def sampling_params(
+    context: Context, usual_length: int | None = None, **given: Any
+) -> SamplingParams:
     """From fields as APIs spell them: None is absent, `top_p` may be 0 and `max_tokens` -1.
 
     Without `max_tokens`, a served default or a `usual_length`, an answer may fill the context.
@@ -36,7 +38,9 @@ def sampling_params(context: Context, usual_length: int | None = None, **given: 
             f"of {limits.STOP_CHARACTERS} characters together.",
             "stop",
         )
-    return context.preparer.params(given | {"stop": [*filter(None, stops)]}, max_tokens=usual_length)
+    return context.preparer.params(
+        given | {"stop": [*filter(None, stops)]}, max_tokens=usual_length
+    )
 
 
 class StreamOptions(Body):
