@@ -1,37 +1,47 @@
 """The Python API: the server's engine, run in the caller's own process."""
 
+import asyncio
 import os
 import signal
 import threading
 import traceback
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
+from contextlib import ExitStack, aclosing, closing, contextmanager
 from dataclasses import fields
 from typing import Any, Self
 
 from cpuinfer import terminal
-from cpuinfer.config import DEFAULT_MODEL, EngineConfig
+from cpuinfer.config import DEFAULT_MODEL, EngineConfig, flag_of
 from cpuinfer.errors import CpuinferError, RequestError
+from cpuinfer.generation import arguments
+from cpuinfer.generation.arguments import ResponseFormat
 from cpuinfer.generation.driver import Driver
-from cpuinfer.generation.events import Answer
-from cpuinfer.generation.generation import PreparedPrompt
-from cpuinfer.generation.outputs import RequestOutput, ScoreOutput, logprob_of, request_output
+from cpuinfer.generation.outputs import (
+    RequestOutput,
+    Results,
+    ScoreOutput,
+    StreamOutput,
+    logprob_of,
+)
 from cpuinfer.generation.prepare import Preparer
 from cpuinfer.generation.request import ChatOptions, Conversation, GenerationRequest, Prompt
 from cpuinfer.mpi.launcher import detect
 from cpuinfer.mpi.world import World
-from cpuinfer.sampling_params import SamplingParams, is_integer
+from cpuinfer.sampling_params import SamplingParams
 from cpuinfer.startup import Loaded, start
+from cpuinfer.vllm_options import ALWAYS_TRUE, IGNORED
 
 Params = SamplingParams | Sequence[SamplingParams] | None
+
+_ACCEPTED = (*IGNORED, *ALWAYS_TRUE, "--disable-log-stats")
 
 
 class LLM:
     """A loaded model. `settings` are the engine's flags, such as `dtype="int8"`.
 
-    Under mpirun every rank constructs it, and only rank 0 returns: the others do their share of
-    its work, and exit when it is closed.
+    Calls that overlap, from threads or tasks, share batches. Under mpirun every rank constructs
+    it, and only rank 0 returns: the others do their share of its work, and exit when it is closed.
     """
 
     _ranks_spent = False  # MPI starts once in a process's life.
@@ -39,7 +49,7 @@ class LLM:
     def __init__(
         self, model: str | os.PathLike[str] = DEFAULT_MODEL, *, quiet: bool = False, **settings: Any
     ) -> None:
-        config = _config({"model": model, **settings})
+        config = _config({"model": model, **settings}, quiet)
         with ExitStack() as stack:
             loaded = stack.enter_context(start(config, stack.enter_context(_world()), quiet=quiet))
             if loaded is not None:
@@ -60,62 +70,115 @@ class LLM:
         prompts: Prompt | Sequence[Prompt],
         sampling_params: Params = None,
         *,
-        response_format: Mapping[str, Any] | None = None,
+        response_format: ResponseFormat = None,
+        structured_outputs: Mapping[str, Any] | None = None,
+        use_tqdm: bool = True,
     ) -> list[RequestOutput]:
         """Continue each prompt, which is text or token ids. The results are in the same order."""
-        given = _prompts(prompts)
-        params = _params(sampling_params or self._preparer.params({}, max_tokens=16), len(given))
-        request = GenerationRequest(prompts=given, params=params, response_format=response_format)
-        return self._complete(request, "Generating")
+        self._check_thread()
+        results = self._texts(prompts, sampling_params, response_format, structured_outputs)
+        return self._run(results, "Generating", use_tqdm).outputs()
 
     def chat(
         self,
         messages: Conversation | Sequence[Conversation],
         sampling_params: Params = None,
         *,
-        response_format: Mapping[str, Any] | None = None,
+        response_format: ResponseFormat = None,
+        structured_outputs: Mapping[str, Any] | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         tool_choice: str | Mapping[str, Any] | None = None,
         parallel_tool_calls: bool = True,
+        add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        reasoning_effort: str | None = None,
+        thinking_token_budget: int | None = None,
+        use_tqdm: bool = True,
     ) -> list[RequestOutput]:
-        """Answer a conversation, or each of a list of them. Arguments are as in OpenAI's API."""
-        given = _conversations(messages)
-        params = _params(sampling_params or self._preparer.params({}), len(given))
-        chat = ChatOptions(
+        """Answer a conversation, or each of a list of them. Arguments are as in the HTTP API."""
+        self._check_thread()
+        results = self._chats(
+            messages,
+            sampling_params,
+            response_format,
+            structured_outputs,
             tools=tools,
             tool_choice=tool_choice,
             parallel_tool_calls=parallel_tool_calls,
+            add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
-            template_kwargs=chat_template_kwargs,
-            inline_thoughts=True,
+            chat_template_kwargs=chat_template_kwargs,
+            reasoning_effort=reasoning_effort,
+            thinking_token_budget=thinking_token_budget,
         )
-        request = GenerationRequest(
-            prompts=given, params=params, chat=chat, response_format=response_format
-        )
-        return self._complete(request, "Chatting")
+        return self._run(results, "Chatting", use_tqdm).outputs()
+
+    def stream(
+        self, prompt: Prompt | Conversation, sampling_params: Params = None, **options: Any
+    ) -> Generator[StreamOutput, None, None]:
+        """One prompt's or conversation's answer, as it grows. Leaving the loop stops it.
+
+        `options` are those of `generate` or of `chat`.
+        """
+        self._check_thread()
+        results = self._one(prompt, sampling_params, options)
+        with closing(self._driver.deltas(results.generation)) as steps:
+            for deltas in steps:
+                yield from map(results.streamed, deltas)
+
+    async def agenerate(
+        self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, **options: Any
+    ) -> list[RequestOutput]:
+        """`generate`, without blocking the event loop. Cancelling the task stops the work."""
+        self._check_thread()
+        results = await asyncio.to_thread(self._texts, prompts, sampling_params, **options)
+        return await self._arun(results)
+
+    async def achat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Params = None,
+        **options: Any,
+    ) -> list[RequestOutput]:
+        """`chat`, likewise."""
+        self._check_thread()
+        results = await asyncio.to_thread(self._chats, messages, sampling_params, **options)
+        return await self._arun(results)
+
+    async def astream(
+        self, prompt: Prompt | Conversation, sampling_params: Params = None, **options: Any
+    ) -> AsyncGenerator[StreamOutput, None]:
+        """`stream`, likewise."""
+        self._check_thread()
+        results = await asyncio.to_thread(self._one, prompt, sampling_params, options)
+        async with aclosing(self._driver.deltas_async(results.generation)) as steps:
+            async for deltas in steps:
+                for delta in deltas:
+                    yield results.streamed(delta)
 
     def score(
         self,
         prompts: Prompt | Sequence[Prompt],
         continuations: Prompt | Sequence[Prompt] | None = None,
+        *,
+        use_tqdm: bool = True,
     ) -> list[ScoreOutput]:
         """The logprobs of each continuation after its prompt, or else of each prompt's own tokens.
 
         One prompt may go with many continuations.
         """
-        loaded, heads = self._open(), _prompts(prompts)
-        tails: Sequence[Prompt | None] = [None] * len(heads)
-        if continuations is not None:
-            tails = _prompts(continuations)
-            heads = _one_each(heads, len(tails), "prompts", "continuations")
-        cases = [_scored(loaded, *pair) for pair in zip(heads, tails, strict=True)]
-        params = _params(SamplingParams(max_tokens=0, prompt_logprobs=0), len(cases))
-        request = GenerationRequest(prompts=[ids for ids, _ in cases], params=params)
-        done, _ = self._run(request, "Scoring")
-        scores = [(p.scores or ())[at - 1 :] for p, (_, at) in zip(done, cases, strict=True)]
+        self._check_thread()
+        cases = arguments.scored_sequences(self._open().tokenizer, prompts, continuations)
+        params = SamplingParams(max_tokens=0, prompt_logprobs=0)
+        results = self._run(self._texts([ids for ids, _ in cases], params), "Scoring", use_tqdm)
+        done = zip(results.generation.prompts, cases, strict=True)
+        scores = [(prompt.scores or ())[first - 1 :] for prompt, (_, first) in done]
         return [ScoreOutput([t.id for t in s], list(map(logprob_of, s))) for s in scores]
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What `generate` takes without `sampling_params`."""
+        return self._preparer.params({}, max_tokens=SamplingParams.max_tokens)
 
     def close(self) -> None:
         """Free the model's memory and threads. This also happens when the LLM is collected."""
@@ -134,44 +197,102 @@ class LLM:
             raise CpuinferError("Under mpirun, only the thread that made an LLM may use it")
 
     def _open(self) -> Loaded:
-        self._check_thread()
         if self._loaded is None:
             raise CpuinferError("This LLM is closed")
         return self._loaded
 
-    def _complete(self, request: GenerationRequest, activity: str) -> list[RequestOutput]:
+    def _texts(
+        self,
+        prompts: Any,
+        params: Params,
+        response_format: ResponseFormat = None,
+        structured_outputs: Mapping[str, Any] | None = None,
+    ) -> Results:
+        given = arguments.listed_prompts(prompts)
+        params = params or self.get_default_sampling_params()
+        return self._prepare(given, params, None, response_format, structured_outputs)
+
+    def _chats(
+        self,
+        messages: Any,
+        params: Params,
+        response_format: ResponseFormat = None,
+        structured_outputs: Mapping[str, Any] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        thinking_token_budget: int | None = None,
+        **options: Any,
+    ) -> Results:
+        given = arguments.listed_conversations(messages)
+        params = params or self._preparer.params({})
+        chat = ChatOptions(
+            template_kwargs=chat_template_kwargs,
+            thinking_budget=thinking_token_budget,
+            inline_thoughts=True,
+            **options,
+        )
+        return self._prepare(given, params, chat, response_format, structured_outputs)
+
+    def _one(self, prompt: Any, params: Params, options: Mapping[str, Any]) -> Results:
+        prepare = self._chats if arguments.is_conversation(prompt) else self._texts
+        results = prepare(prompt, params, **options)
+        if len(results.generation.prompts) != 1:
+            raise RequestError("A stream takes one prompt or one conversation.", "prompt")
+        return results
+
+    def _prepare(
+        self,
+        given: Sequence[Any],
+        params: Params,
+        chat: ChatOptions | None,
+        form: ResponseFormat,
+        structured_outputs: Mapping[str, Any] | None,
+    ) -> Results:
         tokenizer = self._open().tokenizer
-        prompts, answers = self._run(request, activity)
-        return [
-            request_output(prompt, given if isinstance(given, str) else None, answers, tokenizer)
-            for prompt, given in zip(prompts, request.prompts, strict=True)
-        ]
+        request = GenerationRequest(
+            prompts=given,
+            params=arguments.listed_params(params, len(given)),
+            chat=chat,
+            response_format=arguments.plain_format(form),
+            structured_outputs=structured_outputs,
+        )
+        return Results(
+            self._preparer.prepare(request), given, tokenizer, arguments.model_class(form)
+        )
 
-    def _run(
-        self, request: GenerationRequest, activity: str
-    ) -> tuple[Sequence[PreparedPrompt], list[Answer]]:
-        generation = self._preparer.prepare(request)
-        answers = [Answer() for _ in generation.prompt_of]
-        shown = len(answers) > 1 and not self._quiet
+    def _run(self, results: Results, activity: str, shown: bool) -> Results:
+        choices = len(results.generation.prompt_of)
+        shown = shown and choices > 1 and not self._quiet
         with (
-            terminal.progress(activity, len(answers), shown) as advance,
-            closing(self._driver.deltas(generation)) as deltas,
+            terminal.progress(activity, choices, shown) as advance,
+            closing(self._driver.deltas(results.generation)) as steps,
         ):
-            for delta in deltas:
-                answers[delta.choice].add(delta)
-                if delta.finish:
-                    advance(1)
-        return generation.prompts, answers
+            for deltas in steps:
+                results.add(deltas)
+                advance(sum(delta.finish is not None for delta in deltas))
+        return results
+
+    async def _arun(self, results: Results) -> list[RequestOutput]:
+        async with aclosing(self._driver.deltas_async(results.generation)) as steps:
+            async for deltas in steps:
+                results.add(deltas)
+        return await asyncio.to_thread(results.outputs)
 
 
-def _config(settings: dict[str, Any]) -> EngineConfig:
+def _config(settings: dict[str, Any], quiet: bool) -> EngineConfig:
     known = [declared.name for declared in fields(EngineConfig)]
-    for name in settings:
-        if name not in known:
+    launcher = detect(os.environ)
+    ranks, asked = launcher.size if launcher else 1, settings.pop("tensor_parallel_size", None)
+    if asked is not None and ranks not in (None, asked):
+        raise CpuinferError(
+            f"tensor_parallel_size is {asked!r}, but this program runs on {ranks}; "
+            "`mpirun -n N python ...` starts it on N ranks"
+        )
+    for name, value in settings.items():
+        if name not in known and flag_of(name) not in _ACCEPTED:
             raise CpuinferError(f"LLM has no setting `{name}`; it has {', '.join(known)}")
-    return EngineConfig(
-        **{k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in settings.items()}
-    )
+        if value and flag_of(name) in IGNORED and not quiet:
+            terminal.notice(f"{name} is ignored: {IGNORED[flag_of(name)]}.")
+    return EngineConfig(**{name: settings[name] for name in known if name in settings})
 
 
 @contextmanager
@@ -197,56 +318,3 @@ def _world() -> Iterator[World]:
     _, fault = world.leave(0, fault)
     if fault:
         raise SystemExit(0) if world.rank else CpuinferError(fault)
-
-
-def _prompts(given: Any) -> list[Prompt]:
-    """One prompt or several, as a list."""
-    if isinstance(given, str):
-        return [given]
-    prompts = _items(given)
-    if prompts and is_integer(prompts[0]):
-        return [prompts]
-    return [prompt if isinstance(prompt, str) else _items(prompt) for prompt in prompts]
-
-
-def _items(given: Any) -> list[Any]:
-    if isinstance(given, bytes | Mapping) or not hasattr(given, "__iter__"):
-        kind = type(given).__name__
-        raise RequestError(f"A prompt must be text or a list of token ids, not {kind}.", "prompt")
-    return list(given)
-
-
-def _conversations(given: Any) -> Sequence[Conversation]:
-    is_batch = isinstance(given, list | tuple) and given and isinstance(given[0], list | tuple)
-    return given if is_batch else [given]
-
-
-def _one_each(items: list[Any], count: int, name: str, other: str) -> list[Any]:
-    if len(items) not in (1, count):
-        raise RequestError(f"There are {len(items)} {name} for {count} {other}.", name)
-    return items * count if len(items) == 1 else items
-
-
-def _scored(loaded: Loaded, prompt: Prompt, continuation: Prompt | None) -> tuple[list[int], int]:
-    """A sequence's ids, and the first position to score."""
-    head = loaded.tokenizer.encode(prompt) if isinstance(prompt, str) else list(prompt)
-    if continuation is None:
-        ids, first = head, 1
-    elif not isinstance(continuation, str):
-        ids, first = [*head, *continuation], len(head)
-    elif isinstance(prompt, str):
-        # A token that spans the seam belongs to the continuation.
-        ids = loaded.tokenizer.encode(prompt + continuation)
-        first = next((i for i, token in enumerate(head) if ids[i : i + 1] != [token]), len(head))
-    else:
-        raise RequestError("A continuation in text needs a prompt in text.", "continuations")
-    if not 0 < first < len(ids):
-        raise RequestError("Scoring needs a token to score, and one before it.", "prompt")
-    return ids, first
-
-
-def _params(given: Any, prompts: int) -> list[SamplingParams]:
-    each = list(given) if isinstance(given, list | tuple) else [given]
-    if not all(isinstance(params, SamplingParams) for params in each):
-        raise RequestError("`sampling_params` must be SamplingParams.", "sampling_params")
-    return _one_each(each, prompts, "sampling_params", "prompts")

@@ -7,6 +7,7 @@ import time
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from importlib import import_module
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from cpuinfer.cli.flags import add_positional_model, add_settings, read_settings
@@ -135,8 +136,8 @@ class _Chat:
         request = GenerationRequest(prompts=[messages], params=self._params, chat=ChatOptions())
         answer, first = Answer(), 0.0  # When the first token came.
         try:
-            with closing(self._driver.deltas(self._preparer.prepare(request))) as deltas:
-                for delta in deltas:
+            with closing(self._driver.deltas(self._preparer.prepare(request))) as steps:
+                for delta in chain.from_iterable(steps):
                     first = first or time.monotonic()
                     answer.add(delta)
                     for event in delta.events:

@@ -19,11 +19,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_positional_model(parser)
     add_settings(parser, ServerConfig, also={"quantization": ("-q",)})
     add_rank_flags(parser)
+    add_vllm_flags(parser)
+
+
+def add_vllm_flags(parser: argparse.ArgumentParser) -> None:
     hidden = argparse.SUPPRESS
     for flag in (*ALWAYS_TRUE, *IGNORED_SWITCHES):
         parser.add_argument(flag, dest=flag, action="store_true", default=hidden, help=hidden)
     for flag in IGNORED_OPTIONS:
         parser.add_argument(flag, dest=flag, default=hidden, help=hidden)
+
+
+def mention_vllm_flags(arguments: argparse.Namespace) -> None:
+    for flag, reason in IGNORED.items():
+        if flag in arguments:
+            notice(f"{flag} is ignored: {reason}.")
 
 
 def run(arguments: argparse.Namespace, world: World) -> int:
@@ -35,9 +45,7 @@ def run(arguments: argparse.Namespace, world: World) -> int:
 
                 service = stack.enter_context(Service(config))
         if world.rank == 0:
-            for flag, reason in IGNORED.items():
-                if flag in arguments:
-                    notice(f"{flag} is ignored: {reason}.")
+            mention_vllm_flags(arguments)
 
         from cpuinfer.startup import start
 

@@ -1,15 +1,18 @@
 """Runs generations on their callers' own threads."""
 
+import asyncio
 import signal
 import threading
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import AsyncGenerator, Generator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, field
 from itertools import islice
 from types import FrameType
 
 from cpuinfer.engine.engine import Engine
-from cpuinfer.engine.request import Request
+from cpuinfer.engine.request import Request, Update
 from cpuinfer.engine.sequence import Party
 from cpuinfer.errors import CpuinferError, RequestError
 from cpuinfer.generation.events import Delta
@@ -18,80 +21,112 @@ from cpuinfer.generation.generation import Generation
 Outcome = tuple[Generation, Delta | RequestError]
 
 
+@dataclass
+class _Run:
+    party: Party = field(default_factory=Party)
+    running: set[Generation] = field(default_factory=set)
+    inbox: list[Outcome] = field(default_factory=list)
+
+
 class Driver:
     """Whoever wants a delta steps the engine for all, so runs may overlap, and share batches."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine: Engine | None = engine
         self._lock = threading.Lock()
-        self._inboxes: dict[Request, tuple[Generation, deque[Outcome]]] = {}
+        self._inboxes: dict[Request, tuple[Generation, list[Outcome]]] = {}
         # The garbage collector may close a run in the middle of a step, so it only leaves word.
         self._abandoned: deque[Generation] = deque()
+        self._stepper = ThreadPoolExecutor(1, "engine")  # For callers on an event loop.
 
     def close(self) -> None:
         """Wait for the current step; no other follows."""
         with self._lock:
             self._engine = None
+        self._stepper.shutdown(wait=False)
 
-    def deltas(self, generation: Generation) -> Generator[Delta, None, None]:
-        """Run one generation. Its failure is raised."""
-        with closing(self.run([generation], 1)) as outcomes:
-            for _, outcome in outcomes:
-                if isinstance(outcome, RequestError):
-                    raise outcome
-                yield outcome
+    def deltas(self, generation: Generation) -> Generator[list[Delta], None, None]:
+        """Run one generation, a step at a time. Its failure is raised."""
+        with closing(self.run([generation], 1)) as steps:
+            for outcomes in steps:
+                yield [outcome for _, outcome in outcomes if isinstance(outcome, Delta)]
+                if outcomes and isinstance(failure := outcomes[-1][1], RequestError):
+                    raise failure
 
-    def run(self, generations: Iterable[Generation], width: int) -> Generator[Outcome, None, None]:
-        """Run `width` at a time; each fails alone. Closing this cancels what is left."""
-        waiting = (generation for generation in generations if generation.unfinished)
-        running: set[Generation] = set()
-        inbox: deque[Outcome] = deque()
-        party = Party()
+    async def deltas_async(self, generation: Generation) -> AsyncGenerator[list[Delta], None]:
+        steps, loop = self.deltas(generation), asyncio.get_running_loop()
         try:
             while True:
-                arrivals = list(islice(waiting, width - len(running)))
-                running.update(arrivals)
-                if not running:
+                self._open()
+                deltas = await loop.run_in_executor(self._stepper, next, steps, None)
+                if deltas is None:
                     return
-                self._step(arrivals, party, inbox)
-                while inbox:
-                    generation, outcome = inbox.popleft()
-                    if isinstance(outcome, RequestError) or outcome.last:
-                        running.remove(generation)
-                    yield generation, outcome
+                yield deltas
         finally:
-            self._abandoned.extend(running)
-            if self._lock.acquire(blocking=False):
-                try:
-                    with _whole():
-                        self._sweep()
-                finally:
-                    self._lock.release()
+            with suppress(RuntimeError):  # Closed, so nothing is left to cancel.
+                self._stepper.submit(steps.close)
 
-    def _step(self, arrivals: list[Generation], party: Party, inbox: deque[Outcome]) -> None:
+    def run(
+        self, generations: Iterable[Generation], width: int
+    ) -> Generator[list[Outcome], None, None]:
+        """Run `width` at a time; each fails alone. Closing this cancels what is left."""
+        waiting = (generation for generation in generations if generation.unfinished)
+        run = _Run()
+        try:
+            while True:
+                arrivals = list(islice(waiting, width - len(run.running)))
+                run.running.update(arrivals)
+                if not run.running:
+                    return
+                yield self._step(run, arrivals)
+        finally:
+            self.cancel(*run.running)
+
+    def cancel(self, *generations: Generation) -> None:
+        self._abandoned.extend(generations)
+        if self._lock.acquire(blocking=False):
+            try:
+                with _whole():
+                    self._sweep()
+            finally:
+                self._lock.release()
+
+    def _open(self) -> Engine:
+        if self._engine is None:
+            raise CpuinferError("This LLM is closed")
+        return self._engine
+
+    def _step(self, run: _Run, arrivals: list[Generation]) -> list[Outcome]:
+        """Empty the run's inbox, after a step unless another run has filled it."""
         with self._lock, _whole():
-            if (engine := self._engine) is None:
-                raise CpuinferError("This LLM is closed")
+            engine = self._open()
             self._sweep()
             for generation in arrivals:
-                self._inboxes.update(dict.fromkeys(generation.requests, (generation, inbox)))
-                engine.add(*generation.requests, party=party)
-            for update in () if inbox else engine.step():
-                if update.request not in self._inboxes:
-                    continue
-                generation, owner = self._inboxes[update.request]
-                try:
-                    delta = generation.read(update)
-                except RequestError as error:
-                    owner.append((generation, error))
-                    self._drop(generation)
-                    continue
-                if delta is not None:
-                    owner.append((generation, delta))
-                    if delta.last:
-                        self._drop(generation)
-                    elif delta.finish and not update.finish_reason:
-                        engine.cancel(update.request, update.choice)
+                self._inboxes.update(dict.fromkeys(generation.requests, (generation, run.inbox)))
+                engine.add(*generation.requests, party=run.party)
+            for update in () if run.inbox else engine.step():
+                self._deliver(update, engine)
+            run.running = {each for each in run.running if each.prompts[0].request in self._inboxes}
+            outcomes = run.inbox.copy()
+            run.inbox.clear()
+        return outcomes
+
+    def _deliver(self, update: Update, engine: Engine) -> None:
+        if update.request not in self._inboxes:
+            return
+        generation, inbox = self._inboxes[update.request]
+        try:
+            delta = generation.read(update)
+        except RequestError as error:
+            inbox.append((generation, error))
+            self._drop(generation)
+            return
+        if delta is not None:
+            inbox.append((generation, delta))
+            if delta.last:
+                self._drop(generation)
+            elif delta.finish and not update.finish_reason:
+                engine.cancel(update.request, update.choice)
 
     def _sweep(self) -> None:
         while self._abandoned:

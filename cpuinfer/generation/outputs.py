@@ -2,11 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from cpuinfer.generation.events import Answer
-from cpuinfer.generation.generation import PreparedPrompt
+from pydantic import BaseModel
+
+from cpuinfer.errors import CpuinferError
+from cpuinfer.generation.events import Answer, Delta, Reasoning, Text, joined
+from cpuinfer.generation.generation import Generation
 from cpuinfer.model.batch import Token
 from cpuinfer.text.tokenizer import Tokenizer
 
@@ -27,6 +30,17 @@ class CompletionOutput:
     finish_reason: str | None
     stop_reason: str | int | None
     tool_calls: list[dict[str, Any]]
+    reasoning: str = ""
+    _kind: type[BaseModel] | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def parsed(self) -> Any:
+        """The text as an instance of the `response_format` class; None for a call."""
+        if self._kind is None or self.tool_calls:
+            return None
+        if self.finish_reason == "length":
+            raise CpuinferError(f"The answer was cut off before it was a {self._kind.__name__}")
+        return self._kind.model_validate_json(self.text)
 
 
 @dataclass(frozen=True)
@@ -37,6 +51,19 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     seed: int
     num_cached_tokens: int
+
+
+@dataclass(frozen=True)
+class StreamOutput:
+    """What one choice has gained. The stream's last has the whole `result`."""
+
+    index: int
+    text: str
+    reasoning: str
+    token_ids: list[int]
+    logprobs: list[dict[int, Logprob]] | None
+    finish_reason: str | None
+    result: RequestOutput | None
 
 
 @dataclass(frozen=True)
@@ -56,46 +83,81 @@ class ScoreOutput:
             return math.inf
 
 
-def request_output(
-    prompt: PreparedPrompt, text: str | None, answers: Sequence[Answer], tokenizer: Tokenizer
-) -> RequestOutput:
-    """`text` is the prompt's, if it was given so, and `answers` are the whole generation's."""
-    request, scored = prompt.request, prompt.request.params.logprobs is not None
+class Results:
+    """Collects a generation's deltas. `given` are its prompts as they came."""
 
-    def output(index: int, answer: Answer) -> CompletionOutput:
+    def __init__(
+        self,
+        generation: Generation,
+        given: Sequence[object],
+        tokenizer: Tokenizer,
+        kind: type[BaseModel] | None,
+    ) -> None:
+        self.generation = generation
+        self._given = given
+        self._tokenizer = tokenizer
+        self._kind = kind
+        self._answers = [Answer() for _ in generation.prompt_of]
+
+    def add(self, deltas: Sequence[Delta]) -> None:
+        for delta in deltas:
+            self._answers[delta.choice].add(delta)
+
+    def streamed(self, delta: Delta) -> StreamOutput:
+        """Add a delta of a generation that has one prompt."""
+        self.add([delta])
+        scored = self.generation.prompts[0].request.params.logprobs is not None
+        return StreamOutput(
+            delta.choice,
+            joined(delta.events, Text),
+            joined(delta.events, Reasoning),
+            [token.id for token in delta.tokens],
+            self._tables(delta.tokens) if scored else None,
+            delta.finish.reason if delta.finish else None,
+            self.outputs()[0] if delta.last else None,
+        )
+
+    def outputs(self) -> list[RequestOutput]:
+        return [
+            RequestOutput(
+                given if isinstance(given, str) else self._tokenizer.decode(prompt.request.prompt),
+                list(prompt.request.prompt),
+                None if prompt.scores is None else [None, *self._tables(prompt.scores)],
+                [self._output(*each) for each in enumerate(prompt.choices)],
+                prompt.request.seed,
+                prompt.cached_tokens,
+            )
+            for prompt, given in zip(self.generation.prompts, self._given, strict=True)
+        ]
+
+    def _output(self, index: int, choice: int) -> CompletionOutput:
+        answer = self._answers[choice]
+        scored = self.generation.prompt_of[choice].request.params.logprobs is not None
         assert answer.finish
         return CompletionOutput(
             index,
             answer.text,
             answer.token_ids.tolist(),
-            _tables(tokenizer, answer.scores) if scored else None,
+            self._tables(answer.scores) if scored else None,
             math.fsum(map(logprob_of, answer.scores)) if scored else None,
             answer.finish.reason,
             answer.finish.stop,
             [call.as_dict() for call in answer.calls],
+            answer.reasoning,
+            self._kind,
         )
 
-    return RequestOutput(
-        tokenizer.decode(request.prompt) if text is None else text,
-        list(request.prompt),
-        None if prompt.scores is None else [None, *_tables(tokenizer, prompt.scores)],
-        [output(index, answers[choice]) for index, choice in enumerate(prompt.choices)],
-        request.seed,
-        prompt.cached_tokens,
-    )
+    def _tables(self, tokens: Sequence[Token]) -> list[dict[int, Logprob]]:
+        """For each position, the actual token and then the best alternatives."""
+        return [
+            {
+                number: Logprob(logprob, self._tokenizer.token_text(number))
+                for number, logprob in ((token.id, logprob_of(token)), *token.top)
+            }
+            for token in tokens
+        ]
 
 
 def logprob_of(token: Token) -> float:
     assert token.logprob is not None
     return token.logprob
-
-
-def _tables(tokenizer: Tokenizer, tokens: Sequence[Token]) -> list[dict[int, Logprob]]:
-    """For each position, the actual token and then the best alternatives."""
-    return [
-        {
-            number: Logprob(logprob, tokenizer.token_text(number))
-            for number, logprob in ((token.id, logprob_of(token)), *token.top)
-        }
-        for token in tokens
-    ]

@@ -33,6 +33,7 @@ class GenerationRequest:
     params: SamplingParams | Sequence[SamplingParams]
     chat: ChatOptions | None = None
     response_format: Mapping[str, Any] | None = None
+    structured_outputs: Mapping[str, Any] | None = None  # As vLLM's field.
     add_special_tokens: bool = True  # To a prompt in text.
     echo: bool = False  # Spell out each prompt, and count its answers' offsets from its end.
     cache_salt: str | None = None

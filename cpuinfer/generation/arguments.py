@@ -1,0 +1,99 @@
+"""The Python API's arguments, in all the shapes that it takes, as plain data."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pydantic import BaseModel
+
+from cpuinfer.errors import RequestError
+from cpuinfer.generation.request import Conversation, Prompt
+from cpuinfer.sampling_params import SamplingParams, is_integer
+from cpuinfer.text.tokenizer import Tokenizer
+
+ResponseFormat = Mapping[str, Any] | type[BaseModel] | None
+
+
+def listed_prompts(given: Any) -> list[Prompt]:
+    """One prompt or several, as a list."""
+    if isinstance(given, str | Mapping):
+        return [_prompt(given)]
+    prompts = _items(given)
+    return [prompts] if prompts and is_integer(prompts[0]) else list(map(_prompt, prompts))
+
+
+def listed_conversations(given: Any) -> Sequence[Conversation]:
+    is_batch = isinstance(given, list | tuple) and given and isinstance(given[0], list | tuple)
+    return given if is_batch else [given]
+
+
+def is_conversation(given: Any) -> bool:
+    first = given[0] if isinstance(given, list | tuple) and given else None
+    return isinstance(first, Mapping) and "role" in first
+
+
+def listed_params(given: Any, prompts: int) -> list[SamplingParams]:
+    each = list(given) if isinstance(given, list | tuple) else [given]
+    if not all(isinstance(params, SamplingParams) for params in each):
+        raise RequestError("`sampling_params` must be SamplingParams.", "sampling_params")
+    return _one_each(each, prompts, "sampling_params", "prompts")
+
+
+def model_class(form: Any) -> type[BaseModel] | None:
+    return form if isinstance(form, type) and issubclass(form, BaseModel) else None
+
+
+def plain_format(form: Any) -> Mapping[str, Any] | None:
+    if (kind := model_class(form)) is None:
+        return form
+    schema = {"name": kind.__name__, "schema": kind.model_json_schema()}
+    return {"type": "json_schema", "json_schema": schema}
+
+
+def scored_sequences(
+    tokenizer: Tokenizer, prompts: Any, continuations: Any
+) -> list[tuple[list[int], int]]:
+    """Each sequence's ids, and the first position to score."""
+    heads = listed_prompts(prompts)
+    tails: Sequence[Prompt | None] = [None] * len(heads)
+    if continuations is not None:
+        tails = listed_prompts(continuations)
+        heads = _one_each(heads, len(tails), "prompts", "continuations")
+    return [_scored(tokenizer, *pair) for pair in zip(heads, tails, strict=True)]
+
+
+def _scored(
+    tokenizer: Tokenizer, prompt: Prompt, continuation: Prompt | None
+) -> tuple[list[int], int]:
+    head = tokenizer.encode(prompt) if isinstance(prompt, str) else list(prompt)
+    if continuation is None:
+        ids, first = head, 1
+    elif not isinstance(continuation, str):
+        ids, first = [*head, *continuation], len(head)
+    elif isinstance(prompt, str):
+        # A token that spans the seam belongs to the continuation.
+        ids = tokenizer.encode(prompt + continuation)
+        first = next((i for i, token in enumerate(head) if ids[i : i + 1] != [token]), len(head))
+    else:
+        raise RequestError("A continuation in text needs a prompt in text.", "continuations")
+    if not 0 < first < len(ids):
+        raise RequestError("Scoring needs a token to score, and one before it.", "prompt")
+    return ids, first
+
+
+def _prompt(given: Any) -> Prompt:
+    if isinstance(given, Mapping) and given.keys() in ({"prompt"}, {"prompt_token_ids"}):
+        (given,) = given.values()  # As vLLM takes it.
+    return given if isinstance(given, str) else _items(given)
+
+
+def _items(given: Any) -> list[Any]:
+    if isinstance(given, bytes | Mapping) or not hasattr(given, "__iter__"):
+        kind = type(given).__name__
+        raise RequestError(f"A prompt must be text or a list of token ids, not {kind}.", "prompt")
+    return list(given)
+
+
+def _one_each(items: list[Any], count: int, name: str, other: str) -> list[Any]:
+    if len(items) not in (1, count):
+        raise RequestError(f"There are {len(items)} {name} for {count} {other}.", name)
+    return items * count if len(items) == 1 else items
