@@ -1,3 +1,4 @@
+import asyncio
 import json
 import math
 import os
@@ -5,8 +6,11 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Literal
 
 import numpy as np
+import pydantic
 import pytest
 
 from cpuinfer import LLM, CpuinferError, SamplingParams
@@ -79,10 +83,76 @@ def test_score_without_a_continuation_equals_prompt_logprobs(llm):
     assert score.logprobs == [t[i].logprob for t, i in zip(tables, score.token_ids, strict=True)]
 
 
-def test_calls_from_several_threads_take_turns(llm):
+def test_calls_from_several_threads_give_what_one_batch_gives(llm):
     with ThreadPoolExecutor(3) as pool:
         results = list(pool.map(lambda prompt: llm.generate(prompt, GREEDY)[0], PROMPTS))
     assert answers(results) == answers(llm.generate(PROMPTS, GREEDY))
+
+
+@pytest.mark.parametrize("prompt", [PROMPTS[0], QUESTION])
+def test_a_stream_adds_up_to_the_whole_result(llm, prompt):
+    params = SamplingParams(n=2, seed=1, logprobs=1, stop="ab")
+    (whole,) = (llm.generate if isinstance(prompt, str) else llm.chat)(prompt, params)
+    pieces = list(llm.stream(prompt, params))
+    assert [piece.result for piece in pieces[:-1]] == [None] * (len(pieces) - 1)
+    assert pieces[-1].result.outputs == whole.outputs
+    for output in whole.outputs:
+        own = [piece for piece in pieces if piece.index == output.index]
+        assert "".join(piece.text for piece in own) == output.text
+        assert [table for piece in own for table in piece.logprobs] == output.logprobs
+        assert own[-1].finish_reason == output.finish_reason
+
+
+def test_a_stream_survives_calls_in_its_loop_and_stops_when_it_is_left(llm):
+    expected = llm.generate(PROMPTS[0], GREEDY)[0].outputs[0].token_ids
+    ids = []
+    for piece in llm.stream(PROMPTS[0], replace(GREEDY, max_tokens=200)):
+        ids += piece.token_ids
+        assert llm.generate(PROMPTS[0], GREEDY)[0].outputs[0].token_ids == expected
+        if len(ids) == len(expected):
+            break
+    assert ids == expected
+    assert_idle(llm)
+
+
+def test_tasks_share_batches_and_a_cancelled_one_stops(llm):
+    long = replace(GREEDY, max_tokens=200)
+
+    async def last(prompt):
+        return [piece async for piece in llm.astream(prompt, long)][-1].result
+
+    async def ask():
+        doomed = asyncio.create_task(llm.agenerate("a", replace(long, n=2000)))
+        calls = [last(PROMPTS[0]), llm.agenerate(PROMPTS[1:], long), llm.achat(QUESTION, long)]
+        streamed, generated, chatted = await asyncio.gather(*calls)
+        assert doomed.cancel()
+        await asyncio.wait([doomed])
+        return [streamed, *generated, *chatted]
+
+    results = asyncio.run(ask())
+    wait_until(lambda: not llm._loaded.engine.busy, 10)
+    assert answers(results) == answers(llm.generate(PROMPTS, long) + llm.chat(QUESTION, long))
+
+
+def test_a_pydantic_class_is_enforced_and_parsed(llm):
+    class Trip(pydantic.BaseModel, extra="forbid"):
+        city: Literal["Oslo", "Zürich"]
+        by_train: bool
+
+    (output,) = llm.chat(QUESTION, response_format=Trip)[0].outputs
+    assert output.parsed == Trip(**json.loads(output.text))
+    (cut,) = llm.generate("a", SamplingParams(max_tokens=2), response_format=Trip)[0].outputs
+    with pytest.raises(CpuinferError, match="cut off"):
+        cut.parsed  # noqa: B018
+
+
+def test_a_program_written_for_vllm_runs(llm, tiny_model, capsys):
+    with LLM(tiny_model, tensor_parallel_size=1, trust_remote_code=True) as other:
+        results = other.generate(
+            [{"prompt_token_ids": [1]}, {"prompt": "a"}], GREEDY, use_tqdm=False
+        )
+    assert "trust_remote_code is ignored" in capsys.readouterr().err
+    assert answers(results) == answers(llm.generate([[1], "a"], GREEDY))
 
 
 @pytest.mark.parametrize(
@@ -97,6 +167,8 @@ def test_calls_from_several_threads_take_turns(llm):
         (lambda llm: llm.generate("a", {"n": 2}), "must be SamplingParams"),
         (lambda llm: llm.chat("a"), "list of at least one message"),
         (lambda llm: llm.score("abc", ""), "a token to score"),
+        (lambda llm: next(llm.stream(PROMPTS)), "one prompt or one conversation"),
+        (lambda llm: LLM(tensor_parallel_size=2), "mpirun -n"),
         (lambda llm: LLM(gpus=2), "no setting `gpus`"),
     ],
 )
