@@ -13,6 +13,7 @@ from cpuinfer.cli.running import run_command
 COMMANDS = {
     "serve": "Serve a model over an OpenAI-compatible API.",
     "chat": "Chat with a model in the terminal.",
+    "run-batch": "Answer a file of requests in OpenAI's batch format.",
     "bench": "Measure tokens/s beside this machine's limits.",
     "info": "Show the topology, instruction set, MPI library and placement.",
 }

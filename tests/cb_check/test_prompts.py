@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from cpuinfer.cb_check.prompts import read_prompts
@@ -42,3 +44,11 @@ def test_prompts_read_the_same_however_they_were_saved(tmp_path, encoding, newli
 def test_a_file_that_would_be_misread_is_refused_with_the_line(tmp_path, name, data, cause):
     with pytest.raises(CpuinferError, match=cause):
         read(tmp_path, name, data)
+
+
+def test_a_batch_file_gives_each_requests_text(tmp_path):
+    parts = [{"type": "text", "text": "b"}]
+    messages = [{"role": "system", "content": "a"}, {"role": "user", "content": parts}]
+    bodies = [{"model": "m", "messages": messages}, {"prompt": "c"}, {"input": "d"}]
+    data = "\n".join(json.dumps({"custom_id": "x", "body": body}) for body in bodies)
+    assert read(tmp_path, "a.jsonl", data.encode()) == ["a\n\nb", "c", "d"]

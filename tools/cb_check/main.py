@@ -38,7 +38,12 @@ def make_parser() -> Parser:
     add_rank_flags(parser)
     add = parser.add_argument
     add("--input", "-i", default=DEFAULT_INPUT, metavar="TEXT", help="The prompt that is shown.")
-    add("--prompts", type=_path, metavar="FILE", help="Further prompts: text or JSON Lines.")
+    add(
+        "--prompts",
+        type=_path,
+        metavar="FILE",
+        help="Further prompts: text, JSON Lines or a batch.",
+    )
     add("--json", action="store_true", help="Print one JSON object instead of text.")
     add = parser.add_argument_group("instead of the table of scenarios").add_argument
     add("--fuzz", type=_count, metavar="N", help="Run N random schedules.")

@@ -7,6 +7,8 @@ from typing import Any
 from cpuinfer.checkpoint.files.text import read_text
 from cpuinfer.errors import CpuinferError
 
+_TEXT_KEYS = ("system", "instructions", "prompt", "messages", "input", "content", "text")
+
 DEFAULT_INPUT = "Once upon a time, there existed a little girl who liked to have adventures."
 
 DEFAULT_PROMPTS = (
@@ -63,12 +65,30 @@ def _parsed(line: str) -> Any:
         return None
 
 
+def _request_text(body: Any) -> str | None:
+    """The text of a request in a batch file: its prompts or messages, one after the other."""
+
+    def texts(value: Any) -> list[str]:
+        if isinstance(value, dict):
+            value = [value.get(key) for key in _TEXT_KEYS]
+        if isinstance(value, list):
+            return [text for item in value for text in texts(item)]
+        return [value] if isinstance(value, str) else []
+
+    return "\n\n".join(texts(body)) or None
+
+
 def _json_prompt(line: str, place: str) -> str:
     value = _parsed(line)
     if isinstance(value, dict):
-        value = value.get("prompt", value.get("text"))
+        value = (
+            _request_text(value["body"])
+            if "body" in value
+            else value.get("prompt", value.get("text"))
+        )
     if not isinstance(value, str):
         raise CpuinferError(
-            f'{place}: expected a JSON string, or an object with a "prompt" or "text" string.'
+            f'{place}: expected a JSON string, an object with a "prompt" or "text" string, '
+            "or a batch request that holds text."
         )
     return value
