@@ -1,6 +1,6 @@
 """Finds the tensor of every role, and checks all shapes and types before anything is loaded."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -24,7 +24,7 @@ class StoredTensors:
         embedding = names["embedding"][0].module
         self.prefix = next((p for p in PREFIXES if store.has_module(p + embedding)), PREFIXES[0])
         self._matrices: dict[tuple[str, int | None, int | None], Matrix | QuantizedMatrix] = {}
-        self._arrays: dict[tuple[str, int | None], Stored] = {}
+        self._arrays: dict[tuple[str, int | None], Callable[[], np.ndarray]] = {}
         self._biases: dict[tuple[str, int | None], tuple[Stored, range | np.ndarray]] = {}
 
         for layer in (None, *range(len(spec.layers))):
@@ -43,7 +43,7 @@ class StoredTensors:
         return self._matrices[role, layer, expert]
 
     def array(self, role: str, layer: int | None = None) -> np.ndarray:
-        return self._arrays[role, layer].finite()
+        return self._arrays[role, layer]()
 
     def bias(self, role: str, layer: int | None = None) -> np.ndarray:
         stored, part = self._biases[role, layer]
@@ -62,7 +62,8 @@ class StoredTensors:
 
     def _add_array(self, role: str, array: ArraySpec, layer: int | None) -> None:
         module = self._find(role, layer)[1]
-        self._arrays[role, layer] = self._store.weight(module).expect(array.shape)
+        stored = self._store.weight(module).expect(array.shape)
+        self._arrays[role, layer] = stored.mapped if array.mapped else stored.finite
         if array.bias:
             bias = self._store[module + ".bias"].expect(array.shape[:1])
             self._biases[role, layer] = bias, range(array.shape[0])

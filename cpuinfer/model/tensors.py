@@ -27,6 +27,7 @@ class ArraySpec(NamedTuple):
 
     shape: tuple[int, ...]
     bias: bool = False
+    mapped: bool = False  # It is large instead, and stays in its file, for `ops.lookup`.
 
 
 Table = Mapping[str, MatrixSpec | ArraySpec]  # By role. A role occurs once in a layer.
@@ -84,7 +85,7 @@ class Tensors(Protocol):
     ) -> Matrix | QuantizedMatrix: ...
 
     def array(self, role: str, layer: int | None = None) -> np.ndarray:
-        """Finite float32."""
+        """Finite float32; if it is mapped, any float type, and unchecked."""
 
     def bias(self, role: str, layer: int | None = None) -> np.ndarray:
         """Finite float32."""

@@ -1,6 +1,7 @@
 """Arrays that stay on disk. Reads go into fresh arrays, so the file never counts as resident."""
 
 import math
+import mmap
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -67,6 +68,16 @@ class Stored:
         if not np.isfinite(values).all():
             raise CpuinferError(f"tensor {self.name} holds NaN or infinity; the file is damaged")
         return values
+
+    def mapped(self) -> np.ndarray:
+        """All of it, read-only. The system reads the pages that are touched, and no others."""
+        skipped = self.offset % mmap.ALLOCATIONGRANULARITY
+        with self._open() as file:
+            memory = mmap.mmap(
+                file, skipped + self.nbytes, prot=mmap.PROT_READ, offset=self.offset - skipped
+            )
+        memory.madvise(mmap.MADV_RANDOM)
+        return np.frombuffer(memory, self.dtype, offset=skipped).reshape(self.shape)
 
     def rows(self, start: int, stop: int) -> np.ndarray:
         assert 0 <= start <= stop <= self.shape[0]
