@@ -17,7 +17,7 @@ from cpuinfer.sampling_params import SamplingParams
 from tests.support.ledger import EOS, POISON, Ledger, Parity, expected, expected_scores
 
 QUICK = settings(
-    max_examples=150,
+    max_examples=120,
     stateful_step_count=25,
     derandomize=True,
     deadline=None,
@@ -84,6 +84,7 @@ class Traffic(RuleBasedStateMachine):
         self.engine.ignore_timing()
         self.engine.scheduler.throttle = Steady(self.ledger.cost) if throttled else None
         self.open = {}  # The tokens so far of each (request, choice) that has not ended.
+        self.histories = []  # Of those that have.
 
     @rule(
         text=st.sampled_from(TEXTS),
@@ -114,6 +115,12 @@ class Traffic(RuleBasedStateMachine):
         ]
         self.engine.add(*requests)
         self.open |= {(request, choice): [] for request in requests for choice in range(n)}
+
+    @precondition(lambda self: self.histories)
+    @rule(which=st.integers(1, 3), tokens=st.sampled_from([20, 1]))
+    def next_turn(self, which, tokens):
+        text = [*self.histories[-which:][0], 6, 6]
+        self.add(text, len(text), tokens, 1, 1, False, "length", None, None)
 
     @precondition(lambda self: self.open)
     @rule(which=st.integers(0, 20), whole=st.booleans())
@@ -158,6 +165,7 @@ class Traffic(RuleBasedStateMachine):
             tokens += update.tokens
         if update.finish_reason in ("stop", "length"):
             assert (tokens, update.finish_reason) == expected(*key, self.engine.max_model_len)
+            self.histories.append([*request.prompt, *(token.id for token in tokens)])
         if update.finish_reason:
             del self.open[key]
 

@@ -115,3 +115,20 @@ def test_a_draft_model_rewinds_its_wrong_guesses(groups):
     stats = engine.stats()
     assert 60 < stats.accepted_tokens < stats.drafted_tokens
     assert [span[0] for batch in draft.batches for span in batch].count(0) == 1
+
+
+@both
+def test_the_state_after_a_rejected_guess_is_never_cached(groups):
+    engine = Engine(Ledger(512, groups=groups), EngineConfig(), [EOS], draft=Ledger(blunders=31))
+    engine.ignore_timing()
+    reply = answer(engine, TEXT[:28], 7)  # The guess at the second page's last token is wrong.
+    assert engine.stats().accepted_tokens < engine.stats().drafted_tokens
+    assert cached(engine, TEXT[:28] + reply) == 32
+
+
+def test_a_hit_waits_until_there_is_a_slot_beside_its_snapshot():
+    engine, _ = make_with((FULL, StateGroup(2, recurrent=True)))
+    cached(engine, TEXT[:20])
+    add(engine, [6], max_tokens=5)
+    add(engine, TEXT[:20], max_tokens=1)
+    assert drain(engine)[-1].cached_tokens == 16 and engine.stats().largest_batch == 1
