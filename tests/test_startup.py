@@ -10,6 +10,7 @@ from cpuinfer.errors import CpuinferError
 from cpuinfer.mpi.world import World
 from cpuinfer.startup import start
 from tests.support.models import SMOL
+from tests.support.serving import serving
 from tests.support.tiny import write_llama
 
 
@@ -103,6 +104,14 @@ def test_too_little_memory_states_the_bytes_needed(tiny_model, memory, tokens, c
         start(config, with_memory(memory)),
     ):
         pass
+
+
+def test_the_default_pool_fits_a_limit_on_address_space(tmp_path):
+    model = write_llama(tmp_path, max_position_embeddings=1 << 20)  # Enough to want 68 GB.
+    limited = ["sh", "-c", 'ulimit -v 3000000 && exec "$@"', "sh"]
+    with serving(model, command=lambda words: [*limited, *words]) as server:
+        body = {"prompt": "a", "max_tokens": 4, "response_format": {"type": "json_object"}}
+        assert server.http.post("/v1/completions", json=body).status_code == 200
 
 
 def test_a_draft_model_with_another_vocabulary_is_refused(tiny_model):

@@ -12,10 +12,9 @@ from cpuinfer.mpi.host.topology import Core, Topology, format_list
 
 T = TypeVar("T")
 
-# Address space that is mapped and hardly touched: the stacks and malloc arenas of the threads that
-# serve HTTP and tokenise, and the unused end of the weights' mapping.
-_SPARE_ADDRESSES = 1 << 30
-_STACK = 8 << 20  # Of each thread that runs kernels.
+# Address space that is mapped and hardly touched: each thread's stack and malloc arena, and besides
+# the kernels' threads, those that serve HTTP and the unused end of the weights' mapping.
+_THREAD_ADDRESSES, _OTHER_ADDRESSES = 72 << 20, 1 << 30
 
 
 @dataclass(frozen=True)
@@ -62,9 +61,10 @@ def place(topology: Topology, ranks: Sequence[Allowance]) -> list[Placement]:
         cpus = [share[i].cpus[level] for level, i in levels]
         quotas = [limit.amount / quota_users[limit.group] for limit in rank.cpu_limits]
         threads = rank.threads or max(1, int(min([len(share), *quotas])))
+        untouched = threads * _THREAD_ADDRESSES + _OTHER_ADDRESSES
         memory = min(
             topology.memory // len(ranks),
-            rank.address_space - _SPARE_ADDRESSES - threads * _STACK,
+            max(rank.address_space - untouched, rank.address_space // 2),
             sum(topology.node_memory[node] // node_users[node] for node in home),
             *(int(limit.amount) // memory_users[limit.group] for limit in rank.memory_limits),
         )

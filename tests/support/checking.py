@@ -1,17 +1,15 @@
-"""Runs cb_check. As a program: `record FILE`, or `each FILE` with a JSON list of command lines."""
+"""Runs cb_check. As a program: `each FILE`, with a JSON list of command lines."""
 
 import io
 import json
 import os
 import subprocess
 import sys
-import tempfile
 from contextlib import redirect_stdout
 from pathlib import Path
 
 from cpuinfer.cb_check.main import make_parser, run
 from cpuinfer.mpi.world import World
-from tests.support.tiny import write_llama
 
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "cpuinfer.cb_check"]
@@ -41,11 +39,6 @@ def process(*words, env=None):
     )
 
 
-def _record(path):
-    with tempfile.TemporaryDirectory() as folder:
-        return printed("--model", write_llama(folder), "--record", path)[0]
-
-
 def _each(path):
     world = World.join()
     for words in json.loads(Path(path).read_text()):
@@ -54,4 +47,4 @@ def _each(path):
 
 
 if __name__ == "__main__":
-    sys.exit({"record": _record, "each": _each}[sys.argv[1]](sys.argv[2]))
+    sys.exit(_each(sys.argv[2]))
