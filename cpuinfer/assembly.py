@@ -1,8 +1,13 @@
 """From a checkpoint to a runner: size everything, test the kernels, then load."""
 
+from collections.abc import Callable
+from functools import cache
+
 from cpuinfer.checkpoint.open import Checkpoint
 from cpuinfer.config import EngineConfig
 from cpuinfer.kernels.ops.gather import make_link
+from cpuinfer.kernels.runtime.cache import cache_folder
+from cpuinfer.kernels.runtime.compiler import Watcher, watched_by
 from cpuinfer.kernels.runtime.pool import Pool
 from cpuinfer.kernels.simd import target
 from cpuinfer.model import selftest
@@ -11,8 +16,9 @@ from cpuinfer.model.decoder import emit_decoder
 from cpuinfer.model.loader import Loader
 from cpuinfer.model.runner import Runner
 from cpuinfer.model.sizing import affordable_pages, wanted_limits
+from cpuinfer.model.trials import choose
 from cpuinfer.mpi.world import Placement, World
-from cpuinfer.terminal import progress
+from cpuinfer.terminal import notice, progress
 
 
 def assemble(
@@ -27,13 +33,41 @@ def assemble(
 ) -> Runner:
     """Collective."""
     limits = wanted_limits(config, checkpoint.context_length, kv_dtype)
-    loader = Loader(target.instruction_set())
     link = make_link(world.rank, world.size, world.native) if world.size > 1 else None
-    decoder = emit_decoder(
-        Builder(checkpoint.spec, checkpoint.tensors, dtype, limits, loader, link)
-    )
-    pages = min(world.share(affordable_pages(limits, config, decoder.footprint, placement.memory)))
-    selftest.check(checkpoint.spec, loader.layouts, limits.kv_element, pool)
+    with progress(f"Compiling kernels for {target.cpu_name()}", None, not quiet) as advance:
+        report = _Report(advance)
+        with watched_by(report):
+            loader = Loader(target.instruction_set(), lambda own: choose(own, report.notes.append))
+            decoder = emit_decoder(
+                Builder(checkpoint.spec, checkpoint.tensors, dtype, limits, loader, link)
+            )
+            affordable = affordable_pages(limits, config, decoder.footprint, placement.memory)
+            pages = min(world.share(affordable))
+            selftest.check(checkpoint.spec, loader.dots, limits.kv_element, pool)
+            runner = Runner(decoder, pages, pool, world)
+    for notes in world.share(report.notes):
+        for note in notes if world.rank == 0 else []:
+            _note_once(note)
     with progress("Loading", loader.bytes, not quiet, "bytes") as advance:
         loader.fill(pool, advance)
-    return Runner(decoder, pages, pool, world)
+    return runner
+
+
+class _Report(Watcher):
+    def __init__(self, advance: Callable[[float], object]) -> None:
+        self._advance = advance
+        self.notes: list[str] = []
+
+    def compiling(self) -> None:
+        self._advance(1)
+
+    def cannot_keep(self, error: OSError) -> None:
+        self.notes.append(
+            f"{cache_folder()} cannot be written ({error.strerror}), so every start compiles "
+            "kernels again; XDG_CACHE_HOME moves it"
+        )
+
+
+@cache
+def _note_once(text: str) -> None:
+    notice(f"Note: {text}")

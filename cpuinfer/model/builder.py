@@ -13,7 +13,7 @@ from cpuinfer.kernels.runtime.memory import allocate
 from cpuinfer.kernels.runtime.plan import Operation, Rows, make_rows
 from cpuinfer.kernels.simd.native import Null
 from cpuinfer.model.cost import Cost, Negligible
-from cpuinfer.model.loader import Loader, Part
+from cpuinfer.model.loader import CAREFUL_DTYPES, Loader, Part
 from cpuinfer.model.projection import Projection, Reach, whole_vectors
 from cpuinfer.model.shard import Shard
 from cpuinfer.model.sizing import Limits
@@ -182,7 +182,7 @@ class Builder:
             self.loader,
             experts,
             [self._bias(role) for role in roles],
-            "int8" if first.careful and self._dtype == "int4" else self._dtype,
+            CAREFUL_DTYPES.get(self._dtype, self._dtype) if first.careful else self._dtype,
             gated=gated,
             gain=self._norm_weight(first.after) if first.after else None,
         )

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cpuinfer.kernels.matmul.matrix import row_reader
 from cpuinfer.kernels.ops.embedding import Embed, LookUp
 from cpuinfer.kernels.runtime.plan import Rows
 from cpuinfer.model.builder import Builder
@@ -42,6 +43,7 @@ def _embed(b: Builder) -> None:
         LookUp(
             step=b.step,
             weights=table.weights,
+            reader=row_reader(table.weights.method.format),
             first_token=table.first_output,
             out=found,
             column=b.shard.rank * hidden,

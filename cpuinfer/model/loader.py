@@ -8,21 +8,20 @@ import ml_dtypes
 import numpy as np
 
 from cpuinfer.errors import CpuinferError
-from cpuinfer.kernels.layout import INT4_WEIGHTS, INT8_WEIGHTS, LANES, Element, WeightFormat, padded
-from cpuinfer.kernels.matmul.linear import Weights, make_weights
-from cpuinfer.kernels.matmul.packing import Batch, Quantize, Round, pack_codes
+from cpuinfer.kernels.layout import LANES, Element, padded
+from cpuinfer.kernels.matmul.dots import Dot, basic_dot
+from cpuinfer.kernels.matmul.formats import FORMATS, Format, Precision
+from cpuinfer.kernels.matmul.matrix import PackedMatrix, make_matrix
+from cpuinfer.kernels.matmul.packing import Quantize, Round, Slab
+from cpuinfer.kernels.matmul.rotation import signs
+from cpuinfer.kernels.matmul.tile import Method
 from cpuinfer.kernels.runtime.memory import Arena
 from cpuinfer.kernels.runtime.plan import Operation, Plan
 from cpuinfer.kernels.runtime.pool import Pool
 from cpuinfer.model.tensors import Matrix, QuantizedMatrix
 
-FORMATS = {
-    "fp16": WeightFormat(Element.FP16),
-    "bf16": WeightFormat(Element.BF16),
-    "int8": INT8_WEIGHTS,
-    "int4": INT4_WEIGHTS,
-}
-CODES = {"int4": Element.UINT4, "int8": Element.UINT8, "fp8": Element.FP8}
+# A dtype -> that of the matrices whose errors reach the logits undamped, or choose an expert.
+CAREFUL_DTYPES = {"int4": "int8", "w8a8": "int8"}
 _ELEMENTS = {
     np.dtype(np.float32): Element.FP32,
     np.dtype(np.float16): Element.FP16,
@@ -33,7 +32,6 @@ _TRIALS = {
     Element.UINT8: [(0, 0)],
     Element.UINT4: [(low, high) for low in (-0.2, 0.2, 0.6) for high in (-0.2, 0.2, 0.6)],
 }
-_WIDEST_GROUP = 128
 _CHUNK_WEIGHTS = 4 << 20
 
 
@@ -48,17 +46,38 @@ class Part(NamedTuple):
         return padded(len(self.rows)) // LANES
 
 
+class Storage(NamedTuple):
+    """Matrices can be packed together if they agree in this."""
+
+    format: Format
+    group: int
+
+
+def storage(matrix: Matrix | QuantizedMatrix, dtype: str) -> Storage:
+    if isinstance(matrix, Matrix):
+        return Storage(FORMATS[dtype], FORMATS[dtype].group_for(matrix.shape[1]))
+    format = FORMATS[f"given-{matrix.code}"]
+    if dtype == "w8a8":
+        format = FORMATS.get(f"{format.name}-a8", format)
+    # A wider group is stored as several with the same scale, which changes no weight.
+    whole_row = matrix.group >= matrix.shape[1]
+    return Storage(format, next(g for g in format.groups if whole_row or matrix.group % g == 0))
+
+
 class _Job(NamedTuple):
     part: Part
-    layout: WeightFormat
+    storage: Storage
     out: np.ndarray  # [panels, bytes]
     gain: np.ndarray | None
 
 
 class Loader:
-    def __init__(self, instruction_set: str) -> None:
+    """`choose` gives the instruction for a format. By default it is the basic one."""
+
+    def __init__(self, instruction_set: str, choose: Callable[[Format], Dot] | None = None) -> None:
         self.instruction_set = instruction_set
-        self.layouts: set[WeightFormat] = set()
+        self.dots: dict[Format, Dot] = {}  # Of the formats in use.
+        self._choose = choose or (lambda format: basic_dot(format, instruction_set))
         self._arena = Arena()
         self._jobs: list[_Job] = []
 
@@ -73,58 +92,53 @@ class Loader:
         *,
         gated: bool = False,
         gain: np.ndarray | None = None,
-    ) -> Weights:
+    ) -> PackedMatrix:
         """One matrix per expert, each its parts side by side, or with their panels alternating.
 
         `gain` is the weight of the norm before it, which tells the quantiser what inputs matter.
         """
         first = experts[0][0].matrix
-        layout, inputs = _layout(first, dtype), first.shape[1]
-        self.layouts.add(layout)
-        shape = (len(experts), sum(part.panels for part in experts[0]), layout.panel_bytes(inputs))
+        shared, inputs = storage(first, dtype), first.shape[1]
+        format, group = shared
+        if format not in self.dots:
+            self.dots[format] = self._choose(format)
+        method = Method(self.dots[format].arranged(format), self.dots[format])
+        panel_bytes = method.format.panel_bytes(inputs, group)
+        shape = (len(experts), sum(part.panels for part in experts[0]), panel_bytes)
         data = self._arena.take(math.prod(shape)).reshape(shape)
         for parts, panels in zip(experts, data, strict=True):
             start = 0
             for index, part in enumerate(parts):
-                if _layout(part.matrix, dtype) != layout:
+                if storage(part.matrix, dtype) != shared:
                     raise CpuinferError(
                         f"{first.name} and {part.matrix.name} are quantised differently, "
-                        "which is not supported for matrices that share an input"
+                        "which is not supported among the experts of a layer"
                     )
                 out = panels[index::2] if gated else panels[start : start + part.panels]
-                self._jobs.append(_Job(part, layout, out, gain))
+                self._jobs.append(_Job(part, Storage(method.format, group), out, gain))
                 start += part.panels
-        return make_weights(data, shape[1], inputs, layout, self.instruction_set)
+        return make_matrix(data, inputs, group, method)
 
     def fill(self, pool: Pool, advance: Callable[[float], None]) -> None:
         """Read and pack everything reserved, a few megabytes at a time."""
         jobs, self._jobs = self._jobs, []
-        for (matrix, rows), layout, out, gain in jobs:
+        for (matrix, rows), own, out, gain in jobs:
             step = padded(max(matrix.least_rows, _CHUNK_WEIGHTS // matrix.shape[1]))
             for start in range(0, len(rows), step):
                 chunk = rows[start : start + step]
                 target = out[start // LANES : (start + step) // LANES]
                 if isinstance(matrix, QuantizedMatrix):
-                    _keep_codes(matrix, chunk, layout, target)
+                    _keep_codes(matrix, chunk, own, target)
                 else:
-                    _convert(pool, matrix, chunk, layout, target, gain)
+                    _convert(pool, matrix, chunk, own, target, gain)
                 advance(target.size)
-
-
-def _layout(matrix: Matrix | QuantizedMatrix, dtype: str) -> WeightFormat:
-    if isinstance(matrix, Matrix):
-        return FORMATS[dtype]
-    # A wider group is stored as several with the same scale, which changes no weight.
-    whole_row = matrix.group >= matrix.shape[1]
-    group = _WIDEST_GROUP if whole_row else math.gcd(matrix.group, _WIDEST_GROUP)
-    return WeightFormat(CODES[matrix.code], group, Element.FP32)
 
 
 def _convert(
     pool: Pool,
     matrix: Matrix,
     rows: range,
-    layout: WeightFormat,
+    own: Storage,
     out: np.ndarray,
     gain: np.ndarray | None,
 ) -> None:
@@ -134,7 +148,7 @@ def _convert(
     source[: len(rows), :inputs] = matrix.read(rows.start, rows.stop)
     source[len(rows) :] = 0
     faults = np.zeros(len(out), np.int64)
-    batch = Batch(
+    slab = Slab(
         source=source,
         element=_ELEMENTS[matrix.dtype],
         stride=source.shape[1],
@@ -144,41 +158,44 @@ def _convert(
         panel_bytes=out.strides[0],
         faults=faults,
     )
-    pool.run(Plan([_packer(batch, layout, gain)]))
+    pool.run(Plan([_packer(slab, own, gain)]))
     if faults.any():
         if not np.isfinite(source[:, :inputs].astype(np.float32)).all():
             raise CpuinferError(f"{matrix.name} holds a NaN or an infinity; the file is damaged")
         raise CpuinferError(f"{matrix.name} holds weights beyond fp16's range; use --dtype bf16")
 
 
-def _packer(batch: Batch, layout: WeightFormat, gain: np.ndarray | None) -> Operation:
-    if not layout.group:
-        return Round(batch=batch, code=layout.code)
-    importance = np.ones(batch.inputs, np.float32)
-    if gain is not None and gain.any():
+def _packer(slab: Slab, own: Storage, gain: np.ndarray | None) -> Operation:
+    format, group = own
+    if not group:
+        flushed = format.precision == Precision.BF16
+        return Round(slab=slab, code=format.code, fields=format.fields, flushed=flushed)
+    importance = np.ones(slab.inputs + group, np.float32)
+    if gain is not None and gain.any() and not format.rotated:
         relative = gain / np.abs(gain).max()
         importance = relative * relative + np.float32(1e-4)
-    trials = np.array(_TRIALS[layout.code], np.float32)
+    trials = np.array(_TRIALS[format.code], np.float32)
     return Quantize(
-        batch=batch,
-        bits=layout.code.bits,
-        group=layout.group,
+        slab=slab,
+        bits=format.code.bits,
+        group=group,
+        code_bytes=format.code_bytes(group),
+        group_bytes=format.panel_bytes(group, group),
+        signs=signs(group) if format.rotated else None,
         importance=importance,
         trials=trials,
         trial_count=len(trials),
     )
 
 
-def _keep_codes(
-    matrix: QuantizedMatrix, rows: range, layout: WeightFormat, out: np.ndarray
-) -> None:
+def _keep_codes(matrix: QuantizedMatrix, rows: range, own: Storage, out: np.ndarray) -> None:
     codes, scales, offsets = matrix.read(rows.start, rows.stop)
     if not (np.isfinite(scales).all() and np.isfinite(offsets).all()):
         raise CpuinferError(f"{matrix.name} has a NaN or an infinite scale; the file is damaged")
-    if layout.code == Element.FP8 and ((codes & 0x7F) == 0x7F).any():
+    if own.format.code == Element.FP8 and ((codes & 0x7F) == 0x7F).any():
         raise CpuinferError(f"{matrix.name} holds a NaN; the file is damaged")
-    groups = np.arange(0, matrix.shape[1], layout.group) // matrix.group
+    groups = np.arange(0, matrix.shape[1], own.group) // matrix.group
     more_rows = (0, len(out) * LANES - len(rows))
-    codes = np.pad(codes, (more_rows, (0, len(groups) * layout.group - matrix.shape[1])))
+    codes = np.pad(codes, (more_rows, (0, len(groups) * own.group - matrix.shape[1])))
     scales, offsets = (np.pad(x[:, groups], (more_rows, (0, 0))) for x in (scales, offsets))
-    pack_codes(layout, codes, scales, offsets, out)
+    own.format.pack(codes, scales, offsets, out)

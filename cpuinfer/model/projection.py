@@ -1,16 +1,19 @@
 """This rank's outputs of the matrices that share an input, and the operations that compute them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from cpuinfer.kernels.layout import LANES, padded
 from cpuinfer.kernels.matmul.linear import Linear
+from cpuinfer.kernels.matmul.matrix import PackedMatrix
 from cpuinfer.kernels.matmul.prepare import prepare, prepared_width
+from cpuinfer.kernels.matmul.tile import Method
 from cpuinfer.kernels.runtime.plan import Operation, Rows
 from cpuinfer.model.cost import Cost, Load, Negligible, Work
-from cpuinfer.model.loader import Loader, Part
+from cpuinfer.model.loader import Loader, Part, storage
 
 
 class Reach(NamedTuple):
@@ -26,6 +29,7 @@ class ProductCost(NamedTuple):
     bytes: int  # Of one expert.
     experts: int
     reach: Reach
+    method: Method
 
     @property
     def name(self) -> str:
@@ -37,10 +41,17 @@ class ProductCost(NamedTuple):
         return Work(touched * self.bytes, 2 * rows * self.reach.chosen * self.inputs * self.outputs)
 
 
-class Projection:
-    """Its parts lie side by side, each from a new panel on; if `gated`, their panels alternate.
+class _Run(NamedTuple):
+    """Neighbouring parts that are stored alike."""
 
-    It holds data once the loader has filled it.
+    weights: PackedMatrix
+    bias: np.ndarray | None
+
+
+class Projection:
+    """Its parts lie side by side, each from a new panel on, or are a gate and what it multiplies.
+
+    Parts may differ in format. It holds data once the loader has filled it.
     """
 
     def __init__(
@@ -53,23 +64,48 @@ class Projection:
         gated: bool,
         gain: np.ndarray | None,
     ) -> None:
-        self.weights = loader.reserve(experts, dtype, gated=gated, gain=gain)
-        self.width = (self.weights.panels >> gated) * LANES
-        self.first_output = experts[0][0].rows.start  # Among those of all ranks.
-        self._bias = _packed_bias(experts[0], biases, gated)
+        parts, self._runs = experts[0], []
+        for _, alike in groupby(range(len(parts)), lambda i: storage(parts[i].matrix, dtype)):
+            indices = list(alike)
+            own, fused = slice(indices[0], indices[-1] + 1), gated and len(indices) == 2
+            weights = loader.reserve([e[own] for e in experts], dtype, gated=fused, gain=gain)
+            self._runs.append(_Run(weights, _packed_bias(parts[own], biases[own], fused)))
+        self.width = (sum(part.panels for part in parts) >> gated) * LANES
+        self.first_output = parts[0].rows.start  # Among those of all ranks.
         self._experts, self._gated = len(experts), gated
 
+    @property
+    def weights(self) -> PackedMatrix:
+        """Of a projection that has one format."""
+        (run,) = self._runs
+        return run.weights
+
     def operations(
-        self, x: Rows, out: Rows, spare: Callable[[int], Rows], reach: Reach, **then: Any
-    ) -> list[tuple[Operation, Cost]]:
+        self,
+        x: Rows,
+        out: Rows,
+        spare: Callable[[int], Rows],
+        reach: Reach,
+        column: int = 0,
+        **then: Any,
+    ) -> Iterator[tuple[Operation, Cost]]:
         """`spare(width)` gives rows like x's. `then` are further fields of `Linear`."""
-        weights, before = self.weights, []
-        if weights.group:
-            before.append(prepare(x, x := spare(prepared_width(weights)), weights))
-        linear = Linear(x=x, weights=weights, bias=self._bias, gated=self._gated, out=out, **then)
-        size = weights.panels * weights.panel_bytes
-        cost = ProductCost(weights.inputs, weights.panels * LANES, size, self._experts, reach)
-        return [*((op, Negligible(type(op).__name__)) for op in before), (linear, cost)]
+        for index, (weights, bias) in enumerate(self._runs):
+            own, fields = x, then
+            if width := prepared_width(weights):
+                own = spare(width)
+                yield prepare(x, own, weights), Negligible("Prepare")
+            if self._gated and len(self._runs) == 1:
+                fields = then | {"gated": True}
+            elif self._gated:  # The gate's sums wait in `out`.
+                assert not then.get("add")
+                fields = then | {"after_gate": True} if index else {"experts": then.get("experts")}
+            outputs, size = weights.panels * LANES, weights.panels * weights.panel_bytes
+            yield (
+                Linear(x=own, weights=weights, bias=bias, out=out, column=column, **fields),
+                ProductCost(weights.inputs, outputs, size, self._experts, reach, weights.method),
+            )
+            column += 0 if self._gated else outputs
 
 
 def whole_vectors(values: np.ndarray) -> np.ndarray:

@@ -1,10 +1,8 @@
 """Activations times packed weights, with what follows the product fused in."""
 
-import numpy as np
-
-from cpuinfer.kernels.layout import LANES, ROW_BLOCK, WeightFormat
-from cpuinfer.kernels.matmul.product import UNPACKING_ROWS, WIDENED_TERMS, multiply, product
-from cpuinfer.kernels.matmul.tile import GROUPED_WALKS, Kind, Walk
+from cpuinfer.kernels.layout import LANES, ROW_BLOCK
+from cpuinfer.kernels.matmul.matrix import PackedMatrix
+from cpuinfer.kernels.matmul.product import UNPACKING_ROWS, WIDENED_TERMS, multiply
 from cpuinfer.kernels.runtime.plan import Operation, Rows, ceil_div, row
 from cpuinfer.kernels.simd.functions import gelu, gelu_tanh, softcap, times_sigmoid
 from cpuinfer.kernels.simd.native import (
@@ -29,40 +27,6 @@ _BLOCK_BYTES = 32768  # Of a panel at a time, so that it and a block of rows sta
 _SUMS_STRIDE = (_MANY_ROWS_PANELS + 1) * LANES
 
 
-class Weights(Struct):
-    """A packed matrix, or one for each expert. See `WeightFormat`."""
-
-    data: Bytes
-    panels: int
-    panel_bytes: int
-    inputs: int
-    code: int
-    group: int
-    terms: int  # Of a group.
-    term_inputs: int
-    scale: int
-    product: int
-
-
-def make_weights(
-    data: np.ndarray, panels: int, inputs: int, layout: WeightFormat, instruction_set: str
-) -> Weights:
-    grouped = Kind(GROUPED_WALKS[layout.term_inputs], layout.code, layout.scale)
-    kind = grouped if layout.group else Kind(Walk.PLAIN, layout.code)
-    return Weights(
-        data=data,
-        panels=panels,
-        panel_bytes=layout.panel_bytes(inputs),
-        inputs=inputs,
-        code=layout.code,
-        group=layout.group,
-        terms=layout.group // layout.term_inputs,
-        term_inputs=layout.term_inputs,
-        scale=layout.scale,
-        product=product(kind, instruction_set).address,
-    )
-
-
 class Blocks(Struct):
     """Runs of at most ROW_BLOCK rows that share an expert."""
 
@@ -76,16 +40,17 @@ class Linear(Operation):
     """out[:, column:] (+)= softcap(scale * activation(x @ weights + bias)), in that order.
 
     If `gated`, panels come in pairs and the first of a pair is activated and multiplies the second.
-    For a grouped format, x comes from `prepare.py`.
+    If `after_gate`, `out` holds those first ones already. x comes from `Prepare`, if need be.
     """
 
     x: Rows
-    weights: Weights
+    weights: PackedMatrix
     out: Rows
     column: int = 0
     bias: Floats = None  # [16 * panels]
     activation: int = NO_ACTIVATION
     gated: bool = False
+    after_gate: bool = False
     scale: float = 1.0
     cap: float = 0.0
     add: bool = False
@@ -112,8 +77,8 @@ class Linear(Operation):
             blocks = self.experts
             expert, first, rows = blocks.expert[block], blocks.first[block], blocks.rows[block]
 
-        depth = step = ceil_div(weights.inputs, max(weights.group, 1))
-        if weights.group and weights.term_inputs == 1:
+        depth = step = weights.depth
+        if weights.widens:
             step = depth if rows <= UNPACKING_ROWS else WIDENED_TERMS // weights.terms
         elif rows > _FEW_ROWS:
             step = ceil_div(depth, ceil_div(weights.panel_bytes, _BLOCK_BYTES))
@@ -138,9 +103,10 @@ def _finish(op: Linear, sums: Floats, out: Floats, panel: int, panels: int) -> N
             store(sums, index, load(sums, index) + load(op.bias, panel * LANES + index))
     place = op.column + (panel >> op.gated) * LANES
     for index in range(panels >> op.gated):
-        y = _activate(load(sums, (index << op.gated) * LANES), op.activation)
-        if op.gated:
-            y = y * load(sums, (2 * index + 1) * LANES)
+        first = (index << op.gated) * LANES
+        y = _activate(load(out, place) if op.after_gate else load(sums, first), op.activation)
+        if op.gated or op.after_gate:
+            y = y * load(sums, first + op.gated * LANES)
         y = y * op.scale
         if op.cap:
             y = softcap(y, op.cap)

@@ -1,11 +1,11 @@
-"""From a checkpoint's rows to panels: rounding to 16 bits, quantising, or keeping given codes."""
+"""From a checkpoint's rows to panels: rounding to 16 bits, or quantising."""
 
-import numpy as np
-
-from cpuinfer.kernels.layout import LANES, Element, WeightFormat
+from cpuinfer.kernels.layout import LANES, Element
+from cpuinfer.kernels.matmul.formats import flushed_bf16, put_bf16, put_code, put_scales
+from cpuinfer.kernels.matmul.rotation import mix
 from cpuinfer.kernels.runtime.plan import Operation
 from cpuinfer.kernels.simd.functions import INFINITY, ROUNDER
-from cpuinfer.kernels.simd.native import Bytes, Floats, Longs, Struct, as_floats, helper
+from cpuinfer.kernels.simd.native import Bytes, Floats, Longs, Struct, as_floats, helper, present
 from cpuinfer.kernels.simd.vectors import (
     Vector,
     at_least,
@@ -15,13 +15,11 @@ from cpuinfer.kernels.simd.vectors import (
     column_fp16,
     fma,
     load,
-    load_bf16,
     load_fp16,
-    merge_field,
+    nearest_bf16,
     select,
     splat,
     store,
-    store_bf16,
     store_fp16,
     total,
 )
@@ -30,7 +28,7 @@ _FP16, _BF16 = int(Element.FP16), int(Element.BF16)
 _SMALLEST_SCALE = 2.0**-24  # fp16's.
 
 
-class Batch(Struct):
+class Slab(Struct):
     """Whole panels of a matrix, [16 * panels][stride], and where they go. A task is a panel."""
 
     source: Bytes
@@ -44,35 +42,37 @@ class Batch(Struct):
 
 
 @helper
-def _line(batch: Batch, panel: int, k: int) -> Vector:
-    index = panel * LANES * batch.stride + k
-    if batch.element == _BF16:
-        return column_bf16(batch.source, index, batch.stride)
-    if batch.element == _FP16:
-        return column_fp16(batch.source, index, batch.stride)
-    return column(batch.source, index, batch.stride)
+def _line(slab: Slab, panel: int, k: int) -> Vector:
+    index = panel * LANES * slab.stride + k
+    if slab.element == _BF16:
+        return column_bf16(slab.source, index, slab.stride)
+    if slab.element == _FP16:
+        return column_fp16(slab.source, index, slab.stride)
+    return column(slab.source, index, slab.stride)
 
 
 class Round(Operation):
-    batch: Batch
+    slab: Slab
     code: int
+    fields: int
+    flushed: bool
 
     def tasks(self, threads: int) -> int:
-        return self.batch.panels
+        return self.slab.panels
 
     def run(self, task: int, scratch: Bytes) -> None:
-        batch, poison = self.batch, splat(0.0)
-        out = batch.out + task * batch.panel_bytes
-        for k in range(batch.inputs):
-            line = _line(batch, task, k)
+        slab, poison = self.slab, splat(0.0)
+        out = slab.out + task * slab.panel_bytes
+        for k in range(slab.inputs):
+            line = _line(slab, task, k)
             if self.code == _FP16:
                 store_fp16(out, k * LANES, line)
                 stored = load_fp16(out, k * LANES)
             else:
-                store_bf16(out, k * LANES, line)
-                stored = load_bf16(out, k * LANES)
+                stored = flushed_bf16(line) if self.flushed else nearest_bf16(line)
+                put_bf16(out, k, stored, self.fields)
             poison = fma(stored - line, 0.0, poison)
-        batch.faults[task] = total(poison) != 0
+        slab.faults[task] = total(poison) != 0
 
 
 class Quantize(Operation):
@@ -82,47 +82,54 @@ class Quantize(Operation):
     a scale and an offset to those codes by least squares. Lanes are outputs, so they never mix.
     """
 
-    batch: Batch
+    slab: Slab
     bits: int
     group: int
-    importance: Floats  # [inputs]: the weight of each input's error.
+    code_bytes: int  # Of a group, as is the next.
+    group_bytes: int
+    signs: Floats  # For a rotated format; else none.
+    importance: Floats  # [inputs, to a whole group]: the weight of each input's error.
     trials: Floats  # [trial_count][2]: how far in the range's two ends move, in steps.
     trial_count: int
 
     def tasks(self, threads: int) -> int:
-        return self.batch.panels
+        return self.slab.panels
 
     def run(self, task: int, scratch: Bytes) -> None:
-        batch, lines, poison = self.batch, as_floats(scratch), splat(0.0)
-        out, top = batch.out + task * batch.panel_bytes, (1 << self.bits) - 1
-        for start in range(0, batch.inputs, self.group):
-            count, low, high = (
-                min(self.group, batch.inputs - start),
-                splat(INFINITY),
-                splat(-INFINITY),
-            )
+        slab, lines, poison = self.slab, as_floats(scratch), splat(0.0)
+        out, top = slab.out + task * slab.panel_bytes, (1 << self.bits) - 1
+        for start in range(0, slab.inputs, self.group):
+            count = _read_group(self, task, start, lines)
+            low, high = splat(INFINITY), splat(-INFINITY)
             for k in range(count):
-                line = _line(batch, task, start + k)
-                store(lines, k * LANES, line)
+                line = load(lines, k * LANES)
                 low, high, poison = at_most(low, line), at_least(high, line), fma(line, 0.0, poison)
             scale, offset = _search(self, lines, self.importance + start, count, low, high)
-
-            end = out + self.group * LANES * self.bits // 8
-            store_fp16(end, LANES, offset)
-            offset = load_fp16(end, LANES)
             # Rounded up, for the sake of scales among fp16's subnormals.
-            store_fp16(end, 0, scale + _SMALLEST_SCALE / 2)
-            scale = load_fp16(end, 0)
+            scale, offset = put_scales(out + self.code_bytes, scale + _SMALLEST_SCALE / 2, offset)
             poison = fma(scale + offset, 0.0, poison)
             inverse = 1.0 / at_least(scale, _SMALLEST_SCALE)
             for k in range(count):
-                code = _code(load(lines, k * LANES), inverse, offset, top)
-                merge_field(out, k * self.bits // 32 * LANES, code, k * self.bits % 32)
-            out = end + 4 * LANES
-        batch.faults[task] = total(poison) != 0
+                put_code(out, k, _code(load(lines, k * LANES), inverse, offset, top), self.bits)
+            out = out + self.group_bytes
+        slab.faults[task] = total(poison) != 0
 
     def scratch_bytes(self) -> int:
         return 4 * LANES * self.group
+
+
+@helper
+def _read_group(op: Quantize, panel: int, start: int, lines: Floats) -> int:
+    """Returns how many inputs count. A rotation spreads them over the padding too."""
+    count = min(op.group, op.slab.inputs - start)
+    for k in range(count):
+        store(lines, k * LANES, _line(op.slab, panel, start + k))
+    if not present(op.signs):
+        return count
+    for k in range(op.group):
+        store(lines, k * LANES, load(lines, k * LANES) * op.signs[k] if k < count else splat(0.0))
+    mix(lines, op.group)
+    return op.group
 
 
 @helper
@@ -160,28 +167,3 @@ def _search(
         best_gain, best_scale = select(better, gain, best_gain), select(better, scale, best_scale)
         best_offset = select(better, mean - scale * codes / mass, best_offset)
     return best_scale, best_offset
-
-
-def pack_codes(
-    layout: WeightFormat,
-    codes: np.ndarray,
-    scales: np.ndarray,
-    offsets: np.ndarray,
-    out: np.ndarray,
-) -> None:
-    """Lay out codes [16 * panels, groups * group] and fp32 scales and offsets [.., groups]."""
-    panels, groups = len(codes) // LANES, scales.shape[1]
-    if layout.code == Element.UINT4:
-        codes = codes[:, 0::2] | codes[:, 1::2] << 4
-    word = np.uint8 if layout.code == Element.FP8 else np.uint32
-    if layout.code == Element.FP8:
-        scales = scales * np.float32(256)
-    target = out.reshape(panels, groups, layout.group_bytes)
-    split = layout.group_bytes - 2 * 4 * LANES
-    lines = np.ascontiguousarray(codes).view(word).reshape(panels, LANES, groups, -1)
-    target[..., :split].view(word).reshape(panels, groups, -1, LANES)[:] = lines.transpose(
-        0, 2, 3, 1
-    )
-    ends = target[..., split:].view(np.float32)
-    ends[..., :LANES] = scales.reshape(panels, LANES, groups).transpose(0, 2, 1)
-    ends[..., LANES:] = offsets.reshape(panels, LANES, groups).transpose(0, 2, 1)

@@ -1,15 +1,22 @@
-"""Lays activations out, group by group, for a product with quantised weights."""
+"""Rounds activations to a format's precision, and lays them out as its instruction takes them."""
 
-import numpy as np
+from functools import cache
 
-from cpuinfer.kernels.layout import LANES, Element
-from cpuinfer.kernels.matmul.integers import store_terms
-from cpuinfer.kernels.matmul.linear import Weights
-from cpuinfer.kernels.matmul.tile import field_shift
+from numba import types
+
+from cpuinfer.kernels.layout import LANES, padded
+from cpuinfer.kernels.matmul.formats import Precision, flushed_bf16
+from cpuinfer.kernels.matmul.matrix import PackedMatrix
+from cpuinfer.kernels.matmul.rotation import mix, mix_lanes, signs
+from cpuinfer.kernels.matmul.tile import Method
+from cpuinfer.kernels.runtime.compiler import specialised
 from cpuinfer.kernels.runtime.plan import Operation, Rows, row, row_tasks, task_rows
 from cpuinfer.kernels.simd.functions import ROUNDER, load_until
-from cpuinfer.kernels.simd.native import Bytes, Floats, helper
+from cpuinfer.kernels.simd.native import FLOATS, Bytes, Floats, as_floats, call, helper, primitive
 from cpuinfer.kernels.simd.vectors import (
+    VECTOR,
+    Builder,
+    Value,
     Vector,
     at_least,
     first_lane,
@@ -22,84 +29,103 @@ from cpuinfer.kernels.simd.vectors import (
     total,
 )
 
-_PEAKS = {2: 2.0**14, 4: 127.0}  # What a group's largest input becomes, by inputs to a term.
 _SMALLEST_RANGE = 1e-30
 
 
 class Prepare(Operation):
-    """A group becomes its inputs, then their sum: its vectors in order, then the fixed tree.
-
-    Each input is divided by the power of two that its code's place in a word multiplies it by.
-    """
-
     x: Rows
     out: Rows
+    function: int
     group: int
-    factors: Floats  # [16]
+    signs: Floats  # For a rotated format.
 
     def tasks(self, threads: int) -> int:
         return row_tasks(self.x)
 
     def run(self, task: int, scratch: Bytes) -> None:
-        width, group, factors = self.x.width, self.group, load(self.factors, 0)
         for index in task_rows(self.x, task):
             x, out = row(self.x, index), row(self.out, index)
-            for start in range(0, width, group):
-                sums = splat(0.0)
+            call(self.function, x, self.x.width, self.group, self.signs, as_floats(scratch), out)
+
+    def scratch_bytes(self) -> int:
+        return 4 * self.group
+
+
+def prepared_width(weights: PackedMatrix) -> int:
+    """In 32-bit words; 0 if the matrix takes activations as they are."""
+    format, dot, _ = weights.method
+    if weights.group:
+        return weights.depth * (weights.terms + dot.group_extras)
+    return 0 if format.precision == Precision.FP32 else padded(weights.inputs) // dot.term_inputs
+
+
+def prepare(x: Rows, out: Rows, weights: PackedMatrix) -> Prepare:
+    own = signs(weights.group) if weights.method.format.rotated else None
+    return Prepare(x=x, out=out, function=_preparer(weights.method), group=weights.group, signs=own)
+
+
+@cache
+def _preparer(method: Method) -> int:
+    """The address of the function that prepares one row."""
+    format, dot, _ = method
+    words, extras = LANES // dot.term_inputs, dot.group_extras
+    peak, rotated = float(format.precision.peak), format.rotated
+
+    @primitive(types.void, FLOATS, VECTOR)
+    def put(builder: Builder, out: Value, x: Value) -> None:
+        terms = dot.terms(builder, format, x)
+        builder.store(terms, builder.bitcast(out, terms.type.as_pointer()), align=1)
+
+    def to_bf16(x: Floats, width: int, _: int, _signs: Floats, _spare: Floats, out: Floats) -> None:
+        for k in range(0, width, LANES):
+            put(out, flushed_bf16(_padded(x, k, width)))
+            out = out + words
+
+    def to_groups(
+        x: Floats, width: int, group: int, _signs: Floats, _spare: Floats, out: Floats
+    ) -> None:
+        """A group becomes its inputs, then their sum: its vectors in order, then the fixed tree."""
+        for start in range(0, width, group):
+            sums = splat(0.0)
+            for k in range(start, start + group, LANES):
+                value = _padded(x, k, width)
+                put(out, value)
+                out, sums = out + words, sums + value
+            out[0] = total(sums)
+            out = out + extras
+
+    def to_integers(
+        x: Floats, width: int, group: int, signs: Floats, spare: Floats, out: Floats
+    ) -> None:
+        """A group becomes terms of integers, then their sum, then the value of one unit.
+
+        A NaN or an infinity makes the sum a NaN, and with it every output of the row.
+        """
+        for start in range(0, width, group):
+            values = x + start
+            if rotated or start + group > width:
                 for k in range(0, group, LANES):
                     value = _padded(x, start + k, width)
-                    store(out, k, value * factors)
-                    sums = sums + value
-                out[group] = total(sums)
-                out = out + (group + 1)
+                    store(spare, k, mix_lanes(value * load(signs, k)) if rotated else value)
+                if rotated:
+                    mix(spare, group // LANES)
+                values = spare
+            peaks, sums = splat(_SMALLEST_RANGE), splat(0.0)
+            for k in range(0, group, LANES):
+                peaks = at_least(peaks, magnitude(load(values, k)))
+            unit = splat(largest(peaks)) / peak
+            inverse = 1.0 / unit
+            for k in range(0, group, LANES):
+                shifted = fma(load(values, k), inverse, ROUNDER)
+                put(out, shifted)
+                out, sums = out + words, sums + (shifted - ROUNDER)
+            out[0], out[1] = total(sums), first_lane(unit)
+            out = out + extras
 
-
-class PrepareIntegers(Operation):
-    """A group becomes terms of integers, then their sum, then the value of one unit.
-
-    A NaN or an infinity makes the sum a NaN, and with it every output of the row.
-    """
-
-    x: Rows
-    out: Rows
-    group: int
-    term_inputs: int
-    peak: float
-
-    def tasks(self, threads: int) -> int:
-        return row_tasks(self.x)
-
-    def run(self, task: int, scratch: Bytes) -> None:
-        width, group, inputs = self.x.width, self.group, self.term_inputs
-        terms = LANES // inputs
-        for index in task_rows(self.x, task):
-            x, out = row(self.x, index), row(self.out, index)
-            for start in range(0, width, group):
-                peaks, sums = splat(_SMALLEST_RANGE), splat(0.0)
-                for k in range(start, start + group, LANES):
-                    peaks = at_least(peaks, magnitude(_padded(x, k, width)))
-                unit = splat(largest(peaks)) / self.peak
-                inverse = 1.0 / unit
-                for k in range(0, group, LANES):
-                    shifted = fma(_padded(x, start + k, width), inverse, ROUNDER)
-                    store_terms(out, shifted, inputs)
-                    out, sums = out + terms, sums + (shifted - ROUNDER)
-                out[0], out[1] = total(sums), first_lane(unit)
-                out = out + 2
+    function = to_integers if peak else to_groups if format.groups else to_bf16
+    return specialised(function, method.key, format, dot)
 
 
 @helper
 def _padded(x: Floats, index: int, width: int) -> Vector:
     return load_until(x, index, width, 0.0) if index < width else splat(0.0)
-
-
-def prepared_width(weights: Weights) -> int:
-    return -(-weights.inputs // weights.group) * (weights.terms + min(weights.term_inputs, 2))
-
-
-def prepare(x: Rows, out: Rows, weights: Weights) -> Operation:
-    code = Element(weights.code)
-    if peak := _PEAKS.get(inputs := weights.term_inputs):
-        return PrepareIntegers(x=x, out=out, group=weights.group, term_inputs=inputs, peak=peak)
-    factors = [1 / 2 ** field_shift(code, lane % code.fields) for lane in range(LANES)]
-    return Prepare(x=x, out=out, group=weights.group, factors=np.array(factors, np.float32))

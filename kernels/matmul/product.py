@@ -3,26 +3,21 @@ them is compiled once, whatever the format and the tile shapes."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
-from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
 from cpuinfer.kernels.layout import LANES, PAGE_TOKENS, Element
-from cpuinfer.kernels.matmul.tile import (
-    Arguments,
-    Kind,
-    Walk,
-    emit_tile,
-    line_bytes,
-    loop,
-    unpack,
-)
-from cpuinfer.kernels.runtime.compiler import compiled
+from cpuinfer.kernels.matmul.dots import Shapes, basic_dot
+from cpuinfer.kernels.matmul.formats import Format
+from cpuinfer.kernels.matmul.matrix_tiles import thread_set_up, tile_class
+from cpuinfer.kernels.matmul.tile import Arguments, Method, Walk
+from cpuinfer.kernels.runtime.compiler import specialised
 from cpuinfer.kernels.simd import vectors
+from cpuinfer.kernels.simd.emit import loop, moved
 from cpuinfer.kernels.simd.native import (
     BYTES,
     FLOATS,
@@ -35,10 +30,9 @@ from cpuinfer.kernels.simd.native import (
     call_address,
     primitive,
 )
-from cpuinfer.kernels.simd.target import CODE_TILES, TILES
 from cpuinfer.kernels.simd.vectors import FLOATS16, Builder, Value
 
-# With more rows than this, a grouped product takes at most WIDENED_TERMS terms a call, and
+# With more rows than this, a product that `widens` takes at most WIDENED_TERMS terms a call, and
 # unpacks their codes once for all its tiles.
 UNPACKING_ROWS = 8
 WIDENED_TERMS = 256
@@ -55,10 +49,14 @@ def multiply(builder: Builder, function: Value, *arguments: Value) -> None:
 
 
 @cache
-def product(kind: Kind, instruction_set: str) -> Any:
-    """The compiled function for `multiply`, with the given instruction set's tile shapes."""
-    # Numba caches a closure only if it holds plain values.
-    key = " ".join((*(part.name for part in kind), instruction_set))
+def product(method: Method) -> int:
+    """The address of the compiled function, for `multiply`."""
+
+    @primitive(types.void, _N, _N, None)
+    def emit(builder: Builder, rows: Value, panels: Value, given: Value) -> None:
+        emit_product(
+            builder, method, rows, panels, Arguments(*cgutils.unpack_tuple(builder, given))
+        )
 
     def cover(
         rows: int,
@@ -76,54 +74,47 @@ def product(kind: Kind, instruction_set: str) -> Any:
         terms: int,
     ) -> None:
         given = (out, out_stride, x, x_stride, weights, stride, first, last, resume, pages, terms)
-        _cover(key, rows, panels, given)
+        emit(rows, panels, given)
 
-    cover.__qualname__ = key.replace(" ", "_").lower()
-    return compiled(cover)
+    return specialised(cover, method.key, method.format, method.dot)
 
 
-@intrinsic(prefer_literal=True)
-def _cover(_typing: Any, key: Any, rows: Any, panels: Any, given: Any) -> Any:
-    walk, code, scale, instruction_set = key.literal_value.split()
-    kind = Kind(Walk[walk], Element[code], Element[scale])
+def page_product(walk: Walk, element: Element, instruction_set: str) -> int:
+    """A `product` with the keys or the values of a KV cache."""
+    format = Format(f"kv-{element.name}", element)
+    return product(Method(format, basic_dot(format, instruction_set), walk))
 
-    def emit(context: Any, builder: Builder, _signature: Any, values: Any) -> Any:
-        arguments = Arguments(*cgutils.unpack_tuple(builder, values[3]))
-        emit_product(builder, kind, instruction_set, values[1], values[2], arguments)
-        return context.get_dummy_value()
 
-    return types.void(key, rows, panels, given), emit
+def widens(format: Format) -> bool:
+    """Whether codes become floats to be multiplied."""
+    return bool(format.groups) and not format.precision.peak
 
 
 def emit_product(
-    builder: Builder, kind: Kind, instruction_set: str, rows: Value, panels: Value, given: Arguments
+    builder: Builder, method: Method, rows: Value, panels: Value, given: Arguments
 ) -> None:
-    shapes = TILES[instruction_set]
-    if kind.walk != Walk.GROUPED:
-        own = CODE_TILES[instruction_set] if kind.term_inputs > 1 else shapes
-        _emit_cover(builder, kind, own, rows, panels, given)
+    if not widens(method.format):
+        with thread_set_up(builder, method.dot, rows):
+            _emit_cover(builder, method, rows, panels, given)
         return
+    floats = replace(method.format, name="widened", code=Element.FP32, fields=1, scale=Element.FP32)
     with builder.if_else(builder.icmp_signed(">", rows, I64(UNPACKING_ROWS))) as (many, few):
         with few:
-            _emit_cover(builder, kind, CODE_TILES[instruction_set], rows, panels, given)
+            _emit_cover(builder, method, rows, panels, given)
         with many:
+            shapes = method.dot.shapes(floats)
             width = shapes[max(shapes)]
             with _pieces(builder, panels, lambda _: I64(width)) as (panel, count):
-                part = _widened(
-                    builder, kind, _at(builder, kind, given, I64(0), panel), count, width
-                )
-                _emit_cover(builder, Kind(kind.walk, Element.FP32), shapes, rows, count, part)
+                part = _at(builder, method, given, I64(0), panel)
+                part = _widened(builder, method, part, count, width)
+                _emit_cover(builder, method._replace(format=floats), rows, count, part)
 
 
 def _emit_cover(
-    builder: Builder,
-    kind: Kind,
-    shapes: dict[int, int],
-    rows: Value,
-    panels: Value,
-    given: Arguments,
+    builder: Builder, method: Method, rows: Value, panels: Value, given: Arguments
 ) -> None:
     """Panels go in the outer loop, so that weights stay in the cache while rows pass over them."""
+    shapes = method.dot.shapes(method.format)
     tallest = max(shapes)
     heights = {left: _height(shapes, left) for left in range(1, 2 * tallest)}
     widths = {left: shapes[height] for left, height in heights.items()}
@@ -144,23 +135,30 @@ def _emit_cover(
                 builder.if_then(builder.icmp_signed("==", high, I64(height))),
                 _pieces(builder, count, step) as (inner, taken),
             ):
-                part = _at(builder, kind, given, row, builder.add(panel, inner))
+                part = _at(builder, method, given, row, builder.add(panel, inner))
                 for size in {1, wide}:
                     with builder.if_then(builder.icmp_signed("==", taken, I64(size))):
-                        own = _with_prefetch(builder, kind, part, row, height, rows, size)
-                        builder.call(emit_tile(builder.module, kind, height, size), own)
+                        own = _with_prefetch(builder, method, part, row, height, rows, size)
+                        tile = tile_class(method.dot, height)
+                        builder.call(tile.function(builder.module, method, height, size), own)
 
 
 def _with_prefetch(
-    builder: Builder, kind: Kind, given: Arguments, row: Value, height: int, rows: Value, width: int
+    builder: Builder,
+    method: Method,
+    given: Arguments,
+    row: Value,
+    height: int,
+    rows: Value,
+    width: int,
 ) -> Arguments:
     """Tiles that pass over the same panels share out the next ones, so memory never rests."""
-    if kind.walk in (Walk.KEYS, Walk.VALUES):
+    if method.walk != Walk.MATRIX:
         return given
-    line = unit = I64(line_bytes(kind.code))
-    if kind.walk != Walk.PLAIN:
-        lines = builder.udiv(given.terms, I64(kind.line_terms))
-        unit = builder.add(builder.mul(lines, line), I64(2 * line_bytes(kind.scale)))
+    line = unit = I64(method.format.line_bytes)
+    if method.format.groups:
+        lines = builder.udiv(given.terms, I64(method.line_terms))
+        unit = builder.add(builder.mul(lines, line), I64(method.format.scales_bytes))
     span = builder.mul(builder.sub(given.last, given.first), unit)
     alone = builder.icmp_signed("==", rows, I64(height))
     start = builder.add(builder.mul(given.first, unit), builder.udiv(builder.mul(span, row), rows))
@@ -171,7 +169,7 @@ def _with_prefetch(
     )
 
 
-def _height(shapes: dict[int, int], left: int) -> int:
+def _height(shapes: Shapes, left: int) -> int:
     """The next tile's rows. Two even tiles beat a tall one and a sliver."""
     half = (left + 1) // 2
     if left > max(shapes) and half in shapes and left - half in shapes:
@@ -209,26 +207,29 @@ def _pieces(
     builder.position_at_end(after)
 
 
-def _at(builder: Builder, kind: Kind, given: Arguments, row: Value, panel: Value) -> Arguments:
+def _at(builder: Builder, method: Method, given: Arguments, row: Value, panel: Value) -> Arguments:
     """The arguments of the block that starts at this row and panel."""
     out = builder.add(builder.mul(row, given.out_stride), builder.mul(panel, I64(LANES)))
-    moved = given._replace(
+    part = given._replace(
         out=builder.gep(given.out, [out]),
         x=builder.gep(given.x, [builder.mul(row, given.x_stride)]),
     )
-    if kind.walk == Walk.KEYS:
-        return moved._replace(pages=builder.gep(given.pages, [panel]))
-    stride = I64(PAGE_TOKENS * line_bytes(kind.code)) if kind.walk == Walk.VALUES else given.stride
-    return moved._replace(weights=builder.gep(given.weights, [builder.mul(panel, stride)]))
+    if method.walk == Walk.KEYS:
+        return part._replace(pages=builder.gep(given.pages, [panel]))
+    page_panel = I64(PAGE_TOKENS * method.format.line_bytes)
+    stride = page_panel if method.walk == Walk.VALUES else given.stride
+    return part._replace(weights=builder.gep(given.weights, [builder.mul(panel, stride)]))
 
 
-def _widened(builder: Builder, kind: Kind, given: Arguments, panels: Value, most: int) -> Arguments:
+def _widened(
+    builder: Builder, method: Method, given: Arguments, panels: Value, most: int
+) -> Arguments:
     """Copy groups first:last to the stack, exactly as tiles would unpack them."""
-    _, code, scale = kind
+    format = method.format
     room = cgutils.alloca_once(builder, FLOATS16, size=most * _WIDENED_LINES)
-    lines = builder.udiv(given.terms, I64(kind.line_terms))
-    code_bytes = builder.mul(lines, I64(line_bytes(code)))
-    group_bytes = builder.add(code_bytes, I64(2 * line_bytes(scale)))
+    lines = builder.udiv(given.terms, I64(method.line_terms))
+    code_bytes = builder.mul(lines, I64(format.line_bytes))
+    group_bytes = builder.add(code_bytes, I64(format.scales_bytes))
     groups = builder.sub(given.last, given.first)
     with loop(builder, I64(0), panels) as panel, loop(builder, I64(0), groups) as group:
         offset = builder.mul(builder.add(given.first, group), group_bytes)
@@ -236,25 +237,21 @@ def _widened(builder: Builder, kind: Kind, given: Arguments, panels: Value, most
         place = builder.mul(group, builder.add(given.terms, I64(2)))
         target = builder.gep(room, [builder.add(builder.mul(panel, I64(_WIDENED_LINES)), place)])
         with loop(builder, I64(0), lines) as line:
-            at = builder.gep(source, [builder.mul(line, I64(line_bytes(code)))])
+            at = moved(builder, source, line, format.line_bytes)
             vectors.prefetch(builder, builder.gep(at, [builder.mul(given.stride, I64(most))]))
-            stored = vectors.read(builder, code, at, I64(0))
-            for field in range(kind.line_terms):
-                k = builder.add(builder.mul(line, I64(kind.line_terms)), I64(field))
-                unpacked = builder.bitcast(unpack(builder, kind, stored, field), FLOATS16)
-                builder.store(unpacked, builder.gep(target, [k]))
+            stored = format.line(builder, at)
+            for field in range(method.line_terms):
+                k = builder.add(builder.mul(line, I64(method.line_terms)), I64(field))
+                builder.store(format.floats(builder, stored, field), builder.gep(target, [k]))
         end = builder.gep(source, [code_bytes])
         vectors.prefetch(builder, builder.gep(end, [builder.mul(given.stride, I64(most))]))
-        for index in range(2):
-            value = vectors.widen(
-                builder, scale, vectors.read(builder, scale, end, I64(index * LANES))
-            )
+        for index, value in enumerate(format.scales(builder, end)):
             builder.store(value, builder.gep(target, [builder.add(given.terms, I64(index))]))
-    skipped = builder.mul(given.first, builder.add(given.terms, I64(kind.group_extras)))
+    skipped = builder.mul(given.first, builder.add(given.terms, I64(method.dot.group_extras)))
     return given._replace(
         x=builder.gep(given.x, [skipped]),
         weights=builder.bitcast(room, I8.as_pointer()),
-        stride=I64(_WIDENED_LINES * line_bytes(Element.FP32)),
+        stride=I64(_WIDENED_LINES * 4 * LANES),
         first=I64(0),
         last=groups,
     )

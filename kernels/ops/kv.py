@@ -3,8 +3,8 @@
 import numpy as np
 
 from cpuinfer.kernels.layout import LANES, PAGE_TOKENS, Element, padded
-from cpuinfer.kernels.matmul.product import product
-from cpuinfer.kernels.matmul.tile import Kind, Walk
+from cpuinfer.kernels.matmul.product import page_product
+from cpuinfer.kernels.matmul.tile import Walk
 from cpuinfer.kernels.ops.norm import NormWeights, normalize
 from cpuinfer.kernels.ops.step import Step
 from cpuinfer.kernels.runtime.plan import Operation, Rows, ceil_div, row, row_tasks, task_rows
@@ -81,8 +81,8 @@ def make_cache(heads: Heads, element: Element, instruction_set: str) -> Cache:
         block_bytes=block_bytes(heads.size, element),
         keys_bytes=heads.padded_size * PAGE_TOKENS * element.bits // 8,
         quantized=element == Element.INT8,
-        keys_product=product(Kind(Walk.KEYS, element), instruction_set).address,
-        values_product=product(Kind(Walk.VALUES, element), instruction_set).address,
+        keys_product=page_product(Walk.KEYS, element, instruction_set),
+        values_product=page_product(Walk.VALUES, element, instruction_set),
     )
 
 

@@ -86,6 +86,17 @@ def call_address(
     return builder.call(builder.inttoptr(target, shape.as_pointer()), arguments)
 
 
+def call(function: int, *arguments: Any) -> None:
+    """In a kernel: call what `compiled` has made of a function of pointers and integers."""
+
+
+def _typed_call(*given: Any) -> Any:
+    return types.void(*(types.int64 if isinstance(own, types.Integer) else own for own in given))
+
+
+define(call, _typed_call, lambda builder, to, *own: call_address(builder, to, ir.VoidType(), *own))
+
+
 class PointerType(types.CPointer):
     """`p[i]` reads or writes an element, and `p + n` moves by elements."""
 
@@ -116,6 +127,7 @@ Bytes = Annotated[Any, BYTES]
 Ints = Annotated[Any, INTS]
 Longs = Annotated[Any, LONGS]
 Floats = Annotated[Any, FLOATS]
+PYTHON_ONLY = object()  # `Annotated` with this, a field is hidden from kernels.
 
 
 def _typed_move(pointer: Any, count: Any) -> Any:
@@ -198,7 +210,11 @@ class Struct:
     dtype: ClassVar[np.dtype]
 
     def __init_subclass__(cls) -> None:
-        members = {name: native_type(hint) for name, hint in inspect.get_annotations(cls).items()}
+        members = {
+            name: native_type(hint)
+            for name, hint in inspect.get_annotations(cls).items()
+            if PYTHON_ONLY not in get_args(hint)
+        }
         cls.native = StructType(f"{cls.__module__}.{cls.__name__}", members)
         cls.dtype = np.dtype(
             {

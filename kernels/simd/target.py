@@ -1,25 +1,19 @@
-"""The CPU that kernels are compiled for, and the tile shapes that suit it."""
+"""The CPU that Numba compiles kernels for, and what it can do."""
 
-import os
+import ctypes
 import platform
 from functools import cache
 
 from llvmlite import binding, ir
+from numba.core import codegen, config
 
 from cpuinfer.errors import CpuinferError
 
-# Rows -> panels of the tiles that keep their accumulators in registers. Shapes change speed only.
-TILES = {
-    "avx512": {1: 4, 2: 4, 3: 4, 4: 4, 5: 2, 6: 2, 8: 2, 12: 2},
-    "avx2": {1: 4, 2: 2, 3: 1, 4: 1, 5: 1, 6: 1},
-    "neon": {1: 4, 2: 2, 3: 1, 4: 1, 5: 1},
-}
-# For tiles that unpack quantised codes, which takes registers too.
-CODE_TILES = {
-    "avx512": {1: 4, 2: 4, 3: 4, 4: 4, 5: 2, 6: 2, 8: 2},
-    "avx2": {1: 4, 2: 1, 3: 1, 4: 1},
-    "neon": {1: 2, 2: 1, 3: 1},
-}
+REGISTER_BITS = {"avx512": 512, "avx2": 256, "neon": 128}  # Of each instruction set.
+
+# Feature -> the entry of Linux's auxiliary vector that announces it, and the bit.
+_ARM_FEATURES = {"dotprod": (16, 20), "i8mm": (26, 13)}
+_ASK_FOR_AMX = (158, 0x1023, 18)  # arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)
 
 # An FMA, a conversion from fp16 and a 16-bit sum: what LLVM makes of them shows the features.
 _PROBE = """
@@ -35,17 +29,42 @@ define <16 x float> @probe(<16 x half> %h, <16 x float> %x, <32 x i16> %i) {
 
 
 def cpu_name() -> str:
-    return os.environ.get("NUMBA_CPU_NAME") or str(binding.get_host_cpu_name())
+    return str(binding.get_host_cpu_name() if config.CPU_NAME is None else config.CPU_NAME)
 
 
-def cpu_features() -> str:
-    features = os.environ.get("NUMBA_CPU_FEATURES")
-    return str(binding.get_host_cpu_features().flatten()) if features is None else features
+@cache
+def feature_flags() -> str:
+    """As Numba gives them to LLVM. It turns AVX off for some names of CPUs."""
+    chosen = config.CPU_FEATURES
+    return str(codegen.get_host_cpu_features() if chosen is None else chosen)
+
+
+@cache
+def features() -> frozenset[str]:
+    """By LLVM's names. Linux is asked for Arm's, since LLVM takes them from the CPU's name."""
+    found = {flag[1:] for flag in feature_flags().split(",") if flag.startswith("+")}
+    if platform.machine() == "aarch64" and config.CPU_FEATURES is None:
+        entry = ctypes.CDLL(None).getauxval
+        found |= {name for name, (key, bit) in _ARM_FEATURES.items() if entry(key) >> bit & 1}
+    return frozenset(found)
+
+
+def enable(function: ir.Function, wanted: tuple[str, ...]) -> None:
+    """Let a function use those of `features` that LLVM may not know of."""
+    if wanted and function.module.triple.startswith("aarch64"):
+        flags = ",".join(f"+{name}" for name in ("neon", *wanted))
+        set.add(function.attributes, f'"target-features"="{flags}"')  # llvmlite would refuse it.
+
+
+@cache
+def amx_granted() -> bool:
+    """Linux lets a process use AMX only once it has asked."""
+    return bool(ctypes.CDLL(None).syscall(*map(ctypes.c_long, _ASK_FOR_AMX)) == 0)
 
 
 @cache
 def instruction_set() -> str:
-    """One of `TILES`. Refuses a target below AVX2, on which fp16 code would crash."""
+    """One of `REGISTER_BITS`. Refuses a target below AVX2, on which fp16 code would crash."""
     if platform.machine() == "aarch64":
         return "neon"
     if platform.machine() == "x86_64":
@@ -57,9 +76,11 @@ def instruction_set() -> str:
         for name, register in (("avx512", "zmm"), ("avx2", "ymm")):
             if all(uses(needed, register) for needed in ("vfmadd", "vcvtph2ps", "vpaddw")):
                 return name
+    hidden = platform.machine() == "x86_64" and binding.get_host_cpu_features().get("avx2")
+    cure = " Numba leaves out this CPU's AVX2; try NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES="
     raise CpuinferError(
         f"This CPU ({platform.machine()}, {cpu_name()}) is not supported: "
-        "cpuinfer needs AVX2 with FMA and F16C, or AArch64."
+        "cpuinfer needs AVX2 with FMA and F16C, or AArch64." + (cure if hidden else "")
     )
 
 
@@ -68,13 +89,9 @@ def instruction_set_of(module: ir.Module) -> str:
     return "neon" if module.triple.startswith("aarch64") else instruction_set()
 
 
-def tile_rows() -> list[int]:
-    return sorted(TILES[instruction_set()].keys() | CODE_TILES[instruction_set()].keys())
-
-
 def _probe_assembly() -> str:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     target = binding.Target.from_default_triple()
-    machine = target.create_target_machine(cpu=cpu_name(), features=cpu_features())
+    machine = target.create_target_machine(cpu=cpu_name(), features=feature_flags())
     return str(machine.emit_assembly(binding.parse_assembly(_PROBE)))

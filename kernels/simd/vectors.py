@@ -152,8 +152,6 @@ _STORED = {
     Element.BF16: SHORTS16,
     Element.INT8: BYTES16,
     Element.FP8: BYTES16,
-    Element.UINT8: INTS16,
-    Element.UINT4: INTS16,
 }
 
 
@@ -230,15 +228,12 @@ _FLOAT_ELEMENTS = (Element.FP32, Element.FP16, Element.BF16)
 load, load_fp16, load_bf16 = map(_loader, _FLOAT_ELEMENTS)
 store, store_fp16, store_bf16 = map(_storer, _FLOAT_ELEMENTS)
 column, column_fp16, column_bf16 = map(_column_loader, _FLOAT_ELEMENTS)
-load_fp8, store_int8 = _loader(Element.FP8), _storer(Element.INT8)
+store_int8 = _storer(Element.INT8)
 
 
-@primitive(types.void, None, _INDEX, VECTOR, _INDEX)
-def merge_field(builder: Builder, pointer: Value, index: Value, x: Value, shift: Value) -> None:
-    """OR whole numbers, shifted left, into 16 words."""
-    slot = _slot(builder, Element.UINT8, pointer, index)
-    field = builder.shl(builder.fptosi(x, INTS16), splat(builder, builder.trunc(shift, I32)))
-    builder.store(builder.or_(builder.load(slot, align=1), field), slot, align=1)
+@primitive(VECTOR, VECTOR)
+def nearest_bf16(builder: Builder, x: Value) -> Value:
+    return widen(builder, Element.BF16, _narrow(builder, Element.BF16, x))
 
 
 @primitive(types.void, None)

@@ -4,35 +4,14 @@ import pytest
 from scipy.special import erf, expit
 
 from cpuinfer.errors import CpuinferError
-from cpuinfer.kernels.matmul.linear import ACTIVATIONS, Linear
-from cpuinfer.kernels.matmul.prepare import prepare, prepared_width
-from cpuinfer.kernels.simd import target
-from cpuinfer.model.loader import Loader, Part
-from cpuinfer.model.tensors import Codes, Matrix, QuantizedMatrix
-from tests.support.runners import pool, rows_of, run, same_bits
+from cpuinfer.kernels.matmul.linear import ACTIVATIONS
+from cpuinfer.model.tensors import Codes, QuantizedMatrix
+from tests.support.products import multiply, pack, read_back
+from tests.support.runners import same_bits
 
 RNG = np.random.default_rng(0)
 W = RNG.normal(0, 0.05, (149, 601)).astype(np.float32)
 X = RNG.normal(0, 1, (200, 601)).astype(np.float32)
-
-
-def pack(matrix, dtype="fp16"):
-    if isinstance(matrix, np.ndarray):
-        values = matrix
-        matrix = Matrix("the.tensor", values.shape, values.dtype, lambda a, b: values[a:b])
-    loader = Loader(target.instruction_set())
-    weights = loader.reserve([[Part(matrix, range(matrix.shape[0]))]], dtype)
-    loader.fill(pool(), lambda _: None)
-    return weights
-
-
-def multiply(values, weights, **then):
-    x, out = rows_of(values), rows_of(np.zeros((len(values), 16 * weights.panels)))
-    if weights.group:
-        plain, x = x, rows_of(np.zeros((len(values), prepared_width(weights))))
-        run(prepare(plain, x, weights))
-    run(Linear(x=x, weights=weights, out=out, **then))
-    return out.data[:, : out.width]
 
 
 def stored(weights, shape=W.shape):
@@ -56,14 +35,39 @@ def test_an_output_is_one_chain_over_ascending_inputs():
     assert same_bits(multiply(x, pack(w))[:, : len(w)], chain)
 
 
-@pytest.mark.parametrize("dtype", ["fp16", "bf16", "int8", "int4"])
+@pytest.mark.parametrize("dtype", ["fp16", "bf16", "w16a16", "int8", "int4", "w8a8"])
 def test_the_row_count_changes_no_bit(dtype):
     weights = pack(W, dtype)
     whole = multiply(X, weights)
-    rounding = {"int8": 5e-4, "int4": 0.04}.get(dtype, 1e-5)
+    rounding = {"w16a16": 0.01, "int8": 5e-4, "int4": 0.04, "w8a8": 0.06}.get(dtype, 1e-5)
     assert np.allclose(whole[:, : len(W)], X @ stored(weights).T, atol=rounding)
     for rows in [*range(1, 27), 95, 96, 97, 191, 192, 193]:
         assert same_bits(multiply(X[-rows:], weights), whole[-rows:]), rows
+
+
+@pytest.mark.parametrize(
+    ("dtype", "error"), [("fp16", 4e-4), ("int8", 0.006), ("int4", 0.08), ("w8a8", 0.01)]
+)
+@pytest.mark.parametrize("inputs", [2048, 3328, 14336])
+def test_real_widths_are_blocked_without_changing_a_bit(dtype, error, inputs):
+    rng = np.random.default_rng(inputs)
+    w, x = (rng.standard_normal((rows, inputs), np.float32) for rows in (48, 30))
+    weights = pack(w, dtype)
+    blocked = multiply(x, weights)  # Many rows take a panel in blocks, and few take it whole.
+    assert same_bits(blocked, np.concatenate([multiply(own, weights) for own in np.split(x, 3)]))
+    assert np.linalg.norm(blocked - x @ w.T) < error * np.linalg.norm(blocked)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "group"), [(4096, 256), (960, 320), (576, 192), (896, 128), (704, 64), (250, 256)]
+)
+def test_rotation_keeps_an_outlier_from_spoiling_its_group(inputs, group):
+    rng = np.random.default_rng(inputs)
+    w, x = (rng.standard_normal((rows, inputs), np.float32) for rows in (32, 8))
+    x[:, 5::group] = 100
+    weights = pack(w, "w8a8")
+    assert weights.group == group
+    assert np.linalg.norm(multiply(x, weights) - x @ w.T) < 0.01 * np.linalg.norm(x @ w.T)
 
 
 @pytest.mark.parametrize(("dtype", "steps"), [("int8", 2**14), ("int4", 127)])
@@ -86,8 +90,8 @@ def test_the_largest_codes_times_the_largest_inputs_do_not_overflow(dtype, sign)
     assert np.allclose(ours, sign * 124, rtol=1e-3)
 
 
-@pytest.mark.parametrize("dtype", ["int8", "int4"])
-@pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.parametrize("dtype", ["w16a16", "int8", "int4", "w8a8"])
+@pytest.mark.parametrize("value", [np.nan, np.inf, np.int32(2**31 - 1).view(np.float32)])
 def test_rounding_inputs_hides_no_nan_and_spoils_no_other_row(dtype, value):
     weights, x = pack(W, dtype), X[:3].copy()
     x[1, 600], x[2] = value, 0
@@ -127,9 +131,13 @@ def test_given_codes_keep_their_values(code, group):
     )
     expected = (numbers.astype(np.float64) - 3) * scales[:, np.arange(601) // group]
     assert np.array_equal(stored(pack(matrix)), expected.astype(np.float32))
+    assert np.array_equal(read_back(pack(matrix))[: len(W)], expected.astype(np.float32))
+    rounded = multiply(X[:20], pack(matrix, "w8a8"))[:, : len(W)]
+    error = np.linalg.norm(rounded - X[:20] @ expected.T) / np.linalg.norm(rounded)
+    assert error < 1e-5 if code == "fp8" else 1e-3 < error < 0.01
 
 
-@pytest.mark.parametrize("dtype", ["fp16", "bf16", "int8", "int4"])
+@pytest.mark.parametrize("dtype", ["fp16", "bf16", "w16a16", "int8", "int4", "w8a8"])
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_a_non_finite_weight_is_refused_by_name(dtype, value):
     broken = W.copy()

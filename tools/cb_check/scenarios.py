@@ -13,7 +13,7 @@ from cpuinfer.engine.speculation.draft_model import ModelDrafter
 from cpuinfer.engine.speculation.drafts import Drafter
 from cpuinfer.engine.speculation.ngram import NgramDrafter
 from cpuinfer.kernels.layout import PAGE_TOKENS, ROW_BLOCK, SEGMENT_TOKENS
-from cpuinfer.kernels.simd.target import tile_rows
+from cpuinfer.kernels.matmul.dots import tile_rows
 
 Scenario = Callable[[Rig, Cases], Result]
 

@@ -1,0 +1,129 @@
+"""Tiles for the instructions that multiply several rows at once."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from cpuinfer.kernels.layout import LANES
+from cpuinfer.kernels.matmul.dots import Amx, Dot, I8mm
+from cpuinfer.kernels.matmul.tile import Tile
+from cpuinfer.kernels.simd.emit import cast, joined, loop, pick
+from cpuinfer.kernels.simd.native import I8, I64
+from cpuinfer.kernels.simd.vectors import INTS16, Builder, Value
+
+_ROW_BYTES = 4 * LANES
+# Palette 1, and eight registers of 16 rows of 64 bytes.
+_AMX_CONFIGURATION = bytes([1, *[0] * 15, *[_ROW_BYTES, 0] * 8, *[0] * 16, *[LANES] * 8, *[0] * 8])
+
+
+def tile_class(dot: Dot, rows: int) -> type[Tile]:
+    if isinstance(dot, Amx) and rows == LANES:
+        return _AmxTile
+    return _I8mmTile if isinstance(dot, I8mm) and rows > 1 else Tile
+
+
+@contextmanager
+def thread_set_up(builder: Builder, dot: Dot, rows: Value) -> Iterator[None]:
+    """What a thread does before and after a product of so many rows."""
+    if not isinstance(dot, Amx):
+        yield
+        return
+    needed = builder.icmp_signed(">=", rows, I64(LANES))
+    with builder.if_then(needed):
+        settings = cgutils.make_bytearray(_AMX_CONFIGURATION)
+        _amx(builder, dot, "ldtilecfg", cgutils.global_constant(builder, "amx", settings))
+    yield
+    with builder.if_then(needed):
+        _amx(builder, dot, "tilerelease")
+
+
+class _I8mmTile(Tile):
+    """`usmmla` multiplies two terms of two outputs by those of two rows.
+
+    The sums of an even row and the next one are together [output][row].
+    """
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.lines_at_once = 2 // self.line_terms
+
+    def multiply(self, lines: list[Value], k: Value) -> None:
+        builder, format = self.builder, self.format
+        for panel, start in enumerate(lines):
+            first, second = (
+                self.dot.operand(builder, format, format.line(builder, line), term)
+                for index in range(self.lines_at_once)
+                for line in self.lines([start], I64(index))
+                for term in range(self.line_terms)
+            )
+            zipped = [lane // 2 + lane % 2 * LANES for lane in range(2 * LANES)]
+            w = cast(builder, pick(builder, first, zipped, second), I8)
+            for row in self.rows[::2]:
+                x = joined(builder, [self._two_terms(own, k) for own in (row, row + 1)] * 8)
+                sums = self.dot.accumulate(
+                    builder, "aarch64.neon.usmmla.v4i32.v16i8", self._pair(row, panel), w, x
+                )
+                for half in (0, 1):
+                    own = pick(builder, sums, range(half * LANES, (half + 1) * LANES))
+                    builder.store(own, self.sums[row + half, panel])
+
+    def group_sum(self, row: int, panel: int) -> Value:
+        return pick(self.builder, self._pair(row - row % 2, panel), range(row % 2, 2 * LANES, 2))
+
+    def _pair(self, row: int, panel: int) -> Value:
+        halves = [self.builder.load(self.sums[own, panel]) for own in (row, row + 1)]
+        return joined(self.builder, halves)
+
+    def _two_terms(self, row: int, k: Value) -> Value:
+        place = self.builder.gep(self.x[row], [k])
+        return self.builder.load(
+            self.builder.bitcast(place, ir.VectorType(I8, 8).as_pointer()), align=4
+        )
+
+
+class _AmxTile(Tile):
+    """Registers 0 to 3 hold the sums of a panel each, 4 holds x, and the rest hold codes."""
+
+    lines_at_once = LANES
+
+    def start_group(self, first_k: Value, terms: Value) -> None:
+        for panel in self.panels:
+            self._run("tilezero", panel)
+
+    def multiply(self, lines: list[Value], k: Value) -> None:
+        stride = self.builder.mul(self.given.x_stride, I64(4))
+        self._run("tileloadd64", 4, self.builder.gep(self.x[0], [k]), stride)
+        for panel, line in enumerate(lines):
+            register = 5 + panel % 3
+            self._run("tileloadd64", register, line, I64(_ROW_BYTES))
+            self._run("tdpbsud", panel, 4, register)
+
+    def end_group(self, ends: list[Value], extras: Value) -> None:
+        builder, given = self.builder, self.given
+        rooms = [cgutils.alloca_once(builder, INTS16, size=LANES) for _ in ends]
+        for panel, room in enumerate(rooms):
+            self._run("tilestored64", panel, room, I64(_ROW_BYTES))
+        scales = [self.format.scales(builder, end) for end in ends]
+        with loop(builder, I64(0), I64(LANES)) as row:
+            x = builder.gep(given.x, [builder.mul(row, given.x_stride)])
+            out = builder.gep(given.out, [builder.mul(row, given.out_stride)])
+            for panel, room in enumerate(rooms):
+                g = builder.load(builder.gep(room, [row]))
+                self.add_group(g, scales[panel], x, extras, out, panel)
+
+    def _run(self, instruction: str, *operands: int | Value) -> None:
+        _amx(self.builder, self.dot, instruction, *operands)
+
+
+def _amx(builder: Builder, dot: Dot, instruction: str, *operands: int | Value) -> None:
+    """An `int` is the number of a register."""
+
+    def value(operand: int | Value) -> Value:
+        if isinstance(operand, int):
+            return I8(operand)
+        return builder.bitcast(operand, I8.as_pointer()) if operand.type.is_pointer else operand
+
+    dot.call(builder, f"x86.{instruction}", ir.VoidType(), *map(value, operands))

@@ -1,0 +1,77 @@
+"""Files that outlast a process. One that is damaged or cannot be written costs only time."""
+
+import fcntl
+import hashlib
+import os
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
+from pathlib import Path
+
+import llvmlite
+import numba
+
+from cpuinfer.kernels.simd import target
+
+_CHECKSUM_BYTES = 32
+_UNUSED_SECONDS = 30 * 24 * 3600
+
+
+@cache
+def cache_folder() -> Path:
+    """Named after the CPU and the compiler. It may not exist, or be writable."""
+    compiler = (sys.implementation.cache_tag, numba.__version__, llvmlite.__version__)
+    parts = (*compiler, target.feature_flags(), *sorted(target.features()))
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    name = f"{target.cpu_name()}-{digest(part.encode() for part in parts)}"
+    return Path(home, "cpuinfer", "kernels", name)
+
+
+def digest(parts: Iterable[bytes]) -> str:
+    return hashlib.sha256(b"\0".join(parts)).hexdigest()[:16]
+
+
+def read(name: str) -> bytes | None:
+    """What `write` has left under this name, if it is whole."""
+    path = cache_folder() / name
+    try:
+        stored = path.read_bytes()
+    except OSError:
+        return None
+    with suppress(OSError):
+        os.utime(path)  # Marks it as used.
+    checksum, data = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
+    return data if checksum == _checksum(name, data) else None
+
+
+def write(name: str, data: bytes) -> None:
+    """Raises OSError. Call it while `alone`."""
+    _prune()
+    (cache_folder() / name).write_bytes(_checksum(name, data) + data)
+
+
+@contextmanager
+def alone(name: str) -> Iterator[None]:
+    """One process makes a file, and the others wait to read it."""
+    with ExitStack() as stack:
+        with suppress(OSError):
+            cache_folder().mkdir(parents=True, exist_ok=True)
+            fcntl.flock(stack.enter_context(open(cache_folder() / name, "ab")), fcntl.LOCK_EX)
+        yield
+
+
+def _checksum(name: str, data: bytes) -> bytes:
+    return hashlib.sha256(name.encode() + data).digest()
+
+
+@cache
+def _prune() -> None:
+    """Once in a process: delete what no CPU or version has used for a month."""
+    for path in list(cache_folder().parent.glob("*/*")):
+        with suppress(OSError):
+            if path.stat().st_mtime < time.time() - _UNUSED_SECONDS:
+                path.unlink()
+                if path.parent != cache_folder():
+                    path.parent.rmdir()
