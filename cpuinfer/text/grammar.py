@@ -1,62 +1,81 @@
-"""Grammars as engine constraints. llguidance runs on worker threads, never on the engine's."""
+"""Compiling grammars. llguidance runs on worker threads, never on the engine's."""
 
 import re
 import threading
-import time
-from collections.abc import Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
-
-import numpy as np
 
 from cpuinfer.engine.request import Constraint
 from cpuinfer.errors import CpuinferError, RequestError
+from cpuinfer.text.matcher import Compiled, Threads, first_line
 from cpuinfer.text.tokenizer import Tokenizer
 
-_WORKERS = 8  # They start as needed. With several, a slow mask delays only its own choice.
-# Most masks take less than this many seconds, and waiting for one is cheaper than missing a step.
-# The time runs from when the mask was ordered, so it bounds a step's wait for all masks together.
-_PATIENCE = 0.002
+LEXER_STATES = 50_000  # For each choice, of about 500 bytes each.
 # Bytes, touched only as used. Overflowing the stack would end the process, and the usual 8 MB hold
 # less than the deepest schema that `cpuinfer.text.schema` lets through.
 _COMPILER_STACK = 256 << 20
+_POLL = 0.05  # Seconds between looks at whether a client has left.
+
+
+@dataclass(frozen=True)
+class Grammar:
+    source: str  # As llguidance reads one.
+    param: str  # The request's field to blame,
+    subjects: Mapping[int, str] = field(default_factory=dict)  # or what a line's schema belongs to.
 
 
 class Grammars:
     """Compiles grammars for one tokenizer. All limits count work, not time, so results repeat."""
 
-    def __init__(self, tokenizer: Tokenizer, eos_ids: Iterable[int]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, eos_ids: Iterable[int], lexer_states: int = LEXER_STATES
+    ) -> None:
         self._tokenizer = tokenizer
         self._eos_ids = sorted(eos_ids)
+        self._lexer_states = lexer_states
         self._trie: Any = None
-        self._building, self._starting = threading.Lock(), threading.Lock()
-        self._workers = ThreadPoolExecutor(_WORKERS, "grammar")
+        self._building = threading.Lock()
+        self._closed = False
+        # Each kind of work has its threads, and several, so that a slow piece delays little else.
+        self._compilers = Threads(2, _COMPILER_STACK)
+        self._recompilers = Threads(2, _COMPILER_STACK)
+        self._maskers = Threads(8)
 
-    def compile(self, grammar: str, param: str = "response_format") -> Constraint:
-        """May be slow. The result is only ever forked, so it can serve many requests."""
+    def compile(self, grammar: Grammar, gone: threading.Event | None = None) -> Constraint:
+        """May be slow, but gives up once `gone` is set. The result is only ever forked."""
         if not self._eos_ids:
-            raise RequestError(f"`{param}` needs a model that has an EOS token.", param)
-        with ThreadPoolExecutor(1, "compiler") as compiler:
-            with self._starting:
-                usual = threading.stack_size(_COMPILER_STACK)
-                try:
-                    job = compiler.submit(self._compile, grammar)
-                finally:
-                    threading.stack_size(usual)
+            raise RequestError(
+                f"`{grammar.param}` needs a model that has an EOS token.", grammar.param
+            )
+        build = partial(self._matcher, grammar.source)
+        job = self._compilers.submit(partial(Compiled, build, self._recompilers, self._maskers))
+        while not (self._closed or (gone and gone.is_set())):
             try:
-                return job.result()
+                return job.result(_POLL)
+            except TimeoutError:
+                continue
             except (CpuinferError, ValueError) as error:
-                raise RequestError(f"`{param}` cannot be enforced: {error}", param) from None
+                place = re.match(r"at (\d+)\(\d+\): ", str(error))
+                subject = grammar.subjects.get(int(place[1]) if place else 0, f"`{grammar.param}`")
+                cause = str(error)[place.end() if place else 0 :]
+                raise RequestError(
+                    f"{subject} cannot be enforced: {cause}", grammar.param
+                ) from None
+        job.cancel()
+        raise CpuinferError("The request was given up while its grammar compiled.")
 
     def close(self) -> None:
-        self._workers.shutdown(cancel_futures=True)
+        self._closed = True
+        for threads in self._compilers, self._recompilers, self._maskers:
+            threads.close()
 
-    def _compile(self, grammar: str) -> Constraint:
+    def _matcher(self, source: str) -> Any:
         from llguidance import LLMatcher, LLParserLimits
 
-        limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(self._token_trie(), grammar, log_level=0, limits=limits)
-        return _Matcher(self._workers, matcher, _mask(matcher))
+        limits = LLParserLimits(max_lexer_states=self._lexer_states, verbose_errors=False)
+        return LLMatcher(self._token_trie(), source, log_level=0, limits=limits)
 
     def _token_trie(self) -> Any:
         from llguidance import LLTokenizer, TokenizerWrapper
@@ -68,6 +87,14 @@ class Grammars:
                     spellings, eos_token=self._eos_ids, slices=LLTokenizer.json_slices()
                 )
             return self._trie
+
+
+def fault(source: str) -> str:
+    """Why a grammar of one shallow rule does not compile; empty if it does."""
+    from llguidance import LLMatcher
+
+    failed, reports = LLMatcher.validate_grammar_with_warnings(source)
+    return re.sub(r"^at \d+\(\d+\): ", "", first_line(reports[0])) if failed else ""
 
 
 class _Spellings:
@@ -88,83 +115,8 @@ class _Spellings:
         self._by_byte = {data[0]: token for token, data in enumerate(spelled) if len(data) == 1}
 
     def __call__(self, data: bytes) -> list[int]:
-        """Ids for text that the grammar forces, in the middle of an answer."""
-        # The second try keeps SentencePiece's leading space away from the text.
-        for lead in ("", "\n"):
-            ids = self._tokenizer.encode_parts([lead + data.decode(errors="replace")], "grammar")
-            start, length = len(ids), 0
-            while start and length < len(data) and ids[start - 1] < len(self.tokens):
-                start -= 1
-                length += len(self.tokens[ids[start]])
-            if b"".join(self.tokens[token] for token in ids[start:]) == data:
-                return ids[start:]
+        """Ids for text that the grammar forces."""
+        ids = self._tokenizer.encode_midway(data.decode(errors="replace"))
+        if b"".join(self.tokens[token] for token in ids) == data:
+            return ids
         return [self._by_byte[byte] for byte in data if byte in self._by_byte]
-
-
-class _Matcher:
-    """One place in a grammar. Its llguidance matcher is touched by one job at a time, in order."""
-
-    def __init__(self, workers: ThreadPoolExecutor, shared: Any, mask: np.ndarray) -> None:
-        self._workers = workers
-        self._shared = shared  # At the grammar's start; it is only copied.
-        self._own: Any = None
-        self._tokens: list[int] = []
-        self._consumed = 0
-        self._mask = mask  # After `_consumed` tokens.
-        self._first_mask = mask
-        self._job: Future[None] | None = None
-        self._deadline = 0.0
-
-    def fork(self) -> "_Matcher":
-        twin = _Matcher(self._workers, self._shared, self._first_mask)
-        twin._tokens = self._tokens.copy()
-        if self._job is None and self._own is not None:  # Otherwise it reads them from the start.
-            twin._own = self._own.deep_copy()
-            twin._consumed, twin._mask = self._consumed, self._mask
-        return twin
-
-    def advance(self, token: int) -> None:
-        self._tokens.append(token)
-        if self._job is None:
-            self._order()
-
-    def allowed(self) -> np.ndarray | None:
-        while self._job is not None or self._consumed < len(self._tokens):
-            job = self._job or self._order()
-            try:
-                job.result(max(0.0, self._deadline - time.monotonic()))
-            except TimeoutError:
-                return None
-            self._job = None
-        return self._mask
-
-    def _order(self) -> Future[None]:
-        self._deadline = time.monotonic() + _PATIENCE
-        self._job = self._workers.submit(self._consume, self._tokens[self._consumed :])
-        return self._job
-
-    def _consume(self, tokens: list[int]) -> None:
-        if self._own is None:
-            self._own = self._shared.deep_copy()
-        self._own.consume_tokens(tokens)
-        try:
-            self._mask = _mask(self._own)
-        except CpuinferError as error:
-            raise CpuinferError(f"The grammar cannot go on: {error}") from None
-        self._consumed += len(tokens)
-
-
-def _mask(matcher: Any) -> np.ndarray:
-    words = matcher.compute_bitmask()
-    if matcher.is_error():
-        raise CpuinferError(_cause(matcher.get_error()))
-    return np.frombuffer(words, np.uint32)
-
-
-def _cause(report: str) -> str:
-    """One line of llguidance's report, which goes on to quote the grammar."""
-    first, *rest = report.strip().splitlines()
-    if first.startswith("NoExtension"):
-        return "no text satisfies it"
-    detail = "".join(line.removeprefix("error:") for line in rest if line.startswith("error:"))
-    return (re.sub(r"^at \d+\(\d+\): ", "", first) + detail)[:300]

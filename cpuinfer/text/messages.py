@@ -1,64 +1,100 @@
-"""OpenAI chat messages, in the shape that chat templates expect."""
+"""OpenAI chat messages, checked and put into one plain form."""
 
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, StrictStr, model_validator
 
 from cpuinfer.errors import RequestError
+from cpuinfer.text.fields import FAIL_FAST, Fields, expects
 
-ROLES = ("system", "developer", "user", "assistant", "tool")
+MAX_MESSAGES = 10_000
+
+
+class TextPart(Fields):
+    type: Literal["text"]
+    text: StrictStr
+
+
+class RefusalPart(Fields):
+    type: Literal["refusal"]
+    text: StrictStr = Field(alias="refusal")
+
+
+class CalledFunction(Fields):
+    name: StrictStr
+    arguments: Annotated[StrictStr | dict[str, Any] | None, expects("JSON text or an object")] = (
+        None
+    )
+
+
+class MessageCall(Fields):
+    id: StrictStr | None = None
+    type: Literal["function"] | None = None
+    function: CalledFunction
+
+
+class Message(Fields):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[
+        StrictStr | Annotated[list[TextPart | RefusalPart | StrictStr], FAIL_FAST] | None,
+        expects('a string or a list of {"type": "text", "text": ...} parts; only text is served'),
+    ] = None
+    refusal: StrictStr | None = None
+    reasoning: StrictStr | None = None
+    reasoning_content: StrictStr | None = None
+    name: StrictStr | None = None
+    tool_call_id: StrictStr | None = None
+    tool_calls: Annotated[list[MessageCall], FAIL_FAST] | None = None
+    audio: None = None
+    function_call: None = None
+
+    @model_validator(mode="after")
+    def _has_content(self) -> Self:
+        if self.content is None and self.role != "assistant":
+            raise ValueError("must have `content`")
+        return self
+
+
+class _Conversation(Fields):
+    messages: Annotated[list[Message], FAIL_FAST]
 
 
 def normalise(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """Fresh messages without null fields, whose `content` is a string."""
-    if not isinstance(messages, list | tuple) or not messages:
-        raise RequestError("`messages` must be a list of at least one message.", "messages")
-    return [_message(message, f"messages[{i}]") for i, message in enumerate(messages)]
+    """Fresh messages without null fields, whose `content` is a string or a list of strings.
+
+    Templates print keys in the sender's order, unknown ones too, so those are kept.
+    """
+    if not isinstance(messages, list | tuple) or not 0 < len(messages) <= MAX_MESSAGES:
+        raise RequestError(
+            f"`messages` must be a list of at least one message and at most {MAX_MESSAGES}.",
+            "messages",
+        )
+    return list(map(_plain, messages, _Conversation.checked(messages=messages).messages))
 
 
-def _message(given: Any, where: str) -> dict[str, Any]:
-    if not isinstance(given, Mapping):
-        raise _refusal(where, "must be an object with `role` and `content`")
-    message = {key: value for key, value in given.items() if value is not None}
-    role = message.get("role")
-    if role not in ROLES:
-        raise _refusal(f"{where}.role", f"must be one of {', '.join(ROLES)}")
-    if role == "developer":
+def _plain(sent: Mapping[str, Any], checked: Message) -> dict[str, Any]:
+    message = {key: value for key, value in dict(sent).items() if value is not None}
+    if checked.role == "developer":
         message["role"] = "system"
     if calls := message.pop("tool_calls", None):
-        if not isinstance(calls, list | tuple):
-            raise _refusal(f"{where}.tool_calls", "must be a list")
-        message["tool_calls"] = [_call(c, f"{where}.tool_calls[{i}]") for i, c in enumerate(calls)]
-    content = message.get("content", "" if role == "assistant" else None)
-    if isinstance(content, list | tuple):
-        content = "\n".join(_text(part, f"{where}.content[{i}]") for i, part in enumerate(content))
-    if not isinstance(content, str):
-        raise _refusal(f"{where}.content", "must be a string or a list of text parts")
-    return message | {"content": content}
+        message["tool_calls"] = [{**call, "function": _called(call["function"])} for call in calls]
+    if thought := checked.reasoning_content or checked.reasoning:
+        message |= {"reasoning": thought, "reasoning_content": thought}
+    content = checked.content or checked.refusal or ""
+    if isinstance(content, str):
+        return message | {"content": content}
+    return message | {"content": [part if isinstance(part, str) else part.text for part in content]}
 
 
-def _text(part: Any, where: str) -> str:
-    if isinstance(part, str):
-        return part
-    if isinstance(part, Mapping) and part.get("type") == "text":
-        text = part.get("text")
-        if isinstance(text, str):
-            return text
-    raise _refusal(where, 'must be {"type": "text", "text": ...}: only text is supported')
-
-
-def _call(call: Any, where: str) -> dict[str, Any]:
-    function = call.get("function") if isinstance(call, Mapping) else None
-    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-        raise _refusal(where, "must have a `function` with a `name`")
+def _called(function: Mapping[str, Any]) -> dict[str, Any]:
+    """Templates write arguments with `tojson`. A call that was cut short stays as it was."""
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):
-        # Templates write arguments with `tojson`. A call that was cut short stays as it was.
         with suppress(ValueError, RecursionError):
-            arguments = json.loads(arguments)
-    return {**call, "function": {**function, "arguments": arguments}}
-
-
-def _refusal(where: str, rule: str) -> RequestError:
-    return RequestError(f"`{where}` {rule}.", "messages")
+            parsed = json.loads(arguments)
+            json.dumps(parsed, ensure_ascii=False).encode()  # Fails for half a surrogate pair.
+            arguments = parsed
+    return {**function, "arguments": arguments}

@@ -1,111 +1,243 @@
-"""JSON schemas as grammars, in llguidance's dialect of Lark."""
+"""JSON schemas as people write them, made into what llguidance compiles."""
 
 import json
 from collections.abc import Iterator, Mapping
 from itertools import chain
 from typing import Any
+from urllib.parse import unquote
 
 from cpuinfer.errors import RequestError
-from cpuinfer.text.tokenizer import check_unicode
+from cpuinfer.text.grammar import fault
 
 MAX_DEPTH = 64  # Of JSON objects and arrays.
+MAX_PROPERTIES = 2000  # Of one object, with those that are only required.
+# These are sums over all the schemas of a request.
 MAX_VALUES = 100_000
-MAX_PROPERTIES = 2000  # Of one object; compiling takes time quadratic in them.
-# The compiler recurses along chains of `$ref`s. The sum of all their depths bounds its stack.
-MAX_REFERENCE_DEPTHS = 20_000
+MAX_PATTERNS = 1000
+MAX_SQUARES = 5_000_000  # Of each object's properties: compiling takes time quadratic in them.
+MAX_REFERENCE_DEPTHS = 20_000  # The compiler recurses along `$ref`s, and this bounds its stack.
 
-# Between two JSON tokens: a space, or a line break and its indentation.
-_WHITESPACE = r"\x20|\x0A[\x20\x09]{0,32}"
-_LARGEST = 2**53
-_FORMATS = (
+FORMATS = (
     *("date", "date-time", "duration", "time"),
     *("email", "hostname", "ipv4", "ipv6", "uri", "uuid"),
 )
+_LARGEST = 2**53
 _NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
-_SCHEMAS = ("items", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf")
-_COMBINERS = ("allOf", "anyOf", "oneOf", "$ref")
+_COMBINERS = ("allOf", "anyOf", "oneOf")
+_SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", *_COMBINERS)
+_RESTRICTING = {
+    *("properties", "patternProperties", *_SCHEMAS, "$ref", "type", "enum", "const", "not", "if"),
+    *("required", "propertyNames", "minProperties", "maxProperties", "unevaluatedProperties"),
+    *("dependencies", "dependentRequired", "dependentSchemas"),
+    *("minItems", "maxItems", "uniqueItems", "contains", "unevaluatedItems"),
+    *("minLength", "maxLength", "pattern", "format"),
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+}
+_ANNOTATIONS = ("title", "description", "default", "examples", "$comment")
+_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", dict: "object"}
+
+Json = dict[str, Any]
 
 
-def response_grammar(response_format: Mapping[str, Any] | None) -> str | None:
-    """The grammar for OpenAI's `response_format`; None for plain text."""
-    rule = response_rule(response_format)
-    return rule and f"start: {rule}\n"
+class Allowance:
+    """Refuses the schemas of a request once they would together take too long to compile."""
+
+    def __init__(self) -> None:
+        self._values = self._patterns = self._squares = self._references = 0
+
+    def spend(self, schema: Any, param: str) -> None:
+        def check(count: int, limit: int, what: str) -> None:
+            if count > limit:
+                raise RequestError(f"The schemas in `{param}` have {what.format(limit)}.", param)
+
+        level, depth = [schema], 0
+        while level:
+            depth += 1
+            self._values += len(level)
+            check(self._values, MAX_VALUES, "over {} values")
+            objects = [value for value in level if isinstance(value, Mapping)]
+            arrays = [value for value in level if isinstance(value, list | tuple)]
+            check(depth * bool(objects or arrays), MAX_DEPTH, "over {} levels of nesting")
+            for each in objects:
+                names = max(_size(each.get("properties")), _size(each.get("required")))
+                check(names, MAX_PROPERTIES, "an object with over {} properties")
+                self._squares += names**2
+                self._patterns += ("pattern" in each) + _size(each.get("patternProperties"))
+                self._references += depth * ("$ref" in each)
+            check(self._squares, MAX_SQUARES, "too many objects with many properties")
+            check(self._patterns, MAX_PATTERNS, "over {} patterns")
+            check(self._references, MAX_REFERENCE_DEPTHS, "too many `$ref`s")
+            level = list(chain(*arrays, *(each.values() for each in objects)))
 
 
-def response_rule(response_format: Mapping[str, Any] | None) -> str | None:
-    param = "response_format"
-    if response_format is None:
-        return None
-    kind = response_format.get("type") if isinstance(response_format, Mapping) else None
-    if kind == "text":
-        return None
-    if kind == "json_object":
-        return json_rule({"type": "object"}, param)
-    if kind != "json_schema":
-        raise RequestError(f"`{param}.type` must be text, json_object or json_schema.", param)
-    described = response_format.get("json_schema")
-    schema = described.get("schema") if isinstance(described, Mapping) else None
-    if not isinstance(schema, Mapping):
-        raise RequestError(f"`{param}.json_schema.schema` must be a JSON schema object.", param)
-    return json_rule(schema, param)
+class Schema:
+    """A copy of a schema that allows only what we generate. `subject` says whose it is."""
 
+    def __init__(self, given: Mapping[str, Any], strict: bool, subject: str, param: str) -> None:
+        self.strict, self.subject, self.param = strict, subject, param
+        try:
+            self.root: Json = json.loads(json.dumps(given, allow_nan=False))
+        except (TypeError, ValueError) as error:
+            raise RequestError(f"The schema of {subject} is not JSON: {error}", param) from None
+        parts = list(_subschemas(self.root))
+        for part in parts:
+            _tidy(part)
+        for part in parts:
+            self._name_properties(part)
+            self._drop_unenforceable(part)
+        if not any(map(_intersects, parts)):
+            for part in filter(_lists_its_properties, parts):
+                part.setdefault("additionalProperties", False)
 
-def json_rule(schema: Mapping[str, Any], param: str) -> str:
-    """A Lark expression for the JSON texts that we generate under `schema`."""
-    _check_size(schema, param)
-    try:
-        own = json.loads(json.dumps(schema, allow_nan=False))
-    except (TypeError, ValueError) as error:
-        raise RequestError(f"The schema in `{param}` is not JSON: {error}", param) from None
-    parts = list(_subschemas(own))
-    for part in parts:
-        if isinstance(part.get("properties"), dict) and len(part["properties"]) > MAX_PROPERTIES:
-            raise _too_large(param, f"an object with over {MAX_PROPERTIES} properties")
-        _narrow_bounds(part)
-        if isinstance(part.get("format"), str) and part["format"] not in _FORMATS:
-            del part["format"]  # JSON Schema makes an unknown format a mere annotation.
-    if not any(map(_intersects, parts)):
-        for part in filter(_lists_its_properties, parts):
-            part.setdefault("additionalProperties", False)
-    own["x-guidance"] = {"whitespace_pattern": _WHITESPACE}
-    text = json.dumps(own, ensure_ascii=False)
-    check_unicode(text, param)
-    return f"%json {text}"
+    def unenforceable(self, keyword: str, cause: str = "") -> None:
+        """An error only under `strict`."""
+        if self.strict:
+            raise RequestError(
+                f"{self.subject} cannot be enforced: `{keyword}`{cause and ': '}{cause}", self.param
+            )
 
+    def document(self, part: Any) -> Json:
+        """One part as a schema of its own, with all that it refers to."""
+        if part is self.root or not isinstance(part, dict):
+            return part if isinstance(part, dict) else {} if part else {"enum": []}
+        targets, copies = [part], []
+        names: dict[str, int] = {}
+        for target in targets:
+            copies.append(json.loads(json.dumps(target)))
+            for each in _subschemas(copies[-1]):
+                each.pop("$defs", None)
+                if isinstance(reference := each.get("$ref"), str):
+                    if names.setdefault(reference, len(targets)) == len(targets):
+                        targets.append(_target(self.root, reference))
+                    each["$ref"] = f"#/$defs/{names[reference]}"
+        return copies[0] | {"$defs": {str(i): copies[i] for i in names.values()}}
 
-def _check_size(schema: Any, param: str) -> None:
-    level, values, references = [schema], 0, 0
-    for depth in range(1, MAX_DEPTH + 2):
-        values += len(level)
-        if values > MAX_VALUES:
-            raise _too_large(param, f"over {MAX_VALUES} values")
-        objects = [value for value in level if isinstance(value, Mapping)]
-        arrays = [value for value in level if isinstance(value, list | tuple)]
-        references += depth * sum("$ref" in each for each in objects)
-        if references > MAX_REFERENCE_DEPTHS:
-            raise _too_large(param, "too many `$ref`s")
-        if not objects and not arrays:
+    def resolve(self, part: Any) -> Any:
+        """What a part stands for, if it only points to another."""
+        for _ in range(MAX_DEPTH):
+            rules = keywords(part) - {"type"} if isinstance(part, dict) else set()
+            if rules == {"$ref"} and (target := _target(self.root, part["$ref"])) is not None:
+                part = target
+            elif rules == {"allOf"} and _size(part["allOf"]) == 1:
+                (part,) = part["allOf"]
+            else:
+                break
+        return part
+
+    def _name_properties(self, part: Json) -> None:
+        """Say `propertyNames` with keywords that the compiler knows, where that is possible."""
+        names = self.resolve(part.get("propertyNames"))
+        if not isinstance(names, dict):
             return
-        level = list(chain(*arrays, *(each.values() for each in objects)))
-    raise _too_large(param, f"over {MAX_DEPTH} levels of nesting")
+        rules, values = keywords(names) - {"type"}, part.get("additionalProperties", True)
+        if rules and (part.get("properties") or "patternProperties" in part):
+            return
+        if rules == {"enum"} and 0 < _size(names["enum"]) <= MAX_PROPERTIES // 10:
+            part["properties"] = dict.fromkeys(map(str, names["enum"]), values)
+        elif rules == {"pattern"}:
+            part["patternProperties"] = {str(names["pattern"]): values}
+        elif rules:
+            return
+        del part["propertyNames"]
+        if rules:
+            part["additionalProperties"] = False
+
+    def _drop_unenforceable(self, part: Json) -> None:
+        """What would stop even a lenient compiler."""
+        reference = part.get("$ref")
+        if isinstance(reference, str) and "#" not in reference[:1] and "$id" not in self.root:
+            self.unenforceable("$ref", "it is to another document")
+            del part["$ref"]
+        trials = {}
+        if isinstance(part.get("pattern"), str):
+            trials["pattern"] = {"type": "string", "pattern": part["pattern"]}
+        if isinstance(patterns := part.get("patternProperties"), dict):
+            trials["patternProperties"] = {"patternProperties": dict.fromkeys(patterns, True)}
+        for keyword, trial in trials.items():
+            if cause := fault(f"start: %json {json.dumps(trial)}"):
+                self.unenforceable(keyword, cause)
+                del part[keyword]
+                if keyword == "patternProperties":
+                    part.pop("additionalProperties", None)
 
 
-def _too_large(param: str, what: str) -> RequestError:
-    return RequestError(f"The schema in `{param}` has {what}.", param)
+def keywords(part: Mapping[str, Any]) -> set[str]:
+    """Those that may restrict a value."""
+    return _RESTRICTING.intersection(part)
 
 
-def _narrow_bounds(schema: dict[str, Any]) -> None:
-    """Generated schemas often carry a whole int64's range, which the compiler cannot spell."""
-    for sign, keywords in (
-        (-1, ("minimum", "exclusiveMinimum")),
-        (1, ("maximum", "exclusiveMaximum")),
-    ):
-        for keyword in keywords:
-            if isinstance(schema.get(keyword), int | float) and sign * schema[keyword] > _LARGEST:
-                schema[keyword] = sign * _LARGEST
+def json_type(value: Any) -> str:
+    return "null" if value is None else _TYPES.get(type(value), "array")
 
 
-def _subschemas(schema: Any) -> Iterator[dict[str, Any]]:
+def value_types(root: Any, part: Any) -> set[str]:
+    """The JSON types that a part of any schema names; none if it says nothing."""
+    types: set[str] = set()
+    for each in _alternatives(root, part):
+        named = each.get("type")
+        types.update(t for t in (named if isinstance(named, list) else [named]) if type(t) is str)
+        values = [each["const"]] if "const" in each else each.get("enum")
+        types.update(map(json_type, values if isinstance(values, list) else ()))
+    return types
+
+
+def property_types(root: Mapping[str, Any], name: str) -> set[str]:
+    found, others = [], []
+    for each in _alternatives(root, root):
+        listed = each.get("properties")
+        if isinstance(listed, Mapping) and name in listed:
+            found.append(listed[name])
+        others.append(each.get("additionalProperties"))
+    return value_types(root, {"anyOf": found or others})
+
+
+def _alternatives(root: Any, part: Any) -> Iterator[Mapping[str, Any]]:
+    """A part, and all that it combines or refers to."""
+    waiting, seen = [part], set()
+    while waiting:
+        each = waiting.pop()
+        if isinstance(each, Mapping) and id(each) not in seen:
+            seen.add(id(each))
+            yield each
+            waiting.append(_target(root, each.get("$ref")))
+            waiting += chain(*(each[k] for k in _COMBINERS if isinstance(each.get(k), list)))
+
+
+def _target(root: Any, reference: Any) -> Any:
+    """What a `$ref` within the document points to, or None."""
+    if not isinstance(reference, str) or reference.split("/")[0] != "#":
+        return None
+    for step in unquote(reference).split("/")[1:]:
+        steps = {str(i): each for i, each in enumerate(root)} if isinstance(root, list) else root
+        key = step.replace("~1", "/").replace("~0", "~")
+        root = steps.get(key) if isinstance(steps, Mapping) else None
+    return root
+
+
+def _size(value: Any) -> int:
+    return len(value) if isinstance(value, Mapping | list | tuple) else 0
+
+
+def _tidy(part: Json) -> None:
+    """Drop what says nothing."""
+    for keyword, value in list(part.items()):
+        if (
+            keyword in _ANNOTATIONS
+            or (value is None and keyword != "const")
+            or (keyword in ("required", "propertyNames") and value is True)
+            or (keyword in ("required", "uniqueItems") and value is False)
+            # JSON Schema makes an unknown format a mere annotation.
+            or (keyword == "format" and value not in FORMATS)
+        ):
+            del part[keyword]
+    # Generated schemas often carry a whole int64's range, which the compiler cannot spell.
+    for sign, bound in (-1, "Minimum"), (1, "Maximum"):
+        for keyword in bound.lower(), f"exclusive{bound}":
+            if isinstance(part.get(keyword), int | float) and sign * part[keyword] > _LARGEST:
+                part[keyword] = sign * _LARGEST
+
+
+def _subschemas(schema: Any) -> Iterator[Json]:
     if isinstance(schema, list):
         for each in schema:
             yield from _subschemas(each)
@@ -118,19 +250,19 @@ def _subschemas(schema: Any) -> Iterator[dict[str, Any]]:
                 yield from _subschemas(list(value.values()))
 
 
-def _intersects(schema: dict[str, Any]) -> bool:
+def _intersects(schema: Json) -> bool:
     """Whether one object may get its properties from several schemas, so that none is complete."""
-    every = schema.get("allOf")
     own = "properties" in schema or "required" in schema
-    sources = own + sum(keyword in schema for keyword in _COMBINERS)
-    return sources > 1 or (isinstance(every, list) and len(every) > 1)
+    sources = own + sum(keyword in schema for keyword in (*_COMBINERS, "$ref"))
+    return sources > 1 or _size(schema.get("allOf")) > 1
 
 
-def _lists_its_properties(schema: dict[str, Any]) -> bool:
+def _lists_its_properties(schema: Json) -> bool:
     listed, required = schema.get("properties"), schema.get("required", [])
     return (
         isinstance(listed, dict)
         and isinstance(required, list)
+        and bool(listed)
         and all(isinstance(name, str) and name in listed for name in required)
         and "minProperties" not in schema
     )

@@ -87,6 +87,20 @@ class Tokenizer:
                 check_unicode(part, param)
         return self._vocabulary.encode(parts)
 
+    def encode_midway(self, text: str) -> list[int]:
+        """Ids that spell plain `text` in the middle of an answer; none if it has no such ids."""
+        data = text.encode()
+        # The second try keeps SentencePiece's leading space away from the text.
+        for lead in ("", "\n"):
+            ids, spelled = self._vocabulary.encode([lead + text]), b""
+            start = len(ids)
+            while start and len(spelled) < len(data) and ids[start - 1] < self.vocab_size:
+                start -= 1
+                spelled = self.token_bytes(ids[start]) + spelled
+            if spelled == data:
+                return ids[start:]
+        return []
+
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = False) -> str:
         skipped = self.special_ids if skip_special_tokens else ()
         data = b"".join(self.token_bytes(token) for token in ids if token not in skipped)

@@ -1,175 +1,196 @@
-"""What `tools`, `tool_choice` and `response_format` ask of a chat reply."""
+"""The options of a request that shape its reply: tools, and formats for the content."""
 
 import json
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any, Literal, Self
 
-import numpy as np
+from pydantic import (
+    AfterValidator,
+    ConfigDict,
+    Field,
+    StrictBool,
+    StrictInt,
+    StrictStr,
+    field_validator,
+    model_validator,
+)
 
-from cpuinfer.engine.request import Request
 from cpuinfer.errors import RequestError
-from cpuinfer.text.calls.formats import PLAIN, CallFormat, detect_format
-from cpuinfer.text.calls.parser import CallParser
-from cpuinfer.text.schema import json_rule, response_grammar, response_rule
-from cpuinfer.text.template import ChatTemplate
-from cpuinfer.text.tokenizer import Tokenizer
+from cpuinfer.text.fields import FAIL_FAST, Fields, expects
 
 MAX_TOOLS = 512
-_NAME = re.compile(r"[\w.:/-]{1,256}")
+MAX_CHOICES = 10_000
+MAX_GRAMMAR_CHARACTERS = 100_000  # Of a grammar or regular expression.
+
+Json = dict[str, Any]
 
 
-@dataclass(frozen=True)
-class ReplyPlan:
-    tools: Sequence[Mapping[str, Any]] | None = None  # For the template.
-    grammar: str | None = None
-    grammar_param: str = "response_format"
-    form: CallFormat | None = None
-    names: frozenset[str] = frozenset()
-    special: Mapping[str, int] = field(default_factory=dict)  # The markers that are special tokens.
-    forced: bool = False
-    parallel: bool = True
+def _tool_name(name: str) -> str:
+    if not re.fullmatch(r"[\w.:/-]{1,256}", name):
+        raise ValueError("must be 1 to 256 letters, digits or _-.:/")
+    return name
+
+
+class Function(Fields):
+    name: Annotated[StrictStr, AfterValidator(_tool_name)]
+    description: StrictStr | None = None
+    parameters: Json | None = Field(None, description="A JSON schema for the arguments.")
+    strict: StrictBool | None = Field(None, description="Hold every call to the whole schema.")
+
+    @field_validator("parameters")
+    @classmethod
+    def _is_an_object(cls, schema: Json | None) -> Json | None:
+        if schema and schema.get("type") not in ("object", ["object"], None):
+            raise ValueError("must be the schema of an object")
+        return schema
 
     @property
-    def markers(self) -> frozenset[int]:
-        """The special tokens whose text the parser must see."""
-        return frozenset(self.special.values())
-
-    def parser(self, request: Request, choice: int) -> CallParser:
-        """A parser whose call ids depend on the prompt, the given seed and the choice alone."""
-        if self.form is None:
-            return CallParser()
-        prompt = np.array(request.prompt, "<i4").tobytes()
-        return CallParser(
-            self.form,
-            self.names,
-            silent=tuple(self.special),
-            forced=self.forced,
-            parallel=self.parallel,
-            salt=prompt + f"{request.params.seed} {choice} ".encode(),
-        )
+    def arguments(self) -> Json:
+        """The schema. Only a tool that lists no parameters takes none."""
+        schema = {key: value for key, value in (self.parameters or {}).items() if value is not None}
+        described = schema.keys() & {"patternProperties", "allOf", "anyOf", "oneOf", "$ref"}
+        if not schema or (schema.get("properties") == {} and not described):
+            schema.setdefault("additionalProperties", bool(schema.get("required")))
+        return schema | {"type": "object"}
 
 
-def plan_reply(
-    template: ChatTemplate,
-    *,
-    response_format: Mapping[str, Any] | None = None,
-    tools: Sequence[Mapping[str, Any]] | None = None,
-    tool_choice: str | Mapping[str, Any] | None = None,
-    parallel_tool_calls: bool = True,
-) -> ReplyPlan:
-    offered = _parameters(tools)
-    mode, chosen = _choose(tool_choice, offered)
-    forced = mode in ("required", "named")
-    form = detect_format(template.tool_source) or (PLAIN if forced else None)
-    if form is None or not chosen:
-        return ReplyPlan(tools or None, response_grammar(response_format))
+class Tool(Fields):
+    type: Literal["function"] | None = None
+    function: Function
 
-    tokenizer = template.tokenizer
-    answer = response_rule(response_format)
-    grammar = None
-    if forced or answer:
-        several = parallel_tool_calls and form.parallel and mode != "named"
-        start = "start: calls" if forced else f"start: calls | answer\nanswer: {answer}"
-        grammar = "\n".join([start, *_call_rules(form, chosen, several, tokenizer), ""])
-    ids = {marker: tokenizer.added.get(marker, -1) for marker in form.markers}
-    return ReplyPlan(
-        tools,
-        grammar,
-        "tools" if forced else "response_format",
-        form,
-        frozenset(chosen),
-        {marker: token for marker, token in ids.items() if token in tokenizer.special_ids},
-        forced,
-        parallel_tool_calls,
+
+class FunctionName(Fields):
+    name: StrictStr
+
+
+class NamedTool(Fields):
+    type: Literal["function"] | None = None
+    function: FunctionName
+
+
+class ToolSubset(Fields):
+    mode: Literal["auto", "required"]
+    tools: Annotated[list[NamedTool], FAIL_FAST]
+
+
+class AllowedTools(Fields):
+    type: Literal["allowed_tools"]
+    allowed_tools: ToolSubset
+
+
+ToolChoice = Annotated[
+    Literal["none", "auto", "required"] | NamedTool | AllowedTools | None,
+    expects(
+        '"none", "auto", "required", {"type": "function", "function": {"name": ...}} or '
+        '{"type": "allowed_tools", "allowed_tools": {"mode": ..., "tools": [...]}}'
+    ),
+]
+
+
+class JsonSchema(Fields):
+    name: StrictStr | None = None
+    definition: Json | None = Field(None, alias="schema", description="Default: any object.")
+    strict: StrictBool | None = Field(None, description="Refuse what cannot be enforced.")
+
+
+class ResponseFormat(Fields):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+    definition: Json | None = Field(None, alias="schema", description="As llama.cpp takes it.")
+
+    @model_validator(mode="after")
+    def _is_described(self) -> Self:
+        if self.type == "json_schema" and self.json_schema is None and self.definition is None:
+            raise ValueError("must have `json_schema`")
+        return self
+
+
+class StructuredOutputs(Fields):
+    """Exactly one of these."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    definition: Annotated[Json | None, expects("a JSON schema")] = Field(None, alias="json")
+    json_object: Literal[True] | None = None
+    regex: StrictStr | None = Field(None, max_length=MAX_GRAMMAR_CHARACTERS)
+    choice: Annotated[list[StrictStr], FAIL_FAST] | None = Field(
+        None, min_length=1, max_length=MAX_CHOICES
+    )
+    grammar: StrictStr | None = Field(
+        None, max_length=MAX_GRAMMAR_CHARACTERS, description="GBNF or Lark."
     )
 
+    @model_validator(mode="before")
+    @classmethod
+    def _as_vllm_takes_it(cls, sent: Any) -> Any:
+        if not isinstance(sent, dict):
+            return sent
+        given = {key: value for key, value in sent.items() if value is not None}
+        if isinstance(given.get("json"), str):
+            try:
+                given["json"] = json.loads(given["json"])
+            except (ValueError, RecursionError):
+                raise ValueError("`json` must be a JSON schema") from None
+        return {key: value for key, value in given.items() if value is not False}
 
-def _parameters(tools: Any) -> dict[str, Mapping[str, Any]]:
-    """Each tool's name and the schema of its arguments."""
-    if not isinstance(tools, list | tuple | None) or len(tools or ()) > MAX_TOOLS:
-        raise RequestError(f"`tools` must be a list of at most {MAX_TOOLS} tools.", "tools")
-    schemas: dict[str, Mapping[str, Any]] = {}
-    for i, tool in enumerate(tools or ()):
-        is_function = isinstance(tool, Mapping) and tool.get("type") in ("function", None)
-        function = tool.get("function") if is_function else None
-        if not isinstance(function, Mapping):
-            raise RequestError(f"`tools[{i}]` must be a tool of type `function`.", "tools")
-        where = f"tools[{i}].function"
-        name, schema = function.get("name"), function.get("parameters")
-        if not isinstance(name, str) or not _NAME.fullmatch(name):
-            raise RequestError(f"`{where}.name` must be 1 to 256 letters, digits or _-.:/", "tools")
-        if name in schemas:
-            raise RequestError(f"Two tools are named `{name}`.", "tools")
-        if schema is None or schema == {}:
-            schema = {"properties": {}}
-        if not isinstance(schema, Mapping) or schema.get("type", "object") != "object":
-            raise RequestError(f"`{where}.parameters` must be the schema of an object.", "tools")
-        schemas[name] = {**schema, "type": "object"}
-    return schemas
+    @model_validator(mode="after")
+    def _has_one(self) -> Self:
+        if len(self.model_fields_set) > 1:
+            raise ValueError("must have only one of json, json_object, regex, choice and grammar")
+        return self
 
 
-def _choose(choice: Any, offered: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    """The mode, and the tools that may be called."""
-    if choice is None or choice == "auto":
-        return "auto", offered
-    if choice == "none":
-        return "none", {}
-    if choice == "required":
-        if not offered:
+class ReplyOptions(Fields):
+    tools: Annotated[list[Tool], FAIL_FAST] | None = Field(None, max_length=MAX_TOOLS)
+    tool_choice: ToolChoice = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    thinking_budget: StrictInt | None = Field(None, ge=0)
+
+    @property
+    def content_param(self) -> str | None:
+        """The field that shapes the content, if one does."""
+        formatted = self.response_format and self.response_format.type != "text"
+        if not (self.structured_outputs and self.structured_outputs.model_fields_set):
+            return "response_format" if formatted else None
+        if formatted:
+            raise RequestError(
+                "Give `response_format` or `structured_outputs`, not both.", "structured_outputs"
+            )
+        return "structured_outputs"
+
+    def content_schema(self) -> tuple[Json, bool]:
+        """For content in JSON: its schema, and whether that is strict."""
+        described = self.response_format and self.response_format.json_schema
+        if self.response_format and self.response_format.type != "json_schema":
+            described = None
+        holders = (self.structured_outputs, described, self.response_format)
+        schemas = [each.definition for each in holders if each and each.definition is not None]
+        return schemas[0] if schemas else {"type": "object"}, bool(described and described.strict)
+
+    def callable(self) -> tuple[str, dict[str, Function]]:
+        """The mode (auto, required or named), and the tools that may be called."""
+        offered: dict[str, Function] = {}
+        for tool in self.tools or ():
+            if offered.setdefault(tool.function.name, tool.function) is not tool.function:
+                raise RequestError(f"Two tools are named `{tool.function.name}`.", "tools")
+        choice = self.tool_choice or "auto"
+        mode: str
+        if isinstance(choice, str):
+            mode, names = ("auto", []) if choice == "none" else (choice, list(offered))
+        elif isinstance(choice, NamedTool):
+            mode, names = "named", [choice.function.name]
+        else:
+            mode = choice.allowed_tools.mode
+            names = [tool.function.name for tool in choice.allowed_tools.tools]
+        if mode == "required" and not names:
             raise RequestError(
                 "`tool_choice` is required, but there are no `tools`.", "tool_choice"
             )
-        return "required", offered
-    is_function = isinstance(choice, Mapping) and choice.get("type") in ("function", None)
-    function = choice.get("function") if is_function else None
-    name = function.get("name") if isinstance(function, Mapping) else None
-    if not isinstance(name, str):
-        raise RequestError(
-            "`tool_choice` must be none, auto, required, or name a function.", "tool_choice"
-        )
-    if name not in offered:
-        raise RequestError(
-            f"`tool_choice` names {name[:256]!r}, which is not among the `tools`.", "tool_choice"
-        )
-    return "named", {name: offered[name]}
-
-
-def _call_rules(
-    form: CallFormat, schemas: dict[str, Any], several: bool, tokenizer: Tokenizer
-) -> list[str]:
-    """Lark rules for `calls`. Each schema is a document of its own, so its `$ref`s hold."""
-
-    def marker(text: str) -> str:
-        token = tokenizer.added.get(text)
-        return f"<[{token}]>" if token in tokenizer.special_ids else _literal(text)
-
-    def call(name: str, arguments: str) -> str:
-        if form.arguments_marker:
-            call_id = f"({marker(form.id_marker)} /[0-9A-Za-z]{{9}}/)?"
-            return f"{_literal(name)} {call_id} {marker(form.arguments_marker)} {arguments}"
-        head = f'{{"name": "{name}", "{form.arguments_key}":'
-        return f'{_literal(head)} " "? {arguments} "}}"'
-
-    def repeated(item: str, separator: str) -> str:
-        return f"{item} ({separator} {item})*" if several else item
-
-    if form.bare:
-        calls = repeated("call", _literal(form.separator + " "))
-    elif form.listed:
-        calls = f'{marker(form.opener)} " "? "[" ' + repeated("call", '", "') + ' "]"'
-    elif form.closer:
-        line = _literal("\n")
-        calls = repeated(f"{marker(form.opener)} {line} call {line} {marker(form.closer)}", line)
-    else:
-        calls = repeated(f"{marker(form.opener)} call", "")
-    return [
-        f"calls: {calls}",
-        "call: " + " | ".join(call(name, f"arguments_{i}") for i, name in enumerate(schemas)),
-        *(f"arguments_{i}: {json_rule(s, 'tools')}" for i, s in enumerate(schemas.values())),
-    ]
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+        for name in names:
+            if name not in offered:
+                raise RequestError(
+                    f"`tool_choice` names {name[:256]!r}, which is not among the `tools`.",
+                    "tool_choice",
+                )
+        return mode, {name: offered[name] for name in names}

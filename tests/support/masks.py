@@ -1,13 +1,18 @@
-"""Walking a constraint as the engine does, without a model."""
+"""Walking a constraint as the engine does, and parsing answers, without a model."""
 
+import re
 import time
 
 import numpy as np
 
+from cpuinfer.engine.request import Request
+from cpuinfer.sampling_params import SamplingParams
+from cpuinfer.text.calls.parser import CallDelta, Thought
+
 
 def allowed_ids(constraint):
     while (mask := constraint.allowed()) is None:
-        time.sleep(0.001)
+        time.sleep(0.0002)
     return np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little"))
 
 
@@ -32,3 +37,35 @@ def random_answer(constraint, tokenizer, seed):
         ids.append(token)
         assert len(ids) < 5000
     return ids
+
+
+def read(plan, chunks, prompt=(1, 2), cut=False):
+    """The reasoning, the content, and each call's id, name and arguments."""
+    parser = plan.parser(Request(tuple(prompt), SamplingParams(), 0), 0)
+    parts = [part for chunk in chunks for part in parser.feed(chunk)]
+    parts += parser.feed("", final=True, cut=cut)
+    deltas = [part for part in parts if isinstance(part, CallDelta)]
+    calls = [
+        (first.id, first.name, "".join(d.arguments for d in deltas if d.index == first.index))
+        for first in deltas
+        if first.name
+    ]
+    thought = "".join(part.text for part in parts if isinstance(part, Thought))
+    return thought, "".join(part for part in parts if isinstance(part, str)), calls
+
+
+def split(plan, text, **options):
+    """Reasoning, content and (name, arguments) pairs, which must not depend on the chunks."""
+    thought, content, calls = whole = read(plan, [text], **options)
+    threes = [text[i : i + 3] for i in range(0, len(text), 3)]
+    assert read(plan, text, **options) == read(plan, threes, **options) == whole
+    assert len({call[0] for call in calls}) == len(calls)
+    assert all(re.fullmatch("[a-z0-9]{9}", call[0]) for call in calls)
+    return thought, content, [call[1:] for call in calls]
+
+
+def parse(plan, text):
+    """For an answer with no thought. Beside calls, no content is None."""
+    thought, content, calls = split(plan, text)
+    assert not thought
+    return content or (None if calls else ""), calls

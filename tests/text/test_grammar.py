@@ -6,9 +6,9 @@ import pydantic
 import pytest
 
 from cpuinfer.errors import CpuinferError, RequestError
-from cpuinfer.text import grammar as grammar_module
+from cpuinfer.text import matcher
 from cpuinfer.text.grammar import Grammars
-from cpuinfer.text.schema import response_grammar
+from cpuinfer.text.reply import plan_text
 from tests.support.masks import accepts, allowed_ids, random_answer
 
 
@@ -23,8 +23,13 @@ class Home(pydantic.BaseModel):
     rented: bool | None
 
 
-def of_schema(schema):
-    return response_grammar({"type": "json_schema", "json_schema": {"name": "x", "schema": schema}})
+def response_grammar(response_format):
+    return plan_text(response_format).grammar()
+
+
+def of_schema(schema, strict=False):
+    described = {"name": "x", "schema": schema, "strict": strict}
+    return response_grammar({"type": "json_schema", "json_schema": described})
 
 
 def nested(depth, inner):
@@ -114,7 +119,7 @@ def test_every_eos_id_ends_a_finished_text(pieces):
 @pytest.mark.parametrize(
     ("schema", "cause"),
     [
-        (None, "must be a JSON schema"),
+        (7, "json_schema.schema"),
         ({"type": "colour"}, "Invalid type"),
         ({"$ref": "#/missing"}, "does not exist"),
         ({"$ref": "#"}, "no text satisfies"),
@@ -130,7 +135,7 @@ def test_every_eos_id_ends_a_finished_text(pieces):
 )
 def test_a_bad_schema_is_refused_in_one_line(small, schema, cause):
     with pytest.raises(RequestError, match=cause) as refusal:
-        small.compile(of_schema(schema))
+        small.compile(of_schema(schema, strict=True))
     assert refusal.value.param == "response_format"
     assert "\n" not in str(refusal.value)
 
@@ -145,15 +150,15 @@ def test_a_slow_mask_holds_up_neither_the_caller_nor_other_choices(small, monkey
     constraint = small.compile(of_schema({"type": "array"}))
     slow, other = constraint.fork(), constraint.fork()
     token = int(allowed_ids(slow)[0])
-    entered, release, compute = threading.Event(), threading.Event(), grammar_module._mask
+    entered, release, compute = threading.Event(), threading.Event(), matcher._mask
 
-    def first_is_stuck(matcher):
+    def first_is_stuck(place):
         if not entered.is_set():
             entered.set()
             release.wait(30)
-        return compute(matcher)
+        return compute(place)
 
-    monkeypatch.setattr(grammar_module, "_mask", first_is_stuck)
+    monkeypatch.setattr(matcher, "_mask", first_is_stuck)
     slow.advance(token)
     entered.wait(30)
     other.advance(token)

@@ -1,5 +1,4 @@
 import json
-import re
 
 import pytest
 from hypothesis import given, settings
@@ -8,11 +7,11 @@ from hypothesis import strategies as st
 from cpuinfer.engine.request import Request
 from cpuinfer.errors import RequestError
 from cpuinfer.sampling_params import SamplingParams
-from cpuinfer.text.calls.parser import CallDelta, assemble
+from cpuinfer.text.calls.parser import CallDelta
 from cpuinfer.text.grammar import Grammars
+from cpuinfer.text.reply import plan_reply
 from cpuinfer.text.template import ChatTemplate
-from cpuinfer.text.tools import plan_reply
-from tests.support.masks import accepts, random_answer
+from tests.support.masks import accepts, parse, random_answer
 
 # What gives each family's template away.
 SOURCES = {
@@ -53,21 +52,6 @@ def compiler(pieces):
     grammars = Grammars(pieces, [pieces.eos_id])
     yield grammars
     grammars.close()
-
-
-def message(plan, text, size):
-    parser = plan.parser(REQUEST, 0)
-    events = [e for i in range(0, len(text), size) for e in parser.feed(text[i : i + size])]
-    return assemble(events + parser.feed("", final=True))
-
-
-def parse(plan, text):
-    """Content and (name, arguments) pairs, which must not depend on how the text is cut."""
-    content, calls = whole = message(plan, text, len(text) + 1)
-    assert message(plan, text, 1) == message(plan, text, 3) == whole
-    assert len({call["id"] for call in calls}) == len(calls)
-    assert all(re.fullmatch("[a-z0-9]{9}", call["id"]) for call in calls)
-    return content, [(call["function"]["name"], call["function"]["arguments"]) for call in calls]
 
 
 @pytest.mark.parametrize(
@@ -156,7 +140,7 @@ def test_any_path_through_a_forced_grammar_parses_to_valid_calls(
         {"type": "function", "function": {"name": "weather"}} if mode == "named" else "required"
     )
     forced = plan(family, tool_choice=choice, parallel_tool_calls=mode != "single")
-    constraint = compiler.compile(forced.grammar)
+    constraint = compiler.compile(forced.grammar())
     valid = [("weather", {"city": city}) for city in WEATHER["$defs"]["city"]["enum"]]
     valid += [] if mode == "named" else [("now", {})]
     counts = set()
@@ -172,7 +156,7 @@ def test_any_path_through_a_forced_grammar_parses_to_valid_calls(
 
 
 def test_auto_with_a_response_format_allows_an_answer_or_a_call(plan, pieces, compiler):
-    constraint = compiler.compile(plan("hermes", response_format={"type": "json_object"}).grammar)
+    constraint = compiler.compile(plan("hermes", response_format={"type": "json_object"}).grammar())
     assert accepts(constraint, pieces, '{"a": 1}')
     assert accepts(constraint, pieces, f"<tool_call>\n{CALL}\n</tool_call>")
     assert not accepts(constraint, pieces, "Hello")

@@ -1,49 +1,126 @@
-"""How each family of models writes a tool call."""
+"""How each family of models writes a tool call. The parser and the grammar both follow from this.
 
-from dataclasses import dataclass
+A pattern is words with optional whitespace before each. A word that ends in `?` may be left out.
+NAME in it stands for a tool's name, KEY for an argument's, and ID for letters and digits.
+"""
+
+import re
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import NamedTuple
+
+
+class Word(NamedTuple):
+    before: str
+    hole: str
+    after: str
+    optional: bool
+
+
+@cache
+def words(pattern: str) -> tuple[Word, ...]:
+    found = []
+    for word in pattern.split():
+        before, hole, after, *_ = *re.split("(NAME|KEY|ID$)", word.removesuffix("?")), "", ""
+        found.append(Word(before, hole, after, word.endswith("?")))
+    return tuple(found)
+
+
+@dataclass(frozen=True)
+class Tags:
+    """Arguments as bare text between tags. Only the schema tells a string from a number."""
+
+    key: str  # A pattern.
+    end: str
+    padding: str = ""  # Around a value.
+
+
+@dataclass(frozen=True)
+class Literals:
+    """Arguments like JSON, but with bare keys, and other quotes and constants."""
+
+    brackets: str
+    assign: str
+    quote: str = ""  # Around a string that has no escapes. If empty, strings are Python's.
+    constants: tuple[str, str, str] = ("true", "false", "null")
+    sorts: bool = False  # The model writes keys in alphabetical order.
 
 
 @dataclass(frozen=True)
 class CallFormat:
-    opener: str = ""
+    """An opener, calls with a separator between them, and a closer.
+
+    A call is a head, arguments and a tail. With no head, it is one JSON object that holds its name.
+    """
+
+    openers: tuple[str, ...] = ()
+    head: str = ""  # A pattern, as is the tail.
+    arguments: Tags | Literals | None = None  # None is JSON.
+    tail: str = ""
+    separator: str = ""  # If empty, each call has its own opener.
     closer: str = ""
-    other_opener: str = ""  # One that the model also writes, though its template does not.
+    listed: bool = False  # The calls are between square brackets.
     bare: bool = False  # At the start of an answer, a call needs no opener.
-    listed: bool = False  # The calls are one JSON array.
-    separator: str = ""  # Between calls that are not listed; if empty, each has its opener.
-    arguments_key: str = "arguments"
-    # Where the name stands outside the JSON: what comes before the arguments, and before an id.
-    arguments_marker: str = ""
-    id_marker: str = ""
-    parallel: bool = True  # The template can write several calls back.
+    parallel: bool = True  # The model was taught to make several calls at once.
+    ends_thought: bool = False  # An answer's last calls count even if its thought is still open.
 
     @property
-    def markers(self) -> tuple[str, ...]:
-        every = (self.opener, self.other_opener, self.closer, self.arguments_marker, self.id_marker)
-        return tuple(filter(None, every))
+    def markers(self) -> str:
+        """All the format's own text, in which to look for special tokens."""
+        own = [*self.openers, self.head, self.tail, self.separator, self.closer]
+        if isinstance(self.arguments, Tags):
+            own += [self.arguments.key, self.arguments.end]
+        elif self.arguments:
+            own.append(self.arguments.quote)
+        return " ".join(own)
 
 
-HERMES = CallFormat("<tool_call>", "</tool_call>")
-LLAMA3 = CallFormat(
-    "<|python_tag|>", bare=True, separator=";", arguments_key="parameters", parallel=False
+def _deepseek(name: str) -> str:
+    return f"<\uff5ctool\u2581{name.replace(' ', chr(0x2581))}\uff5c>"
+
+
+HERMES = CallFormat(("<tool_call>",), closer="</tool_call>")
+LLAMA3 = CallFormat(("<|python_tag|>",), separator=";", bare=True, parallel=False)
+MISTRAL = CallFormat(("[TOOL_CALLS]",), separator=",", listed=True)
+MINISTRAL = CallFormat(("[TOOL_CALLS]",), "NAME [CALL_ID]ID? [ARGS]?")
+# Granite 3.1 writes the second opener, though its template has only the first.
+GRANITE = CallFormat(("<|tool_call|>", "<tool_call>"), separator=",", listed=True)
+QWEN_XML = replace(
+    HERMES,
+    head="<function=NAME>",
+    arguments=Tags("<parameter=KEY>", "</parameter>", padding="\n"),
+    tail="</function>",
+    ends_thought=True,
 )
-MISTRAL = CallFormat("[TOOL_CALLS]", listed=True)
-MISTRAL_ARGS = CallFormat("[TOOL_CALLS]", arguments_marker="[ARGS]", id_marker="[CALL_ID]")
-GRANITE = CallFormat("<|tool_call|>", other_opener="<tool_call>", listed=True)
+GLM = replace(
+    HERMES, head="NAME", arguments=Tags("<arg_key>KEY</arg_key> <arg_value>", "</arg_value>")
+)
+GEMMA = CallFormat(
+    ("<|tool_call>",), "call:NAME", Literals("{}", ":", '<|"|>', sorts=True), closer="<tool_call|>"
+)
+LFM2 = CallFormat(
+    ("<|tool_call_start|>",),
+    "NAME",
+    Literals("()", "=", constants=("True", "False", "None")),
+    separator=",",
+    closer="<|tool_call_end|>",
+    listed=True,
+)
+DEEPSEEK = CallFormat(
+    (_deepseek("calls begin") + _deepseek("call begin"),),
+    f"NAME {_deepseek('sep')}",
+    tail=_deepseek("call end"),
+    separator=_deepseek("call begin"),
+    closer=_deepseek("calls end"),
+)
+DEEPSEEK_FENCED = replace(
+    DEEPSEEK, head=f"function {_deepseek('sep')} NAME ```json", tail=f"``` {DEEPSEEK.tail}"
+)
+HARMONY = CallFormat(
+    ("<|channel|>commentary to=functions.", "<|channel|>analysis to=functions.", "to=functions."),
+    "NAME <|channel|>commentary? <|constrain|>? json? <|message|>",
+    parallel=False,
+)
 # For forced calls from a model with no format of its own. It may end after any call, and seldom
 # writes a semicolon by chance.
-PLAIN = CallFormat(bare=True, separator=";")
-
-
-def detect_format(template: str | None) -> CallFormat | None:
-    source = template or ""
-    if "[TOOL_CALLS]" in source:
-        return MISTRAL_ARGS if "[ARGS]" in source else MISTRAL
-    if "<tool_call>" in source:
-        # Some models put XML between the same tags.
-        return None if "<function=" in source or "<arg_key>" in source else HERMES
-    if "<|start_header_id|>ipython" in source or "<|python_tag|>" in source:
-        return LLAMA3
-    if "<|tool_call|>" in source and "<|start_of_role|>" in source:
-        return GRANITE
-    return None
+PLAIN = CallFormat(separator=";", bare=True)

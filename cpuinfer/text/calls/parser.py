@@ -1,14 +1,22 @@
-"""Splitting an answer into content and tool calls, as it streams."""
+"""Splitting an answer into thoughts, content and tool calls, as it streams."""
 
 import hashlib
-import json
-from collections.abc import Collection, Iterable
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from cpuinfer.text.calls.formats import CallFormat
-from cpuinfer.text.calls.scanner import Scanner, Step
+from cpuinfer.text.calls.reader import CallReader
+from cpuinfer.text.calls.scanner import Scanner, Sink, Step
+from cpuinfer.text.thoughts import ThoughtFormat, Watch
+
+
+@dataclass(frozen=True, slots=True)
+class Thought:
+    """More of the reasoning."""
+
+    text: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,189 +29,181 @@ class CallDelta:
     name: str | None = None
 
 
-class CallParser:
-    """Text becomes a call once it names an offered tool; until then it is held back.
+Part = str | Thought | CallDelta
+_THOUGHT = Thought("")
 
-    What turns out to be no call is content, without the `silent` markers (special tokens).
-    Whitespace around calls is dropped. With no `form`, everything is content.
+
+@dataclass(frozen=True)
+class Expected:
+    """What the answers to one request may hold. By default, only content."""
+
+    calls: CallFormat | None = None
+    schemas: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # By tool.
+    forced: bool = False  # There are only calls.
+    parallel: bool = True
+    thoughts: ThoughtFormat | None = None
+    splits: bool = False  # Otherwise a thought stays in the content, though it holds no calls.
+    verbatim: bool = False  # A grammar shapes the content, so nothing within it is a marker.
+    silent: Collection[str] = ()  # The markers that are special tokens.
+
+    @property
+    def is_plain(self) -> bool:
+        return self.calls is None and not (self.thoughts and self.splits)
+
+
+class ReplyParser:
+    """Text that may yet be a marker or a call is held back.
+
+    What turns out to be neither is content, without the silent markers. Whitespace around calls
+    and thoughts is dropped. `salt` decides the calls' ids.
     """
 
-    def __init__(
-        self,
-        form: CallFormat | None = None,
-        names: Collection[str] = (),
-        *,
-        silent: Collection[str] = (),
-        forced: bool = False,
-        parallel: bool = True,
-        salt: bytes = b"",
-    ) -> None:
-        self._names = names
-        self._silent = silent
-        self._forced = forced
-        self._parallel = parallel
+    def __init__(self, expected: Expected, watch: Watch | None, salt: bytes) -> None:
+        self._expected = expected
+        self._watch = watch
         self._salt = salt
-        self._input = Scanner()
+        self._source = Scanner()
         self._calls = 0
-        # What this feed has produced: runs of content (None) or of one call's arguments.
-        self._runs: list[tuple[CallDelta | None, list[str]]] = []
-        self._steps = self._answer(form) if form else None
+        self._runs: list[tuple[Part, list[str]]] = []  # What this feed has produced, by kind.
+        self._steps = None if expected.is_plain else self._answer(bool(watch and watch.inside))
 
-    def feed(self, text: str, final: bool = False) -> list[str | CallDelta]:
+    @property
+    def reasoning_tokens(self) -> int:
+        return self._watch.count if self._watch else 0
+
+    def feed(
+        self, text: str, final: bool = False, *, cut: bool = False, tokens: Iterable[int] = ()
+    ) -> list[Part]:
+        """`cut` says that the model had not finished. `tokens` are only counted."""
+        for token in tokens:
+            self._watch = self._watch and self._watch.after(token)
         if self._steps is None:
             return [text] if text else []
-        self._input.add(text, final)
+        self._source.add(text, final, cut)
         next(self._steps, None)
         runs, self._runs = self._runs, []
-        return [
-            "".join(parts) if call is None else replace(call, arguments="".join(parts))
-            for call, parts in runs
-        ]
+        return [_filled(kind, "".join(texts)) for kind, texts in runs]
 
     def finish_reason(self, reason: str | None) -> str | None:
         return "tool_calls" if reason == "stop" and self._calls else reason
 
-    def _answer(self, form: CallFormat) -> Step[None]:
-        source = self._input
-        may_be_bare, after_call = form.bare, False
+    def _answer(self, in_thought: bool) -> Step[None]:
+        source, expected = self._source, self._expected
+        thoughts, calls = expected.thoughts, expected.calls
+        reader = calls and CallReader(source, calls, expected.schemas, self._begin)
+        fresh, trims = True, False  # Nothing is said yet; the whitespace here is dropped.
         while True:
+            if in_thought and thoughts:
+                yield from self._thought(thoughts)
+                trims = expected.splits
             yield from source.spaces()
             letter = yield from source.peek()
             if not letter:
-                self._content("" if after_call else source.release())
+                self._content("" if trims else source.release())
                 return
-            opened = yield from source.skip(form.opener)
-            opened = opened or (yield from source.skip(form.other_opener))
-            if opened or (may_be_bare and letter == "{"):
-                after_call = yield from self._group(form)
-                self._content(source.release())
-            elif form.closer in self._silent and (yield from source.skip(form.closer)):
-                self._content(source.release())
-            else:
-                if after_call:
-                    source.release()
+            may_think = thoughts is not None and (fresh or thoughts.anywhere)
+            in_thought = may_think and (yield from source.skip(thoughts.opener if thoughts else ""))
+            if in_thought:
+                continue
+            if (yield from self._frame()):
+                trims = False
+                continue
+            if reader and (
+                (yield from source.skip_any(reader.form.openers))
+                or (fresh and reader.form.bare and letter == "{")
+            ):
+                called = yield from reader.group()
+                self._content(source.release().lstrip() if trims else source.release())
+                trims = called
+            elif not (yield from source.skip_any(expected.silent)):
+                space = source.release()
+                if trims:
+                    space = space.lstrip("\n") if expected.verbatim else ""
                 source.take()
+                self._content(space + source.release())
+                trims = False
+            else:
                 self._content(source.release())
-                after_call = False
-            may_be_bare = False
+            fresh = False
+            while expected.verbatim and not self._calls and (yield from source.peek()):
+                source.take()
+                self._add("", source.release())
 
-    def _group(self, form: CallFormat) -> Step[bool]:
-        """The calls after one opener. Text that is no part of a call is left unreleased."""
-        source = self._input
-        if form.arguments_marker:
-            return (yield from self._marked_call(form))
-        listed = yield from source.symbol("[")
-        while True:
-            before = self._calls
-            whole = yield from self._json_call(form)
-            if self._calls == before:
-                return False
-            more = whole and (yield from source.symbol("," if listed else form.separator))
-            if not more:
-                yield from source.symbol("]" if listed else "")
-                yield from source.symbol(form.closer)
-            source.release()
-            if not more:
+    def _frame(self) -> Step[bool]:
+        thoughts = self._expected.thoughts
+        for pattern in thoughts.frame if thoughts and self._expected.splits else ():
+            if (yield from self._source.pattern(pattern)) is not None:
+                self._source.release()
                 return True
+        return False
 
-    def _json_call(self, form: CallFormat) -> Step[bool]:
-        """One object with a name and arguments, in either order; true if it is whole."""
-        source = self._input
-        if not (yield from source.symbol("{")):
-            return False
-        name = arguments = None
-        begun = False
-        while True:
-            key = _string((yield from self._value()))
-            if key is None or not (yield from source.symbol(":")):
-                return False
+    def _thought(self, form: ThoughtFormat) -> Step[None]:
+        source, expected = self._source, self._expected
+        if expected.splits:
             yield from source.spaces()
-            holds_arguments = not begun and key in ("arguments", "parameters")
-            if holds_arguments and name is not None and (yield from source.peek()) == "{":
-                self._begin(name)
-                begun = True
-                if not (yield from source.json_value(self._arguments)):
-                    return False
-            elif (value := (yield from self._value())) is None:
-                return False
-            elif holds_arguments:
-                arguments = _string(value) or value
-            elif key == "name" and not begun and (name := _string(value)) not in self._names:
-                return False
-            elif form.bare and name is None and key not in ("type", "id"):
-                return False  # An answer in JSON, which should not be held back to its end.
-            if not (yield from source.symbol(",")):
+            source.release()
+        while True:
+            yield from source.spaces()
+            if not (yield from source.peek()) or (yield from source.skip(form.closer)):
                 break
-        whole = yield from source.symbol("}")
-        if whole and name is not None and not begun:
-            self._begin(name)
-            self._arguments("{}" if arguments in (None, "null", '""') else str(arguments))
-        return whole
+            start = source.mark()
+            if (yield from self._last_calls(form)):
+                source.rewind(start)
+                break
+            if source.mark() == start and not (yield from source.skip_any(expected.silent)):
+                source.take()
+            self._add(_THOUGHT if expected.splits else "", self._spoken(source.release()))
+        rest = source.release()
+        if not expected.splits:
+            self._content(rest)
 
-    def _marked_call(self, form: CallFormat) -> Step[bool]:
-        source = self._input
-        yield from source.spaces()
-        name = yield from source.run(lambda letter: letter not in "[{" and not letter.isspace())
-        if (yield from source.skip(form.id_marker)):
-            yield from source.run(str.isalnum)
-        yield from source.skip(form.arguments_marker)
-        yield from source.spaces()
-        if name not in self._names or (yield from source.peek()) != "{":
-            return False
-        self._begin(name)
-        yield from source.json_value(self._arguments)
-        source.release()
-        return True
+    def _last_calls(self, thought: ThoughtFormat) -> Step[bool]:
+        """Take what look like calls within a thought; true if the model stopped after them."""
+        source, form, end = self._source, self._expected.calls, None
+        while form and form.ends_thought and (yield from source.skip_any(form.openers)):
+            while not (yield from source.skip(form.closer)):
+                if not (yield from source.peek()) or (yield from source.sees(thought.closer)):
+                    return False
+                source.take()
+            end = source.mark()
+            yield from source.spaces()
+            if not (yield from source.peek()):
+                return not source.cut_off
+        if end is not None:
+            source.rewind(end)
+        return False
 
-    def _value(self) -> Step[str | None]:
-        parts: list[str] = []
-        whole = yield from self._input.json_value(parts.append)
-        return "".join(parts) if whole else None
+    def _spoken(self, text: str) -> str:
+        for marker in self._expected.silent:
+            text = text.replace(marker, "")
+        return text
 
     def _content(self, text: str) -> None:
-        for marker in self._silent:
-            text = text.replace(marker, "")
-        if text and not self._forced:
-            if not self._runs or self._runs[-1][0] is not None:
-                self._runs.append((None, []))
-            self._runs[-1][1].append(text)
+        if not self._expected.forced:
+            self._add("", self._spoken(text))
 
-    def _begin(self, name: str) -> None:
-        if self._parallel or not self._calls:
-            # Mistral's templates insist on nine letters or digits.
-            digest = hashlib.sha256(self._salt + f"{self._calls} {name}".encode()).hexdigest()
-            self._runs.append((CallDelta(self._calls, "", digest[:9], name), []))
+    def _begin(self, name: str) -> Sink:
+        index = self._calls
         self._calls += 1
+        if index and not self._expected.parallel:
+            return lambda text: None
+        # Mistral's templates insist on nine letters or digits.
+        digest = hashlib.sha256(self._salt + f"{index} {name}".encode()).hexdigest()
+        first = CallDelta(index, "", digest[:9], name)
+        self._runs.append((first, []))
+        return partial(self._add_arguments, index)
 
-    def _arguments(self, text: str) -> None:
-        if self._parallel or self._calls == 1:
-            if not self._runs:
-                self._runs.append((CallDelta(self._calls - 1, ""), []))
+    def _add_arguments(self, index: int, text: str) -> None:
+        self._add(self._runs[-1][0] if self._runs else CallDelta(index, ""), text)
+
+    def _add(self, kind: Part, text: str) -> None:
+        if text:
+            if not self._runs or self._runs[-1][0] != kind:
+                self._runs.append((kind, []))
             self._runs[-1][1].append(text)
 
 
-def _string(value: str | None) -> str | None:
-    """The text of a JSON string; None for anything else."""
-    if value and value.startswith('"'):
-        with suppress(ValueError):
-            return json.loads(value).encode().decode()  # Fails for a lone surrogate.
-    return None
-
-
-def assemble(events: Iterable[str | CallDelta]) -> tuple[str | None, list[dict[str, Any]]]:
-    """A whole message's `content` and `tool_calls`, from all that a parser gave."""
-    content: list[str] = []
-    calls: list[list[CallDelta]] = []
-    for event in events:
-        if isinstance(event, str):
-            content.append(event)
-        elif event.name is not None:
-            calls.append([event])
-        else:
-            calls[event.index].append(event)
-    return "".join(content) if content or not calls else None, [_whole(call) for call in calls]
-
-
-def _whole(deltas: list[CallDelta]) -> dict[str, Any]:
-    function = {"name": deltas[0].name, "arguments": "".join(d.arguments for d in deltas)}
-    return {"id": deltas[0].id, "type": "function", "function": function}
+def _filled(kind: Part, text: str) -> Part:
+    if isinstance(kind, CallDelta):
+        return replace(kind, arguments=text)
+    return Thought(text) if isinstance(kind, Thought) else text

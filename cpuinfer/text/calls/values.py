@@ -1,0 +1,207 @@
+"""Grammars for arguments that are not JSON. A value that has no simple rule is written as JSON."""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from cpuinfer.text.calls.formats import Literals, Tags
+from cpuinfer.text.grammar import fault
+from cpuinfer.text.lark import ANY, GAP, Lark, literal, regex, without
+from cpuinfer.text.schema import Json, Schema, json_type, keywords, value_types
+
+_DEPTH = 12  # Deeper values are JSON.
+_DATE = (
+    r"[1-9]\d{3}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
+    r"|[1-9]\d(0[48]|[2468][048]|[13579][26])-02-29|2000-02-29"
+)
+_TIME = r"([01]\d|2[0-3])(:[0-5]\d){2}(\.\d{1,9})?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
+_HOST = r"[a-z\d]([a-z\d-]{0,38}[a-z\d])?(\.[a-z\d]([a-z\d-]{0,38}[a-z\d])?){0,5}"
+_OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
+_CLOCK = r"T(\d+H(\d+M(\d+S)?)?|\d+M(\d+S)?|\d+S)"
+_FORMATS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"({_DATE})T{_TIME}",
+    "duration": rf"P((\d+Y(\d+M(\d+D)?)?|\d+M(\d+D)?|\d+D)({_CLOCK})?|{_CLOCK}|\d+W)",
+    "email": rf"[\w+-]+(\.[\w+-]+)*@{_HOST}",
+    "hostname": _HOST,
+    "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
+    "ipv6": r"(H:){7}H|((H:){0,2}H)?::((H:){0,3}H)?".replace("H", r"[\da-fA-F]{1,4}"),
+    "uri": r"[a-z][a-z\d+.-]*:U+(#U*)?".replace("U", r"([\w.~!$&'()*+,;=:@/?-]|%[\dA-Fa-f]{2})"),
+    "uuid": r"H{8}(-H{4}){3}-H{12}".replace("H", r"[\da-fA-F]"),
+}
+_OF_STRINGS = {"type", "minLength", "maxLength", "pattern", "format"}
+_OF_ARRAYS = {"type", "items", "minItems", "maxItems"}
+_OF_OBJECTS = {"type", "properties", "required", "additionalProperties"}
+
+
+class Values:
+    """The arguments of one tool, as one style writes them."""
+
+    def __init__(self, lark: Lark, schema: Schema, number: int) -> None:
+        self._lark, self._schema = lark, schema
+        self._prefix = f"value_{number}"
+        self._named: dict[int, str] = {}
+
+    def tagged(self, tags: Tags) -> str:
+        def pair(name: str, part: Any) -> str:
+            values = (self._tagged_value(tags, each) for each in self._options(part))
+            return f"{self._lark.pattern(tags.key, name)} {self._lark.either(values)}"
+
+        return self._lark.either(self._pairs(each, pair, "", False) for each in self._objects())
+
+    def literals(self, style: Literals) -> str:
+        return self._lark.either(
+            self._keyed(style, each, style.brackets, style.assign, 0) for each in self._objects()
+        )
+
+    def _objects(self) -> Iterator[Json]:
+        for option in self._options(self._schema.root):
+            for keyword in sorted(keywords(option) - _OF_OBJECTS):
+                self._schema.unenforceable(keyword)
+            yield option
+
+    def _options(self, part: Any) -> list[Json]:
+        """The alternatives of a part, each of at most one type."""
+        found, waiting, seen = [], [part], set()
+        for each in waiting:
+            each = self._schema.resolve(each)
+            if id(each) in seen or each is False:
+                continue
+            seen.add(id(each))
+            each = each if isinstance(each, dict) else {}
+            union = each.get("anyOf") or each.get("oneOf")
+            if isinstance(union, list) and len(keywords(each) - {"type"}) == 1:
+                waiting += union
+            elif isinstance(each.get("type"), list):
+                found += [each | {"type": kind} for kind in each["type"]]
+            else:
+                found.append(each)
+        return found or [{"enum": []}]
+
+    def _tagged_value(self, tags: Tags, part: Json) -> str:
+        lark, types = self._lark, value_types(self._schema.root, part)
+        padding, end = literal(tags.padding), tags.padding + tags.end
+        if constants := _constants(part):
+            texts = [text for value in constants for text in _spellings(value)]
+            return lark.ended(f"{padding} ({' | '.join(map(literal, texts))})", end)
+        if "string" not in types and keywords(part):
+            return f"{padding} {lark.json(self._schema, part)} {lark.text(end)}"
+        if part.get("type") != "string":
+            for keyword in sorted(keywords(part)):
+                self._schema.unenforceable(keyword)
+        return lark.ended(f"{padding} {self._text(part, without([tags.end]))}", end)
+
+    def _literal(self, style: Literals, part: Any, depth: int) -> str:
+        part = self._schema.resolve(part)
+        if depth > _DEPTH:
+            return self._lark.json(self._schema, part)
+        if not isinstance(part, dict) or not keywords(part):
+            part = _ANYTHING
+        if id(part) not in self._named:
+            name = self._named[id(part)] = f"{self._prefix}_{len(self._named)}"
+            options = [self._option(style, each, depth) for each in self._options(part)]
+            self._lark.rule(" | ".join(options), name)
+        return self._named[id(part)]
+
+    def _option(self, style: Literals, part: Json, depth: int) -> str:
+        lark, kind, rules = self._lark, part.get("type"), keywords(part)
+        if constants := _constants(part):
+            return lark.either(text for value in constants for text in self._constant(style, value))
+        if kind == "string" and rules <= _OF_STRINGS:
+            if style.quote:
+                text = lark.ended(self._text(part, without([style.quote])), style.quote)
+                return f"{lark.text(style.quote)} {text}"
+            plain = self._text(part, without(["'", "\\", "\n"]))
+            single = lark.terminal(f'"\'" {plain} "\'"')
+            return lark.either([lark.json(self._schema, part), single])
+        least, most = part.get("minItems", 0), part.get("maxItems")
+        counted = type(least) is int and (most is None or (type(most) is int and most > least))
+        if kind == "array" and rules <= _OF_ARRAYS and counted and _is_one(part.get("items")):
+            item = self._literal(style, part.get("items"), depth + 1)
+            count = f"{{{max(least - 1, 0)},{'' if most is None else most - 1}}}"
+            more = "" if most == 1 else f'("," {GAP} {item}){count}'
+            return f'"[" ({item} {more}){"" if least else "?"} "]"'
+        if kind == "object" and rules <= _OF_OBJECTS and style.quote:
+            return self._keyed(style, part, "{}", ":", depth)
+        return lark.json(self._schema, part)
+
+    def _constant(self, style: Literals, value: Any) -> Iterator[str]:
+        if isinstance(value, str) and style.quote and style.quote not in value:
+            quote = self._lark.text(style.quote)
+            yield f"{quote} {self._lark.ended(literal(value), style.quote)}"
+        elif value is None or isinstance(value, bool):
+            yield literal(style.constants[2 if value is None else not value])
+        else:
+            yield literal(json.dumps(value, ensure_ascii=False))
+            if isinstance(value, str):
+                yield literal(repr(value))
+
+    def _keyed(self, style: Literals, part: Json, brackets: str, assign: str, depth: int) -> str:
+        def pair(name: str, value: Any) -> str:
+            key = literal(name if re.fullmatch(r"[\w$.-]+", name) else literal(name))
+            key = key if name else "/[A-Za-z_][0-9A-Za-z_]{0,63}/"
+            return f"{key} {literal(assign)} {self._literal(style, value, depth + 1)}"
+
+        pairs = self._pairs(part, pair, f'"," {GAP}', style.sorts)
+        return f"{literal(brackets[0])} {pairs} {literal(brackets[1])}"
+
+    def _pairs(self, part: Json, pair: Callable[[str, Any], str], comma: str, sorts: bool) -> str:
+        """An object's properties, in order. An empty name asks `pair` for any."""
+        lark, others = self._lark, part.get("additionalProperties", True)
+        listed, required = part.get("properties"), part.get("required")
+        required = list(map(str, required)) if isinstance(required, list) else []
+        values = dict(listed) if isinstance(listed, dict) else {}
+        values |= {name: others for name in required if name not in values}
+        first = later = '""'  # What may follow when nothing is written yet, and when something is.
+        if not values and others is not False:
+            one = lark.rule(pair("", others))
+            return f"({one} ({comma} {one})*)?"
+        for name in reversed(sorted(values, key=str.lower) if sorts else list(values)):
+            if values[name] is not False:
+                one, optional = lark.rule(pair(name, values[name])), name not in required
+                first = lark.rule(f"{one} {later}" + f" | {first}" * optional)
+                later = lark.rule(f"({comma} {one}){'?' * optional} {later}")
+        return first
+
+    def _text(self, part: Json, within: str) -> str:
+        """A terminal for a string's own characters."""
+        rules = [self._lark.terminal(within)]
+        if keywords(part) & {"minLength", "maxLength"}:
+            rules.append(regex(f"(?s:.{{{part.get('minLength', 0)},{part.get('maxLength', '')}}})"))
+        if "format" in part:
+            rules.append(regex(_FORMATS[part["format"]]))
+        if "pattern" in part:
+            pattern = str(part["pattern"])
+            starts, ends = pattern.startswith("^"), pattern.endswith("$") and pattern[-2:] != "\\$"
+            inner = regex(pattern[starts : len(pattern) - ends].replace("$|^", "|"))
+            if cause := fault(f"start: {inner}"):
+                self._schema.unenforceable("pattern", cause)
+            else:
+                rules.append(f"({'' if starts else ANY} {inner} {'' if ends else ANY})")
+        return self._lark.terminal(" & ".join(rules))
+
+
+_ANYTHING = {"type": ["string", "number", "boolean", "null", "array", "object"]}
+
+
+def _constants(part: Json) -> list[Any]:
+    """All the values of a part that has few."""
+    values = [part["const"]] if "const" in part else part.get("enum")
+    kind = part.get("type")
+    if not isinstance(values, list):
+        return [True, False] if kind == "boolean" else [None] if kind == "null" else []
+    kinds = ("integer", "number") if kind == "number" else (kind,)
+    return [value for value in values if kind is None or json_type(value) in kinds]
+
+
+def _spellings(value: Any) -> list[str]:
+    if isinstance(value, str):
+        return [value]
+    spelled = json.dumps(value, ensure_ascii=False)
+    return [spelled, repr(value)] if value is None or isinstance(value, bool) else [spelled]
+
+
+def _is_one(items: Any) -> bool:
+    return items is None or items is True or isinstance(items, dict)

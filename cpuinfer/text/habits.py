@@ -1,0 +1,212 @@
+"""Templates differ in the messages that they take. Trials find each one's habits."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from enum import Flag, auto
+from itertools import groupby
+from typing import Any
+
+Json = dict[str, Any]
+Tools = Sequence[Mapping[str, Any]] | None
+
+
+class Habit(Flag):
+    """What a template needs, or it fails or silently leaves something out."""
+
+    DESCRIPTIONS = auto()  # Of every tool.
+    TEXT_ARGUMENTS = auto()
+    OBJECT_ARGUMENTS = auto()  # Even for a call that was cut short.
+    NULL_BESIDE_CALLS = auto()
+    SHORT_IDS = auto()
+    ONE_CALL = auto()  # A message.
+    THINKING_FIELD = auto()
+    THINKING_PART = auto()
+    THOUGHT_OR_CONTENT = auto()  # Beside calls, not both.
+    SOME_CONTENT = auto()
+
+
+def _said(role: str, content: Any = "", **more: Any) -> Json:
+    return {"role": role, "content": content, **more}
+
+
+def _round(*arguments: Any, ids: str = "12345678", **more: Any) -> list[Json]:
+    """A question, calls with these arguments, and their results."""
+    calls: list[Json] = [
+        {"id": f"{ids}{i}", "type": "function", "function": {"name": "qf", "arguments": each}}
+        for i, each in enumerate(arguments)
+    ]
+    results = [_said("tool", "Q", tool_call_id=call["id"], name="qf") for call in calls]
+    return [_USER, _said("assistant", tool_calls=calls, **more), *results]
+
+
+# Words that no template has of its own. A trial succeeds if the prompt shows them.
+_A, _B = "qzxa", "qzxb"
+_USER = _said("user", "Q")
+_FUNCTION = {"name": "qf", "parameters": {"type": "object", "properties": {}}}
+_TOOLS = [{"type": "function", "function": _FUNCTION | {"description": "Q"}}]
+_THOUGHT = {"reasoning": _A, "reasoning_content": _A}
+_THINKING = (Habit.THINKING_FIELD, Habit.THINKING_PART)
+_CALLING = (
+    Habit.TEXT_ARGUMENTS,
+    Habit.NULL_BESIDE_CALLS,
+    Habit.TEXT_ARGUMENTS | Habit.NULL_BESIDE_CALLS,
+)
+# A conversation, what its prompt must show, and the habits to try if it does not.
+_TRIALS: Sequence[tuple[list[Json], Sequence[str], Sequence[Habit]]] = (
+    (_round({"k": _A}), [_A], _CALLING),
+    (_round({"k": _A}, ids="call_1234567890"), [_A], [Habit.SHORT_IDS]),
+    (_round({"k": _A}, {"k": _B}), [_A, _B], [Habit.ONE_CALL]),
+    (_round('{"k": '), [], [Habit.OBJECT_ARGUMENTS]),
+    (_round({}, **_THOUGHT), [_A], _THINKING),
+    ([_USER, _said("assistant", "Q", **_THOUGHT)], [_A], _THINKING),
+    (_round({}, content="Q", **_THOUGHT), [], [Habit.THOUGHT_OR_CONTENT]),
+    ([_USER, _said("assistant"), _USER], [], [Habit.SOME_CONTENT]),
+)
+# A conversation around one message of each role.
+_AROUND = {
+    "user": ([], []),
+    "system": ([], [_USER]),
+    "assistant": ([_USER], [_USER]),
+    "tool": (_round({})[:2], []),
+}
+
+
+class Habits:
+    """Fits normalised messages to one template, and changes only what it could not take."""
+
+    def __init__(self, render: Callable[[list[Json], Tools], str]) -> None:
+        self._render = render
+        self._habits = Habit(0)
+        self._needs_parts: set[str] = set()  # Roles whose content cannot be a string,
+        self._takes_parts: set[str] = set()  # and those for which it may be several parts.
+        for role in _AROUND:
+            self._try_content(role)
+        self._try([_USER], [{"type": "function", "function": _FUNCTION}], [], [Habit.DESCRIPTIONS])
+        for chat, words, habits in _TRIALS:
+            self._try(chat, _TOOLS, words, habits)
+        named = [{"type": "function", "function": _FUNCTION | {"name": _A, "description": "Q"}}]
+        self.shows_tools = self._shows([_USER], named, [_A])
+        self.shows_calls = self._shows(_round({"k": _A}), _TOOLS, [_A])
+        # What stands between a question and its answer.
+        self.before_answer = (self._prompt([_said("user", _A)], None) or "").partition(_A)[2]
+
+    def tools(self, tools: Tools) -> Tools:
+        if not tools or Habit.DESCRIPTIONS not in self._habits:
+            return tools or None
+        described = ({"description": tool["function"].get("description") or ""} for tool in tools)
+        return [
+            {**tool, "function": {**tool["function"], **more}}
+            for tool, more in zip(tools, described, strict=True)
+        ]
+
+    def messages(self, chat: list[Json]) -> list[Json]:
+        if Habit.ONE_CALL in self._habits:
+            chat = list(_one_call_each(chat))
+        return [self._message(dict(message)) for message in chat]
+
+    def _message(self, message: Json) -> Json:
+        habits, role, content = self._habits, message["role"], message["content"]
+        calls, thought = message.get("tool_calls"), message.get("reasoning")
+        if calls:
+            message["tool_calls"] = [self._call(dict(call)) for call in calls]
+        if role == "tool" and Habit.SHORT_IDS in habits:
+            message["tool_call_id"] = _short(message.get("tool_call_id"))
+
+        texts = [content] if isinstance(content, str) else content
+        if role not in self._takes_parts:
+            content = "\n".join(texts)
+            texts = [content]
+        if thought and Habit.THINKING_FIELD in habits:
+            message["thinking"] = thought
+            if calls and content and Habit.THOUGHT_OR_CONTENT in habits:
+                message["thinking"], content = "\n".join([thought, *texts]), ""
+        parts = [{"type": "text", "text": text} for text in texts]
+        if thought and Habit.THINKING_PART in habits:
+            content = [{"type": "thinking", "thinking": thought}, *parts]
+        elif calls and not content and Habit.NULL_BESIDE_CALLS in habits:
+            content = None
+        elif role in self._needs_parts or not isinstance(content, str):
+            content = parts
+        elif role == "assistant" and not (calls or content) and Habit.SOME_CONTENT in habits:
+            content = " "
+        return message | {"content": content}
+
+    def _call(self, call: Json) -> Json:
+        arguments = call["function"]["arguments"]
+        if Habit.OBJECT_ARGUMENTS in self._habits and not isinstance(arguments, dict):
+            arguments = {}
+        if Habit.TEXT_ARGUMENTS in self._habits:
+            call["type"] = "function"
+            if not isinstance(arguments, str):
+                arguments = json.dumps(arguments, ensure_ascii=False)
+        if Habit.SHORT_IDS in self._habits:
+            call["id"] = _short(call.get("id"))
+        return call | {"function": call["function"] | {"arguments": arguments}}
+
+    def _try_content(self, role: str) -> None:
+        def prompt(content: Any) -> str:
+            before, after = _AROUND[role]
+            message = _said(role, content, tool_call_id="123456780")
+            return (
+                self._prompt([*before, message, *after], _TOOLS if role == "tool" else None) or ""
+            )
+
+        if _A not in prompt(_A):
+            self._needs_parts.add(role)
+            if _A not in prompt(_A):
+                self._needs_parts.remove(role)
+        joined = prompt([_A, _B])
+        self._takes_parts.add(role)
+        apart = prompt([_A, _B])
+        # A template that knows no parts may print them as they are.
+        if _A not in apart or _B not in apart or apart.count("type") > joined.count("type"):
+            self._takes_parts.remove(role)
+
+    def _try(
+        self, chat: list[Json], tools: Tools, words: Sequence[str], habits: Sequence[Habit]
+    ) -> None:
+        known = self._habits
+        for habit in (Habit(0), *habits):
+            self._habits = known | habit
+            if self._shows(chat, tools, words):
+                return
+        self._habits = known
+
+    def _shows(self, chat: list[Json], tools: Tools, words: Sequence[str]) -> bool:
+        prompt = self._prompt(chat, tools)
+        return prompt is not None and all(word in prompt for word in words)
+
+    def _prompt(self, chat: list[Json], tools: Tools) -> str | None:
+        try:
+            return self._render(self.messages(chat), self.tools(tools))
+        except Exception:  # A template is a program, and may raise anything.
+            return None
+
+
+def _short(call_id: str | None) -> str:
+    if call_id and len(call_id) == 9:
+        return call_id
+    return hashlib.sha256(ascii(call_id).encode()).hexdigest()[:9]
+
+
+def _one_call_each(chat: list[Json]) -> Iterator[Json]:
+    """Calls that were made together, as if each had waited for the result of the one before."""
+    waiting: list[Json] = []
+    for are_results, run in groupby(chat, lambda message: message["role"] == "tool"):
+        messages = list(run)
+        if are_results:
+            ids = (message["tool_calls"][0].get("id") for message in waiting)
+            order = {call_id: place for place, call_id in enumerate(ids)}
+            messages.sort(key=lambda result: order.get(result.get("tool_call_id"), -1))
+        for message in messages:
+            if are_results:
+                yield message
+                yield from waiting[:1]
+                del waiting[:1]
+                continue
+            yield from waiting
+            calls = message.get("tool_calls", [])
+            yield message | {"tool_calls": calls[:1]} if calls else message
+            waiting = [_said("assistant", tool_calls=[call]) for call in calls[1:]]
+    yield from waiting

@@ -1,0 +1,144 @@
+"""Writing grammars in llguidance's dialect of Lark.
+
+Its lexer is greedy and never goes back. So free text and the plain marker that ends it are one
+terminal, or the text would swallow the start of the marker.
+"""
+
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from cpuinfer.errors import RequestError
+from cpuinfer.text.calls.formats import words
+from cpuinfer.text.grammar import Grammar
+from cpuinfer.text.schema import Allowance, Schema
+from cpuinfer.text.tokenizer import Tokenizer, check_unicode
+
+MAX_CHARACTERS = 1_000_000
+# Between two JSON tokens: a space, or a line break and its indentation.
+_WHITESPACE = r"\x20|\x0A[\x20\x09]{0,32}"
+GAP = f"/{_WHITESPACE}/?"
+ANY = "/(?s:.*)/"
+_HOLES = {"ID": "/[0-9A-Za-z]{1,16}/", "KEY": "/[0-9A-Za-z_.-]{1,64}/"}
+
+
+class Lark:
+    """One grammar. Methods give expressions. Without a tokenizer, no text is a special token."""
+
+    def __init__(self, param: str, tokenizer: Tokenizer | None = None) -> None:
+        self._param, self._tokenizer = param, tokenizer
+        self._names: dict[str, str] = {}
+        self._lines: list[str] = []
+        self._subjects: dict[int, str] = {}
+        self._given: list[dict[str, str]] = []
+        self._characters = 0
+        self._as_sent, self._compiled = Allowance(), Allowance()
+
+    def grammar(self, start: str) -> Grammar:
+        source = "\n".join([*self._lines, f"start: {start}", ""])
+        check_unicode(source, self._param)
+        if self._given:
+            source = json.dumps({"grammars": [{"lark_grammar": source}, *self._given]})
+        return Grammar(source, self._param, {} if self._given else self._subjects)
+
+    def rule(self, body: str, name: str = "") -> str:
+        """A `name` is for a rule that refers to itself."""
+        if name or body not in self._names:
+            self._characters += len(body)
+            if self._characters > MAX_CHARACTERS:
+                raise RequestError(
+                    f"The grammar for `{self._param}` has over {MAX_CHARACTERS} characters.",
+                    self._param,
+                )
+            self._names[body] = name or f"rule_{len(self._lines)}"
+            self._lines.append(f"{self._names[body]}: {body}")
+        return self._names[body]
+
+    def terminal(self, body: str) -> str:
+        known = self._names.get(f"({body})", "")
+        return known if known.isupper() else self.rule(f"({body})", f"TEXT_{len(self._lines)}")
+
+    def either(self, options: Iterable[str]) -> str:
+        return self.rule(" | ".join(dict.fromkeys(options)))
+
+    def text(self, text: str) -> str:
+        """Its special tokens must be those tokens."""
+        return " ".join(map(_part, self._split(text))) or '""'
+
+    def ended(self, terminal: str, end: str) -> str:
+        """`terminal`, which cannot hold `end`, and then that."""
+        first, *rest = self._split(end)
+        if isinstance(first, str):
+            return " ".join([self.terminal(f"{terminal} {literal(first)}"), *map(_part, rest)])
+        return f"{self.terminal(terminal)} {self.text(end)}"
+
+    def pattern(self, pattern: str, filling: str = "") -> str:
+        """One of a `CallFormat`. With no `filling`, a KEY may be any plain word."""
+        parts = []
+        for word in words(pattern):
+            hole = literal(filling) if filling and word.hole != "ID" else _HOLES.get(word.hole)
+            said = [*map(_part, self._split(word.before)), hole if word.hole else ""]
+            said += map(_part, self._split(word.after))
+            parts.append(f"({GAP} {' '.join(filter(None, said))})" + "?" * word.optional)
+        return " ".join(parts)
+
+    def schema(self, given: Mapping[str, Any], strict: bool, subject: str, param: str) -> Schema:
+        self._as_sent.spend(given, param)
+        return Schema(given, strict, subject, param)
+
+    def json(self, schema: Schema, part: Any) -> str:
+        """The JSON texts that we generate for a part of `schema`."""
+        options = {"lenient": not schema.strict, "coerce_one_of": not schema.strict}
+        document = schema.document(part)
+        if part is not schema.root:
+            self._compiled.spend(document, schema.param)
+        document = document | {"x-guidance": options | {"whitespace_pattern": _WHITESPACE}}
+        text = json.dumps(document, ensure_ascii=False)
+        check_unicode(text, schema.param)
+        name = self.rule(f"%json {text}")
+        self._subjects.setdefault(int(name.removeprefix("rule_")) + 1, schema.subject)
+        return name
+
+    def given(self, grammar: str) -> str:
+        """A user's own grammar, in GBNF or Lark."""
+        from llguidance.gbnf_to_lark import any_to_lark
+
+        check_unicode(grammar, self._param)
+        try:
+            grammar = any_to_lark(grammar)
+        except Exception as error:  # The converter raises nothing narrower.
+            cause = " ".join(str(error).split())[:300]
+            raise RequestError(
+                f"`{self._param}.grammar` is neither Lark with a `start` rule, nor GBNF: {cause}",
+                self._param,
+            ) from None
+        for inline in re.finditer(r"%json\s*", grammar):
+            with suppress(json.JSONDecodeError, RecursionError):
+                schema, _ = json.JSONDecoder().raw_decode(grammar, inline.end())
+                self._as_sent.spend(schema, self._param)
+        self._given.append({"name": "given", "lark_grammar": grammar})
+        return "@given"
+
+    def _split(self, text: str) -> Sequence[str | int]:
+        return self._tokenizer.split(text) if self._tokenizer else [text]
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def regex(pattern: str) -> str:
+    from llguidance._lib import regex_to_lark
+
+    return f"/{regex_to_lark(pattern, 'dw')}/" if pattern else '""'
+
+
+def without(markers: Iterable[str]) -> str:
+    """Any text that has none of `markers`, as the body of a terminal."""
+    return f"{ANY} & ~({ANY} ({' | '.join(map(literal, markers))}) {ANY})"
+
+
+def _part(part: str | int) -> str:
+    return literal(part) if isinstance(part, str) else f"<[{part}]>"
