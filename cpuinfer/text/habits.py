@@ -122,7 +122,7 @@ class Habits:
             if calls and content and Habit.THOUGHT_OR_CONTENT in habits:
                 message["thinking"], content = "\n".join([thought, *texts]), ""
         parts = [{"type": "text", "text": text} for text in texts]
-        if thought and Habit.THINKING_PART in habits:
+        if thought and Habit.THINKING_PART in habits and role in self._takes_parts:
             content = [{"type": "thinking", "thinking": thought}, *parts]
         elif calls and not content and Habit.NULL_BESIDE_CALLS in habits:
             content = None
