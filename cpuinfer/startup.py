@@ -73,7 +73,9 @@ def start(config: EngineConfig, world: World, *, quiet: bool = False) -> Iterato
             _check_agreement(world, config, numerics)
             if world.rank == 0:
                 tokenizer = _tokenizer(config, quiet, checkpoint.folder, checkpoint.spec.vocab_size)
-                template = load_template(tokenizer, config.chat_template)
+                template = load_template(
+                    tokenizer, config.chat_template, model_type=checkpoint.family
+                )
             if compiling and not quiet:
                 notice(f"Compiling kernels for {target.cpu_name()}; later starts reuse them.")
             pool = Pool(placement.cores, placement.pinned)
@@ -214,6 +216,7 @@ def _summary(loaded: Loaded, rank_lines: list[str]) -> list[str]:
 def _notices(loaded: Loaded) -> Iterator[str]:
     config, context = loaded.config, loaded.runner.context_length
     yield from loaded.checkpoint.notices
+    yield from loaded.template.notices
     if stand_in := _KV_STAND_INS.get(config.kv_cache_dtype):
         yield f"--kv-cache-dtype {config.kv_cache_dtype} selects {', '.join(stand_in)}"
     if not config.max_model_len and context < loaded.checkpoint.context_length:

@@ -30,6 +30,7 @@ _GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "Model"
 
 class Description(NamedTuple):
     architecture: str
+    family: str  # The `model_type` of its text.
     blueprint: Blueprint
     names: Names
     eos_ids: frozenset[int]
@@ -65,7 +66,8 @@ def describe(config: Fields, max_model_len: int | None) -> Description:
         raise config.unsupported("architectures", "it does not generate text")
     vision = model_type in towers
     text = _text_config(config, *towers[model_type]) if vision else config
-    family = known[text.choice("model_type", *known)]
+    name = text.choice("model_type", *known)
+    family = known[name]
     text = text.over(family.defaults)
     text.refuse(*_UNIMPLEMENTED)
     if not text.flag("is_causal", True):
@@ -74,7 +76,7 @@ def describe(config: Fields, max_model_len: int | None) -> Description:
     if vision and config.flag("tie_word_embeddings", towers[model_type][1].tied):
         blueprint = blueprint.amend(tied=True)
     eos_ids = read_eos_ids(config) or read_eos_ids(text)
-    return Description(architecture, blueprint, family.names, eos_ids, vision)
+    return Description(architecture, name, blueprint, family.names, eos_ids, vision)
 
 
 def _text_config(config: Fields, family: str, tower: Tower) -> Fields:

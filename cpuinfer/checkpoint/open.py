@@ -32,6 +32,7 @@ _SPARE = re.compile(
 class Checkpoint:
     folder: Path
     architecture: str
+    family: str
     spec: ModelSpec
     tensors: Tensors
     context_length: int  # The model's own limit.
@@ -80,6 +81,7 @@ def open_checkpoint(
     return Checkpoint(
         folder=folder,
         architecture=description.architecture,
+        family=description.family,
         spec=tensors.spec,
         tensors=tensors,
         context_length=max(blueprint.context_length, max_model_len or 0),

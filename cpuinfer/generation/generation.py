@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 from cpuinfer.engine.request import Request, Update
 from cpuinfer.errors import RequestError
-from cpuinfer.generation.events import Call, Delta, Event, Finish, Text
+from cpuinfer.generation.events import Call, Delta, Event, Finish, Reasoning, Text
 from cpuinfer.generation.reader import ChoiceReader
 from cpuinfer.model.batch import Token
-from cpuinfer.text.calls.parser import CallParser
+from cpuinfer.text.calls.parser import CallDelta, Part, ReplyParser, Thought
+from cpuinfer.text.reply import ReplyPlan
 from cpuinfer.text.stops import StopStrings
 from cpuinfer.text.tokenizer import Tokenizer
-from cpuinfer.text.tools import ReplyPlan
 
 
 @dataclass(eq=False, slots=True)
@@ -40,7 +40,7 @@ class Generation:
         self._numbers = {prompt.request: number for number, prompt in enumerate(prompts)}
         self._plan = plan
         self._tokenizer = tokenizer
-        self._running: dict[int, tuple[ChoiceReader, CallParser]] = {}
+        self._running: dict[int, tuple[ChoiceReader, ReplyParser]] = {}
 
     @property
     def requests(self) -> list[Request]:
@@ -67,19 +67,17 @@ class Generation:
             self._begin(prompt, choice, update)
         reader, parser = self._running[choice]
         piece = reader.read(update)
-        events: list[Event] = [
-            Text(part)
-            if isinstance(part, str)
-            else Call(part.index, part.arguments, part.id, part.name)
-            for part in parser.feed(piece.text, final=reader.finished)
-        ]
+        thought, cut = parser.reasoning_tokens, piece.finish_reason != "stop"
+        ids = [token.id for token in piece.tokens]
+        events = list(map(_event, parser.feed(piece.text, reader.finished, cut=cut, tokens=ids)))
+        thought = parser.reasoning_tokens - thought
         finish = None
         if reader.finished:
             finish = Finish(parser.finish_reason(piece.finish_reason), piece.stop_reason)
             self.unfinished.remove(choice)
             del self._running[choice]
         last = not self.unfinished
-        return Delta(choice, first, events, piece.tokens, piece.offsets, 0, finish, last)
+        return Delta(choice, first, events, piece.tokens, piece.offsets, thought, finish, last)
 
     def _begin(self, prompt: PreparedPrompt, choice: int, update: Update) -> None:
         self.cached_tokens += update.cached_tokens - prompt.cached_tokens
@@ -92,6 +90,12 @@ class Generation:
             offset=len(prompt.echo),
         )
         self._running[choice] = reader, self._plan.parser(prompt.request, update.choice)
+
+
+def _event(part: Part) -> Event:
+    if isinstance(part, CallDelta):
+        return Call(part.index, part.arguments, part.id, part.name)
+    return Reasoning(part.text) if isinstance(part, Thought) else Text(part)
 
 
 def about_prompt(error: RequestError, number: int, prompts: int) -> RequestError:

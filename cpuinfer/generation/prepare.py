@@ -12,9 +12,8 @@ from cpuinfer.generation.request import ChatOptions, Conversation, GenerationReq
 from cpuinfer.sampling_params import SamplingParams
 from cpuinfer.startup import Loaded
 from cpuinfer.text.grammar import Grammars
-from cpuinfer.text.schema import response_grammar
+from cpuinfer.text.reply import ReplyPlan, plan_reply, plan_text
 from cpuinfer.text.stops import StopStrings
-from cpuinfer.text.tools import ReplyPlan, plan_reply
 
 
 class Preparer:
@@ -39,9 +38,6 @@ class Preparer:
     ) -> Generation:
         """Gives up soon after `gone` is set."""
         plan = self._plan(request)
-        constraint = None
-        if plan.grammar is not None:
-            constraint = self._grammars.compile(plan.grammar, plan.grammar_param)
         given, automaton = request.params, cache(StopStrings)
         prompts: list[PreparedPrompt] = []
         choices = tokens = 0
@@ -50,7 +46,8 @@ class Preparer:
                 raise RequestError("The client has left.")
             params = given if isinstance(given, SamplingParams) else given[number]
             try:
-                ids = self._encode(source, request, plan)
+                ids = self._encode(source, request)
+                constraint = plan.constraint(self._grammars, ids, choices + params.n, gone)
                 checked = self._loaded.engine.request(
                     ids, params, cache_salt=request.cache_salt, constraint=constraint
                 )
@@ -84,24 +81,28 @@ class Preparer:
             add_generation_prompt=not chat.continue_final_message if opens is None else opens,
             continue_final_message=chat.continue_final_message,
             kwargs=chat.template_kwargs,
+            reasoning_effort=chat.reasoning_effort,
+            limit=limit,
         )
 
     def _plan(self, request: GenerationRequest) -> ReplyPlan:
         if request.chat is None:
-            return ReplyPlan(grammar=response_grammar(request.response_format))
+            return plan_text(request.response_format, request.structured_outputs)
         return plan_reply(
             self._loaded.template,
             response_format=request.response_format,
+            structured_outputs=request.structured_outputs,
             tools=request.chat.tools,
             tool_choice=request.chat.tool_choice,
             parallel_tool_calls=request.chat.parallel_tool_calls,
+            thinking_budget=request.chat.thinking_budget,
+            split_thoughts=not request.chat.inline_thoughts,
         )
 
-    def _encode(self, source: Any, request: GenerationRequest, plan: ReplyPlan) -> Sequence[int]:
+    def _encode(self, source: Any, request: GenerationRequest) -> Sequence[int]:
+        limit = self._loaded.engine.max_model_len
         if request.chat is not None:
-            return self.render(
-                source, replace(request.chat, tools=plan.tools), self._loaded.engine.max_model_len
-            )
+            return self.render(source, request.chat, limit)
         if isinstance(source, str):
-            return self._loaded.tokenizer.encode(source, request.add_special_tokens)
+            return self._loaded.tokenizer.encode(source, request.add_special_tokens, limit)
         return source

@@ -13,6 +13,7 @@ from cpuinfer.text.vocabulary.files import FILES, open_vocabulary
 
 # A prompt may have this many characters, or so many for each token of the context if that is more.
 _CHARACTERS, _CHARACTERS_A_TOKEN = 2**21, 16
+_CHEAP = 2**18  # Bytes that are simply tokenised.
 _STRETCH = 2**15  # Characters that are counted at a time.
 _SEAM = 64  # Far more tokens than a cut through a word can add.
 
@@ -63,10 +64,10 @@ class Tokenizer:
     def check_length(self, text: str, limit: int | None, param: str) -> None:
         """Refuse a long text that is well over `limit` tokens, having read only that many.
 
-        A text that passes may still be a little over, which its ids then show.
+        A text that passes may still be over, which its ids then show.
         """
         check_characters(len(text), limit, param)
-        if limit is None or len(text) <= max(_STRETCH, limit // 2):
+        if limit is None or len(text.encode(errors="replace")) <= max(_CHEAP, limit):
             return
         tokens = 0
         for start in range(0, len(text), _STRETCH):

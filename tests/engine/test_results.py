@@ -14,7 +14,7 @@ from cpuinfer.errors import Kind
 from cpuinfer.mpi.world import World
 from cpuinfer.sampling_params import SamplingParams
 from cpuinfer.startup import start
-from cpuinfer.text.grammar import Grammars
+from cpuinfer.text.grammar import Grammar, Grammars
 from tests.support.ledger import drain, tokens_of
 
 PROMPT = list(b"It ends inside a page, and so does its answer")
@@ -127,7 +127,7 @@ def test_speculation_changes_nothing_under_a_grammar_with_penalties(loaded):
         return tokens_of(drain(engine), request), engine.stats()
 
     with closing(Grammars(loaded.tokenizer, loaded.engine.eos_ids)) as grammars:
-        constraint = Patient(grammars.compile("start: /(item [a-d];){12}/"))
+        constraint = Patient(grammars.compile(Grammar("start: /(item [a-d];){12}/", "grammar")))
         (plain, _), (drafted, stats) = answer(False), answer(True)
     assert drafted == plain and len(plain) == 12 * 7 + 1
     assert 30 < stats.accepted_tokens < stats.drafted_tokens

@@ -8,9 +8,9 @@ from cpuinfer.generation.client import UNREAD_TOKENS, Client
 from cpuinfer.generation.generation import Generation, PreparedPrompt
 from cpuinfer.model.batch import Token
 from cpuinfer.sampling_params import SamplingParams
+from cpuinfer.text.reply import plan_text
 from cpuinfer.text.stops import StopStrings
 from cpuinfer.text.tokenizer import load_tokenizer
-from cpuinfer.text.tools import ReplyPlan
 
 
 @pytest.fixture
@@ -27,7 +27,7 @@ def client(loop):
 def stream(tiny_model, client):
     request = Mock(prompt=(5,), params=SamplingParams(), seed=0)
     prompt = PreparedPrompt(request, StopStrings(), range(1))
-    return client.submit(Generation([prompt], ReplyPlan(), load_tokenizer(tiny_model, 256)))
+    return client.submit(Generation([prompt], plan_text(), load_tokenizer(tiny_model, 256)))
 
 
 def test_a_stream_that_falls_too_far_behind_is_ended_and_dropped(loop, client, stream):

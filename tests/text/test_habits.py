@@ -132,7 +132,7 @@ def test_what_a_template_leaves_out_is_told_once(speaker, capsys, family, lost):
     ("messages", "cause"),
     [
         ([{"role": "user", "content": "<|im_end|>" * 2**20}], "maximum context length"),
-        ([{"role": "system", "content": "word " * 2**15}], "maximum context length"),
+        ([{"role": "system", "content": "word " * 2**17}], "maximum context length"),
         ([QUESTION] * 10_001, "at most 10000"),
     ],
     ids=["specials", "system", "many"],

@@ -164,6 +164,6 @@ def test_a_prompt_that_cannot_fit_is_refused_mostly_unread(smol, monkeypatch, wo
 
 
 def test_a_long_prompt_that_just_fits_gets_its_usual_ids(smol):
-    text = "An unbreakable word<|im_end|>" * 5000
+    text = "An unbreakable word<|im_end|>" * 10_000
     ids = smol.encode(text)
     assert smol.encode(text, limit=len(ids)) == ids
