@@ -1,10 +1,12 @@
 """From a checkpoint to a runner: size everything, test the kernels, then load."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 
 from cpuinfer.checkpoint.open import Checkpoint
 from cpuinfer.config import EngineConfig
+from cpuinfer.kernels.layout import PAGE_TOKENS
 from cpuinfer.kernels.ops.gather import make_link
 from cpuinfer.kernels.runtime.cache import cache_folder
 from cpuinfer.kernels.runtime.compiler import Watcher, watched_by
@@ -13,6 +15,7 @@ from cpuinfer.kernels.simd import target
 from cpuinfer.model import selftest
 from cpuinfer.model.builder import Builder
 from cpuinfer.model.decoder import emit_decoder
+from cpuinfer.model.encoder import EncoderSpec, emit_encoder, encoder_limits
 from cpuinfer.model.loader import Loader
 from cpuinfer.model.runner import Runner
 from cpuinfer.model.sizing import affordable_pages, wanted_limits
@@ -32,19 +35,23 @@ def assemble(
     quiet: bool,
 ) -> Runner:
     """Collective."""
-    limits = wanted_limits(config, checkpoint.context_length, kv_dtype)
+    if encoder := isinstance(checkpoint.spec, EncoderSpec):
+        limits, pages = encoder_limits(checkpoint.context_length)
+        config = replace(config, max_model_len=None, kv_cache_tokens=pages * PAGE_TOKENS)
+    else:
+        limits = wanted_limits(config, checkpoint.context_length, kv_dtype)
     link = make_link(world.rank, world.size, world.native) if world.size > 1 else None
     with progress(f"Compiling kernels for {target.cpu_name()}", None, not quiet) as advance:
         report = _Report(advance)
         with watched_by(report):
             loader = Loader(target.instruction_set(), lambda own: choose(own, report.notes.append))
-            decoder = emit_decoder(
+            network = (emit_encoder if encoder else emit_decoder)(
                 Builder(checkpoint.spec, checkpoint.tensors, dtype, limits, loader, link)
             )
-            affordable = affordable_pages(limits, config, decoder.footprint, placement.memory)
+            affordable = affordable_pages(limits, config, network.footprint, placement.memory)
             pages = min(world.share(affordable))
             selftest.check(checkpoint.spec, loader.dots, limits.kv_element, pool)
-            runner = Runner(decoder, pages, pool, world)
+            runner = Runner(network, pages, pool, world)
     for notes in world.share(report.notes):
         for note in notes if world.rank == 0 else []:
             _note_once(note)

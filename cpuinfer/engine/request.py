@@ -61,18 +61,18 @@ class Update:
 class Stats:
     """The engine's state now, and its totals since it started."""
 
-    running: int
-    waiting: int
-    pages_used: int  # Held by sequences, not only by the prefix cache, in the fullest group.
-    pages_total: int
-    steps: int
-    last_step_tokens: int
-    largest_batch: int  # Sequences in one step.
-    prompt_tokens: int
-    generation_tokens: int
-    preemptions: int
-    prefix_cache_queries: int  # Tokens.
-    prefix_cache_hits: int
+    running: int = 0
+    waiting: int = 0
+    pages_used: int = 0  # Held by sequences, not only by the prefix cache, in the fullest group.
+    pages_total: int = 0
+    steps: int = 0
+    last_step_tokens: int = 0
+    largest_batch: int = 0  # Sequences in one step.
+    prompt_tokens: int = 0
+    generation_tokens: int = 0
+    preemptions: int = 0
+    prefix_cache_queries: int = 0  # Tokens.
+    prefix_cache_hits: int = 0
     drafts: int = 0  # Times that a sequence had guesses verified in a step.
     drafted_tokens: int = 0
     accepted_tokens: int = 0

@@ -102,7 +102,9 @@ class Builder:
         )
 
     def normed(self, role: str) -> Rows:
-        """norm(residual)"""
+        """norm(residual), or the residual itself if the layer has no such norm."""
+        if role not in self._table:
+            return self.residual
         out = self.rows("normed", self.spec.hidden_size)
         self.add(Norm(x=self.residual, weights=self.norm(role), out=out))
         return out

@@ -11,29 +11,36 @@ from cpuinfer.model.builder import Builder
 from cpuinfer.model.sizing import Footprint
 
 
-class Decoder(NamedTuple):
+class Network(NamedTuple):
+    """A model's plan, as it has been laid down."""
+
     builder: Builder
-    logits: Rows  # Every rank ends up with all of them.
+    outputs: Rows  # Every rank ends up with all of them.
+    logits: bool = True  # Or else they are an encoder's, from which nothing is sampled.
 
     @property
     def footprint(self) -> Footprint:
-        b, sampler = self.builder, 2 * self.logits.data.nbytes
+        b, sampler = self.builder, 2 * self.outputs.data.nbytes * self.logits
         buffers = b.buffer_bytes + sampler + 2 * 4 * b.widest_gather
         return Footprint(b.loader.bytes, buffers, b.states.bytes)
 
 
-def emit_decoder(b: Builder) -> Decoder:
+def emit_decoder(b: Builder) -> Network:
     spec = b.spec
+    emit_layers(b)
+    x, logits = b.normed("final_norm"), b.rows("logits", spec.vocab_size)
+    head = "embedding" if spec.tied else "head"
+    b.linear(x, [head], logits, scale=spec.logit_scale, cap=spec.logit_softcap)
+    return Network(b, b.gather(logits))
+
+
+def emit_layers(b: Builder) -> None:
     _embed(b)
-    for index, layer in enumerate(spec.layers):
+    for index, layer in enumerate(b.spec.layers):
         b.enter(index)
         for block in layer:
             block.emit(b)
     b.enter(None)
-    x, logits = b.normed("final_norm"), b.rows("logits", spec.vocab_size)
-    head = "embedding" if spec.tied else "head"
-    b.linear(x, [head], logits, scale=spec.logit_scale, cap=spec.logit_softcap)
-    return Decoder(b, b.gather(logits))
 
 
 def _embed(b: Builder) -> None:
@@ -55,7 +62,7 @@ def _embed(b: Builder) -> None:
             found=b.gather(found, hidden),
             token_bounds=np.array(b.shard.bounds(spec.vocab_size), np.int32),
             scale=spec.embedding_scale,
-            positions=b.array("positions") if spec.positions else None,
+            positions=b.array("positions")[spec.first_position :] if spec.positions else None,
             out=b.residual,
         )
     )

@@ -15,7 +15,7 @@ from cpuinfer.kernels.runtime.plan import Plan
 from cpuinfer.kernels.runtime.pool import Pool
 from cpuinfer.model.batch import Draw, Failure, Score, Span, Token
 from cpuinfer.model.cost import Load, Negligible
-from cpuinfer.model.decoder import Decoder
+from cpuinfer.model.decoder import Network
 from cpuinfer.model.sampler import Sampler
 from cpuinfer.model.sizing import Limits, pages_for
 from cpuinfer.mpi.world import World
@@ -39,16 +39,16 @@ class Runner:
     """Rank 0 calls `run`; the other ranks are inside `follow`."""
 
     def __init__(
-        self, decoder: Decoder, pages: int, pool: Pool, world: World, slots: int = 1
+        self, network: Network, pages: int, pool: Pool, world: World, slots: int = 1
     ) -> None:
         """`pages` is how much context the pool holds. No sequence is longer, so none can block."""
-        b, limits = decoder.builder, decoder.builder.limits
+        b, limits = network.builder, network.builder.limits
         self.spec = b.spec
         self.number = 0  # Tells it from the other runners of its world.
         self.max_rows, self.max_outputs = limits.max_rows, limits.max_outputs
         self.context_length, self.pages = min(limits.context_length, pages * PAGE_TOKENS), pages
         self.groups, self.states = b.states.groups(pages, slots), b.states.allocate(pages, slots)
-        weights, buffers, state = decoder.footprint
+        weights, buffers, state = network.footprint
         self.weight_bytes, self.state_bytes = weights, state(pages, slots)
         self.most_bytes = weights + buffers + self.state_bytes
         self.pool = self._own_pool = pool
@@ -59,9 +59,12 @@ class Runner:
         if b.link:
             outgoing, incoming = allocate((2, b.widest_gather), np.float32)
             b.link.set(outgoing=outgoing, incoming=incoming)
-        self._logits, self._sampler = decoder.logits, Sampler(decoder.logits)
-        self.plan = Plan([*b.operations, *self._sampler.operations])
-        self.costs = b.costs + [Negligible(type(op).__name__) for op in self._sampler.operations]
+        self._outputs, sampling = network.outputs, []
+        if network.logits:
+            self._sampler = Sampler(network.outputs)
+            sampling = self._sampler.operations
+        self.plan = Plan([*b.operations, *sampling])
+        self.costs = b.costs + [Negligible(type(op).__name__) for op in sampling]
         self._shared_operations = len(b.operations)  # Only rank 0 samples.
         self._distinct_costs = Counter(c for c in b.costs if not isinstance(c, Negligible))
         self._row_flops = self._flops(0, 2) - self._flops(0, 1) or 1.0
@@ -79,10 +82,12 @@ class Runner:
         self._use_threads(_OWN_THREADS if count == len(self._own_pool.cores) else count)
 
     @property
-    def logits(self) -> np.ndarray:
-        """The last step's [rows, vocabulary]. The next step overwrites them."""
-        logits = self._logits
-        return logits.data[: logits.count[0], : logits.width]
+    def outputs(self) -> np.ndarray:
+        """The last step's rows. The next step overwrites them."""
+        outputs = self._outputs
+        return outputs.data[: outputs.count[0], : outputs.width]
+
+    logits = outputs  # What a decoder's are.
 
     def run(
         self, spans: Sequence[Span], picks: Sequence[Draw | Score] = ()
@@ -136,7 +141,7 @@ class Runner:
         end = span.position + len(span.tokens)
         return end <= self.context_length and all(
             len(table) >= (len(span.tokens) + 1 if group.recurrent else pages_for(end))
-            for table, group in zip(span.tables, self.groups, strict=True)
+            for table, group in zip(span.tables[: len(self.groups)], self.groups, strict=True)
         )
 
 

@@ -1,0 +1,108 @@
+"""From whole texts to one row each: a vector, or a score."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from cpuinfer.kernels.layout import Element
+from cpuinfer.kernels.ops.passages import Marks, PickFirst
+from cpuinfer.kernels.runtime.memory import allocate
+from cpuinfer.model.batch import Span, StateGroup
+from cpuinfer.model.blocks.passages import Pooling
+from cpuinfer.model.builder import Builder
+from cpuinfer.model.decoder import Network, emit_layers
+from cpuinfer.model.sizing import Limits, pages_for
+from cpuinfer.model.spec import Block, ModelSpec
+from cpuinfer.model.state import Receiver, States
+from cpuinfer.model.tensors import ArraySpec, Table
+
+BATCH_TOKENS = 768  # Larger batches are no faster. A longer text is a batch of its own.
+BATCH_PASSAGES = 256
+
+
+@dataclass(frozen=True)
+class EncoderSpec(ModelSpec):
+    """All that follows the embedding is blocks, its norms and its head too."""
+
+    norm_bias: bool = False
+    first_token: bool = False  # A text's row is its first token's. Without `Pooling`, its last's.
+
+    def opened_by(self, *blocks: Block) -> Self:
+        return replace(self, layers=((*blocks, *self.layers[0]), *self.layers[1:]))
+
+    def closed_by(self, *blocks: Block) -> Self:
+        return replace(self, layers=(*self.layers[:-1], (*self.layers[-1], *blocks)))
+
+    def pooled(self, mode: str) -> Self:
+        """By sentence-transformers' names: cls, lasttoken, mean or max."""
+        if mode in ("mean", "max"):
+            return self.closed_by(Pooling(mean=mode == "mean"))
+        return replace(self, first_token=mode == "cls")
+
+    def norm_over(self, size: int) -> ArraySpec:
+        return ArraySpec((size,), bias=self.norm_bias)
+
+    def tensors(self, layer: int | None) -> Table:
+        table = super().tensors(layer)
+        if layer is None:
+            return {role: table[role] for role in ("embedding", "positions") if role in table}
+        return table
+
+
+class Passage(NamedTuple):
+    """A text, or a pair of them."""
+
+    tokens: Sequence[int]
+    marks: Marks
+
+
+def emit_encoder(b: Builder) -> Network:
+    assert isinstance(b.spec, EncoderSpec)
+    b.states = _PassingStates(b.limits)
+    if b.spec.first_token:
+        b.add(PickFirst(step=b.step))
+    emit_layers(b)
+    return Network(b, b.residual, logits=False)
+
+
+def encoder_limits(context: int) -> tuple[Limits, int]:
+    """With the pages that any batch fits in."""
+    rows = max(BATCH_TOKENS, context)
+    limits = Limits(rows, BATCH_PASSAGES, BATCH_PASSAGES, context, Element.FP16)
+    return limits, pages_for(rows) + BATCH_PASSAGES
+
+
+def spans_of(passages: Sequence[Passage]) -> list[Span]:
+    spans, page = [], 0
+    for tokens, marks in passages:
+        pages = range(page, page := page + pages_for(len(tokens)))
+        spans.append(Span(tokens, 0, (pages, marks), 1))
+    return spans
+
+
+class _PassingStates(States):
+    """Keys and values last for one layer, so all layers have the same pages."""
+
+    def __init__(self, limits: Limits) -> None:
+        super().__init__(limits)
+        self._receivers: list[Receiver] = []
+        self._page_bytes = 0
+
+    def claim_pages(self, window: int, page_bytes: int, receive: Receiver) -> int:
+        self._receivers.append(receive)
+        self._page_bytes = max(self._page_bytes, page_bytes)
+        return 0
+
+    def groups(self, pages: int, slots: int) -> tuple[StateGroup, ...]:
+        return (StateGroup(pages),)
+
+    def bytes(self, pages: int, slots: int) -> int:
+        return pages * self._page_bytes
+
+    def allocate(self, pages: int, slots: int) -> list[np.ndarray]:
+        memory = allocate((pages, self._page_bytes))
+        for receive in self._receivers:
+            receive(memory)
+        return [memory]
