@@ -47,7 +47,7 @@ class StoredTensors:
 
     def bias(self, role: str, layer: int | None = None) -> np.ndarray:
         stored, part = self._biases[role, layer]
-        return stored.finite()[part]
+        return stored.finite()[..., part]
 
     def matrices(self) -> Iterator[Matrix | QuantizedMatrix]:
         return iter(self._matrices.values())
@@ -81,7 +81,8 @@ class StoredTensors:
         matrix = self._module(store, module, shape, place.transposed)
         self._matrices[role, layer, expert] = picked(matrix, rows)
         if wanted.bias:
-            bias = self._store[module + ".bias"].expect((total,))
+            bias = self._store[module + ("_bias" if place.stacked else ".bias")]
+            bias.expect((*wanted.bias_shape[:-1], total))
             self._biases[role, layer] = bias, rows
 
     def _module(

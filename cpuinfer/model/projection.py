@@ -109,16 +109,19 @@ class Projection:
 
 
 def whole_vectors(values: np.ndarray) -> np.ndarray:
-    return np.pad(values.astype(np.float32), (0, padded(len(values)) - len(values)))
+    """Padded along the last axis."""
+    more = padded(values.shape[-1]) - values.shape[-1]
+    return np.pad(values.astype(np.float32), [(0, 0)] * (values.ndim - 1) + [(0, more)])
 
 
 def _packed_bias(
     parts: Sequence[Part], biases: Sequence[np.ndarray | None], gated: bool
 ) -> np.ndarray | None:
+    """A bias is [outputs], or [experts, outputs]."""
     if all(bias is None for bias in biases):
         return None
-    panels = [
-        whole_vectors(np.zeros(len(part.rows)) if bias is None else bias[part.rows])
-        for part, bias in zip(parts, biases, strict=True)
-    ]
-    return np.concatenate([own.reshape(-1, LANES) for own in panels], axis=int(gated)).ravel()
+    panels = []
+    for part, bias in zip(parts, biases, strict=True):
+        own = np.atleast_2d(np.zeros(len(part.rows)) if bias is None else bias[..., part.rows])
+        panels.append(whole_vectors(own).reshape(len(own), part.panels, LANES))
+    return np.concatenate(panels, axis=1 + gated).ravel()

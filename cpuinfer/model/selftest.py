@@ -16,7 +16,8 @@ from cpuinfer.kernels.runtime.pool import Pool
 from cpuinfer.kernels.simd import target
 from cpuinfer.model.batch import Draw, Span
 from cpuinfer.model.blocks.attention import Attention
-from cpuinfer.model.blocks.experts import Experts
+from cpuinfer.model.blocks.dual import Dual
+from cpuinfer.model.blocks.experts import Clamp, Experts, Groups, Router, Shared
 from cpuinfer.model.blocks.mlp import Mlp
 from cpuinfer.model.builder import Builder
 from cpuinfer.model.decoder import emit_decoder
@@ -43,6 +44,16 @@ ANSWERS = {
     "given-int4-a8": "dbcf30251aee8f5b",
     "kv-int8": "108bd96cdeecdb15",
     "experts": "79c106584c420b34",
+    "routers": "03029eb20c38f703",
+}
+_SIGMOID = Router(True, True, True, Groups(4, 2, 2), epsilon=0.25, scale=2.5, expert_scales=True)
+# What follows attention in each of the two layers, unless it is a plain MLP.
+_FEED_FORWARD = {
+    "experts": (Experts(300, 5, 2, normalize=True), Mlp(72)),
+    "routers": (
+        Experts(24, 20, 3, True, "relu2", False, router=_SIGMOID, shared=Shared(40, True)),
+        Experts(40, 4, 2, normalize=False, bias=True, clamp=Clamp(1.5, 1.75)),
+    ),
 }
 _CHUNKS = (*range(1, 14), 100, 100, 1, 3)  # Every tile height, several row blocks, two segments.
 
@@ -51,7 +62,7 @@ def check(spec: ModelSpec, dots: Mapping[Format, Dot], kv: Element, pool: Pool) 
     """Run, once per compilation, the cases that cover a model's kernels."""
     cases: dict[str, Dot | None] = {format.name: dot for format, dot in dots.items()}
     cases |= {"kv-int8": None} if kv == Element.INT8 else {}
-    cases |= {"experts": None} if spec.blocks(Experts) else {}
+    cases |= dict.fromkeys(_FEED_FORWARD) if spec.blocks(Experts) or spec.blocks(Dual) else {}
     for case, dot in cases.items():
         passed = f"{case}-{dot and dot.key}-{ANSWERS[case]}-{sources_digest()}.passed"
         with cache.alone(passed):
@@ -74,8 +85,8 @@ def answer(case: str, pool: Pool, dot: Dot | None = None) -> str:
     """A digest of a tiny model's logits, samples and logprobs, with `dot` wherever it serves."""
     rope = Rope(tuple(1 / 2**index for index in range(16)))
     attention = Attention(2, 1, 64, scale=0.125, rope=rope)
-    mlp = Experts(300, 5, 2, normalize=True) if case == "experts" else Mlp(300)
-    layers = ((attention, mlp), (replace(attention, window=40), Mlp(72)))
+    first, second = _FEED_FORWARD.get(case, (Mlp(300), Mlp(72)))
+    layers = ((attention, first), (replace(attention, window=40), second))
     spec = ModelSpec(83, 80, layers, norm_eps=1e-5, logit_softcap=9)
     given = re.fullmatch(r"given-(\w+)(-a8)?", case)
     code: Any = given and given[1]

@@ -55,5 +55,5 @@ class SyntheticTensors:
 
     def bias(self, role: str, layer: int | None = None) -> np.ndarray:
         tensor = self._spec.tensors(layer)[role]
-        shape = tensor.shape[:1] if isinstance(tensor, ArraySpec) else (tensor.outputs,)
+        shape = tensor.shape[:1] if isinstance(tensor, ArraySpec) else tensor.bias_shape
         return noise(zlib.crc32(f"{role}.{layer}.bias".encode()), shape) / 4

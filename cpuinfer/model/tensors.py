@@ -21,6 +21,10 @@ class MatrixSpec(NamedTuple):
     careful: bool = False  # Its errors reach the logits undamped, or flip a choice of expert.
     turned: range = range(0)  # The dimensions of each head that RoPE turns.
 
+    @property
+    def bias_shape(self) -> tuple[int, ...]:
+        return (self.experts, self.outputs) if self.experts else (self.outputs,)
+
 
 class ArraySpec(NamedTuple):
     """A small tensor that every rank reads whole, such as a norm's weight."""

@@ -16,10 +16,10 @@ from cpuinfer.kernels.simd.native import (
     helper,
     present,
 )
-from cpuinfer.kernels.simd.vectors import Vector, load, store
+from cpuinfer.kernels.simd.vectors import Vector, at_least, at_most, load, store
 
-NO_ACTIVATION, SILU, GELU_TANH, GELU = range(4)
-ACTIVATIONS = {"silu": SILU, "gelu_tanh": GELU_TANH, "gelu": GELU}
+NO_ACTIVATION, SILU, GELU_TANH, GELU, RELU, RELU2 = range(6)
+ACTIVATIONS = {"silu": SILU, "gelu_tanh": GELU_TANH, "gelu": GELU, "relu": RELU, "relu2": RELU2}
 
 _FEW_ROWS = 24  # Up to here a task streams whole panels; beyond, it works from the cache.
 _FEW_ROWS_PANELS, _MANY_ROWS_PANELS = 4, 8  # A task's.
@@ -47,10 +47,12 @@ class Linear(Operation):
     weights: PackedMatrix
     out: Rows
     column: int = 0
-    bias: Floats = None  # [16 * panels]
+    bias: Floats = None  # [experts][16 * panels]
     activation: int = NO_ACTIVATION
     gated: bool = False
     after_gate: bool = False
+    limit: float = 0.0  # If any, a pair gives g * sigmoid(slope * g) * (u + 1), g and |u| up to it.
+    slope: float = 0.0
     scale: float = 1.0
     cap: float = 0.0
     add: bool = False
@@ -82,7 +84,8 @@ class Linear(Operation):
             step = depth if rows <= UNPACKING_ROWS else WIDENED_TERMS // weights.terms
         elif rows > _FEW_ROWS:
             step = ceil_div(depth, ceil_div(weights.panel_bytes, _BLOCK_BYTES))
-        data = weights.data + (expert * weights.panels + panel) * weights.panel_bytes
+        among_all = expert * weights.panels + panel
+        data = weights.data + among_all * weights.panel_bytes
         for k in range(0, depth, step):
             multiply(
                 weights.product, rows, panels,
@@ -90,7 +93,11 @@ class Linear(Operation):
                 k, min(depth, k + step), k > 0, as_ints(data), weights.terms,
             )  # fmt: skip
         for index in range(rows):
-            _finish(self, sums + index * _SUMS_STRIDE, row(self.out, first + index), panel, panels)
+            own = sums + index * _SUMS_STRIDE
+            if present(self.bias):
+                for k in range(0, panels * LANES, LANES):
+                    store(own, k, load(own, k) + load(self.bias, among_all * LANES + k))
+            _finish(self, own, row(self.out, first + index), panel, panels)
 
     def scratch_bytes(self) -> int:
         return 4 * ROW_BLOCK * _SUMS_STRIDE
@@ -98,15 +105,14 @@ class Linear(Operation):
 
 @helper
 def _finish(op: Linear, sums: Floats, out: Floats, panel: int, panels: int) -> None:
-    if present(op.bias):
-        for index in range(0, panels * LANES, LANES):
-            store(sums, index, load(sums, index) + load(op.bias, panel * LANES + index))
     place = op.column + (panel >> op.gated) * LANES
     for index in range(panels >> op.gated):
         first = (index << op.gated) * LANES
-        y = _activate(load(out, place) if op.after_gate else load(sums, first), op.activation)
+        y = load(out, place) if op.after_gate else load(sums, first)
         if op.gated or op.after_gate:
-            y = y * load(sums, first + op.gated * LANES)
+            y = _gate(op, y, load(sums, first + op.gated * LANES))
+        else:
+            y = _activate(y, op.activation)
         y = y * op.scale
         if op.cap:
             y = softcap(y, op.cap)
@@ -115,9 +121,21 @@ def _finish(op: Linear, sums: Floats, out: Floats, panel: int, panels: int) -> N
 
 
 @helper
+def _gate(op: Linear, gate: Vector, up: Vector) -> Vector:
+    if not op.limit:
+        return _activate(gate, op.activation) * up
+    gate, up = at_most(gate, op.limit), at_least(at_most(up, op.limit), -op.limit)
+    return times_sigmoid(gate, gate * op.slope) * (up + 1.0)
+
+
+@helper
 def _activate(x: Vector, activation: int) -> Vector:
     if activation == NO_ACTIVATION:
         return x
     if activation == SILU:
         return times_sigmoid(x, x)
+    if activation == RELU:
+        return at_least(x, 0.0)
+    if activation == RELU2:
+        return at_least(x, 0.0) * at_least(x, 0.0)
     return gelu_tanh(x) if activation == GELU_TANH else gelu(x)
