@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cpuinfer.checkpoint.blueprint import Blueprint, Tower
+from cpuinfer.checkpoint.encoders.pipeline import Recipe
 from cpuinfer.checkpoint.families import families
 from cpuinfer.checkpoint.fields import Fields
 from cpuinfer.checkpoint.files.text import read_json
@@ -35,6 +36,7 @@ class Description(NamedTuple):
     names: Names
     eos_ids: frozenset[int]
     vision: bool = False
+    recipe: Recipe | None = None  # An encoder's.
 
 
 def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> Fields:

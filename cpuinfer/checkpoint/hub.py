@@ -16,6 +16,8 @@ import huggingface_hub
 from huggingface_hub import constants, errors
 
 from cpuinfer.checkpoint.description import describe, read_config
+from cpuinfer.checkpoint.encoders import pipeline
+from cpuinfer.checkpoint.encoders.description import describe_encoder, only_encodes
 from cpuinfer.checkpoint.files import shards
 from cpuinfer.checkpoint.quantized.schemes import SIDE_FILES, read_scheme
 from cpuinfer.errors import CpuinferError
@@ -28,6 +30,7 @@ _SMALL_FILES = (
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*"),
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"),
     *_TOKENIZERS,
+    *pipeline.FILES,
 )
 _ANSWER_SECONDS = 10
 
@@ -141,10 +144,13 @@ class _Repository:
 
     def _fetch_weights(self, folder: Path, listed: Collection[str]) -> None:
         config = read_config(folder, self.overrides)
-        spec = describe(config, None).blueprint.spec
         read_scheme(folder, config)
-        if self.vet:
-            self.vet(folder, spec.vocab_size)
+        if only_encodes(config):
+            describe_encoder(folder, config, None)
+        else:
+            spec = describe(config, None).blueprint.spec
+            if self.vet:
+                self.vet(folder, spec.vocab_size)
         bar = _NoBar if self.quiet else Bar
         shards.gather(folder, listed, self.name, config, lambda f: self._fetch(f, folder.name, bar))
 

@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from cpuinfer.checkpoint.description import Description, describe, read_config, read_eos_ids
+from cpuinfer.checkpoint.encoders.description import describe_encoder, encoder_tensors, only_encodes
+from cpuinfer.checkpoint.encoders.pipeline import MODULE_WEIGHTS, Recipe
 from cpuinfer.checkpoint.fields import Fields
 from cpuinfer.checkpoint.files.safetensors import read_headers
 from cpuinfer.checkpoint.files.shards import is_spare, weight_files
@@ -41,6 +43,7 @@ class Checkpoint:
     quantization: str | None  # All that the config adds to reading quantised tensors.
     notices: tuple[str, ...]
     weight_files: tuple[Path, ...]
+    recipe: Recipe | None  # An encoder's.
 
 
 def open_checkpoint(
@@ -49,12 +52,15 @@ def open_checkpoint(
     max_model_len: int | None = None,
     quantization: str | None = None,
     overrides: Mapping[str, Any] | None = None,
+    encoder: bool = False,
 ) -> Checkpoint:
     """`max_model_len` fixes length-dependent RoPE; `quantization` is only checked."""
     scheme = None
     has_json = os.path.lexists(folder / "config.json")
-    if os.path.lexists(folder / "config.ini") and (
-        not has_json or os.path.lexists(folder / "model.wte.bin")
+    if (
+        not encoder
+        and os.path.lexists(folder / "config.ini")
+        and (not has_json or os.path.lexists(folder / "model.wte.bin"))
     ):
         if overrides:
             raise CpuinferError(f"--hf-overrides changes config.json, and {folder} has config.ini")
@@ -62,10 +68,18 @@ def open_checkpoint(
         files = tuple(sorted(tensor.path for tensor in stored.values()))
     elif has_json:
         config = read_config(folder, overrides)
-        description = describe(config, max_model_len)
+        if encoder:
+            description = describe_encoder(folder, config, max_model_len)
+        elif only_encodes(config):
+            raise CpuinferError(f"{folder} is an embedder or a reranker: it does not generate text")
+        else:
+            description = describe(config, max_model_len)
         scheme = read_scheme(folder, config)
         files = weight_files(folder, config)
         stored = {n: t for n, t in read_headers(files).items() if not is_spare(n, config)}
+        if description.recipe:
+            stored = encoder_tensors(folder, stored, description.recipe)
+            files += tuple(folder / own / MODULE_WEIGHTS for own in description.recipe.folders)
     else:
         raise CpuinferError(f"{folder} is not a model's folder: it has no config.json")
     check_scheme(scheme, quantization)
@@ -90,6 +104,7 @@ def open_checkpoint(
         quantization=str(scheme) if scheme else None,
         notices=_notices(description, store, tensors) + (scheme.notices if scheme else ()),
         weight_files=files,
+        recipe=description.recipe,
     )
 
 

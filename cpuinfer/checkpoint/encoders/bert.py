@@ -1,0 +1,110 @@
+"""BERT and its relatives: post-norm layers over learned positions."""
+
+import math
+from dataclasses import replace
+
+from cpuinfer.checkpoint.blueprint import Blueprint, Family, read_activation, read_layer_count
+from cpuinfer.checkpoint.fields import Fields
+from cpuinfer.checkpoint.names import Names, Place
+from cpuinfer.model.blocks.attention import Attention
+from cpuinfer.model.blocks.mlp import Mlp
+from cpuinfer.model.blocks.norms import Bare, Normalize
+from cpuinfer.model.blocks.passages import Dense, TokenTypes
+from cpuinfer.model.encoder import EncoderSpec
+
+
+def _in_layer(modules: dict[str, str]) -> Names:
+    return {role: (Place("encoder.layer.{layer}." + name),) for role, name in modules.items()}
+
+
+_BERT: Names = {
+    "embedding": (Place("embeddings.word_embeddings"),),
+    "positions": (Place("embeddings.position_embeddings"),),
+    "token_types": (Place("embeddings.token_type_embeddings"),),
+    "embedding_norm": (Place("embeddings.LayerNorm"),),
+    **_in_layer(
+        {"q": "attention.self.query", "k": "attention.self.key", "v": "attention.self.value"}
+        | {"o": "attention.output.dense", "after_attention": "attention.output.LayerNorm"}
+        | {"up": "intermediate.dense", "down": "output.dense", "after_mlp": "output.LayerNorm"}
+    ),
+    "pooler": (Place("pooler.dense"),),
+    "score": (Place("classifier", outside=True),),
+}
+_ROBERTA: Names = {
+    **_BERT,
+    "pooler": (Place("classifier.dense", outside=True),),
+    "score": (Place("classifier.out_proj", outside=True),),
+}
+_MPNET: Names = {
+    **_ROBERTA,
+    **_in_layer({role: f"attention.attn.{role}" for role in "qkvo"}),
+    **_in_layer({"after_attention": "attention.LayerNorm"}),
+    "distance_bias": (Place("encoder.relative_attention_bias"),),
+}
+_DEFAULTS = {
+    "vocab_size": 30522,
+    "hidden_size": 768,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 12,
+    "hidden_act": "gelu",
+    "max_position_embeddings": 512,
+    "type_vocab_size": 2,
+    "layer_norm_eps": 1e-12,
+}
+
+
+def scores(config: Fields) -> bool:
+    """Whether the model has a head that scores a pair."""
+    return any(a.endswith("ForSequenceClassification") for a in config.items("architectures", str))
+
+
+def _read(config: Fields, first_position: int, types: int, **fields: bool) -> Blueprint:
+    config.refuse("is_decoder", "add_cross_attention", "pruned_heads")
+    config.choice("position_embedding_type", "absolute", default="absolute")
+    hidden, heads = config.integer("hidden_size"), config.integer("num_attention_heads")
+    if hidden % heads:
+        raise config.invalid("num_attention_heads", f"a divisor of hidden_size, {hidden}")
+    size = hidden // heads
+    attention = Attention(heads, heads, size, 1 / math.sqrt(size), None, bidirectional=True)
+    attention = replace(attention, qkv_bias=True, output_bias=True, **fields)  # type: ignore[arg-type]
+    activation = read_activation(config, "hidden_act")
+    mlp = Mlp(config.integer("intermediate_size"), activation, gated=False, bias=True)
+    layer = (Bare(attention), Normalize("after_attention"), Bare(mlp), Normalize("after_mlp"))
+    positions = config.integer("max_position_embeddings", minimum=first_position + 2)
+    spec = EncoderSpec(
+        vocab_size=config.integer("vocab_size"),
+        hidden_size=hidden,
+        layers=(layer,) * read_layer_count(config, "num_hidden_layers"),
+        norm_eps=config.number("layer_norm_eps"),
+        norm="layer",
+        norm_bias=True,
+        positions=positions,
+        first_position=first_position,
+    ).opened_by(*([TokenTypes(types)] if types else []), Normalize("embedding_norm"))
+    if scores(config):
+        head = (Dense("pooler", hidden, hidden, activation="tanh"), Dense("score", hidden, 1))
+        spec = spec.pooled("cls").closed_by(*head)
+    return Blueprint(spec, positions - first_position, positions - first_position)
+
+
+def _bert(config: Fields, length: int | None) -> Blueprint:
+    return _read(config, 0, config.integer("type_vocab_size"))
+
+
+def _roberta(config: Fields, length: int | None) -> Blueprint:
+    first = config.integer("pad_token_id", 1, minimum=0) + 1
+    return _read(config, first, config.integer("type_vocab_size"))
+
+
+def _mpnet(config: Fields, length: int | None) -> Blueprint:
+    config.choice("relative_attention_num_buckets", 32, default=32)
+    return _read(config, 2, 0, distance_bias=True)
+
+
+FAMILIES = {
+    "bert": Family(_bert, _BERT, _DEFAULTS),
+    "roberta": Family(_roberta, _ROBERTA, _DEFAULTS | {"vocab_size": 50265}),
+    "xlm-roberta": Family(_roberta, _ROBERTA, _DEFAULTS),
+    "mpnet": Family(_mpnet, _MPNET, _DEFAULTS | {"vocab_size": 30527}),
+}

@@ -1,0 +1,92 @@
+"""ModernBERT: a pre-norm encoder with RoPE and a gated MLP, whose layers mostly have a window."""
+
+from dataclasses import replace
+
+from cpuinfer.checkpoint.blueprint import (
+    Blueprint,
+    Family,
+    layer_types,
+    read_activation,
+    read_attention,
+    read_layer_count,
+)
+from cpuinfer.checkpoint.encoders.bert import scores
+from cpuinfer.checkpoint.fields import Fields
+from cpuinfer.checkpoint.names import GATE_UP, QKV, Names, Place, in_layer
+from cpuinfer.model.blocks.attention import Attention
+from cpuinfer.model.blocks.mlp import Mlp
+from cpuinfer.model.blocks.norms import Bare, Normalize
+from cpuinfer.model.blocks.passages import Dense
+from cpuinfer.model.encoder import EncoderSpec
+
+_NAMES: Names = {
+    "embedding": (Place("embeddings.tok_embeddings"),),
+    "embedding_norm": (Place("embeddings.norm"),),
+    "attention_norm": in_layer("attn_norm"),
+    **dict.fromkeys(QKV, in_layer("attn.Wqkv", QKV)),
+    "o": in_layer("attn.Wo"),
+    "mlp_norm": in_layer("mlp_norm"),
+    **dict.fromkeys(GATE_UP, in_layer("mlp.Wi", GATE_UP)),
+    "down": in_layer("mlp.Wo"),
+    "final_norm": (Place("final_norm"),),
+    "pooler": (Place("head.dense", outside=True),),
+    "pooler_norm": (Place("head.norm", outside=True),),
+    "score": (Place("classifier", outside=True),),
+}
+_DEFAULTS = {
+    "vocab_size": 50368,
+    "hidden_size": 768,
+    "intermediate_size": 1152,
+    "num_hidden_layers": 22,
+    "num_attention_heads": 12,
+    "hidden_activation": "gelu",
+    "max_position_embeddings": 8192,
+    "norm_eps": 1e-5,
+    "local_attention": 128,
+    "global_attn_every_n_layers": 3,
+    "global_rope_theta": 160000.0,
+    "local_rope_theta": 10000.0,
+    "classifier_pooling": "cls",
+    "classifier_activation": "gelu",
+}
+
+
+def _attention(config: Fields, length: int | None, kind: str, theta: str, window: int) -> Attention:
+    rope = config.section("rope_parameters").section(kind).over({"rope_theta": config.get(theta)})
+    bias = config.flag("attention_bias")
+    attention = read_attention(config, length, rope)
+    return replace(attention, bidirectional=True, window=window, qkv_bias=bias, output_bias=bias)
+
+
+def _read(config: Fields, length: int | None) -> Blueprint:
+    config.refuse("rope_scaling")
+    count, hidden = read_layer_count(config, "num_hidden_layers"), config.integer("hidden_size")
+    window = config.integer("local_attention") // 2 + 1
+    full = _attention(config, length, "full_attention", "global_rope_theta", 0)
+    local = _attention(config, length, "sliding_attention", "local_rope_theta", window)
+    period = config.integer("global_attn_every_n_layers")
+    kinds = layer_types(config, count, "full_attention", "sliding_attention")
+    kinds = kinds or ["sliding_attention" * (layer % period > 0) for layer in range(count)]
+    first, *others = (local if kind == "sliding_attention" else full for kind in kinds)
+    activation = read_activation(config, "hidden_activation")
+    mlp = Mlp(config.integer("intermediate_size"), activation, bias=config.flag("mlp_bias"))
+    spec = EncoderSpec(
+        vocab_size=config.integer("vocab_size"),
+        hidden_size=hidden,
+        layers=((Normalize("embedding_norm"), Bare(first), mlp), *((own, mlp) for own in others)),
+        norm_eps=config.number("norm_eps"),
+        norm="layer",
+        norm_bias=config.flag("norm_bias"),
+    ).closed_by(Normalize("final_norm"))
+    if scores(config):
+        activation = read_activation(config, "classifier_activation")
+        spec = spec.pooled(config.choice("classifier_pooling", "cls", "mean")).closed_by(
+            Dense("pooler", hidden, hidden, config.flag("classifier_bias"), activation),
+            Normalize("pooler_norm"),
+            Dense("score", hidden, 1),
+        )
+    positions = config.integer("max_position_embeddings", minimum=2)
+    return Blueprint(spec, positions, positions)
+
+
+FAMILIES = {"modernbert": Family(_read, _NAMES, _DEFAULTS)}

@@ -1,0 +1,1 @@
+"""Embedding and reranking, for the server and the Python API."""

@@ -1,0 +1,177 @@
+"""A loaded embedder or reranker: from a request's texts to passages, and from rows to results."""
+
+import math
+import reprlib
+from array import array
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from decimal import Context, Decimal
+from typing import Any
+
+import numpy as np
+
+from cpuinfer.checkpoint.encoders.pipeline import Recipe
+from cpuinfer.engine.encoding import EncodingQueue
+from cpuinfer.errors import Kind, RequestError
+from cpuinfer.kernels.ops.passages import Marks
+from cpuinfer.model.encoder import Passage
+from cpuinfer.model.runner import Runner
+from cpuinfer.text.passages import PassageTokenizer
+
+Text = str | Sequence[int]
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """Only `queue` and `runner` belong to the engine's thread.
+
+    `truncate` is the most tokens to keep of a passage, -1 for the model's limit, or None to refuse
+    a longer one. `check` is called between texts, and may raise to give up.
+    """
+
+    name: str
+    runner: Runner
+    queue: EncodingQueue
+    tokenizer: PassageTokenizer
+    recipe: Recipe
+    fingerprint: str
+    fingerprint_parts: dict[str, str]
+
+    @property
+    def limit(self) -> int:
+        return self.runner.context_length
+
+    @property
+    def dimensions(self) -> int:
+        return self.runner.outputs.shape[1]
+
+    def texts(
+        self,
+        inputs: Sequence[Text],
+        prompt_name: str | None = None,
+        truncate: int | None = None,
+        check: Callable[[], None] = lambda: None,
+    ) -> list[Passage]:
+        prompt, limit, passages = self._prompt(prompt_name), self._limit(truncate, 1), []
+        skipped = 0 if self.recipe.pools_prompt else self.tokenizer.prompt_tokens(prompt)
+        for index, text in enumerate(inputs):
+            check()
+            name = f"input[{index}]"
+            if isinstance(text, str):
+                part = self._read(prompt + text, truncate, name)
+                passages.append(self._passage([part], limit, truncate, name, skipped))
+            else:
+                passages.append(self._given_ids(text, limit, truncate, name))
+        return passages
+
+    def pairs(
+        self,
+        pairs: Sequence[tuple[str, str]],
+        truncate: int | None = None,
+        check: Callable[[], None] = lambda: None,
+    ) -> list[Passage]:
+        limit, queries, passages = self._limit(truncate, 2), {}, []
+        for index, (query, document) in enumerate(pairs):
+            check()
+            if query not in queries:
+                queries[query] = self._read(self.recipe.default_prompt + query, truncate, "query")
+            name = f"documents[{index}]"
+            parts = [queries[query], self._read(document, truncate, name)]
+            passages.append(self._passage(parts, limit, truncate, name, 0))
+        return passages
+
+    def check_dimensions(self, dimensions: int | None) -> None:
+        if dimensions is not None and not 1 <= dimensions <= self.dimensions:
+            wanted = f"from 1 to this model's {self.dimensions}"
+            raise RequestError(f"dimensions must be {wanted}, not {dimensions}.", "dimensions")
+
+    def vectors(self, rows: np.ndarray, dimensions: int | None = None) -> np.ndarray:
+        """The first `dimensions` of each row, at length one if the model normalises."""
+        rows = _finite(rows)[:, :dimensions]
+        if not self.recipe.normalize:
+            return rows
+        lengths = [max(math.sqrt(dot(row, row)), 1e-12) for row in rows]
+        return (rows / np.array(lengths)[:, None]).astype(np.float32)
+
+    def scores(self, rows: np.ndarray) -> list[float]:
+        logits = _finite(rows)[:, 0].tolist()
+        return list(map(_sigmoid, logits)) if self.recipe.sigmoid else logits
+
+    def _prompt(self, name: str | None) -> str:
+        prompts = self.recipe.prompts
+        if name is not None and name not in prompts:
+            known = ", ".join(prompts) or "none"
+            message = f"The model has no prompt named {reprlib.repr(name)}; it has {known}."
+            raise RequestError(message, "prompt_name")
+        return self.recipe.default_prompt if name is None else prompts[name]
+
+    def _limit(self, truncate: int | None, texts: int) -> int:
+        if truncate is None or truncate == -1:
+            return self.limit
+        if not (least := self.tokenizer.frame_tokens(texts) + texts) <= truncate <= self.limit:
+            wanted = f"-1, or from {least} to this model's {self.limit}"
+            param = "truncate_prompt_tokens"
+            raise RequestError(f"{param} must be {wanted}, not {truncate}.", param)
+        return truncate
+
+    def _read(self, text: str, truncate: int | None, name: str) -> Any:
+        most = self.tokenizer.most_characters(self.limit)
+        if len(text) > most and truncate is None:
+            raise self._too_long(name, f"{len(text)} characters")
+        return self.tokenizer.read(text[:most], _param(name))
+
+    def _passage(
+        self, parts: Sequence[Any], limit: int, truncate: int | None, name: str, skipped: int
+    ) -> Passage:
+        frame = self.tokenizer.frame_tokens(len(parts))
+        if (length := frame + sum(map(len, parts))) > limit and truncate is None:
+            raise self._too_long(name, f"{length} tokens" + " with the query" * (len(parts) - 1))
+        ids, second = self.tokenizer.join(parts, limit - frame, _param(name))
+        if not ids:
+            raise RequestError(f"{name} has no tokens.", _param(name))
+        return Passage(array("i", ids), Marks(second, min(skipped, len(ids) - 1)))
+
+    def _given_ids(
+        self, ids: Sequence[int], limit: int, truncate: int | None, name: str
+    ) -> Passage:
+        vocabulary = self.runner.spec.vocab_size
+        if len(ids) > limit and truncate is None:
+            raise self._too_long(name, f"{len(ids)} tokens")
+        if not len(ids) or not 0 <= min(ids) <= max(ids) < vocabulary:
+            raise RequestError(
+                f"{name} must be text, or this model's token ids from 0 to {vocabulary - 1}. "
+                "LangChain sends OpenAI's ids unless check_embedding_ctx_length=False.",
+                "input",
+            )
+        return Passage(array("i", ids[:limit]), Marks(limit, 0))
+
+    def _too_long(self, name: str, size: str) -> RequestError:
+        return RequestError(
+            f"This model's maximum context length is {self.limit} tokens, and {name} has {size}. "
+            "Shorten it, or set truncate_prompt_tokens to -1.",
+            _param(name),
+        )
+
+
+def dot(a: np.ndarray, b: np.ndarray) -> float:
+    """Products of fp32 are exact in fp64, and their sum is rounded once."""
+    return math.fsum((a.astype(np.float64) * b).tolist())
+
+
+def cosine(a: np.ndarray, b: np.ndarray) -> float:
+    return dot(a, b) / max(math.sqrt(dot(a, a) * dot(b, b)), 1e-24)
+
+
+def _param(name: str) -> str:
+    return name.partition("[")[0]
+
+
+def _finite(rows: np.ndarray) -> np.ndarray:
+    if not np.isfinite(rows).all():
+        raise RequestError("The model produced non-finite values.", kind=Kind.INTERNAL)
+    return rows
+
+
+def _sigmoid(logit: float) -> float:
+    """Through `decimal`, since libm's exp differs between machines."""
+    return 1 / (1 + float(Context(prec=20, traps=[]).exp(Decimal.from_float(-logit))))
