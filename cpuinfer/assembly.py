@@ -18,7 +18,7 @@ from cpuinfer.model.decoder import emit_decoder
 from cpuinfer.model.encoder import EncoderSpec, emit_encoder, encoder_limits
 from cpuinfer.model.loader import Loader
 from cpuinfer.model.runner import Runner
-from cpuinfer.model.sizing import affordable_pages, wanted_limits
+from cpuinfer.model.sizing import affordable_pool, wanted_limits
 from cpuinfer.model.trials import choose
 from cpuinfer.mpi.world import Placement, World
 from cpuinfer.terminal import notice, progress
@@ -48,10 +48,10 @@ def assemble(
             network = (emit_encoder if encoder else emit_decoder)(
                 Builder(checkpoint.spec, checkpoint.tensors, dtype, limits, loader, link)
             )
-            affordable = affordable_pages(limits, config, network.footprint, placement.memory)
-            pages = min(world.share(affordable))
+            affordable = affordable_pool(limits, config, network.footprint, placement.memory)
+            pages, slots = map(min, zip(*world.share(affordable), strict=True))
             selftest.check(checkpoint.spec, loader.dots, limits.kv_element, pool)
-            runner = Runner(network, pages, pool, world)
+            runner = Runner(network, pages, pool, world, slots)
     for notes in world.share(report.notes):
         for note in notes if world.rank == 0 else []:
             _note_once(note)

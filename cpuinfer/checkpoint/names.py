@@ -24,7 +24,7 @@ EXPERT_GATE_UP = ("expert_gate", "expert_up")
 
 # What comes before those names: in a language model, in a bare decoder, and under a tower.
 PREFIXES = (
-    *("model.", "transformer.", ""),
+    *("model.", "transformer.", "backbone.", ""),
     *("language_model.model.", "model.language_model.", "model.text_model.", "language_model."),
     *("bert.", "roberta.", "mpnet."),
 )

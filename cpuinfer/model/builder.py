@@ -89,11 +89,19 @@ class Builder:
     def array(self, role: str) -> np.ndarray:
         return np.ascontiguousarray(self._tensors.array(role, self.layer))
 
+    def bias(self, role: str) -> np.ndarray | None:
+        return self._tensors.bias(role, self.layer) if self._table[role].bias else None
+
+    def matrix(self, role: str) -> MatrixSpec:
+        matrix = self._table[role]
+        assert isinstance(matrix, MatrixSpec)
+        return matrix
+
     def norm(self, role: str) -> NormWeights:
         """Null if the layer has no such norm."""
         if role not in self._table:
             return Null
-        bias = self._bias(role)
+        bias = self.bias(role)
         return NormWeights(
             weight=whole_vectors(self._norm_weight(role)),
             bias=None if bias is None else whole_vectors(bias),
@@ -111,7 +119,7 @@ class Builder:
 
     def columns(self, role: str) -> range:
         """This rank's outputs of a matrix."""
-        matrix = self._matrix(role)
+        matrix = self.matrix(role)
         return self.shard.columns(matrix.outputs, matrix.split)
 
     def projection(self, *roles: str, gated: bool = False) -> Projection:
@@ -175,7 +183,7 @@ class Builder:
         return out
 
     def _reserve(self, roles: Sequence[str], gated: bool) -> Projection:
-        first, matrix = self._matrix(roles[0]), self._tensors.matrix
+        first, matrix = self.matrix(roles[0]), self._tensors.matrix
         experts = [
             [Part(matrix(role, self.layer, expert), self.columns(role)) for role in roles]
             for expert in range(first.experts) or [None]
@@ -183,19 +191,11 @@ class Builder:
         return Projection(
             self.loader,
             experts,
-            [self._bias(role) for role in roles],
+            [self.bias(role) for role in roles],
             CAREFUL_DTYPES.get(self._dtype, self._dtype) if first.careful else self._dtype,
             gated=gated,
             gain=self._norm_weight(first.after) if first.after else None,
         )
 
-    def _matrix(self, role: str) -> MatrixSpec:
-        matrix = self._table[role]
-        assert isinstance(matrix, MatrixSpec)
-        return matrix
-
     def _norm_weight(self, role: str) -> np.ndarray:
         return self.array(role) + np.float32(self.spec.norm_offset)
-
-    def _bias(self, role: str) -> np.ndarray | None:
-        return self._tensors.bias(role, self.layer) if self._table[role].bias else None

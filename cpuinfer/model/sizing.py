@@ -13,6 +13,7 @@ KV_ELEMENTS = {"fp16": Element.FP16, "int8": Element.INT8}
 
 _MOST_ROWS = 1024  # Larger steps are no faster, and stall running streams for longer.
 _SCORED_ROWS = 64  # Logit rows that a step can always hold, for scoring prompts.
+_SLOTS, _MORE_SLOTS = 3, 16  # A running sequence has one; the rest hold snapshots and guesses.
 _RESERVE = 256 << 20  # For the compiler, the tokenizer and requests in flight.
 
 
@@ -44,8 +45,14 @@ def wanted_limits(config: EngineConfig, model_context: int, kv_dtype: str) -> Li
     return Limits(rows, outputs, sequences, context, KV_ELEMENTS[kv_dtype], fixed)
 
 
-def affordable_pages(limits: Limits, config: EngineConfig, needs: Footprint, memory: int) -> int:
-    """This rank's pool: half of the memory left, or more if one full context needs it."""
+def affordable_pool(
+    limits: Limits, config: EngineConfig, needs: Footprint, memory: int
+) -> tuple[int, int]:
+    """This rank's pages and recurrent slots.
+
+    Slots take up to a quarter of the memory left. Pages take half of the rest, or more if one full
+    context needs it.
+    """
     if config.max_model_len and config.kv_cache_tokens:
         _check_context_fits(config.max_model_len, pages_for(config.kv_cache_tokens) * PAGE_TOKENS)
     work = needs.buffers + _RESERVE
@@ -59,15 +66,18 @@ def affordable_pages(limits: Limits, config: EngineConfig, needs: Footprint, mem
             f"({size_text(needs.weights)} of weights, {size_text(work)} to work in, "
             f"{size_text(kv)} of KV cache) and {max(memory, 0):,} are available; {cure}."
         )
+    slot = needs.state(0, 1)
+    slots = min(_SLOTS * limits.max_sequences + _MORE_SLOTS, 1 + (left - kv) // (4 * slot or 1))
     if config.kv_cache_tokens:
-        return required
+        return required, slots
+    left -= slots * slot
     context = pages_for(limits.context_length)
     useful = range(1, limits.max_sequences * context + 1)
     half, most = (
-        bisect_right(useful, left * share, key=lambda pages: needs.state(pages, 1))
+        bisect_right(useful, left * share, key=lambda pages: needs.state(pages, 0))
         for share in (0.5, 0.9)
     )
-    return max(required, half, min(context, most))
+    return max(required, half, min(context, most)), slots
 
 
 def _check_context_fits(context: int, pool: int) -> None:

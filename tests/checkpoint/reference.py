@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 import zlib
 from pathlib import Path
 
@@ -29,17 +30,23 @@ def random_model(config):
     vision = "vision_config" in config
     auto = transformers.AutoModelForImageTextToText if vision else transformers.AutoModelForCausalLM
     model = auto.from_config(hf_config(config), attn_implementation="eager", dtype=torch.float32)
-    centre = 0.0 if "gemma" in config["model_type"] else 1.0
     for name, parameter in _learned(model):
         random = np.random.default_rng(zlib.crc32(name.encode())).standard_normal(parameter.shape)
         if name.endswith("bias"):
             values = 0.3 * random
         elif parameter.ndim == 1:
-            values = centre + 0.3 * random
+            values = _centre(config["model_type"], name) + 0.3 * random
         else:
             values = 1.2 * random / parameter.shape[-1] ** 0.5
         parameter.data = torch.from_numpy(values).half().bfloat16().float()
     return model.eval()
+
+
+def _centre(model_type, name):
+    if name.endswith("A_log"):
+        return -2.5  # Recurrent states last for some tokens.
+    offset = re.search("gemma|qwen3_5|qwen3_next|qwen4", model_type) and "linear_attn" not in name
+    return 0.0 if offset else 1.0
 
 
 def _learned(model):

@@ -1,0 +1,77 @@
+"""Gated DeltaNet: each head's state decays, and is corrected towards the value of each key."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from cpuinfer.kernels.ops.gates import Gate
+from cpuinfer.model.blocks.recurrent import (
+    columns_of,
+    convolve,
+    decay,
+    decay_tensors,
+    norm_parts,
+    parts_of,
+    recur,
+)
+from cpuinfer.model.builder import Builder
+from cpuinfer.model.shard import Split
+from cpuinfer.model.spec import Block, ModelSpec
+from cpuinfer.model.tensors import ArraySpec, MatrixSpec, Table
+
+DELTA_QKV = ("delta_q", "delta_k", "delta_v")
+_LENGTH_EPS = 1e-6  # Added to the squared length of a query or key.
+
+
+@dataclass(frozen=True)
+class DeltaNet(Block):
+    key_heads: int  # Ranks split these.
+    value_heads: int
+    key_size: int
+    value_size: int
+    taps: int  # Of the convolution.
+    sigmoid_gate: bool = False  # Or else SiLU.
+
+    mixes_tokens = True
+
+    def tensors(self, model: ModelSpec) -> Table:
+        hidden, per_key = model.hidden_size, self.value_heads // self.key_heads
+
+        def outputs(each: int) -> MatrixSpec:
+            return MatrixSpec(self.key_heads * each, hidden, Split(each), after="mixer_norm")
+
+        keys, values = outputs(self.key_size), outputs(per_key * self.value_size)
+        return {
+            "mixer_norm": model.norm_over(hidden),
+            **dict(zip(DELTA_QKV, (keys, keys, values), strict=True)),
+            "z": values,
+            **dict.fromkeys(("beta", "dt"), outputs(per_key)._replace(careful=True)),
+            "convolution": ArraySpec((2 * keys.outputs + values.outputs, 1, self.taps)),
+            **decay_tensors(self.value_heads),
+            "state_norm": ArraySpec((self.value_size,)),
+            "mixer_out": MatrixSpec(hidden, values.outputs),
+        }
+
+    def emit(self, b: Builder) -> None:
+        size, per_key = self.key_size, self.value_heads // self.key_heads
+        out = b.rows("recurred", self.value_heads * self.value_size)
+        y = columns_of(out, b.columns("z"))
+
+        x = b.normed("mixer_norm")
+        qkvz = b.side_by_side(x, *DELTA_QKV, "z")
+        q, k, v, z = parts_of(b, qkvz, *DELTA_QKV, "z")
+        # A product of its own: quantised releases leave these two as they are.
+        beta, dt = parts_of(b, b.side_by_side(x, "beta", "dt"), "beta", "dt")
+        convolve(b, "convolution", qkvz, DELTA_QKV, silu=True)
+        norm_parts(b, q, size, np.array(1 / size), _LENGTH_EPS / size)  # To length 1 / sqrt(size).
+        norm_parts(b, k, size, np.array(1 / math.sqrt(size)), _LENGTH_EPS / size)  # To length 1.
+        recur(
+            b, decay(b, dt, beta), size, self.value_size, per_key=per_key,
+            queries=q, keys=k, values=v, strengths=beta, delta=True, out=y,
+        )  # fmt: skip
+        norm_parts(b, y, self.value_size, b.array("state_norm"))
+        b.add(Gate(x=y, gate=z, sigmoid=self.sigmoid_gate))
+        b.add_back(
+            b.gather(b.mixed(out), per_key * self.value_size), "mixer_out", "mixer_output_norm"
+        )

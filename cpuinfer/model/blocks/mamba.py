@@ -1,0 +1,70 @@
+"""Mamba-2: each head's state decays and takes in its input, both by a step size dt."""
+
+from dataclasses import dataclass
+
+from cpuinfer.kernels.ops.gates import Gate
+from cpuinfer.model.blocks.recurrent import (
+    columns_of,
+    convolve,
+    decay,
+    decay_tensors,
+    norm_parts,
+    parts_of,
+    recur,
+)
+from cpuinfer.model.builder import Builder
+from cpuinfer.model.shard import Split
+from cpuinfer.model.spec import Block, ModelSpec
+from cpuinfer.model.tensors import ArraySpec, MatrixSpec, Table
+
+_XBC = ("mamba_x", "mamba_b", "mamba_c")
+MAMBA_INPUTS = ("z", *_XBC, "dt")
+
+
+@dataclass(frozen=True)
+class Mamba(Block):
+    heads: int
+    groups: int  # Of heads that share B and C, and are normalised together.
+    head_size: int
+    state_size: int
+    taps: int  # Of the convolution.
+    bias: bool = False
+    convolution_bias: bool = True
+
+    mixes_tokens = True
+
+    def tensors(self, model: ModelSpec) -> Table:
+        hidden = model.hidden_size
+
+        def outputs(count: int, size: int) -> MatrixSpec:
+            split = Split(size, self.heads // count)
+            return MatrixSpec(count * size, hidden, split, self.bias, after="mixer_norm")
+
+        inner, shared = outputs(self.heads, self.head_size), outputs(self.groups, self.state_size)
+        channels = inner.outputs + 2 * shared.outputs
+        return {
+            "mixer_norm": model.norm_over(hidden),
+            **dict(zip(("z", *_XBC), (inner, inner, shared, shared), strict=True)),
+            "dt": outputs(self.heads, 1),
+            "convolution": ArraySpec((channels, 1, self.taps), self.convolution_bias),
+            **decay_tensors(self.heads),
+            "skip": ArraySpec((self.heads,)),
+            "state_norm": ArraySpec((inner.outputs,)),
+            "mixer_out": MatrixSpec(hidden, inner.outputs, bias=self.bias),
+        }
+
+    def emit(self, b: Builder) -> None:
+        out = b.rows("recurred", self.heads * self.head_size)
+        y, skips = columns_of(out, b.columns("z")), b.array("skip")[b.columns("dt")]
+
+        inputs = b.side_by_side(b.normed("mixer_norm"), *_XBC, "z", "dt")
+        x, keys, queries, z, dt = parts_of(b, inputs, *_XBC, "z", "dt")
+        convolve(b, "convolution", inputs, _XBC, silu=True)
+        recur(
+            b, decay(b, dt), self.state_size, self.head_size, per_key=self.heads // self.groups,
+            queries=queries, keys=keys, values=x, strengths=dt, skips=skips, out=y,
+        )  # fmt: skip
+        b.add(Gate(x=y, gate=z))
+        out = b.gather(b.mixed(out), self.head_size)
+        norm_parts(b, out, out.width // self.groups, b.array("state_norm"))
+        b.add_back(out, "mixer_out", "mixer_output_norm")

@@ -1,0 +1,100 @@
+"""What blocks with a recurrent state are made of."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cpuinfer.kernels.layout import LANES, padded
+from cpuinfer.kernels.ops.convolution import Convolve
+from cpuinfer.kernels.ops.gates import NormParts
+from cpuinfer.kernels.ops.recurrence import STRIP, Decay, Recur, Slots
+from cpuinfer.kernels.runtime.plan import Rows
+from cpuinfer.kernels.simd.native import Null
+from cpuinfer.model.builder import Builder
+from cpuinfer.model.cost import Load, Work
+from cpuinfer.model.projection import whole_vectors
+from cpuinfer.model.tensors import ArraySpec, Table
+
+
+class _Cost(NamedTuple):
+    name: str
+    state: int  # Floats, which a step reads and writes.
+    token_flops: int
+
+    def work(self, load: Load) -> Work:
+        sequences = load.sequences
+        return Work(sequences * 8 * self.state, sequences * load.tokens * self.token_flops)
+
+
+def columns_of(x: Rows, columns: range) -> Rows:
+    """The same memory."""
+    return Rows(data=x.data[:, columns.start :], width=len(columns), stride=x.stride, count=x.count)
+
+
+def parts_of(b: Builder, x: Rows, *roles: str) -> list[Rows]:
+    """Each matrix's outputs, in rows that have them side by side."""
+    widths = [len(b.columns(role)) for role in roles]
+    starts = accumulate(map(padded, widths), initial=0)
+    return [columns_of(x, range(at, at + width)) for width, at in zip(widths, starts, strict=False)]
+
+
+def claim_slots(b: Builder, floats: int) -> Slots:
+    group = b.states.claim_slots(4 * floats, lambda data: slots.set(data=data))
+    slots = Slots(step=b.step, group=group, data=None, size=floats)
+    return slots
+
+
+def convolve(
+    b: Builder, role: str, x: Rows, roles: Sequence[str], dilation: int = 1, **then: Any
+) -> None:
+    """Convolve the outputs of `roles`, which x begins with. `then` are fields of `Convolve`."""
+    weight, bias = b.array(role)[:, 0], b.bias(role)
+    table = np.column_stack([np.zeros(len(weight), np.float32) if bias is None else bias, weight])
+    own, start = [], 0
+    for name in roles:
+        channels = table[start:][b.columns(name)]
+        own.append(np.pad(channels, ((0, -len(channels) % LANES), (0, 0))))
+        start += b.matrix(name).outputs
+    table, taps = np.concatenate(own), weight.shape[1]
+    x, state = columns_of(x, range(len(table))), (taps - 1) * dilation * len(table)
+    b.add(
+        Convolve(
+            slots=claim_slots(b, state), x=x, bias=table[:, 0].copy(), taps=taps, dilation=dilation,
+            weights=table[:, 1:].reshape(-1, LANES, taps).transpose(0, 2, 1).copy(),
+            **{"out": x, **then},
+        ),
+        _Cost("Convolve", state, 2 * taps * x.width),
+    )  # fmt: skip
+
+
+def norm_parts(
+    b: Builder, x: Rows, size: int, weight: np.ndarray, eps: float = 0, out: Rows = Null
+) -> Rows:
+    """RMSNorm of each `size` columns, by default in place. `weight` repeats to fill a row."""
+    weight, out = np.resize(weight.astype(np.float32), x.width + LANES), out or x
+    b.add(NormParts(x=x, size=size, weight=weight, eps=eps or b.spec.norm_eps, out=out))
+    return out
+
+
+def decay_tensors(heads: int) -> Table:
+    return dict.fromkeys(("dt_bias", "log_rate"), ArraySpec((heads,)))
+
+
+def decay(b: Builder, dt: Rows, beta: Rows = Null) -> Rows:
+    """From the outputs of the role `dt`, which become the step sizes."""
+    bias, rates = (whole_vectors(b.array(r)[b.columns("dt")]) for r in ("dt_bias", "log_rate"))
+    out = b.rows("decays", dt.width)
+    b.add(Decay(dt=dt, bias=bias, rates=rates, out=out, beta=beta))
+    return out
+
+
+def recur(b: Builder, decays: Rows, key_size: int, value_size: int, **fields: Any) -> None:
+    """For the heads of the role `dt`. `fields` are those of `Recur`."""
+    state = decays.width * key_size * -(-value_size // STRIP) * STRIP
+    operation = Recur(
+        slots=claim_slots(b, state), decays=decays, key_size=key_size, value_size=value_size,
+        first_head=b.columns("dt").start, **fields,
+    )  # fmt: skip
+    b.add(operation, _Cost("Recur", state, (7 if operation.delta else 5) * state))
