@@ -29,7 +29,6 @@ IGNORED_OPTIONS = {
     "--block-size": "the page size is fixed",
     "--device": "the model runs on the CPU",
     "--distributed-executor-backend": "ranks run under MPI",
-    "--tool-call-parser": "the parser is picked from the chat template",
     "--guided-decoding-backend": "grammars are enforced by llguidance",
     "--load-format": "the format is detected",
     "--config-format": "config.json is always read",

@@ -47,4 +47,5 @@ def describe(routes: Sequence[Route], config: ServerConfig) -> Json:
     if keyed:
         components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
     info = {"title": "cpuinfer", "version": RELEASE}
-    return {"openapi": "3.1.0", "info": info, "paths": paths, "components": components}
+    spec = {"openapi": "3.1.0", "info": info, "servers": [{"url": config.root_path or "/"}]}
+    return spec | {"paths": paths, "components": components}

@@ -130,18 +130,23 @@ class _Chat:
         return True
 
     def _answer(self, question: dict[str, str]) -> None:
-        from cpuinfer.generation.events import Answer
+        from cpuinfer.generation.events import Answer, Reasoning
 
         messages = [*self._messages, question]
         request = GenerationRequest(prompts=[messages], params=self._params, chat=ChatOptions())
         answer, first = Answer(), 0.0  # When the first token came.
+        shown: object = None
         try:
             with closing(self._driver.deltas(self._preparer.prepare(request))) as steps:
                 for delta in chain.from_iterable(steps):
                     first = first or time.monotonic()
                     answer.add(delta)
                     for event in delta.events:
-                        print(_CONTROLS.sub("", event.text), end="", flush=True)
+                        file = sys.stderr if isinstance(event, Reasoning) else sys.stdout
+                        if isinstance(shown, Reasoning) and file is sys.stdout:
+                            print("\n", file=sys.stderr, flush=True)
+                        print(_CONTROLS.sub("", event.text), end="", file=file, flush=True)
+                        shown = event
         except RequestError:
             print(end="\n" if first else "", flush=True)
             raise

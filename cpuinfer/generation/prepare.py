@@ -28,7 +28,7 @@ class Preparer:
 
     def params(self, given: Mapping[str, Any], **fallbacks: Any) -> SamplingParams:
         """What is not given comes from the served defaults, or else from the caller's."""
-        values = {"max_tokens": None, **fallbacks}
+        values = {"max_tokens": None, **fallbacks, **self._loaded.sampling_defaults}
         if values["max_tokens"]:
             values["max_tokens"] = min(values["max_tokens"], self._loaded.engine.max_model_len)
         return SamplingParams(**{**values, **given})

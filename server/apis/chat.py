@@ -1,22 +1,29 @@
 """/v1/chat/completions."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, ClassVar
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, cast
 
-from pydantic import ConfigDict
+from pydantic import ConfigDict, SkipValidation
 
 from cpuinfer.errors import RequestError
 from cpuinfer.generation.events import Answer, Call, Delta, Event, Finish, Reasoning, Text, joined
 from cpuinfer.generation.generation import Generation
-from cpuinfer.generation.request import ChatOptions, GenerationRequest
+from cpuinfer.generation.request import ChatOptions
 from cpuinfer.model.batch import Token
-from cpuinfer.sampling_params import Alternatives
-from cpuinfer.server.apis.body import RequestBody, option
+from cpuinfer.sampling_params import Alternatives, TokenCount, expects
+from cpuinfer.server.apis.body import FAIL_FAST, Body, RequestBody, option
 from cpuinfer.server.apis.openai import OPENAI, ChoicesWriter, finish_fields, floored
 from cpuinfer.server.apis.route import Context, Route, renamed
 from cpuinfer.server.apis.sampling import MaxTokens, SamplingBody
 from cpuinfer.server.apis.writer import EVENT_STREAM, Writer
 from cpuinfer.server.wire import Json
+from cpuinfer.text.messages import Message
+from cpuinfer.text.tools import Tool, ToolChoice
+
+# `cpuinfer.text` checks what is declared with SkipValidation, and needs it as it was sent.
+Messages = SkipValidation[list[Message]]
+_OLD_CALL_ID = "function0"
 
 
 def routes() -> list[Route]:
@@ -24,10 +31,11 @@ def routes() -> list[Route]:
 
 
 class TemplateBody(RequestBody):
-    tools: list[Any] | None = None
+    tools: SkipValidation[list[Tool] | None] = None
     add_generation_prompt: bool | None = option("Default: true, unless continuing a message.")
     continue_final_message: bool | None = option("Leave the last message open, and go on in it.")
     chat_template_kwargs: Json | None = option("Further variables for the template.")
+    reasoning_effort: str | None = option("From none to max; it sets the template's switch.")
 
     def options(self, **own: Any) -> ChatOptions:
         shared: dict[str, Any] = {
@@ -35,17 +43,26 @@ class TemplateBody(RequestBody):
             "continue_final_message": bool(self.continue_final_message),
             "add_generation_prompt": self.add_generation_prompt,
             "template_kwargs": self.chat_template_kwargs,
+            "reasoning_effort": self.reasoning_effort,
         }
         return ChatOptions(**shared | own)
+
+
+class ReasoningOptions(Body):
+    """As OpenRouter and Ollama take them."""
+
+    effort: str | None = None
+    max_tokens: TokenCount | None = None
+    enabled: bool | None = None
+    exclude: bool | None = None
 
 
 class ChatBody(SamplingBody, TemplateBody):
     UNSUPPORTED: ClassVar[Mapping[str, tuple[Any, ...]]] = {
         **SamplingBody.UNSUPPORTED,
         **dict.fromkeys(("audio", "web_search_options"), ()),
-        **dict.fromkeys(("documents", "functions"), ([],)),
         **dict.fromkeys(("add_special_tokens", "echo"), (False,)),
-        "function_call": ("none",),
+        "documents": ([],),
         "modalities": (["text"],),
     }
     model_config = ConfigDict(
@@ -54,16 +71,48 @@ class ChatBody(SamplingBody, TemplateBody):
         }
     )
 
-    messages: list[Any]
+    messages: Messages
     max_completion_tokens: MaxTokens | None = option("Wins over max_tokens.")
     logprobs: bool | None = option("Give each token's logprob.")
     top_logprobs: Alternatives | None = None
-    tool_choice: Any = option("Default: auto.")
+    tool_choice: SkipValidation[ToolChoice | None] = option("Default: auto.")
     parallel_tool_calls: bool | None = option("Allow several calls in one answer. Default: true.")
+    thinking_token_budget: int | None = option(
+        "Close a thought after this many; -1 is never.", ge=-1
+    )
+    include_reasoning: bool | None = option("Give the thoughts. Default: true.")
+    reasoning: ReasoningOptions | None = None
+    functions: Annotated[list[Json], FAIL_FAST] | None = option("The older form of tools.")
+    function_call: Annotated[str | Json | None, expects("none, auto or an object")] = None
 
     @property
     def has_grammar(self) -> bool:
-        return super().has_grammar or bool(self.tools)
+        return super().has_grammar or bool(self.tools or self.functions)
+
+    @property
+    def uses_functions(self) -> bool:
+        return bool(self.functions and not self.tools)
+
+    def chat_options(self) -> ChatOptions:
+        asked = self.reasoning or ReasoningOptions()
+        switch = None if asked.enabled is None else "medium" if asked.enabled else "none"
+        budget = self.thinking_token_budget
+        options = self.options(
+            tool_choice=self.tool_choice,
+            parallel_tool_calls=self.parallel_tool_calls is not False,
+            reasoning_effort=self.reasoning_effort or asked.effort or switch,
+            thinking_budget=asked.max_tokens if budget in (None, -1) else budget,
+            inline_thoughts=True,
+        )
+        if not self.uses_functions:
+            return options
+        choice = self.function_call
+        return replace(
+            options,
+            tools=[{"type": "function", "function": each} for each in self.functions or ()],
+            tool_choice={"function": choice} if isinstance(choice, dict) else choice,
+            parallel_tool_calls=False,
+        )
 
 
 def chat_completions(context: Context, body: ChatBody) -> Writer:
@@ -74,19 +123,27 @@ def chat_completions(context: Context, body: ChatBody) -> Writer:
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
     alternatives = (body.top_logprobs or 0) if body.logprobs else None
-    with renamed(prompt="messages", max_tokens=limit, logprobs="top_logprobs"):
-        request = GenerationRequest(
-            prompts=[body.messages],
-            params=body.params(context, 1, max_tokens=max_tokens, logprobs=alternatives),
-            chat=body.options(
-                tool_choice=body.tool_choice,
-                parallel_tool_calls=body.parallel_tool_calls is not False,
-                inline_thoughts=True,
-            ),
-            response_format=body.response_format,
-            cache_salt=body.cache_salt,
+    messages = cast(Any, body.messages)
+    if isinstance(messages, list):
+        messages = list(map(_in_todays_form, messages))
+    names = {"tools": "functions", "tool_choice": "function_call"} if body.uses_functions else {}
+    with renamed(prompt="messages", max_tokens=limit, logprobs="top_logprobs", **names):
+        params = body.params(context, 1, max_tokens=max_tokens, logprobs=alternatives)
+        generation = body.prepare(
+            context, prompts=[messages], params=params, chat=body.chat_options()
         )
-        return ChatWriter(context, body, context.prepare(request))
+        return ChatWriter(context, body, generation)
+
+
+def _in_todays_form(message: Any) -> Any:
+    """`function_call` and the role `function` came before tools."""
+    if isinstance(message, dict) and message.get("role") == "function":
+        result = message.get("content") or ""
+        return message | {"role": "tool", "tool_call_id": _OLD_CALL_ID, "content": result}
+    if isinstance(message, dict) and message.get("function_call"):
+        call = {"id": _OLD_CALL_ID, "type": "function", "function": message["function_call"]}
+        return message | {"function_call": None, "tool_calls": [call]}
+    return message
 
 
 class ChatWriter(ChoicesWriter):
@@ -97,6 +154,9 @@ class ChatWriter(ChoicesWriter):
     def __init__(self, context: Context, body: ChatBody, generation: Generation) -> None:
         super().__init__(context, body, generation)
         self._with_logprobs = bool(body.logprobs)
+        self._as_function = body.uses_functions
+        excluded = body.include_reasoning is False or (body.reasoning and body.reasoning.exclude)
+        self._with_thoughts = not excluded
         prompt = generation.prompts[0].request.prompt
         self._prompt_ids = {"prompt_token_ids": prompt} if self.with_ids else {}
 
@@ -108,9 +168,7 @@ class ChatWriter(ChoicesWriter):
         if delta.first:
             role = {"index": delta.choice, "delta": {"role": "assistant", "content": ""}}
             yield {"choices": [role | self._details([], (), None)], **self._prompt_ids}
-        said = self._thought(delta.events)
-        if calls := _call_deltas(delta.events):
-            said["tool_calls"] = calls
+        said = self._thought(delta.events) | self._calls(_call_deltas(delta.events))
         if (content := joined(delta.events, Text)) or not said:
             said["content"] = content
         details = self._details([token.id for token in delta.tokens], delta.tokens, delta.finish)
@@ -119,19 +177,24 @@ class ChatWriter(ChoicesWriter):
     def _whole(self, index: int, answer: Answer) -> Json:
         text, calls = answer.text, answer.calls
         message: Json = {"role": "assistant", "content": (text or None) if calls else text}
-        message |= self._thought(answer.parts)
-        if calls:
-            message["tool_calls"] = [call.as_dict() for call in calls]
+        message |= self._thought(answer.parts) | self._calls([call.as_dict() for call in calls])
         details = self._details(answer.token_ids.tolist(), answer.scores, answer.finish)
         return {"index": index, "message": message, **details}
 
     def _thought(self, events: Sequence[Event]) -> Json:
         """Under vLLM's name and under DeepSeek's, since clients know one or the other."""
-        thought = joined(events, Reasoning)
+        thought = self._with_thoughts and joined(events, Reasoning)
         return {"reasoning": thought, "reasoning_content": thought} if thought else {}
+
+    def _calls(self, calls: list[Json]) -> Json:
+        if calls and self._as_function:
+            return {"function_call": calls[0]["function"]}
+        return {"tool_calls": calls} if calls else {}
 
     def _details(self, ids: list[int], tokens: Sequence[Token], finish: Finish | None) -> Json:
         written = {"logprobs": None, **finish_fields(finish)}
+        if self._as_function and written["finish_reason"] == "tool_calls":
+            written["finish_reason"] = "function_call"
         if self._with_logprobs and tokens:
             written["logprobs"] = {"content": map(self._scored, tokens)}
         if self.with_ids:

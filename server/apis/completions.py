@@ -10,7 +10,6 @@ from cpuinfer.errors import RequestError
 from cpuinfer.generation.events import Answer, Delta, Text, joined
 from cpuinfer.generation.generation import Generation, PreparedPrompt
 from cpuinfer.generation.outputs import logprob_of
-from cpuinfer.generation.request import GenerationRequest
 from cpuinfer.model.batch import Token
 from cpuinfer.sampling_params import Alternatives, expects
 from cpuinfer.server import limits
@@ -68,20 +67,16 @@ def _prepare(context: Context, body: PromptBody, echo: bool, **own: Any) -> Gene
     given: Any = body.prompt
     prompts = [given] if isinstance(given, str) or not given or type(given[0]) is int else given
     params = body.params(context, len(prompts), usual_length=_DEFAULT_MAX_TOKENS, **own)
-    generation = context.prepare(
-        GenerationRequest(
-            # An empty text stays empty, and is refused, even where BOS would be added.
-            prompts=[prompt or [] for prompt in prompts],
-            params=params,
-            response_format=body.response_format,
-            add_special_tokens=body.add_special_tokens is not False,
-            echo=echo,
-            cache_salt=body.cache_salt,
-        )
+    generation = body.prepare(
+        context,
+        # An empty text stays empty, and is refused, even where BOS would be added.
+        prompts=[prompt or [] for prompt in prompts],
+        params=params,
+        add_special_tokens=body.add_special_tokens is not False,
+        echo=echo,
     )
-    if (
-        echo or body.return_token_ids
-    ) and params.n * generation.prompt_tokens > limits.REPLY_TOKENS:
+    repeated = params.n * generation.prompt_tokens if echo or body.return_token_ids else 0
+    if repeated > limits.REPLY_TOKENS:
         raise RequestError(
             f"The reply would repeat over {limits.REPLY_TOKENS} prompt tokens; "
             "send fewer prompts at a time, or lower n.",

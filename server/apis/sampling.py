@@ -2,21 +2,33 @@
 
 from collections.abc import Mapping
 from dataclasses import fields
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, cast
 
-from pydantic import Field
+from pydantic import Field, SkipValidation
 
 from cpuinfer import sampling_params as ranges
 from cpuinfer.errors import RequestError
+from cpuinfer.generation.generation import Generation
+from cpuinfer.generation.request import GenerationRequest
 from cpuinfer.sampling_params import SamplingParams, expects
 from cpuinfer.server import limits
 from cpuinfer.server.apis.body import Body, Ids, RequestBody, Texts, option
-from cpuinfer.server.apis.route import Context
+from cpuinfer.server.apis.route import Context, renamed
 from cpuinfer.server.wire import Json
+from cpuinfer.text.tools import ResponseFormat, StructuredOutputs
 
 MaxTokens = Annotated[int, Field(ge=-1, description="Per choice; -1 is the rest of the context.")]
 TopP = Annotated[float, Field(ge=0, le=0, description="Only the likeliest token.")] | ranges.TopP
+_Schema = Annotated[Json | str | None, expects("a JSON schema")]
 Stops = Annotated[str | Texts | None, expects("a string or a list of strings")]
+
+# vLLM's older fields, llama.cpp's and SGLang's, with their keys in `structured_outputs`.
+_CONSTRAINTS = {
+    **{f"guided_{kind}": kind for kind in ("json", "regex", "choice", "grammar")},
+    **{"json_schema": "json", "grammar": "grammar", "regex": "regex", "ebnf": "grammar"},
+}
+# llama.cpp's names, which count where ours are absent.
+_SYNONYMS = {"n_predict": "max_tokens", "repeat_penalty": "repetition_penalty", "n_cmpl": "n"}
 
 
 def sampling_params(
@@ -51,13 +63,25 @@ class StreamOptions(Body):
 class SamplingBody(RequestBody):
     UNSUPPORTED: ClassVar[Mapping[str, tuple[Any, ...]]] = {
         **RequestBody.UNSUPPORTED,
-        **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
+        # vLLM's
         **dict.fromkeys(("prompt_embeds", "prompt_logprobs", "truncate_prompt_tokens"), ()),
+        **dict.fromkeys(("structural_tag", "guided_whitespace_pattern"), ()),
         **dict.fromkeys(("allowed_token_ids", "bad_words", "logits_processors"), ([],)),
         **dict.fromkeys(("use_beam_search", "return_tokens_as_token_ids"), (False,)),
+        "logprob_token_ids": ([],),
+        "repetition_detection": ({},),
         "skip_special_tokens": (True,),
-        "structured_outputs": ({},),
         "suffix": ("",),
+        # llama.cpp's
+        **dict.fromkeys(("typical_p", "typ_p", "tfs_z"), (1,)),
+        **dict.fromkeys(("mirostat", "mirostat_mode", "dynatemp_range", "top_a"), (0,)),
+        **dict.fromkeys(("dry_multiplier", "xtc_probability", "n_indent", "n_probs"), (0,)),
+        **dict.fromkeys(("top_n_sigma", "t_max_predict_ms"), (0, -1)),
+        **dict.fromkeys(("grammar_lazy", "post_sampling_probs"), (False,)),
+        **dict.fromkeys(("lora", "samplers"), ([],)),
+        # SGLang's
+        **dict.fromkeys(("lora_path", "custom_logit_processor", "stop_regex"), ()),
+        "no_stop_trim": (False,),
     }
 
     n: ranges.Choices | None = None
@@ -74,12 +98,14 @@ class SamplingBody(RequestBody):
     repetition_penalty: ranges.RepetitionPenalty | None = None
     logit_bias: Json | None = option("Token id to bias, within +-100.", max_length=limits.BIASES)
     ignore_eos: bool | None = option("Go on after EOS.")
-    stop: Stops = option("Text that ends a choice; the earliest match wins.")
+    stop: _Schema = Annotated[Json | str | None, expects("a JSON schema")]
+Stops = option("Text that ends a choice; the earliest match wins.")
     stop_token_ids: Ids | None = option(
         "Tokens that end a choice; their text is left out.", max_length=limits.STOP_TOKEN_IDS
     )
     include_stop_str_in_output: bool | None = option("Keep the matched stop string.")
-    response_format: Json | None = option("Enforced while decoding.")
+    response_format: SkipValidation[ResponseFormat | None] = option("Enforced while decoding.")
+    structured_outputs: SkipValidation[StructuredOutputs | None] = option("One constraint.")
     stream: bool | None = option("Send the answer as it is generated.")
     stream_options: StreamOptions | None = None
     return_token_ids: bool | None = option("Add the prompt's and each choice's token ids.")
@@ -88,14 +114,47 @@ class SamplingBody(RequestBody):
     )
     user: str | None = option("Not used.")
 
+    guided_json: _Schema = None
+    guided_regex: str | None = None
+    guided_choice: Texts | None = None
+    guided_grammar: str | None = None
+    json_schema: _Schema = None
+    grammar: str | None = option("In GBNF or Lark.")
+    regex: str | None = None
+    ebnf: str | None = None
+    n_predict: MaxTokens | None = None
+    n_cmpl: ranges.Choices | None = None
+    repeat_penalty: ranges.RepetitionPenalty | None = None
+    repeat_last_n: int | None = option("Only -1, the whole context, goes with a penalty.")
+
     @property
     def has_grammar(self) -> bool:
-        return bool(self.response_format)
+        return bool(self.response_format or self._constraints())
+
+    def prepare(self, context: Context, **own: Any) -> Generation:
+        """`own` holds the fields of the `GenerationRequest` that the route decides itself."""
+        (name, constraint), *others = self._constraints() or [("structured_outputs", None)]
+        if others:
+            raise RequestError(f"{name} cannot be combined with {others[0][0]}.", name)
+        request = GenerationRequest(
+            response_format=cast(Json | None, self.response_format),
+            structured_outputs=constraint,
+            cache_salt=self.cache_salt,
+            **own,
+        )
+        with renamed(structured_outputs=name):
+            return context.prepare(request)
 
     def params(self, context: Context, prompts: int, **own: Any) -> SamplingParams:
         """`own` holds what the route decides itself."""
-        shared = (each.name for each in fields(SamplingParams) if each.name in _FIELDS)
-        params = sampling_params(context, **{name: getattr(self, name) for name in shared} | own)
+        given = {name: getattr(self, name) for name in _SHARED} | own
+        for synonym, name in _SYNONYMS.items():
+            given[name] = getattr(self, synonym) if given[name] is None else given[name]
+        params = sampling_params(context, **given)
+        penalties = params.repetition_penalty, params.presence_penalty, params.frequency_penalty
+        if self.repeat_last_n not in (None, -1) and penalties != (1, 0, 0):
+            message = "Penalties cover the whole context here; make repeat_last_n -1."
+            raise RequestError(message, "repeat_last_n")
         if params.n * prompts > limits.CHOICES:
             message = f"n times the number of prompts may be at most {limits.CHOICES}."
             raise RequestError(message, "n" if params.n > 1 else "prompt")
@@ -104,5 +163,13 @@ class SamplingBody(RequestBody):
             raise RequestError(message, "best_of")
         return params
 
+    def _constraints(self) -> list[tuple[str, Any]]:
+        """Each field that constrains the answer, as `structured_outputs`."""
+        given = [(name, {kind: getattr(self, name)}) for name, kind in _CONSTRAINTS.items()]
+        given = [(name, one) for name, one in given if [*one.values()] not in ([None], [""])]
+        if self.structured_outputs not in (None, {}):
+            given.append(("structured_outputs", cast(Json, self.structured_outputs)))
+        return given
 
-_FIELDS = SamplingBody.model_fields.keys()
+
+_SHARED = [each.name for each in fields(SamplingParams) if each.name in SamplingBody.model_fields]

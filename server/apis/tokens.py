@@ -1,12 +1,12 @@
 """vLLM's routes to the tokenizer."""
 
-from typing import Any
+from typing import Any, cast
 
 from pydantic import ConfigDict
 
 from cpuinfer.errors import RequestError
 from cpuinfer.server.apis.body import Ids, RequestBody, option
-from cpuinfer.server.apis.chat import TemplateBody
+from cpuinfer.server.apis.chat import Messages, TemplateBody
 from cpuinfer.server.apis.openai import OPENAI
 from cpuinfer.server.apis.route import Context, Route
 from cpuinfer.server.wire import Json
@@ -24,7 +24,7 @@ class TokenizeBody(TemplateBody):
     model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "Hello"}]})
 
     prompt: str | None = option("Give this or messages.")
-    messages: list[Any] | None = None
+    messages: Messages | None = None
     add_special_tokens: bool | None = option("Add the tokenizer's BOS to a prompt. Default: true.")
     return_token_strs: bool | None = option("Also give each token's name in the vocabulary.")
 
@@ -37,7 +37,7 @@ def tokenize(context: Context, body: TokenizeBody) -> Json:
     """The token ids of a text or a conversation."""
     tokenizer = context.loaded.tokenizer
     if body.messages is not None and body.prompt is None:
-        ids = context.preparer.render(body.messages, body.options(), context.most_tokens)
+        ids = context.preparer.render(cast(Any, body.messages), body.options(), context.most_tokens)
     elif body.messages is None and body.prompt is not None:
         ids = tokenizer.encode(body.prompt, body.add_special_tokens is not False)
     else:

@@ -54,7 +54,14 @@ def schema_format(schema):
         ("stop_token_ids", [99999]),
         ("suffix", "end"),
         ("use_beam_search", True),
-        ("guided_json", {"type": "object"}),
+        ("guided_json", {"type": "nonsense"}),
+        ("guided_regex", "("),
+        ("grammar", "root ::= missing"),
+        ("structured_outputs", {"regex": "a", "choice": ["b"]}),
+        ("mirostat", 2),
+        ("repeat_penalty", 0),
+        ("stop_token_ids", [1] * (limits.STOP_TOKEN_IDS + 1)),
+        ("cache_salt", "s" * (limits.SALT_CHARACTERS + 1)),
         ("prompt_logprobs", 0),
         ("response_format", {"type": "xml"}),
         ("response_format", {"type": "json_schema"}),
@@ -123,6 +130,30 @@ def test_a_small_request_cannot_ask_for_a_vast_reply(server):
     assert (
         str(limits.REPLY_LOGPROBS) in refusal(server.http.post(COMPLETIONS, json=body))["message"]
     )
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "cause"),
+    [
+        (CHAT, {"x": [[]] * limits.JSON_CONTAINERS}, f"{limits.JSON_CONTAINERS} arrays"),
+        (CHAT, {"x": [0] * limits.JSON_VALUES}, f"{limits.JSON_VALUES} JSON values"),
+        (CHAT, {"n": 128, "logprobs": True, "top_logprobs": 20, "max_tokens": 400}, "logprobs"),
+        (CHAT, {"guided_regex": "a", "grammar": "b"}, "cannot be combined"),
+        (CHAT, {"repeat_penalty": 1.1, "repeat_last_n": 64}, "repeat_last_n"),
+        (COMPLETIONS, {"prompt": "1," * limits.JSON_VALUES}, "maximum context length"),
+        (COMPLETIONS, {"prompt": [[1] * 30000] * 18}, f"{limits.PROMPT_TOKENS} tokens together"),
+        (COMPLETIONS, {"prompt": [1] * 2049, "n": 2048, "echo": True}, f"{limits.REPLY_TOKENS}"),
+        ("/tokenize", {"prompt": "a " * limits.PROMPT_TOKENS * 2}, f"{limits.PROMPT_TOKENS}"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_request_past_a_limit_is_told_which(server, path, fields, cause):
+    assert cause in refusal(server.http.post(path, json=GOOD[path] | fields))["message"]
+
+
+def test_brackets_in_text_are_not_counted_as_json(server):
+    text = 'a\\"\\' + "[," * limits.JSON_VALUES
+    assert post(server, COMPLETIONS, **GOOD[COMPLETIONS], x=["\\", text])["choices"]
 
 
 def test_an_offer_of_http_2_is_declined_quietly_and_the_request_served(server):

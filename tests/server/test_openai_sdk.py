@@ -38,6 +38,7 @@ def test_models_are_listed_under_every_served_name(client):
     with pytest.raises(openai.NotFoundError, match="The model `other` does not exist") as caught:
         client.completions.create(model="other", prompt="Hi")
     assert caught.value.param == "model"
+    assert "has `tiny`, `org/alias`" in caught.value.message
 
 
 def test_chat_continues_the_templated_prompt(server, client):

@@ -83,7 +83,10 @@ def test_the_older_functions_make_a_round_trip(server):
     assert (choice["finish_reason"], call["name"]) == ("function_call", "light")
     assert json.loads(call["arguments"]).keys() == {"on"}
     deltas = [chunk["choices"][0]["delta"] for chunk in stream(server, CHAT, **body)]
-    assert "".join(d["function_call"]["arguments"] for d in deltas if "function_call" in d) == call["arguments"]
+    assert (
+        "".join(d["function_call"]["arguments"] for d in deltas if "function_call" in d)
+        == call["arguments"]
+    )
 
     messages = [*HELLO, choice["message"], {"role": "function", "name": "light", "content": "lit"}]
     ids = post(server, CHAT, messages=messages, max_tokens=1, return_token_ids=True)

@@ -1,13 +1,22 @@
 """One server, behind a proxy's path, impatient, and with a template that opens a thought."""
 
-import json
 import socket
 import time
 
+import psutil
 import pytest
 
-from tests.support.calling import CHAT, COMPLETIONS, ENDLESS, HELLO, address, post, send, stream
-from tests.support.calling import wait_for_idle
+from tests.support.calling import (
+    CHAT,
+    COMPLETIONS,
+    ENDLESS,
+    HELLO,
+    address,
+    post,
+    send,
+    stream,
+    wait_for_idle,
+)
 from tests.support.serving import serving, wait_until
 
 TEMPLATE = (
@@ -115,8 +124,9 @@ def test_a_slow_answer_is_not_the_clients_fault_but_never_reading_is(tuned):
         wait_until(lambda: tuned.metric("num_requests_running") == 1)
         time.sleep(2 * PATIENCE)
         assert tuned.metric("num_requests_running") == 1
-    body = {"prompt": "a" * 4000, "n": 2000, "echo": True, "max_tokens": 0}
-    with send(tuned, COMPLETIONS, **body | {"n": 1000, "return_token_ids": True}) as stalled:
+    body = {"prompt": "a" * 4000, "n": 1000, "echo": True, "max_tokens": 0}
+    with send(tuned, COMPLETIONS, **body, return_token_ids=True) as stalled:
         assert stalled.recv(15) == b"HTTP/1.1 200 OK"
-        wait_until(lambda: stalled.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR), 30)
+        ours, process = stalled.getsockname(), psutil.Process(tuned.process.pid)
+        wait_until(lambda: ours not in [tuple(c.raddr) for c in process.net_connections()], 30)
     wait_for_idle(tuned)
