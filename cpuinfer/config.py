@@ -120,6 +120,25 @@ class EngineConfig(Settings):
     chat_template: str | None = setting(
         None, "A Jinja chat template, as a file or as text. Default: the model's."
     )
+    default_chat_template_kwargs: dict[str, Any] | None = setting(
+        None, "Variables for the chat template, as JSON; a request's own win."
+    )
+    reasoning_parser: str | None = setting(
+        None,
+        "Give thoughts apart from the answer, for any model: auto, or one of vLLM's names. "
+        "Default: auto, but models that version 0.1.0 served leave them in a chat completion.",
+    )
+    tool_call_parser: str | None = setting(
+        None, "How the model writes calls, by vLLM's name. Default: as its template does."
+    )
+    generation_config: str | None = setting(
+        None,
+        "Take sampling defaults from a generation_config.json: auto for the model's, "
+        "or a file or folder. vllm, like the default, takes none.",
+    )
+    override_generation_config: dict[str, Any] | None = setting(
+        None, 'Sampling defaults as JSON, such as {"temperature": 0.6}.'
+    )
     dtype: str = setting(
         "auto",
         "How weights are held. auto keeps a 16-bit checkpoint's type and rounds fp32 to fp16.",

@@ -7,18 +7,18 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from cpuinfer.assembly import assemble
 from cpuinfer.checkpoint.files.digests import file_digests
 from cpuinfer.checkpoint.hub import locate
 from cpuinfer.checkpoint.open import Checkpoint, open_checkpoint
+from cpuinfer.checkpoint.sampling import sampling_defaults, sampling_notices
 from cpuinfer.config import EngineConfig, flag_of
 from cpuinfer.engine.engine import Engine
 from cpuinfer.errors import CpuinferError
 from cpuinfer.fingerprint import Fingerprint, Numerics
 from cpuinfer.kernels.layout import PAGE_TOKENS
-from cpuinfer.kernels.runtime.compiler import never_compiled
 from cpuinfer.kernels.runtime.pool import Pool
 from cpuinfer.kernels.simd import target
 from cpuinfer.model.runner import Runner
@@ -33,6 +33,8 @@ T = TypeVar("T")
 
 # Besides the model and its types, these shape every rank's buffers.
 _SHARED_SETTINGS = ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens")
+# These change answers, and so the fingerprint.
+_TEXT_SETTINGS = ("default_chat_template_kwargs", "reasoning_parser", "tool_call_parser")
 # vLLM's types of KV cache, with the nearest here and how it differs.
 _KV_STAND_INS = {
     "bf16": ("fp16", "which is as small and has three more bits of precision"),
@@ -52,6 +54,7 @@ class Loaded:
     engine: Engine
     tokenizer: Tokenizer
     template: ChatTemplate
+    sampling_defaults: dict[str, Any]
     fingerprint: str
     fingerprint_parts: dict[str, str]
 
@@ -63,7 +66,6 @@ def start(config: EngineConfig, world: World, *, quiet: bool = False) -> Iterato
     with ExitStack() as stack:
         with world.together():
             target.instruction_set()
-            compiling = never_compiled()
             placement = world.place(config.threads)
             checkpoint, files = _hosts_first(world, lambda: _open(config, world, quiet))
             stored = checkpoint.stored_dtype.replace("fp32", "fp16")
@@ -72,12 +74,16 @@ def start(config: EngineConfig, world: World, *, quiet: bool = False) -> Iterato
             numerics = Numerics.of(checkpoint, files, dtype, kv_dtype)
             _check_agreement(world, config, numerics)
             if world.rank == 0:
+                defaults = sampling_defaults(checkpoint.folder, config)
                 tokenizer = _tokenizer(config, quiet, checkpoint.folder, checkpoint.spec.vocab_size)
                 template = load_template(
-                    tokenizer, config.chat_template, model_type=checkpoint.family
+                    tokenizer,
+                    config.chat_template,
+                    model_type=checkpoint.family,
+                    default_kwargs=config.default_chat_template_kwargs,
+                    reasoning_parser=config.reasoning_parser,
+                    tool_call_parser=config.tool_call_parser,
                 )
-            if compiling and not quiet:
-                notice(f"Compiling kernels for {target.cpu_name()}; later starts reuse them.")
             pool = Pool(placement.cores, placement.pinned)
             stack.callback(pool.close)
             runner = assemble(checkpoint, config, dtype, kv_dtype, pool, world, placement, quiet)
@@ -96,7 +102,9 @@ def start(config: EngineConfig, world: World, *, quiet: bool = False) -> Iterato
         own_eos = frozenset() if tokenizer.eos_id is None else frozenset([tokenizer.eos_id])
         eos_ids = checkpoint.eos_ids | own_eos
         sources = (template.source, template.tool_source)
-        fingerprint = Fingerprint(numerics, eos_ids, tokenizer.digest, sources, extras={})
+        extras = {name: getattr(config, name) for name in _TEXT_SETTINGS}
+        extras["sampling_defaults"] = defaults
+        fingerprint = Fingerprint(numerics, eos_ids, tokenizer.digest, sources, extras)
         loaded = Loaded(
             config=config,
             world=world,
@@ -108,6 +116,7 @@ def start(config: EngineConfig, world: World, *, quiet: bool = False) -> Iterato
             engine=Engine(runner, config, eos_ids, draft=draft),
             tokenizer=tokenizer,
             template=template,
+            sampling_defaults=defaults,
             fingerprint=str(fingerprint),
             fingerprint_parts=fingerprint.parts(),
         )
@@ -216,6 +225,7 @@ def _summary(loaded: Loaded, rank_lines: list[str]) -> list[str]:
 def _notices(loaded: Loaded) -> Iterator[str]:
     config, context = loaded.config, loaded.runner.context_length
     yield from loaded.checkpoint.notices
+    yield from sampling_notices(loaded.checkpoint.folder, config, loaded.sampling_defaults)
     yield from loaded.template.notices
     if stand_in := _KV_STAND_INS.get(config.kv_cache_dtype):
         yield f"--kv-cache-dtype {config.kv_cache_dtype} selects {', '.join(stand_in)}"

@@ -10,5 +10,4 @@ REPLY_LOGPROBS = 1048576  # Likewise, with their alternatives.
 STOP_STRINGS = 4096
 STOP_CHARACTERS = 65536  # All stop strings together.
 STOP_TOKEN_IDS = 4096
-BIASES = 524288
 SALT_CHARACTERS = 1024

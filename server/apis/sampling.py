@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import fields
-from typing import Annotated, Any, ClassVar, cast
+from typing import Annotated, Any, ClassVar, Self, cast
 
-from pydantic import Field, SkipValidation
+from pydantic import Field, SkipValidation, model_validator
 
 from cpuinfer import sampling_params as ranges
 from cpuinfer.errors import RequestError
@@ -25,7 +25,10 @@ Stops = Annotated[str | Texts | None, expects("a string or a list of strings")]
 # vLLM's older fields, llama.cpp's and SGLang's, with their keys in `structured_outputs`.
 _CONSTRAINTS = {
     **{f"guided_{kind}": kind for kind in ("json", "regex", "choice", "grammar")},
-    **{"json_schema": "json", "grammar": "grammar", "regex": "regex", "ebnf": "grammar"},
+    "json_schema": "json",
+    "grammar": "grammar",
+    "regex": "regex",
+    "ebnf": "grammar",
 }
 # llama.cpp's names, which count where ours are absent.
 _SYNONYMS = {"n_predict": "max_tokens", "repeat_penalty": "repetition_penalty", "n_cmpl": "n"}
@@ -96,10 +99,9 @@ class SamplingBody(RequestBody):
     presence_penalty: ranges.Penalty | None = None
     frequency_penalty: ranges.Penalty | None = None
     repetition_penalty: ranges.RepetitionPenalty | None = None
-    logit_bias: Json | None = option("Token id to bias, within +-100.", max_length=limits.BIASES)
+    logit_bias: Json | None = option("Token id to bias, within +-100.")
     ignore_eos: bool | None = option("Go on after EOS.")
-    stop: _Schema = Annotated[Json | str | None, expects("a JSON schema")]
-Stops = option("Text that ends a choice; the earliest match wins.")
+    stop: Stops = option("Text that ends a choice; the earliest match wins.")
     stop_token_ids: Ids | None = option(
         "Tokens that end a choice; their text is left out.", max_length=limits.STOP_TOKEN_IDS
     )
@@ -127,6 +129,13 @@ Stops = option("Text that ends a choice; the earliest match wins.")
     repeat_penalty: ranges.RepetitionPenalty | None = None
     repeat_last_n: int | None = option("Only -1, the whole context, goes with a penalty.")
 
+    @model_validator(mode="after")
+    def _take_synonyms(self) -> Self:
+        for synonym, name in _SYNONYMS.items():
+            if getattr(self, name) is None:
+                setattr(self, name, getattr(self, synonym))
+        return self
+
     @property
     def has_grammar(self) -> bool:
         return bool(self.response_format or self._constraints())
@@ -147,9 +156,9 @@ Stops = option("Text that ends a choice; the earliest match wins.")
 
     def params(self, context: Context, prompts: int, **own: Any) -> SamplingParams:
         """`own` holds what the route decides itself."""
+        if len(self.logit_bias or ()) > context.loaded.engine.vocab_size:
+            raise RequestError("logit_bias has more entries than the vocabulary.", "logit_bias")
         given = {name: getattr(self, name) for name in _SHARED} | own
-        for synonym, name in _SYNONYMS.items():
-            given[name] = getattr(self, synonym) if given[name] is None else given[name]
         params = sampling_params(context, **given)
         penalties = params.repetition_penalty, params.presence_penalty, params.frequency_penalty
         if self.repeat_last_n not in (None, -1) and penalties != (1, 0, 0):

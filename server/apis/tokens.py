@@ -35,11 +35,14 @@ class DetokenizeBody(RequestBody):
 
 def tokenize(context: Context, body: TokenizeBody) -> Json:
     """The token ids of a text or a conversation."""
-    tokenizer = context.loaded.tokenizer
+    tokenizer, most = context.loaded.tokenizer, context.most_tokens
     if body.messages is not None and body.prompt is None:
-        ids = context.preparer.render(cast(Any, body.messages), body.options(), context.most_tokens)
+        ids = context.preparer.render(cast(Any, body.messages), body.options(), most)
     elif body.messages is None and body.prompt is not None:
-        ids = tokenizer.encode(body.prompt, body.add_special_tokens is not False)
+        try:
+            ids = tokenizer.encode(body.prompt, body.add_special_tokens is not False, most)
+        except RequestError:  # It speaks of the context, which is no limit here.
+            raise RequestError(f"At most {most} tokens are given at a time.", "prompt") from None
     else:
         raise RequestError("Give either prompt or messages.", "prompt")
     return {
