@@ -16,15 +16,18 @@ from cpuinfer.kernels.runtime.pool import Pool
 from cpuinfer.kernels.simd import target
 from cpuinfer.model.batch import Draw, Span
 from cpuinfer.model.blocks.attention import Attention
+from cpuinfer.model.blocks.delta_net import DeltaNet
 from cpuinfer.model.blocks.dual import Dual
 from cpuinfer.model.blocks.experts import Clamp, Experts, Groups, Router, Shared
+from cpuinfer.model.blocks.mamba import Mamba
 from cpuinfer.model.blocks.mlp import Mlp
+from cpuinfer.model.blocks.short_conv import ShortConv
 from cpuinfer.model.builder import Builder
 from cpuinfer.model.decoder import emit_decoder
 from cpuinfer.model.loader import Loader
 from cpuinfer.model.runner import Runner
 from cpuinfer.model.sizing import Limits
-from cpuinfer.model.spec import ModelSpec, Rope
+from cpuinfer.model.spec import Layer, ModelSpec, Rope
 from cpuinfer.model.synthetic import SyntheticTensors
 from cpuinfer.mpi.world import World
 from cpuinfer.sampling_params import SamplingParams
@@ -45,6 +48,7 @@ ANSWERS = {
     "kv-int8": "108bd96cdeecdb15",
     "experts": "79c106584c420b34",
     "routers": "03029eb20c38f703",
+    "recurrent": "e5068a4982cc40fe",
 }
 _SIGMOID = Router(True, True, True, Groups(4, 2, 2), epsilon=0.25, scale=2.5, expert_scales=True)
 # What follows attention in each of the two layers, unless it is a plain MLP.
@@ -55,6 +59,7 @@ _FEED_FORWARD = {
         Experts(40, 4, 2, normalize=False, bias=True, clamp=Clamp(1.5, 1.75)),
     ),
 }
+_RECURRENT = (DeltaNet(2, 4, 24, 40, taps=4), Mamba(6, 2, 24, 20, taps=4), ShortConv(3, bias=True))
 _CHUNKS = (*range(1, 14), 100, 100, 1, 3)  # Every tile height, several row blocks, two segments.
 
 
@@ -63,6 +68,7 @@ def check(spec: ModelSpec, dots: Mapping[Format, Dot], kv: Element, pool: Pool) 
     cases: dict[str, Dot | None] = {format.name: dot for format, dot in dots.items()}
     cases |= {"kv-int8": None} if kv == Element.INT8 else {}
     cases |= dict.fromkeys(_FEED_FORWARD) if spec.blocks(Experts) or spec.blocks(Dual) else {}
+    cases |= {"recurrent": None} if any(spec.blocks(type(own)) for own in _RECURRENT) else {}
     for case, dot in cases.items():
         passed = f"{case}-{dot and dot.key}-{ANSWERS[case]}-{sources_digest()}.passed"
         with cache.alone(passed):
@@ -86,7 +92,9 @@ def answer(case: str, pool: Pool, dot: Dot | None = None) -> str:
     rope = Rope(tuple(1 / 2**index for index in range(16)))
     attention = Attention(2, 1, 64, scale=0.125, rope=rope)
     first, second = _FEED_FORWARD.get(case, (Mlp(300), Mlp(72)))
-    layers = ((attention, first), (replace(attention, window=40), second))
+    layers: tuple[Layer, ...] = ((attention, first), (replace(attention, window=40), second))
+    if case == "recurrent":
+        layers = tuple((block,) for block in _RECURRENT)
     spec = ModelSpec(83, 80, layers, norm_eps=1e-5, logit_softcap=9)
     given = re.fullmatch(r"given-(\w+)(-a8)?", case)
     code: Any = given and given[1]
@@ -100,7 +108,6 @@ def answer(case: str, pool: Pool, dot: Dot | None = None) -> str:
     decoder = emit_decoder(Builder(spec, SyntheticTensors(spec, code), dtype, limits, loader))
     loader.fill(pool, lambda _: None)
     runner = Runner(decoder, 20, pool, World.solo())
-    tables = [range(group.size) for group in runner.groups]
 
     params = SamplingParams(temperature=0.75, top_k=40, top_p=0.875, logprobs=2)
     digest = hashlib.sha256()
@@ -108,7 +115,7 @@ def answer(case: str, pool: Pool, dot: Dot | None = None) -> str:
     for size in _CHUNKS:
         chunk = [(len(tokens) + index) ** 2 % spec.vocab_size for index in range(size)]
         draws = [Draw(params, 1, index, tokens, 0) for index in range(size)]
-        picked = runner.run([Span(chunk, len(tokens), tables, size)], draws)
+        picked = runner.run([Span.plain(chunk, len(tokens), runner.groups, range(20))], draws)
         digest.update(runner.logits.tobytes() + repr([tuple(p) for p in picked]).encode())
         tokens += chunk
     return digest.hexdigest()[:16]
