@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 
 from cpuinfer.checkpoint.fields import Fields
 from cpuinfer.checkpoint.names import Names
-from cpuinfer.checkpoint.rope import context_lengths, length_notices, read_rope
+from cpuinfer.checkpoint.rope import context_lengths, length_notices, read_rope, rope_type
 from cpuinfer.model.blocks.attention import Attention
 from cpuinfer.model.blocks.mlp import Mlp
 from cpuinfer.model.spec import B, Block, ModelSpec, Rope
@@ -69,6 +69,7 @@ class Family(NamedTuple):
     names: Names
     defaults: Mapping[str, Any]  # What transformers assumes for a key that a config omits.
     towers: Mapping[str, Tower] = {}  # By `model_type`: those on this family unless they name one.
+    judges: tuple[str, ...] = ()  # Settings that other families refuse, and this one reads.
 
 
 def read_activation(config: Fields, key: str) -> str:
@@ -105,7 +106,8 @@ def read_attention(
     size = config.integer("head_dim", config.integer("hidden_size") // heads)
     if size % 2 or not 4 <= size <= _LARGEST_HEAD:
         raise config.invalid("head_dim", f"even and from 4 to {_LARGEST_HEAD}")
-    if not partial_rotary and rope.get("partial_rotary_factor", 1) != 1:
+    whole = not partial_rotary and rope_type(rope) != "proportional"
+    if whole and rope.get("partial_rotary_factor", 1) != 1:
         raise rope.unsupported("partial_rotary_factor", "in this family, RoPE turns whole heads")
     return Attention(heads, kv_heads, size, 1 / math.sqrt(size), rotary(config, rope, size, length))
 

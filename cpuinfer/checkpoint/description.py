@@ -71,7 +71,7 @@ def describe(config: Fields, max_model_len: int | None) -> Description:
     name = text.choice("model_type", *known)
     family = known[name]
     text = text.over(family.defaults)
-    text.refuse(*_UNIMPLEMENTED)
+    text.refuse(*(key for key in _UNIMPLEMENTED if key not in family.judges))
     if not text.flag("is_causal", True):
         raise text.unsupported("is_causal")
     blueprint = family.read(text, max_model_len)

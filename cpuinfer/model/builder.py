@@ -19,7 +19,7 @@ from cpuinfer.model.shard import Shard
 from cpuinfer.model.sizing import Limits
 from cpuinfer.model.spec import ModelSpec
 from cpuinfer.model.state import States
-from cpuinfer.model.tensors import MatrixSpec, Tensors
+from cpuinfer.model.tensors import Matrix, MatrixSpec, QuantizedMatrix, Tensors
 
 T = TypeVar("T")
 
@@ -97,6 +97,9 @@ class Builder:
         assert isinstance(matrix, MatrixSpec)
         return matrix
 
+    def stored(self, role: str) -> Matrix | QuantizedMatrix:
+        return self._tensors.matrix(role, self.layer)
+
     def norm(self, role: str) -> NormWeights:
         """Null if the layer has no such norm."""
         if role not in self._table:
@@ -137,6 +140,15 @@ class Builder:
         """This rank's outputs of several matrices, each from a whole vector on."""
         projection = self.projection(*roles)
         return self._multiply(x, projection, self.rows(roles, projection.width, x))
+
+    def derived(
+        self, x: Rows, experts: Sequence[Matrix | QuantizedMatrix], out: Rows, **then: Any
+    ) -> Rows:
+        """out = x @ W, for careful matrices that a block has made of `stored` ones."""
+        parts = [[Part(matrix, range(matrix.shape[0]))] for matrix in experts]
+        dtype = CAREFUL_DTYPES.get(self._dtype, self._dtype)
+        projection = Projection(self.loader, parts, [None], dtype, gated=False, gain=None)
+        return self._multiply(x, projection, out, **then)
 
     def gather(self, x: Rows, unit: int = LANES) -> Rows:
         """Each rank gets the columns that the others have written."""

@@ -45,7 +45,9 @@ def random_model(config):
 def _centre(model_type, name):
     if name.endswith("A_log"):
         return -2.5  # Recurrent states last for some tokens.
-    offset = re.search("gemma|qwen3_5|qwen3_next|qwen4", model_type) and "linear_attn" not in name
+    offset = (
+        re.search("gemma(?!4)|qwen3_5|qwen3_next|qwen4", model_type) and "linear_attn" not in name
+    )
     return 0.0 if offset else 1.0
 
 

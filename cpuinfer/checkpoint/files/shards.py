@@ -15,8 +15,9 @@ SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 _NUMBERED = re.compile(r"[^/]*-\d+-of-\d+\.safetensors")
 _TOWER = re.compile(
-    r"(^|\.)(visual|(vision|audio)_(tower|model)|embed_(vision|audio)|multi_modal_projector|mtp)\."
+    r"(^|\.)(visual|(vision|audio)_(tower|model|embedder)|embed_(vision|audio)|multi_modal_projector|mtp)\."
 )
+_KEYS = re.compile(r"\.self_attn\.[kv]_(proj|norm)\.")
 _LAYER = re.compile(r"(?:^|\.)layers\.(\d{1,9})\.")
 # Release 0.1.0 fingerprinted every file of these, so none can be left out.
 _KEPT_WHOLE = (
@@ -64,12 +65,13 @@ def gather(
 
 
 def is_spare(tensor: str, config: Fields) -> bool:
-    """Whether a tensor is of a tower that sees or hears, or of a layer that predicts ahead."""
+    """Whether it is of a tower, of a layer that predicts ahead, or for keys that are borrowed."""
     if config.get("model_type") in _KEPT_WHOLE:
         return False
     text = config.section("text_config") if config.get("text_config") else config
-    layer = _LAYER.search(tensor) if text.get("num_nextn_predict_layers") else None
-    is_extra = layer and int(layer[1]) >= text.integer("num_hidden_layers", 2**31 - 1)
+    borrowing = text.integer("num_kv_shared_layers", 0, minimum=0) if _KEYS.search(tensor) else 0
+    layer = _LAYER.search(tensor) if borrowing or text.get("num_nextn_predict_layers") else None
+    is_extra = layer and int(layer[1]) >= text.integer("num_hidden_layers", 2**31 - 1) - borrowing
     return bool(is_extra or _TOWER.search(tensor))
 
 
