@@ -14,6 +14,8 @@ from cpuinfer.errors import CpuinferError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
+_DTYPES = ("auto", "fp16", "bf16", "int8", "int4")
+_DTYPE_ALIASES = {"float16": "fp16", "half": "fp16", "bfloat16": "bf16"}
 _STRICT = pydantic.ConfigDict(strict=True, allow_inf_nan=False)
 # How to say what pydantic's errors of range ask for.
 _RANGES = {
@@ -142,8 +144,8 @@ class EngineConfig(Settings):
     dtype: str = setting(
         "auto",
         "How weights are held. auto keeps a 16-bit checkpoint's type and rounds fp32 to fp16.",
-        choices=("auto", "fp16", "bf16", "int8", "int4"),
-        aliases={"float16": "fp16", "half": "fp16", "bfloat16": "bf16"},
+        choices=_DTYPES,
+        aliases=_DTYPE_ALIASES,
     )
     kv_cache_dtype: str = setting(
         "fp16",
@@ -187,6 +189,16 @@ class EngineConfig(Settings):
     )
     draft_model: str | None = setting(
         None, "A small model with the same vocabulary, which guesses instead of --speculate ngram."
+    )
+    embedding_model: str | None = setting(None, "An embedder to serve beside the main model.")
+    rerank_model: str | None = setting(None, "A reranker to serve beside the main model.")
+    retrieval_dtype: str = setting(
+        "auto", "--dtype for those two.", choices=_DTYPES, aliases=_DTYPE_ALIASES
+    )
+    runner: str = setting(
+        "auto",
+        "Whether the main model generates, or embeds or reranks. auto is all that it is made for.",
+        choices=("auto", "generate", "pooling"),
     )
     threads: int | None = setting(
         None, "Threads per rank. Default: one per physical core that the rank has.", minimum=1

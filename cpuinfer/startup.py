@@ -1,23 +1,20 @@
-"""From settings to a running engine, on every rank."""
+"""From settings to loaded models, on every rank."""
 
-import os
-import socket
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
-from functools import partial
-from pathlib import Path
-from typing import Any, TypeVar
+from dataclasses import asdict, dataclass, replace
+from typing import Any, NamedTuple
 
 from cpuinfer.assembly import assemble
-from cpuinfer.checkpoint.files.digests import file_digests
+from cpuinfer.checkpoint.encoders.pipeline import Recipe
 from cpuinfer.checkpoint.hub import locate
 from cpuinfer.checkpoint.open import Checkpoint, open_checkpoint
 from cpuinfer.checkpoint.sampling import sampling_defaults, sampling_notices
-from cpuinfer.config import EngineConfig, flag_of
+from cpuinfer.config import EngineConfig
+from cpuinfer.engine.encoding import EncodingQueue
 from cpuinfer.engine.engine import Engine
-from cpuinfer.errors import CpuinferError
-from cpuinfer.fingerprint import Fingerprint, Numerics
+from cpuinfer.errors import CpuinferError, Kind, RequestError
+from cpuinfer.fingerprint import Fingerprint
 from cpuinfer.kernels.layout import PAGE_TOKENS
 from cpuinfer.kernels.runtime.pool import Pool
 from cpuinfer.kernels.simd import target
@@ -25,25 +22,21 @@ from cpuinfer.model.runner import Runner
 from cpuinfer.model.sizing import size_text
 from cpuinfer.mpi.host.topology import format_list
 from cpuinfer.mpi.world import Placement, World
+from cpuinfer.opening import KV_STAND_INS, Opened, open_models, open_tokenizer
+from cpuinfer.retrieval.encoder import FLAGS, Encoder
 from cpuinfer.terminal import notice
+from cpuinfer.text.passages import PassageTokenizer
 from cpuinfer.text.template import ChatTemplate, load_template
 from cpuinfer.text.tokenizer import Tokenizer, load_tokenizer
 
-T = TypeVar("T")
-
-# Besides the model and its types, these shape every rank's buffers.
-_SHARED_SETTINGS = ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens")
 # These change answers, and so the fingerprint.
 _TEXT_SETTINGS = ("default_chat_template_kwargs", "reasoning_parser", "tool_call_parser")
-# vLLM's types of KV cache, with the nearest here and how it differs.
-_KV_STAND_INS = {
-    "bf16": ("fp16", "which is as small and has three more bits of precision"),
-    "fp8": ("int8", "with a scale per token and head"),
-}
 
 
 @dataclass(frozen=True)
 class Loaded:
+    """A model that generates."""
+
     config: EngineConfig
     world: World
     checkpoint: Checkpoint
@@ -59,58 +52,139 @@ class Loaded:
     fingerprint_parts: dict[str, str]
 
 
+class Models(NamedTuple):
+    """All that one job serves: at most one model of each kind, on the same threads."""
+
+    world: World
+    generator: Loaded | None
+    encoders: tuple[Encoder, ...] = ()
+
+    @property
+    def main(self) -> Loaded | Encoder:
+        """The one that `--model` names."""
+        return self.generator or self.encoders[-1]
+
+    def generating(self) -> Loaded:
+        if self.generator is None:
+            raise RequestError(
+                "No model here generates text. Serve one as the main model, and this one with "
+                f"{FLAGS[self.encoders[-1].kind]}.",
+                kind=Kind.NOT_FOUND,
+            )
+        return self.generator
+
+    def encoders_of(self, *kinds: str) -> list[Encoder]:
+        """Those that are an "embedder" or a "reranker", in the order asked for."""
+        found = [encoder for kind in kinds for encoder in self.encoders if encoder.kind == kind]
+        if not found:
+            message = f"There is no {kinds[0]} here; add one with {FLAGS[kinds[0]]} NAME."
+            raise RequestError(message, kind=Kind.NOT_FOUND)
+        return found
+
+
 @contextmanager
 def start(config: EngineConfig, world: World, *, quiet: bool = False) -> Iterator[Loaded | None]:
-    """Collective. Rank 0 gets the engine; the others run its steps until it leaves, then None."""
+    """As `start_models`, for a caller that only generates."""
+    config = replace(config, runner="generate", embedding_model=None, rerank_model=None)
+    with start_models(config, world, quiet=quiet) as models:
+        yield models.generator if models else None
+
+
+@contextmanager
+def start_models(
+    config: EngineConfig, world: World, *, quiet: bool = False
+) -> Iterator[Models | None]:
+    """Collective. Rank 0 gets the models; the others run its steps until it leaves, then None."""
     quiet = quiet or world.rank > 0
     with ExitStack() as stack:
         with world.together():
             target.instruction_set()
             placement = world.place(config.threads)
-            checkpoint, files = _hosts_first(world, lambda: _open(config, world, quiet))
-            stored = checkpoint.stored_dtype.replace("fp32", "fp16")
-            dtype = stored if config.dtype == "auto" else config.dtype
-            kv_dtype = _KV_STAND_INS.get(config.kv_cache_dtype, [config.kv_cache_dtype])[0]
-            numerics = Numerics.of(checkpoint, files, dtype, kv_dtype)
-            _check_agreement(world, config, numerics)
-            if world.rank == 0:
-                defaults = sampling_defaults(checkpoint.folder, config)
-                tokenizer = _tokenizer(config, quiet, checkpoint.folder, checkpoint.spec.vocab_size)
-                template = load_template(
-                    tokenizer,
-                    config.chat_template,
-                    model_type=checkpoint.family,
-                    default_kwargs=config.default_chat_template_kwargs,
-                    reasoning_parser=config.reasoning_parser,
-                    tool_call_parser=config.tool_call_parser,
-                )
+            opened = open_models(config, world, quiet)
+            # Whatever can be refused is, before kernels compile and weights load.
+            finishers = [_read_text(own, world, quiet) for own in opened if world.rank == 0]
             pool = Pool(placement.cores, placement.pinned)
             stack.callback(pool.close)
-            runner = assemble(checkpoint, config, dtype, kv_dtype, pool, world, placement, quiet)
-            stack.callback(runner.close)
-            draft = None
-            if config.draft_model and world.rank == 0:
-                left = replace(placement, memory=placement.memory - runner.most_bytes)
-                draft = _draft(config, runner, tokenizer, left, quiet)
-            ranks = world.share((_rank_line(runner, world, placement), placement.warnings))
+            runners, left = [], placement
+            for number, (own, checkpoint, numerics) in enumerate(opened):
+                types = numerics.dtype, numerics.kv_cache_dtype
+                runners.append(
+                    runner := assemble(checkpoint, own, *types, pool, world, left, quiet)
+                )
+                stack.callback(runner.close)
+                runner.number, left = number, replace(left, memory=left.memory - runner.most_bytes)
+            loaded = [
+                finish(runner, left) for finish, runner in zip(finishers, runners, strict=False)
+            ]
+            ranks = world.share((_rank_line(runners, world, placement), placement.warnings))
         if world.rank > 0:
-            runner.follow()
+            runners[0].follow(*runners)
             yield None
             return
 
         stack.callback(world.dismiss)
-        own_eos = frozenset() if tokenizer.eos_id is None else frozenset([tokenizer.eos_id])
-        eos_ids = checkpoint.eos_ids | own_eos
-        sources = (template.source, template.tool_source)
-        extras = {name: getattr(config, name) for name in _TEXT_SETTINGS}
-        extras["sampling_defaults"] = defaults
-        fingerprint = Fingerprint(numerics, eos_ids, tokenizer.digest, sources, extras)
-        loaded = Loaded(
+        generator = loaded[-1] if isinstance(loaded[-1], Loaded) else None
+        models = Models(world, generator, tuple(e for e in loaded if isinstance(e, Encoder)))
+        notes = [warning for _, own in ranks for warning in own]
+        notes += [note for own in opened for note in own.checkpoint.notices]
+        for line in [] if quiet else _summary(opened, loaded, [line for line, _ in ranks]):
+            notice(line)
+        for line in dict.fromkeys([*notes, *(_notices(models) if generator else ())]):
+            notice(f"Note: {line}")
+        yield models
+
+
+# Completes a model on rank 0, given its runner and the memory that is left.
+_Finisher = Callable[[Runner, Placement], Loaded | Encoder]
+
+
+def _read_text(opened: Opened, world: World, quiet: bool) -> _Finisher:
+    recipe = opened.checkpoint.recipe
+    return _encoder(opened, recipe) if recipe else _generator(opened, world, quiet)
+
+
+def _encoder(opened: Opened, recipe: Recipe) -> _Finisher:
+    config, checkpoint, numerics = opened
+    tokenizer = PassageTokenizer(checkpoint.folder, recipe.lowercase, checkpoint.spec.vocab_size)
+    extras = {"recipe": asdict(recipe), "length": checkpoint.context_length}
+    fingerprint = Fingerprint(numerics, frozenset(), tokenizer.digest, None, extras)
+    return lambda runner, _: Encoder(
+        config.model,
+        runner,
+        EncodingQueue(runner),
+        tokenizer,
+        recipe,
+        str(fingerprint),
+        fingerprint.parts(),
+    )
+
+
+def _generator(opened: Opened, world: World, quiet: bool) -> _Finisher:
+    config, checkpoint, numerics = opened
+    defaults = sampling_defaults(checkpoint.folder, config)
+    tokenizer = open_tokenizer(config, quiet, checkpoint.folder, checkpoint.spec.vocab_size)
+    template = load_template(
+        tokenizer,
+        config.chat_template,
+        model_type=checkpoint.family,
+        default_kwargs=config.default_chat_template_kwargs,
+        reasoning_parser=config.reasoning_parser,
+        tool_call_parser=config.tool_call_parser,
+    )
+    eos_ids = checkpoint.eos_ids | ({tokenizer.eos_id} if tokenizer.eos_id is not None else set())
+    extras = {name: getattr(config, name) for name in _TEXT_SETTINGS}
+    extras["sampling_defaults"] = defaults
+    sources = (template.source, template.tool_source)
+    fingerprint = Fingerprint(numerics, eos_ids, tokenizer.digest, sources, extras)
+
+    def finish(runner: Runner, left: Placement) -> Loaded:
+        draft = _draft(config, runner, tokenizer, left, quiet) if config.draft_model else None
+        return Loaded(
             config=config,
             world=world,
             checkpoint=checkpoint,
-            dtype=dtype,
-            kv_cache_dtype=kv_dtype,
+            dtype=numerics.dtype,
+            kv_cache_dtype=numerics.kv_cache_dtype,
             runner=runner,
             draft=draft,
             engine=Engine(runner, config, eos_ids, draft=draft),
@@ -120,47 +194,8 @@ def start(config: EngineConfig, world: World, *, quiet: bool = False) -> Iterato
             fingerprint=str(fingerprint),
             fingerprint_parts=fingerprint.parts(),
         )
-        warnings = [warning for _, own in ranks for warning in own]
-        for line in [] if quiet else _summary(loaded, [line for line, _ in ranks]):
-            notice(line)
-        for line in dict.fromkeys([*warnings, *_notices(loaded)]):
-            notice(f"Note: {line}")
-        yield loaded
 
-
-def _hosts_first(world: World, work: Callable[[], T]) -> T:
-    """One rank of each host goes first, so that the others find its downloads and digests."""
-    hosts = world.share(socket.gethostname())
-    with world.together():
-        results = [work()] if hosts.index(hosts[world.rank]) == world.rank else []
-    return results[0] if results else work()
-
-
-def _open(config: EngineConfig, world: World, quiet: bool) -> tuple[Checkpoint, list[str]]:
-    folder = locate(
-        config.model,
-        revision=config.revision,
-        download_dir=config.download_dir,
-        quiet=quiet,
-        overrides=config.hf_overrides,
-        vet=None if world.rank else partial(_tokenizer, config, quiet),
-    )
-    checkpoint = open_checkpoint(
-        folder,
-        max_model_len=config.max_model_len,
-        quantization=config.quantization,
-        overrides=config.hf_overrides,
-    )
-    return checkpoint, file_digests(checkpoint.weight_files, quiet=quiet)
-
-
-def _tokenizer(config: EngineConfig, quiet: bool, folder: Path, vocab_size: int) -> Tokenizer:
-    path, name = folder, config.tokenizer
-    if name is not None and os.path.isfile(os.path.expanduser(name)):
-        path = Path(name).expanduser()
-    elif name is not None:
-        path = locate(name, download_dir=config.download_dir, weights=False, quiet=quiet)
-    return load_tokenizer(path, vocab_size)
+    return finish
 
 
 def _draft(
@@ -184,53 +219,46 @@ def _draft(
     return assemble(checkpoint, sizes, "int8", "fp16", runner.pool, World.solo(), placement, quiet)
 
 
-def _check_agreement(world: World, config: EngineConfig, numerics: Numerics) -> None:
-    own = {flag_of(name): getattr(config, name) for name in _SHARED_SETTINGS}
-    own |= {"--dtype": numerics.dtype, "--kv-cache-dtype": numerics.kv_cache_dtype}
-    own["the checkpoint"] = numerics.digest()[:12]
-    first, *others = world.share(own)
-    for rank, other in enumerate(others, 1):
-        for name, value in first.items():
-            if other[name] != value:
-                raise CpuinferError(
-                    f"ranks differ in {name}: rank 0 has {value} and rank {rank} has {other[name]}"
-                )
-
-
-def _rank_line(runner: Runner, world: World, placement: Placement) -> str:
+def _rank_line(runners: list[Runner], world: World, placement: Placement) -> str:
     cores = format_list(placement.cores if placement.pinned else placement.cpus)
     node = "" if placement.node is None else f", node {placement.node}"
+    threads, weights = runners[0].threads, sum(runner.weight_bytes for runner in runners)
     return (
         f"Rank {world.rank} on {placement.host}: {target.instruction_set().upper()} "
-        f"({target.cpu_name()}), {runner.threads} thread{'s' * (runner.threads > 1)} on cores "
-        f"{cores}{node}; weights {size_text(runner.weight_bytes)}, "
-        f"KV cache up to {size_text(runner.state_bytes)}"
+        f"({target.cpu_name()}), {threads} thread{'s' * (threads > 1)} on cores {cores}{node}; "
+        f"weights {size_text(weights)}, KV cache up to {size_text(runners[-1].state_bytes)}"
     )
 
 
-def _summary(loaded: Loaded, rank_lines: list[str]) -> list[str]:
-    checkpoint, runner = loaded.checkpoint, loaded.runner
-    weights = loaded.dtype
-    if checkpoint.quantization:
-        weights = f"{checkpoint.quantization} and {weights}"
-    return [
-        f"{loaded.config.model}: {checkpoint.architecture}, {weights} weights, "
-        f"{loaded.kv_cache_dtype} KV cache, {loaded.fingerprint}",
-        *rank_lines,
-        *([f"Drafts from {loaded.config.draft_model}, in int8"] if loaded.draft else []),
-        f"Context {runner.context_length} tokens; KV pool {runner.pages * PAGE_TOKENS} tokens",
-    ]
+def _summary(
+    opened: list[Opened], loaded: list[Loaded | Encoder], rank_lines: list[str]
+) -> Iterator[str]:
+    for (config, checkpoint, numerics), model in zip(opened, loaded, strict=True):
+        weights = " and ".join(filter(None, (checkpoint.quantization, numerics.dtype)))
+        use = f"{numerics.kv_cache_dtype} KV cache"
+        if isinstance(model, Encoder):
+            use = f"{model.kind} of up to {model.limit} tokens"
+        about = f"{checkpoint.architecture}, {weights} weights, {use}, {model.fingerprint}"
+        yield f"{config.model}: {about}"
+    yield from rank_lines
+    if isinstance(model, Loaded):
+        if model.draft:
+            yield f"Drafts from {config.draft_model}, in int8"
+        pool = model.runner.pages * PAGE_TOKENS
+        yield f"Context {model.runner.context_length} tokens; KV pool {pool} tokens"
 
 
-def _notices(loaded: Loaded) -> Iterator[str]:
+def _notices(models: Models) -> Iterator[str]:
+    loaded = models.generating()
     config, context = loaded.config, loaded.runner.context_length
-    yield from loaded.checkpoint.notices
     yield from sampling_notices(loaded.checkpoint.folder, config, loaded.sampling_defaults)
     yield from loaded.template.notices
-    if stand_in := _KV_STAND_INS.get(config.kv_cache_dtype):
+    if stand_in := KV_STAND_INS.get(config.kv_cache_dtype):
         yield f"--kv-cache-dtype {config.kv_cache_dtype} selects {', '.join(stand_in)}"
     if not config.max_model_len and context < loaded.checkpoint.context_length:
         yield (
             f"the context is lowered from {loaded.checkpoint.context_length} to {context} tokens, "
             "to fit the KV pool"
         )
+    if any(encoder.name == config.model for encoder in models.encoders):
+        yield f"{config.model} is loaded to generate and to embed; --runner picks one"

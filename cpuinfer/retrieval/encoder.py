@@ -19,6 +19,7 @@ from cpuinfer.model.runner import Runner
 from cpuinfer.text.passages import PassageTokenizer
 
 Text = str | Sequence[int]
+FLAGS = {"embedder": "--embedding-model", "reranker": "--rerank-model"}
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Encoder:
     """Only `queue` and `runner` belong to the engine's thread.
 
     `truncate` is the most tokens to keep of a passage, -1 for the model's limit, or None to refuse
-    a longer one. `check` is called between texts, and may raise to give up.
+    a longer one. `check` gets the number of tokens read so far, and may raise to give up.
     """
 
     name: str
@@ -36,6 +37,10 @@ class Encoder:
     recipe: Recipe
     fingerprint: str
     fingerprint_parts: dict[str, str]
+
+    @property
+    def kind(self) -> str:
+        return "reranker" if self.recipe.scores else "embedder"
 
     @property
     def limit(self) -> int:
@@ -50,34 +55,36 @@ class Encoder:
         inputs: Sequence[Text],
         prompt_name: str | None = None,
         truncate: int | None = None,
-        check: Callable[[], None] = lambda: None,
+        check: Callable[[int], None] = lambda tokens: None,
     ) -> list[Passage]:
         prompt, limit, passages = self._prompt(prompt_name), self._limit(truncate, 1), []
         skipped = 0 if self.recipe.pools_prompt else self.tokenizer.prompt_tokens(prompt)
+        read = 0
         for index, text in enumerate(inputs):
-            check()
             name = f"input[{index}]"
             if isinstance(text, str):
                 part = self._read(prompt + text, truncate, name)
                 passages.append(self._passage([part], limit, truncate, name, skipped))
             else:
-                passages.append(self._given_ids(text, limit, truncate, name))
+                passages.append(self._given_ids(part := text, limit, truncate, name))
+            check(read := read + len(part))
         return passages
 
     def pairs(
         self,
         pairs: Sequence[tuple[str, str]],
         truncate: int | None = None,
-        check: Callable[[], None] = lambda: None,
+        check: Callable[[int], None] = lambda tokens: None,
     ) -> list[Passage]:
         limit, queries, passages = self._limit(truncate, 2), {}, []
+        read = 0
         for index, (query, document) in enumerate(pairs):
-            check()
             if query not in queries:
                 queries[query] = self._read(self.recipe.default_prompt + query, truncate, "query")
             name = f"documents[{index}]"
             parts = [queries[query], self._read(document, truncate, name)]
             passages.append(self._passage(parts, limit, truncate, name, 0))
+            check(read := read + sum(map(len, parts)))
         return passages
 
     def check_dimensions(self, dimensions: int | None) -> None:

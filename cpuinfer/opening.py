@@ -1,0 +1,150 @@
+"""From settings to the checkpoints that they name, on which all ranks agree."""
+
+import os
+import socket
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from cpuinfer.checkpoint.description import read_config
+from cpuinfer.checkpoint.encoders.description import only_encodes
+from cpuinfer.checkpoint.encoders.pipeline import MODULES
+from cpuinfer.checkpoint.files.digests import file_digests
+from cpuinfer.checkpoint.hub import Vet, locate
+from cpuinfer.checkpoint.open import Checkpoint, open_checkpoint
+from cpuinfer.config import EngineConfig, flag_of
+from cpuinfer.errors import CpuinferError
+from cpuinfer.fingerprint import Numerics
+from cpuinfer.mpi.world import World
+from cpuinfer.text.tokenizer import Tokenizer, load_tokenizer
+
+T = TypeVar("T")
+
+# Besides the model and its types, these shape every rank's buffers.
+_SHARED_SETTINGS = (
+    *("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens"),
+    *("runner", "embedding_model", "rerank_model"),
+)
+# vLLM's types of KV cache, with the nearest here and how it differs.
+KV_STAND_INS = {
+    "bf16": ("fp16", "which is as small and has three more bits of precision"),
+    "fp8": ("int8", "with a scale per token and head"),
+}
+
+
+class Opened(NamedTuple):
+    """One model, whose weights are still on disk. `config.model` names it."""
+
+    config: EngineConfig
+    checkpoint: Checkpoint
+    numerics: Numerics
+
+    @property
+    def scores(self) -> bool | None:
+        """True for a reranker, False for an embedder, and None for a generator."""
+        return self.checkpoint.recipe.scores if self.checkpoint.recipe else None
+
+
+def open_models(config: EngineConfig, world: World, quiet: bool) -> list[Opened]:
+    """Collective. Encoders come first, since a generator's pool takes the memory that is left."""
+    _check_agreement(world, {flag_of(name): getattr(config, name) for name in _SHARED_SETTINGS})
+    models = _hosts_first(world, partial(_open_all, config, world, quiet))
+    _check_agreement(world, {"their number of models": len(models)})
+    for _, _, numerics in models:
+        types = {"--dtype": numerics.dtype, "--kv-cache-dtype": numerics.kv_cache_dtype}
+        _check_agreement(world, types | {"the checkpoint": numerics.digest()[:12]})
+    return models
+
+
+def open_tokenizer(config: EngineConfig, quiet: bool, folder: Path, vocab_size: int) -> Tokenizer:
+    path, name = folder, config.tokenizer
+    if name is not None and os.path.isfile(os.path.expanduser(name)):
+        path = Path(name).expanduser()
+    elif name is not None:
+        path = locate(name, download_dir=config.download_dir, weights=False, quiet=quiet)
+    return load_tokenizer(path, vocab_size)
+
+
+def _open_all(config: EngineConfig, world: World, quiet: bool) -> list[Opened]:
+    vet = None if world.rank else partial(open_tokenizer, config, quiet)
+    models = _open_main(config, _locate(config, quiet, vet), quiet)
+    for setting, scores in (("embedding_model", False), ("rerank_model", True)):
+        if (name := getattr(config, setting)) is None:
+            continue
+        kind = "a reranker" if scores else "an embedder"
+        if any(model.scores == scores for model in models):
+            raise CpuinferError(f"{config.model} is {kind} already; leave {flag_of(setting)} out")
+        own = EngineConfig(name, download_dir=config.download_dir, dtype=config.retrieval_dtype)
+        opened = _open(own, _locate(own, quiet), quiet, encoder=True)
+        if opened.scores != scores:
+            raise CpuinferError(f"{flag_of(setting)} needs {kind}, and {name} is not one")
+        models.insert(0, opened)
+    return models
+
+
+def _open_main(config: EngineConfig, folder: Path, quiet: bool) -> list[Opened]:
+    """A decoder with sentence-transformers' files does all that it can of the two."""
+    if config.runner != "auto":
+        return [_open(config, folder, quiet, encoder=config.runner == "pooling")]
+    if not os.path.lexists(folder / "config.json"):
+        return [_open(config, folder, quiet, encoder=False)]
+    encodes = only_encodes(read_config(folder, config.hf_overrides))
+    if encodes or not os.path.lexists(folder / MODULES):
+        return [_open(config, folder, quiet, encoder=encodes)]
+    models, faults = [], []
+    for encoder in (True, False):
+        try:
+            models.append(_open(config, folder, quiet, encoder=encoder))
+        except CpuinferError as fault:
+            faults.append(fault)
+    if not models:
+        raise faults[0]
+    return models
+
+
+def _locate(config: EngineConfig, quiet: bool, vet: Vet | None = None) -> Path:
+    return locate(
+        config.model,
+        revision=config.revision,
+        download_dir=config.download_dir,
+        quiet=quiet,
+        overrides=config.hf_overrides,
+        vet=vet,
+    )
+
+
+def _open(config: EngineConfig, folder: Path, quiet: bool, *, encoder: bool) -> Opened:
+    if encoder:  # Its keys and values last for one layer, so nothing is saved by rounding them.
+        config = replace(config, kv_cache_dtype="fp16")
+    checkpoint = open_checkpoint(
+        folder,
+        max_model_len=config.max_model_len,
+        quantization=config.quantization,
+        overrides=config.hf_overrides,
+        encoder=encoder,
+    )
+    stored = checkpoint.stored_dtype.replace("fp32", "fp16")
+    dtype = stored if config.dtype == "auto" else config.dtype
+    kv_dtype = KV_STAND_INS.get(config.kv_cache_dtype, [config.kv_cache_dtype])[0]
+    files = file_digests(checkpoint.weight_files, quiet=quiet)
+    return Opened(config, checkpoint, Numerics.of(checkpoint, files, dtype, kv_dtype))
+
+
+def _hosts_first(world: World, work: Callable[[], T]) -> T:
+    """One rank of each host goes first, so that the others find its downloads and digests."""
+    hosts = world.share(socket.gethostname())
+    with world.together():
+        results = [work()] if hosts.index(hosts[world.rank]) == world.rank else []
+    return results[0] if results else work()
+
+
+def _check_agreement(world: World, own: dict[str, object]) -> None:
+    first, *others = world.share(own)
+    for rank, other in enumerate(others, 1):
+        for name, value in first.items():
+            if other[name] != value:
+                raise CpuinferError(
+                    f"ranks differ in {name}: rank 0 has {value} and rank {rank} has {other[name]}"
+                )
