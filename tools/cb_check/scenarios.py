@@ -50,9 +50,12 @@ def given_settings(rig: Rig, cases: Cases) -> Result:
 def batch_sizes(rig: Rig, cases: Cases) -> Result:
     """One batch of one-token prompts that shrinks through every size."""
     runner = rig.runner
-    room = min(runner.max_rows, runner.max_outputs, *(group.size // 3 for group in runner.groups))
+    room = min(runner.max_rows, runner.max_outputs, runner.pages // 3)
     tiles = _around(tile_rows())
     sizes = sorted({*tiles, *(size for size in _around([ROW_BLOCK]) if size <= room)})
+    for group in runner.groups:
+        if group.window or group.recurrent:  # These may have room for fewer sequences.
+            sizes = [size for size in sizes if size <= (group.size + 1) // 2]
     firsts = list(dict.fromkeys(cases.prose))[:5]
     kinds = [Case(f"token {token}", (token,), greedy(len(sizes))) for token in firsts]
     arrivals = [
