@@ -17,11 +17,11 @@ from cpuinfer.text.schema import Allowance, Schema
 from cpuinfer.text.tokenizer import Tokenizer, check_unicode
 
 MAX_CHARACTERS = 1_000_000
+MAX_GBNF_RULES = 500  # Converting them takes quadratic time.
 # Between two JSON tokens: a space, or a line break and its indentation.
 _WHITESPACE = r"\x20|\x0A[\x20\x09]{0,32}"
 GAP = f"/{_WHITESPACE}/?"
 ANY = "/(?s:.*)/"
-_HOLES = {"ID": "/[0-9A-Za-z]{1,16}/", "KEY": "/[0-9A-Za-z_.-]{1,64}/"}
 
 
 class Lark:
@@ -75,13 +75,13 @@ class Lark:
         return f"{self.terminal(terminal)} {self.text(end)}"
 
     def pattern(self, pattern: str, filling: str = "") -> str:
-        """One of a `CallFormat`. With no `filling`, a KEY may be any plain word."""
+        """One of a `CallFormat`, with the expression `filling` as its NAME or KEY."""
         parts = []
         for word in words(pattern):
-            hole = literal(filling) if filling and word.hole != "ID" else _HOLES.get(word.hole)
-            said = [*map(_part, self._split(word.before)), hole if word.hole else ""]
-            said += map(_part, self._split(word.after))
-            parts.append(f"({GAP} {' '.join(filter(None, said))})" + "?" * word.optional)
+            hole = "/[0-9A-Za-z]{1,16}/" if word.hole == "ID" else filling if word.hole else ""
+            before, after = (map(_part, self._split(text)) for text in (word.before, word.after))
+            said = " ".join([GAP, *before, hole, *after])
+            parts.append(f"({said})?" if word.optional else said)
         return " ".join(parts)
 
     def schema(self, given: Mapping[str, Any], strict: bool, subject: str, param: str) -> Schema:
@@ -106,6 +106,10 @@ class Lark:
         from llguidance.gbnf_to_lark import any_to_lark
 
         check_unicode(grammar, self._param)
+        if grammar.count("::=") > MAX_GBNF_RULES:
+            raise RequestError(
+                f"`{self._param}.grammar` has over {MAX_GBNF_RULES} rules of GBNF.", self._param
+            )
         try:
             grammar = any_to_lark(grammar)
         except Exception as error:  # The converter raises nothing narrower.

@@ -228,5 +228,7 @@ def first_line(report: str) -> str:
     first, *rest = report.strip().splitlines()
     if first.startswith("NoExtension"):
         return "no text satisfies it"
+    if "grammar.symbols.len()" in first:
+        return "it is too large"
     detail = "".join(line.removeprefix("error:") for line in rest if line.startswith("error:"))
     return (first + detail)[:300]

@@ -1,6 +1,7 @@
 """JSON schemas as people write them, made into what llguidance compiles."""
 
 import json
+import math
 from collections.abc import Iterator, Mapping
 from itertools import chain
 from typing import Any
@@ -13,7 +14,8 @@ MAX_DEPTH = 64  # Of JSON objects and arrays.
 MAX_PROPERTIES = 2000  # Of one object, with those that are only required.
 # These are sums over all the schemas of a request.
 MAX_VALUES = 100_000
-MAX_PATTERNS = 1000
+MAX_PATTERNS = 256  # Distinct ones. `patternProperties` are compared, so each pair counts.
+MAX_PATTERN_CHARACTERS = 20_000
 MAX_SQUARES = 5_000_000  # Of each object's properties: compiling takes time quadratic in them.
 MAX_REFERENCE_DEPTHS = 20_000  # The compiler recurses along `$ref`s, and this bounds its stack.
 
@@ -23,7 +25,8 @@ FORMATS = (
 )
 _LARGEST = 2**53
 _NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
-_COMBINERS = ("allOf", "anyOf", "oneOf")
+_UNIONS = ("anyOf", "oneOf")
+_COMBINERS = ("allOf", *_UNIONS)
 _SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", *_COMBINERS)
 _RESTRICTING = {
     *("properties", "patternProperties", *_SCHEMAS, "$ref", "type", "enum", "const", "not", "if"),
@@ -43,14 +46,16 @@ class Allowance:
     """Refuses the schemas of a request once they would together take too long to compile."""
 
     def __init__(self) -> None:
-        self._values = self._patterns = self._squares = self._references = 0
+        self._values = self._squares = self._references = 0
+        self._patterns: set[str] = set()
+        self._pairs = 0
 
     def spend(self, schema: Any, param: str) -> None:
         def check(count: int, limit: int, what: str) -> None:
             if count > limit:
                 raise RequestError(f"The schemas in `{param}` have {what.format(limit)}.", param)
 
-        level, depth = [schema], 0
+        level, depth, widest, merged = [schema], 0, 0, 0
         while level:
             depth += 1
             self._values += len(level)
@@ -62,12 +67,22 @@ class Allowance:
                 names = max(_size(each.get("properties")), _size(each.get("required")))
                 check(names, MAX_PROPERTIES, "an object with over {} properties")
                 self._squares += names**2
-                self._patterns += ("pattern" in each) + _size(each.get("patternProperties"))
+                widest, merged = max(widest, names), merged + _merged_branches(each)
+                self._add_patterns(each)
                 self._references += depth * ("$ref" in each)
-            check(self._squares, MAX_SQUARES, "too many objects with many properties")
-            check(self._patterns, MAX_PATTERNS, "over {} patterns")
+            squares = self._squares + widest**2 * merged
+            check(squares, MAX_SQUARES, "too many objects with many properties")
+            check(len(self._patterns) + self._pairs, MAX_PATTERNS, "over {} patterns")
+            characters = sum(map(len, self._patterns))
+            check(characters, MAX_PATTERN_CHARACTERS, "patterns of over {} characters")
             check(self._references, MAX_REFERENCE_DEPTHS, "too many `$ref`s")
             level = list(chain(*arrays, *(each.values() for each in objects)))
+
+    def _add_patterns(self, part: Mapping[str, Any]) -> None:
+        keys = part.get("patternProperties")
+        found = [part.get("pattern"), *(keys if isinstance(keys, Mapping) else ())]
+        self._patterns.update(pattern for pattern in found if isinstance(pattern, str))
+        self._pairs += math.comb(_size(keys), 2)
 
 
 class Schema:
@@ -250,7 +265,15 @@ def _subschemas(schema: Any) -> Iterator[Json]:
                 yield from _subschemas(list(value.values()))
 
 
-def _intersects(schema: Json) -> bool:
+def _merged_branches(schema: Mapping[str, Any]) -> int:
+    """How many alternatives each get a copy of the properties beside them."""
+    every = schema.get("allOf")
+    parts = [schema, *(every if isinstance(every, list) else ())] if _intersects(schema) else []
+    unions = (part.get(key) for part in parts if isinstance(part, Mapping) for key in _UNIONS)
+    return sum(map(_size, unions))
+
+
+def _intersects(schema: Mapping[str, Any]) -> bool:
     """Whether one object may get its properties from several schemas, so that none is complete."""
     own = "properties" in schema or "required" in schema
     sources = own + sum(keyword in schema for keyword in (*_COMBINERS, "$ref"))

@@ -97,6 +97,17 @@ def test_beside_strict_tools_text_is_free(speaker, family):
     assert model.constraint() is None
 
 
+@pytest.mark.parametrize("family", WRITTEN)
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_the_most_tools_fit_one_grammar(speaker, family, choice):
+    others = [
+        {"function": {"name": f"weather_{i}", "parameters": {"properties": {f"p{i}": {}}}}}
+        for i in range(510)
+    ]
+    constraint = speaker(family).constraint(tools=STRICT + others, tool_choice=choice)
+    assert speaker(family).may_say(constraint, after_thought(family, WRITTEN[family]))
+
+
 def test_a_loose_tool_beside_a_strict_one_stays_loose(speaker):
     model = speaker("qwen3")
     constraint = model.constraint(tools=[TOOLS[0], STRICT[1]])

@@ -1,5 +1,10 @@
 import json
+import random
+import subprocess
+import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
 from typing import Literal
 
 import pydantic
@@ -184,3 +189,108 @@ def test_a_token_outside_the_mask_fails_that_fork_alone(pieces, small):
     with pytest.raises(CpuinferError, match="cannot go on"):
         allowed_ids(broken)
     assert accepts(constraint, pieces, "[]")
+
+
+# Its lexer needs new states for every token.
+HUNGRY = {"type": "string", "pattern": "^[a-z]*[a-m][a-z]{9}$", "maxLength": 100000}
+
+
+def masks_until_failure(choice, tokens, guesses=()):
+    """How many masks a choice gets along `tokens`, while wrong guesses are tried at each."""
+    for count, token in enumerate(tokens):
+        try:
+            allowed_ids(choice)
+        except CpuinferError:
+            return count
+        for wrong in guesses:
+            with suppress(CpuinferError):
+                guess = choice.fork()
+                guess.advance(wrong)
+                allowed_ids(guess)
+        choice.advance(token)
+    return len(tokens)
+
+
+def test_where_a_choice_fails_depends_on_its_own_tokens_alone(pieces):
+    def letters(seed):
+        text = "".join(random.Random(seed).choices("ahnt", k=400))
+        return [pieces.encode_midway(letter)[0] for letter in '"' + text]
+
+    with closing(Grammars(pieces, [pieces.eos_id], lexer_states=300)) as grammars:
+        alone = masks_until_failure(grammars.compile(of_schema(HUNGRY)).fork(), letters(0))
+        shared = grammars.compile(of_schema(HUNGRY))
+        first, second = shared.fork(), shared.fork()
+        masks_until_failure(first, letters(1))
+        assert masks_until_failure(second, letters(0), letters(2)[1:3]) == alone
+    assert 100 < alone < 400  # Its first lexer is used up after a few masks.
+
+
+def test_compiling_is_given_up_when_the_client_leaves_or_the_server_stops(pieces, monkeypatch):
+    entered, release, gone = threading.Event(), threading.Event(), threading.Event()
+    monkeypatch.setattr(matcher, "_mask", lambda _: entered.set() or release.wait(30))
+    grammars = Grammars(pieces, [pieces.eos_id])
+    for leave in gone.set, grammars.close:
+        with ThreadPoolExecutor(1) as caller:
+            job = caller.submit(grammars.compile, of_schema({}), gone)
+            assert entered.wait(30)
+            leave()
+            with pytest.raises(CpuinferError, match="given up"):
+                job.result(30)
+        entered.clear(), gone.clear()
+    release.set()
+
+
+def test_a_compiler_at_work_does_not_hold_up_the_exit():
+    program = (
+        "import threading; from cpuinfer.text.matcher import Threads;"
+        "Threads(1).submit(threading.Event().wait)"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=120)
+
+
+@pytest.mark.parametrize(
+    ("asked", "cause"),
+    [
+        ({"regex": "(a"}, "unclosed group"),
+        ({"regex": "a" * 100_001}, "at most 100000"),
+        ({"choice": []}, "at least 1"),
+        ({"grammar": "hello"}, "neither Lark"),
+        ({"grammar": "start: missing"}, "unknown name"),
+        ({"grammar": 'a ::= "a"\n' * 501}, "500 rules"),
+        ({"grammar": "start: %json " + json.dumps({"required": [""] * 2001})}, "2000 properties"),
+        ({"json": "{"}, "JSON schema"),
+        ({"json": {}, "regex": "a"}, "only one"),
+        ({"json": {}, "whitespace_pattern": " "}, "whitespace_pattern"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_constraint_is_refused_in_one_line(small, asked, cause):
+    with pytest.raises(RequestError, match=cause) as refusal:
+        plan_text(None, asked).constraint(small, ())
+    assert refusal.value.param == "structured_outputs"
+    assert "\n" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("formats", "fits", "other"),
+    [
+        ((None, {"regex": r"^\d+$", "disable_fallback": False}), "12", "\u0661"),
+        ((None, {"regex": ""}), "", "a"),
+        ((None, {"choice": ["a", "ab", ""]}), "a", "b"),
+        ((None, {"grammar": 'start: "a" start | "b"'}), "aab", "aa"),
+        ((None, {"json": '{"type": "null"}'}), "null", "{}"),
+        ((None, {"json_object": True}), "{}", "1"),
+        (({"type": "json_schema", "json_schema": {"name": "x"}}, None), '{"a":1}', "a"),
+        (({"type": "json_object", "schema": {"const": 1}}, None), "1", "{}"),
+    ],
+)
+def test_each_way_of_asking_for_a_format_is_enforced(pieces, small, formats, fits, other):
+    constraint = plan_text(*formats).constraint(small, ())
+    assert accepts(constraint, pieces, fits) and not accepts(constraint, pieces, other)
+
+
+def test_a_large_grammar_serves_fewer_choices(small):
+    plan = plan_text(None, {"choice": [f"label {i}" for i in range(1000)]})
+    assert plan.constraint(small, (), choices=128)
+    with pytest.raises(RequestError, match="serves at most"):
+        plan.constraint(small, (), choices=2048)

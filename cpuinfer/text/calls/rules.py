@@ -1,4 +1,4 @@
-"""The grammar of a format's calls."""
+"""The grammar of a format's calls. What tools share is written once, so many cost little."""
 
 from collections.abc import Mapping
 
@@ -8,11 +8,17 @@ from cpuinfer.text.calls.values import Values
 from cpuinfer.text.lark import GAP, Lark, literal
 from cpuinfer.text.schema import Schema
 
-# Arguments before the name keep every tool's schema in play, which only a few can afford.
-_MOST_FOR_EITHER_ORDER = 16
-_KEY = "(" + " | ".join(literal(f'"{key}"') for key in ARGUMENT_KEYS) + ")"
-_NAME = literal('"name"')
+# Until a call names its tool, every tool is in play. With more than these, the name comes early.
+_FEW_TOOLS = 32
 _SPACE = r"/\s*/"
+
+
+def _quoted(text: str) -> str:
+    """An expression for a JSON string."""
+    return literal(literal(text))
+
+
+_KEY = f"({' | '.join(map(_quoted, ARGUMENT_KEYS))})"
 
 
 class CallRules:
@@ -27,7 +33,7 @@ class CallRules:
             name: self._arguments_rule(schema, number)
             for number, (name, schema) in enumerate(schemas.items())
         }
-        call = lark.either(map(self._call, schemas))
+        call = lark.rule(self._headed_call() if form.head else self._object_call())
         if several and form.separator:
             separator = f"{GAP} {lark.text(form.separator)}" if form.openers else '"; "'
             call = f"{call} ({separator} {call})*"
@@ -41,37 +47,52 @@ class CallRules:
         lark, form = self._lark, self._form
         if not form.openers:
             return self.group
-        opener = lark.either(map(lark.text, form.openers))
-        group = f"{GAP} {opener}{'?' * form.bare} {self.group}"
+        opener = f"({GAP} {lark.either(map(lark.text, form.openers))})" + "?" * form.bare
+        group = f"{opener} {self.group}"
         return f"({group})+" if self.several and not form.separator else group
 
     def bare_starts(self) -> str:
         """Within a terminal: the starts of an answer that make it a call without an opener."""
-        names = " | ".join(literal(literal(name)) for name in self._arguments)
-        return f'({_named(f"({names})", _SPACE)} | {_SPACE} "{{" {_SPACE} {_KEY})'
+        few = len(self._arguments) <= _FEW_TOOLS
+        names = f"{_SPACE} ({' | '.join(map(_quoted, self._arguments))})" if few else ""
+        return f'({_before_name(_SPACE)} {names} | {_SPACE} "{{" {_SPACE} {_KEY})'
 
     def bare_calls(self) -> str:
         """Those calls, each with its start as one terminal, which free text cannot swallow."""
-        lark = self._lark
+        lark, start = self._lark, _before_name(GAP)
+        if len(self._arguments) > _FEW_TOOLS:
+            return f"{lark.terminal(start)} {self._from_name()}"
         return lark.either(
-            f"{lark.terminal(_named(literal(literal(name)), GAP))} {_rest(arguments)}"
+            f"{lark.terminal(f'{start} {GAP} {_quoted(name)}')} {self._after_name(arguments)}"
             for name, arguments in self._arguments.items()
         )
 
-    def _call(self, name: str) -> str:
-        lark, form, arguments = self._lark, self._form, self._arguments[name]
-        if form.head:
-            gap = GAP if form.arguments is None else ""
-            return f"{lark.pattern(form.head, name)} {gap} {arguments} {lark.pattern(form.tail)}"
-        if not form.openers:  # The model has no habits to make room for.
-            head = literal(f'{{"name": "{name}", "arguments":')
-            return f'{head} " "? {arguments} "}}"'
-        quoted = literal(literal(name))
-        call = f"{_named(quoted, GAP)} {_rest(arguments)}"
-        if len(self._arguments) > _MOST_FOR_EITHER_ORDER:
+    def _headed_call(self) -> str:
+        lark, form = self._lark, self._form
+        before, after = lark.pattern(form.head, "\0").split("\0")
+        after = lark.rule(f'"" {after} {GAP if form.arguments is None else ""}')
+        named = (f"{literal(name)} {after} {rule}" for name, rule in self._arguments.items())
+        return f"{before} {lark.either(named)} {lark.pattern(form.tail)}"
+
+    def _object_call(self) -> str:
+        tools = self._arguments.items()
+        if not self._form.openers:  # The model has no habits to make room for.
+            heads = ((f'{{"name": "{name}", "arguments":', rule) for name, rule in tools)
+            return " | ".join(f'{literal(head)} " "? {rule} "}}"' for head, rule in heads)
+        call = f"{_before_name(GAP)} {self._from_name()}"
+        if len(tools) > _FEW_TOOLS:
             return call
-        first = f'{GAP} "{{" {GAP} {_KEY} ":" {GAP} {arguments}'
-        return f'{call} | {first} "," {GAP} {_NAME} ":" {GAP} {quoted} {GAP} "}}"'
+        key = self._lark.rule(f'"," {GAP} {_quoted("name")} ":" {GAP}')
+        named_last = self._lark.either(f"{rule} {key} {_quoted(name)}" for name, rule in tools)
+        return f'{call} | {GAP} "{{" {GAP} {_KEY} ":" {GAP} {named_last} {GAP} "}}"'
+
+    def _from_name(self) -> str:
+        named = (f"{_quoted(n)} {self._after_name(rule)}" for n, rule in self._arguments.items())
+        return f"{GAP} {self._lark.either(named)}"
+
+    def _after_name(self, arguments: str) -> str:
+        key, end = f'"," {GAP} {_KEY} ":" {GAP}', f'{GAP} "}}"'
+        return f"{self._lark.rule(key)} {arguments} {self._lark.rule(end)}"
 
     def _arguments_rule(self, schema: Schema, number: int) -> str:
         style, values = self._form.arguments, Values(self._lark, schema, number)
@@ -80,11 +101,6 @@ class CallRules:
         return values.tagged(style) if isinstance(style, Tags) else values.literals(style)
 
 
-def _named(name: str, gap: str) -> str:
-    """An object up to its name."""
-    kind = f'({literal(literal("type"))} ":" {gap} {literal(literal("function"))} "," {gap})?'
-    return f'{gap} "{{" {gap} {kind} {_NAME} ":" {gap} {name}'
-
-
-def _rest(arguments: str) -> str:
-    return f'"," {GAP} {_KEY} ":" {GAP} {arguments} {GAP} "}}"'
+def _before_name(gap: str) -> str:
+    kind = f'({_quoted("type")} ":" {gap} {_quoted("function")} "," {gap})?'
+    return f'{gap} "{{" {gap} {kind} {_quoted("name")} ":"'

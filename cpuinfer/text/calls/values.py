@@ -11,6 +11,7 @@ from cpuinfer.text.lark import ANY, GAP, Lark, literal, regex, without
 from cpuinfer.text.schema import Json, Schema, json_type, keywords, value_types
 
 _DEPTH = 12  # Deeper values are JSON.
+_ANY_KEY = "/[0-9A-Za-z_.-]{1,64}/"
 _DATE = (
     r"[1-9]\d{3}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
     r"|[1-9]\d(0[48]|[2468][048]|[13579][26])-02-29|2000-02-29"
@@ -47,7 +48,8 @@ class Values:
     def tagged(self, tags: Tags) -> str:
         def pair(name: str, part: Any) -> str:
             values = (self._tagged_value(tags, each) for each in self._options(part))
-            return f"{self._lark.pattern(tags.key, name)} {self._lark.either(values)}"
+            key = self._lark.pattern(tags.key, literal(name) if name else _ANY_KEY)
+            return f"{key} {self._lark.either(values)}"
 
         return self._lark.either(self._pairs(each, pair, "", False) for each in self._objects())
 
@@ -99,6 +101,8 @@ class Values:
             return self._lark.json(self._schema, part)
         if not isinstance(part, dict) or not keywords(part):
             part = _ANYTHING
+        if part.get("type") in ("string", "integer", "number", "boolean"):  # It cannot recur.
+            return self._lark.rule(self._option(style, part, depth))
         if id(part) not in self._named:
             name = self._named[id(part)] = f"{self._prefix}_{len(self._named)}"
             options = [self._option(style, each, depth) for each in self._options(part)]
@@ -141,7 +145,7 @@ class Values:
     def _keyed(self, style: Literals, part: Json, brackets: str, assign: str, depth: int) -> str:
         def pair(name: str, value: Any) -> str:
             key = literal(name if re.fullmatch(r"[\w$.-]+", name) else literal(name))
-            key = key if name else "/[A-Za-z_][0-9A-Za-z_]{0,63}/"
+            key = key if name else _ANY_KEY
             return f"{key} {literal(assign)} {self._literal(style, value, depth + 1)}"
 
         pairs = self._pairs(part, pair, f'"," {GAP}', style.sorts)

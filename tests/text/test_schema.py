@@ -1,0 +1,115 @@
+"""Schemas as pydantic, zod and agents write them."""
+
+from typing import Literal
+
+import pydantic
+import pytest
+
+from cpuinfer.errors import RequestError
+
+STRING = {"type": "string"}
+
+
+def of(annotation):
+    return pydantic.TypeAdapter(annotation).json_schema()
+
+
+def properties(count, prefix="p"):
+    return {"properties": {f"{prefix}{i}": {} for i in range(count)}}
+
+
+@pytest.fixture
+def model(speaker):
+    return speaker("mistral")
+
+
+def tools(*schemas, strict=False):
+    functions = (
+        {"name": f"f{i}", "parameters": s, "strict": strict} for i, s in enumerate(schemas)
+    )
+    return {"tools": [{"function": each} for each in functions], "tool_choice": "required"}
+
+
+def allows(model, parameters, arguments, strict=False):
+    call = f'[TOOL_CALLS][{{"name": "f0", "arguments": {arguments}}}]'
+    return model.may_say(model.constraint(**tools(parameters, strict=strict)), call)
+
+
+@pytest.mark.parametrize(
+    ("schema", "fits", "other"),
+    [
+        ({"type": "object", "properties": {}}, '{"a": 1}', "1"),
+        (
+            {"type": "object", "propertyNames": STRING, "additionalProperties": STRING},
+            '{"a": ""}',
+            '{"a": 1}',
+        ),
+        (of(dict[Literal["a", "b"], int]), '{"b": 1}', '{"c": 1}'),
+        ({"type": "object", "propertyNames": {"pattern": "^x"}}, '{"xy": 1}', '{"y": 1}'),
+        ({"type": "array", "items": None, "maxItems": None, "uniqueItems": False}, "[1, 1]", "1"),
+        ({"type": "string", "enum": None, "format": None, "required": True}, '"a"', "null"),
+        ({"const": None, "default": None, "description": None}, "null", "1"),
+    ],
+)
+@pytest.mark.parametrize("strict", [False, True])
+def test_what_can_be_enforced_is(model, schema, fits, other, strict):
+    parameters = {"type": "object", "properties": {"k": schema}}
+    assert allows(model, parameters, f'{{"k": {fits}}}', strict)
+    assert not allows(model, parameters, f'{{"k": {other}}}', strict)
+
+
+@pytest.mark.parametrize(
+    ("keyword", "schema", "fits"),
+    [
+        ("uniqueItems", of(set[int]), "[1, 2]"),
+        ("propertyNames", {"type": "object", "propertyNames": {"maxLength": 3}}, '{"a": 1}'),
+        ("pattern", STRING | {"pattern": r"^(?!\.)\w+$"}, '"a"'),
+        ("patternProperties", {"type": "object", "patternProperties": {"a": {}, "b": {}}}, "{}"),
+        ("oneOf", {"oneOf": [STRING, STRING | {"maxLength": 1}]}, '"ab"'),
+        ("not", STRING | {"not": {"const": ""}}, '"a"'),
+        (r"\$ref", STRING | {"$ref": "other.json"}, '"a"'),
+    ],
+)
+def test_the_rest_is_an_error_only_under_strict_which_names_tool_and_keyword(
+    model, keyword, schema, fits
+):
+    parameters = {"type": "object", "properties": {"k": schema}}
+    assert allows(model, parameters, f'{{"k": {fits}}}')
+    assert not allows(model, parameters, '{"k": true}')
+    with pytest.raises(RequestError, match=f"The tool `f1` .*{keyword}") as refusal:
+        model.constraint(**tools(properties(1), parameters, strict=True))
+    assert refusal.value.param == "tools"
+
+
+@pytest.mark.parametrize(
+    ("parameters", "is_closed"),
+    [
+        (None, True),
+        ({}, True),
+        ({"type": "object", "properties": {}, "required": None}, True),
+        ({"type": "object", "properties": {}, "additionalProperties": True}, False),
+        ({"type": "object"}, False),
+    ],
+)
+def test_only_a_tool_without_parameters_is_closed(model, parameters, is_closed):
+    assert allows(model, parameters, "{}")
+    assert allows(model, parameters, '{"a": 1}') != is_closed
+
+
+@pytest.mark.parametrize(
+    ("schemas", "cause"),
+    [
+        ([{"required": list(map(str, range(99_000)))}], "2000 properties"),
+        ([properties(1500)] * 3, "many properties"),
+        ([properties(1000) | {"anyOf": [{}] * 9}], "many properties"),
+        ([{"enum": [{}] * 30_000}] * 4, "100000 values"),
+        ([{"pattern": str(i)} for i in range(257)], "256 patterns"),
+        ([{"patternProperties": {str(i): {} for i in range(30)}}], "256 patterns"),
+        ([{"pattern": "a" * 20_001}], "20000 characters"),
+        ([{"const": "a" * 2**20}], "1000000 characters"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_requests_schemas_are_limited_together(model, schemas, cause):
+    with pytest.raises(RequestError, match=cause):
+        model.constraint(**tools(*schemas))
