@@ -11,6 +11,8 @@ from contextlib import ExitStack, aclosing, closing, contextmanager
 from dataclasses import fields
 from typing import Any, Self
 
+import numpy as np
+
 from cpuinfer import terminal
 from cpuinfer.config import DEFAULT_MODEL, EngineConfig, flag_of
 from cpuinfer.errors import CpuinferError, RequestError
@@ -26,10 +28,13 @@ from cpuinfer.generation.outputs import (
 )
 from cpuinfer.generation.prepare import Preparer
 from cpuinfer.generation.request import ChatOptions, Conversation, GenerationRequest, Prompt
+from cpuinfer.model.encoder import Passage
 from cpuinfer.mpi.launcher import detect
 from cpuinfer.mpi.world import World
+from cpuinfer.retrieval.encoder import Encoder, ranking
+from cpuinfer.retrieval.outputs import EmbeddingOutput, EmbeddingRequestOutput, RerankOutput
 from cpuinfer.sampling_params import SamplingParams
-from cpuinfer.startup import Loaded, start
+from cpuinfer.startup import Loaded, Models, start_models
 from cpuinfer.vllm_options import ALWAYS_TRUE, IGNORED
 
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -51,19 +56,20 @@ class LLM:
     ) -> None:
         config = _config({"model": model, **settings}, quiet)
         with ExitStack() as stack:
-            loaded = stack.enter_context(start(config, stack.enter_context(_world()), quiet=quiet))
-            if loaded is not None:
-                self._preparer, self._driver = Preparer(loaded), Driver(loaded.engine)
-                stack.callback(self._preparer.close)
+            world = stack.enter_context(_world())
+            if models := stack.enter_context(start_models(config, world, quiet=quiet)):
+                if generator := models.generator:
+                    self._own_preparer = stack.enter_context(closing(Preparer(generator)))
+                self._driver = Driver(generator.engine if generator else None)
                 stack.callback(self._driver.close)
                 self._release = weakref.finalize(self, stack.pop_all().close)
-        if loaded is None:
+        if models is None:
             raise SystemExit(0)
-        self._loaded: Loaded | None = loaded
+        self._models: Models | None = models
         self._quiet = quiet
-        self._thread = threading.get_ident() if loaded.world.size > 1 else None
-        self.fingerprint: str = loaded.fingerprint
-        self.max_model_len: int = loaded.engine.max_model_len
+        self._thread = threading.get_ident() if world.size > 1 else None
+        self.fingerprint: str = models.main.fingerprint
+        self.max_model_len: int = models.main.runner.context_length
 
     def generate(
         self,
@@ -169,12 +175,50 @@ class LLM:
         One prompt may go with many continuations.
         """
         self._check_thread()
-        cases = arguments.scored_sequences(self._open().tokenizer, prompts, continuations)
+        cases = arguments.scored_sequences(self._loaded.tokenizer, prompts, continuations)
         params = SamplingParams(max_tokens=0, prompt_logprobs=0)
         results = self._run(self._texts([ids for ids, _ in cases], params), "Scoring", use_tqdm)
         done = zip(results.generation.prompts, cases, strict=True)
         scores = [(prompt.scores or ())[first - 1 :] for prompt, (_, first) in done]
         return [ScoreOutput([t.id for t in s], list(map(logprob_of, s))) for s in scores]
+
+    def embed(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        dimensions: int | None = None,
+        prompt_name: str | None = None,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+    ) -> list[EmbeddingRequestOutput]:
+        """A vector for each text or list of token ids. Arguments are as in the HTTP API."""
+        self._check_thread()
+        (encoder,) = self._open().encoders_of("embedder")
+        encoder.check_dimensions(dimensions)
+        texts = arguments.listed_prompts(prompts)
+        passages = encoder.texts(texts, prompt_name, truncate_prompt_tokens)
+        vectors = encoder.vectors(self._encode(encoder, passages, use_tqdm), dimensions)
+        return [
+            EmbeddingRequestOutput(list(passage.tokens), EmbeddingOutput(vector))
+            for passage, vector in zip(passages, vectors.tolist(), strict=True)
+        ]
+
+    def rerank(
+        self,
+        query: str,
+        documents: str | Sequence[str],
+        *,
+        top_n: int | None = None,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+    ) -> list[RerankOutput]:
+        """The documents, most relevant first: by the reranker, or else by the embedder."""
+        self._check_thread()
+        encoder = self._open().encoders_of("reranker", "embedder")[0]
+        texts = [documents] if isinstance(documents, str) else list(documents)
+        passages = encoder.pairs([query], texts, truncate_prompt_tokens)
+        scores = encoder.scores(self._encode(encoder, passages, use_tqdm), 1)
+        return [RerankOutput(i, scores[i], texts[i]) for i in ranking(scores, top_n)]
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What `generate` takes without `sampling_params`."""
@@ -183,7 +227,7 @@ class LLM:
     def close(self) -> None:
         """Free the model's memory and threads. This also happens when the LLM is collected."""
         self._check_thread()
-        self._loaded = None
+        self._models = None
         self._release()
 
     def __enter__(self) -> Self:
@@ -196,10 +240,27 @@ class LLM:
         if self._thread not in (None, threading.get_ident()):
             raise CpuinferError("Under mpirun, only the thread that made an LLM may use it")
 
-    def _open(self) -> Loaded:
-        if self._loaded is None:
+    def _open(self) -> Models:
+        if self._models is None:
             raise CpuinferError("This LLM is closed")
-        return self._loaded
+        return self._models
+
+    @property
+    def _loaded(self) -> Loaded:
+        return self._open().generating()
+
+    @property
+    def _preparer(self) -> Preparer:
+        assert self._loaded
+        return self._own_preparer
+
+    def _encode(self, encoder: Encoder, passages: list[Passage], shown: bool) -> np.ndarray:
+        if not passages:
+            return np.empty((0, encoder.dimensions), np.float32)
+        shown = shown and len(passages) > 1 and not self._quiet
+        with terminal.progress("Encoding", len(passages), shown) as advance:
+            encoding = self._driver.begin(encoder.queue, passages)
+            return self._driver.finish(encoder.queue, encoding, advance)
 
     def _texts(
         self,
@@ -247,7 +308,7 @@ class LLM:
         form: ResponseFormat,
         structured_outputs: Mapping[str, Any] | None,
     ) -> Results:
-        tokenizer = self._open().tokenizer
+        tokenizer = self._loaded.tokenizer
         request = GenerationRequest(
             prompts=given,
             params=arguments.listed_params(params, len(given)),

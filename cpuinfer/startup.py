@@ -64,6 +64,10 @@ class Models(NamedTuple):
         """The one that `--model` names."""
         return self.generator or self.encoders[-1]
 
+    @property
+    def fingerprints(self) -> str:
+        return " ".join(model.fingerprint for model in (self.generator, *self.encoders) if model)
+
     def generating(self) -> Loaded:
         if self.generator is None:
             raise RequestError(

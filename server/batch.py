@@ -2,8 +2,10 @@
 
 import codecs
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +15,12 @@ from cpuinfer.generation.driver import Driver
 from cpuinfer.generation.generation import Generation
 from cpuinfer.server import apis
 from cpuinfer.server.apis.openai import OPENAI
-from cpuinfer.server.apis.route import Context, for_client
+from cpuinfer.server.apis.route import Context, Route, for_client
 from cpuinfer.server.apis.writer import Writer
 from cpuinfer.server.batch_output import ID_PREFIX
 from cpuinfer.server.wire import Json, parse_object, to_json
+
+_ENCODED_LINES = 64
 
 
 @dataclass(frozen=True)
@@ -26,10 +30,15 @@ class Line:
     digest: str  # Of what it asks for, however it is spelled.
     custom_id: Any = None
     fault: RequestError | None = None
+    url: str = ""
 
     def result_id(self, fingerprint: str) -> str:
         """Equal only for the same request to the same model, so it tells what is done."""
         return ID_PREFIX + hashlib.sha256(f"{fingerprint} {self.digest}".encode()).hexdigest()[:32]
+
+
+Routes = dict[str, Route]
+Replies = Iterator[tuple[Line, Any]]  # Each is a reply or a failure.
 
 
 def read_lines(path: Path) -> list[Line]:
@@ -50,7 +59,8 @@ def read_lines(path: Path) -> list[Line]:
                 raise RequestError("Each line needs a `custom_id`, which is a string.", "custom_id")
             if (first := numbers.setdefault(custom_id, number)) != number:
                 raise RequestError(f"Line {first} has the same `custom_id`.", "custom_id")
-            lines.append(Line(number, data, hashlib.sha256(to_json(sent)).hexdigest(), custom_id))
+            digest = hashlib.sha256(to_json(sent)).hexdigest()
+            lines.append(Line(number, data, digest, custom_id, url=str(sent.get("url"))))
         except RequestError as error:
             lines.append(Line(number, b"", str(number), custom_id, error))
     if not lines:
@@ -65,23 +75,54 @@ def read_lines(path: Path) -> list[Line]:
 def results(context: Context, lines: Sequence[Line]) -> Iterator[Json]:
     """Run the lines as one continuous batch, and give each result as soon as it is whole."""
     routes = {route.path: route for route in apis.routes() if route.body}
-    writers: dict[Generation, tuple[Line, Writer]] = {}
-    ready: list[tuple[Line, Any]] = []  # Replies, and failures.
+    encoding = {path for path, route in routes.items() if route.body and not route.body.GENERATES}
+    generator, handle = context.models.generator, partial(_handle, context, routes)
+    driver = Driver(generator.engine if generator else None)
+    for line, reply in chain(
+        _encoded(driver, handle, [line for line in lines if line.url in encoding]),
+        _generated(driver, handle, [line for line in lines if line.url not in encoding], context),
+    ):
+        yield _result(line, reply, context.models.fingerprints)
 
-    def handle(line: Line) -> Any:
-        if line.fault:
-            raise line.fault
-        sent = parse_object(line.data)
-        url, body = str(sent.get("url")), sent.get("body")
-        if (route := routes.get(url)) is None or route.body is None:
-            raise RequestError(f"`url` must be one of {', '.join(routes)}.", "url", Kind.NOT_FOUND)
-        if str(sent.get("method") or "POST").upper() != "POST":
-            raise RequestError("`method` must be POST.", "method", Kind.WRONG_METHOD)
-        if not isinstance(body, dict):
-            raise RequestError("`body` must be the request, as a JSON object.", "body")
-        checked = route.body.checked(body | {"stream": None})
-        context.check_model(checked.model)
-        return route.handler(context, checked)
+
+def _handle(context: Context, routes: Routes, line: Line) -> Any:
+    if line.fault:
+        raise line.fault
+    sent = parse_object(line.data)
+    body = sent.get("body")
+    if (route := routes.get(line.url)) is None or route.body is None:
+        raise RequestError(f"`url` must be one of {', '.join(routes)}.", "url", Kind.NOT_FOUND)
+    if str(sent.get("method") or "POST").upper() != "POST":
+        raise RequestError("`method` must be POST.", "method", Kind.WRONG_METHOD)
+    if not isinstance(body, dict):
+        raise RequestError("`body` must be the request, as a JSON object.", "body")
+    checked = route.body.checked(body | {"stream": None})
+    context.check_model(checked)
+    return route.handler(context, checked)
+
+
+def _encoded(driver: Driver, handle: Callable[[Line], Any], lines: list[Line]) -> Replies:
+    """A few lines at a time, whose texts share batches."""
+    for start in range(0, len(lines), _ENCODED_LINES):
+        begun = []
+        for line in lines[start : start + _ENCODED_LINES]:
+            try:
+                reply = handle(line)
+                begun.append((line, reply, driver.begin(reply.encoder.queue, reply.passages)))
+            except CpuinferError as error:
+                yield line, error
+        for line, reply, encoding in begun:
+            try:
+                yield line, reply.write(driver.finish(reply.encoder.queue, encoding))
+            except RequestError as error:
+                yield line, error
+
+
+def _generated(
+    driver: Driver, handle: Callable[[Line], Any], lines: list[Line], context: Context
+) -> Replies:
+    writers: dict[Generation, tuple[Line, Writer]] = {}
+    ready: list[tuple[Line, Any]] = []
 
     def generations() -> Iterator[Generation]:
         for line in lines:
@@ -95,12 +136,6 @@ def results(context: Context, lines: Sequence[Line]) -> Iterator[Json]:
             else:
                 ready.append((line, reply))
 
-    def taken() -> Iterator[Json]:
-        for line, reply in ready:
-            yield _result(line, reply, context.loaded.fingerprint)
-        ready.clear()
-
-    driver = Driver(context.loaded.engine)
     for outcomes in driver.run(generations(), context.config.max_num_seqs):
         for generation, outcome in outcomes:
             if generation not in writers:
@@ -117,8 +152,9 @@ def results(context: Context, lines: Sequence[Line]) -> Iterator[Json]:
                 ready.append((line, error))
                 driver.cancel(generation)
             del writers[generation]
-        yield from taken()
-    yield from taken()
+        yield from ready
+        ready.clear()
+    yield from ready
 
 
 def _result(line: Line, reply: Any, fingerprint: str) -> Json:

@@ -14,14 +14,13 @@ import uvloop
 from cpuinfer.engine.loop import EngineLoop
 from cpuinfer.engine.request import Stats, Update
 from cpuinfer.generation.client import Client
-from cpuinfer.generation.prepare import Preparer
 from cpuinfer.server.apis.route import Context
 from cpuinfer.server.app import App
 from cpuinfer.server.config import ServerConfig
 from cpuinfer.server.connection import Connection
 from cpuinfer.server.listener import BACKLOG, Listener
 from cpuinfer.server.metrics import Metrics, log_activity
-from cpuinfer.startup import Loaded
+from cpuinfer.startup import Models
 from cpuinfer.terminal import notice
 
 FLUSH_SECONDS = 1.0  # For last words to reach the clients, before their connections are cut.
@@ -41,18 +40,21 @@ class HttpServer:
     `drain` and `fail` may be called from any thread, and `drain` from a signal handler too.
     """
 
-    def __init__(self, config: ServerConfig, listener: Listener, loaded: Loaded) -> None:
-        engine, tls = loaded.engine, listener.tls
+    def __init__(self, config: ServerConfig, listener: Listener, models: Models) -> None:
+        engine, tls = models.generator.engine if models.generator else None, listener.tls
         self._config = config
         self._listener = listener
         self._events = uvloop.new_event_loop()
-        self.engine_loop = EngineLoop(engine, loaded.world, self._on_step)
-        self._metrics = Metrics(config.model_names()[0], engine.max_model_len, engine.stats())
+        self.engine_loop = EngineLoop(
+            engine, models.world, self._on_step, [e.queue for e in models.encoders]
+        )
+        self._metrics = Metrics(
+            config.model_names()[0], models.main.runner.context_length, self.engine_loop.stats()
+        )
         capacity = config.max_num_seqs + config.max_queued_seqs
         self._client = Client(self.engine_loop, capacity)
-        self._preparer = Preparer(loaded)
-        context = Context(config, loaded, self._preparer)
-        self._app = App(config, context, self._client, self._metrics)
+        self._context = Context.open(config, models)
+        self._app = App(config, self._context, self._client, self._metrics)
         self._server = uvicorn.Server(
             uvicorn.Config(
                 self._app,
@@ -86,7 +88,7 @@ class HttpServer:
             if not self._job_failed:  # Or the main thread would race to exit with status 0.
                 self.engine_loop.stop()
             self._app.close()
-            self._preparer.close()
+            self._context.close()
             self._ended.set()
 
     def drain(self) -> None:

@@ -4,6 +4,7 @@ JSON_DEPTH = 200  # The JSON parser's own limit.
 JSON_VALUES = 1048576
 JSON_CONTAINERS = 131072  # Arrays and objects.
 CHOICES = 2048  # n x prompts.
+PASSAGES = 2048  # Texts to embed, or documents to rank.
 PROMPT_TOKENS = 524288  # Of all prompts together, or to tokenize; one may always fill the context.
 REPLY_TOKENS = 4194304  # Repeated from the prompts, or held for a reply that is not streamed.
 REPLY_LOGPROBS = 1048576  # Likewise, with their alternatives.

@@ -14,7 +14,7 @@ from cpuinfer.server.listener import listen
 from cpuinfer.terminal import notice
 
 if TYPE_CHECKING:
-    from cpuinfer.startup import Loaded
+    from cpuinfer.startup import Models
 
 # How long the engine waits for the GIL behind a busy thread. It is longer than the engine's work
 # between two steps, so that the HTTP thread does not cut in there.
@@ -51,13 +51,13 @@ class Service:
             import_module(name)
         self._work.get()()
 
-    def run(self, loaded: "Loaded") -> None:
+    def run(self, models: "Models") -> None:
         """Serve until a signal has drained the server. A fault on either thread is raised."""
         from cpuinfer.server.lifecycle import HttpServer
 
         config, listener = self._config, self._listener
-        http = HttpServer(config, listener, loaded)
-        loaded.world.on_failure(http.fail)
+        http = HttpServer(config, listener, models)
+        models.world.on_failure(http.fail)
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: http.drain())
         gc.freeze()  # A full collection would walk all of Numba's objects between two tokens.

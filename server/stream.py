@@ -16,7 +16,7 @@ from starlette.types import Receive, Scope, Send
 from cpuinfer.errors import CpuinferError, Kind, RequestError
 from cpuinfer.generation.client import Client, Stream
 from cpuinfer.server.apis.body import RequestBody
-from cpuinfer.server.apis.route import Context, Route
+from cpuinfer.server.apis.route import Context, Encodes, Route
 from cpuinfer.server.apis.writer import Writer
 from cpuinfer.server.metrics import Metrics, Stopwatch
 from cpuinfer.server.wire import parse_object, to_json
@@ -70,16 +70,18 @@ class Exchanges:
         data = await self._read(Request(scope, receive))
         gone = threading.Event()
 
-        def handle(body: RequestBody) -> Writer | Response:
-            self._context.check_model(body.model)
+        def handle(body: RequestBody) -> Writer | Encodes | Response:
+            self._context.check_model(body)
             result = route.handler(replace(self._context, gone=gone), body, **path)
-            return result if isinstance(result, Writer) else _response(result)
+            return result if isinstance(result, Writer | Encodes) else _response(result)
 
         async def answer(kind: type[RequestBody]) -> None:
             body = await self._workers.run(len(data), lambda: kind.checked(parse_object(data)))
             result = await self._workers.run(len(data), handle, body, grammar=body.has_grammar)
             if isinstance(result, Writer):
                 await self._generate(result, arrived_at, scope, receive, send)
+            elif isinstance(result, Encodes):
+                await (await self._encode(result))(scope, receive, send)
             else:
                 await result(scope, receive, send)
 
@@ -122,6 +124,10 @@ class Exchanges:
             stopwatch.stop(stream.error)
         reply = await self._workers.run(writer.size(), lambda: _response(writer.whole()))
         await reply(scope, receive, send)
+
+    async def _encode(self, reply: Encodes) -> Response:
+        rows = await self._client.encode(reply.encoder.queue, reply.passages)
+        return await self._workers.run(rows.nbytes, lambda: _response(reply.write(rows)))
 
     async def _stream(self, writer: Writer, stream: Stream, send: Send) -> None:
         async def write(body: bytes, more: bool = True) -> None:

@@ -31,11 +31,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace, world: World) -> int:
-    from cpuinfer.generation.prepare import Preparer
     from cpuinfer.server.apis.route import Context
     from cpuinfer.server.batch import read_lines
     from cpuinfer.server.batch_output import BatchOutput
-    from cpuinfer.startup import start
+    from cpuinfer.startup import start_models
 
     with ExitStack() as stack:
         with world.together():
@@ -45,16 +44,15 @@ def run(arguments: argparse.Namespace, world: World) -> int:
                 lines = read_lines(Path(arguments.input_file).expanduser())
                 output = BatchOutput(Path(arguments.output_file).expanduser())
                 stack.callback(output.close)
-        if loaded := stack.enter_context(start(config, world)):
-            preparer = stack.enter_context(closing(Preparer(loaded)))
-            _complete(Context(config, loaded, preparer), lines, output)
+        if models := stack.enter_context(start_models(config, world)):
+            _complete(stack.enter_context(closing(Context.open(config, models))), lines, output)
     return 0
 
 
 def _complete(context: "Context", lines: list["Line"], output: "BatchOutput") -> None:
     from cpuinfer.server.batch import results
 
-    ids = [line.result_id(context.loaded.fingerprint) for line in lines]
+    ids = [line.result_id(context.models.fingerprints) for line in lines]
     output.keep(ids)
     left = [line for line, own_id in zip(lines, ids, strict=True) if own_id not in output.spans]
     if done := len(lines) - len(left):

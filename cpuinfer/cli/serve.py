@@ -47,11 +47,11 @@ def run(arguments: argparse.Namespace, world: World) -> int:
         if world.rank == 0:
             mention_vllm_flags(arguments)
 
-        from cpuinfer.startup import start
+        from cpuinfer.startup import start_models
 
-        with start(config, world) as loaded:
-            if loaded is not None:
-                service.run(loaded)
+        with start_models(config, world) as models:
+            if models is not None:
+                service.run(models)
     if world.rank == 0:
         deadline = threading.Timer(_EXIT_SECONDS, os._exit, (0,))
         deadline.daemon = True

@@ -24,6 +24,10 @@ class Encoding:
         self.taken = 0
         self.rows: list[np.ndarray] = []
 
+    def fail(self, error: BaseException) -> None:
+        with suppress(InvalidStateError):  # It has ended meanwhile.
+            self.done.set_exception(error)
+
 
 class EncodingQueue:
     """Requests give a batch their passages in turn, so a query never waits for a whole index.
@@ -47,15 +51,14 @@ class EncodingQueue:
 
     def abort(self, error: BaseException) -> None:
         for encoding in {*self._waiting, *(encoding for encoding, _ in self._batch)}:
-            with suppress(InvalidStateError):
-                encoding.done.set_exception(error)
+            encoding.fail(error)
         self._waiting.clear()
         self._batch = []
 
     def step(self, seconds: float) -> None:
         """Work for about this long, and for one operation at least."""
         runner = self._runner
-        if all(encoding.done.cancelled() for encoding, _ in self._batch):
+        if all(encoding.done.done() for encoding, _ in self._batch):
             self._batch, self._operations_done = self._next_batch(), 0
         if not self._batch:
             return
@@ -81,7 +84,7 @@ class EncodingQueue:
             if batch and len(passage.tokens) > room:
                 break
             self._waiting.popleft()
-            if not encoding.done.cancelled():
+            if not encoding.done.done():
                 batch.append((encoding, passage))
                 room -= len(passage.tokens)
                 encoding.taken += 1
@@ -94,5 +97,5 @@ class EncodingQueue:
         for (encoding, _), row in zip(batch, rows, strict=True):
             encoding.rows.append(row)
             if len(encoding.rows) == len(encoding.passages):
-                with suppress(InvalidStateError):  # Cancelled meanwhile.
+                with suppress(InvalidStateError):  # It has ended meanwhile.
                     encoding.done.set_result(np.stack(encoding.rows))

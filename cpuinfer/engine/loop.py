@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from cpuinfer.engine.encoding import Encoding, EncodingQueue
 from cpuinfer.engine.engine import Engine
 from cpuinfer.engine.request import Request, Stats, Update
-from cpuinfer.errors import CpuinferError, Kind, RequestError
+from cpuinfer.errors import Kind, RequestError
 
 if TYPE_CHECKING:
     from cpuinfer.mpi.world import World
@@ -62,7 +62,7 @@ class EngineLoop:
         self._commands.put(lambda: None)
 
     def stats(self) -> Stats:
-        return self._engine.stats() if self._engine else Stats()
+        return self._engine.stats() if self._engine else Stats(pages_total=1)
 
     def run(self) -> None:
         engine = self._engine
@@ -96,7 +96,7 @@ class EngineLoop:
     def _submit(self, command: Callable[[], None]) -> None:
         self._commands.put(command)
         if not self.alive:  # Read after the put: `run` clears it before its last look at the queue.
-            raise CpuinferError(_STOPPED)
+            raise RequestError(_STOPPED, kind=Kind.UNAVAILABLE)
 
     def _wait(self) -> bool:
         """Sleep until a command comes and obey it, or return False after a while."""

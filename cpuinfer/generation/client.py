@@ -4,11 +4,15 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
 
+import numpy as np
+
+from cpuinfer.engine.encoding import Encoding, EncodingQueue
 from cpuinfer.engine.loop import EngineLoop
 from cpuinfer.engine.request import Request, Update
-from cpuinfer.errors import CpuinferError, Kind, RequestError
+from cpuinfer.errors import Kind, RequestError
 from cpuinfer.generation.events import Delta
 from cpuinfer.generation.generation import Generation
+from cpuinfer.model.encoder import Passage
 
 UNREAD_TOKENS = 65536  # How far a reader may fall behind before its stream is ended.
 _BATCH = 256  # The most deltas that a reader gets at once.
@@ -49,6 +53,7 @@ class Client:
         self._loop = engine_loop
         self._capacity = capacity
         self._streams: dict[Request, Stream] = {}
+        self._encodings: set[Encoding] = set()
         self._open_choices = 0
         self._closed_because: str | None = None
 
@@ -59,17 +64,14 @@ class Client:
 
     def check_room(self) -> None:
         self.check_health()
-        if self._open_choices >= self._capacity:
+        if self._open_choices + len(self._encodings) >= self._capacity:
             message = "The queue is full (--max-queued-seqs); try again later."
             raise RequestError(message, kind=Kind.OVERLOADED)
 
     def submit(self, generation: Generation, observer: Observer | None = None) -> Stream:
         """The caller must `end` the stream, however it stops reading."""
         self.check_room()
-        try:
-            self._loop.submit(generation.requests)
-        except CpuinferError as error:
-            raise RequestError(str(error), kind=Kind.UNAVAILABLE) from None
+        self._loop.submit(generation.requests)
         stream = Stream(generation, observer)
         stream.ended = not generation.unfinished
         self._streams.update(dict.fromkeys(generation.requests, stream))
@@ -89,6 +91,16 @@ class Client:
         stream.ended, stream.error = True, error
         stream.changed.set()
 
+    async def encode(self, queue: EncodingQueue, passages: Sequence[Passage]) -> np.ndarray:
+        """An encoder's row for each passage. Cancelling the task stops the work."""
+        self.check_room()
+        self._encodings.add(encoding := Encoding(passages))
+        try:
+            self._loop.encode(queue, encoding)
+            return await asyncio.wrap_future(encoding.done)
+        finally:
+            self._encodings.remove(encoding)
+
     def refuse_new(self, why: str) -> None:
         self._closed_because = why
 
@@ -96,6 +108,8 @@ class Client:
         self.refuse_new(why)
         for stream in set(self._streams.values()):
             self.end(stream, RequestError(why, kind=Kind.UNAVAILABLE))
+        for encoding in self._encodings:
+            encoding.fail(RequestError(why, kind=Kind.UNAVAILABLE))
 
     def deliver(self, updates: Sequence[Update], now: float) -> None:
         """Take what a step made at the time `now`."""

@@ -4,19 +4,25 @@ import asyncio
 import signal
 import threading
 from collections import deque
-from collections.abc import AsyncGenerator, Generator, Iterable, Iterator
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from types import FrameType
 
+import numpy as np
+
+from cpuinfer.engine.encoding import Encoding, EncodingQueue
 from cpuinfer.engine.engine import Engine
 from cpuinfer.engine.request import Request, Update
 from cpuinfer.engine.sequence import Party
 from cpuinfer.errors import CpuinferError, RequestError
 from cpuinfer.generation.events import Delta
 from cpuinfer.generation.generation import Generation
+from cpuinfer.model.encoder import Passage
+
+_TURN_SECONDS = 0.05
 
 Outcome = tuple[Generation, Delta | RequestError]
 
@@ -31,8 +37,8 @@ class _Run:
 class Driver:
     """Whoever wants a delta steps the engine for all, so runs may overlap, and share batches."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine: Engine | None = engine
+    def __init__(self, engine: Engine | None) -> None:
+        self._engine, self._closed = engine, False
         self._lock = threading.Lock()
         self._inboxes: dict[Request, tuple[Generation, list[Outcome]]] = {}
         # The garbage collector may close a run in the middle of a step, so it only leaves word.
@@ -42,7 +48,7 @@ class Driver:
     def close(self) -> None:
         """Wait for the current step; no other follows."""
         with self._lock:
-            self._engine = None
+            self._engine, self._closed = None, True
         self._stepper.shutdown(wait=False)
 
     def deltas(self, generation: Generation) -> Generator[list[Delta], None, None]:
@@ -81,6 +87,31 @@ class Driver:
                 yield self._step(run, arrivals)
         finally:
             self.cancel(*run.running)
+
+    def begin(self, queue: EncodingQueue, passages: Sequence[Passage]) -> Encoding:
+        with self._lock:
+            queue.add(encoding := Encoding(passages))
+        return encoding
+
+    def finish(
+        self,
+        queue: EncodingQueue,
+        encoding: Encoding,
+        advance: Callable[[int], object] = lambda passages: None,
+    ) -> np.ndarray:
+        """Step an encoder until what was begun has its rows. Any interruption cancels it."""
+        reported = 0
+        try:
+            while not encoding.done.done():
+                with self._lock, _whole():
+                    if self._closed:
+                        raise CpuinferError("This LLM is closed")
+                    queue.step(_TURN_SECONDS)
+                advance((done := len(encoding.rows)) - reported)
+                reported = done
+        finally:
+            encoding.done.cancel()
+        return encoding.done.result()
 
     def cancel(self, *generations: Generation) -> None:
         self._abandoned.extend(generations)

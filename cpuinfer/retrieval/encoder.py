@@ -16,6 +16,7 @@ from cpuinfer.errors import Kind, RequestError
 from cpuinfer.kernels.ops.passages import Marks
 from cpuinfer.model.encoder import Passage
 from cpuinfer.model.runner import Runner
+from cpuinfer.sampling_params import is_integer
 from cpuinfer.text.passages import PassageTokenizer
 
 Text = str | Sequence[int]
@@ -72,17 +73,24 @@ class Encoder:
 
     def pairs(
         self,
-        pairs: Sequence[tuple[str, str]],
+        queries: Sequence[str],
+        documents: Sequence[str],
         truncate: int | None = None,
         check: Callable[[int], None] = lambda tokens: None,
     ) -> list[Passage]:
-        limit, queries, passages = self._limit(truncate, 2), {}, []
-        read = 0
-        for index, (query, document) in enumerate(pairs):
-            if query not in queries:
-                queries[query] = self._read(self.recipe.default_prompt + query, truncate, "query")
+        """Each document with its query, or with the only one. An embedder reads them apart."""
+        for name, texts in (("query", queries), ("documents", documents)):
+            for index, text in enumerate(texts):
+                if not isinstance(text, str):
+                    raise RequestError(f"{name}[{index}] must be text.", name)
+        if not self.recipe.scores:
+            return self.texts([*queries, *documents], None, truncate, check)
+        limit, passages, read = self._limit(truncate, 2), [], 0
+        for index, document in enumerate(documents):
+            if index < len(queries):
+                query = self._read(self.recipe.default_prompt + queries[index], truncate, "query")
             name = f"documents[{index}]"
-            parts = [queries[query], self._read(document, truncate, name)]
+            parts = [query, self._read(document, truncate, name)]
             passages.append(self._passage(parts, limit, truncate, name, 0))
             check(read := read + sum(map(len, parts)))
         return passages
@@ -97,10 +105,14 @@ class Encoder:
         rows = _finite(rows)[:, :dimensions]
         if not self.recipe.normalize:
             return rows
-        lengths = [max(math.sqrt(dot(row, row)), 1e-12) for row in rows]
+        lengths = [max(math.sqrt(_dot(row, row)), 1e-12) for row in rows]
         return (rows / np.array(lengths)[:, None]).astype(np.float32)
 
-    def scores(self, rows: np.ndarray) -> list[float]:
+    def scores(self, rows: np.ndarray, queries: int) -> list[float]:
+        """Of `pairs`. An embedder's are cosines."""
+        if not self.recipe.scores:
+            vectors = _finite(rows)
+            return [_cosine(vectors[i % queries], v) for i, v in enumerate(vectors[queries:])]
         logits = _finite(rows)[:, 0].tolist()
         return list(map(_sigmoid, logits)) if self.recipe.sigmoid else logits
 
@@ -142,6 +154,8 @@ class Encoder:
         self, ids: Sequence[int], limit: int, truncate: int | None, name: str
     ) -> Passage:
         vocabulary = self.runner.spec.vocab_size
+        if not isinstance(ids, list) or not all(map(is_integer, ids)):
+            raise RequestError(f"{name} must be text or a list of token ids.", "input")
         if len(ids) > limit and truncate is None:
             raise self._too_long(name, f"{len(ids)} tokens")
         if not len(ids) or not 0 <= min(ids) <= max(ids) < vocabulary:
@@ -160,13 +174,20 @@ class Encoder:
         )
 
 
-def dot(a: np.ndarray, b: np.ndarray) -> float:
+def ranking(scores: Sequence[float], top_n: int | None) -> list[int]:
+    """The best first, and ties in the order given. No `top_n`, or 0, is all."""
+    if top_n is not None and not (is_integer(top_n) and top_n >= 0):
+        raise RequestError(f"top_n must be an integer of at least 0, not {top_n!r}.", "top_n")
+    return sorted(range(len(scores)), key=lambda index: -scores[index])[: top_n or None]
+
+
+def _dot(a: np.ndarray, b: np.ndarray) -> float:
     """Products of fp32 are exact in fp64, and their sum is rounded once."""
     return math.fsum((a.astype(np.float64) * b).tolist())
 
 
-def cosine(a: np.ndarray, b: np.ndarray) -> float:
-    return dot(a, b) / max(math.sqrt(dot(a, a) * dot(b, b)), 1e-24)
+def _cosine(a: np.ndarray, b: np.ndarray) -> float:
+    return _dot(a, b) / max(math.sqrt(_dot(a, a) * _dot(b, b)), 1e-24)
 
 
 def _param(name: str) -> str:

@@ -1,6 +1,6 @@
 """The APIs. Each is a request model and a writer over the generation layer, and needs no HTTP."""
 
-from cpuinfer.server.apis import chat, completions, models, tokens
+from cpuinfer.server.apis import chat, completions, models, retrieval, tokens
 from cpuinfer.server.apis.route import Route
 
 
@@ -9,5 +9,6 @@ def routes() -> list[Route]:
         *chat.routes(),
         *completions.routes(),
         *models.routes(),
+        *retrieval.routes(),
         *tokens.routes(),
     ]

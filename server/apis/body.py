@@ -37,8 +37,9 @@ class Body(BaseModel):
 class RequestBody(Body):
     # Other servers' options that would change the answer, with the values that ask for nothing.
     UNSUPPORTED: ClassVar[Mapping[str, tuple[Any, ...]]] = {"chat_template": ()}
+    GENERATES: ClassVar[bool] = True  # Whether it is for the model that generates.
 
-    model: str | None = option("One of the served names. Default: the served model.")
+    model: str | None = option("One of the served names. Default: the model for this route.")
 
     @property
     def has_grammar(self) -> bool:

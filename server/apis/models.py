@@ -2,6 +2,7 @@
 
 from importlib import metadata
 
+from cpuinfer.retrieval.encoder import Encoder
 from cpuinfer.server.apis.openai import OPENAI
 from cpuinfer.server.apis.route import Context, Route
 from cpuinfer.server.wire import Json
@@ -18,20 +19,20 @@ def routes() -> list[Route]:
 
 
 def models(context: Context) -> Json:
-    """The served model, under each of its names."""
-    return {"object": "list", "data": [model(context, n) for n in context.config.model_names()]}
+    """The served models, under each of their names."""
+    return {"object": "list", "data": [model(context, n) for n in context.served()]}
 
 
 def model(context: Context, name: str) -> Json:
-    """The served model, under one of its names."""
-    context.check_model(name)
+    """A served model, under one of its names."""
+    found = context.pick(name, list(context.served().values()))
     return {
         "id": name,
         "object": "model",
         "created": context.started_at,
         "owned_by": "cpuinfer",
-        "root": context.config.model,
-        "max_model_len": context.loaded.engine.max_model_len,
+        "root": found.name if isinstance(found, Encoder) else context.config.model,
+        "max_model_len": found.runner.context_length,
     }
 
 

@@ -2,33 +2,56 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple, Self, TypeVar
+
+import numpy as np
 
 from cpuinfer.errors import CpuinferError, Kind, RequestError
 from cpuinfer.generation.generation import Generation
 from cpuinfer.generation.prepare import Preparer
 from cpuinfer.generation.request import GenerationRequest
+from cpuinfer.model.encoder import Passage
+from cpuinfer.retrieval.encoder import Encoder
 from cpuinfer.server import limits
 from cpuinfer.server.apis.body import Body, RequestBody
 from cpuinfer.server.config import ApiConfig
 from cpuinfer.server.wire import Json
-from cpuinfer.startup import Loaded
+from cpuinfer.startup import Loaded, Models
+
+M = TypeVar("M", bound=Loaded | Encoder)
 
 _LONGEST_MESSAGE = 2000  # A message may quote the request.
 
 
 @dataclass(frozen=True)
 class Context:
-    """The served model, as one request sees it."""
+    """The served models, as one request sees them."""
 
     config: ApiConfig
-    loaded: Loaded
-    preparer: Preparer
+    models: Models
+    generator_preparer: Preparer | None
     started_at: int = field(default_factory=lambda: int(time.time()))
     gone: threading.Event | None = None  # Set once the client has left.
+
+    @classmethod
+    def open(cls, config: ApiConfig, models: Models) -> Self:
+        return cls(config, models, Preparer(models.generator) if models.generator else None)
+
+    def close(self) -> None:
+        if self.generator_preparer:
+            self.generator_preparer.close()
+
+    @property
+    def loaded(self) -> Loaded:
+        return self.models.generating()
+
+    @property
+    def preparer(self) -> Preparer:
+        assert self.loaded and self.generator_preparer
+        return self.generator_preparer
 
     @property
     def model_name(self) -> str:
@@ -39,15 +62,46 @@ class Context:
         """That one request may have tokenised."""
         return max(limits.PROMPT_TOKENS, self.loaded.engine.max_model_len)
 
-    def check_model(self, name: str | None) -> None:
-        if name and name not in (names := self.config.model_names()):
-            served = ", ".join(f"`{each}`" for each in names)
-            message = f"The model `{name}` does not exist. This server has {served}."
-            raise RequestError(message, "model", Kind.NOT_FOUND)
+    def names_of(self, model: Loaded | Encoder) -> Sequence[str]:
+        if isinstance(model, Encoder) and model.name != self.config.model:
+            return [model.name]
+        return self.config.model_names()
+
+    def served(self) -> dict[str, Loaded | Encoder]:
+        """By name, the main model first."""
+        served: dict[str, Loaded | Encoder] = {}
+        for model in (self.models.main, *self.models.encoders):
+            for name in self.names_of(model):
+                served.setdefault(name, model)
+        return served
+
+    def pick(self, name: str | None, able: Sequence[M]) -> M:
+        """The one of this name among the models that can serve a request, or else the first."""
+        for model in able:
+            if not name or name in self.names_of(model):
+                return model
+        if name in self.served():
+            message = f"The model `{name}` cannot do this; `{self.names_of(able[0])[0]}` can."
+            raise RequestError(message, "model")
+        served = ", ".join(f"`{each}`" for each in self.served())
+        message = f"The model `{name}` does not exist. This server has {served}."
+        raise RequestError(message, "model", Kind.NOT_FOUND)
+
+    def check_model(self, body: RequestBody) -> None:
+        if body.GENERATES:
+            self.pick(body.model, [self.loaded])
 
     def prepare(self, request: GenerationRequest) -> Generation:
         request = replace(request, max_prompt_tokens=self.most_tokens)
         return self.preparer.prepare(request, self.gone)
+
+
+class Encodes(NamedTuple):
+    """A reply that waits for an encoder's rows, one for each passage."""
+
+    encoder: Encoder
+    passages: Sequence[Passage]
+    write: Callable[[np.ndarray], Json]
 
 
 @dataclass(frozen=True)
@@ -64,7 +118,7 @@ class Dialect:
 
 @dataclass(frozen=True)
 class Route:
-    """`handler(context, body, **path_parameters)` gives a `Writer`, JSON or a whole `Response`.
+    """`handler(context, body, **path_fields)` gives a `Writer`, `Encodes`, JSON or a `Response`.
 
     With a `body` it may run on a worker thread; without, it gets none, and runs on the event loop.
     Its name and docstring go into the OpenAPI spec.

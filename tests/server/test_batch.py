@@ -8,14 +8,13 @@ import pytest
 from cpuinfer.cli.run_batch import _complete
 from cpuinfer.config import EngineConfig
 from cpuinfer.errors import CpuinferError
-from cpuinfer.generation.prepare import Preparer
 from cpuinfer.mpi.world import World
 from cpuinfer.server import limits
 from cpuinfer.server.apis.route import Context
 from cpuinfer.server.batch import read_lines
 from cpuinfer.server.batch_output import BatchOutput
 from cpuinfer.server.config import ApiConfig
-from cpuinfer.startup import start
+from cpuinfer.startup import Models, start
 from tests.support.calling import CHAT, COMPLETIONS, HELLO, post
 from tests.support.serving import wait_until
 
@@ -38,7 +37,7 @@ def choices(results):
 def context(long_model):
     config = EngineConfig(model=str(long_model), max_num_seqs=4, kv_cache_tokens=32768)
     with start(config, World.solo(), quiet=True) as loaded:
-        yield Context(ApiConfig(model="tiny", max_num_seqs=4), loaded, Preparer(loaded))
+        yield Context.open(ApiConfig(model="tiny", max_num_seqs=4), Models(loaded.world, loaded))
 
 
 @pytest.fixture

@@ -1,0 +1,173 @@
+"""OpenAI's embeddings, and vLLM's routes that rerank and score."""
+
+import base64
+import secrets
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+from pydantic import ConfigDict
+
+from cpuinfer.errors import RequestError
+from cpuinfer.model.encoder import Passage
+from cpuinfer.retrieval.encoder import Encoder, Text, ranking
+from cpuinfer.server import limits
+from cpuinfer.server.apis.body import RequestBody, option
+from cpuinfer.server.apis.openai import OPENAI
+from cpuinfer.server.apis.route import Context, Encodes, Route
+from cpuinfer.server.wire import Json
+
+
+def routes() -> list[Route]:
+    return [
+        Route("POST", "/v1/embeddings", embeddings, OPENAI, EmbeddingsBody),
+        *(Route("POST", f"{v}/rerank", rerank, OPENAI, RerankBody) for v in ("", "/v1", "/v2")),
+        *(Route("POST", f"{v}/score", score, OPENAI, ScoreBody) for v in ("", "/v1")),
+    ]
+
+
+class EncoderBody(RequestBody):
+    GENERATES: ClassVar[bool] = False
+    UNSUPPORTED: ClassVar = {
+        **dict.fromkeys(("normalize", "use_activation", "add_special_tokens"), (True,)),
+        **dict.fromkeys(("messages", "max_tokens_per_doc", "max_chunks_per_doc"), ()),
+        "truncation_side": ("right",),
+        "embed_dtype": ("float32",),
+        "endianness": ("native", "little"),
+    }
+
+    truncate_prompt_tokens: int | None = option(
+        "Keep this many tokens of a longer text, or with -1 the model's limit. Default: refuse it."
+    )
+
+
+class EmbeddingsBody(EncoderBody):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"input": ["Hello"]}]})
+
+    input: str | list[Any]
+    encoding_format: Literal["float", "base64"] | None = None
+    dimensions: int | None = option("Keep the first so many. Default: all.")
+    prompt_name: str | None = option("One of the model's prompts, such as query.")
+
+
+class RerankBody(EncoderBody):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"query": "a", "documents": ["b"]}]})
+
+    query: str
+    documents: list[Any]
+    top_n: int | None = option("How many results to give. Default, and 0: all.", ge=0)
+    return_documents: bool | None = option("Give each document back. Default: true.")
+
+
+class ScoreBody(EncoderBody):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"text_1": "a", "text_2": ["b"]}]})
+
+    text_1: str | list[Any] | None = option("One text, or one for each of text_2.")
+    text_2: str | list[Any] | None = None
+    queries: str | list[Any] | None = option("Another name for text_1.")
+    documents: str | list[Any] | None = option("Another name for text_2.")
+
+
+def embeddings(context: Context, body: EmbeddingsBody) -> Encodes:
+    """A vector for each text or list of token ids."""
+    encoder = context.pick(body.model, context.models.encoders_of("embedder"))
+    encoder.check_dimensions(body.dimensions)
+    inputs, check = _inputs(body.input), _budget(context)
+    passages = encoder.texts(inputs, body.prompt_name, body.truncate_prompt_tokens, check)
+
+    def spelled(vector: np.ndarray) -> object:
+        if body.encoding_format == "base64":
+            return base64.b64encode(vector.astype("<f4").tobytes()).decode()
+        return vector.tolist()
+
+    def write(rows: np.ndarray) -> Json:
+        vectors = enumerate(encoder.vectors(rows, body.dimensions))
+        data = ({"object": "embedding", "index": i, "embedding": spelled(v)} for i, v in vectors)
+        return _envelope("embd", context, encoder, passages) | {"object": "list", "data": data}
+
+    return Encodes(encoder, passages, write)
+
+
+def rerank(context: Context, body: RerankBody) -> Encodes:
+    """The documents by their relevance to the query, ties in the order given."""
+    documents = _texts(body.documents, "documents")
+    encoder, passages = _scoring(context, body, [body.query], documents)
+
+    def write(rows: np.ndarray) -> Json:
+        scores, shown = encoder.scores(rows, 1), body.return_documents is not False
+        results = [
+            {"index": index, "relevance_score": scores[index]}
+            | ({"document": {"text": documents[index]}} if shown else {})
+            for index in ranking(scores, body.top_n)
+        ]
+        return _envelope("rerank", context, encoder, passages) | {"results": results}
+
+    return Encodes(encoder, passages, write)
+
+
+def score(context: Context, body: ScoreBody) -> Encodes:
+    """A score for each pair of texts."""
+    firsts = _texts(body.queries if body.text_1 is None else body.text_1, "text_1")
+    seconds = _texts(body.documents if body.text_2 is None else body.text_2, "text_2")
+    if len(firsts) not in (1, len(seconds)):
+        raise RequestError(f"text_1 has {len(firsts)} texts for {len(seconds)}.", "text_1")
+    encoder, passages = _scoring(context, body, firsts, seconds)
+
+    def write(rows: np.ndarray) -> Json:
+        scores = enumerate(encoder.scores(rows, len(firsts)))
+        data = [{"object": "score", "index": index, "score": own} for index, own in scores]
+        return _envelope("score", context, encoder, passages) | {"object": "list", "data": data}
+
+    return Encodes(encoder, passages, write)
+
+
+def _scoring(
+    context: Context, body: EncoderBody, firsts: list[str], seconds: list[str]
+) -> tuple[Encoder, list[Passage]]:
+    """By the reranker, or by the cosines of the embedder's vectors if it is named or alone."""
+    encoder = context.pick(body.model, context.models.encoders_of("reranker", "embedder"))
+    passages = encoder.pairs(firsts, seconds, body.truncate_prompt_tokens, _budget(context))
+    return encoder, passages
+
+
+def _inputs(given: str | list[Any]) -> list[Text]:
+    """One text or list of ids, or several."""
+    several = isinstance(given, list) and not (given and type(given[0]) is int)
+    return _counted(list(given) if several else [given], "input")
+
+
+def _texts(given: str | list[Any] | None, param: str) -> list[Any]:
+    """Cohere's clients may send a document as an object with its text."""
+    items = _counted([given] if isinstance(given, str) else given or [], param)
+    return [item.get("text") if isinstance(item, dict) else item for item in items]
+
+
+def _counted(items: list[Any], param: str) -> list[Any]:
+    if not 1 <= len(items) <= limits.PASSAGES:
+        message = f"{param} must have from 1 to {limits.PASSAGES} texts, not {len(items)}."
+        raise RequestError(message, param)
+    return items
+
+
+def _budget(context: Context) -> Callable[[int], None]:
+    """Stops tokenising once the client has left, or the request has too many tokens."""
+
+    def check(tokens: int) -> None:
+        if context.gone and context.gone.is_set():
+            raise RequestError("The client has left.")
+        if tokens > limits.PROMPT_TOKENS:
+            raise RequestError(f"The request has over {limits.PROMPT_TOKENS} tokens; split it.")
+
+    return check
+
+
+def _envelope(prefix: str, context: Context, encoder: Encoder, passages: Sequence[Passage]) -> Json:
+    tokens = sum(len(passage.tokens) for passage in passages)
+    return {
+        "id": f"{prefix}-{secrets.token_hex(16)}",
+        "created": int(time.time()),
+        "model": context.names_of(encoder)[0],
+        "system_fingerprint": encoder.fingerprint,
+        "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
+    }
