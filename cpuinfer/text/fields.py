@@ -2,14 +2,7 @@
 
 from typing import Any, Self
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    ValidationError,
-    ValidatorFunctionWrapHandler,
-    WrapValidator,
-)
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from cpuinfer.errors import RequestError
 
@@ -26,21 +19,14 @@ class Fields(BaseModel):
         try:
             return cls.model_validate(given)
         except ValidationError as error:
-            first = error.errors(include_url=False, include_input=False)[0]
-        path = "".join(f"[{p}]" if isinstance(p, int) else f".{p[:64]}" for p in first["loc"])
-        cause = first["msg"].removeprefix("Value error, ")
-        if first["type"] == "model_type":
-            cause = "must be an object"
-        raise RequestError(f"{path[1:]}: {cause}", str(first["loc"][0]))
+            raise refusal(error) from None
 
 
-def expects(description: str) -> WrapValidator:
-    """Give a union one error that says what it takes, instead of one error per member."""
-
-    def validate(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
-        try:
-            return handler(value)
-        except ValidationError:
-            raise ValueError(f"must be {description}") from None
-
-    return WrapValidator(validate)
+def refusal(error: ValidationError) -> RequestError:
+    """Its first fault, with the path to it."""
+    first = error.errors(include_url=False, include_input=False)[0]
+    path = "".join(f"[{p}]" if isinstance(p, int) else f".{p[:64]}" for p in first["loc"])
+    cause = first["msg"].removeprefix("Value error, ")
+    if first["type"] == "model_type":
+        cause = "must be an object"
+    return RequestError(f"{path[1:]}: {cause}", str(first["loc"][0]))

@@ -138,12 +138,12 @@ def _if_wanted(place: weakref.ref[_Place], count: int) -> None:
 
 
 class _Choice(_Place):
-    """When its lexer is used up, it takes a new one. It fails if that cannot give the mask."""
+    """When its lexer is used up, it takes a new one. It fails if that lasts under two masks."""
 
     def __init__(self, grammar: Compiled, matcher: Any) -> None:
         super().__init__(grammar, _Trail(grammar))
         self._matcher = matcher
-        self._renewing = False
+        self._renewed = -2  # After how many tokens.
 
     def fork(self) -> "_Guess":
         return self._guess(len(self._tokens))
@@ -154,7 +154,7 @@ class _Choice(_Place):
     def _consume(self, count: int) -> None:
         if self._matcher is None:
             self._matcher = self._grammar.build()
-            if self._renewing:
+            if self._renewed >= 0:
                 self._matcher.consume_tokens(self._tokens[: self._consumed])
             else:
                 _mask(self._matcher)  # As the first choice's has done.
@@ -163,12 +163,11 @@ class _Choice(_Place):
             try:
                 self._mask = _mask(self._matcher)
             except CpuinferError:
-                if self._renewing:
+                if self._consumed < self._renewed + 2:
                     raise
-                self._matcher, self._renewing = None, True
+                self._matcher, self._renewed = None, self._consumed
                 return
             self._consumed += 1
-            self._renewing = False
 
 
 class _Guess(_Place):

@@ -8,7 +8,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, StrictStr, model_validator
 
 from cpuinfer.errors import RequestError
-from cpuinfer.text.fields import FAIL_FAST, Fields, expects
+from cpuinfer.sampling_params import expects
+from cpuinfer.text.fields import FAIL_FAST, Fields
 
 MAX_MESSAGES = 10_000
 

@@ -16,7 +16,8 @@ from pydantic import (
 )
 
 from cpuinfer.errors import RequestError
-from cpuinfer.text.fields import FAIL_FAST, Fields, expects
+from cpuinfer.sampling_params import expects
+from cpuinfer.text.fields import FAIL_FAST, Fields
 
 MAX_TOOLS = 512
 MAX_CHOICES = 10_000

@@ -7,11 +7,14 @@ import shlex
 import numpy as np
 import pytest
 
+from cpuinfer.cb_check import local
+from cpuinfer.cb_check.structured import exhausted_grammar, structured_output
 from cpuinfer.engine.cache.prefix import PrefixCache
 from cpuinfer.engine.cache.tables import PageTable
 from cpuinfer.engine.engine import Engine
 from cpuinfer.model.batch import Draw, Failure
 from cpuinfer.model.runner import Runner
+from cpuinfer.text.matcher import Compiled
 from tests.support.checking import check, printed
 
 NEXT_TURN = "a conversation's next turn"
@@ -66,6 +69,17 @@ def test_a_stale_page_from_the_prefix_cache(tiny_model, plant, monkeypatch):
     assert (difference["sequence"], difference["position"]) == ("1 (medium)", 101)
     assert (status, difference["what"]) == (1, "logits") and difference["size"] > 1e-3
     assert found["staggered joins and leaves"]["status"] == "pass"
+
+
+def test_a_lexer_that_choices_share(tiny_model, monkeypatch):
+    make = Compiled.__init__
+    monkeypatch.setattr(
+        Compiled, "__init__", lambda self, build, *rest: make(self, build().deep_copy, *rest)
+    )
+    monkeypatch.setattr(local, "SCENARIOS", (structured_output, exhausted_grammar))
+    status, found = check("-m", tiny_model)
+    assert (status, list(failures(found))) == (1, ["a grammar past its limit"])
+    assert found["structured output"]["status"] == "pass"
 
 
 def test_a_random_stream_that_requests_share(tiny_model, plant, monkeypatch):

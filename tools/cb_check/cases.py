@@ -1,13 +1,15 @@
 """The requests that scenarios share, so that each is run alone only once."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
 
 from cpuinfer.cb_check.prompts import DEFAULT_PROMPTS, PROSE
+from cpuinfer.engine.request import Constraint
 from cpuinfer.errors import CpuinferError
 from cpuinfer.kernels.layout import PAGE_TOKENS, ROW_BLOCK, SEGMENT_TOKENS
 from cpuinfer.sampling_params import SamplingParams
+from cpuinfer.text.tokenizer import Tokenizer
 
 ALTERNATIVES = 2
 _SHORTEST_CONTEXT = 8 * PAGE_TOKENS
@@ -20,6 +22,7 @@ class Case:
     name: str
     prompt: tuple[int, ...]
     params: SamplingParams
+    constraint: Constraint | None = None  # It may fail, and must then do so on the same token.
 
     @property
     def tokens(self) -> int:
@@ -33,7 +36,7 @@ def greedy(tokens: int) -> SamplingParams:
 class Cases:
     def __init__(
         self,
-        encode: Callable[[str], Sequence[int]],
+        tokenizer: Tokenizer,
         context: int,
         text: str,
         prompts: Sequence[str],
@@ -43,6 +46,8 @@ class Cases:
                 f"cb_check needs a context and a KV pool of at least {_SHORTEST_CONTEXT} tokens, "
                 f"not {context}."
             )
+
+        self.tokenizer, encode = tokenizer, tokenizer.encode
 
         def given(name: str, text: str, tokens: int) -> Case:
             prompt = tuple(encode(text))

@@ -53,7 +53,7 @@ def check_model(
         if recorded:
             record.check_parts(recorded, *identity)
         rig = Rig(loaded.runner, loaded.draft, config, loaded.engine.eos_ids)
-        cases = Cases(loaded.tokenizer.encode, context, arguments.input, prompts)
+        cases = Cases(loaded.tokenizer, context, arguments.input, prompts)
 
         report.settings(settings)
         report.input(arguments.input, cases.input.prompt)

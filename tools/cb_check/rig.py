@@ -103,7 +103,7 @@ class Rig:
         self.runner = runner
         self.draft = draft
         self.config = config
-        self._eos_ids = frozenset(eos_ids)
+        self.eos_ids = frozenset(eos_ids)
         self._solos: dict[Case, Run] = {}
 
     def solo(self, case: Case) -> Run:
@@ -146,7 +146,7 @@ class Rig:
     def _alone(self, case: Case, expected: Sequence[Trace]) -> Run:
         arrival = Arrival(case, score=case.params.prompt_logprobs is not None)
         run = self._run(Schedule([arrival], {"max_num_seqs": 1}), [expected]).runs[0]
-        if run.error:
+        if run.error and not case.constraint:
             raise CpuinferError(f"Cannot run the sequence {case.name!r}: {run.error}")
         return run
 
@@ -164,7 +164,7 @@ class Rig:
         config = replace(plain, **schedule.settings)
         draft = self.draft if config.draft_model else None
         engine = Engine(
-            self.runner, config, self._eos_ids, pages=schedule.pages, draft=draft, watcher=watcher
+            self.runner, config, self.eos_ids, pages=schedule.pages, draft=draft, watcher=watcher
         )
         if schedule.drafter:
             engine.drafter = schedule.drafter
@@ -184,7 +184,8 @@ class Rig:
             logprobs=params.logprobs if arrival.logprobs else None,
             prompt_logprobs=params.logprobs if arrival.score or arrival.echo else None,
         )
-        return engine.request(prompt, params, cache_salt=arrival.salt)
+        constraint = arrival.case.constraint
+        return engine.request(prompt, params, cache_salt=arrival.salt, constraint=constraint)
 
     def _run(self, schedule: Schedule, expected: Sequence[Sequence[Trace]]) -> Outcome:
         runs: dict[Request, Run] = {}

@@ -8,6 +8,7 @@ from cpuinfer.cb_check.cases import Case, Cases, greedy
 from cpuinfer.cb_check.drafts import ScriptedDrafter
 from cpuinfer.cb_check.results import Result, judge
 from cpuinfer.cb_check.rig import Arrival, Outcome, Rig, Schedule
+from cpuinfer.cb_check.structured import exhausted_grammar, structured_output
 from cpuinfer.config import EngineConfig
 from cpuinfer.engine.speculation.draft_model import ModelDrafter
 from cpuinfer.engine.speculation.drafts import Drafter
@@ -232,6 +233,8 @@ SCENARIOS: tuple[Scenario, ...] = (
     scripted_drafts,
     ngram_drafts,
     model_drafts,
+    structured_output,
+    exhausted_grammar,
 )
 
 
