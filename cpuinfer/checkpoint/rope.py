@@ -80,6 +80,11 @@ def length_notices(fields: Fields, positions: int, length: int) -> tuple[str, ..
     )
 
 
+def gain(factor: float, weight: float) -> float:
+    """YaRN's for a context that is stretched by `factor`."""
+    return 0.1 * weight * _log(factor) + 1 if factor > 1 else 1.0
+
+
 def _context() -> Context:
     return Context(prec=34, rounding=ROUND_HALF_EVEN, traps=[])
 
@@ -142,9 +147,6 @@ def _yarn(s: _Setting) -> tuple[np.ndarray, float]:
         turns = s.fields.number(key, default, zero=True) or default
         return s.size * _log(s.original / (turns * math.tau)) / (2 * _log(s.theta))
 
-    def gain(weight: float) -> float:
-        return 0.1 * weight * _log(factor) + 1 if factor > 1 else 1.0
-
     low, high = pair_that_turns("beta_fast", 32), pair_that_turns("beta_slow", 1)
     if s.fields.flag("truncate", True):
         low, high = math.floor(low), math.ceil(high)
@@ -153,7 +155,7 @@ def _yarn(s: _Setting) -> tuple[np.ndarray, float]:
     kept = 1 - np.clip(ramp, 0, 1)
     periods = _periods(s.theta, s.size)
     some, every = (s.fields.number(key, 0, zero=True) for key in ("mscale", "mscale_all_dim"))
-    amplitude = gain(some) / gain(every) if some and every else gain(1)
+    amplitude = gain(factor, some) / gain(factor, every) if some and every else gain(factor, 1)
     return (
         1 / (factor * periods) * (1 - kept) + 1 / periods * kept,
         s.fields.number("attention_factor", amplitude),

@@ -12,11 +12,23 @@ sum of weights.
 
 from cpuinfer.kernels.layout import LANES, PAGE_TOKENS, SEGMENT_TOKENS
 from cpuinfer.kernels.matmul.product import multiply
-from cpuinfer.kernels.ops.kv import Cache, Heads, query_heads, scales
-from cpuinfer.kernels.ops.paging import Paging, Piece
-from cpuinfer.kernels.runtime.plan import Operation, Rows, ceil_div, row, row_tasks, task_rows
-from cpuinfer.kernels.simd.functions import INFINITY, exp, softcap, store_until, times_sigmoid
-from cpuinfer.kernels.simd.native import Bytes, Floats, Ints, as_floats, copy, helper, present
+from cpuinfer.kernels.ops.heads import Heads, output_at, query_at, query_heads
+from cpuinfer.kernels.ops.kv import BY_DIMENSION, LATENT, Cache, copy_tokens, scales, transpose_keys
+from cpuinfer.kernels.ops.paging import SEGMENT_PAGES, Paging, Piece, seen, seen_segments
+from cpuinfer.kernels.runtime.plan import Operation, Rows, ceil_div, row
+from cpuinfer.kernels.simd.functions import INFINITY, exp, softcap, store_until
+from cpuinfer.kernels.simd.native import (
+    Bytes,
+    Floats,
+    Ints,
+    Null,
+    as_bytes,
+    as_floats,
+    as_ints,
+    copy,
+    helper,
+    present,
+)
 from cpuinfer.kernels.simd.vectors import (
     at_least,
     first_lane,
@@ -31,6 +43,7 @@ from cpuinfer.kernels.simd.vectors import (
 )
 
 _SCORES_STRIDE = SEGMENT_TOKENS + LANES
+_TRANSPOSED_PAGES = 4  # At a time: as many as the widest tile takes.
 
 
 def piece_tokens(heads_per_kv: int) -> int:
@@ -42,18 +55,18 @@ class Attend(Operation):
     """A task is one piece and one KV head. Its tiles' rows are [token][query head]."""
 
     paging: Paging
-    qkv: Rows
+    queries: Rows
     heads: Heads
     cache: Cache
     scale: float
-    cap: float
-    window: int
+    cap: float = 0.0
     sinks: Floats  # [the model's heads], or none: the scores of keys whose values are zero.
     partials: Floats  # [PARTIALS][query head][result]
     out: Rows
     # [the model's heads][2 * farthest], or none: added to a score, by farthest + key - query.
     distance_bias: Floats = None
     farthest: int = 0
+    chosen: Rows = Null  # For selective pieces: the numbers of their bundles, as int32.
 
     def tasks(self, threads: int) -> int:
         return self.paging.piece_count * self.heads.kv_count
@@ -63,36 +76,38 @@ class Attend(Operation):
         piece, kv_head = self.paging.pieces + task // heads.kv_count, task % heads.kv_count
         first, group = query_heads(heads, kv_head)
         rows, size = piece.tokens * group, heads.padded_size + LANES
-        queries = as_floats(scratch)
-        parts, folded, scores = (
-            queries + rows * size,
-            queries + 2 * rows * size,
-            queries + 3 * rows * size,
-        )
-        for index in range(rows):
-            query = row(self.qkv, piece.row + index // group) + (first + index % group) * heads.size
-            copy(queries + index * size, query, heads.size)
-            _begin(folded + index * size, heads, self.sinks, first + index % group)
+        stride = _query_stride(heads)
+        parts = as_floats(scratch)
+        folded, queries = parts + rows * size, parts + 2 * rows * size
+        scores = queries + rows * stride
+        for token in range(piece.tokens):
+            for head in range(group):
+                query = query_at(self.queries, heads, piece.row + token, first + head)
+                copy(queries + (token * group + head) * stride, query, heads.key_size)
+                _begin(folded + (token * group + head) * size, heads, self.sinks, first + head)
 
-        oldest = _oldest(piece.position, self.window) // SEGMENT_TOKENS
-        for segment in range(max(oldest, piece.first_segment), piece.last_segment):
+        for segment in range(piece.first_segment, piece.last_segment):
             _attend_segment(self, piece, kv_head, group, segment, queries, scores, parts)
             for token in range(piece.tokens):
-                start, stop = _visible(piece, token, self.window, segment)
+                start, stop = _visible(piece, token, segment)
                 for head in range(group if start < stop else 0):
                     place = (token * group + head) * size
-                    if piece.partial < 0:
-                        _fold(folded + place, parts + place, heads.padded_size)
-                    else:
+                    if piece.split:
                         kept = _partial(self.partials, heads, piece, segment, token, first + head)
                         copy(kept, parts + place, size)
-        for index in range(rows if piece.partial < 0 else 0):
-            out = row(self.out, piece.row + index // group)
-            _conclude(folded + index * size, heads, out, first + index % group, scores)
+                    else:
+                        _fold(folded + place, parts + place, heads.padded_size)
+        for token in range(0 if piece.split else piece.tokens):
+            for head in range(group):
+                out = output_at(self.out, heads, piece.row + token, first + head)
+                _conclude(folded + (token * group + head) * size, heads, out, scores)
 
     def scratch_bytes(self) -> int:
-        rows = self.paging.piece_tokens * self.heads.per_kv
-        return 4 * rows * (3 * (self.heads.padded_size + LANES) + _SCORES_STRIDE)
+        heads, cache = self.heads, self.cache
+        rows = self.paging.piece_tokens * heads.per_kv
+        floats = 2 * heads.padded_size + heads.key_size + 4 * LANES + _SCORES_STRIDE
+        gathered = SEGMENT_PAGES * cache.page_bytes if self.chosen else 0
+        return 4 * rows * floats + _TRANSPOSED_PAGES * cache.keys_bytes + gathered
 
 
 class Merge(Operation):
@@ -100,7 +115,6 @@ class Merge(Operation):
 
     paging: Paging
     heads: Heads
-    window: int
     sinks: Floats
     partials: Floats
     out: Rows
@@ -113,55 +127,29 @@ class Merge(Operation):
         piece, folded = self.paging.merges + task // heads.kv_count, spare + LANES
         first, group = query_heads(heads, task % heads.kv_count)
         for token in range(piece.tokens):
-            oldest = _oldest(piece.position + token, self.window) // SEGMENT_TOKENS
+            start, stop = seen_segments(piece, token, token)
             for head in range(first, first + group):
                 _begin(folded, heads, self.sinks, head)
-                for segment in range(oldest, ceil_div(_stop(piece, token), SEGMENT_TOKENS)):
+                for segment in range(start, stop):
                     part = _partial(self.partials, heads, piece, segment, token, head)
                     _fold(folded, part, heads.padded_size)
-                _conclude(folded, heads, row(self.out, piece.row + token), head, spare)
+                _conclude(folded, heads, output_at(self.out, heads, piece.row + token, head), spare)
 
     def scratch_bytes(self) -> int:
         return 4 * (self.heads.padded_size + 2 * LANES)
 
 
-class GateHeads(Operation):
-    """x *= sigmoid(gates), for this rank's heads. A head has one gate, or one a dimension."""
-
-    x: Rows
-    heads: Heads
-    gates: Rows
-    gate_size: int
-
-    def tasks(self, threads: int) -> int:
-        return row_tasks(self.x)
-
-    def run(self, task: int, scratch: Bytes) -> None:
-        heads, size = self.heads, self.heads.size
-        for index in task_rows(self.x, task):
-            for head in range(heads.count):
-                x = row(self.x, index) + (heads.first + head) * size
-                gates = row(self.gates, index) + head * self.gate_size
-                for k in range(0, size, LANES):
-                    gate = load(gates, k) if self.gate_size > 1 else splat(gates[0])
-                    store_until(x, k, size, times_sigmoid(load(x, k), gate), as_floats(scratch))
+@helper
+def _query_stride(heads: Heads) -> int:
+    return (ceil_div(heads.key_size, LANES) + 1) * LANES
 
 
 @helper
-def _oldest(position: int, window: int) -> int:
-    return max(0, position + 1 - window) if window else 0
-
-
-@helper
-def _stop(piece: Piece, token: int) -> int:
-    return min(piece.position + token + 1 + piece.ahead, piece.end)
-
-
-@helper
-def _visible(piece: Piece, token: int, window: int, segment: int) -> tuple[int, int]:
+def _visible(piece: Piece, token: int, segment: int) -> tuple[int, int]:
     """The keys that a token sees, counted from the segment's start. The range may be empty."""
-    start, oldest = segment * SEGMENT_TOKENS, _oldest(piece.position + token, window)
-    return max(0, oldest - start), min(SEGMENT_TOKENS, _stop(piece, token) - start)
+    start, stop = seen(piece, token)
+    first = segment * SEGMENT_TOKENS
+    return max(0, start - first), min(SEGMENT_TOKENS, stop - first)
 
 
 @helper
@@ -176,41 +164,102 @@ def _attend_segment(
     parts: Floats,
 ) -> None:
     heads, cache, tokens = op.heads, op.cache, piece.tokens
-    size, pages = heads.padded_size + LANES, piece.pages + segment * (SEGMENT_TOKENS // PAGE_TOKENS)
-    earliest, shared_stop = _visible(piece, 0, op.window, segment)
-    shared_start, latest = _visible(piece, tokens - 1, op.window, segment)
-    keys, page = cache.data + kv_head * cache.block_bytes, earliest // PAGE_TOKENS
-    multiply(
-        cache.keys_product, tokens * group, ceil_div(latest, PAGE_TOKENS) - page,
-        scores + page * PAGE_TOKENS, _SCORES_STRIDE, queries, size,
-        keys, cache.page_bytes, 0, heads.size, False, pages + page, 0,
-    )  # fmt: skip
+    size, room = heads.padded_size + LANES, as_bytes(scores + tokens * group * _SCORES_STRIDE)
+    earliest, shared_stop = _visible(piece, 0, segment)
+    shared_start, latest = _visible(piece, tokens - 1, segment)
+    blocks, pages = cache.data + kv_head * cache.block_bytes, piece.pages + segment * SEGMENT_PAGES
+    if piece.selective:
+        gathered = room + _TRANSPOSED_PAGES * cache.keys_bytes
+        _gather(op, piece, blocks, segment, latest, gathered)
+        blocks, pages = gathered, cache.in_order
+    page = earliest // PAGE_TOKENS
+    count, own = ceil_div(latest, PAGE_TOKENS) - page, scores + page * PAGE_TOKENS
+    _score(op, blocks, pages + page, count, queries, tokens * group, own, room)
 
     first_head = heads.first + query_heads(heads, kv_head)[0]
     # Chains run over a token's own older keys, then those that all share, then its own newer ones.
     if shared_start >= shared_stop:
         shared_start = shared_stop = SEGMENT_TOKENS
     for token in range(tokens):
-        start, stop = _visible(piece, token, op.window, segment)
+        start, stop = _visible(piece, token, segment)
         for index in range(token * group, (token + 1) * group if start < stop else 0):
             part = parts + index * size
             _clear(part, heads.padded_size)
             bias = (2 * (first_head + index - token * group) + 1) * op.farthest
             bias += segment * SEGMENT_TOKENS - piece.position - token
-            _weigh(op, kv_head, pages, scores + index * _SCORES_STRIDE, bias, start, stop, part)
+            _weigh(op, blocks, pages, scores + index * _SCORES_STRIDE, bias, start, stop, part)
         _add_values(
-            op, kv_head, pages, scores, parts, token * group, group, start, min(stop, shared_start)
+            op, blocks, pages, scores, parts, token * group, group, start, min(stop, shared_start)
         )
-    _add_values(op, kv_head, pages, scores, parts, 0, tokens * group, shared_start, shared_stop)
+    _add_values(op, blocks, pages, scores, parts, 0, tokens * group, shared_start, shared_stop)
     for token in range(tokens):
-        _, stop = _visible(piece, token, op.window, segment)
-        _add_values(op, kv_head, pages, scores, parts, token * group, group, shared_stop, stop)
+        _, stop = _visible(piece, token, segment)
+        _add_values(op, blocks, pages, scores, parts, token * group, group, shared_stop, stop)
+
+
+@helper
+def _gather(op: Attend, piece: Piece, blocks: Bytes, segment: int, keys: int, out: Bytes) -> None:
+    """Copy a segment of the bundles that a token has chosen into pages side by side."""
+    cache, bundle, chosen = op.cache, op.paging.bundle, as_ints(row(op.chosen, piece.row))
+    for key in range(0, keys, bundle):
+        position = chosen[(segment * SEGMENT_TOKENS + key) // bundle] * bundle
+        block = blocks + piece.pages[position // PAGE_TOKENS] * cache.page_bytes
+        target = out + key // PAGE_TOKENS * cache.page_bytes
+        copy_tokens(cache, block, position % PAGE_TOKENS, target, key % PAGE_TOKENS, bundle)
+
+
+@helper
+def _score(
+    op: Attend,
+    blocks: Bytes,
+    pages: Ints,
+    count: int,
+    queries: Floats,
+    rows: int,
+    scores: Floats,
+    room: Bytes,
+) -> None:
+    """scores = queries . the keys of `count` pages."""
+    heads, cache, stride = op.heads, op.cache, _query_stride(op.heads)
+    if cache.layout == BY_DIMENSION:
+        multiply(
+            cache.keys_product, rows, count, scores, _SCORES_STRIDE, queries, stride,
+            blocks, cache.page_bytes, 0, heads.key_size, False, pages, 0,
+        )  # fmt: skip
+        return
+    # A latent's codes have the values' scale. Their chain is converted to the scale of the rest.
+    middle = heads.padded_size if cache.layout == LATENT and cache.quantized else heads.key_size
+    for first in range(0, count, _TRANSPOSED_PAGES):
+        panels, out = min(_TRANSPOSED_PAGES, count - first), scores + first * PAGE_TOKENS
+        for index in range(first, first + panels):
+            block = blocks + pages[index] * cache.page_bytes
+            coming = blocks + pages[index + 1] * cache.page_bytes
+            transpose_keys(cache, block, coming, room + (index - first) * cache.keys_bytes)
+        multiply(
+            cache.keys_product, rows, panels, out, _SCORES_STRIDE, queries, stride,
+            room, cache.keys_bytes, 0, middle, False, cache.in_order, 0,
+        )  # fmt: skip
+        if middle < heads.key_size:
+            for key in range(0, panels * PAGE_TOKENS, LANES):
+                both = _scales(cache, blocks, pages + first, key)
+                ratio = load(both, PAGE_TOKENS) / load(both, 0)
+                for place in range(key, rows * _SCORES_STRIDE, _SCORES_STRIDE):
+                    store(out, place, load(out, place) * ratio)
+            multiply(
+                cache.keys_product, rows, panels, out, _SCORES_STRIDE, queries, stride,
+                room, cache.keys_bytes, middle, heads.key_size, True, cache.in_order, 0,
+            )  # fmt: skip
+
+
+@helper
+def _scales(cache: Cache, blocks: Bytes, pages: Ints, key: int) -> Floats:
+    return scales(cache, blocks + pages[key // PAGE_TOKENS] * cache.page_bytes)
 
 
 @helper
 def _weigh(
     op: Attend,
-    kv_head: int,
+    blocks: Bytes,
     pages: Ints,
     scores: Floats,
     bias: int,
@@ -224,7 +273,7 @@ def _weigh(
     for key in range(aligned, stop, LANES):
         score = load(scores, key)
         if quantized:
-            score = score * load(scales(cache, pages[key // PAGE_TOKENS], kv_head), 0)
+            score = score * load(_scales(cache, blocks, pages, key), 0)
         score = score * scale
         if biased:
             score = score + load(op.distance_bias, bias + key)
@@ -239,7 +288,7 @@ def _weigh(
         weight = exp(load(scores, key) - peak)
         sums = sums + weight
         if quantized:
-            weight = weight * load(scales(cache, pages[key // PAGE_TOKENS], kv_head), PAGE_TOKENS)
+            weight = weight * load(_scales(cache, blocks, pages, key), PAGE_TOKENS)
         store(scores, key, weight)
     part[op.heads.padded_size], part[op.heads.padded_size + 1] = peak, total(sums)
 
@@ -247,7 +296,7 @@ def _weigh(
 @helper
 def _add_values(
     op: Attend,
-    kv_head: int,
+    blocks: Bytes,
     pages: Ints,
     weights: Floats,
     parts: Floats,
@@ -258,11 +307,10 @@ def _add_values(
 ) -> None:
     if start < stop:
         cache, size = op.cache, op.heads.padded_size + LANES
-        values = cache.data + (kv_head * cache.block_bytes + cache.keys_bytes)
         multiply(
             cache.values_product, rows, op.heads.padded_size // LANES,
             parts + first * size, size, weights + first * _SCORES_STRIDE, _SCORES_STRIDE,
-            values, cache.page_bytes, start, stop, True, pages, 0,
+            blocks + cache.values_at, cache.page_bytes, start, stop, True, pages, 0,
         )  # fmt: skip
 
 
@@ -298,7 +346,7 @@ def _fold(result: Floats, part: Floats, size: int) -> None:
 
 
 @helper
-def _conclude(result: Floats, heads: Heads, out: Floats, head: int, spare: Floats) -> None:
-    place, weight = out + (heads.first + head) * heads.size, result[heads.padded_size + 1]
+def _conclude(result: Floats, heads: Heads, out: Floats, spare: Floats) -> None:
+    weight = result[heads.padded_size + 1]
     for index in range(0, heads.size, LANES):
-        store_until(place, index, heads.size, load(result, index) / weight, spare)
+        store_until(out, index, heads.size, load(result, index) / weight, spare)

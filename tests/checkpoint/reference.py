@@ -43,6 +43,8 @@ def random_model(config):
 
 
 def _centre(model_type, name):
+    if "gemma4" in model_type and name.endswith("q_norm.weight"):
+        return 0.25  # Nothing else scales its scores.
     if name.endswith("A_log"):
         return -2.5  # Recurrent states last for some tokens.
     offset = (

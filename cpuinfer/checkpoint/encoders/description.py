@@ -34,7 +34,7 @@ _BIDIRECTIONAL = "use_bidirectional_attention"
 def only_encodes(config: Fields) -> bool:
     """Whether it can embed or rerank, and not generate."""
     known = config.get("model_type") in list(FAMILIES)
-    return known or scores(config) or config.flag(_BIDIRECTIONAL)
+    return known or scores(config) or config.get(_BIDIRECTIONAL) is True
 
 
 def describe_encoder(folder: Path, config: Fields, max_model_len: int | None) -> Description:

@@ -1,21 +1,28 @@
 """Attention with grouped queries, over pages of keys and values."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from cpuinfer.kernels.layout import LANES, PAGE_TOKENS, padded
-from cpuinfer.kernels.ops.attention import Attend, GateHeads, Merge, piece_tokens
-from cpuinfer.kernels.ops.kv import Angles, Heads, StoreKV, make_cache
-from cpuinfer.kernels.ops.paging import PARTIALS, Cut, Paging, make_paging
+from cpuinfer.kernels.layout import LANES, padded
+from cpuinfer.kernels.ops.heads import GateHeads, Heads
+from cpuinfer.kernels.ops.kv import BY_DIMENSION, StoreKV
+from cpuinfer.kernels.ops.norm import NormWeights
+from cpuinfer.kernels.ops.paging import Sight
 from cpuinfer.kernels.runtime.plan import Rows
 from cpuinfer.kernels.simd.native import Null
+from cpuinfer.model.blocks.paged import KeyPages, angles
 from cpuinfer.model.builder import Builder
-from cpuinfer.model.cost import Load, Work
 from cpuinfer.model.shard import Split
 from cpuinfer.model.spec import Block, ModelSpec, Rope
 from cpuinfer.model.tensors import ArraySpec, MatrixSpec, Table
+
+
+@dataclass(frozen=True)
+class Values:
+    normed: bool = False  # By their root mean square, without a weight.
+    from_keys: bool = False  # They are the keys before their norm and RoPE, and have no matrix.
 
 
 @dataclass(frozen=True)
@@ -39,6 +46,7 @@ class Attention(Block):
     output_bias: bool = False
     head_norms: bool = False  # Each query and key is normalised, before RoPE.
     output_norm: bool = False
+    values: Values = Values()
     query_growth: QueryGrowth | None = None
     sinks: bool = False  # Each head has a learned score, which takes its share of the softmax.
     # A head's output is multiplied by the sigmoids of 1 or `head_size` more outputs of the input.
@@ -62,7 +70,7 @@ class Attention(Block):
             "attention_norm": model.norm_over(hidden),
             "q": heads(self.heads)._replace(turned=turned),
             "k": heads(self.kv_heads)._replace(turned=turned),
-            "v": heads(self.kv_heads),
+            **({} if self.values.from_keys else {"v": heads(self.kv_heads)}),
             **dict.fromkeys(("q_norm", "k_norm") * self.head_norms, model.norm_over(size)),
             **({"sinks": ArraySpec((self.heads,))} if self.sinks else {}),
             **({"distance_bias": ArraySpec((32, self.heads))} if self.distance_bias else {}),
@@ -72,80 +80,61 @@ class Attention(Block):
         }
 
     def emit(self, b: Builder) -> None:
-        heads, window = self._own_heads(b), self.window
-        cache = make_cache(heads, b.limits.kv_element, b.loader.instruction_set)
-        group = b.states.claim_pages(window, cache.page_bytes, lambda data: cache.set(data=data))
-        ahead = (window or b.limits.context_length) - 1 if self.bidirectional else 0
-        paging = _paging(b, group, piece_tokens(heads.per_kv), ahead)
-        shape = (PARTIALS, heads.count, heads.padded_size + LANES)
-        partials = b.once(("partials", shape), lambda: b.floats(*shape))
-        out = b.rows("attended", self.heads * self.head_size)
-        sinks = b.array("sinks") if self.sinks else None
-        growth = self.query_growth or QueryGrowth(0, 1)
+        x, pages = b.normed("attention_norm"), self.pages(b, b.layer)
+        ahead = (self.window or b.limits.context_length) - 1 if self.bidirectional else 0
+        sight = Sight(self.window, ahead)
+        queries = self.store(b, x, pages, sight)
+        self.add_back(b, b.mixed(self.attend(b, x, queries, pages, sight)))
 
-        x = b.normed("attention_norm")
-        qkv = b.side_by_side(x, "q", "k", "v")
+    def pages(self, b: Builder, layer: int | None, layout: int = BY_DIMENSION) -> KeyPages:
+        return b.once(("pages", layer), lambda: KeyPages(b, self._heads(b), self.window, layout))
+
+    def store(self, b: Builder, x: Rows, pages: KeyPages, sight: Sight) -> Rows:
+        """Write the keys and values of x to their pages, and return its queries."""
+        heads, growth = pages.heads, self.query_growth or QueryGrowth(0, 1)
+        qkv = b.side_by_side(x, *(("q", "k") if self.values.from_keys else ("q", "k", "v")))
+        keys = padded(heads.count * heads.size)
+        values = keys if self.values.from_keys else keys + padded(heads.kv_count * heads.size)
+        ones = np.ones(heads.padded_size, np.float32)
+        plain = NormWeights(weight=ones, bias=None, eps=b.spec.norm_eps, centered=False)
         b.add(
             StoreKV(
-                step=b.step, pages=paging.pages, qkv=qkv, heads=heads, cache=cache,
-                angles=_angles(b, self.rope) if self.rope else Null,
+                step=b.step, pages=pages.paging(sight).pages, qkv=qkv, key_column=keys,
+                value_column=values, heads=heads, cache=pages.cache, angles=angles(b, self.rope),
                 q_norm=b.norm("q_norm"), k_norm=b.norm("k_norm"),
+                v_norm=plain if self.values.normed else Null,
                 growth=growth.rate, growth_period=growth.period,
             )
         )  # fmt: skip
-        b.add(
-            Attend(
-                paging=paging, qkv=qkv, heads=heads, cache=cache, scale=self.scale,
-                cap=self.softcap, window=window, sinks=sinks, partials=partials, out=out,
-                **(_distance_bias(b) if self.distance_bias else {}),
-            ),
-            _Cost(window, cache.page_bytes / PAGE_TOKENS, 4 * heads.count * heads.size),
-        )  # fmt: skip
-        b.add(
-            Merge(
-                paging=paging, heads=heads, window=window, sinks=sinks, partials=partials, out=out
-            )
-        )
+        return qkv
+
+    def attend(
+        self, b: Builder, x: Rows, queries: Rows, pages: KeyPages, sight: Sight, **fields: Any
+    ) -> Rows:
+        """This rank's heads, gated by x. `fields` are further fields of `Attend`."""
+        out = b.rows("attended", self.heads * self.head_size)
+        sinks = b.array("sinks") if self.sinks else None
+        fields |= _distance_bias(b) if self.distance_bias else {}
+        pages.attend(sight, queries, out, sinks, scale=self.scale, cap=self.softcap, **fields)
         if self.gate_size:
             gates = b.side_by_side(x, "attention_gate")
-            b.add(GateHeads(x=out, heads=heads, gates=gates, gate_size=self.gate_size))
-        b.add_back(b.gather(b.mixed(out), self.head_size), "o", "attention_output_norm")
+            b.add(GateHeads(x=out, heads=pages.heads, gates=gates, gate_size=self.gate_size))
+        return out
 
-    def _own_heads(self, b: Builder) -> Heads:
-        queries, keys, size = b.columns("q"), b.columns("k"), self.head_size
+    def add_back(self, b: Builder, heads: Rows) -> None:
+        b.add_back(b.gather(heads, self.head_size), "o", "attention_output_norm")
+
+    def _heads(self, b: Builder) -> Heads:
+        queries, size = b.columns("q"), self.head_size
         return Heads(
             size=size,
             padded_size=padded(size),
+            key_size=size,
             per_kv=self.heads // self.kv_heads,
             first=queries.start // size,
             count=len(queries) // size,
-            kv_count=len(keys) // size,
-            key_column=padded(len(queries)),
-            value_column=padded(len(queries)) + padded(len(keys)),
+            kv_count=len(b.columns("k")) // size,
         )
-
-
-class _Cost(NamedTuple):
-    window: int
-    key_bytes: float  # With its value.
-    key_flops: int  # For each token that sees it.
-    name: str = "Attend"
-
-    def work(self, load: Load) -> Work:
-        stop = load.depth + load.tokens
-        most = min(stop, self.window or stop)
-        rising = range(load.depth + 1, most + 1)  # What tokens see until the window is full.
-        seen = len(rising) * (rising.start + most) / 2 + (load.tokens - len(rising)) * most
-        return Work(load.sequences * most * self.key_bytes, load.sequences * seen * self.key_flops)
-
-
-def _paging(b: Builder, group: int, tokens: int, ahead: int) -> Paging:
-    def cut() -> Paging:
-        paging = make_paging(group, b.limits.max_rows, tokens, ahead)
-        b.add(Cut(step=b.step, paging=paging))
-        return paging
-
-    return b.once(("paging", group, tokens, ahead), cut)
 
 
 def _distance_bias(b: Builder) -> dict[str, Any]:
@@ -159,13 +148,3 @@ def _bucket(distance: int) -> int:
     """16 for each direction: distances below 8, then steps of a factor of sqrt(2)."""
     far = min(15, (distance * distance).bit_length() + 1)
     return 16 * (distance > 0) + (abs(distance) if abs(distance) < 8 else far)
-
-
-def _angles(b: Builder, rope: Rope) -> Rows:
-    def compute() -> Rows:
-        frequencies = np.array(rope.frequencies, np.float32)
-        out = b.rows(rope, 2 * len(frequencies))
-        b.add(Angles(step=b.step, frequencies=frequencies, amplitude=rope.amplitude, out=out))
-        return out
-
-    return b.once(rope, compute)

@@ -1,0 +1,173 @@
+"""Gemma 4: heads that differ by layer, borrowed keys, inputs for each layer, and experts."""
+
+import math
+from dataclasses import replace
+
+from cpuinfer.checkpoint.blueprint import (
+    Blueprint,
+    Family,
+    Tower,
+    read_attention,
+    read_decoder,
+    sliding_layers,
+)
+from cpuinfer.checkpoint.families import gemma, llama
+from cpuinfer.checkpoint.fields import Fields
+from cpuinfer.checkpoint.mixtures import EXPERT_GATE_UP, read_experts
+from cpuinfer.checkpoint.names import Names, Place, in_layer
+from cpuinfer.model.blocks.attention import Attention, Values
+from cpuinfer.model.blocks.borrowed import BorrowedAttention
+from cpuinfer.model.blocks.dual import Dual
+from cpuinfer.model.blocks.experts import Router
+from cpuinfer.model.blocks.layer_inputs import AddInput, LayerInputs, Rescale
+from cpuinfer.model.blocks.mlp import Mlp
+from cpuinfer.model.spec import Block
+
+_NAMES: Names = {
+    **gemma.NAMES,
+    "layer_scalar": in_layer("layer_scalar"),
+    "inputs_table": (Place("embed_tokens_per_layer"),),
+    "inputs_projection": (Place("per_layer_model_projection"),),
+    "inputs_norm": (Place("per_layer_projection_norm"),),
+    "input_gate": in_layer("per_layer_input_gate"),
+    "input_up": in_layer("per_layer_projection"),
+    "input_output_norm": in_layer("post_per_layer_input_norm"),
+    "dense_output_norm": in_layer("post_feedforward_layernorm_1"),
+    "router_norm": in_layer("router.scale"),
+    "router": in_layer("router.proj"),
+    "expert_scales": in_layer("router.per_expert_scale"),
+    "experts_norm": in_layer("pre_feedforward_layernorm_2"),
+    **dict.fromkeys(EXPERT_GATE_UP, in_layer("experts.gate_up_proj", EXPERT_GATE_UP, stacked=True)),
+    "expert_down": in_layer("experts.down_proj", stacked=True),
+    "experts_output_norm": in_layer("post_feedforward_layernorm_2"),
+}
+_ROPES = {
+    "sliding_attention": {"rope_theta": 1e4},
+    "full_attention": {
+        "rope_type": "proportional",
+        "partial_rotary_factor": 0.25,
+        "rope_theta": 1e6,
+    },
+}
+_SHARED = llama.DEFAULTS | {
+    "vocab_size": 262144,
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "rope_parameters": _ROPES,
+    "tie_word_embeddings": True,
+    "eos_token_id": 1,
+}
+_GEMMA4 = _SHARED | {
+    "max_position_embeddings": 131072,
+    "sliding_window": 512,
+    "hidden_size_per_layer_input": 256,
+    "vocab_size_per_layer_input": 262144,
+}
+_UNIFIED = _SHARED | {"max_position_embeddings": 262144, "sliding_window": 1024}
+_HEAD_KEYS = ("head_dim", "num_key_value_heads")
+
+
+def _read(config: Fields, length: int | None) -> Blueprint:
+    config.choice("use_bidirectional_attention", "vision", default="vision")  # Text is causal.
+    rope = config.section("rope_parameters").section("full_attention")
+    model = read_decoder(config, length, rope=rope, activation_key="hidden_activation")
+    count, mlp = len(model.spec.layers), model.spec.blocks(Mlp)[0]
+    sliding = sliding_layers(model, config, lambda layer: (layer + 1) % 6)
+    kinds = [bool(sliding(layer)) and layer < count - 1 for layer in range(count)]
+    owners = count - config.integer("num_kv_shared_layers", 0, minimum=0)
+    lenders = {kinds[layer]: layer for layer in range(owners)}
+    if lenders.keys() != set(kinds):
+        raise config.invalid("num_kv_shared_layers", "such that each type of layer has keys")
+    attentions = _attentions(config, length, kinds)
+    inputs = _input_size(config)
+
+    def blocks(layer: int) -> tuple[Block, ...]:
+        attention: Block = attentions[layer]
+        if borrows := layer >= owners:
+            if attention != attentions[lenders[kinds[layer]]]:
+                raise config.unsupported("per_layer_config", "shared keys need equal heads")
+            attention = BorrowedAttention(attentions[layer], lenders[kinds[layer]])
+        wide = borrows and config.flag("use_double_wide_mlp")
+        return (
+            *[LayerInputs(inputs)] * (inputs > 0 and layer == 0),
+            attention,
+            _feed_forward(config, replace(mlp, size=mlp.size * (2 if wide else 1))),
+            *[AddInput(inputs, mlp.activation)] * (inputs > 0),
+            Rescale(),
+        )
+
+    return model._replace(longest_context=model.context_length).amend(
+        layers=tuple(map(blocks, range(count))),
+        embedding_scale=math.sqrt(model.spec.hidden_size),
+        logit_softcap=config.number("final_logit_softcapping", 0, zero=True),
+    )
+
+
+def _attentions(config: Fields, length: int | None, sliding: list[bool]) -> list[Attention]:
+    bias, one_matrix = config.flag("attention_bias"), config.flag("attention_k_eq_v")
+    made: dict[object, Attention] = {}
+    layers = []
+    for slides, own in zip(sliding, _layer_configs(config, sliding), strict=True):
+        if (key := (slides, *map(own.integer, _HEAD_KEYS))) not in made:
+            kind = "sliding_attention" if slides else "full_attention"
+            made[key] = replace(
+                read_attention(own, length, config.section("rope_parameters").section(kind)),
+                scale=1.0,
+                window=config.integer("sliding_window") if slides else 0,
+                qkv_bias=bias,
+                output_bias=bias,
+                head_norms=True,
+                output_norm=True,
+                values=Values(normed=True, from_keys=one_matrix and not slides),
+            )
+        layers.append(made[key])
+    return layers
+
+
+def _layer_configs(config: Fields, sliding: list[bool]) -> list[Fields]:
+    """Releases give the full layers' heads in two keys; transformers saves `per_layer_config`."""
+    if "per_layer_config" not in config.values:
+        full = {"head_dim": config.integer("global_head_dim", 512)}
+        if config.flag("attention_k_eq_v") and config.get("num_global_key_value_heads"):
+            full["num_key_value_heads"] = config.integer("num_global_key_value_heads")
+        wide = replace(config, values={**config.values, **full})
+        return [config if slides else wide for slides in sliding]
+    layers, changes = [config] * len(sliding), config.section("per_layer_config")
+    for layer in changes.values:
+        if not (layer.isdecimal() and int(layer) < len(layers)):
+            raise config.invalid("per_layer_config", "an object with layers' numbers as keys")
+        own = changes.section(layer)
+        for key in sorted(own.values.keys() - _HEAD_KEYS):
+            raise own.unsupported(key, "a layer may differ in " + " and ".join(_HEAD_KEYS))
+        layers[int(layer)] = own.over(config.values)
+    return layers
+
+
+def _input_size(config: Fields) -> int:
+    size, vocab = config.integer("hidden_size_per_layer_input", 0, minimum=0), "vocab_size"
+    if size and config.integer("vocab_size_per_layer_input", 0) != config.integer(vocab):
+        raise config.invalid("vocab_size_per_layer_input", f"equal to {vocab}")
+    return size
+
+
+def _feed_forward(config: Fields, mlp: Mlp) -> Block:
+    if not config.flag("enable_moe_block"):
+        return replace(mlp, output_norm=True)
+    size, router = config.integer("moe_intermediate_size"), Router(expert_scales=True)
+    return Dual(
+        mlp, read_experts(config, "num_experts", mlp, "top_k_experts", size=size, router=router)
+    )
+
+
+_OWN_KEYS = ("per_layer_config", "use_bidirectional_attention")
+FAMILIES = {
+    "gemma4_text": Family(_read, _NAMES, _GEMMA4, {"gemma4": Tower(tied=True)}, _OWN_KEYS),
+    "gemma4_unified_text": Family(
+        _read, _NAMES, _UNIFIED, {"gemma4_unified": Tower(tied=True)}, _OWN_KEYS
+    ),
+}

@@ -1,0 +1,95 @@
+"""What every kind of attention has: pages of keys and values, and the operations that attend."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cpuinfer.kernels.layout import LANES, PAGE_TOKENS
+from cpuinfer.kernels.ops.attention import Attend, Merge, piece_tokens
+from cpuinfer.kernels.ops.heads import Angles, Heads
+from cpuinfer.kernels.ops.kv import make_cache
+from cpuinfer.kernels.ops.paging import PARTIALS, Cut, Paging, Sight, make_paging
+from cpuinfer.kernels.runtime.plan import Rows
+from cpuinfer.kernels.simd.native import Null
+from cpuinfer.model.builder import Builder
+from cpuinfer.model.cost import Load, Work
+from cpuinfer.model.spec import Rope
+
+
+class KeyPages:
+    """One layer's keys and values on this rank."""
+
+    def __init__(self, b: Builder, heads: Heads, window: int, layout: int) -> None:
+        self._b, self.heads = b, heads
+        self.cache = cache = make_cache(
+            heads, b.limits.kv_element, layout, b.loader.instruction_set
+        )
+        self.group = b.states.claim_pages(window, cache.page_bytes, lambda own: cache.set(data=own))
+
+    def paging(self, sight: Sight) -> Paging:
+        return paging(self._b, self.group, self.heads.per_kv, sight)
+
+    def attend(
+        self, sight: Sight, queries: Rows, out: Rows, sinks: np.ndarray | None = None, **fields: Any
+    ) -> Rows:
+        """Write this rank's heads of `out`. `fields` are further fields of `Attend`."""
+        b, heads = self._b, self.heads
+        shape = (PARTIALS, heads.count, heads.padded_size + LANES)
+        partials = b.once(("partials", shape), lambda: b.floats(*shape))
+        both: dict[str, Any] = {"heads": heads, "sinks": sinks, "partials": partials, "out": out}
+        both["paging"] = self.paging(sight)
+        flops = 2 * heads.count * (heads.key_size + heads.size)
+        key_bytes = self.cache.page_bytes / PAGE_TOKENS
+        cost = KeysCost("Attend", sight, key_bytes, flops)
+        b.add(Attend(queries=queries, cache=self.cache, **both, **fields), cost)
+        b.add(Merge(**both))
+        return out
+
+
+class KeysCost(NamedTuple):
+    name: str
+    sight: Sight
+    key_bytes: float  # With its value.
+    key_flops: float  # For each token that sees it.
+
+    def work(self, load: Load) -> Work:
+        stop, tokens = load.depth + load.tokens, 1 if self.sight.outputs_only else load.tokens
+        most = min(stop, self.sight.window or self.sight.budget or stop)
+        rising = range(stop - tokens + 1, most + 1)  # What tokens see until the window is full.
+        seen = len(rising) * (rising.start + most) / 2 + (tokens - len(rising)) * most
+        return Work(load.sequences * most * self.key_bytes, load.sequences * seen * self.key_flops)
+
+
+def paging(b: Builder, group: int, heads_per_key: int, sight: Sight) -> Paging:
+    tokens = piece_tokens(heads_per_key)
+
+    def cut() -> Paging:
+        made = make_paging(group, b.limits.max_rows, tokens, sight)
+        b.add(Cut(step=b.step, paging=made))
+        return made
+
+    return b.once(("paging", group, tokens, sight), cut)
+
+
+def angles(b: Builder, rope: Rope | None, period: int = 1) -> Rows:
+    """For the rows that are still needed; null without RoPE."""
+    if rope is None:
+        return Null
+
+    def compute() -> Rows:
+        frequencies = np.array(rope.frequencies, np.float32)
+        out = b.own_rows(b.limits.max_rows, 2 * len(frequencies), b.step.rows)
+        b.add(
+            Angles(
+                step=b.step, frequencies=frequencies, amplitude=rope.amplitude, period=period,
+                out=out,
+            )
+        )  # fmt: skip
+        return out
+
+    return kept(b, b.once((rope, period), compute))
+
+
+def kept(b: Builder, x: Rows) -> Rows:
+    """The rows still needed of a buffer that is written once a step."""
+    return b.once(("kept", id(x), id(b.residual.count)), lambda: b.still_needed(x, id(x)))
