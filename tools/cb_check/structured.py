@@ -17,7 +17,7 @@ from cpuinfer.text.grammar import LEXER_STATES, Grammars
 from cpuinfer.text.reply import plan_text
 
 _WORDS = {"type": "array", "items": {"enum": ["ab", "ba"]}, "minItems": 100}
-_FEW_STATES = 50  # The second grammar needs one for each letter.
+_FEW_STATES = 56  # The second grammar needs one for each letter.
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def exhausted_grammar(rig: Rig, cases: Cases) -> Result:
         lengths = [len(run.answers[0]) for run in outcome.runs if run.error]
         return len(lengths) == 2, f"failed after {' and '.join(map(str, lengths)) or 'no'} tokens"
 
-    name, asked = "a grammar past its limit", {"regex": "(aab|bba){300}"}
+    name, asked = "a grammar past its limit", {"regex": "[ab]{1000}"}
     return _play(name, rig, cases, asked, _FEW_STATES, 1, 2 * _FEW_STATES, fails)
 
 
