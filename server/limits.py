@@ -3,11 +3,14 @@
 JSON_DEPTH = 200  # The JSON parser's own limit.
 JSON_VALUES = 1048576
 JSON_CONTAINERS = 131072  # Arrays and objects.
+JSON_KEYS = 300000  # More than any vocabulary, for logit_bias.
 CHOICES = 2048  # n x prompts.
 PASSAGES = 2048  # Texts to embed, or documents to rank.
 PROMPT_TOKENS = 524288  # Of all prompts together, or to tokenize; one may always fill the context.
+PROMPT_CHARACTERS = 2097152  # Of several prompts together.
+TOKENIZE_CHARACTERS = 1048576  # Or eight for each token of the context.
 REPLY_TOKENS = 4194304  # Repeated from the prompts, or held for a reply that is not streamed.
-REPLY_LOGPROBS = 1048576  # Likewise, with their alternatives.
+REPLY_LOGPROBS = 400000  # Likewise, with their alternatives.
 STOP_STRINGS = 4096
 STOP_CHARACTERS = 65536  # All stop strings together.
 STOP_TOKEN_IDS = 4096

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 # How long the engine waits for the GIL behind a busy thread. It is longer than the engine's work
 # between two steps, so that the HTTP thread does not cut in there.
 SWITCH_SECONDS = 0.001
+YOUNG_OBJECTS = 20000  # Between collections; parsing one large body makes far more.
 # Imported while the model loads. None of them imports NumPy, which the main thread is importing.
 SLOW_IMPORTS = ("starlette.applications", "uvicorn", "uvloop", "prometheus_client")
 
@@ -60,6 +61,7 @@ class Service:
         models.world.on_failure(http.fail)
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: http.drain())
+        gc.set_threshold(YOUNG_OBJECTS)
         gc.freeze()  # A full collection would walk all of Numba's objects between two tokens.
         if not config.keys() and (warning := listener.exposure()):
             notice(warning)

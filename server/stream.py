@@ -1,6 +1,7 @@
 """One request, from its body to the last byte of its reply, for as long as its client stays."""
 
 import asyncio
+import ctypes
 import logging
 import threading
 import time
@@ -24,7 +25,10 @@ from cpuinfer.server.wire import parse_object, to_json
 T = TypeVar("T")
 
 _SMALL_BYTES = 2**13  # Less is done sooner than it is handed over.
+_LARGE_BYTES = 2**18
 _HUGE_BYTES = 2**20
+# glibc keeps what each thread has freed, unless asked.
+_release_memory = getattr(ctypes.CDLL(None), "malloc_trim", int)
 
 
 class Workers:
@@ -40,7 +44,15 @@ class Workers:
         if size < _SMALL_BYTES and not grammar:
             return work(*args)
         pool = self._huge if size >= _HUGE_BYTES else self._grammars if grammar else self._ordinary
-        return await asyncio.get_running_loop().run_in_executor(pool, work, *args)
+
+        def job() -> T:
+            try:
+                return work(*args)
+            finally:
+                if size >= _LARGE_BYTES:
+                    _release_memory(0)
+
+        return await asyncio.get_running_loop().run_in_executor(pool, job)
 
     def close(self) -> None:
         for pool in (self._ordinary, self._grammars, self._huge):

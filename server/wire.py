@@ -28,8 +28,8 @@ def parse_object(data: bytes, what: str = "body") -> Json:
     data = data.removeprefix(codecs.BOM_UTF8)
     if _is_crowded(data):
         raise RequestError(
-            f"The {what} has more than {limits.JSON_VALUES} JSON values, "
-            f"or more than {limits.JSON_CONTAINERS} arrays and objects."
+            f"The {what} may have at most {limits.JSON_VALUES} JSON values, "
+            f"{limits.JSON_KEYS} keys, and {limits.JSON_CONTAINERS} arrays and objects."
         )
     try:
         value = pydantic_core.from_json(data, allow_inf_nan=False, cache_strings=False)
@@ -44,10 +44,13 @@ def _is_crowded(data: bytes) -> bool:
     """Counts without parsing, since a parsed value can take thirty times its bytes."""
 
     def too_many(text: bytes) -> bool:
-        containers = text.count(b"[") + text.count(b"{")
-        return containers > limits.JSON_CONTAINERS or text.count(b",") >= limits.JSON_VALUES
+        return (
+            text.count(b"[") + text.count(b"{") > limits.JSON_CONTAINERS
+            or text.count(b",") >= limits.JSON_VALUES
+            or text.count(b":") > limits.JSON_KEYS
+        )
 
-    if not too_many(data):
+    if len(data) <= limits.JSON_CONTAINERS or not too_many(data):
         return False
     letters = np.frombuffer(data.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
     quoted = np.logical_xor.accumulate(letters == ord('"'))

@@ -58,7 +58,8 @@ class Cost:
     status: int
     seconds: float
     cpu: float
-    megabytes: float
+    megabytes: float  # Its peak, above what was resident before.
+    resident: float  # What was.
     health: float
 
 
@@ -113,7 +114,13 @@ def cases() -> list[Case]:
         Case("a message", CHAT, lambda n: chat(prose(n)), 100000, BODY, True),
         Case("messages", CHAT, lambda n: chat(messages=[message] * n), 4000, 130000, True),
         Case("prompts", COMPLETIONS, lambda n: text(prompt=[prose(n)] * many), 1000, 8000, True),
-        Case("tokenize", "/tokenize", lambda n: {"prompt": prose(n)}, 4 * tokens, BODY),
+        Case(
+            "tokenize",
+            "/tokenize",
+            lambda n: {"prompt": prose(n)},
+            limits.TOKENIZE_CHARACTERS,
+            BODY,
+        ),
         Case(
             "tokenize digits", "/tokenize", lambda n: {"prompt": "1," * n}, tokens // 2, BODY // 2
         ),
@@ -133,8 +140,27 @@ def cases() -> list[Case]:
             10**4,
             True,
         ),
-        Case("echoed logprobs", COMPLETIONS, scores, 99, many, True),
-        Case("logprobs", CHAT, lambda n: chat(max_tokens=n, **alternatives), 390, 4000, True),
+        Case(
+            "echoed logprobs", COMPLETIONS, scores, limits.REPLY_LOGPROBS // 21 // 500, many, True
+        ),
+        Case(
+            "logprobs",
+            CHAT,
+            lambda n: chat(max_tokens=n, **alternatives),
+            limits.REPLY_LOGPROBS // 21 // 128,
+            4000,
+            True,
+        ),
+        Case("large schema, n", CHAT, lambda n: structured(100) | {"n": n}, 256, many + 1, True),
+        Case("regex", CHAT, lambda n: chat(guided_regex="[ab]" * n), 20000, BODY // 4),
+        Case("options", CHAT, lambda n: chat(guided_choice=[*map(str, range(n))]), 10000, 10**6),
+        Case(
+            "template values", CHAT, lambda n: chat(chat_template_kwargs=biases(n)), 299000, 10**6
+        ),
+        Case(
+            "parts", CHAT, lambda n: chat([{"type": "text", "text": ""}] * n), 10000, 140000, True
+        ),
+        Case("ignored keys", CHAT, lambda n: chat(x=biases(n)), 299000, 10**6),
         Case("ignored arrays", CHAT, lambda n: chat(x=[[]] * n), 131000, BODY // 3),
         Case("ignored values", CHAT, lambda n: chat(x=["ab"] * n), values - 10, BODY // 5),
     ]
@@ -165,8 +191,8 @@ def measure(server: Server, case: Case, size: int) -> Cost:
         asked = pool.submit(ask)
         while not asked.done():
             health = max(health, server.http.get("/health").elapsed.total_seconds())
-            time.sleep(0.05)
-    return Cost(*asked.result(), cpu() - spent, megabytes("VmHWM") - memory, health)
+            time.sleep(0.2)
+    return Cost(*asked.result(), cpu() - spent, megabytes("VmHWM") - memory, memory, health)
 
 
 class Report:
@@ -180,15 +206,18 @@ class Report:
 
 
 def costs(report: Report, server: Server, chosen: list[Case]) -> None:
+    """Memory counts from the start, since a request may use what an earlier one freed."""
+    idle = measure(server, chosen[0], 1).resident
     print(f"{'':18}{'size':>9} status  seconds  CPU s     MB  /health s")
     for case in chosen:
         for size, statuses in (case.served, (200,)), (case.refused, (400, 413)):
             cost = measure(server, case, size)
+            megabytes = cost.resident + cost.megabytes - idle
             report.line(
                 f"{case.name:18}{size:9} {cost.status:6} {cost.seconds:8.2f} {cost.cpu:6.2f} "
-                f"{cost.megabytes:6.0f} {cost.health:10.2f}",
+                f"{megabytes:6.0f} {cost.health:10.2f}",
                 status=cost.status in statuses,
-                memory=cost.megabytes < MEGABYTES,
+                memory=megabytes < MEGABYTES,
                 cpu=cost.cpu < CPU_SECONDS,
                 refusal=cost.status == 200 or cost.seconds < REFUSAL_SECONDS,
                 health=cost.health < HEALTH_SECONDS,

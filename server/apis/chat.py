@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import starmap
 from typing import Annotated, Any, ClassVar, cast
 
 from pydantic import ConfigDict, SkipValidation
@@ -202,7 +203,7 @@ class ChatWriter(ChoicesWriter):
         return written
 
     def _scored(self, token: Token) -> Json:
-        top = [self._entry(*alternative) for alternative in token.top]
+        top = list(starmap(self._entry, token.top))
         return {**self._entry(token.id, token.logprob), "top_logprobs": top}
 
     def _entry(self, token: int, logprob: float | None) -> Json:

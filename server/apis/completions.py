@@ -66,6 +66,13 @@ def generate(context: Context, body: PromptBody) -> Writer:
 def _prepare(context: Context, body: PromptBody, echo: bool, **own: Any) -> Generation:
     given: Any = body.prompt
     prompts = [given] if isinstance(given, str) or not given or type(given[0]) is int else given
+    characters = sum(len(prompt) for prompt in prompts if isinstance(prompt, str))
+    if len(prompts) > 1 and characters > limits.PROMPT_CHARACTERS:
+        raise RequestError(
+            f"The prompts have over {limits.PROMPT_CHARACTERS} characters together; "
+            "send fewer at a time.",
+            "prompt",
+        )
     params = body.params(context, len(prompts), usual_length=_DEFAULT_MAX_TOKENS, **own)
     generation = body.prepare(
         context,

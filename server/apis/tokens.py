@@ -5,6 +5,7 @@ from typing import Any, cast
 from pydantic import ConfigDict
 
 from cpuinfer.errors import RequestError
+from cpuinfer.server import limits
 from cpuinfer.server.apis.body import Ids, RequestBody, option
 from cpuinfer.server.apis.chat import Messages, TemplateBody
 from cpuinfer.server.apis.openai import OPENAI
@@ -39,6 +40,9 @@ def tokenize(context: Context, body: TokenizeBody) -> Json:
     if body.messages is not None and body.prompt is None:
         ids = context.preparer.render(cast(Any, body.messages), body.options(), most)
     elif body.messages is None and body.prompt is not None:
+        longest = max(limits.TOKENIZE_CHARACTERS, 8 * context.loaded.engine.max_model_len)
+        if len(body.prompt) > longest:
+            raise RequestError(f"prompt may have at most {longest} characters.", "prompt")
         try:
             ids = tokenizer.encode(body.prompt, body.add_special_tokens is not False, most)
         except RequestError:  # It speaks of the context, which is no limit here.

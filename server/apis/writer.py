@@ -32,7 +32,9 @@ class Writer(ABC):
         self._echoed = params.n * sum(len(prompt.echo_offsets) for prompt in generation.prompts)
         self._echoed_logprobs = self._echoed * _width(params.prompt_logprobs)
         self._width = _width(params.logprobs)
-        self._check_logprobs(0 if streamed else len(self.answers) * (params.max_tokens or 0))
+        # A lone choice often has a generous max_tokens, so it is only checked as it grows.
+        held = 0 if streamed or len(self.answers) == 1 else len(self.answers)
+        self._check_logprobs(held * (params.max_tokens or 0))
 
     @abstractmethod
     def whole(self) -> Json: ...
