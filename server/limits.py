@@ -11,6 +11,7 @@ PROMPT_CHARACTERS = 2097152  # Of several prompts together.
 TOKENIZE_CHARACTERS = 1048576  # Or eight for each token of the context.
 REPLY_TOKENS = 4194304  # Repeated from the prompts, or held for a reply that is not streamed.
 REPLY_LOGPROBS = 400000  # Likewise, with their alternatives.
+LINE_TOKENS = 131072  # Repeated by each line of a streamed /generate with several choices.
 STOP_STRINGS = 4096
 STOP_CHARACTERS = 65536  # All stop strings together.
 STOP_TOKEN_IDS = 4096

@@ -50,6 +50,11 @@ class Generation:
     def seed(self) -> int:
         return self.prompts[0].request.seed
 
+    @property
+    def repeated_tokens(self) -> int:
+        """The prompts' tokens, counted once for each choice."""
+        return sum(len(prompt.request.prompt) for prompt in self.prompt_of)
+
     def read(self, update: Update) -> Delta | None:
         """None for a choice that has finished. A failure is raised.
 

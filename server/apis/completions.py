@@ -74,7 +74,7 @@ def _prepare(context: Context, body: PromptBody, echo: bool, **own: Any) -> Gene
             "prompt",
         )
     params = body.params(context, len(prompts), usual_length=_DEFAULT_MAX_TOKENS, **own)
-    generation = body.prepare(
+    return body.prepare(
         context,
         # An empty text stays empty, and is refused, even where BOS would be added.
         prompts=[prompt or [] for prompt in prompts],
@@ -82,14 +82,6 @@ def _prepare(context: Context, body: PromptBody, echo: bool, **own: Any) -> Gene
         add_special_tokens=body.add_special_tokens is not False,
         echo=echo,
     )
-    repeated = params.n * generation.prompt_tokens if echo or body.return_token_ids else 0
-    if repeated > limits.REPLY_TOKENS:
-        raise RequestError(
-            f"The reply would repeat over {limits.REPLY_TOKENS} prompt tokens; "
-            "send fewer prompts at a time, or lower n.",
-            "prompt",
-        )
-    return generation
 
 
 class CompletionWriter(ChoicesWriter):
@@ -164,6 +156,13 @@ class GenerateWriter(Writer):
 
     def __init__(self, context: Context, body: PromptBody, generation: Generation) -> None:
         super().__init__(generation, bool(body.stream))
+        repeated = generation.repeated_tokens
+        if body.stream and len(self.answers) > 1 and repeated > limits.LINE_TOKENS:
+            raise RequestError(
+                f"Each line would repeat over {limits.LINE_TOKENS} prompt tokens; "
+                "stream from /v1/completions.",
+                "prompt",
+            )
         self._replay = {"system_fingerprint": context.loaded.fingerprint, "seed": generation.seed}
 
     def whole(self) -> Json:

@@ -152,7 +152,15 @@ class SamplingBody(RequestBody):
             **own,
         )
         with renamed(structured_outputs=name):
-            return context.prepare(request)
+            generation = context.prepare(request)
+        repeated = generation.repeated_tokens
+        if (request.echo or self.return_token_ids) and repeated > limits.REPLY_TOKENS:
+            raise RequestError(
+                f"The reply would repeat over {limits.REPLY_TOKENS} prompt tokens; "
+                "send fewer prompts at a time, or lower n.",
+                "prompt",
+            )
+        return generation
 
     def params(self, context: Context, prompts: int, **own: Any) -> SamplingParams:
         """`own` holds what the route decides itself."""

@@ -143,6 +143,8 @@ def test_a_small_request_cannot_ask_for_a_vast_reply(server):
         (COMPLETIONS, {"prompt": "1," * limits.JSON_VALUES}, "maximum context length"),
         (COMPLETIONS, {"prompt": [[1] * 30000] * 18}, f"{limits.PROMPT_TOKENS} tokens together"),
         (COMPLETIONS, {"prompt": [1] * 2049, "n": 2048, "echo": True}, f"{limits.REPLY_TOKENS}"),
+        (CHAT, {"messages": HELLO * 300, "n": 2048, "return_token_ids": True}, "would repeat"),
+        ("/generate", {"prompt": [1] * 65, "n": 2048, "stream": True}, f"{limits.LINE_TOKENS}"),
         ("/tokenize", {"prompt": "a " * limits.PROMPT_TOKENS}, f"{limits.PROMPT_TOKENS} tokens"),
         ("/tokenize", {"prompt": "a" * 2**21}, f"{limits.TOKENIZE_CHARACTERS} characters"),
         (COMPLETIONS, {"prompt": ["a" * 1025] * 2048}, f"{limits.PROMPT_CHARACTERS} characters"),

@@ -25,6 +25,20 @@ owner.{method} = broken
 sys.exit(main())
 """
 
+# Runs `cpuinfer` with a preparation that says when its client has left, and then never ends.
+STUCK = """
+import sys, time
+from cpuinfer.cli.main import main
+from cpuinfer.generation.prepare import Preparer
+def stuck(self, request, gone):
+    print("preparing", file=sys.stderr, flush=True)
+    gone.wait()
+    print("left", file=sys.stderr, flush=True)
+    time.sleep(1000)
+Preparer.prepare = stuck
+sys.exit(main())
+"""
+
 
 def open_requests(server):
     """A streamed and a plain request, both running."""
@@ -94,6 +108,16 @@ def test_a_crash_fails_every_client_and_the_job(long_model, module, owner, metho
         assert refuses(server)
         assert server.process.wait(20) == 1
         assert "ZeroDivisionError: planted" in server.log()
+
+
+def test_a_preparation_learns_that_its_client_left_and_cannot_hold_up_the_exit(long_model):
+    with serving(long_model, command=lambda w: [sys.executable, "-c", STUCK, *w[3:]]) as server:
+        with send(server, COMPLETIONS, prompt="Hi", guided_regex="a"):
+            wait_until(lambda: "preparing" in server.log())
+            assert server.http.get("/health").status_code == 200
+        wait_until(lambda: "left" in server.log())
+        server.process.send_signal(signal.SIGTERM)
+        assert server.process.wait(20) == 0
 
 
 def test_a_busy_port_is_one_line_before_the_model_is_looked_for():
