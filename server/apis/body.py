@@ -7,8 +7,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from cpuinfer.errors import RequestError
 from cpuinfer.server.wire import Json
+from cpuinfer.text.fields import FAIL_FAST, refusal
 
-FAIL_FAST = Field(fail_fast=True)  # Or a long list of wrong items would make an error for each.
 Ids = Annotated[list[int], FAIL_FAST]
 Texts = Annotated[list[str], FAIL_FAST]
 
@@ -54,9 +54,4 @@ class RequestBody(Body):
         try:
             return cls.model_validate(sent)
         except ValidationError as error:
-            first = error.errors(include_url=False, include_input=False)[0]
-        path = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in first["loc"])
-        cause = first["msg"].removeprefix("Value error, ")
-        if first["type"] == "model_type":
-            cause = "must be an object"
-        raise RequestError(f"{path[1:]}: {cause}", str(first["loc"][0]))
+            raise refusal(error) from None

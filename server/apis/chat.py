@@ -13,12 +13,13 @@ from cpuinfer.generation.generation import Generation
 from cpuinfer.generation.request import ChatOptions
 from cpuinfer.model.batch import Token
 from cpuinfer.sampling_params import Alternatives, TokenCount, expects
-from cpuinfer.server.apis.body import FAIL_FAST, Body, RequestBody, option
+from cpuinfer.server.apis.body import Body, RequestBody, option
 from cpuinfer.server.apis.openai import OPENAI, ChoicesWriter, finish_fields, floored
 from cpuinfer.server.apis.route import Context, Route, renamed
 from cpuinfer.server.apis.sampling import MaxTokens, SamplingBody
 from cpuinfer.server.apis.writer import EVENT_STREAM, Writer
 from cpuinfer.server.wire import Json
+from cpuinfer.text.fields import FAIL_FAST
 from cpuinfer.text.messages import Message
 from cpuinfer.text.tools import Tool, ToolChoice
 

@@ -13,12 +13,13 @@ from cpuinfer.generation.outputs import logprob_of
 from cpuinfer.model.batch import Token
 from cpuinfer.sampling_params import Alternatives, expects
 from cpuinfer.server import limits
-from cpuinfer.server.apis.body import FAIL_FAST, Ids, Texts, option
+from cpuinfer.server.apis.body import Ids, Texts, option
 from cpuinfer.server.apis.openai import OPENAI, ChoicesWriter, finish_fields, floored
 from cpuinfer.server.apis.route import Context, Route, renamed
 from cpuinfer.server.apis.sampling import SamplingBody
 from cpuinfer.server.apis.writer import EVENT_STREAM, Writer
 from cpuinfer.server.wire import Json, to_json
+from cpuinfer.text.fields import FAIL_FAST
 
 _DEFAULT_MAX_TOKENS = 16
 _LINES = "application/x-ndjson"
