@@ -14,7 +14,16 @@ from cpuinfer.errors import CpuinferError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
-_DTYPES = ("auto", "fp16", "bf16", "int8", "int4")
+# xFasterTransformer's other types. A pair is one for prompts and one for answers.
+NEAREST_DTYPES = {
+    "nf4": "int4",
+    "bf16_fp16": "w16a16",
+    "bf16_int8": "int8",
+    **dict.fromkeys(("bf16_w8a8", "w8a8_int8"), "w8a8"),
+    **dict.fromkeys(("bf16_int4", "bf16_nf4", "w8a8_int4", "w8a8_nf4"), "int4"),
+}
+
+_DTYPES = ("auto", "fp16", "bf16", "w16a16", "int8", "w8a8", "int4")
 _DTYPE_ALIASES = {"float16": "fp16", "half": "fp16", "bfloat16": "bf16"}
 _STRICT = pydantic.ConfigDict(strict=True, allow_inf_nan=False)
 # How to say what pydantic's errors of range ask for.
@@ -143,8 +152,9 @@ class EngineConfig(Settings):
     )
     dtype: str = setting(
         "auto",
-        "How weights are held. auto keeps a 16-bit checkpoint's type and rounds fp32 to fp16.",
-        choices=_DTYPES,
+        "How weights are held. auto keeps a 16-bit checkpoint's type and rounds fp32 to fp16. "
+        "xFasterTransformer's names, from nf4 on, select the nearest type.",
+        choices=(*_DTYPES, *NEAREST_DTYPES),
         aliases=_DTYPE_ALIASES,
     )
     kv_cache_dtype: str = setting(

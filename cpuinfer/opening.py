@@ -14,7 +14,7 @@ from cpuinfer.checkpoint.encoders.pipeline import MODULES
 from cpuinfer.checkpoint.files.digests import file_digests
 from cpuinfer.checkpoint.hub import Vet, locate
 from cpuinfer.checkpoint.open import Checkpoint, open_checkpoint
-from cpuinfer.config import EngineConfig, flag_of
+from cpuinfer.config import NEAREST_DTYPES, EngineConfig, flag_of
 from cpuinfer.errors import CpuinferError
 from cpuinfer.fingerprint import Numerics
 from cpuinfer.mpi.world import World
@@ -127,6 +127,10 @@ def _open(config: EngineConfig, folder: Path, quiet: bool, *, encoder: bool) -> 
     )
     stored = checkpoint.stored_dtype.replace("fp32", "fp16")
     dtype = stored if config.dtype == "auto" else config.dtype
+    if dtype in NEAREST_DTYPES:
+        dtype = NEAREST_DTYPES[dtype]
+        notices = (*checkpoint.notices, f"--dtype {config.dtype} selects {dtype}, the nearest type")
+        checkpoint = replace(checkpoint, notices=notices)
     kv_dtype = KV_STAND_INS.get(config.kv_cache_dtype, [config.kv_cache_dtype])[0]
     files = file_digests(checkpoint.weight_files, quiet=quiet)
     return Opened(config, checkpoint, Numerics.of(checkpoint, files, dtype, kv_dtype))

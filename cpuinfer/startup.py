@@ -18,8 +18,10 @@ from cpuinfer.fingerprint import Fingerprint
 from cpuinfer.kernels.layout import PAGE_TOKENS
 from cpuinfer.kernels.runtime.pool import Pool
 from cpuinfer.kernels.simd import target
+from cpuinfer.model.projection import formats_of
 from cpuinfer.model.runner import Runner
 from cpuinfer.model.sizing import size_text
+from cpuinfer.model.trials import faster_dtypes
 from cpuinfer.mpi.host.topology import format_list
 from cpuinfer.mpi.world import Placement, World
 from cpuinfer.opening import KV_STAND_INS, Opened, open_models, open_tokenizer
@@ -250,6 +252,8 @@ def _summary(
             yield f"Drafts from {config.draft_model}, in int8"
         pool = model.runner.pages * PAGE_TOKENS
         yield f"Context {model.runner.context_length} tokens; KV pool {pool} tokens"
+        if faster := faster_dtypes(model.dtype, formats_of(model.runner.costs)):
+            yield f"Tip: --dtype {' or '.join(faster)} should read prompts much faster on this CPU"
 
 
 def _notices(models: Models) -> Iterator[str]:

@@ -1,46 +1,49 @@
-"""This machine's two limits, measured on the threads that run the model."""
+"""This machine's limits, measured on the threads that run the model."""
 
 import time
+from collections.abc import Iterable
 from typing import NamedTuple
 
-import numpy as np
-
-from cpuinfer.kernels.layout import LANES
-from cpuinfer.kernels.ops.probes import READ_BYTES, Chains, Read
+from cpuinfer.kernels.matmul.dots import basic_dot
+from cpuinfer.kernels.matmul.formats import FORMATS
+from cpuinfer.kernels.matmul.tile import Method
+from cpuinfer.kernels.ops.probes import READ_BYTES, Read, Spin, round_flops, spinner
 from cpuinfer.kernels.runtime.memory import allocate
 from cpuinfer.kernels.runtime.plan import Operation, Plan
 from cpuinfer.kernels.runtime.pool import Pool
 from cpuinfer.kernels.simd import target
 
 _BUFFER_BYTES = 1 << 30  # Well beyond any cache.
-_ROUNDS = 100_000
+_TASK_FLOPS = 20_000_000
 _TASKS_PER_THREAD = 128
+FMA = "fma"
 
 
 class Rates(NamedTuple):
-    bytes: float  # Per second.
-    flops: float
+    """Per second."""
+
+    bytes: float
+    flops: dict[str, float]  # By the name of the instruction.
 
 
 class Machine:
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: Pool, methods: Iterable[Method]) -> None:
+        """It measures FMAs, and the instructions of these products."""
         self._pool = pool
         buffer = allocate(_BUFFER_BYTES)
         buffer[:] = 1
         self._read = Read(data=buffer, blocks=_BUFFER_BYTES // READ_BYTES)
-        # Enough chains to fill the FMA units, and few enough to stay in registers.
-        wide = target.instruction_set() == "avx512"
-        self._chains = Chains(
-            start=np.full(12 * LANES, 0.5, np.float32),
-            rounds=_ROUNDS,
-            wide=wide,
-            count=_TASKS_PER_THREAD * len(pool.cores),
-        )
-        self._flops = 2 * LANES * (12 if wide else 6) * _ROUNDS * self._chains.count
+        floats = Method(FORMATS["fp16"], basic_dot(FORMATS["fp16"], target.instruction_set()))
+        self._methods = {instruction(method): method for method in (*methods, floats)}
 
     def measure(self) -> Rates:
-        read = self._read.blocks * READ_BYTES
-        return Rates(read / self._seconds(self._read), self._flops / self._seconds(self._chains))
+        read = self._read.blocks * READ_BYTES / self._seconds(self._read)
+        return Rates(read, {name: self._flops(method) for name, method in self._methods.items()})
+
+    def _flops(self, method: Method) -> float:
+        flops, count = round_flops(method), _TASKS_PER_THREAD * len(self._pool.cores)
+        spin = Spin(function=spinner(method), rounds=_TASK_FLOPS // flops, count=count)
+        return flops * spin.rounds * count / self._seconds(spin)
 
     def _seconds(self, operation: Operation) -> float:
         plan, times = Plan([operation]), []
@@ -49,3 +52,9 @@ class Machine:
             self._pool.run(plan)
             times.append(time.perf_counter() - start)
         return sorted(times)[1]
+
+
+def instruction(method: Method) -> str:
+    """Arm has one name for products of bytes and of 16-bit integers, which are half as many."""
+    dot = method.dot
+    return f"{dot.name}16" if dot.instruction_set == "neon" and dot.term_inputs == 2 else dot.name

@@ -1,19 +1,20 @@
 """Runs each workload in turn with the machine's limits, and sums the rounds up."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import reduce
 from statistics import median
 from typing import Any
 
-from cpuinfer.bench.machine import Machine, Rates
+from cpuinfer.bench.machine import FMA, Machine, Rates, instruction
 from cpuinfer.bench.workloads import Workloads
-from cpuinfer.model.cost import Load, Work
+from cpuinfer.model.cost import Cost, Load
+from cpuinfer.model.projection import ProductCost
 from cpuinfer.startup import Loaded
 
 STEPS = 16
 SHORT = 8
+_BANDWIDTH = "bandwidth"
 
 
 @dataclass
@@ -34,7 +35,7 @@ def measure(
     loaded: Loaded, cells: list[Cell], rounds: int, advance: Callable[[float], None]
 ) -> None:
     runner, workloads = loaded.runner, Workloads(loaded)
-    machine = Machine(runner.pool)
+    machine = Machine(runner.pool, (c.method for c in runner.costs if isinstance(c, ProductCost)))
     runner.pool.profiling = True
     workloads.decode(1, SHORT, 2)
     for _ in range(rounds):
@@ -49,34 +50,50 @@ def measure(
             advance(1)
 
 
-def _seconds(work: Work, rates: Rates) -> float:
-    return max(work.bytes / rates.bytes, work.flops / rates.flops)
+def _limits(costs: Iterable[Cost], load: Load, rates: Rates) -> dict[str, float]:
+    """The least seconds that memory needs, and that each instruction does."""
+    seconds: defaultdict[str, float] = defaultdict(float)
+    for cost in costs:
+        work = cost.work(load)
+        name = instruction(cost.method) if isinstance(cost, ProductCost) else FMA
+        seconds[_BANDWIDTH] += work.bytes / rates.bytes
+        seconds[name] += work.flops / rates.flops[name]
+    return seconds
+
+
+def _least_seconds(costs: Iterable[Cost], load: Load, rates: Rates) -> float:
+    """Memory works while instructions do, but they take turns."""
+    limits = _limits(costs, load, rates)
+    return max(limits.pop(_BANDWIDTH, 0), sum(limits.values()))
 
 
 def summary(loaded: Loaded, cell: Cell) -> dict[str, Any]:
     """Medians over rounds. Under mpirun the limits are rank 0's: its work on its cores."""
-    kernels: defaultdict[str, Work] = defaultdict(Work)
-    for cost in loaded.runner.costs:
-        kernels[cost.name] = kernels[cost.name].plus(cost.work(cell.load))
-    whole, tokens = reduce(Work.plus, kernels.values()), cell.load.sequences * cell.load.tokens
-    speeds = [speed for speed, _ in cell.rounds]
-    rates = Rates(
-        *(median(values) for values in zip(*(own for _, own in cell.rounds), strict=True))
-    )
+    costs, load, tokens = loaded.runner.costs, cell.load, cell.load.sequences * cell.load.tokens
+    speeds, measured = zip(*cell.rounds, strict=True)
+    flops = {name: median(own.flops[name] for own in measured) for name in measured[0].flops}
+    rates = Rates(median(own.bytes for own in measured), flops)
+    least, limits = _least_seconds(costs, load, rates), _limits(costs, load, rates)
+    bound = _BANDWIDTH if limits.pop(_BANDWIDTH) == least else max(limits, key=limits.__getitem__)
     return {
         "workload": cell.name,
         "tokens_per_second": median(speeds),
         "slowest": min(speeds),
         "fastest": max(speeds),
-        "limit": tokens / _seconds(whole, rates),
-        "bound_by": "bandwidth" if whole.bytes / rates.bytes > whole.flops / rates.flops else "FMA",
+        "limit": tokens / least,
+        "bound_by": "FMA" if bound == FMA else bound,
         "share_of_limit": median(
-            speed * _seconds(whole, own) / tokens for speed, own in cell.rounds
+            speed * _least_seconds(costs, load, own) / tokens for speed, own in cell.rounds
         ),
         "gb_per_second": rates.bytes / 1e9,
-        "gflop_per_second": rates.flops / 1e9,
+        "gflop_per_second": flops[FMA] / 1e9,
+        "gop_per_second": {name: rate / 1e9 for name, rate in flops.items() if name != FMA},
         "kernels": [
-            {"name": name, "ms": 1e3 * seconds, "limit_ms": 1e3 * _seconds(kernels[name], rates)}
+            {
+                "name": name,
+                "ms": 1e3 * seconds,
+                "limit_ms": 1e3 * _least_seconds((c for c in costs if c.name == name), load, rates),
+            }
             for name, seconds in sorted(cell.seconds.items(), key=lambda item: -item[1])
         ],
     }

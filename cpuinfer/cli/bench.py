@@ -64,8 +64,12 @@ def _table(results: list[dict[str, Any]]) -> list[str]:
     bandwidth, fma = (
         median(row[key] for row in results) for key in ("gb_per_second", "gflop_per_second")
     )
+    others = "".join(
+        f", {median(row['gop_per_second'][name] for row in results):.1f} GOP/s of {name}"
+        for name in results[0]["gop_per_second"]
+    )
     return [
-        f"Limits of rank 0's cores: {bandwidth:.1f} GB/s, {fma:.1f} GFLOP/s",
+        f"Limits of rank 0's cores: {bandwidth:.1f} GB/s, {fma:.1f} GFLOP/s{others}",
         f"{'Workload':<20}{'Tokens/s':>10}{'Range':>18}{'Limit':>10}  Reached",
         *(
             "{workload:<20}{tokens_per_second:>10.1f}{slowest:>9.1f} -{fastest:>7.1f}{limit:>10.1f}"

@@ -11,7 +11,6 @@ from cpuinfer.cli.flags import add_settings, read_settings
 from cpuinfer.cli.running import add_rank_flags
 from cpuinfer.config import EngineConfig
 from cpuinfer.errors import CpuinferError
-from cpuinfer.kernels.simd.target import cpu_name, instruction_set
 from cpuinfer.mpi import library
 from cpuinfer.mpi.host.cgroups import cpu_limits, memory_limits
 from cpuinfer.mpi.host.topology import format_list, read_topology
@@ -47,10 +46,15 @@ def _library(world: World) -> str:
 
 
 def _host_lines() -> list[str]:
+    from cpuinfer.kernels.simd.target import cpu_name, instruction_set
+    from cpuinfer.model.trials import describe
+
     try:
         lines = [f"Instruction set: {instruction_set()} ({cpu_name()})"]
     except CpuinferError as error:
         lines = [f"Instruction set: none ({error})"]
+    else:
+        lines.append(f"Products: {', '.join(describe())}")
     root = Path("/")
     topology = read_topology(root, os.sched_getaffinity(0))
     for (package, node), group in groupby(topology.cores, lambda core: (core.package, core.node)):

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from cpuinfer.kernels.layout import LANES
+from cpuinfer.kernels.matmul.prepare import NormAndPrepare, Prepare
 from cpuinfer.kernels.ops.gather import Exchange, Link, Receive, Send
 from cpuinfer.kernels.ops.norm import Norm, NormWeights
 from cpuinfer.kernels.ops.step import KeepOutputs, ReadMessage, make_step
@@ -142,10 +143,10 @@ class Builder:
         return self._multiply(x, projection, self.rows(roles, projection.width, x))
 
     def derived(
-        self, x: Rows, experts: Sequence[Matrix | QuantizedMatrix], out: Rows, **then: Any
+        self, x: Rows, matrices: Sequence[Matrix | QuantizedMatrix], out: Rows, **then: Any
     ) -> Rows:
         """out = x @ W, for careful matrices that a block has made of `stored` ones."""
-        parts = [[Part(matrix, range(matrix.shape[0]))] for matrix in experts]
+        parts = [[Part(matrix, range(matrix.shape[0]))] for matrix in matrices]
         dtype = CAREFUL_DTYPES.get(self._dtype, self._dtype)
         projection = Projection(self.loader, parts, [None], dtype, gated=False, gain=None)
         return self._multiply(x, projection, out, **then)
@@ -191,7 +192,12 @@ class Builder:
         for operation, cost in projection.operations(
             x, out, lambda width: self.rows("prepared", width, x), reach, **then
         ):
-            self.add(operation, cost)
+            last = self.operations[-1]
+            if isinstance(operation, Prepare) and isinstance(last, Norm) and last.out is x:
+                del self.operations[-1], self.costs[-1]
+                self.add(NormAndPrepare(norm=last, prepare=operation))
+            else:
+                self.add(operation, cost)
         return out
 
     def _reserve(self, roles: Sequence[str], gated: bool) -> Projection:

@@ -1,6 +1,6 @@
 """This rank's outputs of the matrices that share an input, and the operations that compute them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -39,6 +39,10 @@ class ProductCost(NamedTuple):
         rows = load.sequences * (1 if self.reach.outputs_only else load.tokens)
         touched = self.experts * (1 - (1 - self.reach.chosen / self.experts) ** rows)  # If even.
         return Work(touched * self.bytes, 2 * rows * self.reach.chosen * self.inputs * self.outputs)
+
+
+def formats_of(costs: Iterable[Cost]) -> set[str]:
+    return {cost.method.format.name for cost in costs if isinstance(cost, ProductCost)}
 
 
 class _Run(NamedTuple):

@@ -65,7 +65,7 @@ def describe() -> Iterator[str]:
             yield f"{format.name} {_fastest(basic, known).name}{''.join(failed)}"
 
 
-def faster_dtypes(dtype: str, formats: Collection[Format]) -> list[str]:
+def faster_dtypes(dtype: str, formats: Collection[str]) -> list[str]:
     """Those that would read prompts much faster here than a model that uses these formats."""
 
     def has_more(name: str) -> bool:
@@ -74,9 +74,9 @@ def faster_dtypes(dtype: str, formats: Collection[Format]) -> list[str]:
 
     if dtype == "w8a8":
         return []
-    if any(f"{format.name}-a8" in FORMATS for format in formats):
+    if any(f"{name}-a8" in FORMATS for name in formats):
         return ["w8a8"]
-    if FORMATS[dtype] not in formats or dtype == "int4":
+    if dtype == "int4" or any(name.startswith("given-") for name in formats):
         return []
     # Intel's vdpbf16ps is no faster than its FMAs.
     pairs = dtype in ("fp16", "bf16") and target.cpu_name().startswith("znver")

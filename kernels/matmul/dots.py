@@ -313,6 +313,8 @@ _LOW_SIGNS = constant(INTS16, 0x80)
 class I8mm(Integers):
     """`usmmla` takes two rows at once, and `usdot` an odd one. See `matrix_tiles.py`."""
 
+    MATRICES = "aarch64.neon.usmmla.v4i32.v16i8"
+
     def shapes(self, format: Format) -> Shapes:
         return {1: 2, 2: 1, 4: 1}
 
@@ -333,6 +335,16 @@ class Amx(Integers):
     @property
     def group_extras(self) -> int:
         return LANES  # Keeps terms on whole cache lines.
+
+    def run(self, builder: Builder, instruction: str, *operands: int | Value) -> None:
+        """One of AMX's own instructions. An `int` is the number of a register."""
+
+        def value(given: int | Value) -> Value:
+            if isinstance(given, int):
+                return I8(given)
+            return builder.bitcast(given, I8.as_pointer()) if given.type.is_pointer else given
+
+        self.call(builder, f"x86.{instruction}", ir.VoidType(), *map(value, operands))
 
 
 _VPDPBUSD, _VPDPWSSD = "x86.avx512.vpdpbusd.", "x86.avx512.vpdpwssds."

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils
@@ -34,10 +33,10 @@ def thread_set_up(builder: Builder, dot: Dot, rows: Value) -> Iterator[None]:
     needed = builder.icmp_signed(">=", rows, I64(LANES))
     with builder.if_then(needed):
         settings = cgutils.make_bytearray(_AMX_CONFIGURATION)
-        _amx(builder, dot, "ldtilecfg", cgutils.global_constant(builder, "amx", settings))
+        dot.run(builder, "ldtilecfg", cgutils.global_constant(builder, "amx", settings))
     yield
     with builder.if_then(needed):
-        _amx(builder, dot, "tilerelease")
+        dot.run(builder, "tilerelease")
 
 
 class _I8mmTile(Tile):
@@ -46,9 +45,9 @@ class _I8mmTile(Tile):
     The sums of an even row and the next one are together [output][row].
     """
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self.lines_at_once = 2 // self.line_terms
+    @property
+    def lines_at_once(self) -> int:
+        return 2 // self.line_terms
 
     def multiply(self, lines: list[Value], k: Value) -> None:
         builder, format = self.builder, self.format
@@ -63,9 +62,7 @@ class _I8mmTile(Tile):
             w = cast(builder, pick(builder, first, zipped, second), I8)
             for row in self.rows[::2]:
                 x = joined(builder, [self._two_terms(own, k) for own in (row, row + 1)] * 8)
-                sums = self.dot.accumulate(
-                    builder, "aarch64.neon.usmmla.v4i32.v16i8", self._pair(row, panel), w, x
-                )
+                sums = self.dot.accumulate(builder, I8mm.MATRICES, self._pair(row, panel), w, x)
                 for half in (0, 1):
                     own = pick(builder, sums, range(half * LANES, (half + 1) * LANES))
                     builder.store(own, self.sums[row + half, panel])
@@ -87,25 +84,29 @@ class _I8mmTile(Tile):
 class _AmxTile(Tile):
     """Registers 0 to 3 hold the sums of a panel each, 4 holds x, and the rest hold codes."""
 
-    lines_at_once = LANES
+    dot: Amx
+
+    @property
+    def lines_at_once(self) -> int:
+        return LANES
 
     def start_group(self, first_k: Value, terms: Value) -> None:
         for panel in self.panels:
-            self._run("tilezero", panel)
+            self._amx("tilezero", panel)
 
     def multiply(self, lines: list[Value], k: Value) -> None:
         stride = self.builder.mul(self.given.x_stride, I64(4))
-        self._run("tileloadd64", 4, self.builder.gep(self.x[0], [k]), stride)
+        self._amx("tileloadd64", 4, self.builder.gep(self.x[0], [k]), stride)
         for panel, line in enumerate(lines):
             register = 5 + panel % 3
-            self._run("tileloadd64", register, line, I64(_ROW_BYTES))
-            self._run("tdpbsud", panel, 4, register)
+            self._amx("tileloadd64", register, line, I64(_ROW_BYTES))
+            self._amx("tdpbsud", panel, 4, register)
 
     def end_group(self, ends: list[Value], extras: Value) -> None:
         builder, given = self.builder, self.given
         rooms = [cgutils.alloca_once(builder, INTS16, size=LANES) for _ in ends]
         for panel, room in enumerate(rooms):
-            self._run("tilestored64", panel, room, I64(_ROW_BYTES))
+            self._amx("tilestored64", panel, room, I64(_ROW_BYTES))
         scales = [self.format.scales(builder, end) for end in ends]
         with loop(builder, I64(0), I64(LANES)) as row:
             x = builder.gep(given.x, [builder.mul(row, given.x_stride)])
@@ -114,16 +115,5 @@ class _AmxTile(Tile):
                 g = builder.load(builder.gep(room, [row]))
                 self.add_group(g, scales[panel], x, extras, out, panel)
 
-    def _run(self, instruction: str, *operands: int | Value) -> None:
-        _amx(self.builder, self.dot, instruction, *operands)
-
-
-def _amx(builder: Builder, dot: Dot, instruction: str, *operands: int | Value) -> None:
-    """An `int` is the number of a register."""
-
-    def value(operand: int | Value) -> Value:
-        if isinstance(operand, int):
-            return I8(operand)
-        return builder.bitcast(operand, I8.as_pointer()) if operand.type.is_pointer else operand
-
-    dot.call(builder, f"x86.{instruction}", ir.VoidType(), *map(value, operands))
+    def _amx(self, instruction: str, *operands: int | Value) -> None:
+        self.dot.run(self.builder, instruction, *operands)

@@ -9,6 +9,7 @@ from cpuinfer.kernels.matmul.formats import Precision, flushed_bf16
 from cpuinfer.kernels.matmul.matrix import PackedMatrix
 from cpuinfer.kernels.matmul.rotation import mix, mix_lanes, signs
 from cpuinfer.kernels.matmul.tile import Method
+from cpuinfer.kernels.ops.norm import Norm, norm_row
 from cpuinfer.kernels.runtime.compiler import specialised
 from cpuinfer.kernels.runtime.plan import Operation, Rows, row, row_tasks, task_rows
 from cpuinfer.kernels.simd.functions import ROUNDER, load_until
@@ -44,11 +45,33 @@ class Prepare(Operation):
 
     def run(self, task: int, scratch: Bytes) -> None:
         for index in task_rows(self.x, task):
-            x, out = row(self.x, index), row(self.out, index)
-            call(self.function, x, self.x.width, self.group, self.signs, as_floats(scratch), out)
+            _prepare_row(self, index, as_floats(scratch))
 
     def scratch_bytes(self) -> int:
         return 4 * self.group
+
+
+class NormAndPrepare(Operation):
+    """Both on each row, while it is in this core's cache."""
+
+    norm: Norm
+    prepare: Prepare
+
+    def tasks(self, threads: int) -> int:
+        return row_tasks(self.norm.out)
+
+    def run(self, task: int, scratch: Bytes) -> None:
+        for index in task_rows(self.norm.out, task):
+            norm_row(self.norm, index, as_floats(scratch))
+            _prepare_row(self.prepare, index, as_floats(scratch))
+
+    def scratch_bytes(self) -> int:
+        return max(self.norm.scratch_bytes(), self.prepare.scratch_bytes())
+
+
+@helper
+def _prepare_row(op: Prepare, index: int, spare: Floats) -> None:
+    call(op.function, row(op.x, index), op.x.width, op.group, op.signs, spare, row(op.out, index))
 
 
 def prepared_width(weights: PackedMatrix) -> int:

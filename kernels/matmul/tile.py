@@ -83,8 +83,6 @@ def unrolled_lines(panels: int, instruction_set: str) -> int:
 
 
 class Tile:
-    lines_at_once = 1  # That `multiply` takes.
-
     @classmethod
     def function(cls, module: ir.Module, method: Method, rows: int, panels: int) -> ir.Function:
         """A function of `Arguments`. It is never inlined, so its loop has all the registers."""
@@ -125,6 +123,17 @@ class Tile:
             for row in self.rows
             for panel in self.panels
         }
+
+    @property
+    def lines_at_once(self) -> int:
+        """That `multiply` takes."""
+        return 1
+
+    @property
+    def run(self) -> int:
+        """The lines in a pass of a group's loop. Those that need no unpacking are soon done."""
+        direct = self.fenced and self.format.precision.peak and self.line_terms == 1
+        return max(self.lines_at_once, self.unroll if direct else 1)
 
     def plain(self) -> None:
         builder, given, size = self.builder, self.given, I64(self.unroll)
@@ -187,19 +196,27 @@ class Tile:
             first_k = builder.mul(group, builder.add(terms, I64(self.dot.group_extras)))
             done = builder.mul(builder.sub(group, given.first), builder.add(lines, I64(1)))
             self.start_group(first_k, terms)
-            at_once = I64(self.lines_at_once)
-            with loop(builder, I64(0), builder.udiv(lines, at_once), unroll) as run:
-                line = builder.mul(run, at_once)
-                # Widened codes are in the cache already.
-                for index in range(self.lines_at_once if format.code != Element.FP32 else 0):
-                    own = builder.add(line, I64(index))
-                    self.prefetch(self.lines(starts, own), self.ahead)
-                    self.prefetch_coming(panels, builder.add(done, own))
-                k = builder.add(first_k, builder.mul(line, I64(self.line_terms)))
-                self.multiply(self.lines(starts, line), k)
+            with loop(builder, I64(0), builder.udiv(lines, I64(self.run)), unroll) as run:
+                self.multiply_run(panels, starts, first_k, done, builder.mul(run, I64(self.run)))
             ends = [builder.gep(start, [code_bytes]) for start in starts]
             self.prefetch(ends, self.ahead)
             self.end_group(ends, builder.add(first_k, terms))
+
+    def multiply_run(
+        self, panels: list[Value], starts: list[Value], first_k: Value, done: Value, first: Value
+    ) -> None:
+        """Some lines of a group. `done` counts the lines of earlier groups."""
+        builder = self.builder
+        for index in range(self.run):
+            line = builder.add(first, I64(index)) if index else first
+            places = self.lines(starts, line)
+            if self.format.code != Element.FP32:  # Widened codes are in the cache already.
+                self.prefetch(places, self.ahead)
+                if index % 2 == 0:
+                    self.prefetch_coming(panels, builder.add(done, line))
+            if index % self.lines_at_once == 0:
+                k = builder.add(first_k, builder.mul(line, I64(self.line_terms)))
+                self.multiply(places, k)
 
     def start_group(self, first_k: Value, terms: Value) -> None:
         builder = self.builder

@@ -48,5 +48,9 @@ class Norm(Operation):
 
     def run(self, task: int, scratch: Bytes) -> None:
         for index in task_rows(self.out, task):
-            x, out = row(self.x, index), row(self.out, index)
-            normalize(self.weights, x, out, self.x.width, self.add, as_floats(scratch))
+            norm_row(self, index, as_floats(scratch))
+
+
+@helper
+def norm_row(op: Norm, index: int, spare: Floats) -> None:
+    normalize(op.weights, row(op.x, index), row(op.out, index), op.x.width, op.add, spare)

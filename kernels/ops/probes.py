@@ -1,12 +1,34 @@
-"""Kernels that do nothing but read memory, or nothing but FMAs: the limits of all the others."""
+"""Kernels that only read memory, or only multiply: the limits of all the others."""
+
+from functools import cache
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
 
 from cpuinfer.kernels.layout import LANES
+from cpuinfer.kernels.matmul.dots import Amx, I8mm
+from cpuinfer.kernels.matmul.matrix_tiles import thread_set_up
+from cpuinfer.kernels.matmul.tile import Method
+from cpuinfer.kernels.runtime.compiler import specialised
 from cpuinfer.kernels.runtime.plan import Operation
-from cpuinfer.kernels.simd.native import Bytes, Floats, as_floats
-from cpuinfer.kernels.simd.vectors import fma, load, prefetch, splat, store
+from cpuinfer.kernels.simd import target
+from cpuinfer.kernels.simd.emit import cast, loop
+from cpuinfer.kernels.simd.native import FLOATS, I8, I64, Bytes, Floats, as_floats, call, primitive
+from cpuinfer.kernels.simd.vectors import (
+    FLOATS16,
+    INTS16,
+    Builder,
+    Value,
+    load,
+    prefetch,
+    splat,
+    store,
+)
 
 _STREAM = 131088  # Floats. Not a power of two, so that streams use different cache sets.
 READ_BYTES = 4 * 4 * _STREAM
+_SPIN_FLOATS = 16 * LANES
 
 
 class Read(Operation):
@@ -30,31 +52,85 @@ class Read(Operation):
         store(as_floats(scratch), 0, seen)
 
 
-class Chains(Operation):
-    """Six independent chains of FMAs, or twelve if `wide`."""
+class Spin(Operation):
+    """Independent chains of one instruction, which stay in registers."""
 
-    start: Floats  # [12][16]
+    function: int  # From `spinner`.
     rounds: int
-    wide: bool
     count: int
 
     def tasks(self, threads: int) -> int:
         return self.count
 
     def run(self, task: int, scratch: Bytes) -> None:
-        start, x = self.start, splat(self.start[0])
-        a, b, c = load(start, 0), load(start, 16), load(start, 32)
-        d, e, f = load(start, 48), load(start, 64), load(start, 80)
-        if self.wide:
-            g, h, i = load(start, 96), load(start, 112), load(start, 128)
-            j, k, m = load(start, 144), load(start, 160), load(start, 176)
-            for _ in range(self.rounds):
-                a, b, c, d = fma(x, x, a), fma(x, x, b), fma(x, x, c), fma(x, x, d)
-                e, f, g, h = fma(x, x, e), fma(x, x, f), fma(x, x, g), fma(x, x, h)
-                i, j, k, m = fma(x, x, i), fma(x, x, j), fma(x, x, k), fma(x, x, m)
-            a = a + g + h + i + j + k + m
-        else:
-            for _ in range(self.rounds):
-                a, b, c = fma(x, x, a), fma(x, x, b), fma(x, x, c)
-                d, e, f = fma(x, x, d), fma(x, x, e), fma(x, x, f)
-        store(as_floats(scratch), 0, a + b + c + d + e + f)
+        values = as_floats(scratch)
+        for index in range(0, _SPIN_FLOATS, LANES):
+            store(values, index, 0.0)
+        call(self.function, self.rounds, values)
+
+    def scratch_bytes(self) -> int:
+        return 4 * _SPIN_FLOATS
+
+
+def round_flops(method: Method) -> int:
+    """Of one round of `Spin`. A multiply-add is two."""
+    dot = method.dot
+    terms = LANES * LANES if isinstance(dot, Amx) else 2 if isinstance(dot, I8mm) else 1
+    return 2 * _chains(method) * LANES * terms * dot.term_inputs
+
+
+@cache
+def spinner(method: Method) -> int:
+    @primitive(types.void, types.int64, FLOATS)
+    def emit(builder: Builder, *arguments: Value) -> None:
+        builder.call(chains_function(builder.module, method), arguments)
+
+    def spin(rounds: int, values: Floats) -> None:
+        emit(rounds, values)
+
+    return specialised(spin, method.key, method.format, method.dot)
+
+
+def chains_function(module: ir.Module, method: Method) -> ir.Function:
+    shape = ir.FunctionType(ir.VoidType(), [I64, ir.FloatType().as_pointer()])
+    function = ir.Function(module, shape, f"chains_{method.key}")
+    function.attributes.add("noinline")
+    target.enable(function, method.dot.features)
+    builder = Builder(function.append_basic_block())
+    _emit_chains(builder, method, *function.args)
+    builder.ret_void()
+    return function
+
+
+def _chains(method: Method) -> int:
+    """Enough to fill the multipliers, and few enough for the registers."""
+    if isinstance(method.dot, Amx):
+        return 4
+    return 12 if method.dot.instruction_set == "avx512" else 6
+
+
+def _emit_chains(builder: Builder, method: Method, rounds: Value, values: Value) -> None:
+    format, dot, _ = method
+    if isinstance(dot, Amx):
+        with thread_set_up(builder, dot, I64(LANES)), loop(builder, I64(0), rounds):
+            for chain in range(_chains(method)):
+                dot.run(builder, "tdpbsud", chain, 4, 5)
+        return
+    lanes = INTS16 if format.precision.peak or format.fields == 2 else FLOATS16
+    x = builder.load(builder.bitcast(values, lanes.as_pointer()), align=1)
+    first = builder.bitcast(values, dot.sums.as_pointer())
+    places = [builder.gep(first, [I64(1 + chain)]) for chain in range(_chains(method))]
+    chains = [cgutils.alloca_once_value(builder, builder.load(place, align=1)) for place in places]
+    operand = cgutils.alloca_once_value(builder, x)
+    with loop(builder, I64(0), rounds, 4):
+        for chain in chains:
+            w, sums = builder.load(operand), builder.load(chain)
+            w = dot.each_register(builder, lambda own: dot.hidden(builder, own), w)  # Seems new.
+            if isinstance(dot, I8mm):
+                sums = dot.accumulate(builder, dot.MATRICES, sums, *[cast(builder, w, I8)] * 2)
+            else:
+                sums = dot.add(builder, format, sums, w, w, 0)
+            builder.store(sums, chain)
+            builder.store(w, operand)
+    for chain, place in zip(chains, places, strict=True):
+        builder.store(builder.load(chain), place, align=1)

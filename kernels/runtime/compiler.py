@@ -45,10 +45,6 @@ def watched_by(watcher: Watcher) -> Iterator[None]:
         _watcher.reset(token)
 
 
-def never_compiled() -> bool:
-    return not any(cache.cache_folder().glob("*.kernel"))
-
-
 @functools.cache
 def sources_digest() -> str:
     """Of every kernel's source."""

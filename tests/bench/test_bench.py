@@ -23,6 +23,16 @@ def test_each_workload_stands_beside_the_limit_that_its_work_implies(tiny_model)
     assert down["limit_ms"] == pytest.approx(flops / prefill["gflop_per_second"] / 1e6)
 
 
+def test_an_integer_type_is_held_to_its_own_instruction(tiny_model):
+    flags = ("--batches", "1", "--depth", "0", "--prefill", "100", "--json")
+    prefill, _ = json.loads(bench(tiny_model, "--dtype", "int8", *flags).stdout)
+    ((instruction, rate),) = prefill["gop_per_second"].items()
+    (down,) = [kernel for kernel in prefill["kernels"] if kernel["name"] == "Linear 200 x 96"]
+    flops = 2 * (100 * (CONFIG["num_hidden_layers"] - 1) + 1) * 200 * 96
+    assert down["limit_ms"] == pytest.approx(flops / rate / 1e6)
+    assert prefill["bound_by"] in (instruction, "FMA") and 0 < prefill["share_of_limit"] < 1
+
+
 def test_the_profile_names_kernels_and_a_short_context_skips_a_workload(tiny_model):
     result = bench(tiny_model, "--batches", "1", "--prefill", "0", "--profile")
     assert "Skipping decode x1 at 2048" in result.stderr

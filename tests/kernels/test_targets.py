@@ -7,8 +7,9 @@ import pytest
 
 from cpuinfer.kernels.matmul.dots import DOTS, basic_dot
 from cpuinfer.kernels.matmul.formats import FORMATS
-from cpuinfer.kernels.matmul.tile import unrolled_lines
-from tests.support.assembly import assembly, inner_loop, spills
+from cpuinfer.kernels.matmul.tile import Method, unrolled_lines
+from cpuinfer.kernels.ops.probes import round_flops
+from tests.support.assembly import assembly, chains_assembly, inner_loop, spills
 from tests.support.kernel_cache import python
 
 x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for x86 CPUs")
@@ -40,6 +41,12 @@ CASES = [
 ]
 
 
+def cpu_for(dot):
+    """LLVM may know an Arm CPU only as generic."""
+    others = {"avxvnni": "alderlake", "dotprod": "generic", "i8mm": "generic"}
+    return others.get("".join(dot.features), CPUS[dot.instruction_set])
+
+
 @pytest.mark.parametrize("instruction_set", CPUS)
 def test_float_loops_are_wide_fmas_without_spills(instruction_set):
     format = FORMATS["fp16"]
@@ -57,14 +64,21 @@ def test_float_loops_are_wide_fmas_without_spills(instruction_set):
 @pytest.mark.parametrize(("format", "dot"), CASES)
 def test_dot_product_loops_are_wide_and_without_spills(format, dot):
     product, per_vector = PRODUCTS[dot.name, dot.instruction_set]
-    cpu = {"avxvnni": "alderlake", "dotprod": "generic", "i8mm": "generic"}.get(
-        "".join(dot.features), CPUS[dot.instruction_set]
-    )
     for rows, panels in dot.shapes(format).items():
-        loop = inner_loop(assembly(format, dot, rows, panels, cpu), product)
+        loop = inner_loop(assembly(format, dot, rows, panels, cpu_for(dot)), product)
         vectors = dot.line_terms(dot.arranged(format)) * rows * panels
         assert len(re.findall(product, loop)) >= vectors * per_vector, rows
         assert not spills(loop), rows
+
+
+@pytest.mark.parametrize(("format", "dot"), CASES)
+def test_the_probe_of_an_instruction_does_all_the_products_that_it_counts(format, dot):
+    product, per_vector = PRODUCTS[dot.name, dot.instruction_set]
+    method = Method(dot.arranged(format), dot)
+    loop = inner_loop(chains_assembly(method, cpu_for(dot)), product)
+    vectors = 4 * round_flops(method) // (2 * 16 * dot.term_inputs)  # It is unrolled four times.
+    assert len(re.findall(product, loop)) >= vectors * per_vector
+    assert dot.name == "smlal" or not spills(loop)  # It takes its operands apart first.
 
 
 AMX = """

@@ -22,7 +22,14 @@ def reference():
 
 
 @pytest.mark.parametrize(
-    ("dtype", "mean_kl", "worst"), [("fp16", 1e-5, 0.05), ("int8", 0.002, 0.3), ("int4", 0.17, 3)]
+    ("dtype", "mean_kl", "worst"),
+    [
+        ("fp16", 1e-5, 0.05),
+        ("w16a16", 1.5e-4, 0.1),
+        ("int8", 0.002, 0.3),
+        ("w8a8", 0.005, 0.5),
+        ("int4", 0.17, 3),
+    ],
 )
 def test_real_text_scores_as_in_transformers(reference, dtype, mean_kl, worst):
     tokens, expected = reference

@@ -1,0 +1,58 @@
+import random
+import time
+
+import numpy as np
+import pytest
+
+from cpuinfer.kernels.runtime.plan import Operation, Plan
+from cpuinfer.kernels.runtime.pool import Pool
+from cpuinfer.kernels.runtime.threads import atomic_add, atomic_load, yield_core
+from cpuinfer.kernels.simd.native import Bytes, Longs, as_longs
+
+WALKS = 40
+
+
+class Tally(Operation):
+    """Counts each task's runs, and as faults a start out of turn and a scratch that is shared."""
+
+    count: int
+    runs: Longs  # [count]
+    done: Longs  # Tasks of all operations.
+    earlier: int  # Those of the operations before this one.
+    faults: Longs
+
+    def tasks(self, threads: int) -> int:
+        return self.count
+
+    def run(self, task: int, scratch: Bytes) -> None:
+        mark = as_longs(scratch)[0] = self.earlier + task
+        if task % 7 == 0:  # Others must wait for a thread that loses its core with a task in hand.
+            yield_core()
+        position = atomic_load(self.done) - self.earlier
+        if not 0 <= position < self.count or as_longs(scratch)[0] != mark:
+            atomic_add(self.faults, 1)
+        atomic_add(self.runs + task, 1)
+        atomic_add(self.done, 1)
+
+
+@pytest.mark.parametrize("threads", [1, 3, 48])
+def test_every_task_runs_once_and_in_its_turn(threads):
+    rng, (done, faults) = random.Random(threads), np.zeros((2, 1), np.int64)
+    counts = [rng.choice([0, 1, 2, 3, threads, threads + 1, 300]) for _ in range(20)]
+    runs = [np.zeros(count + 1, np.int64) for count in counts]
+    plan = Plan(
+        [
+            Tally(count=count, runs=runs[i], done=done, earlier=sum(counts[:i]), faults=faults)
+            for i, count in enumerate(counts)
+        ]
+    )
+    pool = Pool([0] * threads, pinned=False)
+    for walk in range(WALKS):
+        done[0] = 0
+        pool.run(plan)
+        assert done[0] == sum(counts)
+        if walk % 4 == 0:  # Around the time after which idle threads go to sleep.
+            time.sleep(rng.uniform(0.001, 0.004))
+    pool.close()
+    assert not faults[0]
+    assert all(own.tolist() == [WALKS] * (len(own) - 1) + [0] for own in runs)
