@@ -34,7 +34,8 @@ def resaved(config):
 @pytest.mark.parametrize("name", CASES)
 def test_configs_of_transformers_4_and_5_describe_the_same_decoder(name):
     config = CASES[name].config
-    assert "rope_parameters" not in json.dumps(config)
+    newer = name.startswith(("ministral3", "gemma4"))  # Than transformers 4.
+    assert newer or "rope_parameters" not in json.dumps(config)
     assert read(config).blueprint == read(resaved(config)).blueprint
 
 
@@ -43,6 +44,8 @@ def test_omitted_keys_take_the_defaults_of_transformers(family):
     config = {"model_type": family}
     if family == "glm4_moe":  # Half of its default head is an odd number.
         config["head_dim"] = 128
+    if family == "deepseek_v2":  # It has no default.
+        config["num_experts_per_tok"] = 6
     assert read(config) == read(resaved(config))
 
 
@@ -116,7 +119,7 @@ def test_overrides_change_a_nested_config_key_by_key(models):
         ({"model_type": "llava", "text_config": text("cohere")}, "cohere"),
         ({"model_type": "paligemma", "text_config": text("gemma")}, "paligemma"),
         (text("llama", **scaled("sideways")), "sideways"),
-        (text("llama", rope_parameters={"type": "proportional"}), "proportional"),
+        (text("llama", **scaled("proportional", partial_rotary_factor=1.5)), "partial_rotary"),
         (text("llama", **scaled("yarn", factor=2, llama_4_scaling_beta=0.1)), "scaling_beta"),
         (text("llama", rope_scaling={"factor": 2.0}), "rope_scaling.factor"),
         (text("llama", **scaled("linear")), "rope_scaling.factor"),

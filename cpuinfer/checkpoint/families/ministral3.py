@@ -8,6 +8,7 @@ from cpuinfer.checkpoint.fields import Fields
 from cpuinfer.model.blocks.attention import Attention, QueryGrowth
 
 _GROWTH = "llama_4_scaling_beta"
+_UNREAD = ("max_position_embeddings", "apply_yarn_scaling")  # As in transformers.
 _DEFAULTS = llama.DEFAULTS | {
     "vocab_size": 131072,
     "intermediate_size": 14336,
@@ -33,7 +34,7 @@ def _read(config: Fields, length: int | None) -> Blueprint:
     growth = QueryGrowth(
         rope.number(_GROWTH, zero=True), rope.integer("original_max_position_embeddings")
     )
-    rope = replace(rope, values={**rope.values, _GROWTH: None, "max_position_embeddings": None})
+    rope = replace(rope, values={**rope.values, **dict.fromkeys((_GROWTH, *_UNREAD))})
     return read_decoder(config, length, rope=rope).amend_blocks(
         Attention, query_growth=growth, window=config.integer("sliding_window", 0, minimum=0)
     )
