@@ -4,6 +4,9 @@ import json
 import re
 from pathlib import Path
 
+import numpy as np
+from safetensors.numpy import save_file
+
 from tests.support.tiny import SPECIAL, byte_tokenizer
 
 TEMPLATES = Path(__file__).with_name("templates")
@@ -118,3 +121,29 @@ THINKING = {
 
 def calls_of(family):
     return CALLS[:1] if family in ("gpt_oss", "llama3") else CALLS
+
+
+def write_sayer(folder, size, answers):
+    """A one-layer GPT-2 for `write_tokenizer`'s folder, which goes by position alone.
+
+    `answers` maps a prompt's length to the ids that follow it. Everywhere else it ends its turn.
+    """
+    width, context, eos = -(-size // 32) * 32, 2048, 256 + SPECIAL.index("<|im_end|>")
+    said = np.full(context, eos)
+    for length, ids in answers.items():
+        said[length - 1 : length - 1 + len(ids)] = ids
+    basis = np.eye(width)
+    tensors = {"wte.weight": basis[:size], "wpe.weight": 8 * basis[said]}
+    for norm in "h.0.ln_1", "h.0.ln_2", "ln_f":
+        tensors |= {f"{norm}.weight": np.full(width, 4), f"{norm}.bias": np.zeros(width)}
+    for name, shape in {
+        "attn.c_attn": (width, 3 * width),
+        "attn.c_proj": (width, width),
+        "mlp.c_fc": (width, 32),
+        "mlp.c_proj": (32, width),
+    }.items():
+        tensors |= {f"h.0.{name}.weight": np.zeros(shape), f"h.0.{name}.bias": np.zeros(shape[1])}
+    save_file({k: v.astype(np.float16) for k, v in tensors.items()}, folder / "model.safetensors")
+    config = {"model_type": "gpt2", "vocab_size": size, "n_positions": context, "n_inner": 32}
+    config |= {"n_embd": width, "n_head": width // 32, "n_layer": 1, "eos_token_id": eos}
+    (folder / "config.json").write_text(json.dumps(config))
