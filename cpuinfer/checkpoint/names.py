@@ -12,6 +12,7 @@ class Place(NamedTuple):
     transposed: bool = False  # [inputs, outputs]
     stacked: bool = False  # A first axis runs over the experts.
     by_head: bool = False  # The fused roles take turns, once for each head of the one with fewest.
+    by_row: bool = False  # They take turns at every row.
     paired: bool = False  # RoPE turns each even dimension of a head with the next.
     outside: bool = False  # It is not below the prefix.
 
@@ -20,7 +21,6 @@ Names = Mapping[str, tuple[Place, ...]]  # A role's places are tried in order.
 
 QKV = ("q", "k", "v")
 GATE_UP = ("gate", "up")
-EXPERT_GATE_UP = ("expert_gate", "expert_up")
 
 # What comes before those names: in a language model, in a bare decoder, and under a tower.
 PREFIXES = (
@@ -33,17 +33,3 @@ HEADS = ("lm_head", "language_model.lm_head")
 
 def in_layer(module: str, fused: tuple[str, ...] = (), **layout: bool) -> tuple[Place, ...]:
     return (Place("layers.{layer}." + module, fused, **layout),)
-
-
-def expert_names(
-    block: str = "mlp", gate: str = "gate_proj", up: str = "up_proj", down: str = "down_proj"
-) -> Names:
-    """One module an expert, as releases have them, or transformers 5's stacks."""
-    gate_up = in_layer("mlp.experts.gate_up_proj", EXPERT_GATE_UP, stacked=True)
-    return {
-        "router": in_layer(f"{block}.gate") + in_layer("mlp.gate"),
-        "expert_gate": in_layer(f"{block}.experts.{{expert}}.{gate}") + gate_up,
-        "expert_up": in_layer(f"{block}.experts.{{expert}}.{up}") + gate_up,
-        "expert_down": in_layer(f"{block}.experts.{{expert}}.{down}")
-        + in_layer("mlp.experts.down_proj", stacked=True),
-    }

@@ -9,7 +9,7 @@ from cpuinfer.checkpoint.files.stored import LEAST_COLUMNS, Store, Stored
 from cpuinfer.checkpoint.names import HEADS, PREFIXES, Names, Place
 from cpuinfer.checkpoint.quantized.schemes import Scheme
 from cpuinfer.model.spec import ModelSpec
-from cpuinfer.model.tensors import ArraySpec, Matrix, MatrixSpec, QuantizedMatrix, Table, picked
+from cpuinfer.model.tensors import AnyMatrix, ArraySpec, Matrix, MatrixSpec, Table, picked
 
 _COMPARED_ROWS = 1024
 
@@ -23,7 +23,7 @@ class StoredTensors:
         self._store, self.spec, self._names, self._scheme = store, spec, names, scheme
         embedding = names["embedding"][0].module
         self.prefix = next((p for p in PREFIXES if store.has_module(p + embedding)), PREFIXES[0])
-        self._matrices: dict[tuple[str, int | None, int | None], Matrix | QuantizedMatrix] = {}
+        self._matrices: dict[tuple[str, int | None, int | None], AnyMatrix] = {}
         self._arrays: dict[tuple[str, int | None], Callable[[], np.ndarray]] = {}
         self._biases: dict[tuple[str, int | None], tuple[Stored, range | np.ndarray]] = {}
 
@@ -37,9 +37,7 @@ class StoredTensors:
                         self._add_matrix(role, tensor, table, layer, expert)
         self._add_head()
 
-    def matrix(
-        self, role: str, layer: int | None = None, expert: int | None = None
-    ) -> Matrix | QuantizedMatrix:
+    def matrix(self, role: str, layer: int | None = None, expert: int | None = None) -> AnyMatrix:
         return self._matrices[role, layer, expert]
 
     def array(self, role: str, layer: int | None = None) -> np.ndarray:
@@ -49,7 +47,7 @@ class StoredTensors:
         stored, part = self._biases[role, layer]
         return stored.finite()[..., part]
 
-    def matrices(self) -> Iterator[Matrix | QuantizedMatrix]:
+    def matrices(self) -> Iterator[AnyMatrix]:
         return iter(self._matrices.values())
 
     def _find(self, role: str, layer: int | None, expert: int | None = None) -> tuple[Place, str]:
@@ -87,7 +85,7 @@ class StoredTensors:
 
     def _module(
         self, store: Store, module: str, shape: tuple[int, int], transposed: bool = False
-    ) -> Matrix | QuantizedMatrix:
+    ) -> AnyMatrix:
         quantized = self._scheme.matrix(store, module, shape) if self._scheme else None
         return quantized or _plain(store.weight(module), shape, transposed)
 
@@ -110,6 +108,8 @@ def rows_in(place: Place, role: str, table: Table) -> tuple[range | np.ndarray, 
     first, total = sum(sizes[: list(parts).index(role)]), sum(sizes)
     own = parts[role]
     rows: range | np.ndarray = range(first, first + own.outputs)
+    if place.by_row:
+        rows = range(list(parts).index(role), total, len(parts))
     if place.by_head:
         turns = min(part.outputs // _head_size(part) for part in parts.values())
         rows = np.arange(total).reshape(turns, -1)[:, first // turns :][:, : own.outputs // turns]
@@ -132,7 +132,7 @@ def _plain(stored: Stored, shape: tuple[int, int], transposed: bool = False) -> 
     return Matrix(stored.name, shape, stored.dtype, stored.rows)
 
 
-def _equal(one: Matrix | QuantizedMatrix, other: Matrix | QuantizedMatrix) -> bool:
+def _equal(one: AnyMatrix, other: AnyMatrix) -> bool:
     if not (isinstance(one, Matrix) and isinstance(other, Matrix) and one.dtype == other.dtype):
         return False
     for start in range(0, one.shape[0], _COMPARED_ROWS):

@@ -9,6 +9,7 @@ import numpy as np
 
 from cpuinfer.errors import CpuinferError
 from cpuinfer.kernels.layout import LANES, Element, padded
+from cpuinfer.kernels.matmul.block_types import BLOCK_FORMATS
 from cpuinfer.kernels.matmul.dots import Dot, basic_dot
 from cpuinfer.kernels.matmul.formats import FORMATS, Format, Precision
 from cpuinfer.kernels.matmul.matrix import PackedMatrix, make_matrix
@@ -18,7 +19,7 @@ from cpuinfer.kernels.matmul.tile import Method
 from cpuinfer.kernels.runtime.memory import Arena
 from cpuinfer.kernels.runtime.plan import Operation, Plan
 from cpuinfer.kernels.runtime.pool import Pool
-from cpuinfer.model.tensors import Matrix, QuantizedMatrix
+from cpuinfer.model.tensors import AnyMatrix, BlockMatrix, Matrix, QuantizedMatrix
 
 # A dtype -> that of the matrices whose errors reach the logits undamped, or choose an expert.
 CAREFUL_DTYPES = {"int4": "int8", "w8a8": "int8"}
@@ -38,7 +39,7 @@ _CHUNK_WEIGHTS = 4 << 20
 class Part(NamedTuple):
     """Some outputs of a matrix. They start a new panel."""
 
-    matrix: Matrix | QuantizedMatrix
+    matrix: AnyMatrix
     rows: range
 
     @property
@@ -53,9 +54,11 @@ class Storage(NamedTuple):
     group: int
 
 
-def storage(matrix: Matrix | QuantizedMatrix, dtype: str) -> Storage:
+def storage(matrix: AnyMatrix, dtype: str) -> Storage:
     if isinstance(matrix, Matrix):
         return Storage(FORMATS[dtype], FORMATS[dtype].group_for(matrix.shape[1]))
+    if isinstance(matrix, BlockMatrix):
+        return Storage(BLOCK_FORMATS[matrix.kind], *BLOCK_FORMATS[matrix.kind].groups)
     format = FORMATS[f"given-{matrix.code}"]
     if dtype == "w8a8":
         format = FORMATS.get(f"{format.name}-a8", format)
@@ -129,6 +132,8 @@ class Loader:
                 target = out[start // LANES : (start + step) // LANES]
                 if isinstance(matrix, QuantizedMatrix):
                     _keep_codes(matrix, chunk, own, target)
+                elif isinstance(matrix, BlockMatrix):
+                    _keep_blocks(matrix, chunk, target)
                 else:
                     _convert(pool, matrix, chunk, own, target, gain)
                 advance(target.size)
@@ -199,3 +204,13 @@ def _keep_codes(matrix: QuantizedMatrix, rows: range, own: Storage, out: np.ndar
     codes = np.pad(codes, (more_rows, (0, len(groups) * own.group - matrix.shape[1])))
     scales, offsets = (np.pad(x[:, groups], (more_rows, (0, 0))) for x in (scales, offsets))
     own.format.pack(codes, scales, offsets, out)
+
+
+def _keep_blocks(matrix: BlockMatrix, rows: range, out: np.ndarray) -> None:
+    format, stored = BLOCK_FORMATS[matrix.kind], matrix.read(rows.start, rows.stop)
+    if more := len(out) * LANES - len(rows):
+        stored = np.pad(stored, ((0, more), (0, 0)))
+    blocks = stored.reshape(len(stored), -1, format.block.bytes)
+    if not format.is_finite(blocks):
+        raise CpuinferError(f"{matrix.name} has a NaN or an infinite scale; the file is damaged")
+    format.interleave(blocks, out)

@@ -8,6 +8,7 @@ from typing import Any
 
 from cpuinfer.errors import CpuinferError
 from cpuinfer.kernels.layout import Element
+from cpuinfer.kernels.matmul.block_types import BLOCK_FORMATS
 from cpuinfer.kernels.matmul.dots import Dot, basic_dot
 from cpuinfer.kernels.matmul.formats import FORMATS, Format
 from cpuinfer.kernels.runtime import cache
@@ -45,6 +46,19 @@ ANSWERS = {
     "given-fp8": "0621513a994c6c9e",
     "given-int8-a8": "b72c62674e360bbc",
     "given-int4-a8": "dbcf30251aee8f5b",
+    "Q4_0": "f3f319ded843c212",
+    "Q4_1": "771ec48ad54ebef9",
+    "Q5_0": "f081068c3a27f850",
+    "Q5_1": "12a6a241428da92a",
+    "Q8_0": "e3c47e5981763241",
+    "Q2_K": "7d9560c7020b82e0",
+    "Q3_K": "c9cfc90d00c9f350",
+    "Q4_K": "5ebd6b0dfa851df4",
+    "Q5_K": "f9df34d94cf0db1f",
+    "Q6_K": "b3d8d99bc8ea4cad",
+    "IQ4_NL": "5911b313ee7383b0",
+    "IQ4_XS": "62e580b81d4643f3",
+    "MXFP4": "e8443be61870641a",
     "kv-int8": "108bd96cdeecdb15",
     "experts": "79c106584c420b34",
     "routers": "03029eb20c38f703",
@@ -98,6 +112,8 @@ def answer(case: str, pool: Pool, dot: Dot | None = None) -> str:
     spec = ModelSpec(83, 80, layers, norm_eps=1e-5, logit_softcap=9)
     given = re.fullmatch(r"given-(\w+)(-a8)?", case)
     code: Any = given and given[1]
+    if case in BLOCK_FORMATS:  # Rows are whole blocks, and some are too long for one copy.
+        code, spec = case, replace(spec, hidden_size=256, layers=((attention, Mlp(1280)),))
     dtype = "w8a8" if given and given[2] else case if case in FORMATS and not given else "fp16"
     here = target.instruction_set()
     loader = Loader(

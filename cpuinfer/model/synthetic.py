@@ -3,12 +3,22 @@
 import hashlib
 import math
 import zlib
-from typing import Literal
+from typing import Any
 
 import numpy as np
 
+from cpuinfer.kernels.matmul.block_formats import BlockFormat, PowerScale
+from cpuinfer.kernels.matmul.block_types import BLOCK_FORMATS
 from cpuinfer.model.spec import ModelSpec
-from cpuinfer.model.tensors import ArraySpec, Codes, Matrix, MatrixSpec, QuantizedMatrix
+from cpuinfer.model.tensors import (
+    AnyMatrix,
+    ArraySpec,
+    BlockMatrix,
+    Codes,
+    Matrix,
+    MatrixSpec,
+    QuantizedMatrix,
+)
 
 _GROUP = 64
 
@@ -19,21 +29,38 @@ def noise(seed: int, shape: tuple[int, ...]) -> np.ndarray:
     return np.frombuffer(data, np.int8).reshape(shape).astype(np.float32) / 128
 
 
-class SyntheticTensors:
-    """The `Tensors` of any model; with `code`, quantised ones."""
+def random_blocks(seed: int, shape: tuple[int, int], format: BlockFormat) -> np.ndarray:
+    """Rows of any codes, with scales of either sign that keep the weights below about 1/4."""
+    block = format.block
+    size = (shape[0], shape[1] // block.inputs)
+    blocks = (noise(seed, (*size, block.bytes)) * 128 + 128).astype(np.uint8)
+    for scale in filter(None, (block.scale, block.offset)):
+        if isinstance(scale, PowerScale):
+            blocks[..., scale.at] = 120 + blocks[..., scale.at] % 3
+        else:
+            unit = np.float32(1 / (4 * format.largest * (32 if scale.integer else 1)))
+            values = noise(seed + 1 + scale.at, (*size, 1)) * unit
+            blocks[..., scale.at : scale.at + 2] = values.astype(np.float16).view(np.uint8)
+    return blocks.reshape(shape[0], -1)
 
-    def __init__(self, spec: ModelSpec, code: Literal["int4", "int8", "fp8"] | None = None) -> None:
+
+class SyntheticTensors:
+    """The `Tensors` of any model; quantised, given their `code` or their `kind` of blocks."""
+
+    def __init__(self, spec: ModelSpec, code: Any = None) -> None:
         self._spec, self._code = spec, code
 
-    def matrix(
-        self, role: str, layer: int | None = None, expert: int | None = None
-    ) -> Matrix | QuantizedMatrix:
+    def matrix(self, role: str, layer: int | None = None, expert: int | None = None) -> AnyMatrix:
         name = f"{role.removeprefix('expert_')}.{layer}.{expert}"
         matrix = self._spec.tensors(layer)[role]
         assert isinstance(matrix, MatrixSpec)
         shape = (matrix.outputs, matrix.inputs)
+        format = BLOCK_FORMATS.get(self._code)
+        if format and matrix.inputs % format.block.inputs == 0:
+            blocks = random_blocks(zlib.crc32(name.encode()), shape, format)
+            return BlockMatrix(name, shape, format.name, lambda start, stop: blocks[start:stop])
         values = noise(zlib.crc32(name.encode()), shape) / 4
-        if not self._code:
+        if format or not self._code:
             return Matrix(name, shape, values.dtype, lambda start, stop: values[start:stop])
         # The mask keeps fp8 codes small and finite.
         mask, middle, unit = {

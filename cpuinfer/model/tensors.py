@@ -66,7 +66,21 @@ class QuantizedMatrix:
     least_rows: int = 1
 
 
-def picked(matrix: Matrix | QuantizedMatrix, rows: range | np.ndarray) -> Matrix | QuantizedMatrix:
+@dataclass(frozen=True)
+class BlockMatrix:
+    """A matrix in one of GGUF's quantised types. Its rows are whole blocks."""
+
+    name: str
+    shape: tuple[int, int]
+    kind: str  # As GGUF names it: a key of `BLOCK_FORMATS`.
+    read: Callable[[int, int], np.ndarray]  # uint8 [rows, bytes of a row], as GGUF stores them.
+    least_rows: int = 1
+
+
+AnyMatrix = Matrix | QuantizedMatrix | BlockMatrix
+
+
+def picked(matrix: AnyMatrix, rows: range | np.ndarray) -> AnyMatrix:
     """These rows of a matrix, in this order. All rows between those of one read are read too."""
 
     def read(start: int, stop: int) -> Any:
@@ -86,7 +100,7 @@ class Tensors(Protocol):
 
     def matrix(
         self, role: str, layer: int | None = None, expert: int | None = None
-    ) -> Matrix | QuantizedMatrix: ...
+    ) -> AnyMatrix: ...
 
     def array(self, role: str, layer: int | None = None) -> np.ndarray:
         """Finite float32; if it is mapped, any float type, and unchecked."""

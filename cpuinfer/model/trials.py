@@ -16,6 +16,7 @@ import numpy as np
 
 from cpuinfer.errors import CpuinferError
 from cpuinfer.kernels.layout import LANES, ROW_BLOCK
+from cpuinfer.kernels.matmul.block_types import BLOCK_FORMATS
 from cpuinfer.kernels.matmul.dots import Dot, usable_dots
 from cpuinfer.kernels.matmul.formats import FORMATS, Format
 from cpuinfer.kernels.matmul.linear import Linear
@@ -157,6 +158,6 @@ def _seconds(plan: Plan, pool: Pool) -> float:
 
 
 if __name__ == "__main__":
-    tried = FORMATS[sys.argv[1]]
+    tried = (FORMATS | BLOCK_FORMATS)[sys.argv[1]]
     (candidate,) = (dot for dot in usable_dots(tried) if dot.key == sys.argv[2])
     print(json.dumps(try_dot(tried, candidate, Pool([0], pinned=False))))

@@ -65,6 +65,11 @@ class Dot:
         unpacks = format.groups and format.code != Element.FP32
         return (_UNPACKING_SHAPES if unpacks else _SHAPES)[self.instruction_set]
 
+    @property
+    def largest_tile(self) -> tuple[int, int]:
+        """The rows and panels, if operands need no unpacking."""
+        return max(_DIRECT_SHAPES[self.instruction_set].items())
+
     def line_terms(self, format: Format) -> int:
         """How many words of a row meet one line of a panel."""
         return format.fields // self.term_inputs
@@ -169,6 +174,13 @@ class Integers(Dot):
         order = sorted(range(LANES), key=lambda k: (k // format.fields, k % terms))
         return pick(builder, narrow, order)
 
+    def lowering(self, builder: Builder, format: Format, x: Value) -> Value:
+        """In place of `start`: a word that, in every lane, takes `format.zero` from each code.
+
+        Lane i of x has the sum of a group's inputs i, i + 16 and so on.
+        """
+        return builder.mul(_total(builder, x), I32(-format.zero))
+
     def operand(self, builder: Builder, format: Format, line: Value, term: int) -> Value:
         return format.integers(builder, line, term, self.line_terms(format))
 
@@ -177,6 +189,10 @@ class Integers(Dot):
     ) -> Value:
         w, x = (cast(builder, value, self.element) for value in (w, x))
         return self.accumulate(builder, self.intrinsic, sums, w, x)
+
+
+def _total(builder: Builder, x: Value) -> Value:
+    return call_named(builder, f"llvm.vector.reduce.add.v{x.type.count}i32", I32, x)
 
 
 class Shorts(Integers):
@@ -195,7 +211,14 @@ class WideningBytes(Integers):
     """
 
     def takes(self, format: Format) -> bool:
-        return format.precision == Precision.INT8 and format.code == Element.UINT4
+        return format.precision == Precision.INT8 and format.largest < 128
+
+    def lowering(self, builder: Builder, format: Format, x: Value) -> Value:
+        if not self._stay_narrow(format):
+            return super().lowering(builder, format, x)
+        halves = ([k for k in range(LANES) if k // 2 % 2 == half] for half in (0, 1))
+        low, high = (Integers.lowering(self, builder, format, pick(builder, x, h)) for h in halves)
+        return builder.or_(builder.and_(low, I32(0xFFFF)), builder.shl(high, I32(16)))
 
     def add(
         self, builder: Builder, format: Format, sums: Value, w: Value, x: Value, term: int
@@ -208,7 +231,9 @@ class WideningBytes(Integers):
         return self._widened(builder, INTS16(None), sums) if self._stay_narrow(format) else sums
 
     def _stay_narrow(self, format: Format) -> bool:
-        return max(format.groups) // 2 * format.largest * format.precision.peak < 2**15
+        """They may wrap around on the way."""
+        reach = max(format.zero, format.largest - format.zero)
+        return max(format.groups) // 2 * reach * format.precision.peak < 2**15
 
     def _widened(self, builder: Builder, sums: Value, narrow: Value) -> Value:
         return self._pairs(builder, I16, sums, narrow, constant(INTS16, 0x10001))
@@ -236,7 +261,7 @@ class WideningShorts(WideningBytes):
     term_inputs = 2
 
     def takes(self, format: Format) -> bool:
-        return bool(format.precision.peak) and format.code == Element.UINT8
+        return bool(format.precision.peak) and format.largest >= 128
 
     def add(
         self, builder: Builder, format: Format, sums: Value, w: Value, x: Value, term: int
@@ -263,6 +288,9 @@ class SignedBytes(Integers):
             return INTS16(None)
         whole = call_named(builder, "llvm.fptosi.sat.i32.f32", I32, builder.load(sum_x))
         return vectors.splat(builder, builder.mul(whole, I32(128)))
+
+    def lowering(self, builder: Builder, format: Format, x: Value) -> Value:
+        return builder.mul(_total(builder, x), I32(128 * (format.largest >= 128) - format.zero))
 
     def operand(self, builder: Builder, format: Format, line: Value, term: int) -> Value:
         if format.largest < 128:
@@ -314,6 +342,9 @@ class I8mm(Integers):
     """`usmmla` takes two rows at once, and `usdot` an odd one. See `matrix_tiles.py`."""
 
     MATRICES = "aarch64.neon.usmmla.v4i32.v16i8"
+
+    def takes(self, format: Format) -> bool:
+        return super().takes(format) and not format.in_blocks
 
     def shapes(self, format: Format) -> Shapes:
         return {1: 2, 2: 1, 4: 1}

@@ -7,6 +7,7 @@ has `fields` consecutive inputs of each output. Ragged sizes are padded with zer
 
 from dataclasses import dataclass
 from enum import Enum
+from typing import ClassVar
 
 import numpy as np
 from llvmlite import ir
@@ -60,6 +61,14 @@ class Format:
     groups: tuple[int, ...] = ()  # The sizes that a matrix's groups may have, the best first.
     scale: Element = Element.FP16  # Of scales and offsets.
     rotated: bool = False  # See `rotation.py`.
+    zero: int = 0  # Tiles take this from each code.
+
+    in_blocks: ClassVar[bool] = False  # See `block_formats.py`.
+
+    @property
+    def block_groups(self) -> int:
+        """How many groups are stored together, so that a product cannot stop between them."""
+        return 1
 
     @property
     def largest(self) -> int:

@@ -6,6 +6,8 @@ from typing import Annotated
 import numpy as np
 from numba import types
 
+from cpuinfer.kernels.layout import LANES
+from cpuinfer.kernels.matmul.block_formats import BlockFormat
 from cpuinfer.kernels.matmul.formats import Format
 from cpuinfer.kernels.matmul.product import product, widens
 from cpuinfer.kernels.matmul.tile import Method
@@ -35,7 +37,7 @@ class PackedMatrix(Struct):
     inputs: int
     group: int
     terms: int  # Of a group.
-    depth: int  # The groups of a panel, or the lines of a plain one.
+    depth: int  # The groups or blocks of a panel, or the lines of a plain one.
     widens: bool
     product: int
 
@@ -50,7 +52,7 @@ def make_matrix(data: np.ndarray, inputs: int, group: int, method: Method) -> Pa
         inputs=inputs,
         group=group,
         terms=group // method.dot.term_inputs,
-        depth=-(-inputs // (group or method.format.fields)),
+        depth=-(-inputs // (group * method.format.block_groups or method.format.fields)),
         widens=widens(method.format),
         product=product(method),
     )
@@ -60,6 +62,8 @@ def make_matrix(data: np.ndarray, inputs: int, group: int, method: Method) -> Pa
 def row_reader(format: Format) -> int:
     """The address of `read_row`, which writes the weights of one lane of a panel."""
     assert not format.rotated
+    if isinstance(format, BlockFormat):
+        return _block_reader(format)
     fields, line_bytes, scales_bytes = format.fields, format.line_bytes, format.scales_bytes
     grouped = bool(format.groups)
 
@@ -88,3 +92,17 @@ def row_reader(format: Format) -> int:
             panel = end + scales_bytes
 
     return specialised(read_row, f"{format.name}_{fields}", format)
+
+
+def _block_reader(format: BlockFormat) -> int:
+    size, block_bytes = format.block.inputs, LANES * format.block.bytes
+
+    @primitive(types.void, BYTES, types.int64, FLOATS)
+    def read(builder: Builder, block: Value, lane: Value, out: Value) -> None:
+        format.read_lane(builder, block, lane, out)
+
+    def read_row(panel: Bytes, lane: int, inputs: int, _group: int, out: Floats) -> None:
+        for index in range(inputs // size):
+            read(panel + index * block_bytes, lane, out + index * size)
+
+    return specialised(read_row, format.name, format)

@@ -5,6 +5,7 @@ from functools import cache
 from numba import types
 
 from cpuinfer.kernels.layout import LANES, padded
+from cpuinfer.kernels.matmul.dots import Integers
 from cpuinfer.kernels.matmul.formats import Precision, flushed_bf16
 from cpuinfer.kernels.matmul.matrix import PackedMatrix
 from cpuinfer.kernels.matmul.rotation import mix, mix_lanes, signs
@@ -12,14 +13,26 @@ from cpuinfer.kernels.matmul.tile import Method
 from cpuinfer.kernels.ops.norm import Norm, norm_row
 from cpuinfer.kernels.runtime.compiler import specialised
 from cpuinfer.kernels.runtime.plan import Operation, Rows, row, row_tasks, task_rows
+from cpuinfer.kernels.simd.emit import cast
 from cpuinfer.kernels.simd.functions import ROUNDER, load_until
-from cpuinfer.kernels.simd.native import FLOATS, Bytes, Floats, as_floats, call, helper, primitive
+from cpuinfer.kernels.simd.native import (
+    FLOATS,
+    I32,
+    Bytes,
+    Floats,
+    as_floats,
+    call,
+    helper,
+    primitive,
+)
 from cpuinfer.kernels.simd.vectors import (
+    FLOATS16,
     VECTOR,
     Builder,
     Value,
     Vector,
     at_least,
+    constant,
     first_lane,
     fma,
     largest,
@@ -31,6 +44,7 @@ from cpuinfer.kernels.simd.vectors import (
 )
 
 _SMALLEST_RANGE = 1e-30
+_ROUNDERS = constant(FLOATS16, ROUNDER)
 
 
 class Prepare(Operation):
@@ -78,7 +92,7 @@ def prepared_width(weights: PackedMatrix) -> int:
     """In 32-bit words; 0 if the matrix takes activations as they are."""
     format, dot, _ = weights.method
     if weights.group:
-        return weights.depth * (weights.terms + dot.group_extras)
+        return weights.depth * format.block_groups * (weights.terms + weights.method.group_extras)
     return 0 if format.precision == Precision.FP32 else padded(weights.inputs) // dot.term_inputs
 
 
@@ -91,13 +105,20 @@ def prepare(x: Rows, out: Rows, weights: PackedMatrix) -> Prepare:
 def _preparer(method: Method) -> int:
     """The address of the function that prepares one row."""
     format, dot, _ = method
-    words, extras = LANES // dot.term_inputs, dot.group_extras
+    words, extras = LANES // dot.term_inputs, method.group_extras
     peak, rotated = float(format.precision.peak), format.rotated
 
     @primitive(types.void, FLOATS, VECTOR)
     def put(builder: Builder, out: Value, x: Value) -> None:
         terms = dot.terms(builder, format, x)
         builder.store(terms, builder.bitcast(out, terms.type.as_pointer()), align=1)
+
+    @primitive(types.void, FLOATS, VECTOR)
+    def put_lowering(builder: Builder, out: Value, shifted: Value) -> None:
+        if format.in_blocks:
+            assert isinstance(dot, Integers)
+            x = builder.sub(*(cast(builder, own, I32) for own in (shifted, _ROUNDERS)))
+            builder.store(dot.lowering(builder, format, x), builder.bitcast(out, I32.as_pointer()))
 
     def to_bf16(x: Floats, width: int, _: int, _signs: Floats, _spare: Floats, out: Floats) -> None:
         for k in range(0, width, LANES):
@@ -122,7 +143,7 @@ def _preparer(method: Method) -> int:
     ) -> None:
         """A group becomes terms of integers, then their sum, then the value of one unit.
 
-        A NaN or an infinity makes the sum a NaN, and with it every output of the row.
+        A NaN or an infinity makes both a NaN, and with them every output of the row.
         """
         for start in range(0, width, group):
             values = x + start
@@ -142,7 +163,9 @@ def _preparer(method: Method) -> int:
                 shifted = fma(load(values, k), inverse, ROUNDER)
                 put(out, shifted)
                 out, sums = out + words, sums + (shifted - ROUNDER)
-            out[0], out[1] = total(sums), first_lane(unit)
+            out[0] = total(sums)
+            out[1] = first_lane(fma(out[0], 0.0, unit))
+            put_lowering(out + 2, sums + ROUNDER)
             out = out + extras
 
     function = to_integers if peak else to_groups if format.groups else to_bf16

@@ -1,8 +1,6 @@
 """Covers a block of any size with tiles. Kernels call the result through its address, so each of
 them is compiled once, whatever the format and the tile shapes."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 
@@ -11,13 +9,14 @@ from numba import types
 from numba.core import cgutils
 
 from cpuinfer.kernels.layout import LANES, PAGE_TOKENS, Element
+from cpuinfer.kernels.matmul.block_tiles import emit_block_product
 from cpuinfer.kernels.matmul.dots import Shapes, basic_dot
 from cpuinfer.kernels.matmul.formats import Format
 from cpuinfer.kernels.matmul.matrix_tiles import thread_set_up, tile_class
 from cpuinfer.kernels.matmul.tile import Arguments, Method, Walk
 from cpuinfer.kernels.runtime.compiler import specialised
 from cpuinfer.kernels.simd import vectors
-from cpuinfer.kernels.simd.emit import loop, moved
+from cpuinfer.kernels.simd.emit import loop, moved, pieces
 from cpuinfer.kernels.simd.native import (
     BYTES,
     FLOATS,
@@ -54,9 +53,8 @@ def product(method: Method) -> int:
 
     @primitive(types.void, _N, _N, None)
     def emit(builder: Builder, rows: Value, panels: Value, given: Value) -> None:
-        emit_product(
-            builder, method, rows, panels, Arguments(*cgutils.unpack_tuple(builder, given))
-        )
+        own = emit_block_product if method.format.in_blocks else emit_product
+        own(builder, method, rows, panels, Arguments(*cgutils.unpack_tuple(builder, given)))
 
     def cover(
         rows: int,
@@ -104,7 +102,7 @@ def emit_product(
         with many:
             shapes = method.dot.shapes(floats)
             width = shapes[max(shapes)]
-            with _pieces(builder, panels, lambda _: I64(width)) as (panel, count):
+            with pieces(builder, panels, lambda _: I64(width)) as (panel, count):
                 part = _at(builder, method, given, I64(0), panel)
                 part = _widened(builder, method, part, count, width)
                 _emit_cover(builder, method._replace(format=floats), rows, count, part)
@@ -120,8 +118,8 @@ def _emit_cover(
     widths = {left: shapes[height] for left, height in heights.items()}
     width = _look_up(builder, rows, widths, shapes[tallest])
     with (
-        _pieces(builder, panels, lambda _: width) as (panel, count),
-        _pieces(builder, rows, lambda left: _look_up(builder, left, heights, tallest)) as (
+        pieces(builder, panels, lambda _: width) as (panel, count),
+        pieces(builder, rows, lambda left: _look_up(builder, left, heights, tallest)) as (
             row,
             high,
         ),
@@ -133,7 +131,7 @@ def _emit_cover(
 
             with (
                 builder.if_then(builder.icmp_signed("==", high, I64(height))),
-                _pieces(builder, count, step) as (inner, taken),
+                pieces(builder, count, step) as (inner, taken),
             ):
                 part = _at(builder, method, given, row, builder.add(panel, inner))
                 for size in {1, wide}:
@@ -185,40 +183,15 @@ def _look_up(builder: Builder, key: Value, table: dict[int, int], otherwise: int
     return value
 
 
-@contextmanager
-def _pieces(
-    builder: Builder, total: Value, size: Callable[[Value], Value]
-) -> Iterator[tuple[Value, Value]]:
-    """Loop over (start, count) up to `total`, in pieces of at most `size(what is left)`."""
-    cursor = cgutils.alloca_once(builder, I64)
-    builder.store(I64(0), cursor)
-    test, body, after = (builder.append_basic_block() for _ in range(3))
-    builder.branch(test)
-    builder.position_at_end(test)
-    start = builder.load(cursor)
-    left = builder.sub(total, start)
-    builder.cbranch(builder.icmp_signed(">", left, I64(0)), body, after)
-    builder.position_at_end(body)
-    most = size(left)
-    count = builder.select(builder.icmp_signed("<", left, most), left, most)
-    yield start, count
-    builder.store(builder.add(start, count), cursor)
-    builder.branch(test)
-    builder.position_at_end(after)
-
-
 def _at(builder: Builder, method: Method, given: Arguments, row: Value, panel: Value) -> Arguments:
     """The arguments of the block that starts at this row and panel."""
-    out = builder.add(builder.mul(row, given.out_stride), builder.mul(panel, I64(LANES)))
-    part = given._replace(
-        out=builder.gep(given.out, [out]),
-        x=builder.gep(given.x, [builder.mul(row, given.x_stride)]),
-    )
     if method.walk == Walk.KEYS:
-        return part._replace(pages=builder.gep(given.pages, [panel]))
+        return given.at(builder, row, panel)._replace(
+            weights=given.weights, pages=builder.gep(given.pages, [panel])
+        )
     page_panel = I64(PAGE_TOKENS * method.format.line_bytes)
-    stride = page_panel if method.walk == Walk.VALUES else given.stride
-    return part._replace(weights=builder.gep(given.weights, [builder.mul(panel, stride)]))
+    own = given._replace(stride=page_panel) if method.walk == Walk.VALUES else given
+    return own.at(builder, row, panel)._replace(stride=given.stride)
 
 
 def _widened(

@@ -23,7 +23,7 @@ from cpuinfer.kernels.simd.emit import loop, moved
 from cpuinfer.kernels.simd.native import I8, I32, I64
 from cpuinfer.kernels.simd.vectors import FLOATS16, Builder, Value, constant
 
-_CACHE_LINE = 64
+CACHE_LINE = 64
 # Here tiles of several rows keep their instructions in the order in which they are emitted.
 # A single row has registers to spare, and is faster when LLVM may interleave its panels.
 _FENCED = "avx512"
@@ -53,6 +53,11 @@ class Method(NamedTuple):
     def line_terms(self) -> int:
         return self.dot.line_terms(self.format)
 
+    @property
+    def group_extras(self) -> int:
+        """The instruction's, and in blocks its `lowering` too."""
+        return self.dot.group_extras + self.format.in_blocks
+
 
 class Arguments(NamedTuple):
     """out[rows, 16 * panels] (+)= x[rows, first:last] @ weights[first:last]."""
@@ -73,6 +78,15 @@ class Arguments(NamedTuple):
     coming: Value = I64(0)
     pace: Value = I64(0)
 
+    def at(self, builder: Builder, row: Value, panel: Value) -> "Arguments":
+        """Those of the part that starts at this row and panel."""
+        out = builder.add(builder.mul(row, self.out_stride), builder.mul(panel, I64(LANES)))
+        return self._replace(
+            out=builder.gep(self.out, [out]),
+            x=builder.gep(self.x, [builder.mul(row, self.x_stride)]),
+            weights=builder.gep(self.weights, [builder.mul(panel, self.stride)]),
+        )
+
 
 _ARGUMENT_TYPES = (_FLOATS, I64, _FLOATS, I64, _BYTES, *[I64] * 4, I32.as_pointer(), *[I64] * 3)
 
@@ -86,7 +100,7 @@ class Tile:
     @classmethod
     def function(cls, module: ir.Module, method: Method, rows: int, panels: int) -> ir.Function:
         """A function of `Arguments`. It is never inlined, so its loop has all the registers."""
-        name = f"tile_{method.key}_{rows}x{panels}"
+        name = f"{cls.__name__.strip('_').lower()}_{method.key}_{rows}x{panels}"
         if name in module.globals:
             return module.globals[name]
         function = ir.Function(module, ir.FunctionType(ir.VoidType(), _ARGUMENT_TYPES), name)
@@ -107,7 +121,7 @@ class Tile:
     def __init__(
         self, builder: Builder, method: Method, rows: int, panels: int, given: Arguments
     ) -> None:
-        self.builder, self.given = builder, given
+        self.builder, self.given, self.method = builder, given, method
         self.format, self.dot, self.line_terms = method.format, method.dot, method.line_terms
         self.rows, self.panels = range(rows), range(panels)
         instruction_set = target.instruction_set_of(builder.module)
@@ -145,9 +159,9 @@ class Tile:
                 for index in range(self.unroll):
                     k = builder.add(builder.add(given.first, done), I64(index))
                     lines = self.lines(panels, k)
-                    if index * self.line % _CACHE_LINE == 0:
+                    if index * self.line % CACHE_LINE == 0:
                         self.prefetch(lines, self.ahead)
-                    offset = index % (2 * _CACHE_LINE // self.line)
+                    offset = index % (2 * CACHE_LINE // self.line)
                     if offset == self.unroll // 4:
                         self.prefetch_coming(panels, builder.add(done, I64(index - offset)))
                     self.multiply(lines, k)
@@ -188,9 +202,7 @@ class Tile:
         code_bytes = builder.mul(lines, I64(self.line))
         group_bytes = builder.add(code_bytes, I64(format.scales_bytes))
         panels = [moved(builder, given.weights, given.stride, panel) for panel in self.panels]
-        with builder.if_then(builder.icmp_signed("==", given.resume, I64(0))):
-            for row, panel in self.sums:
-                vectors.store(builder, self.out[row], I64(LANES * panel), constant(FLOATS16, 0))
+        self.clear_unless_resumed()
         with loop(builder, given.first, given.last) as group:
             starts = [builder.gep(panel, [builder.mul(group, group_bytes)]) for panel in panels]
             first_k = builder.mul(group, builder.add(terms, I64(self.dot.group_extras)))
@@ -217,6 +229,12 @@ class Tile:
             if index % self.lines_at_once == 0:
                 k = builder.add(first_k, builder.mul(line, I64(self.line_terms)))
                 self.multiply(places, k)
+
+    def clear_unless_resumed(self) -> None:
+        builder = self.builder
+        with builder.if_then(builder.icmp_signed("==", self.given.resume, I64(0))):
+            for row, panel in self.sums:
+                vectors.store(builder, self.out[row], I64(LANES * panel), constant(FLOATS16, 0))
 
     def start_group(self, first_k: Value, terms: Value) -> None:
         builder = self.builder

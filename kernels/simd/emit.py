@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from llvmlite import ir
+from numba.core import cgutils
 
 from cpuinfer.kernels.simd.native import I32, I64
 from cpuinfer.kernels.simd.vectors import Builder, Value
@@ -30,6 +31,28 @@ def loop(builder: Builder, start: Value, stop: Value, unroll: int = 1) -> Iterat
         module.add_metadata([ir.MetaDataString(module, "llvm.loop.unroll.count"), I32(unroll)]),
     )
     branch.set_metadata("llvm.loop", node)
+    builder.position_at_end(after)
+
+
+@contextmanager
+def pieces(
+    builder: Builder, total: Value, size: Callable[[Value], Value]
+) -> Iterator[tuple[Value, Value]]:
+    """Loop over (start, count) up to `total`, in pieces of at most `size(what is left)`."""
+    cursor = cgutils.alloca_once(builder, I64)
+    builder.store(I64(0), cursor)
+    test, body, after = (builder.append_basic_block() for _ in range(3))
+    builder.branch(test)
+    builder.position_at_end(test)
+    start = builder.load(cursor)
+    left = builder.sub(total, start)
+    builder.cbranch(builder.icmp_signed(">", left, I64(0)), body, after)
+    builder.position_at_end(body)
+    most = size(left)
+    count = builder.select(builder.icmp_signed("<", left, most), left, most)
+    yield start, count
+    builder.store(builder.add(start, count), cursor)
+    builder.branch(test)
     builder.position_at_end(after)
 
 

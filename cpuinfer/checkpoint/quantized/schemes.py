@@ -12,8 +12,9 @@ from cpuinfer.checkpoint.quantized.awq import Awq
 from cpuinfer.checkpoint.quantized.compressed import CompressedTensors
 from cpuinfer.checkpoint.quantized.fp8 import Fp8
 from cpuinfer.checkpoint.quantized.gptq import Gptq
+from cpuinfer.checkpoint.quantized.mxfp4 import Mxfp4
 from cpuinfer.errors import CpuinferError
-from cpuinfer.model.tensors import QuantizedMatrix
+from cpuinfer.model.tensors import BlockMatrix, QuantizedMatrix
 
 
 class Scheme(Protocol):
@@ -26,7 +27,9 @@ class Scheme(Protocol):
     @property
     def notices(self) -> tuple[str, ...]: ...
 
-    def matrix(self, store: Store, module: str, shape: tuple[int, int]) -> QuantizedMatrix | None:
+    def matrix(
+        self, store: Store, module: str, shape: tuple[int, int]
+    ) -> QuantizedMatrix | BlockMatrix | None:
         """The module's weight, or None if it was left unquantised."""
 
 
@@ -34,6 +37,7 @@ _METHODS: dict[str, Callable[[Fields], Scheme]] = {
     "awq": Awq.read,
     "gptq": Gptq.read,
     "compressed-tensors": CompressedTensors.read,
+    "mxfp4": lambda _: Mxfp4(),
     "fp8": Fp8.read,
 }
 # Where releases kept their settings before config.json had a place for them.
