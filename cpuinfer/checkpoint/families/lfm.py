@@ -1,17 +1,16 @@
 """LFM2 and LFM3: short convolutions in most layers, and attention in the rest."""
 
 from dataclasses import replace
-from typing import Any
 
 from cpuinfer.checkpoint.blueprint import (
     Blueprint,
     Family,
     Tower,
     layer_types,
-    read_attention,
     read_decoder,
     read_layer_count,
     rope_fields,
+    rotary,
 )
 from cpuinfer.checkpoint.families import llama
 from cpuinfer.checkpoint.fields import Fields
@@ -101,9 +100,12 @@ _LFM3_ROPES = {
 }
 
 
-def _read(config: Fields, length: int | None, kinds: list[str], **decoder: Any) -> Blueprint:
+def _read(config: Fields, length: int | None, kinds: list[str], rope: Fields) -> Blueprint:
     values = {"rms_norm_eps": config.number("norm_eps"), "hidden_act": "silu"}
-    model = read_decoder(replace(config, values={**config.values, **values}), length, **decoder)
+    config = replace(config, values={**config.values, **values})
+    model = read_decoder(
+        config, length, rope=rope, partial_rotary=rope_type(rope) == "proportional"
+    )
     conv = ShortConv(config.integer("conv_L_cache"), config.flag("conv_bias"))
     model = model.swap_blocks(Attention, lambda _: conv, lambda layer: kinds[layer] == "conv")
     return model.amend_blocks(Attention, head_norms=True)
@@ -115,7 +117,7 @@ def _lfm2_layers(config: Fields, length: int | None) -> Blueprint:
     full = config.items("full_attn_idxs", int) if listed else range(count)
     kinds = layer_types(config, count, "conv", "full_attention")
     kinds = kinds or ["full_attention" if layer in full else "conv" for layer in range(count)]
-    model = _read(config, length, kinds, rope=rope_fields(config))
+    model = _read(config, length, kinds, rope_fields(config))
     return model.amend(tied=config.flag("tie_embedding", model.spec.tied))
 
 
@@ -143,18 +145,27 @@ def _lfm2_moe(config: Fields, length: int | None) -> Blueprint:
     )
 
 
+def _lfm3_rope(config: Fields, kind: str) -> Fields:
+    rope = config.section("rope_parameters").over(_LFM3_ROPES).section(kind)
+    if rope_type(rope) == "default" and rope.get("partial_rotary_factor", 1) != 1:
+        # What the first releases' own code makes of it. transformers ignores the factor.
+        return replace(rope, values={**rope.values, "rope_type": "proportional"})
+    return rope
+
+
 def _lfm3(config: Fields, length: int | None) -> Blueprint:
     count = read_layer_count(config, "num_hidden_layers")
     usual = ["conv", *["conv", "full_attention", "conv", "sliding_attention"] * count][:count]
     kinds = layer_types(config, count, "conv", *_LFM3_ROPES) or usual
-    ropes = config.section("rope_parameters").over(_LFM3_ROPES)
-    model = _read(config, length, kinds, rope=ropes.section("full_attention"), partial_rotary=True)
+    model = _read(config, length, kinds, _lfm3_rope(config, "full_attention"))
+    size = config.integer(
+        "head_dim", model.spec.hidden_size // config.integer("num_attention_heads")
+    )
     for kind in _LFM3_ROPES.keys() & kinds:
-        rope = ropes.section(kind)
-        own = read_attention(config, length, rope, partial_rotary=rope_type(rope) == "proportional")
+        rope = rotary(config, _lfm3_rope(config, kind), size, length)
         window = config.integer("sliding_window") if kind == "sliding_attention" else 0
         layers = {layer for layer in range(count) if kinds[layer] == kind}
-        model = model.amend_blocks(Attention, layers.__contains__, rope=own.rope, window=window)
+        model = model.amend_blocks(Attention, layers.__contains__, rope=rope, window=window)
     bias, gate = config.flag("attention_bias"), int(config.flag("use_attention_gate"))
     model = model.amend_blocks(Attention, qkv_bias=bias, output_bias=bias, gate_size=gate)
     for block in (Attention, ShortConv, Mlp):
