@@ -101,13 +101,16 @@ class Builder:
     def stored(self, role: str) -> Matrix | QuantizedMatrix:
         return self._tensors.matrix(role, self.layer)
 
+    def norm_weight(self, role: str) -> np.ndarray:
+        return self.array(role) + np.float32(self.spec.norm_offset)
+
     def norm(self, role: str) -> NormWeights:
         """Null if the layer has no such norm."""
         if role not in self._table:
             return Null
         bias = self.bias(role)
         return NormWeights(
-            weight=whole_vectors(self._norm_weight(role)),
+            weight=whole_vectors(self.norm_weight(role)),
             bias=None if bias is None else whole_vectors(bias),
             eps=self.spec.norm_eps,
             centered=self.spec.norm == "layer",
@@ -115,6 +118,8 @@ class Builder:
 
     def normed(self, role: str) -> Rows:
         """norm(residual), or the residual itself if the layer has no such norm."""
+        if self.spec.streams:
+            return self.spec.streams.read(self, role)
         if role not in self._table:
             return self.residual
         out = self.rows("normed", self.spec.hidden_size)
@@ -212,8 +217,5 @@ class Builder:
             [self.bias(role) for role in roles],
             CAREFUL_DTYPES.get(self._dtype, self._dtype) if first.careful else self._dtype,
             gated=gated,
-            gain=self._norm_weight(first.after) if first.after else None,
+            gain=self.norm_weight(first.after) if first.after else None,
         )
-
-    def _norm_weight(self, role: str) -> np.ndarray:
-        return self.array(role) + np.float32(self.spec.norm_offset)

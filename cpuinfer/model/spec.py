@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, ClassVar, Literal, TypeVar
 from cpuinfer.model.tensors import ArraySpec, MatrixSpec, Table
 
 if TYPE_CHECKING:
+    from cpuinfer.model.blocks.streams import Streams
     from cpuinfer.model.builder import Builder
 
 
@@ -54,6 +55,7 @@ class ModelSpec:
     logit_scale: float = 1.0  # Multiplies logits, before soft-capping.
     logit_softcap: float = 0.0  # cap * tanh(x / cap); 0 is off.
     tied: bool = False  # The embedding is the output head too.
+    streams: "Streams | None" = None  # Several residuals.
 
     def blocks(self, kind: type[B]) -> list[B]:
         return [block for layer in self.layers for block in layer if isinstance(block, kind)]
@@ -63,6 +65,10 @@ class ModelSpec:
 
     def tensors(self, layer: int | None) -> Table:
         """The table of a layer, or of what lies outside the layers."""
+        table = self._plain_tensors(layer)
+        return self.streams.tensors(self, table) if self.streams else table
+
+    def _plain_tensors(self, layer: int | None) -> Table:
         if layer is not None:
             tables = (block.tensors(self) for block in self.layers[layer])
             return {role: tensor for table in tables for role, tensor in table.items()}

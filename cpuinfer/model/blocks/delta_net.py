@@ -12,7 +12,7 @@ from cpuinfer.model.blocks.recurrent import (
     decay,
     decay_tensors,
     norm_parts,
-    parts_of,
+    products,
     recur,
 )
 from cpuinfer.model.builder import Builder
@@ -59,11 +59,9 @@ class DeltaNet(Block):
         y = columns_of(out, b.columns("z"))
 
         x = b.normed("mixer_norm")
-        qkvz = b.side_by_side(x, *DELTA_QKV, "z")
-        q, k, v, z = parts_of(b, qkvz, *DELTA_QKV, "z")
-        # A product of its own: quantised releases leave these two as they are.
-        beta, dt = parts_of(b, b.side_by_side(x, "beta", "dt"), "beta", "dt")
-        convolve(b, "convolution", qkvz, DELTA_QKV, silu=True)
+        q, k, v, z = products(b, x, *DELTA_QKV, "z")
+        beta, dt = products(b, x, "beta", "dt")
+        convolve(b, "convolution", q, DELTA_QKV, silu=True)
         norm_parts(b, q, size, np.array(1 / size), _LENGTH_EPS / size)  # To length 1 / sqrt(size).
         norm_parts(b, k, size, np.array(1 / math.sqrt(size)), _LENGTH_EPS / size)  # To length 1.
         recur(

@@ -9,7 +9,7 @@ from cpuinfer.model.blocks.recurrent import (
     decay,
     decay_tensors,
     norm_parts,
-    parts_of,
+    products,
     recur,
 )
 from cpuinfer.model.builder import Builder
@@ -57,9 +57,8 @@ class Mamba(Block):
         out = b.rows("recurred", self.heads * self.head_size)
         y, skips = columns_of(out, b.columns("z")), b.array("skip")[b.columns("dt")]
 
-        inputs = b.side_by_side(b.normed("mixer_norm"), *_XBC, "z", "dt")
-        x, keys, queries, z, dt = parts_of(b, inputs, *_XBC, "z", "dt")
-        convolve(b, "convolution", inputs, _XBC, silu=True)
+        z, x, keys, queries, dt = products(b, b.normed("mixer_norm"), *MAMBA_INPUTS)
+        convolve(b, "convolution", x, _XBC, silu=True)
         recur(
             b, decay(b, dt), self.state_size, self.head_size, per_key=self.heads // self.groups,
             queries=queries, keys=keys, values=x, strengths=dt, skips=skips, out=y,

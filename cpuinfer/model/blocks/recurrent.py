@@ -33,9 +33,9 @@ def columns_of(x: Rows, columns: range) -> Rows:
     return Rows(data=x.data[:, columns.start :], width=len(columns), stride=x.stride, count=x.count)
 
 
-def parts_of(b: Builder, x: Rows, *roles: str) -> list[Rows]:
-    """Each matrix's outputs, in rows that have them side by side."""
-    widths = [len(b.columns(role)) for role in roles]
+def products(b: Builder, x: Rows, *roles: str) -> list[Rows]:
+    """This rank's outputs of each matrix. They lie side by side."""
+    x, widths = b.side_by_side(x, *roles), [len(b.columns(role)) for role in roles]
     starts = accumulate(map(padded, widths), initial=0)
     return [columns_of(x, range(at, at + width)) for width, at in zip(widths, starts, strict=False)]
 
@@ -49,7 +49,10 @@ def claim_slots(b: Builder, floats: int) -> Slots:
 def convolve(
     b: Builder, role: str, x: Rows, roles: Sequence[str], dilation: int = 1, **then: Any
 ) -> None:
-    """Convolve the outputs of `roles`, which x begins with. `then` are fields of `Convolve`."""
+    """Convolve the `products` of `roles`, of which x is the first, by default in place.
+
+    `then` are further fields of `Convolve`.
+    """
     weight, bias = b.array(role)[:, 0], b.bias(role)
     table = np.column_stack([np.zeros(len(weight), np.float32) if bias is None else bias, weight])
     own, start = [], 0

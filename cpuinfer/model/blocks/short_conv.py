@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from cpuinfer.model.blocks.recurrent import columns_of, convolve, parts_of
+from cpuinfer.model.blocks.recurrent import columns_of, convolve, products
 from cpuinfer.model.builder import Builder
 from cpuinfer.model.spec import Block, ModelSpec
 from cpuinfer.model.tensors import ArraySpec, MatrixSpec, Table
@@ -33,7 +33,6 @@ class ShortConv(Block):
         out = b.rows("convolved", b.spec.hidden_size)
         y = columns_of(out, b.columns("conv_x"))
 
-        inputs = b.side_by_side(b.normed("mixer_norm"), *CONV_INPUTS)
-        before, after, x = parts_of(b, inputs, *CONV_INPUTS)
+        before, after, x = products(b, b.normed("mixer_norm"), *CONV_INPUTS)
         convolve(b, "convolution", x, ["conv_x"], before=before, after=after, out=y)
         b.add_back(b.gather(b.mixed(out)), "mixer_out", "mixer_output_norm")
