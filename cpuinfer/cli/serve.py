@@ -52,7 +52,7 @@ def run(arguments: argparse.Namespace, world: World) -> int:
         with start_models(config, world) as models:
             if models is not None:
                 service.run(models)
-    if world.rank == 0:
+    if sum(not thread.daemon for thread in threading.enumerate()) > 1:  # Python would join them.
         deadline = threading.Timer(_EXIT_SECONDS, os._exit, (0,))
         deadline.daemon = True
         deadline.start()

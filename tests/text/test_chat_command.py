@@ -10,10 +10,15 @@ import psutil
 
 from cpuinfer import LLM, SamplingParams
 from tests.support.serving import wait_until
+from tests.support.tiny import TEMPLATE
 
 
 def command(model, *flags):
     return [sys.executable, "-m", "cpuinfer", "chat", str(model), "--temperature=0", *flags]
+
+
+def printable(text):
+    return "".join(c for c in text if c in "\t\n" or not (c < " " or "\x7f" <= c <= "\x9f"))
 
 
 def test_piped_lines_are_one_conversation_until_cleared(tiny_model):
@@ -32,10 +37,26 @@ def test_piped_lines_are_one_conversation_until_cleared(tiny_model):
             (result,) = llm.chat(conversation, SamplingParams(temperature=0, max_tokens=6))
             messages.append({"role": "assistant", "content": result.outputs[0].text})
             expected += result.outputs[0].text + "\n"
-    shown = "".join(c for c in expected if c in "\t\n" or not (c < " " or "\x7f" <= c <= "\x9f"))
-    assert done.stdout.decode() == shown
+    assert done.stdout.decode() == printable(expected)
     assert b"prompt is too long" in done.stderr
     assert done.returncode == 1
+
+
+def test_thoughts_go_to_stderr_and_leave_pythons_text_only_when_asked(tiny_model, capsys):
+    template = TEMPLATE.replace("assistant\n", "assistant\n<think>\n") + "{# </think> #}"
+    outputs = []
+    for parser in (None, "auto"):
+        with LLM(tiny_model, chat_template=template, reasoning_parser=parser) as llm:
+            params = SamplingParams(temperature=0, max_tokens=30)
+            outputs += llm.chat([{"role": "user", "content": "a"}], params)[0].outputs
+        assert ("--reasoning-parser" in capsys.readouterr().err) == (parser is None)
+    inline, apart = outputs
+    assert (inline.reasoning, apart.text) == ("", "")
+    assert inline.text.strip() == apart.reasoning.strip() != ""
+    flags = ("--max-tokens=30", "--chat-template", template)
+    done = subprocess.run(command(tiny_model, *flags), input=b"a", capture_output=True, timeout=200)
+    assert done.stdout == b"\n"
+    assert printable(apart.reasoning) in done.stderr.decode()
 
 
 def test_in_a_terminal_ctrl_c_returns_to_the_prompt_and_ctrl_d_leaves(tiny_model):
