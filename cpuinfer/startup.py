@@ -156,6 +156,7 @@ def _encoder(opened: Opened, recipe: Recipe) -> _Finisher:
     fingerprint = Fingerprint(numerics, frozenset(), tokenizer.digest, None, extras)
     return lambda runner, _: Encoder(
         config.model,
+        checkpoint,
         runner,
         EncodingQueue(runner),
         tokenizer,

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from cpuinfer.checkpoint.encoders.pipeline import Recipe
+from cpuinfer.checkpoint.open import Checkpoint
 from cpuinfer.engine.encoding import EncodingQueue
 from cpuinfer.errors import Kind, RequestError
 from cpuinfer.kernels.ops.passages import Marks
@@ -32,6 +33,7 @@ class Encoder:
     """
 
     name: str
+    checkpoint: Checkpoint
     runner: Runner
     queue: EncodingQueue
     tokenizer: PassageTokenizer

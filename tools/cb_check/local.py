@@ -6,20 +6,22 @@ import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 from cpuinfer.cb_check import record, reference
 from cpuinfer.cb_check.cases import Cases
+from cpuinfer.cb_check.encoders import EncoderRig
 from cpuinfer.cb_check.fuzz import fuzz
 from cpuinfer.cb_check.report import Report
-from cpuinfer.cb_check.results import Result
+from cpuinfer.cb_check.results import Result, Trace
 from cpuinfer.cb_check.rig import Rig
 from cpuinfer.cb_check.scenarios import SCENARIOS, demonstration
 from cpuinfer.config import EngineConfig
 from cpuinfer.errors import CpuinferError
 from cpuinfer.kernels.simd.target import cpu_name, instruction_set
 from cpuinfer.mpi.world import World
-from cpuinfer.startup import Loaded, start
+from cpuinfer.retrieval.encoder import Encoder
+from cpuinfer.startup import Loaded, Models, start_models
 from cpuinfer.terminal import progress
 
 
@@ -45,49 +47,105 @@ def check_model(
         max_num_seqs=max(config.max_num_seqs, usual.max_num_seqs),
         max_num_batched_tokens=max(config.step_tokens, usual.step_tokens),
     )
-    with start(roomy, world, quiet=report.as_json) as loaded:
-        if loaded is None:
+    with start_models(roomy, world, quiet=report.as_json) as models:
+        if models is None:
             return
-        settings, context = _settings(loaded), loaded.engine.max_model_len
-        identity = (loaded.fingerprint, loaded.fingerprint_parts)
+        model, settings = models.main, _settings(roomy, models)
+        identity = (model.fingerprint, model.fingerprint_parts)
         if recorded:
             record.check_parts(recorded, *identity)
-        rig = Rig(loaded.runner, loaded.draft, config, loaded.engine.eos_ids)
-        cases = Cases(loaded.tokenizer, context, arguments.input, prompts)
-
+            if isinstance(recorded, record.EncoderRecord) != isinstance(model, Encoder):
+                raise CpuinferError(
+                    f"{arguments.verify} is of another kind of model; see --runner."
+                )
         report.settings(settings)
-        report.input(arguments.input, cases.input.prompt)
-        result, answers = demonstration(rig, cases)
-        report.results.append(result)
-        for answer in answers:
-            report.generated(answer, loaded.tokenizer.decode(answer))
+        if isinstance(model, Encoder):
+            subject = _encoder(model, arguments, prompts, report)
+        else:
+            subject = _generator(model, config, arguments, prompts, report)
 
-        checks: list[Callable[[], Result]] = []
+        checks: list[Callable[[], Result | list[Result]]] = []
         if recorded:
-            checks.append(partial(record.verify, rig, recorded, *identity))
+            checks.append(partial(record.verify, subject.replay, recorded, *identity))
         if arguments.fuzz:
             first = secrets.randbelow(10**6) if arguments.seed is None else arguments.seed
             command = ["cb_check", *flags, *(["-tp", str(world.size)] if world.size > 1 else [])]
             seeds = range(first, first + arguments.fuzz)
-            checks += [partial(_fuzz, rig, cases, seed, command) for seed in seeds]
+            checks += [partial(_fuzz, subject, seed, command) for seed in seeds]
         if not (checks or arguments.record or arguments.reference):
-            checks = [partial(scenario, rig, cases) for scenario in SCENARIOS]
+            others = [encoder for encoder in models.encoders if encoder is not model]
+            checks = [*subject.scenarios, *(partial(_beside, own, prompts) for own in others)]
         with progress("Checking", len(checks), enabled=bool(checks) and not report.as_json) as tick:
             for check in checks:
-                report.results.append(check())
+                report.results += found if isinstance(found := check(), list) else [found]
                 tick(1)
 
         if arguments.record and not report.failed:
-            made = record.make_record(rig, cases, settings, loaded)
+            made = record.make_record(subject.recorded(), settings, model)
             record.write_record(made, arguments.record)
             evidence = f"{len(made.sequences)} sequences written to {arguments.record}"
             report.results.append(Result("record", "measured", evidence))
         if not arguments.reference:
             return
-        case = reference.reference_case(cases, context)
-        folder, logits = loaded.checkpoint.folder, rig.logits(case)
+        compare = subject.against_transformers()
     # The other ranks have left by now, so none is kept waiting.
-    report.results.append(reference.compare_with_transformers(folder, case, logits))
+    report.results.append(compare())
+
+
+class _Subject(NamedTuple):
+    """What each mode does with the main model."""
+
+    scenarios: Sequence[Callable[[], Result | list[Result]]]
+    fuzz: Callable[[int], Result]
+    recorded: Callable[[], list[dict]]
+    replay: Callable[[Any], list[Trace]]
+    against_transformers: Callable[[], Callable[[], Result]]
+
+
+def _generator(
+    loaded: Loaded,
+    config: EngineConfig,
+    arguments: argparse.Namespace,
+    prompts: Sequence[str],
+    report: Report,
+) -> _Subject:
+    context = loaded.engine.max_model_len
+    rig = Rig(loaded.runner, loaded.draft, config, loaded.engine.eos_ids)
+    cases = Cases(loaded.tokenizer, context, arguments.input, prompts)
+    report.input(arguments.input, cases.input.prompt)
+    result, answers = demonstration(rig, cases)
+    report.results.append(result)
+    for answer in answers:
+        report.generated(answer, loaded.tokenizer.decode(answer))
+
+    def against_transformers() -> Callable[[], Result]:
+        case, folder = reference.reference_case(cases, context), loaded.checkpoint.folder
+        return partial(reference.compare_with_transformers, folder, case, rig.logits(case))
+
+    return _Subject(
+        [partial(scenario, rig, cases) for scenario in SCENARIOS],
+        partial(fuzz, rig, cases),
+        partial(record.recorded_sequences, rig, cases),
+        lambda recorded: rig.together([sequence.case() for sequence in recorded.sequences]),
+        against_transformers,
+    )
+
+
+def _encoder(
+    encoder: Encoder, arguments: argparse.Namespace, prompts: Sequence[str], report: Report
+) -> _Subject:
+    def against_transformers() -> NoReturn:
+        raise CpuinferError("--reference compares logits, so it needs a model that generates.")
+
+    rig = EncoderRig(encoder, [arguments.input, *prompts])
+    report.input(arguments.input, rig.passages[0].tokens)
+    report.results.append(rig.copies())
+    return _Subject([rig.scenarios], rig.fuzz, rig.recorded, rig.replay, against_transformers)
+
+
+def _beside(encoder: Encoder, prompts: Sequence[str]) -> list[Result]:
+    results = EncoderRig(encoder, prompts).scenarios()
+    return [replace(own, scenario=f"{encoder.kind}, {own.scenario}") for own in results]
 
 
 def _prepare(arguments: argparse.Namespace) -> record.Record | None:
@@ -114,20 +172,21 @@ def _as_recorded(
     return replace(config, **{name: supplied[name] for name in supplied if name not in arguments})
 
 
-def _settings(loaded: Loaded) -> dict[str, Any]:
+def _settings(config: EngineConfig, models: Models) -> dict[str, Any]:
+    model = models.main
     return {
-        "model": loaded.config.model,
-        "tokenizer": loaded.config.tokenizer or loaded.config.model,
-        "dtype": loaded.dtype,
-        "kv_cache_dtype": loaded.kv_cache_dtype,
-        "fingerprint": loaded.fingerprint,
+        "model": config.model,
+        "tokenizer": config.tokenizer or config.model,
+        "dtype": model.fingerprint_parts["dtype"],
+        "kv_cache_dtype": model.fingerprint_parts["kv_cache_dtype"],
+        "fingerprint": model.fingerprint,
         "target": cpu_name(),
         "instruction_set": instruction_set(),
-        "ranks": loaded.world.size,
-        "threads": loaded.runner.threads,
+        "ranks": models.world.size,
+        "threads": model.runner.threads,
     }
 
 
-def _fuzz(rig: Rig, cases: Cases, seed: int, command: list[str]) -> Result:
+def _fuzz(subject: _Subject, seed: int, command: list[str]) -> Result:
     repeat = shlex.join([*command, "--fuzz", "1", "--seed", str(seed)])
-    return replace(fuzz(rig, cases, seed), repeat=repeat)
+    return replace(subject.fuzz(seed), repeat=repeat)

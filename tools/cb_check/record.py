@@ -2,11 +2,11 @@
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
@@ -17,6 +17,7 @@ from cpuinfer.checkpoint.files.text import read_json
 from cpuinfer.checkpoint.hub import commit_of
 from cpuinfer.errors import CpuinferError, RequestError
 from cpuinfer.fingerprint import LOGIT_PARTS
+from cpuinfer.retrieval.encoder import Encoder
 from cpuinfer.sampling_params import SamplingParams
 from cpuinfer.startup import Loaded
 
@@ -41,13 +42,16 @@ class Sampling(_Strict):
     repetition_penalty: float
 
 
+Digest = Annotated[str, Field(pattern="^[0-9a-f]{16}$")]
+
+
 class Recorded(_Strict):
     name: str
     prompt: list[int] = Field(min_length=1)
     sampling: Sampling
     tokens: list[int] = Field(min_length=1)
     logprobs: list[float]
-    digests: list[Annotated[str, Field(pattern="^[0-9a-f]{16}$")]]
+    digests: list[Digest]
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -69,6 +73,17 @@ class Recorded(_Strict):
             position: Row(token, logprob, None, digest)
             for position, (token, logprob, digest) in enumerate(rows, len(self.prompt))
         }
+
+
+class RecordedPassage(_Strict):
+    name: str
+    prompt: list[int] = Field(min_length=1)
+    marks: list[Annotated[int, Field(ge=0, lt=2**31)]] = Field(min_length=2, max_length=2)
+    first: float  # Value of its row.
+    digest: Digest
+
+    def trace(self) -> Trace:
+        return {0: Row(0, self.first, None, self.digest)}
 
 
 class Record(_Strict):
@@ -97,7 +112,12 @@ class Record(_Strict):
         }
 
 
-def make_record(rig: Rig, cases: Cases, settings: dict, loaded: Loaded) -> Record:
+class EncoderRecord(Record):
+    encoder: Literal[True] = True
+    sequences: list[RecordedPassage] = Field(min_length=1)  # type: ignore[assignment]
+
+
+def recorded_sequences(rig: Rig, cases: Cases) -> list[dict]:
     sequences = []
     for case in (cases.input, *cases.prompts, *cases.sampled, cases.long):
         rows = list(rig.solo(case).traces[0].values())
@@ -111,14 +131,19 @@ def make_record(rig: Rig, cases: Cases, settings: dict, loaded: Loaded) -> Recor
                 "digests": [row.digest for row in rows],
             }
         )
+    return sequences
+
+
+def make_record(sequences: list[dict], settings: dict, model: Loaded | Encoder) -> Record:
     is_folder = Path(settings["model"]).expanduser().exists()
     origin = {
         "cpuinfer": version("cpuinfer"),
-        "parts": loaded.fingerprint_parts,
+        "parts": model.fingerprint_parts,
         "model": None if is_folder else settings["model"],
-        "commit": commit_of(loaded.checkpoint.folder),
+        "commit": commit_of(model.checkpoint.folder),
     }
-    return Record.model_validate({**settings, **origin, "sequences": sequences})
+    kind = EncoderRecord if isinstance(model, Encoder) else Record
+    return kind.model_validate({**settings, **origin, "sequences": sequences})
 
 
 def check_parts(record: Record, fingerprint: str, parts: Mapping[str, str]) -> None:
@@ -127,7 +152,9 @@ def check_parts(record: Record, fingerprint: str, parts: Mapping[str, str]) -> N
         raise _mismatch(record, fingerprint, ", ".join(causes), "nothing was compared")
 
 
-def verify(rig: Rig, record: Record, fingerprint: str, parts: Mapping[str, str]) -> Result:
+def verify(
+    replay: Callable[[Any], list[Trace]], record: Record, fingerprint: str, parts: Mapping[str, str]
+) -> Result:
     """Records hold token ids, so a change of tokenizer or template alone does not void them."""
     changed = fingerprint != record.fingerprint
     # Without parts, only the logits can tell whether this is another model.
@@ -139,7 +166,7 @@ def verify(rig: Rig, record: Record, fingerprint: str, parts: Mapping[str, str])
     )
     in_doubt = changed and record.parts is None
     try:
-        traces = rig.together([sequence.case() for sequence in record.sequences])
+        traces = replay(record)
     except RequestError as error:
         raise (doubt if in_doubt else error) from None
     result = compare("against the record", record, traces)
@@ -163,8 +190,9 @@ def compare(scenario: str, record: Record, traces: Sequence[Trace]) -> Result:
         first_difference(f"{index} ({sequence.name})", sequence.trace(), trace)
         for index, (sequence, trace) in enumerate(zip(record.sequences, traces, strict=True))
     ]
+    kind = "outputs" if isinstance(record, EncoderRecord) else "logits"
     evidence = (
-        f"{sum(map(len, traces))} rows of logits, against {record.ranks} "
+        f"{sum(map(len, traces))} rows of {kind}, against {record.ranks} "
         f"rank{'s' * (record.ranks > 1)} on {record.target} ({record.instruction_set})"
     )
     return judge(scenario, [difference for difference in found if difference], True, evidence)
@@ -178,7 +206,7 @@ def read_record(path: Path) -> Record:
             f"version {VERSION}. Upgrade cpuinfer here."
         )
     try:
-        return Record.model_validate(document)
+        return (EncoderRecord if "encoder" in document else Record).model_validate(document)
     except ValidationError as error:
         fault = error.errors()[0]
         place = ".".join(map(str, fault["loc"]))

@@ -1,0 +1,108 @@
+"""The checks of an embedder or a reranker: each text alone, and then in company."""
+
+import hashlib
+import random
+from collections.abc import Sequence
+from itertools import cycle
+
+import numpy as np
+
+from cpuinfer.cb_check.prompts import PROSE
+from cpuinfer.cb_check.record import EncoderRecord, RecordedPassage
+from cpuinfer.cb_check.results import Difference, Result, Row, Trace, first_difference, judge
+from cpuinfer.engine.encoding import Encoding
+from cpuinfer.errors import RequestError
+from cpuinfer.kernels.ops.passages import Marks
+from cpuinfer.model.encoder import Passage
+from cpuinfer.retrieval.encoder import Encoder
+
+_LENGTHS = (1, 9, 40, 200, 700)  # In words.
+_LONGEST = 1024  # Tokens.
+_WHOLE = 1e6  # Seconds for a turn, in which a whole batch runs.
+
+
+class EncoderRig:
+    def __init__(self, encoder: Encoder, texts: Sequence[str]) -> None:
+        words, limit = PROSE.split() * 4, min(encoder.limit, _LONGEST)
+        texts = [*texts, *(" ".join(words[:count]) for count in _LENGTHS)]
+        self._encoder = encoder
+        if encoder.recipe.scores:
+            self.passages = encoder.pairs(texts[:1], texts, limit)
+        else:
+            self.passages = encoder.texts(texts, None, limit)
+        self.solo = [self.run([[passage]], [_WHOLE])[0] for passage in self.passages]
+        self.turns = self.largest_batch = 0
+
+    def run(self, requests: Sequence[Sequence[Passage]], seconds: Sequence[float]) -> list[Trace]:
+        """A trace of one row for each passage. The lengths of the turns repeat."""
+        queue, encodings = self._encoder.queue, [Encoding(passages) for passages in requests]
+        for encoding in encodings:
+            queue.add(encoding)
+        self.turns = self.largest_batch = 0
+        for turn in cycle(seconds):
+            if not queue.busy:
+                break
+            queue.step(turn)
+            self.turns += 1
+            self.largest_batch = max(self.largest_batch, len(self._encoder.runner.outputs))
+        return [_trace(row) for encoding in encodings for row in encoding.done.result()]
+
+    def differences(self, order: Sequence[Sequence[int]], *seconds: float) -> list[Difference]:
+        """Run requests of the passages with these numbers."""
+        traces = self.run([[self.passages[i] for i in request] for request in order], seconds)
+        numbers = [number for request in order for number in request]
+        found = (
+            first_difference(str(number), self.solo[number], trace)
+            for number, trace in zip(numbers, traces, strict=True)
+        )
+        return [difference for difference in found if difference]
+
+    def copies(self) -> Result:
+        found = self.differences([[0, 0, 0]], _WHOLE)
+        return judge("three copies", found, self.largest_batch == 3, self._evidence())
+
+    def scenarios(self) -> list[Result]:
+        every, runner = range(len(self.passages)), self._encoder.runner
+        found = self.differences([every, every[::-1]], _WHOLE)
+        results = [judge("packed batches", found, self.largest_batch > 2, self._evidence())]
+        found = self.differences([every], 0)
+        parted = self.turns >= len(runner.plan.operations)
+        results.append(judge("an operation at a time", found, parted, self._evidence()))
+        own = runner.threads
+        try:
+            for runner.threads in {1, 3} - {own}:
+                found, name = self.differences([every], _WHOLE), f"threads: {runner.threads}"
+                results.append(judge(name, found, runner.threads != own, f"against {own}"))
+        finally:
+            runner.threads = own
+        return results
+
+    def fuzz(self, seed: int) -> Result:
+        draw, every = random.Random(seed), range(len(self.passages))
+        order = [draw.choices(every, k=draw.randint(1, 6)) for _ in range(draw.randint(2, 5))]
+        found = self.differences(order, *draw.choices((0, 0.002, _WHOLE), k=5))
+        return judge(f"random schedule {seed}", found, True, self._evidence())
+
+    def recorded(self) -> list[dict]:
+        return [
+            {"name": f"{len(tokens)} tokens", "prompt": list(tokens), "marks": list(marks)}
+            | {"first": trace[0].logprob, "digest": trace[0].digest}
+            for (tokens, marks), trace in zip(self.passages, self.solo, strict=True)
+        ]
+
+    def replay(self, record: EncoderRecord) -> list[Trace]:
+        return self.run([list(map(self._passage, record.sequences))], [_WHOLE])
+
+    def _passage(self, recorded: RecordedPassage) -> Passage:
+        (passage,), marks = self._encoder.texts([recorded.prompt]), Marks(*recorded.marks)
+        if marks.pooled >= len(passage.tokens):
+            raise RequestError(f"The record's {recorded.name} are pooled from past their end.")
+        return passage._replace(marks=marks)
+
+    def _evidence(self) -> str:
+        return f"up to {self.largest_batch} texts in a batch, in {self.turns} turns"
+
+
+def _trace(row: np.ndarray) -> Trace:
+    """A row's first value stands where a token's logprob would, to show how far it has moved."""
+    return {0: Row(0, float(row[0]), None, hashlib.sha256(row.tobytes()).hexdigest()[:16])}
