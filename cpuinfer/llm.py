@@ -8,13 +8,12 @@ import traceback
 import weakref
 from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, aclosing, closing, contextmanager
-from dataclasses import fields
 from typing import Any, Self
 
 import numpy as np
 
 from cpuinfer import terminal
-from cpuinfer.config import DEFAULT_MODEL, EngineConfig, flag_of
+from cpuinfer.config import DEFAULT_MODEL
 from cpuinfer.errors import CpuinferError, RequestError
 from cpuinfer.generation import arguments
 from cpuinfer.generation.arguments import ResponseFormat
@@ -35,11 +34,8 @@ from cpuinfer.retrieval.encoder import Encoder, ranking
 from cpuinfer.retrieval.outputs import EmbeddingOutput, EmbeddingRequestOutput, RerankOutput
 from cpuinfer.sampling_params import SamplingParams
 from cpuinfer.startup import Loaded, Models, start_models
-from cpuinfer.vllm_options import ALWAYS_TRUE, IGNORED
 
 Params = SamplingParams | Sequence[SamplingParams] | None
-
-_ACCEPTED = (*IGNORED, *ALWAYS_TRUE, "--disable-log-stats")
 
 
 class LLM:
@@ -54,7 +50,7 @@ class LLM:
     def __init__(
         self, model: str | os.PathLike[str] = DEFAULT_MODEL, *, quiet: bool = False, **settings: Any
     ) -> None:
-        config = _config({"model": model, **settings}, quiet)
+        config = arguments.engine_config({"model": model, **settings}, quiet)
         with ExitStack() as stack:
             world = stack.enter_context(_world())
             if models := stack.enter_context(start_models(config, world, quiet=quiet)):
@@ -337,23 +333,6 @@ class LLM:
             async for deltas in steps:
                 results.add(deltas)
         return await asyncio.to_thread(results.outputs)
-
-
-def _config(settings: dict[str, Any], quiet: bool) -> EngineConfig:
-    known = [declared.name for declared in fields(EngineConfig)]
-    launcher = detect(os.environ)
-    ranks, asked = launcher.size if launcher else 1, settings.pop("tensor_parallel_size", None)
-    if asked is not None and ranks not in (None, asked):
-        raise CpuinferError(
-            f"tensor_parallel_size is {asked!r}, but this program runs on {ranks}; "
-            "`mpirun -n N python ...` starts it on N ranks"
-        )
-    for name, value in settings.items():
-        if name not in known and flag_of(name) not in _ACCEPTED:
-            raise CpuinferError(f"LLM has no setting `{name}`; it has {', '.join(known)}")
-        if value and flag_of(name) in IGNORED and not quiet:
-            terminal.notice(f"{name} is ignored: {IGNORED[flag_of(name)]}.")
-    return EngineConfig(**{name: settings[name] for name in known if name in settings})
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """The server's two threads. The main one runs the engine, since only it may call MPI."""
 
 import gc
+import os
 import signal
 import sys
 import threading
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 # between two steps, so that the HTTP thread does not cut in there.
 SWITCH_SECONDS = 0.001
 YOUNG_OBJECTS = 20000  # Between collections; parsing one large body makes far more.
+WORKER = "request"  # The names of the threads that prepare requests start so.
+EXIT_SECONDS = 3  # For one of those that is still busy when all else has ended.
 # Imported while the model loads. None of them imports NumPy, which the main thread is importing.
 SLOW_IMPORTS = ("starlette.applications", "uvicorn", "uvloop", "prometheus_client")
 
@@ -42,10 +45,14 @@ class Service:
         self._thread.start()
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, fault: object, *_: object) -> None:
         self._work.put(lambda: None)
         self._thread.join(10)
         self._listener.socket.close()
+        if any(thread.name.startswith(WORKER) for thread in threading.enumerate()):
+            deadline = threading.Timer(EXIT_SECONDS, os._exit, (int(fault is not None),))
+            deadline.daemon = True
+            deadline.start()
 
     def _run_http(self) -> None:
         for name in SLOW_IMPORTS:

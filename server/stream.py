@@ -20,6 +20,7 @@ from cpuinfer.server.apis.body import RequestBody
 from cpuinfer.server.apis.route import Context, Encodes, Route
 from cpuinfer.server.apis.writer import Writer
 from cpuinfer.server.metrics import Metrics, Stopwatch
+from cpuinfer.server.service import WORKER
 from cpuinfer.server.wire import parse_object, to_json
 
 T = TypeVar("T")
@@ -35,9 +36,9 @@ class Workers:
     """Threads for work that would stall the event loop. A slow kind of work delays no other."""
 
     def __init__(self) -> None:
-        self._ordinary = ThreadPoolExecutor(2, "text")
-        self._grammars = ThreadPoolExecutor(8, "grammar")
-        self._huge = ThreadPoolExecutor(1, "huge")  # One at a time, so that memory stays bounded.
+        self._ordinary = ThreadPoolExecutor(2, f"{WORKER} text")
+        self._grammars = ThreadPoolExecutor(8, f"{WORKER} grammar")
+        self._huge = ThreadPoolExecutor(1, f"{WORKER} huge")  # One, to bound their memory.
 
     async def run(self, size: int, work: Callable[..., T], *args: Any, grammar: bool = False) -> T:
         """Do `work` on about `size` bytes. A `grammar`'s cost does not follow from its size."""

@@ -1,8 +1,6 @@
 """`cpuinfer serve`."""
 
 import argparse
-import os
-import threading
 from contextlib import ExitStack
 
 from cpuinfer.cli.flags import add_positional_model, add_settings, read_settings
@@ -11,8 +9,6 @@ from cpuinfer.mpi.world import World
 from cpuinfer.server.config import ServerConfig
 from cpuinfer.terminal import notice
 from cpuinfer.vllm_options import ALWAYS_TRUE, IGNORED, IGNORED_OPTIONS, IGNORED_SWITCHES
-
-_EXIT_SECONDS = 3  # For threads that are still busy with requests that have been ended.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,8 +48,4 @@ def run(arguments: argparse.Namespace, world: World) -> int:
         with start_models(config, world) as models:
             if models is not None:
                 service.run(models)
-    if sum(not thread.daemon for thread in threading.enumerate()) > 1:  # Python would join them.
-        deadline = threading.Timer(_EXIT_SECONDS, os._exit, (0,))
-        deadline.daemon = True
-        deadline.start()
     return 0

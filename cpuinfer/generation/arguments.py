@@ -1,16 +1,41 @@
 """The Python API's arguments, in all the shapes that it takes, as plain data."""
 
+import os
 from collections.abc import Mapping, Sequence
+from dataclasses import fields
 from typing import Any
 
 from pydantic import BaseModel
 
-from cpuinfer.errors import RequestError
+from cpuinfer import terminal
+from cpuinfer.config import EngineConfig, flag_of
+from cpuinfer.errors import CpuinferError, RequestError
 from cpuinfer.generation.request import Conversation, Prompt
+from cpuinfer.mpi.launcher import detect
 from cpuinfer.sampling_params import SamplingParams, is_integer
 from cpuinfer.text.tokenizer import Tokenizer
+from cpuinfer.vllm_options import ALWAYS_TRUE, IGNORED
 
 ResponseFormat = Mapping[str, Any] | type[BaseModel] | None
+
+_ACCEPTED = (*IGNORED, *ALWAYS_TRUE, "--disable-log-stats")
+
+
+def engine_config(settings: dict[str, Any], quiet: bool) -> EngineConfig:
+    known = [declared.name for declared in fields(EngineConfig)]
+    launcher = detect(os.environ)
+    ranks, asked = launcher.size if launcher else 1, settings.pop("tensor_parallel_size", None)
+    if asked is not None and ranks not in (None, asked):
+        raise CpuinferError(
+            f"tensor_parallel_size is {asked!r}, but this program runs on {ranks}; "
+            "`mpirun -n N python ...` starts it on N ranks"
+        )
+    for name, value in settings.items():
+        if name not in known and flag_of(name) not in _ACCEPTED:
+            raise CpuinferError(f"LLM has no setting `{name}`; it has {', '.join(known)}")
+        if value and flag_of(name) in IGNORED and not quiet:
+            terminal.notice(f"{name} is ignored: {IGNORED[flag_of(name)]}.")
+    return EngineConfig(**{name: settings[name] for name in known if name in settings})
 
 
 def listed_prompts(given: Any) -> list[Prompt]:
