@@ -61,9 +61,9 @@ def refuses(server):
 
 
 def test_sigterm_stops_admission_drains_what_was_accepted_and_exits_0(long_model):
-    with serving(long_model, "--max-num-seqs", 4, "--shutdown-timeout", 100) as server:
-        blocker = send(server, COMPLETIONS, **ENDLESS)
-        wait_until(lambda: server.metric("num_requests_running") == 4)
+    with serving(long_model, "--max-num-seqs", 1, "--shutdown-timeout", 100) as server:
+        blocker = send(server, COMPLETIONS, **ENDLESS | {"n": 1})  # More would give up a place.
+        wait_until(lambda: server.metric("num_requests_running") == 1)
         queued = send(server, COMPLETIONS, prompt="Hi", ignore_eos=True, stream=True)
         wait_until(lambda: server.metric("num_requests_waiting") == 1)
         server.process.send_signal(signal.SIGTERM)
