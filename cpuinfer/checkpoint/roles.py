@@ -5,11 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from cpuinfer.checkpoint.files.mapped import find_mapped
 from cpuinfer.checkpoint.files.stored import LEAST_COLUMNS, Store, Stored
 from cpuinfer.checkpoint.names import HEADS, PREFIXES, Names, Place
 from cpuinfer.checkpoint.quantized.schemes import Scheme
 from cpuinfer.model.spec import ModelSpec
-from cpuinfer.model.tensors import AnyMatrix, ArraySpec, Matrix, MatrixSpec, Table, picked
+from cpuinfer.model.tensors import AnyMatrix, ArraySpec, Mapped, Matrix, MatrixSpec, Table, picked
 
 _COMPARED_ROWS = 1024
 
@@ -25,6 +26,7 @@ class StoredTensors:
         self.prefix = next((p for p in PREFIXES if store.has_module(p + embedding)), PREFIXES[0])
         self._matrices: dict[tuple[str, int | None, int | None], AnyMatrix] = {}
         self._arrays: dict[tuple[str, int | None], Callable[[], np.ndarray]] = {}
+        self._mapped: dict[tuple[str, int | None], Callable[[], Mapped]] = {}
         self._biases: dict[tuple[str, int | None], tuple[Stored, range | np.ndarray]] = {}
 
         for layer in (None, *range(len(spec.layers))):
@@ -43,6 +45,9 @@ class StoredTensors:
     def array(self, role: str, layer: int | None = None) -> np.ndarray:
         return self._arrays[role, layer]()
 
+    def mapped(self, role: str, layer: int | None = None) -> Mapped:
+        return self._mapped[role, layer]()
+
     def bias(self, role: str, layer: int | None = None) -> np.ndarray:
         stored, part = self._biases[role, layer]
         return stored.finite()[..., part]
@@ -60,8 +65,13 @@ class StoredTensors:
 
     def _add_array(self, role: str, array: ArraySpec, layer: int | None) -> None:
         module = self._find(role, layer)[1]
-        stored = self._store.weight(module).expect(array.shape)
-        self._arrays[role, layer] = stored.mapped if array.mapped else stored.finite
+        if array.mapped:
+            self._mapped[role, layer] = find_mapped(self._store, module, array.shape)
+        elif array.integers:
+            stored = self._store.weight(module).expect(array.shape, np.dtype(np.int64))
+            self._arrays[role, layer] = stored.whole
+        else:
+            self._arrays[role, layer] = self._store.weight(module).expect(array.shape).finite
         if array.bias:
             bias = self._store[module + ".bias"].expect(array.shape[:1])
             self._biases[role, layer] = bias, range(array.shape[0])

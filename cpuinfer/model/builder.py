@@ -8,6 +8,7 @@ import numpy as np
 from cpuinfer.kernels.layout import LANES
 from cpuinfer.kernels.matmul.prepare import NormAndPrepare, Prepare
 from cpuinfer.kernels.ops.gather import Exchange, Link, Receive, Send
+from cpuinfer.kernels.ops.lookup import Lookup, make_lookup
 from cpuinfer.kernels.ops.norm import Norm, NormWeights
 from cpuinfer.kernels.ops.step import KeepOutputs, ReadMessage, make_step
 from cpuinfer.kernels.runtime.memory import allocate
@@ -89,6 +90,9 @@ class Builder:
 
     def array(self, role: str) -> np.ndarray:
         return np.ascontiguousarray(self._tensors.array(role, self.layer))
+
+    def lookup(self, role: str) -> Lookup:
+        return make_lookup(*self._tensors.mapped(role, self.layer))
 
     def bias(self, role: str) -> np.ndarray | None:
         return self._tensors.bias(role, self.layer) if self._table[role].bias else None

@@ -22,7 +22,9 @@ from cpuinfer.model.blocks.dual import Dual
 from cpuinfer.model.blocks.experts import Clamp, Experts, Groups, Router, Shared
 from cpuinfer.model.blocks.mamba import Mamba
 from cpuinfer.model.blocks.mlp import Mlp
+from cpuinfer.model.blocks.ngrams import NGrams
 from cpuinfer.model.blocks.short_conv import ShortConv
+from cpuinfer.model.blocks.streams import Streams
 from cpuinfer.model.builder import Builder
 from cpuinfer.model.decoder import emit_decoder
 from cpuinfer.model.loader import Loader
@@ -63,6 +65,7 @@ ANSWERS = {
     "experts": "79c106584c420b34",
     "routers": "03029eb20c38f703",
     "recurrent": "e5068a4982cc40fe",
+    "streams": "d3c8e091fb27312b",
 }
 _SIGMOID = Router(True, True, True, Groups(4, 2, 2), epsilon=0.25, scale=2.5, expert_scales=True)
 # What follows attention in each of the two layers, unless it is a plain MLP.
@@ -83,6 +86,7 @@ def check(spec: ModelSpec, dots: Mapping[Format, Dot], kv: Element, pool: Pool) 
     cases |= {"kv-int8": None} if kv == Element.INT8 else {}
     cases |= dict.fromkeys(_FEED_FORWARD) if spec.blocks(Experts) or spec.blocks(Dual) else {}
     cases |= {"recurrent": None} if any(spec.blocks(type(own)) for own in _RECURRENT) else {}
+    cases |= {"streams": None} if spec.streams else {}
     for case, dot in cases.items():
         passed = f"{case}-{dot and dot.key}-{ANSWERS[case]}-{sources_digest()}.passed"
         with cache.alone(passed):
@@ -110,6 +114,9 @@ def answer(case: str, pool: Pool, dot: Dot | None = None) -> str:
     if case == "recurrent":
         layers = tuple((block,) for block in _RECURRENT)
     spec = ModelSpec(83, 80, layers, norm_eps=1e-5, logit_softcap=9)
+    if case == "streams":
+        ngrams = NGrams(3, 2, 10, taps=4, separator=1)
+        spec = replace(spec, layers=((ngrams, attention, first),), streams=Streams(3, 20))
     given = re.fullmatch(r"given-(\w+)(-a8)?", case)
     code: Any = given and given[1]
     if case in BLOCK_FORMATS:  # Rows are whole blocks, and some are too long for one copy.

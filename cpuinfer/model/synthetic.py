@@ -15,12 +15,14 @@ from cpuinfer.model.tensors import (
     ArraySpec,
     BlockMatrix,
     Codes,
+    Mapped,
     Matrix,
     MatrixSpec,
     QuantizedMatrix,
 )
 
 _GROUP = 64
+_ANY_ROWS = 512
 
 
 def noise(seed: int, shape: tuple[int, ...]) -> np.ndarray:
@@ -78,7 +80,12 @@ class SyntheticTensors:
     def array(self, role: str, layer: int | None = None) -> np.ndarray:
         array = self._spec.tensors(layer)[role]
         assert isinstance(array, ArraySpec)
-        return 1 + noise(zlib.crc32(f"{role}.{layer}".encode()), array.shape) / 4
+        shape = tuple(_ANY_ROWS if size < 0 else size for size in array.shape)
+        values = 1 + noise(zlib.crc32(f"{role}.{layer}".encode()), shape) / 4
+        return (values * _ANY_ROWS / 4).astype(np.int64) if array.integers else values
+
+    def mapped(self, role: str, layer: int | None = None) -> Mapped:
+        return Mapped([self.array(role, layer)])
 
     def bias(self, role: str, layer: int | None = None) -> np.ndarray:
         tensor = self._spec.tensors(layer)[role]

@@ -1,6 +1,6 @@
 """Tensors by the role that they play: what blocks ask for, and what a checkpoint gives."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -31,7 +31,8 @@ class ArraySpec(NamedTuple):
 
     shape: tuple[int, ...]
     bias: bool = False
-    mapped: bool = False  # It is large instead, and stays in its file, for `ops.lookup`.
+    mapped: bool = False  # It is large instead, and stays in its file. It may have -1 rows: any.
+    integers: bool = False
 
 
 Table = Mapping[str, MatrixSpec | ArraySpec]  # By role. A role occurs once in a layer.
@@ -95,6 +96,13 @@ def picked(matrix: AnyMatrix, rows: range | np.ndarray) -> AnyMatrix:
     return replace(matrix, shape=(len(rows), matrix.shape[1]), read=read)
 
 
+class Mapped(NamedTuple):
+    """A table's rows, unchecked, in any float type. All parts but the last are equally long."""
+
+    parts: Sequence[np.ndarray]
+    scale: float = 1.0  # Of FP8 codes.
+
+
 class Tensors(Protocol):
     """All that a model's tables list, in their shapes. Outside the layers, `layer` is None."""
 
@@ -103,7 +111,9 @@ class Tensors(Protocol):
     ) -> AnyMatrix: ...
 
     def array(self, role: str, layer: int | None = None) -> np.ndarray:
-        """Finite float32; if it is mapped, any float type, and unchecked."""
+        """Finite float32, or int64."""
+
+    def mapped(self, role: str, layer: int | None = None) -> Mapped: ...
 
     def bias(self, role: str, layer: int | None = None) -> np.ndarray:
         """Finite float32."""

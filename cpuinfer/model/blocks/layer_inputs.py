@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from cpuinfer.kernels.matmul.linear import ACTIVATIONS
 from cpuinfer.kernels.ops.layer_inputs import MixInputs, Multiply
-from cpuinfer.kernels.ops.lookup import make_lookup
 from cpuinfer.kernels.runtime.plan import Rows
 from cpuinfer.model.blocks.paged import kept
 from cpuinfer.model.builder import Builder
@@ -33,7 +32,7 @@ class LayerInputs(Block):
         b.add(
             MixInputs(
                 step=b.step, x=x, size=self.size, norm=b.norm("inputs_norm"),
-                table=make_lookup(b.array("inputs_table")), table_scale=math.sqrt(self.size),
+                table=b.lookup("inputs_table"), table_scale=math.sqrt(self.size),
                 scale=math.sqrt(0.5),
             )
         )  # fmt: skip

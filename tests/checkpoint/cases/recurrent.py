@@ -22,6 +22,33 @@ MROPE = scaled("default", mrope_section=[2, 1, 1], mrope_interleaved=True)
 QWEN3_5 = text("qwen3_5_text", **DELTA, **MROPE, rope_theta=500.0, attention_bias=True)
 QWEN3_5_MOE = text("qwen3_5_moe_text", **DELTA, **QWEN_EXPERTS, **MROPE)
 QWEN3_NEXT = text("qwen3_next", **DELTA, **QWEN_EXPERTS, partial_rotary_factor=0.5)
+QWEN4 = {
+    **DELTA,
+    "num_hidden_layers": 4,
+    "hidden_size": 56,
+    "partial_rotary_factor": 0.25,
+    "hc_count": 3,
+    "hc_lowrank": 20,
+    "indexer_n_heads": 12,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 24,
+    "indexer_budget": 32,
+    "indexer_compress_ratio": 4,
+}
+NGRAMS = {
+    **QWEN_EXPERTS,
+    "eos_token_id": [25, 2],  # The first of these occurs in the text.
+    "ple_layer_ids": [1, 3],
+    "ple_embed_dim": 54,
+    "heads_per_ngram": 3,
+    "ngram_vocab_size_base": 100,
+    "make_ngram_vocab_size_divisible_by": 8,
+    "split_ngram_parts": 5,
+}
+QWEN4_DENSE = text("qwen4_text", **QWEN4)
+QWEN4_MOE = text("qwen4_moe_text", **QWEN4, **NGRAMS, output_gate_type="sigmoid")
+QWEN4_EXP = QWEN4_MOE | {"model_type": "qwen4_exp_text", "num_experts": 3, "output_gate_type": None}
+QWEN4_EXP |= {"ngram_size": 4, "norm_topk_prob": False}
 
 LFM2 = text(
     "lfm2",
@@ -87,6 +114,12 @@ CASES = {
     "qwen3.5-vision": Case(tower("qwen3_5", QWEN3_5, **QWEN_VISION)),
     "qwen3.5-moe-vision": Case(tower("qwen3_5_moe", QWEN3_5_MOE, **QWEN_VISION)),
     "qwen3-next": Case(QWEN3_NEXT | {"mlp_only_layers": [1], "norm_topk_prob": False}),
+    "qwen4": Case(QWEN4_DENSE),
+    "qwen4-moe": Case(QWEN4_MOE),
+    "qwen4-exp-stacked": Case(QWEN4_EXP, "float16", original_names=False),
+    "qwen4-vision": Case(tower("qwen4", QWEN4_DENSE, **QWEN_VISION)),
+    "qwen4-moe-vision": Case(tower("qwen4_moe", QWEN4_MOE, **QWEN_VISION)),
+    "qwen4-exp-vision": Case(tower("qwen4_exp", QWEN4_EXP, **QWEN_VISION)),
     "lfm2": Case(LFM2),
     "lfm2-moe": Case(LFM2_MOE),
     "lfm2-moe-stacked": Case(LFM2_MOE | {"use_expert_bias": False}, original_names=False),
@@ -101,6 +134,10 @@ CASES = {
 
 MISREADINGS = {
     "qwen3.5-whole-rope": ("qwen3.5", {"partial_rotary_factor": 1.0}),
+    "qwen4-dense-attention": ("qwen4", {"indexer_budget": 128}),
+    "qwen4-moe-silu-gate": ("qwen4-moe", {"output_gate_type": "silu"}),
+    "qwen4-moe-other-separator": ("qwen4-moe", {"eos_token_id": 2}),
+    "qwen4-moe-one-table": ("qwen4-moe", {"ple_layer_ids": [1]}),
     "lfm2-no-bias": ("lfm2", {"conv_bias": False}),
     "lfm2-moe-uncorrected": ("lfm2-moe", {"use_expert_bias": False}),
     "lfm3-no-gate": ("lfm3", {"use_attention_gate": False}),

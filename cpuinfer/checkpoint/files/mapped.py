@@ -1,0 +1,26 @@
+"""A large table that stays on disk: one tensor, or several with some rows each."""
+
+from collections.abc import Callable
+from itertools import count, takewhile
+
+import ml_dtypes
+import numpy as np
+
+from cpuinfer.checkpoint.files.stored import FLOATS, Store
+from cpuinfer.model.tensors import Mapped
+
+_FP8 = np.dtype(ml_dtypes.float8_e4m3fn)
+
+
+def find_mapped(store: Store, module: str, shape: tuple[int, ...]) -> Callable[[], Mapped]:
+    """Checks its tensors, and returns what maps them. A shape of -1 rows takes any number."""
+    names = takewhile(store.has_module, (f"{module}.shard_{index}" for index in count()))
+    parts = [store.weight(name) for name in list(names) or [module]]
+    lengths = [sum(part.shape[:1]) for part in parts]
+    (rows, width), each = shape, max(lengths)
+    last = (rows if rows >= 0 else max(sum(lengths), 1)) - each * (len(parts) - 1)
+    dtype = parts[0].expect(parts[0].shape, *FLOATS.values(), _FP8).dtype
+    for part in parts:
+        part.expect((last if part is parts[-1] else each, width), dtype)
+    scale = store[module + ".weight_scale"].expect((1,)).finite()[0] if dtype == _FP8 else 1
+    return lambda: Mapped([part.mapped() for part in parts], float(scale))
