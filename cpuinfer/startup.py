@@ -252,7 +252,8 @@ def _summary(
         if model.draft:
             yield f"Drafts from {config.draft_model}, in int8"
         pool = model.runner.pages * PAGE_TOKENS
-        yield f"Context {model.runner.context_length} tokens; KV pool {pool} tokens"
+        slots = "".join(f"; {g.size} recurrent slots" for g in model.runner.groups if g.recurrent)
+        yield f"Context {model.runner.context_length} tokens; KV pool {pool} tokens{slots}"
         if faster := faster_dtypes(model.dtype, formats_of(model.runner.costs)):
             yield f"Tip: --dtype {' or '.join(faster)} should read prompts much faster on this CPU"
 
