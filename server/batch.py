@@ -15,7 +15,7 @@ from cpuinfer.generation.driver import Driver
 from cpuinfer.generation.generation import Generation
 from cpuinfer.server import apis
 from cpuinfer.server.apis.openai import OPENAI
-from cpuinfer.server.apis.route import Context, Route, for_client
+from cpuinfer.server.apis.route import Context, Dialect, Route, for_client
 from cpuinfer.server.apis.writer import Writer
 from cpuinfer.server.batch_output import ID_PREFIX
 from cpuinfer.server.wire import Json, parse_object, to_json
@@ -82,7 +82,8 @@ def results(context: Context, lines: Sequence[Line]) -> Iterator[Json]:
         _encoded(driver, handle, [line for line in lines if line.url in encoding]),
         _generated(driver, handle, [line for line in lines if line.url not in encoding], context),
     ):
-        yield _result(line, reply, context.models.fingerprints)
+        dialect = routes[line.url].dialect if line.url in routes else OPENAI
+        yield _result(line, reply, dialect, context.models.fingerprints)
 
 
 def _handle(context: Context, routes: Routes, line: Line) -> Any:
@@ -157,11 +158,11 @@ def _generated(
     yield from ready
 
 
-def _result(line: Line, reply: Any, fingerprint: str) -> Json:
+def _result(line: Line, reply: Any, dialect: Dialect, fingerprint: str) -> Json:
     status, error, own_id = 200, None, line.result_id(fingerprint)
     if isinstance(reply, CpuinferError):
         fault = for_client(reply)
-        status, reply = int(fault.kind), OPENAI.write_error(fault)
+        status, reply = int(fault.kind), dialect.write_error(fault)
         message = f"Line {line.number}: {fault}"
         error = {"code": fault.kind.name.lower(), "message": message, "line": line.number}
     response = {"status_code": status, "request_id": own_id, "body": reply}

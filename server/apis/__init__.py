@@ -1,6 +1,6 @@
 """The APIs. Each is a request model and a writer over the generation layer, and needs no HTTP."""
 
-from cpuinfer.server.apis import chat, completions, models, retrieval, tokens
+from cpuinfer.server.apis import chat, completions, messages, models, responses, retrieval, tokens
 from cpuinfer.server.apis.route import Route
 
 
@@ -8,7 +8,9 @@ def routes() -> list[Route]:
     return [
         *chat.routes(),
         *completions.routes(),
+        *messages.routes(),
         *models.routes(),
+        *responses.routes(),
         *retrieval.routes(),
         *tokens.routes(),
     ]

@@ -1,0 +1,31 @@
+"""Anthropic's /v1/messages."""
+
+from cpuinfer.server.apis.messages.body import ConversationBody, MessagesBody
+from cpuinfer.server.apis.messages.writer import ANTHROPIC, MessageWriter
+from cpuinfer.server.apis.route import Context, Route
+from cpuinfer.server.apis.writer import EVENT_STREAM, Writer
+from cpuinfer.server.wire import Json
+
+
+def routes() -> list[Route]:
+    return [
+        Route("POST", "/v1/messages", messages, ANTHROPIC, MessagesBody, EVENT_STREAM),
+        Route("POST", "/v1/messages/count_tokens", count_tokens, ANTHROPIC, ConversationBody),
+    ]
+
+
+def messages(context: Context, body: MessagesBody) -> Writer:
+    """Answer a conversation, or go on in its last message if that is the assistant's."""
+    # Clients must send max_tokens, and many send the most that Anthropic's models allow.
+    most = body.max_tokens and min(body.max_tokens, context.loaded.engine.max_model_len)
+    params = body.params(context, 1, max_tokens=most, stop=body.stop_sequences or body.stop)
+    generation = body.prepare(
+        context, prompts=[body.conversation()], params=params, chat=body.chat_options()
+    )
+    return MessageWriter(context, body, generation)
+
+
+def count_tokens(context: Context, body: ConversationBody) -> Json:
+    """How many tokens a conversation has, with its system prompt and tools."""
+    ids = context.preparer.render(body.conversation(), body.chat_options(), context.most_tokens)
+    return {"input_tokens": len(ids)}

@@ -1,0 +1,200 @@
+"""The request of /v1/messages, and its fields in the shapes of Chat Completions."""
+
+import json
+from collections.abc import Iterator, Mapping
+from itertools import groupby
+from typing import Annotated, Any, ClassVar, Literal, Self, cast
+
+from pydantic import ConfigDict, Field, model_validator
+
+from cpuinfer.generation.events import Call, Event, Reasoning, Text
+from cpuinfer.generation.request import ChatOptions
+from cpuinfer.sampling_params import TokenCount
+from cpuinfer.server.apis.body import Body, RequestBody, Texts, option
+from cpuinfer.server.apis.parts import (
+    PartsBody,
+    assistant_message,
+    by_type,
+    chat_tools,
+    message,
+    text_as,
+)
+from cpuinfer.server.wire import Json
+from cpuinfer.text.fields import FAIL_FAST
+from cpuinfer.text.messages import MAX_MESSAGES
+from cpuinfer.text.tools import MAX_TOOLS, Function
+
+
+class TextBlock(Body):
+    type: Literal["text"]
+    text: str
+
+    def as_part(self) -> Event:
+        return Text(self.text)
+
+
+_Text = Annotated[TextBlock, by_type(TextBlock)]
+_Texts = Annotated[list[_Text], FAIL_FAST, text_as(_Text, "text")]
+
+
+class ThinkingBlock(Body):
+    type: Literal["thinking", "redacted_thinking"]
+    thinking: str = ""
+
+    def as_part(self) -> Event:
+        return Reasoning(self.thinking)
+
+
+class ToolUseBlock(Body):
+    type: Literal["tool_use"]
+    id: str
+    name: str
+    input: Json
+
+    def as_part(self) -> Event:
+        return Call(0, json.dumps(self.input), self.id, self.name)
+
+
+class ToolResultBlock(Body):
+    type: Literal["tool_result"]
+    tool_use_id: str
+    content: _Texts | None = None
+
+
+_Block = Annotated[
+    TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock,
+    by_type(TextBlock, ThinkingBlock, ToolUseBlock, ToolResultBlock),
+]
+_BLOCKS_OF = {
+    "system": TextBlock,
+    "user": TextBlock | ToolResultBlock,
+    "assistant": TextBlock | ThinkingBlock | ToolUseBlock,
+}
+
+
+class Turn(Body):
+    role: Literal["user", "assistant", "system"]
+    content: Annotated[list[_Block], FAIL_FAST, text_as(_Block, "text")]
+
+    @model_validator(mode="after")
+    def _has_its_own_blocks(self) -> Self:
+        for block in self.content:
+            if not isinstance(block, _BLOCKS_OF[self.role]):
+                raise ValueError(f"the role {self.role} cannot have a {block.type} block")
+        return self
+
+
+class ClientTool(Function):
+    type: Literal["custom"] = "custom"
+    parameters: Json | None = Field(None, alias="input_schema")
+
+
+class ToolMode(Body):
+    type: Literal["auto", "any", "none"]
+    disable_parallel_tool_use: bool | None = None
+
+    def for_chat(self) -> str:
+        return "required" if self.type == "any" else self.type
+
+
+class OneTool(Body):
+    type: Literal["tool"]
+    name: str
+    disable_parallel_tool_use: bool | None = None
+
+    def for_chat(self) -> Json:
+        return {"function": {"name": self.name}}
+
+
+class Thinking(Body):
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    budget_tokens: TokenCount | None = option("Close a thought after this many.")
+
+
+class OutputFormat(Body):
+    type: Literal["json_schema"]
+    definition: Json = Field(alias="schema")
+
+
+class OutputConfig(Body):
+    effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
+    format: OutputFormat | None = option("Enforced while decoding.")
+
+
+class ConversationBody(RequestBody):
+    UNSUPPORTED: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+        **RequestBody.UNSUPPORTED,
+        "container": (),
+        "mcp_servers": ([],),
+    }
+    model_config = ConfigDict(
+        json_schema_extra={
+            "examples": [{"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 8}]
+        }
+    )
+
+    messages: Annotated[list[Turn], FAIL_FAST] = Field(min_length=1, max_length=MAX_MESSAGES)
+    system: _Texts | None = None
+    tools: Annotated[list[Annotated[ClientTool, by_type(ClientTool)]], FAIL_FAST] | None = Field(
+        None, max_length=MAX_TOOLS
+    )
+    tool_choice: Annotated[ToolMode | OneTool, by_type(ToolMode, OneTool)] | None = None
+    thinking: Thinking | None = option("Default: as the model's template has it.")
+    output_config: OutputConfig | None = None
+    chat_template_kwargs: Json | None = option("Further variables for the template.")
+
+    def conversation(self) -> list[Json]:
+        """Messages of one role that follow each other are one turn."""
+        system = [block.text for block in self.system or () if block.text]
+        written = [message("system", system)] if system else []
+        for role, turns in groupby(self.messages, lambda turn: turn.role):
+            written += _messages(role, [block for turn in turns for block in turn.content])
+        return written
+
+    def chat_options(self) -> ChatOptions:
+        choice, thinking = self.tool_choice, self.thinking
+        effort: str | None = self.output_config.effort if self.output_config else None
+        if thinking:
+            effort = "none" if thinking.type == "disabled" else effort or "medium"
+        return ChatOptions(
+            tools=chat_tools(self.tools),
+            tool_choice=choice.for_chat() if choice else None,
+            parallel_tool_calls=not (choice and choice.disable_parallel_tool_use),
+            continue_final_message=self.messages[-1].role == "assistant",
+            template_kwargs=self.chat_template_kwargs,
+            reasoning_effort=effort,
+            thinking_budget=thinking.budget_tokens if thinking else None,
+        )
+
+
+class MessagesBody(PartsBody, ConversationBody):
+    UNSUPPORTED: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+        **PartsBody.UNSUPPORTED,
+        **ConversationBody.UNSUPPORTED,
+    }
+
+    stop_sequences: Texts | None = None
+    output_format: OutputFormat | None = option("The older place of output_config.format.")
+
+    @model_validator(mode="after")
+    def _fill_shared_fields(self) -> Self:
+        if asked := (self.output_config and self.output_config.format) or self.output_format:
+            self.response_format = cast(Any, {"type": asked.type, "schema": asked.definition})
+        return self
+
+    @property
+    def has_grammar(self) -> bool:
+        return super().has_grammar or bool(self.tools)
+
+
+def _messages(role: str, blocks: list[Any]) -> Iterator[Json]:
+    if role == "assistant":
+        yield assistant_message([block.as_part() for block in blocks])
+        return
+    # Templates want the results straight after their calls.
+    results = [block for block in blocks if isinstance(block, ToolResultBlock)]
+    for result in results:
+        texts = [block.text for block in result.content or ()]
+        yield message("tool", texts, tool_call_id=result.tool_use_id)
+    if len(results) < len(blocks) or not blocks:
+        yield message(role, [block.text for block in blocks if isinstance(block, TextBlock)])

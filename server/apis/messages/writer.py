@@ -1,0 +1,142 @@
+"""A message, whole or as Anthropic's events; and Anthropic's errors."""
+
+import secrets
+from typing import Literal
+
+import pydantic_core
+
+from cpuinfer.errors import Kind, RequestError
+from cpuinfer.generation.events import Call, Delta, Event, Reasoning, Text
+from cpuinfer.generation.generation import Generation
+from cpuinfer.server.apis.body import Body
+from cpuinfer.server.apis.messages.body import MessagesBody
+from cpuinfer.server.apis.parts import Events, PartsWriter
+from cpuinfer.server.apis.route import Context, Dialect
+from cpuinfer.server.wire import Json
+
+_ERROR_TYPES = {
+    Kind.INVALID: "invalid_request_error",
+    Kind.UNAUTHENTICATED: "authentication_error",
+    Kind.FORBIDDEN: "permission_error",
+    Kind.NOT_FOUND: "not_found_error",
+    Kind.WRONG_METHOD: "invalid_request_error",
+    Kind.TOO_LARGE: "request_too_large",
+    Kind.OVERLOADED: "rate_limit_error",
+    Kind.INTERNAL: "api_error",
+    Kind.UNAVAILABLE: "overloaded_error",
+}
+_DELTAS = {
+    Text: ("text_delta", "text"),
+    Reasoning: ("thinking_delta", "thinking"),
+    Call: ("input_json_delta", "partial_json"),
+}
+_SIGNATURE = "unsigned"  # Some clients send a thought back only if it has one.
+
+
+class AnthropicError(Body):
+    type: str
+    message: str
+
+
+class AnthropicErrorBody(Body):
+    type: Literal["error"]
+    error: AnthropicError
+
+
+def _write_error(error: RequestError) -> Json:
+    return {"type": "error", "error": {"type": _ERROR_TYPES[error.kind], "message": str(error)}}
+
+
+ANTHROPIC = Dialect(_write_error, AnthropicErrorBody, key_header="x-api-key")
+
+
+class MessageWriter(PartsWriter):
+    def __init__(self, context: Context, body: MessagesBody, generation: Generation) -> None:
+        super().__init__(context, body, generation)
+        self._max_model_len = context.loaded.engine.max_model_len
+
+    def whole(self) -> Json:
+        return self._message() | {"content": map(_block, self.parts), **self._stop()}
+
+    def events(self, delta: Delta) -> Events:
+        if delta.first:  # Only now is it known how much of the prompt was cached.
+            yield {"type": "message_start", "message": self._message()}
+        yield from super().events(delta)
+        if delta.finish:
+            stop = {"delta": self._stop(), "usage": self._usage(), **self.own_fields()}
+            yield {"type": "message_delta", **stop}
+
+    def opened(self, index: int, part: Event) -> Events:
+        block = _block(part) | ({"signature": ""} if isinstance(part, Reasoning) else {})
+        yield {"type": "content_block_start", "index": index, "content_block": block}
+
+    def grown(self, index: int, piece: Event) -> Events:
+        name, field = _DELTAS[type(piece)]
+        yield _delta(index, {"type": name, field: piece.text})
+
+    def closed(self, index: int, part: Event) -> Events:
+        if isinstance(part, Reasoning):
+            yield _delta(index, {"type": "signature_delta", "signature": _SIGNATURE})
+        yield {"type": "content_block_stop", "index": index}
+
+    def ending(self, error: Exception | None) -> bytes:
+        last = {"type": "message_stop"} if error is None else ANTHROPIC.error_body(error)
+        return self.framed([last])
+
+    def _message(self) -> Json:
+        """Without what it says."""
+        return {
+            "id": f"msg_{secrets.token_hex(16)}",
+            "type": "message",
+            "role": "assistant",
+            "model": self.model,
+            "content": [],
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": self._usage(),
+            **self.own_fields(),
+        }
+
+    def _stop(self) -> Json:
+        finish, usage = self.answer.finish, self.usage
+        assert finish
+        if finish.reason == "length":
+            full = usage.prompt_tokens + usage.completion_tokens >= self._max_model_len
+            reason = "model_context_window_exceeded" if full else "max_tokens"
+        elif finish.reason == "tool_calls":
+            reason = "tool_use"
+        else:
+            reason = "stop_sequence" if isinstance(finish.stop, str) else "end_turn"
+        sequence = finish.stop if reason == "stop_sequence" else None
+        return {"stop_reason": reason, "stop_sequence": sequence}
+
+    def _usage(self) -> Json:
+        usage, cached = self.usage, self.generation.cached_tokens
+        return {
+            "input_tokens": usage.prompt_tokens - cached,
+            "cache_read_input_tokens": cached,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": usage.completion_tokens,
+            "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens},
+        }
+
+
+def _delta(index: int, delta: Json) -> Json:
+    return {"type": "content_block_delta", "index": index, "delta": delta}
+
+
+def _block(part: Event) -> Json:
+    if isinstance(part, Call):
+        return {"type": "tool_use", "id": part.id, "name": part.name, "input": _input(part.text)}
+    if isinstance(part, Reasoning):
+        return {"type": "thinking", "thinking": part.text, "signature": _SIGNATURE}
+    return {"type": "text", "text": part.text}
+
+
+def _input(arguments: str) -> Json:
+    """Of a call that was cut short, the arguments so far; of a malformed one, none."""
+    try:
+        parsed = pydantic_core.from_json(arguments, allow_partial=True)
+    except ValueError:
+        return {}
+    return parsed if isinstance(parsed, dict) else {}

@@ -1,0 +1,49 @@
+"""/v1/responses."""
+
+from starlette.responses import Response
+
+from cpuinfer.errors import RequestError
+from cpuinfer.server.apis.openai import OPENAI
+from cpuinfer.server.apis.responses.body import ResponsesBody
+from cpuinfer.server.apis.responses.items import conversation, instructed
+from cpuinfer.server.apis.responses.store import Store
+from cpuinfer.server.apis.responses.writer import ResponseWriter
+from cpuinfer.server.apis.route import Context, Route, renamed
+from cpuinfer.server.apis.writer import EVENT_STREAM, Writer
+from cpuinfer.server.wire import Json
+
+
+def routes() -> list[Route]:
+    store = Store()
+
+    def create_response(context: Context, body: ResponsesBody) -> Writer:
+        """Answer input items, perhaps after those of a stored response."""
+        earlier = store.conversation(body.previous_response_id) if body.previous_response_id else []
+        messages = [*earlier, *conversation(body.input or (), store)]
+        if not (messages or body.instructions):
+            raise RequestError("input must have at least one item.", "input")
+        keep = None if body.store is False else store.keeper(messages)
+        names = {"max_tokens": "max_output_tokens", "reasoning_effort": "reasoning"}
+        with renamed(prompt="input", messages="input", response_format="text", **names):
+            generation = body.prepare(
+                context,
+                prompts=[instructed(body.instructions, messages)],
+                params=body.params(context, 1),
+                chat=body.chat_options(),
+            )
+        return ResponseWriter(context, body, generation, keep)
+
+    def get_response(context: Context, response_id: str) -> Response:
+        """A stored response."""
+        return Response(store.find(response_id).reply, media_type="application/json")
+
+    def delete_response(context: Context, response_id: str) -> Json:
+        """Forget a stored response."""
+        store.delete(response_id)
+        return {"id": response_id, "object": "response.deleted", "deleted": True}
+
+    return [
+        Route("POST", "/v1/responses", create_response, OPENAI, ResponsesBody, EVENT_STREAM),
+        Route("GET", "/v1/responses/{response_id}", get_response, OPENAI),
+        Route("DELETE", "/v1/responses/{response_id}", delete_response, OPENAI),
+    ]

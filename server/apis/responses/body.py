@@ -1,0 +1,152 @@
+"""The request of /v1/responses, and its fields in the shapes of Chat Completions."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self, cast
+
+from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
+
+from cpuinfer.generation.request import ChatOptions
+from cpuinfer.server.apis.body import Body, Texts, option
+from cpuinfer.server.apis.parts import PartsBody, by_type, chat_tools, text_as
+from cpuinfer.server.apis.responses.items import Item
+from cpuinfer.server.wire import Json
+from cpuinfer.text.fields import FAIL_FAST
+from cpuinfer.text.tools import MAX_TOOLS, Function
+
+
+class FunctionTool(Function):
+    type: Literal["function"]
+
+
+class FunctionChoice(Body):
+    type: Literal["function"]
+    name: str
+
+    def for_chat(self) -> Json:
+        return {"function": {"name": self.name}}
+
+
+class AllowedChoice(Body):
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "required"]
+    tools: Annotated[list[Annotated[FunctionChoice, by_type(FunctionChoice)]], FAIL_FAST]
+
+    def for_chat(self) -> Json:
+        tools = [tool.for_chat() for tool in self.tools]
+        return {"type": self.type, "allowed_tools": {"mode": self.mode, "tools": tools}}
+
+
+class ModeChoice(Body):
+    """It is sent as its `type` alone."""
+
+    type: Literal["none", "auto", "required"]
+
+    def for_chat(self) -> str:
+        return self.type
+
+
+_Choice = Annotated[
+    FunctionChoice | AllowedChoice | ModeChoice,
+    by_type(FunctionChoice, AllowedChoice, ModeChoice),
+    BeforeValidator(
+        lambda sent: {"type": sent} if isinstance(sent, str) else sent,
+        json_schema_input_type=Literal["none", "auto", "required"] | FunctionChoice | AllowedChoice,
+    ),
+]
+
+
+class PlainFormat(Body):
+    type: Literal["text", "json_object"]
+
+
+class SchemaFormat(Body):
+    type: Literal["json_schema"]
+    name: str = "answer"
+    definition: Json = Field(alias="schema")
+    strict: bool | None = option("Refuse what cannot be enforced.")
+
+
+class TextOptions(Body):
+    format: Annotated[PlainFormat | SchemaFormat, by_type(PlainFormat, SchemaFormat)] | None = None
+
+
+class Effort(Body):
+    effort: str | None = option("From none to max; it sets the template's switch.")
+
+
+class ResponsesBody(PartsBody):
+    UNSUPPORTED: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+        **PartsBody.UNSUPPORTED,
+        **dict.fromkeys(("conversation", "moderation", "prompt"), ()),
+        "background": (False,),
+        "context_management": ([],),
+        "top_logprobs": (0,),
+    }
+    model_config = ConfigDict(
+        json_schema_extra={"examples": [{"input": "Hello", "max_output_tokens": 8}]}
+    )
+
+    input: Annotated[list[Item], FAIL_FAST, text_as(Item, "content", role="user")] | None = None
+    instructions: str | None = option("A system message, for this response alone.")
+    previous_response_id: str | None = option("Go on from a stored response.")
+    store: bool | None = option("Keep the response in memory. Default: true.")
+    max_output_tokens: int | None = option("Default: the rest of the context.", ge=1)
+    tools: Annotated[list[Annotated[FunctionTool, by_type(FunctionTool)]], FAIL_FAST] | None = (
+        Field(None, max_length=MAX_TOOLS)
+    )
+    tool_choice: _Choice | None = option("Default: auto.")
+    parallel_tool_calls: bool | None = option("Allow several calls in one answer. Default: true.")
+    text: TextOptions | None = None
+    reasoning: Effort | None = None
+    include: Texts | None = option("Logprobs are refused, and the rest adds nothing.")
+    metadata: Annotated[dict[str, str], FAIL_FAST] | None = option("Given back.", max_length=16)
+
+    @field_validator("include")
+    @classmethod
+    def _has_no_logprobs(cls, names: list[str] | None) -> list[str] | None:
+        if "message.output_text.logprobs" in (names or ()):
+            raise ValueError("logprobs are given only by /v1/chat/completions and /v1/completions")
+        return names
+
+    @model_validator(mode="after")
+    def _fill_shared_fields(self) -> Self:
+        self.max_tokens = self.max_output_tokens or self.max_tokens
+        if (asked := self._format())["type"] != "text":
+            self.response_format = cast(Any, {"type": asked["type"], "json_schema": asked})
+        return self
+
+    @property
+    def has_grammar(self) -> bool:
+        """What it takes from the store is not in its size either."""
+        refers = any(item.type == "item_reference" for item in self.input or ())
+        return super().has_grammar or bool(self.tools or self.previous_response_id or refers)
+
+    def chat_options(self) -> ChatOptions:
+        return ChatOptions(
+            tools=chat_tools(self.tools),
+            tool_choice=self.tool_choice.for_chat() if self.tool_choice else None,
+            parallel_tool_calls=self.parallel_tool_calls is not False,
+            template_kwargs=self.chat_template_kwargs,
+            reasoning_effort=self.reasoning.effort if self.reasoning else None,
+        )
+
+    def repeated(self) -> Json:
+        """The fields that a response gives back."""
+        choice = self.tool_choice or ModeChoice(type="auto")
+        return {
+            "instructions": self.instructions,
+            "max_output_tokens": self.max_output_tokens,
+            "metadata": self.metadata or {},
+            "parallel_tool_calls": self.parallel_tool_calls is not False,
+            "previous_response_id": self.previous_response_id,
+            "reasoning": {"effort": self.reasoning and self.reasoning.effort, "summary": None},
+            "store": self.store is not False,
+            "text": {"format": self._format()},
+            "tool_choice": choice.type if isinstance(choice, ModeChoice) else choice.model_dump(),
+            "tools": [dict(tool) for tool in self.tools or ()],
+            "truncation": "disabled",
+        }
+
+    def _format(self) -> Json:
+        asked = self.text.format if self.text else None
+        return asked.model_dump(by_alias=True) if asked else {"type": "text"}

@@ -1,0 +1,114 @@
+"""Input items, and the conversation that they make."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import takewhile
+from typing import Annotated, Literal
+
+from cpuinfer.generation.events import Call, Event, Reasoning, Text
+from cpuinfer.server.apis.body import Body
+from cpuinfer.server.apis.parts import assistant_message, by_type, message, text_as
+from cpuinfer.server.apis.responses.store import Store, check_size
+from cpuinfer.server.wire import Json
+from cpuinfer.text.fields import FAIL_FAST
+
+
+class ItemText(Body):
+    type: Literal["input_text", "output_text", "reasoning_text", "summary_text", "text"]
+    text: str
+
+
+class ItemRefusal(Body):
+    type: Literal["refusal"]
+    refusal: str
+
+    @property
+    def text(self) -> str:
+        return self.refusal
+
+
+_Part = Annotated[ItemText | ItemRefusal, by_type(ItemText, ItemRefusal)]
+_Content = Annotated[list[_Part], FAIL_FAST, text_as(_Part, "text")]
+
+
+class MessageItem(Body):
+    type: Literal["message"] = "message"
+    role: Literal["system", "developer", "user", "assistant"]
+    content: _Content
+
+
+class ReasoningItem(Body):
+    type: Literal["reasoning"]
+    content: _Content | None = None
+    summary: _Content | None = None
+
+
+class CallItem(Body):
+    type: Literal["function_call"]
+    call_id: str
+    name: str
+    arguments: str
+
+
+class CallOutputItem(Body):
+    type: Literal["function_call_output"]
+    call_id: str
+    output: _Content
+
+
+class ItemReference(Body):
+    type: Literal["item_reference"]
+    id: str
+
+
+Item = Annotated[
+    MessageItem | ReasoningItem | CallItem | CallOutputItem | ItemReference,
+    by_type(MessageItem, ReasoningItem, CallItem, CallOutputItem, ItemReference),
+]
+
+
+def conversation(items: Iterable[Item], store: Store) -> list[Json]:
+    """A thought, a text and calls that come together are one message; two texts are two."""
+    turns: list[Json | list[Event]] = []
+    for said in _said(items, store):
+        last = turns[-1] if turns else None
+        if isinstance(said, dict):
+            turns.append(said)
+        elif isinstance(last, list) and not (isinstance(said, Text) and isinstance(last[-1], Text)):
+            last.append(said)
+        else:
+            turns.append([said])
+    return [turn if isinstance(turn, dict) else assistant_message(turn) for turn in turns]
+
+
+def instructed(instructions: str | None, messages: Sequence[Json]) -> list[Json]:
+    """With one system message for all that lead, since many templates take no second."""
+    leading = [*takewhile(lambda each: each["role"] in ("system", "developer"), messages)]
+    texts = [instructions] if instructions else []
+    for content in (each["content"] for each in leading):
+        texts += [content] if isinstance(content, str) else [part["text"] for part in content]
+    return [*([message("system", texts)] if texts else []), *messages[len(leading) :]]
+
+
+def _said(items: Iterable[Item], store: Store) -> Iterator[Json | Event]:
+    """A message for each item, or else a part of the assistant's."""
+    referred = 0
+    for item in items:
+        match item:
+            case MessageItem(role="assistant"):
+                yield Text("".join(_texts(item.content)))
+            case MessageItem():
+                yield message(item.role, _texts(item.content))
+            case ReasoningItem():
+                yield Reasoning("\n\n".join(_texts(item.content or item.summary or [])))
+            case CallItem():
+                yield Call(0, item.arguments, item.call_id, item.name)
+            case CallOutputItem():
+                yield message("tool", _texts(item.output), tool_call_id=item.call_id)
+            case ItemReference():
+                part = store.item(item.id)
+                check_size(referred := referred + len(part.text))
+                yield part
+
+
+def _texts(content: Iterable[_Part]) -> list[str]:
+    return [part.text for part in content]

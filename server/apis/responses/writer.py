@@ -1,0 +1,138 @@
+"""A response, whole or as OpenAI's events."""
+
+import time
+from collections.abc import Sequence
+from itertools import count
+
+from cpuinfer.errors import Kind
+from cpuinfer.generation.events import Call, Event, Reasoning, Text
+from cpuinfer.generation.generation import Generation
+from cpuinfer.server.apis.openai import OPENAI
+from cpuinfer.server.apis.parts import Events, PartsWriter
+from cpuinfer.server.apis.responses.body import ResponsesBody
+from cpuinfer.server.apis.responses.store import Keep, item_id, new_id
+from cpuinfer.server.apis.route import Context
+from cpuinfer.server.wire import Json
+
+_EVENT_NAMES = {Text: "output_text", Reasoning: "reasoning_text", Call: "function_call_arguments"}
+
+
+class ResponseWriter(PartsWriter):
+    def __init__(
+        self, context: Context, body: ResponsesBody, generation: Generation, keep: Keep | None
+    ) -> None:
+        super().__init__(context, body, generation)
+        params = generation.prompts[0].request.params
+        self._id, self._keep, self._numbers = new_id(), keep, count()
+        self._begun: Json = {
+            "id": self._id,
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": self.model,
+            "status": "in_progress",
+            "output": [],
+            **dict.fromkeys(("completed_at", "error", "incomplete_details", "usage")),
+            "temperature": params.temperature,
+            "top_p": params.top_p,
+            **body.repeated(),
+            **self.own_fields(),
+        }
+
+    def whole(self) -> Json:
+        parts, status = self.parts, self._status()
+        response = self._response(parts, status)
+        if status == "completed":
+            response["completed_at"] = int(time.time())
+        else:
+            response["incomplete_details"] = {"reason": "max_output_tokens"}
+        if self._keep:
+            self._keep(response, parts)
+        return response
+
+    def framed(self, events: Events) -> bytes:
+        return super().framed(each | {"sequence_number": next(self._numbers)} for each in events)
+
+    def opening(self) -> bytes:
+        names = "response.created", "response.in_progress"
+        return self.framed({"type": name, "response": self._begun} for name in names)
+
+    def opened(self, index: int, part: Event) -> Events:
+        item = self._item(index, part, "in_progress")
+        item |= {} if isinstance(part, Call) else {"content": []}
+        yield {"type": "response.output_item.added", "output_index": index, "item": item}
+        if not isinstance(part, Call):
+            yield self._about(index, part, "content_part.added", part=_content(part))
+
+    def grown(self, index: int, piece: Event) -> Events:
+        yield self._about_text(index, piece, "delta", delta=piece.text)
+
+    def closed(self, index: int, part: Event) -> Events:
+        if isinstance(part, Call):
+            yield self._about_text(index, part, "done", name=part.name, arguments=part.text)
+        else:
+            yield self._about_text(index, part, "done", text=part.text)
+            yield self._about(index, part, "content_part.done", part=_content(part))
+        item = self._item(index, part, self._status())
+        yield {"type": "response.output_item.done", "output_index": index, "item": item}
+
+    def ending(self, error: Exception | None) -> bytes:
+        return self.framed(self._last_events(error))
+
+    def _last_events(self, error: Exception | None) -> Events:
+        if error is None:
+            response = self.whole()
+        else:
+            body = OPENAI.error_body(error)
+            fault = body["error"]
+            code = "invalid_prompt" if fault["code"] == Kind.INVALID else "server_error"
+            told = {"code": code, "message": fault["message"]}
+            # OpenAI's types have the fields flat, and its SDK raises only for a nested `error`.
+            yield {"type": "error", **told, "param": fault["param"], **body}
+            response = self._response(self.answer.parts, "incomplete")
+            response |= {"status": "failed", "error": told}
+        yield {"type": f"response.{response['status']}", "response": response}
+
+    def _status(self) -> str:
+        cut = self.answer.finish and self.answer.finish.reason == "length"
+        return "incomplete" if cut else "completed"
+
+    def _response(self, parts: Sequence[Event], status: str) -> Json:
+        usage, cached = self.usage, self.generation.cached_tokens
+        return self._begun | {
+            "status": status,
+            "output": [
+                self._item(index, part, status if index == len(parts) - 1 else "completed")
+                for index, part in enumerate(parts)
+            ],
+            "usage": {
+                "input_tokens": usage.prompt_tokens,
+                "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
+                "output_tokens": usage.completion_tokens,
+                "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+                "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            },
+            **self.own_fields(),
+        }
+
+    def _item(self, index: int, part: Event, status: str) -> Json:
+        item = {"id": item_id(self._id, index, part), "status": status}
+        if isinstance(part, Call):
+            call = {"call_id": part.id, "name": part.name, "arguments": part.text}
+            return {"type": "function_call", **item, **call}
+        if isinstance(part, Reasoning):
+            return {"type": "reasoning", **item, "summary": [], "content": [_content(part)]}
+        return {"type": "message", **item, "role": "assistant", "content": [_content(part)]}
+
+    def _about_text(self, index: int, part: Event, stage: str, **fields: object) -> Json:
+        logprobs: Json = {"logprobs": []} if isinstance(part, Text) else {}
+        return self._about(index, part, f"{_EVENT_NAMES[type(part)]}.{stage}", **fields, **logprobs)
+
+    def _about(self, index: int, part: Event, name: str, /, **fields: object) -> Json:
+        place = {"item_id": item_id(self._id, index, part), "output_index": index}
+        within = {} if isinstance(part, Call) else {"content_index": 0}
+        return {"type": f"response.{name}", **place, **within, **fields}
+
+
+def _content(part: Text | Reasoning) -> Json:
+    extra: Json = {"annotations": [], "logprobs": []} if isinstance(part, Text) else {}
+    return {"type": _EVENT_NAMES[type(part)], "text": part.text, **extra}
