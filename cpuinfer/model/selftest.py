@@ -16,14 +16,18 @@ from cpuinfer.kernels.runtime.compiler import keep, sources_digest
 from cpuinfer.kernels.runtime.pool import Pool
 from cpuinfer.kernels.simd import target
 from cpuinfer.model.batch import Draw, Span
-from cpuinfer.model.blocks.attention import Attention
+from cpuinfer.model.blocks.attention import Attention, QueryGrowth, Values
+from cpuinfer.model.blocks.borrowed import BorrowedAttention
 from cpuinfer.model.blocks.delta_net import DeltaNet
 from cpuinfer.model.blocks.dual import Dual
 from cpuinfer.model.blocks.experts import Clamp, Experts, Groups, Router, Shared
+from cpuinfer.model.blocks.latent import LatentAttention
+from cpuinfer.model.blocks.layer_inputs import AddInput, LayerInputs, Rescale
 from cpuinfer.model.blocks.mamba import Mamba
 from cpuinfer.model.blocks.mlp import Mlp
 from cpuinfer.model.blocks.ngrams import NGrams
 from cpuinfer.model.blocks.short_conv import ShortConv
+from cpuinfer.model.blocks.sparse import Indexer, SparseAttention
 from cpuinfer.model.blocks.streams import Streams
 from cpuinfer.model.builder import Builder
 from cpuinfer.model.decoder import emit_decoder
@@ -66,6 +70,12 @@ ANSWERS = {
     "routers": "03029eb20c38f703",
     "recurrent": "e5068a4982cc40fe",
     "streams": "d3c8e091fb27312b",
+    "gates": "d63efe8b79a485af",
+    "borrowed": "8ae60fbc44f0597f",
+    "latent": "02c05caf788b1b0a",
+    "latent-kv-int8": "5f34c049653f2e8c",
+    "sparse": "e14f4581f98084cd",
+    "sparse-kv-int8": "1ca195479ce8a880",
 }
 _SIGMOID = Router(True, True, True, Groups(4, 2, 2), epsilon=0.25, scale=2.5, expert_scales=True)
 # What follows attention in each of the two layers, unless it is a plain MLP.
@@ -77,6 +87,23 @@ _FEED_FORWARD = {
     ),
 }
 _RECURRENT = (DeltaNet(2, 4, 24, 40, taps=4), Mamba(6, 2, 24, 20, taps=4), ShortConv(3, bias=True))
+_ROPE = Rope(tuple(1 / 2**index for index in range(16)))
+_ATTENTION = Attention(2, 1, 64, scale=0.125, rope=_ROPE)
+_LENDER = replace(_ATTENTION, head_norms=True, values=Values(normed=True, from_keys=True))
+# The cases that have other layers altogether.
+_LAYERS: dict[str, tuple[Layer, ...]] = {
+    "recurrent": tuple((block,) for block in _RECURRENT),
+    "gates": (
+        (replace(_ATTENTION, sinks=True, gate_size=1),),
+        (replace(_ATTENTION, query_growth=QueryGrowth(0.25, 40), gate_size=64),),
+    ),
+    "borrowed": (
+        (LayerInputs(24), _LENDER, Rescale()),
+        (BorrowedAttention(_LENDER, 0), AddInput(24, "gelu_tanh")),
+    ),
+    "latent": ((LatentAttention(3, 72, 24, 40, 0.125, _ROPE, 1e-5, query_latent_size=40),),),
+    "sparse": ((SparseAttention(_ATTENTION, Indexer(2, 40, budget=272, bundle=4)),),),
+}
 _CHUNKS = (*range(1, 14), 100, 100, 1, 3)  # Every tile height, several row blocks, two segments.
 
 
@@ -87,12 +114,25 @@ def check(spec: ModelSpec, dots: Mapping[Format, Dot], kv: Element, pool: Pool) 
     cases |= dict.fromkeys(_FEED_FORWARD) if spec.blocks(Experts) or spec.blocks(Dual) else {}
     cases |= {"recurrent": None} if any(spec.blocks(type(own)) for own in _RECURRENT) else {}
     cases |= {"streams": None} if spec.streams else {}
+    cases |= dict.fromkeys(_attention_cases(spec, "-kv-int8" if kv == Element.INT8 else ""))
     for case, dot in cases.items():
         passed = f"{case}-{dot and dot.key}-{ANSWERS[case]}-{sources_digest()}.passed"
         with cache.alone(passed):
             if cache.read(passed) is None:
                 _check_case(case, dot, pool)
                 keep(passed, b"")
+
+
+def _attention_cases(spec: ModelSpec, kv: str) -> list[str]:
+    sparse = spec.blocks(SparseAttention)
+    attentions = spec.blocks(Attention) + [block.attention for block in sparse]
+    needed = {
+        "gates": any(own.sinks or own.gate_size or own.query_growth for own in attentions),
+        "borrowed": spec.blocks(Rescale),
+        f"latent{kv}": spec.blocks(LatentAttention),
+        f"sparse{kv}": sparse,
+    }
+    return [case for case in needed if needed[case]]
 
 
 def _check_case(case: str, dot: Dot | None, pool: Pool) -> None:
@@ -107,27 +147,24 @@ def _check_case(case: str, dot: Dot | None, pool: Pool) -> None:
 
 def answer(case: str, pool: Pool, dot: Dot | None = None) -> str:
     """A digest of a tiny model's logits, samples and logprobs, with `dot` wherever it serves."""
-    rope = Rope(tuple(1 / 2**index for index in range(16)))
-    attention = Attention(2, 1, 64, scale=0.125, rope=rope)
     first, second = _FEED_FORWARD.get(case, (Mlp(300), Mlp(72)))
-    layers: tuple[Layer, ...] = ((attention, first), (replace(attention, window=40), second))
-    if case == "recurrent":
-        layers = tuple((block,) for block in _RECURRENT)
+    usual = ((_ATTENTION, first), (replace(_ATTENTION, window=40), second))
+    layers = _LAYERS.get(case.removesuffix("-kv-int8"), usual)
     spec = ModelSpec(83, 80, layers, norm_eps=1e-5, logit_softcap=9)
     if case == "streams":
         ngrams = NGrams(3, 2, 10, taps=4, separator=1)
-        spec = replace(spec, layers=((ngrams, attention, first),), streams=Streams(3, 20))
+        spec = replace(spec, layers=((ngrams, _ATTENTION, first),), streams=Streams(3, 20))
     given = re.fullmatch(r"given-(\w+)(-a8)?", case)
     code: Any = given and given[1]
     if case in BLOCK_FORMATS:  # Rows are whole blocks, and some are too long for one copy.
-        code, spec = case, replace(spec, hidden_size=256, layers=((attention, Mlp(1280)),))
+        code, spec = case, replace(spec, hidden_size=256, layers=((_ATTENTION, Mlp(1280)),))
     dtype = "w8a8" if given and given[2] else case if case in FORMATS and not given else "fp16"
     here = target.instruction_set()
     loader = Loader(
         dot.instruction_set if dot else here,
         lambda format: dot if dot and dot.takes(format) else basic_dot(format, here),
     )
-    limits = Limits(100, 100, 100, 320, Element.INT8 if case == "kv-int8" else Element.FP16)
+    limits = Limits(100, 100, 100, 320, Element.INT8 if case.endswith("kv-int8") else Element.FP16)
     decoder = emit_decoder(Builder(spec, SyntheticTensors(spec, code), dtype, limits, loader))
     loader.fill(pool, lambda _: None)
     runner = Runner(decoder, 20, pool, World.solo())

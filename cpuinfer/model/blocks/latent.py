@@ -1,0 +1,146 @@
+"""Latent attention: every head's key and value are products of one small vector a token.
+
+Only that latent and one RoPE key are cached. A query goes through the transpose of its head's key
+matrix, attends to the latents, and the result goes through the head's value matrix. Prompts are
+read this way too, so that a token has the same bits in any step.
+"""
+
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+
+from cpuinfer.kernels.layout import padded
+from cpuinfer.kernels.ops.heads import Heads
+from cpuinfer.kernels.ops.kv import LATENT
+from cpuinfer.kernels.ops.latent import JoinHeads, StackHeads, StoreLatent, make_blocks
+from cpuinfer.kernels.ops.norm import Norm, NormWeights
+from cpuinfer.kernels.ops.paging import Sight
+from cpuinfer.kernels.runtime.plan import Rows
+from cpuinfer.model.blocks.paged import KeyPages, angles
+from cpuinfer.model.builder import Builder
+from cpuinfer.model.shard import Split
+from cpuinfer.model.spec import Block, ModelSpec, Rope
+from cpuinfer.model.tensors import Matrix, MatrixSpec, QuantizedMatrix, Table, picked
+
+_TASK_HEADS = 32  # More heads are shared out among tasks, which each read the latents.
+
+
+@dataclass(frozen=True)
+class LatentAttention(Block):
+    heads: int
+    latent_size: int
+    plain_size: int  # Of a query's first part. RoPE turns the rest.
+    value_size: int
+    scale: float
+    rope: Rope
+    norm_eps: float  # Of the latents' norms.
+    query_latent_size: int = 0  # If any, queries come from a latent too.
+    bias: bool = False  # On the latents, the RoPE key and the output.
+
+    mixes_tokens = True
+
+    def tensors(self, model: ModelSpec) -> Table:
+        hidden, plain, turned = model.hidden_size, self.plain_size, 2 * len(self.rope.frequencies)
+        down = MatrixSpec(self.latent_size, hidden, None, self.bias, after="attention_norm")
+
+        def heads(size: int, inputs: int, norm: str) -> MatrixSpec:
+            return MatrixSpec(self.heads * size, inputs, Split(size), after=norm)
+
+        low = self.query_latent_size
+        queries = heads(plain + turned, low or hidden, "q_latent_norm" if low else "attention_norm")
+        query_latent: Table = {
+            "q_latent": down._replace(outputs=low, split=Split()),
+            "q_latent_norm": model.norm_over(low),
+        }
+        return {
+            "attention_norm": model.norm_over(hidden),
+            **(query_latent if low else {}),
+            "q_up" if low else "q": queries._replace(turned=range(plain, plain + turned)),
+            "latent": down,
+            "rope_key": down._replace(outputs=turned, turned=range(turned)),
+            "latent_norm": model.norm_over(self.latent_size),
+            "kv_up": heads(plain + self.value_size, self.latent_size, "latent_norm"),
+            "o": MatrixSpec(hidden, self.heads * self.value_size, bias=self.bias),
+        }
+
+    def emit(self, b: Builder) -> None:
+        start, stop = b.shard.bounds(self.heads, 1)[b.shard.rank :][:2]
+        own = range(start, max(stop, start + 1))  # A rank with no share repeats its neighbour's.
+        pages = KeyPages(b, self._own_heads(len(own)), 0, LATENT)
+        out = b.rows("attended", self.heads * self.value_size)
+
+        x = b.normed("attention_norm")
+        b.add(
+            StoreLatent(
+                step=b.step, pages=pages.paging(Sight()).pages,
+                x=b.side_by_side(x, "latent", "rope_key"), heads=pages.heads, cache=pages.cache,
+                norm=self._norm(b, "latent_norm"), angles=angles(b, self.rope),
+            )
+        )  # fmt: skip
+        values = self._attend(b, self._queries(b, x), pages, own)
+        b.add(JoinHeads(x=values, heads=pages.heads, out=out, column=start * self.value_size))
+        b.add_back(b.gather(b.mixed(out), self.value_size), "o", "attention_output_norm")
+
+    def _queries(self, b: Builder, x: Rows) -> Rows:
+        if not self.query_latent_size:
+            return b.side_by_side(x, "q")
+        low = b.gather(b.linear(x, ["q_latent"], b.rows("q_latent", self.query_latent_size)))
+        b.add(Norm(x=low, weights=self._norm(b, "q_latent_norm"), out=low))
+        return b.side_by_side(low, "q_up")
+
+    def _attend(self, b: Builder, x: Rows, pages: KeyPages, own: range) -> Rows:
+        """Returns stacked heads."""
+        heads, up, size = pages.heads, b.stored("kv_up"), self.plain_size + self.value_size
+        rows = [range(head * size, (head + 1) * size) for head in own]
+        to_latents = [_transposed(picked(up, head[: self.plain_size])) for head in rows]
+        to_values = [picked(up, head[self.plain_size :]) for head in rows]
+        plain, blocks = b.once(
+            ("stacked heads", self.plain_size, own),
+            lambda: (
+                b.own_rows(b.capacity * len(own), self.plain_size, np.zeros(1, np.int64)),
+                make_blocks(len(own), b.capacity),
+            ),
+        )
+        queries, latents = b.rows("wide", heads.key_size, plain), b.rows("met", heads.size, plain)
+
+        turns = angles(b, self.rope)
+        b.add(
+            StackHeads(x=x, heads=heads, angles=turns, plain=plain, queries=queries, blocks=blocks)
+        )
+        b.derived(plain, to_latents, queries, experts=blocks)
+        pages.attend(Sight(), queries, latents, scale=self.scale)
+        return b.derived(latents, to_values, b.rows("own", self.value_size, plain), experts=blocks)
+
+    def _own_heads(self, count: int) -> Heads:
+        tasks = -(-count // _TASK_HEADS)
+        return Heads(
+            size=self.latent_size,
+            padded_size=padded(self.latent_size),
+            key_size=padded(self.latent_size) + 2 * len(self.rope.frequencies),
+            per_kv=-(-count // tasks),
+            first=0,
+            count=count,
+            kv_count=tasks,
+            stacked=True,
+        )
+
+    def _norm(self, b: Builder, role: str) -> NormWeights:
+        norm = b.norm(role)
+        norm.set(eps=self.norm_eps)
+        return norm
+
+
+def _transposed(matrix: Matrix | QuantizedMatrix) -> Matrix:
+    """Groups of codes would run the wrong way, so these weights are multiplied out."""
+    outputs, inputs = matrix.shape
+
+    def read(start: int, stop: int) -> np.ndarray:
+        if isinstance(matrix, Matrix):
+            return matrix.read(0, outputs)[:, start:stop].T.astype(np.float32)
+        codes, scales, offsets = matrix.read(0, outputs)
+        values = codes.view(ml_dtypes.float8_e4m3fn) if matrix.code == "fp8" else codes
+        groups = np.arange(start, stop) // matrix.group
+        return (values[:, start:stop].astype(np.float32) * scales[:, groups] + offsets[:, groups]).T
+
+    return Matrix(matrix.name, (inputs, outputs), np.dtype(np.float32), read)
