@@ -4,13 +4,16 @@ RANKS ?= 2
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: serve test lint
+.PHONY: serve test lint arm
 
 serve: .venv/installed
 	$(BIN)/mpirun -n $(RANKS) $(BIN)/cpuinfer serve $(ARGS)
 
 test: .venv/installed-test
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+arm: .venv/installed-test
+	$(BIN)/python -m tests.arm.check $(ARGS)
 
 lint: .venv/installed-test
 	$(BIN)/ruff check .
