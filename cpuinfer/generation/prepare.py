@@ -11,7 +11,7 @@ from cpuinfer.generation.generation import Generation, PreparedPrompt, about_pro
 from cpuinfer.generation.request import ChatOptions, Conversation, GenerationRequest
 from cpuinfer.sampling_params import SamplingParams
 from cpuinfer.startup import Loaded
-from cpuinfer.text.grammar import Grammars
+from cpuinfer.text.grammars.compiler import Grammars
 from cpuinfer.text.reply import ReplyPlan, plan_reply, plan_text
 from cpuinfer.text.stops import StopStrings
 

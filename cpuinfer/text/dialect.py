@@ -1,6 +1,7 @@
 """Which formats a model writes its thoughts and calls in."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -86,18 +87,23 @@ def find_dialect(
 
 
 def _declared(response_template: Any) -> ThoughtFormat | None:
-    """The thought of a `response_template`, if its markers are plain text."""
+    """The thought of a `response_template`, if its markers are plain text but for whitespace."""
     fields = response_template.get("fields") if isinstance(response_template, Mapping) else None
     for name in ("thinking", "reasoning", "reasoning_content"):
         field = fields.get(name) if isinstance(fields, Mapping) else None
         if isinstance(field, Mapping):
-            opener, closer = _marker(field.get("open")), _marker(field.get("close"))
+            opener, closer = _marker(field, "open"), _marker(field, "close")
             known = (form for form, _, _ in _THOUGHTS if form.anywhere and form.opener == opener)
             if opener and closer:
                 return next(known, ThoughtFormat(opener, closer))
     return None
 
 
-def _marker(given: Any) -> str:
+def _marker(field: Mapping[str, Any], key: str) -> str:
+    given = field.get(key)
+    if isinstance(pattern := field.get(f"{key}_pattern"), str):
+        pattern = re.sub(r"\\[sn][*+?]?", "", pattern)
+        if re.fullmatch(r"(\\\W|[^\\.^$*+?()[{|])+", pattern):
+            given = pattern.replace("\\", "")
     first = given[0] if isinstance(given, list) and given else given
     return first.strip() if isinstance(first, str) else ""

@@ -7,7 +7,8 @@ from enum import Flag, auto
 from itertools import groupby
 from typing import Any
 
-Json = dict[str, Any]
+from cpuinfer.text.keywords import Json
+
 Tools = Sequence[Mapping[str, Any]] | None
 
 
@@ -175,7 +176,9 @@ class Habits:
 
     def _shows(self, chat: list[Json], tools: Tools, words: Sequence[str]) -> bool:
         prompt = self._prompt(chat, tools)
-        return prompt is not None and all(word in prompt for word in words)
+        if prompt is None or '"type": "thinking"' in prompt.replace("'", '"'):
+            return False  # It does not know such a part, and prints it as it is.
+        return all(word in prompt for word in words)
 
     def _prompt(self, chat: list[Json], tools: Tools) -> str | None:
         try:

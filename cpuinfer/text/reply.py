@@ -2,7 +2,7 @@
 
 import hashlib
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,19 +10,17 @@ import numpy as np
 
 from cpuinfer.engine.request import Constraint, Request
 from cpuinfer.errors import RequestError
-from cpuinfer.text.calls.formats import PLAIN
+from cpuinfer.text.calls.formats import PLAIN, words
 from cpuinfer.text.calls.parser import Expected, ReplyParser
-from cpuinfer.text.calls.rules import CallRules
-from cpuinfer.text.grammar import Grammar, Grammars
-from cpuinfer.text.lark import ANY, Lark, literal, regex, without
+from cpuinfer.text.grammars.answer import answer_grammar
+from cpuinfer.text.grammars.compiler import Grammar, Grammars
 from cpuinfer.text.template import ChatTemplate
 from cpuinfer.text.thoughts import Start, ThoughtBudget, ThoughtFormat, Watch
 from cpuinfer.text.tokenizer import Tokenizer
-from cpuinfer.text.tools import Function, ReplyOptions
+from cpuinfer.text.tools import ReplyOptions
 
 # Each choice compiles the grammar, so their number times its characters is limited.
 MAX_COMPILED_CHARACTERS = 8_000_000
-_NEWLINES = r"/\n{1,2}/?"
 
 
 def plan_reply(
@@ -45,7 +43,7 @@ def plan_reply(
         markers += " ".join(("", thoughts.opener, thoughts.closer, *thoughts.frame))
     expected = Expected(
         calls,
-        {name: function.arguments for name, function in functions.items()} if calls else {},
+        functions if calls else {},
         forced,
         parallel_tool_calls and mode != "named",
         thoughts,
@@ -53,18 +51,20 @@ def plan_reply(
         shaped,
         sorted(set(template.tokenizer.special_text.findall(markers))),
     )
-    return ReplyPlan(options, expected, functions if calls else {}, template)
+    return ReplyPlan(options, expected, template)
 
 
 def plan_text(response_format: Any = None, structured_outputs: Any = None) -> "ReplyPlan":
     """For a plain prompt, whose answer has no thoughts and no calls."""
-    given = {"response_format": response_format, "structured_outputs": structured_outputs}
-    return ReplyPlan(ReplyOptions.checked(**given), Expected(), {}, None)
+    options = ReplyOptions.checked(
+        response_format=response_format, structured_outputs=structured_outputs
+    )
+    return ReplyPlan(options, Expected(verbatim=options.content_param is not None), None)
 
 
 @dataclass(frozen=True)
 class _Prompted:
-    prompt: Sequence[int]
+    prompt: tuple[int, ...]
     watch: Watch | None
     start: Start
     digest: bytes
@@ -72,19 +72,14 @@ class _Prompted:
 
 class ReplyPlan:
     def __init__(
-        self,
-        options: ReplyOptions,
-        expected: Expected,
-        functions: Mapping[str, Function],
-        template: ChatTemplate | None,
+        self, options: ReplyOptions, expected: Expected, template: ChatTemplate | None
     ) -> None:
-        self._options, self._expected, self._functions = options, expected, functions
-        self._template = template
+        self._options, self._expected, self._template = options, expected, template
         self._compiled: dict[Start, tuple[Grammar, Constraint]] = {}
         self._last: _Prompted | None = None
-        strict = any(function.strict for function in functions.values())
+        strict = any(function.strict for function in expected.functions.values())
         # Whether there is a grammar, which may be slow to compile.
-        self.constrained = strict or expected.forced or options.content_param is not None
+        self.constrained = strict or expected.forced or expected.verbatim
         # The special tokens whose text the parser must see.
         self.markers = frozenset(self._tokenizer.added[marker] for marker in expected.silent)
 
@@ -119,86 +114,26 @@ class ReplyPlan:
         return ThoughtBudget(prompted.watch, budget, self._closing(prompted.watch.form), constraint)
 
     def grammar(self, start: Start = "free") -> Grammar:
-        expected, thoughts = self._expected, self._expected.thoughts
-        param = (not expected.forced and self._options.content_param) or "tools"
-        lark = Lark(param, self._tokenizer if self._template else None)
-        answers = []
-        if expected.forced or expected.verbatim:
-            answers += [self._call_rules(lark).calls()] if expected.calls else []
-        if not expected.forced and self._options.content_param:
-            headers = thoughts.headers if thoughts else ()
-            header = f"{lark.either(map(lark.pattern, headers))}?" if headers else ""
-            answers.append(f"{header} {self._content(lark)}")
-        answer = lark.either(answers or [self._text_and_calls(lark)])
-        if thoughts is None or start == "after":
-            return lark.grammar(answer)
-        text, close = lark.terminal(without([thoughts.closer])), thoughts.closer + thoughts.resume
-        if start == "inside":
-            return lark.grammar(f"{lark.ended(text, close)} {_NEWLINES} {answer}")
-        if self._tokenizer.special_text.search(thoughts.opener):
-            thought = f"{_NEWLINES} {lark.text(thoughts.opener)} {lark.ended(text, close)}"
-        else:
-            thought = lark.ended(f"{_NEWLINES} {literal(thoughts.opener)} {text}", close)
-        return lark.grammar(f"({thought} {_NEWLINES})? {answer}")
+        tokenizer = self._tokenizer if self._template else None
+        return answer_grammar(self._options, self._expected, tokenizer, start)
 
     @property
     def _tokenizer(self) -> Tokenizer:
         assert self._template
         return self._template.tokenizer
 
-    def _content(self, lark: Lark) -> str:
-        asked, param = self._options.structured_outputs, self._options.content_param
-        assert param
-        if asked and asked.regex is not None:
-            return regex(asked.regex)
-        if asked and asked.choice:
-            return lark.terminal(" | ".join(map(literal, asked.choice)))
-        if asked and asked.grammar is not None:
-            return lark.given(asked.grammar)
-        schema = lark.schema(*self._options.content_schema(), f"`{param}`", param)
-        return lark.json(schema, schema.root)
-
-    def _call_rules(self, lark: Lark, only_strict: bool = False) -> CallRules:
-        form = self._expected.calls
-        assert form
-        schemas = {
-            name: lark.schema(
-                function.arguments if function.strict or not only_strict else {"type": "object"},
-                bool(function.strict),
-                f"The tool `{name}`",
-                "tools",
-            )
-            for name, function in self._functions.items()
-        }
-        return CallRules(lark, form, schemas, self._expected.parallel and form.parallel)
-
-    def _text_and_calls(self, lark: Lark) -> str:
-        """Free text, in which a call that has begun must be finished well."""
-        form, thoughts = self._expected.calls, self._expected.thoughts
-        assert form
-        rules = self._call_rules(lark, only_strict=True)
-        starts = [rules.bare_starts()] if form.bare else []
-        starts += [rf"/\s*/ {literal(thoughts.opener)}"] if thoughts else []
-        text = lark.terminal(without(form.openers) + "".join(f" & ~({s} {ANY})" for s in starts))
-        frame = set(
-            self._tokenizer.special_text.findall(" ".join(thoughts.frame if thoughts else ()))
-        )
-        framed = f"({text} {lark.either(map(lark.text, sorted(frame)))})*" if frame else ""
-        opened = lark.either(lark.ended(text, opener) for opener in form.openers)
-        call = lark.rule(f"{framed} {opened} {rules.group}")
-        if rules.several:
-            return f"{call}* {framed} {text}"
-        return f"{call} | {framed} {text}" + (f" | {rules.bare_calls()}" if form.bare else "")
-
     def _closing(self, form: ThoughtFormat) -> tuple[int, ...]:
-        parts = self._tokenizer.split(form.closer + form.resume)
+        text = form.closer + form.resume
+        if form.headers and not self._expected.calls:  # Or it may just begin another thought.
+            text += "".join(word.before for word in words(form.headers[0]) if not word.optional)
+        parts = self._tokenizer.split(text)
         spelled = ([p] if isinstance(p, int) else self._tokenizer.encode_midway(p) for p in parts)
         return tuple(token for ids in spelled for token in ids)
 
     def _prompted(self, prompt: Sequence[int]) -> _Prompted:
         """The choices of a prompt come one after another, and share this."""
         thoughts, last = self._expected.thoughts, self._last
-        if last is None or last.prompt is not prompt:
+        if last is None or last.prompt != tuple(prompt):
             watch, digest = None, b""
             start: Start = "free"
             if self._template and thoughts:
@@ -207,5 +142,5 @@ class ReplyPlan:
                 watch = Watch(thoughts, self._tokenizer, start == "inside")
             if self._expected.calls:
                 digest = hashlib.sha256(np.array(prompt, "<i4").tobytes()).digest()
-            self._last = last = _Prompted(prompt, watch, start, digest)
+            self._last = last = _Prompted(tuple(prompt), watch, start, digest)
         return last

@@ -18,12 +18,11 @@ from pydantic import (
 from cpuinfer.errors import RequestError
 from cpuinfer.sampling_params import expects
 from cpuinfer.text.fields import FAIL_FAST, Fields
+from cpuinfer.text.keywords import Json
 
 MAX_TOOLS = 512
 MAX_CHOICES = 10_000
 MAX_GRAMMAR_CHARACTERS = 100_000  # Of a grammar or regular expression.
-
-Json = dict[str, Any]
 
 
 def _tool_name(name: str) -> str:

@@ -14,7 +14,7 @@ from cpuinfer.engine.cache.tables import PageTable
 from cpuinfer.engine.engine import Engine
 from cpuinfer.model.batch import Draw, Failure
 from cpuinfer.model.runner import Runner
-from cpuinfer.text.matcher import Compiled
+from cpuinfer.text.grammars.matcher import Compiled
 from tests.support.checking import check, printed
 
 NEXT_TURN = "a conversation's next turn"

@@ -14,7 +14,7 @@ from cpuinfer.errors import Kind
 from cpuinfer.mpi.world import World
 from cpuinfer.sampling_params import SamplingParams
 from cpuinfer.startup import start
-from cpuinfer.text.grammar import Grammar, Grammars
+from cpuinfer.text.grammars.compiler import Grammar, Grammars
 from tests.support.ledger import drain, tokens_of
 
 PROMPT = list(b"It ends inside a page, and so does its answer")

@@ -7,7 +7,7 @@ import sentencepiece
 import tokenizers
 
 from cpuinfer.checkpoint.hub import locate
-from cpuinfer.text.grammar import Grammars
+from cpuinfer.text.grammars.compiler import Grammars
 from cpuinfer.text.tokenizer import load_tokenizer
 from tests.support.models import SMOL
 

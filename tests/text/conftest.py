@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from cpuinfer.text.grammar import Grammars
+from cpuinfer.text.grammars.compiler import Grammars
 from cpuinfer.text.reply import plan_reply
 from cpuinfer.text.template import load_template
 from cpuinfer.text.tokenizer import load_tokenizer

@@ -11,8 +11,8 @@ import pydantic
 import pytest
 
 from cpuinfer.errors import CpuinferError, RequestError
-from cpuinfer.text import matcher
-from cpuinfer.text.grammar import Grammars
+from cpuinfer.text.grammars import matcher
+from cpuinfer.text.grammars.compiler import Grammars
 from cpuinfer.text.reply import plan_text
 from tests.support.masks import accepts, allowed_ids, random_answer
 
@@ -242,7 +242,7 @@ def test_compiling_is_given_up_when_the_client_leaves_or_the_server_stops(pieces
 
 def test_a_compiler_at_work_does_not_hold_up_the_exit():
     program = (
-        "import threading; from cpuinfer.text.matcher import Threads;"
+        "import threading; from cpuinfer.text.grammars.matcher import Threads;"
         "Threads(1).submit(threading.Event().wait)"
     )
     subprocess.run([sys.executable, "-c", program], check=True, timeout=120)

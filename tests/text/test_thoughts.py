@@ -154,6 +154,17 @@ def test_a_budget_closes_the_thought_after_as_many_tokens_as_are_counted(
     assert parser.reasoning_tokens == budget
 
 
+def test_with_no_tools_a_spent_budget_leads_to_the_final_channel(speaker):
+    model = speaker("gpt_oss")
+    constraint, forced = model.constraint(thinking_budget=0, tools=None).fork(), []
+    for token in model.tokenizer.encode(THINKING["gpt_oss"][0]):
+        constraint.advance(token)
+    while len(allowed := allowed_ids(constraint)) == 1:
+        forced.append(int(allowed[0]))
+        constraint.advance(forced[-1])
+    assert model.tokenizer.decode(forced) == "".join(THINKING["gpt_oss"][1:])
+
+
 def test_markers_of_several_tokens_are_forced_and_not_counted(smol, grammars):
     template = load_template(smol, "{{ messages[0].content }}<think>")
     prompt = tuple(template.encode(QUESTION))
@@ -170,9 +181,10 @@ def test_markers_of_several_tokens_are_forced_and_not_counted(smol, grammars):
     assert parser.reasoning_tokens == 3
 
 
-def test_formats_come_from_a_response_template(pieces_with):
+@pytest.mark.parametrize("opening", [{"open": "<muse>\n"}, {"open_pattern": r"\s*\<muse>\n?"}])
+def test_formats_come_from_a_response_template(pieces_with, opening):
     fields = {
-        "thinking": {"open": "<muse>\n", "close": ["</muse>", "</m>"]},
+        "thinking": opening | {"close": ["</muse>", "</m>"]},
         "tool_calls": {"open_pattern": r"<\|tool_call>call:(?P<name>\w+)"},
     }
     template = load_template(pieces_with(response_template={"fields": fields}), "{{ 1 }}")

@@ -8,7 +8,7 @@ from cpuinfer.engine.request import Request
 from cpuinfer.errors import RequestError
 from cpuinfer.sampling_params import SamplingParams
 from cpuinfer.text.calls.parser import CallDelta
-from cpuinfer.text.grammar import Grammars
+from cpuinfer.text.grammars.compiler import Grammars
 from cpuinfer.text.reply import plan_reply
 from cpuinfer.text.template import ChatTemplate
 from tests.support.masks import accepts, parse, random_answer

@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
 
@@ -13,7 +13,7 @@ from cpuinfer.cb_check.drafts import ScriptedDrafter
 from cpuinfer.cb_check.results import Result, judge
 from cpuinfer.cb_check.rig import Arrival, Outcome, Rig, Schedule
 from cpuinfer.engine.request import Constraint
-from cpuinfer.text.grammar import LEXER_STATES, Grammars
+from cpuinfer.text.grammars.compiler import LEXER_STATES, Grammars
 from cpuinfer.text.reply import plan_text
 
 _WORDS = {"type": "array", "items": {"enum": ["ab", "ba"]}, "minItems": 100}
@@ -60,7 +60,7 @@ def _play(
     name: str,
     rig: Rig,
     cases: Cases,
-    asked: dict[str, object],
+    asked: Mapping[str, object],
     states: int,
     choices: int,
     tokens: int,

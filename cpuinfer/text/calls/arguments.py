@@ -10,8 +10,9 @@ from typing import Any
 
 from cpuinfer.text.calls.formats import Literals, Tags
 from cpuinfer.text.calls.scanner import Scanner, Sink, Step
-from cpuinfer.text.schema import MAX_DEPTH, json_type, property_types
+from cpuinfer.text.keywords import json_type, property_types
 
+_DEPTH = 64
 _CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 _ESCAPES = dict(zip("bfnrt\"'\\/", "\b\f\n\r\t\"'\\/", strict=True))
 _DIGITS = {"x": 2, "u": 4, "U": 8}
@@ -81,7 +82,7 @@ def _items(
             if not ((yield from source.symbol(style.assign)) or (yield from source.skip(":"))):
                 return False
             sink(": ")
-        if depth > MAX_DEPTH or not (yield from _literal(source, style, sink, depth)):
+        if depth > _DEPTH or not (yield from _literal(source, style, sink, depth)):
             return False
         yield from source.symbol(",")
     sink("}" if keyed else "]")

@@ -4,12 +4,12 @@ import hashlib
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
 
 from cpuinfer.text.calls.formats import CallFormat
 from cpuinfer.text.calls.reader import CallReader
 from cpuinfer.text.calls.scanner import Scanner, Sink, Step
 from cpuinfer.text.thoughts import ThoughtFormat, Watch
+from cpuinfer.text.tools import Function
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +38,7 @@ class Expected:
     """What the answers to one request may hold. By default, only content."""
 
     calls: CallFormat | None = None
-    schemas: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # By tool.
+    functions: Mapping[str, Function] = field(default_factory=dict)  # That may be called.
     forced: bool = False  # There are only calls.
     parallel: bool = True
     thoughts: ThoughtFormat | None = None
@@ -90,7 +90,7 @@ class ReplyParser:
     def _answer(self, in_thought: bool) -> Step[None]:
         source, expected = self._source, self._expected
         thoughts, calls = expected.thoughts, expected.calls
-        reader = calls and CallReader(source, calls, expected.schemas, self._begin)
+        reader = calls and CallReader(source, calls, expected.functions, self._begin)
         fresh, trims = True, False  # Nothing is said yet; the whitespace here is dropped.
         while True:
             if in_thought and thoughts:
@@ -101,9 +101,8 @@ class ReplyParser:
             if not letter:
                 self._content("" if trims else source.release())
                 return
-            may_think = thoughts is not None and (fresh or thoughts.anywhere)
-            in_thought = may_think and (yield from source.skip(thoughts.opener if thoughts else ""))
-            if in_thought:
+            opener = thoughts.opener if thoughts and (fresh or thoughts.anywhere) else ""
+            if in_thought := (yield from source.skip(opener)):
                 continue
             if (yield from self._frame()):
                 trims = False
@@ -189,8 +188,7 @@ class ReplyParser:
             return lambda text: None
         # Mistral's templates insist on nine letters or digits.
         digest = hashlib.sha256(self._salt + f"{index} {name}".encode()).hexdigest()
-        first = CallDelta(index, "", digest[:9], name)
-        self._runs.append((first, []))
+        self._runs.append((CallDelta(index, "", digest[:9], name), []))
         return partial(self._add_arguments, index)
 
     def _add_arguments(self, index: int, text: str) -> None:

@@ -3,17 +3,17 @@
 import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any
 
 from cpuinfer.text.calls.arguments import read_literals, read_tags
 from cpuinfer.text.calls.formats import CallFormat, Tags
 from cpuinfer.text.calls.scanner import Scanner, Sink, Step
+from cpuinfer.text.tools import Function
 
 ARGUMENT_KEYS = ("arguments", "parameters")
 
 
 class CallReader:
-    """A call begins once it names one of `schemas`. Then `begin` gives a sink for its arguments.
+    """A call begins once it names one of `functions`; `begin` then gives its arguments a sink.
 
     It takes more than the grammar allows: a call that is damaged but still clear is a call.
     """
@@ -22,12 +22,12 @@ class CallReader:
         self,
         source: Scanner,
         form: CallFormat,
-        schemas: Mapping[str, Mapping[str, Any]],
+        functions: Mapping[str, Function],
         begin: Callable[[str], Sink],
     ) -> None:
         self.form = form
         self._source = source
-        self._schemas = schemas
+        self._functions = functions
         self._begin = begin
         self._begun = False
 
@@ -52,7 +52,7 @@ class CallReader:
 
     def _headed_call(self) -> Step[bool]:
         source, style = self._source, self.form.arguments
-        name = yield from source.pattern(self.form.head, self._schemas)
+        name = yield from source.pattern(self.form.head, self._functions)
         if name is None:
             return False
         yield from source.spaces()
@@ -63,7 +63,7 @@ class CallReader:
         if style is None:
             whole = yield from source.json_value(sink)
         elif isinstance(style, Tags):
-            whole = yield from read_tags(source, style, self._schemas[name], sink)
+            whole = yield from read_tags(source, style, self._functions[name].arguments, sink)
         else:
             whole = yield from read_literals(source, style, sink)
         yield from source.pattern(self.form.tail)
@@ -89,7 +89,7 @@ class CallReader:
             elif holds_arguments:
                 arguments = _string(value) or value
             elif key == "name" and not self._begun:
-                if (name := _string(value)) not in self._schemas:
+                if (name := _string(value)) not in self._functions:
                     return False
             elif self.form.bare and name is None and key not in ("type", "id"):
                 return False  # An answer in JSON, which should not be held back to its end.

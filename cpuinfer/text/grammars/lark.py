@@ -12,8 +12,9 @@ from typing import Any
 
 from cpuinfer.errors import RequestError
 from cpuinfer.text.calls.formats import words
-from cpuinfer.text.grammar import Grammar
-from cpuinfer.text.schema import Allowance, Schema
+from cpuinfer.text.grammars.allowance import Allowance
+from cpuinfer.text.grammars.compiler import Grammar
+from cpuinfer.text.grammars.schema import Schema
 from cpuinfer.text.tokenizer import Tokenizer, check_unicode
 
 MAX_CHARACTERS = 1_000_000
@@ -29,7 +30,7 @@ class Lark:
 
     def __init__(self, param: str, tokenizer: Tokenizer | None = None) -> None:
         self._param, self._tokenizer = param, tokenizer
-        self._names: dict[str, str] = {}
+        self._names: dict[tuple[str, str], str] = {}
         self._lines: list[str] = []
         self._subjects: dict[int, str] = {}
         self._given: list[dict[str, str]] = []
@@ -43,22 +44,22 @@ class Lark:
             source = json.dumps({"grammars": [{"lark_grammar": source}, *self._given]})
         return Grammar(source, self._param, {} if self._given else self._subjects)
 
-    def rule(self, body: str, name: str = "") -> str:
+    def rule(self, body: str, name: str = "", prefix: str = "rule") -> str:
         """A `name` is for a rule that refers to itself."""
-        if name or body not in self._names:
-            self._characters += len(body)
-            if self._characters > MAX_CHARACTERS:
-                raise RequestError(
-                    f"The grammar for `{self._param}` has over {MAX_CHARACTERS} characters.",
-                    self._param,
-                )
-            self._names[body] = name or f"rule_{len(self._lines)}"
-            self._lines.append(f"{self._names[body]}: {body}")
-        return self._names[body]
+        is_new = bool(name) or (prefix, body) not in self._names
+        self._characters += len(body) if is_new else len(body) // 8  # A repeat took work too.
+        if self._characters > MAX_CHARACTERS:
+            raise RequestError(
+                f"The grammar for `{self._param}` has over {MAX_CHARACTERS} characters.",
+                self._param,
+            )
+        if is_new:
+            self._names[prefix, body] = name or f"{prefix}_{len(self._lines)}"
+            self._lines.append(f"{self._names[prefix, body]}: {body}")
+        return self._names[prefix, body]
 
     def terminal(self, body: str) -> str:
-        known = self._names.get(f"({body})", "")
-        return known if known.isupper() else self.rule(f"({body})", f"TEXT_{len(self._lines)}")
+        return self.rule(f"({body})", prefix="TEXT")
 
     def either(self, options: Iterable[str]) -> str:
         return self.rule(" | ".join(dict.fromkeys(options)))
@@ -66,6 +67,9 @@ class Lark:
     def text(self, text: str) -> str:
         """Its special tokens must be those tokens."""
         return " ".join(map(_part, self._split(text))) or '""'
+
+    def special_tokens(self, text: str) -> list[str]:
+        return [_part(part) for part in self._split(text) if isinstance(part, int)]
 
     def ended(self, terminal: str, end: str) -> str:
         """`terminal`, which cannot hold `end`, and then that."""

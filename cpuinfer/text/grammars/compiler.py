@@ -9,12 +9,12 @@ from typing import Any
 
 from cpuinfer.engine.request import Constraint
 from cpuinfer.errors import CpuinferError, RequestError
-from cpuinfer.text.matcher import Compiled, Threads, first_line
+from cpuinfer.text.grammars.matcher import Compiled, Threads, first_line
 from cpuinfer.text.tokenizer import Tokenizer
 
 LEXER_STATES = 50_000  # For each choice, of about 500 bytes each.
 # Bytes, touched only as used. Overflowing the stack would end the process, and the usual 8 MB hold
-# less than the deepest schema that `cpuinfer.text.schema` lets through.
+# less than the deepest schema that an `Allowance` lets through.
 _COMPILER_STACK = 256 << 20
 _POLL = 0.05  # Seconds between looks at whether a client has left.
 

@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from cpuinfer.text.calls.formats import Literals, Tags
-from cpuinfer.text.grammar import fault
-from cpuinfer.text.lark import ANY, GAP, Lark, literal, regex, without
-from cpuinfer.text.schema import Json, Schema, json_type, keywords, value_types
+from cpuinfer.text.grammars.compiler import fault
+from cpuinfer.text.grammars.lark import ANY, GAP, Lark, literal, regex, without
+from cpuinfer.text.grammars.schema import Schema
+from cpuinfer.text.keywords import Json, json_type, keywords, value_types
 
 _DEPTH = 12  # Deeper values are JSON.
 _ANY_KEY = "/[0-9A-Za-z_.-]{1,64}/"
@@ -32,6 +33,8 @@ _FORMATS = {
     "uri": r"[a-z][a-z\d+.-]*:U+(#U*)?".replace("U", r"([\w.~!$&'()*+,;=:@/?-]|%[\dA-Fa-f]{2})"),
     "uuid": r"H{8}(-H{4}){3}-H{12}".replace("H", r"[\da-fA-F]"),
 }
+_TYPES = ("string", "number", "integer", "boolean", "null", "array", "object")
+_ANYTHING = {"type": list(_TYPES)}
 _OF_STRINGS = {"type", "minLength", "maxLength", "pattern", "format"}
 _OF_ARRAYS = {"type", "items", "minItems", "maxItems"}
 _OF_OBJECTS = {"type", "properties", "required", "additionalProperties"}
@@ -77,7 +80,8 @@ class Values:
             if isinstance(union, list) and len(keywords(each) - {"type"}) == 1:
                 waiting += union
             elif isinstance(each.get("type"), list):
-                found += [each | {"type": kind} for kind in each["type"]]
+                rules = {keyword: each[keyword] for keyword in sorted(keywords(each))}
+                found += [rules | {"type": kind} for kind in _TYPES if kind in each["type"]]
             else:
                 found.append(each)
         return found or [{"enum": []}]
@@ -185,9 +189,6 @@ class Values:
             else:
                 rules.append(f"({'' if starts else ANY} {inner} {'' if ends else ANY})")
         return self._lark.terminal(" & ".join(rules))
-
-
-_ANYTHING = {"type": ["string", "number", "boolean", "null", "array", "object"]}
 
 
 def _constants(part: Json) -> list[Any]:

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 from cpuinfer.text.calls.formats import CallFormat, Tags
 from cpuinfer.text.calls.reader import ARGUMENT_KEYS
-from cpuinfer.text.calls.values import Values
-from cpuinfer.text.lark import GAP, Lark, literal
-from cpuinfer.text.schema import Schema
+from cpuinfer.text.grammars.lark import GAP, Lark, literal
+from cpuinfer.text.grammars.schema import Schema
+from cpuinfer.text.grammars.values import Values
 
 # Until a call names its tool, every tool is in play. With more than these, the name comes early.
 _FEW_TOOLS = 32
