@@ -116,6 +116,11 @@ def test_a_loose_tool_beside_a_strict_one_stays_loose(speaker):
     assert not model.may_say(constraint, call.replace("NAME", "now"))
 
 
+def test_a_bare_strict_call_may_follow_blank_lines(speaker):
+    model = speaker("llama3")
+    assert model.may_say(model.constraint(tools=STRICT), "\n\n" + WRITTEN["llama3"])
+
+
 def test_an_answer_in_json_may_begin_like_a_bare_call(speaker):
     model, text = speaker("llama3"), '{"name": "Ada <|python_tag", "age": 36}'
     options = {"response_format": {"type": "json_object"}}

@@ -59,11 +59,11 @@ class CallRules:
 
     def bare_calls(self) -> str:
         """Those calls, each with its start as one terminal, which free text cannot swallow."""
-        lark, start = self._lark, _before_name(GAP)
+        lark, start = self._lark, _before_name(_SPACE)
         if len(self._arguments) > _FEW_TOOLS:
             return f"{lark.terminal(start)} {self._from_name()}"
         return lark.either(
-            f"{lark.terminal(f'{start} {GAP} {_quoted(name)}')} {self._after_name(arguments)}"
+            f"{lark.terminal(f'{start} {_SPACE} {_quoted(name)}')} {self._after_name(arguments)}"
             for name, arguments in self._arguments.items()
         )
 
