@@ -99,6 +99,12 @@ def test_a_continued_message_goes_on_inside_its_thought(speaker):
         assert split(model.plan(), "b</think>c", prompt=ids)[:2] == expected
 
 
+def test_a_header_that_is_cut_short_is_no_content(speaker):
+    thought = "<|channel|>analysis<|message|>a<|end|><|start|>"
+    for text in "<|channel|>analysis", thought + "assi", thought + "assistant<|channel|>final":
+        assert speaker("gpt_oss").split(text, cut=True)[1:] == ("", [])
+
+
 def test_channels_may_come_in_any_order(speaker):
     text = (
         "<|channel|>analysis<|message|>a<|end|><|start|>assistant"

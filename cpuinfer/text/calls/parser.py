@@ -121,6 +121,8 @@ class ReplyParser:
                 source.take()
                 self._content(space + source.release())
                 trims = False
+            elif source.cut_off:  # The rest is half a header.
+                return
             else:
                 self._content(source.release())
             fresh = False
