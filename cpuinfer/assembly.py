@@ -44,7 +44,9 @@ def assemble(
     with progress(f"Compiling kernels for {target.cpu_name()}", None, not quiet) as advance:
         report = _Report(advance)
         with watched_by(report):
-            loader = Loader(target.instruction_set(), lambda own: choose(own, report.notes.append))
+            loader = Loader(
+                target.instruction_set(), lambda own: choose(own, pool, report.notes.append)
+            )
             network = (emit_encoder if encoder else emit_decoder)(
                 Builder(checkpoint.spec, checkpoint.tensors, dtype, limits, loader, link)
             )

@@ -39,10 +39,12 @@ _OWN_FAULTS = (signal.SIGILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, sig
 _INPUTS, _PANELS, _ROUNDS = 1024, 16, 20
 
 
-def choose(format: Format, warn: Callable[[str], None]) -> Dot:
+def choose(format: Format, pool: Pool, warn: Callable[[str], None]) -> Dot:
     basic, *others = usable_dots(format)
     if forced := _forced(format):
         return forced
+    if any(_remembered(format, dot) is None for dot in others):
+        answer(format.name, pool)  # What the trials share is compiled here, where progress shows.
     verdicts = {dot: _verdict(format, dot) for dot in others}
     for dot, verdict in verdicts.items():
         if isinstance(verdict, str):
@@ -73,11 +75,9 @@ def faster_dtypes(dtype: str, formats: Collection[str]) -> list[str]:
         verdicts = (_remembered(FORMATS[name], dot) for dot in usable_dots(FORMATS[name])[1:])
         return any(own is None or (isinstance(own, float) and own > 1.3) for own in verdicts)
 
-    if dtype == "w8a8":
-        return []
     if any(f"{name}-a8" in FORMATS for name in formats):
         return ["w8a8"]
-    if dtype == "int4" or any(name.startswith("given-") for name in formats):
+    if dtype in ("int4", "w8a8") or set(formats) != {dtype}:
         return []
     # Intel's vdpbf16ps is no faster than its FMAs.
     pairs = dtype in ("fp16", "bf16") and target.cpu_name().startswith("znver")

@@ -7,7 +7,8 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from cpuinfer.kernels.layout import LANES
-from cpuinfer.kernels.matmul.dots import Amx, Dot, I8mm
+from cpuinfer.kernels.matmul.float_dots import Dot
+from cpuinfer.kernels.matmul.integer_dots import Amx, I8mm
 from cpuinfer.kernels.matmul.tile import Tile
 from cpuinfer.kernels.simd.emit import cast, joined, loop, pick
 from cpuinfer.kernels.simd.native import I8, I64

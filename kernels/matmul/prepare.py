@@ -5,8 +5,8 @@ from functools import cache
 from numba import types
 
 from cpuinfer.kernels.layout import LANES, padded
-from cpuinfer.kernels.matmul.dots import Integers
 from cpuinfer.kernels.matmul.formats import Precision, flushed_bf16
+from cpuinfer.kernels.matmul.integer_dots import Integers
 from cpuinfer.kernels.matmul.matrix import PackedMatrix
 from cpuinfer.kernels.matmul.rotation import mix, mix_lanes, signs
 from cpuinfer.kernels.matmul.tile import Method

@@ -16,7 +16,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from cpuinfer.kernels.layout import LANES, PAGE_TOKENS, Element
-from cpuinfer.kernels.matmul.dots import Dot
+from cpuinfer.kernels.matmul.float_dots import Dot
 from cpuinfer.kernels.matmul.formats import Format
 from cpuinfer.kernels.simd import target, vectors
 from cpuinfer.kernels.simd.emit import loop, moved

@@ -1,20 +1,31 @@
 """Kernels that only read memory, or only multiply: the limits of all the others."""
 
-from functools import cache
+from functools import cache, partial
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
 from cpuinfer.kernels.layout import LANES
-from cpuinfer.kernels.matmul.dots import Amx, I8mm
+from cpuinfer.kernels.matmul.float_dots import Dot
+from cpuinfer.kernels.matmul.integer_dots import Amx, I8mm
 from cpuinfer.kernels.matmul.matrix_tiles import thread_set_up
 from cpuinfer.kernels.matmul.tile import Method
 from cpuinfer.kernels.runtime.compiler import specialised
 from cpuinfer.kernels.runtime.plan import Operation
 from cpuinfer.kernels.simd import target
-from cpuinfer.kernels.simd.emit import cast, loop
-from cpuinfer.kernels.simd.native import FLOATS, I8, I64, Bytes, Floats, as_floats, call, primitive
+from cpuinfer.kernels.simd.emit import cast, loop, pick
+from cpuinfer.kernels.simd.native import (
+    FLOATS,
+    I8,
+    I16,
+    I64,
+    Bytes,
+    Floats,
+    as_floats,
+    call,
+    primitive,
+)
 from cpuinfer.kernels.simd.vectors import (
     FLOATS16,
     INTS16,
@@ -128,9 +139,19 @@ def _emit_chains(builder: Builder, method: Method, rounds: Value, values: Value)
             w = dot.each_register(builder, lambda own: dot.hidden(builder, own), w)  # Seems new.
             if isinstance(dot, I8mm):
                 sums = dot.accumulate(builder, dot.MATRICES, sums, *[cast(builder, w, I8)] * 2)
+            elif dot.name == "smlal":
+                sums = dot.each_register(builder, partial(_smlal_twice, builder, dot), sums, w)
             else:
                 sums = dot.add(builder, format, sums, w, w, 0)
             builder.store(sums, chain)
             builder.store(w, operand)
     for chain, place in zip(chains, places, strict=True):
         builder.store(builder.load(chain), place, align=1)
+
+
+def _smlal_twice(builder: Builder, dot: Dot, sums: Value, w: Value) -> Value:
+    """A term's products, without the shuffles that tiles need to pair them."""
+    for half in (range(4), range(4, 8)):
+        factor = builder.sext(pick(builder, cast(builder, w, I16), half), sums.type)
+        sums = dot.hidden(builder, builder.add(sums, builder.mul(factor, factor)))
+    return sums

@@ -62,7 +62,8 @@ def compiled(function: Function, owner: type | None = None, made_for: tuple[Any,
     )
     signature = (parameters, native_type(declared.return_annotation))
     kernel = CFunc(function, signature, locals={}, options={"error_model": "numpy"})
-    files = (Path(inspect.getfile(source)) for source in (function, *map(type, made_for)))
+    defined: list[Any] = [function, *map(type, made_for)]
+    files = map(Path, map(inspect.getfile, defined))
     sources = cache.digest(map(Path.read_bytes, sorted(_reached(files))))
     name = f"{function.__qualname__}-{sources}.kernel"
     kernel._cache = _KernelFile(name)

@@ -6,6 +6,7 @@ import pytest
 
 from cpuinfer.kernels.matmul.dots import DOTS
 from cpuinfer.kernels.matmul.formats import FORMATS
+from cpuinfer.kernels.matmul.integer_dots import WideningBytes
 from cpuinfer.kernels.matmul.rotation import signs
 from cpuinfer.model.tensors import Codes, QuantizedMatrix
 from tests.support.instructions import modelled
@@ -18,6 +19,8 @@ OUTPUTS = 80  # A tile of four panels, and one panel more.
 
 def instructions(*formats):
     cases = [(name, dot) for name in formats for dot in DOTS if dot.takes(FORMATS[name])]
+    # Only where sums start narrow do longer groups of 4-bit codes need other code than int4's.
+    cases = [c for c in cases if c[0] != "given-int4-a8" or isinstance(c[1], WideningBytes)]
     ids = [f"{name}-{dot.name}-{dot.instruction_set}" for name, dot in cases]
     return pytest.mark.parametrize(("name", "dot"), cases, ids=ids)
 

@@ -77,8 +77,7 @@ def test_the_probe_of_an_instruction_does_all_the_products_that_it_counts(format
     method = Method(dot.arranged(format), dot)
     loop = inner_loop(chains_assembly(method, cpu_for(dot)), product)
     vectors = 4 * round_flops(method) // (2 * 16 * dot.term_inputs)  # It is unrolled four times.
-    assert len(re.findall(product, loop)) >= vectors * per_vector
-    assert dot.name == "smlal" or not spills(loop)  # It takes its operands apart first.
+    assert len(re.findall(product, loop)) >= vectors * per_vector and not spills(loop)
 
 
 AMX = """

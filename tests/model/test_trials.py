@@ -5,8 +5,9 @@ import pytest
 
 from cpuinfer.config import EngineConfig
 from cpuinfer.errors import CpuinferError
-from cpuinfer.kernels.matmul.dots import DOTS, Dot, WideningBytes, usable_dots
+from cpuinfer.kernels.matmul.dots import DOTS, Dot, usable_dots
 from cpuinfer.kernels.matmul.formats import FORMATS
+from cpuinfer.kernels.matmul.integer_dots import WideningBytes
 from cpuinfer.kernels.runtime import cache
 from cpuinfer.kernels.simd import target
 from cpuinfer.model import selftest, trials
@@ -37,6 +38,7 @@ def cpu_with(tmp_path, monkeypatch):
         monkeypatch.setattr(trials, "usable_dots", lambda own: dots if own == W8A8 else dots[:1])
         monkeypatch.setattr(trials, "_COMMAND", [sys.executable, "-c", TRIAL, log])
         monkeypatch.setattr(cache, "cache_folder", lambda: tmp_path / "kernels" / "cpu")
+        monkeypatch.setattr(trials, "answer", lambda *_: None)  # Or it would compile into there.
         log.touch()
         return lambda: log.read_text().split()
 
@@ -46,7 +48,7 @@ def cpu_with(tmp_path, monkeypatch):
 def test_the_fastest_that_passes_is_chosen_and_remembered(cpu_with):
     tried, warnings = cpu_with("fast", "illegal", "faster", "wrong"), []
     assert f"w8a8 {BASIC.name} or fast or illegal or faster or wrong (untried)" in trials.describe()
-    assert [trials.choose(W8A8, warnings.append).name for _ in range(2)] == ["faster"] * 2
+    assert [trials.choose(W8A8, pool(), warnings.append).name for _ in range(2)] == ["faster"] * 2
     assert tried() == ["fast", "illegal", "faster", "wrong"]
     assert warnings == 2 * [
         "this CPU's illegal is passed over for w8a8: its trial died of SIGILL",
@@ -57,25 +59,25 @@ def test_the_fastest_that_passes_is_chosen_and_remembered(cpu_with):
 
 def test_a_slower_instruction_is_left_without_a_word(cpu_with):
     cpu_with("slow")
-    assert trials.choose(W8A8, pytest.fail) == BASIC
+    assert trials.choose(W8A8, pool(), pytest.fail) == BASIC
 
 
 def test_a_trial_that_was_killed_or_whose_verdict_is_damaged_runs_again(cpu_with, tmp_path):
     tried, warnings = cpu_with("killed", "fast"), []
-    trials.choose(W8A8, warnings.append)
+    trials.choose(W8A8, pool(), warnings.append)
     (verdict,) = tmp_path.rglob("*_fast_*")
     verdict.write_bytes(verdict.read_bytes().replace(b"3.0", b"0.3"))
-    assert trials.choose(W8A8, warnings.append).name == "fast"
+    assert trials.choose(W8A8, pool(), warnings.append).name == "fast"
     assert tried() == ["killed", "fast"] * 2 and len(warnings) == 2
 
 
 def test_an_instruction_can_be_forced_by_name(cpu_with, monkeypatch):
     tried = cpu_with("slow", "fast")
     monkeypatch.setenv("CPUINFER_DOT", "slow")
-    assert trials.choose(W8A8, pytest.fail).name == "slow" and not tried()
+    assert trials.choose(W8A8, pool(), pytest.fail).name == "slow" and not tried()
     monkeypatch.setenv("CPUINFER_DOT", "amx2")
     with pytest.raises(CpuinferError, match=r"CPUINFER_DOT must be one of fast, slow, .*'amx2'"):
-        trials.choose(W8A8, pytest.fail)
+        trials.choose(W8A8, pool(), pytest.fail)
 
 
 def test_a_real_trial_passes_a_right_instruction(monkeypatch, tmp_path):
@@ -104,6 +106,7 @@ def test_a_trial_fails_a_wrong_instruction():
         ("znver4", {"avx512vnni", "avx512bf16"}, "int4", ["int4", "int8"], []),
         ("znver4", {"avx512vnni", "avx512bf16"}, "w8a8", ["w8a8", "int8"], []),
         ("znver4", {"avx512vnni", "avx512bf16"}, "bf16", ["given-fp8", "bf16"], []),
+        ("znver4", {"avx512vnni", "avx512bf16"}, "fp16", ["Q4_K", "fp16"], []),
         ("skylake-avx512", set(), "bf16", ["bf16"], []),
         ("skylake-avx512", set(), "fp16", ["given-int4", "fp16"], ["w8a8"]),
     ],
