@@ -8,6 +8,7 @@ import torch
 from cpuinfer.checkpoint.open import open_checkpoint
 from cpuinfer.config import EngineConfig
 from cpuinfer.errors import CpuinferError
+from cpuinfer.model.batch import Span
 from cpuinfer.model.sizing import Footprint, affordable_pool, wanted_limits
 from tests.checkpoint.cases import CASES, TOKENS
 from tests.checkpoint.checks import edited_tensors
@@ -68,6 +69,21 @@ def logits_of(folder, dtype="fp16"):
 @pytest.mark.parametrize("name", ["qwen4-moe", "lfm2", "granite4"])
 def test_weights_that_both_types_hold_give_the_same_bits_in_fp16_and_bf16(models, name):
     assert same_bits(logits_of(models[name]), logits_of(models[name], "bf16"))
+
+
+def test_qwen4_goes_on_from_the_state_after_any_token_with_the_same_bits(models):
+    checkpoint = open_checkpoint(models["qwen4-moe"])
+    runner = make_runner(checkpoint.spec, checkpoint.tensors)
+    whole = all_logits(runner, TOKENS)
+
+    def run(start, slots):
+        tables = [slots if group.recurrent else range(64) for group in runner.groups]
+        runner.run([Span(TOKENS[start : start + len(slots) - 1], start, tables, len(slots) - 1)])
+        return runner.logits
+
+    run(0, [*[-1] * 28, *range(1, 7)])  # Around a separator, which is token 30.
+    for slot, start in enumerate(range(28, 34), 1):
+        assert same_bits(run(start, [slot, *[-1] * 11, 0]), whole[start : start + 12])
 
 
 def test_layers_that_predict_ahead_give_no_notice(variant):
