@@ -111,7 +111,8 @@ def check(spec: ModelSpec, dots: Mapping[Format, Dot], kv: Element, pool: Pool) 
     """Run, once per compilation, the cases that cover a model's kernels."""
     cases: dict[str, Dot | None] = {format.name: dot for format, dot in dots.items()}
     cases |= {"kv-int8": None} if kv == Element.INT8 else {}
-    cases |= dict.fromkeys(_FEED_FORWARD) if spec.blocks(Experts) or spec.blocks(Dual) else {}
+    routed = bool(spec.blocks(Experts)) or bool(spec.blocks(Dual))
+    cases |= dict.fromkeys(_FEED_FORWARD) if routed else {}
     cases |= {"recurrent": None} if any(spec.blocks(type(own)) for own in _RECURRENT) else {}
     cases |= {"streams": None} if spec.streams else {}
     cases |= dict.fromkeys(_attention_cases(spec, "-kv-int8" if kv == Element.INT8 else ""))

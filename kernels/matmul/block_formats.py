@@ -34,11 +34,11 @@ _SHUFFLES = {
 
 
 class Bits(NamedTuple):
-    """`count` bits from `shift` on, of the block's byte `at`. They are a number's from `to` on."""
+    """`width` bits from `shift` on, of the block's byte `at`. They are a number's from `to` on."""
 
     at: int
     shift: int
-    count: int
+    width: int
     to: int = 0
 
 
@@ -80,7 +80,7 @@ class BlockFormat(Format):
     def largest(self) -> int:
         if self.block.values:
             return max(self.block.values) + self.zero
-        return (1 << sum(bits.count for bits in self.block.code(0))) - 1
+        return (1 << sum(bits.width for bits in self.block.code(0))) - 1
 
     @property
     def block_groups(self) -> int:
@@ -169,7 +169,7 @@ def _assembled(
     def placed(bits: Bits) -> Value:
         move = builder.lshr if bits.shift > bits.to else builder.shl
         moved = move(read(bits.at), constant(INTS16, abs(bits.shift - bits.to)))
-        return builder.and_(moved, constant(INTS16, ((1 << bits.count) - 1 << bits.to) * repeat))
+        return builder.and_(moved, constant(INTS16, ((1 << bits.width) - 1 << bits.to) * repeat))
 
     return reduce(builder.or_, map(placed, pieces))
 
