@@ -2,21 +2,18 @@
 
 For one query and one segment: a score is the chain over the head's dimensions; the sum of weights
 runs down 16 lanes (a key's lane is its position mod 16), then over the fixed tree; a weighted value
-is the chain over the visible keys. `_fold` joins segments from left to right, after the head's sink
-if it has one. A query never reads a value that it cannot see, so stale slots and later rows cannot
-reach it, not even a NaN.
-
-A result is `padded_size` weighted values, then a vector that starts with the largest score and the
-sum of weights.
+is the chain over the visible keys. `merge.py` joins the segments. A query never reads a value that
+it cannot see, so stale slots and later rows cannot reach it, not even a NaN.
 """
 
 from cpuinfer.kernels.layout import LANES, PAGE_TOKENS, SEGMENT_TOKENS
 from cpuinfer.kernels.matmul.product import multiply
 from cpuinfer.kernels.ops.heads import Heads, output_at, query_at, query_heads
 from cpuinfer.kernels.ops.kv import BY_DIMENSION, LATENT, Cache, copy_tokens, scales, transpose_keys
-from cpuinfer.kernels.ops.paging import SEGMENT_PAGES, Paging, Piece, seen, seen_segments
+from cpuinfer.kernels.ops.merge import begin, clear, conclude, fold, partial_at
+from cpuinfer.kernels.ops.paging import SEGMENT_PAGES, Paging, Piece, seen
 from cpuinfer.kernels.runtime.plan import Operation, Rows, ceil_div, row
-from cpuinfer.kernels.simd.functions import INFINITY, exp, softcap, store_until
+from cpuinfer.kernels.simd.functions import INFINITY, exp, softcap
 from cpuinfer.kernels.simd.native import (
     Bytes,
     Floats,
@@ -31,8 +28,6 @@ from cpuinfer.kernels.simd.native import (
 )
 from cpuinfer.kernels.simd.vectors import (
     at_least,
-    first_lane,
-    fma,
     lanes_between,
     largest,
     load,
@@ -84,7 +79,7 @@ class Attend(Operation):
             for head in range(group):
                 query = query_at(self.queries, heads, piece.row + token, first + head)
                 copy(queries + (token * group + head) * stride, query, heads.key_size)
-                _begin(folded + (token * group + head) * size, heads, self.sinks, first + head)
+                begin(folded + (token * group + head) * size, heads, self.sinks, first + head)
 
         for segment in range(piece.first_segment, piece.last_segment):
             _attend_segment(self, piece, kv_head, group, segment, queries, scores, parts)
@@ -93,14 +88,14 @@ class Attend(Operation):
                 for head in range(group if start < stop else 0):
                     place = (token * group + head) * size
                     if piece.split:
-                        kept = _partial(self.partials, heads, piece, segment, token, first + head)
+                        kept = partial_at(self.partials, heads, piece, segment, token, first + head)
                         copy(kept, parts + place, size)
                     else:
-                        _fold(folded + place, parts + place, heads.padded_size)
+                        fold(folded + place, parts + place, heads.padded_size)
         for token in range(0 if piece.split else piece.tokens):
             for head in range(group):
                 out = output_at(self.out, heads, piece.row + token, first + head)
-                _conclude(folded + (token * group + head) * size, heads, out, scores)
+                conclude(folded + (token * group + head) * size, heads, out, scores)
 
     def scratch_bytes(self) -> int:
         heads, cache = self.heads, self.cache
@@ -108,35 +103,6 @@ class Attend(Operation):
         floats = 2 * heads.padded_size + heads.key_size + 4 * LANES + _SCORES_STRIDE
         gathered = SEGMENT_PAGES * cache.page_bytes if self.chosen else 0
         return 4 * rows * floats + _TRANSPOSED_PAGES * cache.keys_bytes + gathered
-
-
-class Merge(Operation):
-    """Fold the segments of the runs that `Attend` spread over several tasks."""
-
-    paging: Paging
-    heads: Heads
-    sinks: Floats
-    partials: Floats
-    out: Rows
-
-    def tasks(self, threads: int) -> int:
-        return self.paging.merge_count * self.heads.kv_count
-
-    def run(self, task: int, scratch: Bytes) -> None:
-        heads, spare = self.heads, as_floats(scratch)
-        piece, folded = self.paging.merges + task // heads.kv_count, spare + LANES
-        first, group = query_heads(heads, task % heads.kv_count)
-        for token in range(piece.tokens):
-            start, stop = seen_segments(piece, token, token)
-            for head in range(first, first + group):
-                _begin(folded, heads, self.sinks, head)
-                for segment in range(start, stop):
-                    part = _partial(self.partials, heads, piece, segment, token, head)
-                    _fold(folded, part, heads.padded_size)
-                _conclude(folded, heads, output_at(self.out, heads, piece.row + token, head), spare)
-
-    def scratch_bytes(self) -> int:
-        return 4 * (self.heads.padded_size + 2 * LANES)
 
 
 @helper
@@ -184,7 +150,7 @@ def _attend_segment(
         start, stop = _visible(piece, token, segment)
         for index in range(token * group, (token + 1) * group if start < stop else 0):
             part = parts + index * size
-            _clear(part, heads.padded_size)
+            clear(part, heads.padded_size)
             bias = (2 * (first_head + index - token * group) + 1) * op.farthest
             bias += segment * SEGMENT_TOKENS - piece.position - token
             _weigh(op, blocks, pages, scores + index * _SCORES_STRIDE, bias, start, stop, part)
@@ -312,41 +278,3 @@ def _add_values(
             parts + first * size, size, weights + first * _SCORES_STRIDE, _SCORES_STRIDE,
             blocks + cache.values_at, cache.page_bytes, start, stop, True, pages, 0,
         )  # fmt: skip
-
-
-@helper
-def _partial(
-    partials: Floats, heads: Heads, piece: Piece, segment: int, token: int, head: int
-) -> Floats:
-    slot = piece.partial + segment * piece.tokens + token
-    return partials + (slot * heads.count + head) * (heads.padded_size + LANES)
-
-
-@helper
-def _clear(result: Floats, size: int) -> None:
-    for index in range(0, size + LANES, LANES):
-        store(result, index, 0.0)
-    result[size] = -INFINITY
-
-
-@helper
-def _begin(result: Floats, heads: Heads, sinks: Floats, head: int) -> None:
-    _clear(result, heads.padded_size)
-    if present(sinks):
-        result[heads.padded_size], result[heads.padded_size + 1] = sinks[heads.first + head], 1.0
-
-
-@helper
-def _fold(result: Floats, part: Floats, size: int) -> None:
-    peak = at_least(result[size], part[size])
-    kept, added = exp(result[size] - peak), exp(part[size] - peak)
-    for index in range(0, size + LANES, LANES):  # The sum of weights too.
-        store(result, index, fma(load(part, index), added, load(result, index) * kept))
-    result[size] = first_lane(peak)
-
-
-@helper
-def _conclude(result: Floats, heads: Heads, out: Floats, spare: Floats) -> None:
-    weight = result[heads.padded_size + 1]
-    for index in range(0, heads.size, LANES):
-        store_until(out, index, heads.size, load(result, index) / weight, spare)

@@ -98,7 +98,7 @@ def scales(cache: Cache, block: Bytes) -> Floats:
 
 @helper
 def transpose_keys(cache: Cache, block: Bytes, coming: Bytes, out: Bytes) -> None:
-    """Copy keys that lie by token as tiles read them, and prefetch the `coming` block's."""
+    """Copy keys that lie by token as tiles read them, and prefetch those at `coming`."""
     square = PAGE_TOKENS * cache.line_bytes
     for offset in range(0, cache.keys_bytes, square):
         for line in range(offset, offset + square, _CACHE_LINE):
@@ -122,7 +122,10 @@ def copy_tokens(cache: Cache, block: Bytes, slot: int, out: Bytes, place: int, c
 
 
 class StoreKV(Operation):
-    """`turn` queries and keys in place, and write keys and values to their pages."""
+    """`turn` queries and keys in place, and write keys and values to their pages.
+
+    A task is one KV head, and the pages whose first row is among 16 rows.
+    """
 
     step: Step
     pages: Ints  # [rows]
@@ -145,7 +148,8 @@ class StoreKV(Operation):
         heads, cache, size, spare = self.heads, self.cache, self.heads.size, as_floats(scratch)
         kv_head, start = task % heads.kv_count, task // heads.kv_count * PAGE_TOKENS
         first, count = query_heads(heads, kv_head)
-        for index in range(start, min(start + PAGE_TOKENS, self.qkv.count[0])):
+        staged = scratch + 4 * (heads.padded_size + LANES)
+        for index in range(_next_page(self, start), _next_page(self, start + PAGE_TOKENS)):
             qkv, position = row(self.qkv, index), self.step.positions[index]
             block = cache.data + (
                 self.pages[index] * cache.page_bytes + kv_head * cache.block_bytes
@@ -166,13 +170,37 @@ class StoreKV(Operation):
                 for k in range(first * size, (first + count) * size):
                     qkv[k] *= factor
 
-            key_scale = _store_key(cache, key, size, block, slot, scratch)
+            if cache.layout != BY_DIMENSION:
+                key_scale = store_token(cache, key, size, block, slot, 0.0)
+            elif _fills_page(self, index - slot, self.pages[index]):
+                key_scale = store_token(cache, key, size, staged, slot, 0.0)
+                if slot == PAGE_TOKENS - 1:
+                    transpose_keys(cache, staged, block, block)
+            else:
+                key_scale = _scatter_key(cache, key, size, block, slot, scratch)
             if cache.quantized:
                 scales(cache, block)[slot] = key_scale
                 scales(cache, block)[PAGE_TOKENS + slot] = value_scale
 
     def scratch_bytes(self) -> int:
-        return 4 * (self.heads.padded_size + LANES)
+        return 4 * (self.heads.padded_size + LANES) + self.cache.keys_bytes
+
+
+@helper
+def _next_page(op: StoreKV, index: int) -> int:
+    """The first row from this one on that is the step's first for its page, or else the end."""
+    while 0 < index < op.qkv.count[0] and op.pages[index] == op.pages[index - 1]:
+        index += 1
+    return min(index, op.qkv.count[0])
+
+
+@helper
+def _fills_page(op: StoreKV, first: int, page: int) -> bool:
+    last, positions = first + PAGE_TOKENS - 1, op.step.positions
+    if first < 0 or last >= op.qkv.count[0]:
+        return False
+    consecutive = positions[last] - positions[first] == last - first
+    return consecutive and op.pages[first] == page == op.pages[last]
 
 
 @helper
@@ -183,9 +211,9 @@ def store_token(cache: Cache, x: Floats, size: int, out: Bytes, slot: int, least
 
 
 @helper
-def _store_key(cache: Cache, key: Floats, size: int, out: Bytes, slot: int, spare: Bytes) -> float:
-    if cache.layout != BY_DIMENSION:
-        return store_token(cache, key, size, out, slot, 0.0)
+def _scatter_key(
+    cache: Cache, key: Floats, size: int, out: Bytes, slot: int, spare: Bytes
+) -> float:
     scale = narrow(key, size, spare, LANES, cache.quantized, 0.0)
     if cache.quantized:
         for dimension in range(size):

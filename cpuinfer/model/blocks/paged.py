@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cpuinfer.kernels.layout import LANES, PAGE_TOKENS
-from cpuinfer.kernels.ops.attention import Attend, Merge, piece_tokens
+from cpuinfer.kernels.ops.attention import Attend, piece_tokens
 from cpuinfer.kernels.ops.heads import Angles, Heads
 from cpuinfer.kernels.ops.kv import make_cache
+from cpuinfer.kernels.ops.merge import Merge
 from cpuinfer.kernels.ops.paging import PARTIALS, Cut, Paging, Sight, make_paging
 from cpuinfer.kernels.runtime.plan import Rows
 from cpuinfer.kernels.simd.native import Null
