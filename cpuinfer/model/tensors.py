@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -79,9 +79,10 @@ class BlockMatrix:
 
 
 AnyMatrix = Matrix | QuantizedMatrix | BlockMatrix
+M = TypeVar("M", bound=AnyMatrix)
 
 
-def picked(matrix: AnyMatrix, rows: range | np.ndarray) -> AnyMatrix:
+def picked(matrix: M, rows: range | np.ndarray) -> M:
     """These rows of a matrix, in this order. All rows between those of one read are read too."""
 
     def read(start: int, stop: int) -> Any:
@@ -93,7 +94,8 @@ def picked(matrix: AnyMatrix, rows: range | np.ndarray) -> AnyMatrix:
         block = matrix.read(first, last + 1)
         return Codes(*(part[own] for part in block)) if isinstance(block, Codes) else block[own]
 
-    return replace(matrix, shape=(len(rows), matrix.shape[1]), read=read)
+    changes: dict[str, Any] = {"shape": (len(rows), matrix.shape[1]), "read": read}
+    return replace(matrix, **changes)
 
 
 class Mapped(NamedTuple):

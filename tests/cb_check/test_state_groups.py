@@ -21,14 +21,16 @@ WINDOWS = {
     "mixed": {"model_type": "ministral", "layer_types": ["sliding_attention", "full_attention"]},
 }
 HYBRIDS = ["qwen3.5", "granite4", "lfm3"]  # The last has windows too.
+OTHER_KEYS = ["gemma4", "deepseek-v3"]  # Borrowed ones, in windows too, and latents.
+KINDS = [*WINDOWS, *HYBRIDS, *OTHER_KEYS]
 
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory, tiny_model):
-    folders = {name: tmp_path_factory.mktemp("model") for name in [*WINDOWS, *HYBRIDS]}
+    folders = {name: tmp_path_factory.mktemp("model") for name in KINDS}
     for name, config in WINDOWS.items():
         write_llama(folders[name], sliding_window=21, **config)
-    for name in HYBRIDS:
+    for name in (*HYBRIDS, *OTHER_KEYS):
         write_case(Case(CASES[name].config | {"max_position_embeddings": 600}), folders[name])
         shutil.copy(tiny_model / "tokenizer.json", folders[name])
     return folders
@@ -38,12 +40,12 @@ def differing(found):
     return {name for name, scenario in found.items() if scenario["status"] == "differs"}
 
 
-@pytest.mark.parametrize("kind", [*WINDOWS, *HYBRIDS])
+@pytest.mark.parametrize("kind", KINDS)
 def test_every_scenario_passes_with_its_event(models, kind):
     status, found = check("-m", models[kind], "--draft-model", models[kind])
     failed = [scenario for scenario in found.values() if scenario["status"] != "pass"]
     assert (status, failed) == (0, [])
-    assert ("a window of" in found[NEXT_TURN]["evidence"]) == (kind in [*WINDOWS, "lfm3"])
+    assert ("a window of" in found[NEXT_TURN]["evidence"]) == (kind in [*WINDOWS, "lfm3", "gemma4"])
 
 
 @pytest.mark.parametrize("kind", ["mixed", "qwen3.5", "lfm3"])

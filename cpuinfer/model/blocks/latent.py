@@ -92,6 +92,7 @@ class LatentAttention(Block):
     def _attend(self, b: Builder, x: Rows, pages: KeyPages, own: range) -> Rows:
         """Returns stacked heads."""
         heads, up, size = pages.heads, b.stored("kv_up"), self.plain_size + self.value_size
+        assert isinstance(up, Matrix | QuantizedMatrix)  # No family of GGUF files has this block.
         rows = [range(head * size, (head + 1) * size) for head in own]
         to_latents = [_transposed(picked(up, head[: self.plain_size])) for head in rows]
         to_values = [picked(up, head[self.plain_size :]) for head in rows]
