@@ -16,8 +16,8 @@ from numba.core import cgutils
 from cpuinfer.kernels.layout import LANES
 from cpuinfer.kernels.matmul.block_formats import WORD_INPUTS, BlockFormat
 from cpuinfer.kernels.matmul.tile import CACHE_LINE, Arguments, Method, Tile
-from cpuinfer.kernels.simd import vectors
-from cpuinfer.kernels.simd.emit import loop, moved, pieces
+from cpuinfer.kernels.simd import target, vectors
+from cpuinfer.kernels.simd.emit import by_register, loop, moved, pieces
 from cpuinfer.kernels.simd.native import I8, I64
 from cpuinfer.kernels.simd.vectors import FLOATS16, INTS16, Builder, Value, constant
 
@@ -103,6 +103,20 @@ class _BlockTile(Tile):
                 unit, out = self.broadcast(x, I64(terms + 1)), self.out[row]
                 result = vectors.fma(builder, units, unit, vectors.load(builder, out, place))
                 vectors.store(builder, out, place, result)
+
+    def advance(self, chain: Value, w: Value, x: Value, term: int) -> None:
+        """A whole group is unrolled, so unless several rows keep their order, LLVM spills."""
+        builder, here = self.builder, target.instruction_set_of(self.builder.module)
+        sums = self.dot.add(builder, self.format, builder.load(chain), w, x, term)
+
+        def fenced(register: Value) -> Value:
+            signature = ir.FunctionType(register.type, [register.type])
+            constraints = f"={'w' if here == 'neon' else 'v'},0,~{{memory}}"
+            return builder.asm(signature, "", constraints, [register], True)
+
+        if len(self.rows) > 1:
+            sums = by_register(builder, target.REGISTER_BITS[here], fenced, sums)
+        builder.store(sums, chain)
 
 
 class PackedTile(_BlockTile):
