@@ -21,10 +21,11 @@ from cpuinfer.kernels.simd.emit import by_register, loop, moved, pieces
 from cpuinfer.kernels.simd.native import I8, I64
 from cpuinfer.kernels.simd.vectors import FLOATS16, INTS16, Builder, Value, constant
 
-FEW_ROWS = 4
+_FEW_ROWS = 4
 _STREAMS = 4  # Panels that a single row reads side by side.
 _AHEAD_BYTES = 3072  # That a tile of few rows prefetches, at least.
 _COPY_BYTES = 20 * 1024  # Of an unpacked copy, unless one block is more. It stays in the cache.
+_COPY_TILES = {"avx512": (6, 4), "avx2": (5, 1), "neon": (5, 1)}  # The most rows, and panels.
 _LINE = 4 * LANES
 
 
@@ -173,10 +174,10 @@ class CopyTile(_BlockTile):
 def emit_block_product(
     builder: Builder, method: Method, rows: Value, panels: Value, given: Arguments
 ) -> None:
-    with builder.if_else(builder.icmp_signed(">", rows, I64(FEW_ROWS))) as (many, few):
+    with builder.if_else(builder.icmp_signed(">", rows, I64(_FEW_ROWS))) as (many, few):
         with few:
             width = builder.select(builder.icmp_signed("==", rows, I64(1)), I64(_STREAMS), I64(1))
-            shapes = [(1, _STREAMS), *((height, 1) for height in range(1, FEW_ROWS + 1))]
+            shapes = [(1, _STREAMS), *((height, 1) for height in range(1, _FEW_ROWS + 1))]
             with _tile_widths(builder, panels, width) as (panel, count):
                 own = given.at(builder, I64(0), panel)
                 _call(builder, PackedTile, method, shapes, rows, count, own)
@@ -188,7 +189,7 @@ def _emit_through_copies(
     builder: Builder, method: Method, rows: Value, panels: Value, given: Arguments
 ) -> None:
     """Inputs go in the outer loop, so that their share of x stays in the cache for all panels."""
-    format, (tallest, width) = _format(method), method.dot.largest_tile
+    format, (tallest, width) = _format(method), _COPY_TILES[method.dot.instruction_set]
     size, groups = LANES * format.block.bytes, format.block_groups
     block_lines = groups * width * _copy_lines(method)
     most = max(1, _COPY_BYTES // (block_lines * _LINE))
@@ -202,14 +203,13 @@ def _emit_through_copies(
         first, part = builder.add(given.first, done), given.at(builder, I64(0), panel)
         source = moved(builder, part.weights, first, size)
         _copy(builder, method, source, given.stride, count, blocks, room)
-        # Next come the following panels, or else the first ones again, further on.
-        again = builder.and_(
-            builder.icmp_signed("==", builder.add(panel, count), panels),
-            builder.icmp_signed("<", builder.add(done, blocks), depth),
-        )
+        # Next come the following panels; after the last, the first again, or another task's.
+        further = builder.mul(builder.add(first, blocks), I64(size))
+        ended = builder.icmp_signed("==", further, given.stride)
+        further = builder.select(ended, builder.mul(panels, given.stride), further)
         coming = builder.select(
-            again,
-            moved(builder, given.weights, builder.add(first, blocks), size),
+            builder.icmp_signed("==", builder.add(panel, count), panels),
+            builder.gep(given.weights, [further]),
             builder.gep(source, [builder.mul(count, given.stride)]),
         )
         distance = builder.sub(*(builder.ptrtoint(own, I64) for own in (coming, room)))

@@ -1,9 +1,11 @@
-"""What the configs and files of mixtures may hold."""
+"""What the configs and files of mixtures, and of OPT, may hold."""
 
 import pytest
 
 from cpuinfer.checkpoint.open import open_checkpoint
+from tests.checkpoint.cases.gpt_oss import GPT_OSS
 from tests.checkpoint.cases.mixtures import GLM4_MOE
+from tests.checkpoint.cases.opt import OPT
 from tests.checkpoint.checks import edited_tensors, refused
 from tests.checkpoint.test_configs import read
 
@@ -17,6 +19,11 @@ from tests.checkpoint.test_configs import read
         (GLM4_MOE, "num_experts_per_tok", 11),
         (GLM4_MOE, "scoring_func", "softmax"),
         (GLM4_MOE, "topk_method", "greedy"),
+        (GPT_OSS, "swiglu_limit", 0),
+        (OPT, "do_layer_norm_before", False),
+        (OPT, "word_embed_proj_dim", 32),
+        (OPT, "_remove_final_layer_norm", True),
+        (OPT, "layer_norm_elementwise_affine", False),
     ],
 )
 def test_a_setting_that_cannot_be_served_is_refused_by_name(config, key, value):
