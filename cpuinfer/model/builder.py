@@ -21,7 +21,7 @@ from cpuinfer.model.shard import Shard
 from cpuinfer.model.sizing import Limits
 from cpuinfer.model.spec import ModelSpec
 from cpuinfer.model.state import States
-from cpuinfer.model.tensors import Matrix, MatrixSpec, QuantizedMatrix, Tensors
+from cpuinfer.model.tensors import AnyMatrix, MatrixSpec, Tensors
 
 T = TypeVar("T")
 
@@ -102,7 +102,7 @@ class Builder:
         assert isinstance(matrix, MatrixSpec)
         return matrix
 
-    def stored(self, role: str) -> Matrix | QuantizedMatrix:
+    def stored(self, role: str) -> AnyMatrix:
         return self._tensors.matrix(role, self.layer)
 
     def norm_weight(self, role: str) -> np.ndarray:
@@ -151,9 +151,7 @@ class Builder:
         projection = self.projection(*roles)
         return self._multiply(x, projection, self.rows(roles, projection.width, x))
 
-    def derived(
-        self, x: Rows, matrices: Sequence[Matrix | QuantizedMatrix], out: Rows, **then: Any
-    ) -> Rows:
+    def derived(self, x: Rows, matrices: Sequence[AnyMatrix], out: Rows, **then: Any) -> Rows:
         """out = x @ W, for careful matrices that a block has made of `stored` ones."""
         parts = [[Part(matrix, range(matrix.shape[0]))] for matrix in matrices]
         dtype = CAREFUL_DTYPES.get(self._dtype, self._dtype)

@@ -25,7 +25,7 @@ _FEW_ROWS = 4
 _STREAMS = 4  # Panels that a single row reads side by side.
 _AHEAD_BYTES = 3072  # That a tile of few rows prefetches, at least.
 _COPY_BYTES = 20 * 1024  # Of an unpacked copy, unless one block is more. It stays in the cache.
-_COPY_TILES = {"avx512": (6, 4), "avx2": (5, 1), "neon": (5, 1)}  # The most rows, and panels.
+COPY_TILES = {"avx512": (6, 4), "avx2": (5, 1), "neon": (5, 1)}  # The most rows, and panels.
 _LINE = 4 * LANES
 
 
@@ -189,7 +189,7 @@ def _emit_through_copies(
     builder: Builder, method: Method, rows: Value, panels: Value, given: Arguments
 ) -> None:
     """Inputs go in the outer loop, so that their share of x stays in the cache for all panels."""
-    format, (tallest, width) = _format(method), _COPY_TILES[method.dot.instruction_set]
+    format, (tallest, width) = _format(method), COPY_TILES[method.dot.instruction_set]
     size, groups = LANES * format.block.bytes, format.block_groups
     block_lines = groups * width * _copy_lines(method)
     most = max(1, _COPY_BYTES // (block_lines * _LINE))

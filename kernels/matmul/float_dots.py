@@ -65,11 +65,6 @@ class Dot:
         unpacks = format.groups and format.code != Element.FP32
         return (UNPACKING_SHAPES if unpacks else _SHAPES)[self.instruction_set]
 
-    @property
-    def largest_tile(self) -> tuple[int, int]:
-        """The rows and panels, if operands need no unpacking."""
-        return max(DIRECT_SHAPES[self.instruction_set].items())
-
     def line_terms(self, format: Format) -> int:
         """How many words of a row meet one line of a panel."""
         return format.fields // self.term_inputs

@@ -5,6 +5,8 @@ import re
 
 import pytest
 
+from cpuinfer.kernels.matmul.block_tiles import COPY_TILES, CopyTile, PackedTile
+from cpuinfer.kernels.matmul.block_types import BLOCK_FORMATS
 from cpuinfer.kernels.matmul.dots import DOTS, basic_dot
 from cpuinfer.kernels.matmul.formats import FORMATS
 from cpuinfer.kernels.matmul.tile import Method, unrolled_lines
@@ -78,6 +80,19 @@ def test_the_probe_of_an_instruction_does_all_the_products_that_it_counts(format
     loop = inner_loop(chains_assembly(method, cpu_for(dot)), product)
     vectors = 4 * round_flops(method) // (2 * 16 * dot.term_inputs)  # It is unrolled four times.
     assert len(re.findall(product, loop)) >= vectors * per_vector and not spills(loop)
+
+
+@pytest.mark.parametrize("instruction_set", CPUS)
+def test_block_tiles_look_codes_up_with_a_shuffle_and_hardly_spill(instruction_set):
+    format, cpu = BLOCK_FORMATS["MXFP4"], CPUS[instruction_set]
+    dot = [dot for dot in DOTS if dot.instruction_set == instruction_set and dot.takes(format)][-1]
+    cpu = "alderlake" if "avxvnni" in dot.features else cpu
+    product, per_vector = PRODUCTS[dot.name, instruction_set]
+    for tile, (rows, panels) in {PackedTile: (4, 1), CopyTile: COPY_TILES[instruction_set]}.items():
+        loop = inner_loop(assembly(format, dot, rows, panels, cpu, tile), product)
+        assert len(re.findall(product, loop)) == 8 * rows * panels * per_vector
+        assert bool(re.search("vpshufb|tbl", loop)) == (tile is PackedTile)
+        assert len(spills(loop)) <= 2
 
 
 AMX = """

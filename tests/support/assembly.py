@@ -23,8 +23,8 @@ _X86_CPUS = {"znver3": "avx2", "znver4": "avx512", "sapphirerapids": "avx512"}
 _PRODUCTS = r"vfmadd|vdpbf16ps|vpdp|vpmadd"
 
 
-def assembly(format, dot, rows, panels, cpu):
-    method, tile = Method(dot.arranged(format), dot), tile_class(dot, rows)
+def assembly(format, dot, rows, panels, cpu, tile=None):
+    method, tile = Method(dot.arranged(format), dot), tile or tile_class(dot, rows)
     return _compiled(lambda module: tile.function(module, method, rows, panels), dot, cpu)
 
 
