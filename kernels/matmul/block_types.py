@@ -13,10 +13,10 @@ _IQ4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113
 _TWICE_FP4 = tuple(sign * size for sign in (1, -1) for size in (0, 1, 2, 3, 4, 6, 8, 12))
 
 
-def _packed(at: int, count: int, run: int, index: int, to: int = 0) -> Bits:
-    """Of numbers of `count` bits: `run` of them fill the low bits of `run` bytes, and so on up."""
-    layer, per_byte = index // run, 8 // count
-    return Bits(at + layer // per_byte * run + index % run, layer % per_byte * count, count, to)
+def _packed(at: int, width: int, run: int, index: int, to: int = 0) -> Bits:
+    """Of numbers of `width` bits: `run` of them fill the low bits of `run` bytes, and so on up."""
+    layer, per_byte = index // run, 8 // width
+    return Bits(at + layer // per_byte * run + index % run, layer % per_byte * width, width, to)
 
 
 def _nibbles(at: int, run: int = 16) -> Callable[[int], list[Bits]]:

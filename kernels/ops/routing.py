@@ -57,7 +57,7 @@ class Route(Operation):
 
 
 @helper
-def _score(op: Route, logits: Floats, scores: Floats, ranks: Floats) -> float:
+def _score(op: Route, logits: Floats, scores: Floats, ranks: Floats) -> np.float32:
     """Returns what the scores are yet to be divided by."""
     experts = op.routes.experts
     if op.sigmoid:
