@@ -37,5 +37,5 @@ def test_the_released_bits_and_fingerprint_hold(name, dtype):
     with start(config, World.solo(), quiet=True) as loaded:
         assert loaded.fingerprint == record.fingerprint
         rig = Rig(loaded.runner, None, config, loaded.engine.eos_ids)
-        result = verify(rig, record, loaded.fingerprint, loaded.fingerprint_parts)
+        result = verify(rig.replay, record, loaded.fingerprint, loaded.fingerprint_parts)
     assert (result.differences, result.status) == ((), "pass")
