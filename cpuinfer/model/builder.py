@@ -184,6 +184,10 @@ class Builder:
         self.add(KeepOutputs(step=self.step, x=x, out=out))
         return out
 
+    def kept(self, x: Rows) -> Rows:
+        """`still_needed`, copied once, for a buffer that layers only read."""
+        return self.once(("kept", id(x), id(self._count)), lambda: self.still_needed(x, id(x)))
+
     def add_back(self, x: Rows, role: str, norm_role: str) -> None:
         """residual += residual_scale * (x @ W), or norm(x @ W) if the layer has that norm."""
         if norm := self.norm(norm_role):

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from cpuinfer.kernels.matmul.linear import ACTIVATIONS
 from cpuinfer.kernels.ops.layer_inputs import MixInputs, Multiply
 from cpuinfer.kernels.runtime.plan import Rows
-from cpuinfer.model.blocks.paged import kept
 from cpuinfer.model.builder import Builder
 from cpuinfer.model.spec import Block, ModelSpec
 from cpuinfer.model.tensors import ArraySpec, MatrixSpec, Table
@@ -54,7 +53,7 @@ class AddInput(Block):
 
     def emit(self, b: Builder) -> None:
         assert b.layer is not None
-        inner, inputs = b.rows("inner", self.size), kept(b, _inputs(b, self.size))
+        inner, inputs = b.rows("inner", self.size), b.kept(_inputs(b, self.size))
         b.gather(
             b.linear(b.residual, ["input_gate"], inner, activation=ACTIVATIONS[self.activation])
         )

@@ -88,9 +88,4 @@ def angles(b: Builder, rope: Rope | None, period: int = 1) -> Rows:
         )  # fmt: skip
         return out
 
-    return kept(b, b.once((rope, period), compute))
-
-
-def kept(b: Builder, x: Rows) -> Rows:
-    """The rows still needed of a buffer that is written once a step."""
-    return b.once(("kept", id(x), id(b.residual.count)), lambda: b.still_needed(x, id(x)))
+    return b.kept(b.once((rope, period), compute))
