@@ -19,6 +19,7 @@ from cpuinfer.server.config import ServerConfig
 from cpuinfer.server.guards import guarded
 from cpuinfer.server.metrics import CONTENT_TYPE, Metrics
 from cpuinfer.server.openapi import describe
+from cpuinfer.server.page import page
 from cpuinfer.server.stream import Exchanges
 from cpuinfer.server.wire import Json, to_json
 
@@ -51,6 +52,7 @@ class App:
 
         routes = [
             *apis.routes(),
+            Route("GET", "/", page, OPENAI, media_type="text/html", public=True),
             Route("GET", "/health", health, OPENAI, media_type=None, public=True),
             Route("GET", "/metrics", metrics, OPENAI, media_type="text/plain"),
             Route("GET", "/openapi.json", openapi, OPENAI),
@@ -69,7 +71,8 @@ class App:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # Routing strips the root path where it is present, so a proxy may strip it or not.
-        await self._app({**scope, "root_path": self._root_path}, receive, send)
+        path = "/" if scope["path"] == self._root_path else scope["path"]
+        await self._app({**scope, "path": path, "root_path": self._root_path}, receive, send)
 
     def close(self) -> None:
         self._exchanges.close()

@@ -32,7 +32,7 @@ class ServerConfig(ApiConfig):
     root_path: str = setting("", "The path under which a proxy offers the server, such as /llm.")
     api_key: tuple[str, ...] = setting(
         (),
-        "Keys, one of which every route but /health requires as a bearer token. "
+        "Keys, one of which every route but /health and / requires as a bearer token. "
         "Default: $CPUINFER_API_KEY, or else $VLLM_API_KEY.",
     )
     allowed_origins: tuple[str, ...] = setting(

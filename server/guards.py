@@ -2,8 +2,10 @@
 
 import hashlib
 import hmac
+import ipaddress
 import os
 from collections.abc import Callable, Collection, Sequence
+from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
@@ -37,7 +39,7 @@ def guarded(
             allow_headers=("*",),
             expose_headers=("Retry-After",),
         )
-    return app if "*" in origins else _behind(_origin_check(origins), refuse, app)
+    return app if "*" in origins else _behind(_origin_check(config), refuse, app)
 
 
 def _behind(check: Check, refuse: Refuse, app: ASGIApp) -> ASGIApp:
@@ -71,13 +73,36 @@ def _key_check(
     return check
 
 
-def _origin_check(origins: Sequence[str]) -> Check:
+def _origin_check(config: ServerConfig) -> Check:
+    keyed = bool(config.keys())
+
     # CORS alone only hides the reply: any web page could still make a local server work.
     def check(scope: Scope) -> RequestError | None:
-        origin = Headers(scope=scope).get("origin")
-        if origin is None or origin in origins:
+        headers = Headers(scope=scope)
+        origin = headers.get("origin")
+        if origin is None or origin in config.allowed_origins:
+            return None
+        if _is_own(origin, headers) and (keyed or _cannot_be_rebound(origin, config.host)):
             return None
         message = f"The origin {origin} is not among the server's --allowed-origins."
         return RequestError(message, kind=Kind.FORBIDDEN)
 
     return check
+
+
+def _is_own(origin: str, headers: Headers) -> bool:
+    """The browser's word counts where it gives one, since a proxy may change `Host`."""
+    if site := headers.get("sec-fetch-site"):
+        return site == "same-origin"
+    return origin.partition("://")[2] == headers.get("host")
+
+
+def _cannot_be_rebound(origin: str, listening_on: str) -> bool:
+    """A site that points its own name at this server would have the same origin as its page."""
+    try:
+        url = urlsplit(origin)
+        if url.scheme != "https" and url.hostname not in ("localhost", listening_on.lower()):
+            ipaddress.ip_address(url.hostname or "")
+    except ValueError:
+        return False
+    return True

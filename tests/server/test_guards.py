@@ -54,13 +54,13 @@ def test_each_flag_that_means_nothing_here_gets_one_notice(guarded):
 
 
 @pytest.mark.parametrize("header", [b"", b"Bearer s3cre", b"Basic s3cret", b"Bearer \xff"])
-def test_every_route_but_health_needs_the_key(guarded, header):
+def test_every_route_but_health_and_the_page_needs_the_key(guarded, header):
     spec = guarded.http.get("/openapi.json").json()
     routes = [(method, path) for path, methods in spec["paths"].items() for method in methods]
     assert len(routes) > 10
     for method, path in [*routes, ("get", "/openapi.json"), ("get", "/unknown")]:
         response = guarded.http.request(method, path, headers={"Authorization": header})
-        assert response.status_code == (200 if path == "/health" else 401), path
+        assert response.status_code == (200 if path in ("/health", "/") else 401), path
 
 
 def test_only_a_listed_origin_is_served(guarded):
