@@ -37,5 +37,8 @@ def test_the_released_bits_and_fingerprint_hold(name, dtype):
     with start(config, World.solo(), quiet=True) as loaded:
         assert loaded.fingerprint == record.fingerprint
         rig = Rig(loaded.runner, None, config, loaded.engine.eos_ids)
-        result = verify(rig.replay, record, loaded.fingerprint, loaded.fingerprint_parts)
+        cases = [sequence.case() for sequence in record.sequences]
+        result = verify(
+            lambda _: rig.together(cases), record, loaded.fingerprint, loaded.fingerprint_parts
+        )
     assert (result.differences, result.status) == ((), "pass")
