@@ -50,6 +50,8 @@ def assemble(
             network = (emit_encoder if encoder else emit_decoder)(
                 Builder(checkpoint.spec, checkpoint.tensors, dtype, limits, loader, link)
             )
+            # Ranks name operations by their index, and would hang if these differed.
+            assert len(set(world.share(len(network.builder.operations)))) == 1
             affordable = affordable_pool(limits, config, network.footprint, placement.memory)
             pages, slots = map(min, zip(*world.share(affordable), strict=True))
             selftest.check(checkpoint.spec, loader.dots, limits.kv_element, pool)

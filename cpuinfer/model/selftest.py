@@ -11,6 +11,7 @@ from cpuinfer.kernels.layout import Element
 from cpuinfer.kernels.matmul.block_types import BLOCK_FORMATS
 from cpuinfer.kernels.matmul.dots import Dot, basic_dot
 from cpuinfer.kernels.matmul.formats import FORMATS, Format
+from cpuinfer.kernels.ops.passages import Marks
 from cpuinfer.kernels.runtime import cache
 from cpuinfer.kernels.runtime.compiler import keep, sources_digest
 from cpuinfer.kernels.runtime.pool import Pool
@@ -26,11 +27,14 @@ from cpuinfer.model.blocks.layer_inputs import AddInput, LayerInputs, Rescale
 from cpuinfer.model.blocks.mamba import Mamba
 from cpuinfer.model.blocks.mlp import Mlp
 from cpuinfer.model.blocks.ngrams import NGrams
+from cpuinfer.model.blocks.norms import Bare, Normalize
+from cpuinfer.model.blocks.passages import Dense, Pooling, TokenTypes
 from cpuinfer.model.blocks.short_conv import ShortConv
 from cpuinfer.model.blocks.sparse import Indexer, SparseAttention
 from cpuinfer.model.blocks.streams import Streams
 from cpuinfer.model.builder import Builder
 from cpuinfer.model.decoder import emit_decoder
+from cpuinfer.model.encoder import EncoderSpec, Passage, emit_encoder, encoder_limits, spans_of
 from cpuinfer.model.loader import Loader
 from cpuinfer.model.runner import Runner
 from cpuinfer.model.sizing import Limits
@@ -69,6 +73,7 @@ ANSWERS = {
     "experts": "79c106584c420b34",
     "routers": "03029eb20c38f703",
     "recurrent": "e5068a4982cc40fe",
+    "encoder": "43d6c6680a219dbd",
     "streams": "d3c8e091fb27312b",
     "gates": "d63efe8b79a485af",
     "borrowed": "8ae60fbc44f0597f",
@@ -115,6 +120,7 @@ def check(spec: ModelSpec, dots: Mapping[Format, Dot], kv: Element, pool: Pool) 
     cases |= dict.fromkeys(_FEED_FORWARD) if routed else {}
     cases |= {"recurrent": None} if any(spec.blocks(type(own)) for own in _RECURRENT) else {}
     cases |= {"streams": None} if spec.streams else {}
+    cases |= {"encoder": None} if isinstance(spec, EncoderSpec) else {}
     cases |= dict.fromkeys(_attention_cases(spec, "-kv-int8" if kv == Element.INT8 else ""))
     for case, dot in cases.items():
         passed = f"{case}-{dot and dot.key}-{ANSWERS[case]}-{sources_digest()}.passed"
@@ -148,6 +154,8 @@ def _check_case(case: str, dot: Dot | None, pool: Pool) -> None:
 
 def answer(case: str, pool: Pool, dot: Dot | None = None) -> str:
     """A digest of a tiny model's logits, samples and logprobs, with `dot` wherever it serves."""
+    if case == "encoder":
+        return _encoder_answer(pool)
     first, second = _FEED_FORWARD.get(case, (Mlp(300), Mlp(72)))
     usual = ((_ATTENTION, first), (replace(_ATTENTION, window=40), second))
     layers = _LAYERS.get(case.removesuffix("-kv-int8"), usual)
@@ -180,6 +188,21 @@ def answer(case: str, pool: Pool, dot: Dot | None = None) -> str:
         digest.update(runner.logits.tobytes() + repr([tuple(p) for p in picked]).encode())
         tokens += chunk
     return digest.hexdigest()[:16]
+
+
+def _encoder_answer(pool: Pool) -> str:
+    whole = replace(_ATTENTION, bidirectional=True, distance_bias=True)
+    first = (TokenTypes(2), Bare(whole), Normalize("after"), Mlp(72, "gelu", gated=False))
+    last = (replace(whole, window=40), Pooling(mean=True), Dense("out", 80, 20, True, "tanh"))
+    spec = EncoderSpec(83, 80, (first, last), norm_eps=1e-5, norm="layer", norm_bias=True)
+    here, (limits, pages) = target.instruction_set(), encoder_limits(320)
+    loader = Loader(here, lambda format: basic_dot(format, here))
+    network = emit_encoder(Builder(spec, SyntheticTensors(spec), "fp16", limits, loader))
+    loader.fill(pool, lambda _: None)
+    runner = Runner(network, pages, pool, World.solo())
+    texts = [[index**2 % spec.vocab_size for index in range(size)] for size in (2, 29, 300)]
+    runner.run(spans_of([Passage(tokens, Marks(9, 1)) for tokens in texts]))
+    return hashlib.sha256(runner.outputs.tobytes()).hexdigest()[:16]
 
 
 if __name__ == "__main__":

@@ -42,7 +42,7 @@ def test_under_mpirun_it_shows_three_equal_answers_and_passes_every_scenario(tin
 def test_a_usage_error_is_one_line_and_status_2(tmp_path):
     done = process(*COMMAND, "--prompts", tmp_path / "missing.txt")
     assert (done.returncode, done.stdout) == (2, "")
-    assert re.fullmatch(r"cb_check: error: Cannot read .*missing.txt: No such .*\n", done.stderr)
+    assert re.fullmatch(r"cb_check: error: cannot read .*missing.txt: No such .*\n", done.stderr)
 
 
 @pytest.mark.parametrize(

@@ -112,7 +112,8 @@ def test_a_row_that_is_wrong_only_behind_a_guess(tiny_model, plant):
 
     plant(fault)
     failed = failures(check("-m", tiny_model, "--speculate", "off")[1])
-    assert set(failed) == {"drafts, right and wrong", "n-gram drafts", NEXT_TURN}
+    constrained = {"structured output", "a grammar past its limit"}  # These run with drafts too.
+    assert set(failed) == {"drafts, right and wrong", "n-gram drafts", NEXT_TURN, *constrained}
 
 
 def test_a_request_that_fails_only_in_company(tiny_model, plant):
