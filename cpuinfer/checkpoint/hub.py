@@ -1,4 +1,4 @@
-"""From a model's name to its folder, with just the files that serving needs.
+"""From a model's name to its folder or GGUF file, with just the files that serving needs.
 
 A model that is whole in Hugging Face's cache needs no network, and so stays at its commit.
 """
@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,8 @@ from cpuinfer.checkpoint.description import describe, read_config
 from cpuinfer.checkpoint.encoders import pipeline
 from cpuinfer.checkpoint.encoders.description import describe_encoder, only_encodes
 from cpuinfer.checkpoint.files import shards
+from cpuinfer.checkpoint.gguf.choice import choose, models_among
+from cpuinfer.checkpoint.gguf.header import is_gguf
 from cpuinfer.checkpoint.quantized.schemes import SIDE_FILES, read_scheme
 from cpuinfer.errors import CpuinferError
 from cpuinfer.terminal import Bar, notice
@@ -48,21 +51,24 @@ def locate(
     overrides: Mapping[str, Any] | None = None,
     vet: Vet | None = None,
 ) -> Path:
-    """The folder `name`, or that of the Hugging Face model `name`, downloaded if need be.
+    """The folder or GGUF file `name`, or that of the Hugging Face model `name[:QUANTISATION]`.
 
     No weights are fetched before the config, with its `overrides`, and `vet` have passed.
     """
     path = Path(os.path.expanduser(name))
-    if name and os.path.isdir(path):
+    if name and (os.path.isdir(path) or (os.path.isfile(path) and is_gguf(path))):
         return path
     if name and os.path.exists(path):
-        raise CpuinferError(f"{name} is a file; give the model's folder (GGUF is not supported)")
-    if not _REPOSITORY.fullmatch(name):
-        raise CpuinferError(f"there is no folder {name!r}")
+        raise CpuinferError(f"{name} is a file, and not GGUF; give the model's folder")
+    model, _, variant = name.partition(":")
+    if not _REPOSITORY.fullmatch(model) or model.endswith(".gguf"):
+        raise CpuinferError(f"there is no {'file' if '.gguf' in name else 'folder'} {name!r}")
     cache = Path(download_dir or constants.HF_HUB_CACHE).expanduser()
-    repository = _Repository(name, cache, weights, quiet, overrides, vet)
+    repository = _Repository(model, variant or None, cache, weights, quiet, overrides, vet)
 
-    cached = repository.cached(revision)
+    cached = None if variant else repository.cached(revision)
+    if not cached and (file := repository.cached_gguf(revision)):
+        return file
     lacking = repository.lacking(cached) if cached else None
     if cached and lacking == []:
         return cached
@@ -77,8 +83,9 @@ def locate(
 
 
 def commit_of(folder: Path) -> str | None:
-    """The commit that a folder in Hugging Face's cache holds."""
-    return folder.name if folder.parent.name == "snapshots" else None
+    """The commit that a folder or a GGUF file in Hugging Face's cache is of."""
+    places = folder.parents if folder.is_file() else [folder]
+    return next((place.name for place in places if place.parent.name == "snapshots"), None)
 
 
 class _NoBar(Bar):
@@ -89,6 +96,7 @@ class _NoBar(Bar):
 @dataclass(frozen=True)
 class _Repository:
     name: str
+    variant: str | None  # Of a repository of GGUF files.
     cache: Path
     weights: bool
     quiet: bool
@@ -105,15 +113,36 @@ class _Repository:
                 return folder
         return None
 
+    def cached_gguf(self, revision: str | None) -> Path | None:
+        with suppress(OSError, ValueError, CpuinferError):
+            folder = Path(self._snapshot(revision, [], local_files_only=True))
+            present = [str(path.relative_to(folder)) for path in folder.rglob("*")]
+            files = [folder / file for file in self._gguf_files(self._listed(folder) or present)]
+            if files and all(map(Path.exists, files)):
+                return files[0]
+        return None
+
     def lacking(self, folder: Path) -> list[str] | None:
         """The small files that a snapshot's commit has and it has not. None if that is unknown."""
+        if (listed := self._listed(folder)) is None:
+            return None
+        return [name for name in _small(listed) if not (folder / name).exists()]
+
+    def _gguf_files(self, listed: Collection[str]) -> list[str]:
+        """Empty if the repository is used as a folder."""
+        only = models_among(listed) and not any(file.endswith(".safetensors") for file in listed)
+        if self.variant or (only and (self.weights or not _small(listed))):
+            return choose(self.name, listed, self.variant)
+        return []
+
+    def _listed(self, folder: Path) -> list[str] | None:
         try:
             tree = huggingface_hub.get_cached_repo_tree(
                 self.name, revision=folder.name, cache_dir=self.cache
             )
         except errors.CachedRepoTreeNotFoundError:
             return None
-        return [name for name in _small([f.path for f in tree]) if not (folder / name).exists()]
+        return [file.path for file in tree]
 
     def download(self, revision: str | None) -> Path:
         try:
@@ -127,11 +156,15 @@ class _Repository:
         api = huggingface_hub.HfApi()
         info = api.model_info(self.name, revision=revision, timeout=_ANSWER_SECONDS)
         listed = [file.rfilename for file in info.siblings or ()]
+        if files := self._gguf_files(listed):
+            first = self._fetch(files[0], revision, self._bar)
+            for file in files[1:]:
+                self._fetch(file, commit_of(first), self._bar)
+            return first
         small = _small(listed)
         if not small or (self.weights and "config.json" not in small):
-            gguf = " (GGUF is not supported)" if any(n.endswith(".gguf") for n in listed) else ""
             wanted = "config.json" if self.weights else "tokenizer"
-            raise CpuinferError(f"{self.name} has no {wanted}{gguf}")
+            raise CpuinferError(f"{self.name} has no {wanted}")
         # The first file records which commit the revision is; the rest come from that commit.
         folder = self._fetch(small[0], revision).parent
         for file in small[1:]:
@@ -151,8 +184,12 @@ class _Repository:
             spec = describe(config, None).blueprint.spec
             if self.vet:
                 self.vet(folder, spec.vocab_size)
-        bar = _NoBar if self.quiet else Bar
-        shards.gather(folder, listed, self.name, config, lambda f: self._fetch(f, folder.name, bar))
+        fetch = partial(self._fetch, revision=folder.name, bar=self._bar)
+        shards.gather(folder, listed, self.name, config, fetch)
+
+    @property
+    def _bar(self) -> type[Bar]:
+        return _NoBar if self.quiet else Bar
 
     def _fetch(self, file: str, revision: str | None, bar: type[Bar] = _NoBar) -> Path:
         return Path(

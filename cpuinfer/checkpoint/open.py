@@ -1,4 +1,4 @@
-"""Opens a checkpoint's folder. Weights stay on disk until they are asked for."""
+"""Opens a checkpoint's folder, or a GGUF file. Weights stay on disk until they are asked for."""
 
 import os
 import re
@@ -13,10 +13,11 @@ from cpuinfer.checkpoint.encoders.description import describe_encoder, encoder_t
 from cpuinfer.checkpoint.encoders.pipeline import MODULE_WEIGHTS, Recipe
 from cpuinfer.checkpoint.fields import Fields
 from cpuinfer.checkpoint.files.safetensors import read_headers
-from cpuinfer.checkpoint.files.shards import is_spare, weight_files
+from cpuinfer.checkpoint.files.shards import gguf_hint, is_spare, weight_files
 from cpuinfer.checkpoint.files.stored import FLOATS, Store
 from cpuinfer.checkpoint.files.text import read_json
 from cpuinfer.checkpoint.files.xft import read_xft
+from cpuinfer.checkpoint.gguf.model import open_gguf
 from cpuinfer.checkpoint.quantized.schemes import check_scheme, read_scheme
 from cpuinfer.checkpoint.roles import StoredTensors
 from cpuinfer.errors import CpuinferError
@@ -32,7 +33,7 @@ _SPARE = re.compile(
 
 @dataclass(frozen=True)
 class Checkpoint:
-    folder: Path
+    folder: Path  # Or the GGUF file, below which no neighbour's file can be found.
     architecture: str
     family: str
     spec: ModelSpec
@@ -55,6 +56,14 @@ def open_checkpoint(
     encoder: bool = False,
 ) -> Checkpoint:
     """`max_model_len` fixes length-dependent RoPE; `quantization` is only checked."""
+    if os.path.isfile(folder):
+        if encoder:
+            raise CpuinferError(f"{folder} is a file; an embedder or a reranker must be a folder")
+        description, blocks, files, kinds = open_gguf(folder, max_model_len, overrides or {})
+        if quantization and quantization.lower() != "gguf":
+            raise CpuinferError(f"--quantization {quantization} does not match a GGUF file")
+        _check_length(description, max_model_len)
+        return _checkpoint(folder, description, blocks, files, max_model_len, kinds, ())
     scheme = None
     has_json = os.path.lexists(folder / "config.json")
     if (
@@ -81,16 +90,35 @@ def open_checkpoint(
             stored = encoder_tensors(folder, stored, description.recipe)
             files += tuple(folder / own / MODULE_WEIGHTS for own in description.recipe.folders)
     else:
-        raise CpuinferError(f"{folder} is not a model's folder: it has no config.json")
+        hint = gguf_hint([path.name for path in folder.glob("*.gguf")])
+        raise CpuinferError(f"{folder} is not a model's folder: it has no config.json{hint}")
     check_scheme(scheme, quantization)
+    _check_length(description, max_model_len)
+    store = Store(stored, str(folder))
+    tensors = StoredTensors(store, description.blueprint.spec, description.names, scheme)
+    notices = _notices(description, store, tensors) + (scheme.notices if scheme else ())
+    kind = str(scheme) if scheme else None
+    return _checkpoint(folder, description, tensors, files, max_model_len, kind, notices)
+
+
+def _check_length(description: Description, max_model_len: int | None) -> None:
     blueprint = description.blueprint
     if max_model_len and max_model_len > blueprint.longest_context:
         raise CpuinferError(
             f"--max-model-len {max_model_len} is more than the model's limit of "
             f"{blueprint.longest_context} tokens"
         )
-    store = Store(stored, str(folder))
-    tensors = StoredTensors(store, blueprint.spec, description.names, scheme)
+
+
+def _checkpoint(
+    folder: Path,
+    description: Description,
+    tensors: StoredTensors,
+    files: tuple[Path, ...],
+    max_model_len: int | None,
+    quantization: str | None,
+    notices: tuple[str, ...],
+) -> Checkpoint:
     eos_ids = _generation_eos_ids(folder) or description.eos_ids
     return Checkpoint(
         folder=folder,
@@ -98,11 +126,11 @@ def open_checkpoint(
         family=description.family,
         spec=tensors.spec,
         tensors=tensors,
-        context_length=max(blueprint.context_length, max_model_len or 0),
+        context_length=max(description.blueprint.context_length, max_model_len or 0),
         eos_ids=frozenset(token for token in eos_ids if 0 <= token < tensors.spec.vocab_size),
         stored_dtype=_commonest_dtype(tensors),
-        quantization=str(scheme) if scheme else None,
-        notices=_notices(description, store, tensors) + (scheme.notices if scheme else ()),
+        quantization=quantization,
+        notices=description.blueprint.notices + notices,
         weight_files=files,
         recipe=description.recipe,
     )
@@ -129,7 +157,7 @@ def _is_implied(store: Store, name: str) -> bool:
 
 
 def _notices(description: Description, store: Store, tensors: StoredTensors) -> tuple[str, ...]:
-    notices = list(description.blueprint.notices)
+    notices = []
     unused = sorted(name for name in tuple(store.unused) if not _is_implied(store, name))
     if description.vision:
         notices.append(f"{description.architecture} has a vision tower; only its text is served")

@@ -82,14 +82,14 @@ def length_notices(fields: Fields, positions: int, length: int) -> tuple[str, ..
 
 def gain(factor: float, weight: float) -> float:
     """YaRN's for a context that is stretched by `factor`."""
-    return 0.1 * weight * _log(factor) + 1 if factor > 1 else 1.0
+    return 0.1 * weight * exact_log(factor) + 1 if factor > 1 else 1.0
 
 
 def _context() -> Context:
     return Context(prec=34, rounding=ROUND_HALF_EVEN, traps=[])
 
 
-def _log(value: float) -> float:
+def exact_log(value: float) -> float:
     return float(_context().ln(Decimal.from_float(value)))
 
 
@@ -145,7 +145,7 @@ def _yarn(s: _Setting) -> tuple[np.ndarray, float]:
 
     def pair_that_turns(key: str, default: float) -> float:
         turns = s.fields.number(key, default, zero=True) or default
-        return s.size * _log(s.original / (turns * math.tau)) / (2 * _log(s.theta))
+        return s.size * exact_log(s.original / (turns * math.tau)) / (2 * exact_log(s.theta))
 
     low, high = pair_that_turns("beta_fast", 32), pair_that_turns("beta_slow", 1)
     if s.fields.flag("truncate", True):
@@ -164,7 +164,7 @@ def _yarn(s: _Setting) -> tuple[np.ndarray, float]:
 
 def _longrope(s: _Setting) -> tuple[np.ndarray, float]:
     factor = s.fields.number("factor", s.positions / s.original)
-    amplitude = math.sqrt(1 + _log(factor) / _log(s.original)) if factor > 1 else 1.0
+    amplitude = math.sqrt(1 + exact_log(factor) / exact_log(s.original)) if factor > 1 else 1.0
     key = "long_factor" if s.length > s.original else "short_factor"
     stretches = np.array(s.fields.numbers(key, s.size // 2), np.float32)
     return (

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from cpuinfer.checkpoint.files.text import read_json
+from cpuinfer.checkpoint.gguf.header import read_metadata
 from cpuinfer.config import EngineConfig
 from cpuinfer.errors import CpuinferError, RequestError
 from cpuinfer.sampling_params import SamplingParams
@@ -17,6 +18,8 @@ _FIELDS = {
     **{name: name for name in ("temperature", "top_p", "top_k", "min_p", *_PENALTIES)},
     "max_new_tokens": "max_tokens",
 }
+_GGUF_KEYS = {name: name for name in ("top_p", "top_k", "min_p")}
+_GGUF_KEYS |= {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
 
 
 def sampling_defaults(folder: Path, config: EngineConfig) -> dict[str, Any]:
@@ -41,14 +44,19 @@ def sampling_notices(folder: Path, config: EngineConfig, defaults: Mapping[str, 
     if config.generation_config is None:
         with suppress(CpuinferError):  # A fault in values that are not used stops nothing.
             if unused := {k: v for k, v in _unusual(_own(folder)).items() if k not in defaults}:
+                source = "metadata" if os.path.isfile(folder) else _FILE
                 notices.append(
-                    f"the checkpoint's {_FILE} recommends {_listed(unused)}; "
+                    f"the checkpoint's {source} recommends {_listed(unused)}; "
                     "--generation-config auto makes that the default"
                 )
     return notices
 
 
 def _own(folder: Path) -> dict[str, Any]:
+    if os.path.isfile(folder):
+        metadata = read_metadata(folder)
+        given = {key: metadata.get(f"general.sampling.{own}") for key, own in _GGUF_KEYS.items()}
+        return _checked(given, str(folder))
     return _read(folder / _FILE) if os.path.lexists(folder / _FILE) else {}
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from cpuinfer.checkpoint.files.text import unreadable
+from cpuinfer.checkpoint.gguf.header import is_gguf
 from cpuinfer.errors import CpuinferError, RequestError
 from cpuinfer.text.vocabulary.base import Vocabulary, any_of, named_tokens
 from cpuinfer.text.vocabulary.files import FILES, open_vocabulary
@@ -182,10 +183,11 @@ def load_tokenizer(path: str | Path, vocab_size: int) -> Tokenizer:
         path = found
     try:
         vocabulary, config = open_vocabulary(path)
+        folder = path if is_gguf(path) else path.parent  # Its neighbours are other models'.
     except OSError as error:
         raise unreadable(path, error) from None
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise CpuinferError(
             f"The tokenizer's config in {path.parent} has a malformed token: {error!r}"
         ) from None
-    return Tokenizer(vocabulary, config, path.parent, vocab_size)
+    return Tokenizer(vocabulary, config, folder, vocab_size)

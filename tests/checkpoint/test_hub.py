@@ -221,3 +221,41 @@ def test_a_folder_is_used_as_it_is_and_a_file_is_refused(hub, models):
     assert locate(f"{models['llama']}/") == models["llama"]
     with refused("config.json is a file", "folder"):
         locate(str(models["llama"] / "config.json"))
+
+
+@pytest.fixture
+def gguf_hub(hub):
+    names = ("m-Q4_K_M", "m-Q4_K_S", "m.bf16", "mmproj-F16", "m-UD-Q4_K_XL", "a-Q5_0", "b-Q5_0")
+    names += tuple(f"Q8_0/m-Q8_0-0000{part}-of-00002" for part in (1, 2))
+    hub.files = {f"{name}.gguf": name.encode() for name in names} | {"config.json": b"{}"}
+    return hub
+
+
+@pytest.mark.parametrize(
+    ("suffix", "wanted"),
+    [
+        ("", ["m-Q4_K_M"]),
+        (":BF16", ["m.bf16"]),
+        (":Q4_K_XL", ["m-UD-Q4_K_XL"]),
+        (":b-Q5_0.gguf", ["b-Q5_0"]),
+        (":q8_0", ["m-Q8_0-00001-of-00002", "m-Q8_0-00002-of-00002"]),
+    ],
+)
+def test_only_the_chosen_gguf_is_downloaded_and_only_once(gguf_hub, tmp_path, suffix, wanted):
+    path = locate(NAME + suffix)
+    assert path.stem == wanted[0] and commit_of(path) == COMMIT
+    files = (tmp_path / "cache").glob("*/snapshots/**/*.*")
+    assert sorted(file.stem for file in files) == wanted
+    gguf_hub.requests.clear()
+    assert locate(NAME + suffix) == path and not gguf_hub.requests
+
+
+def test_a_gguf_that_is_not_there_gets_a_list_of_those_that_are(gguf_hub):
+    with refused("no F16 files", "from BF16, Q4_K_M, Q4_K_S, Q5_0, Q8_0, UD-Q4_K_XL"):
+        locate(f"{NAME}:F16")
+    with refused("several Q5_0", "a-Q5_0.gguf, b-Q5_0.gguf"):
+        locate(f"{NAME}:Q5_0")
+    del gguf_hub.files["m-Q4_K_M.gguf"]
+    with refused("no Q4_K_M files", f"{NAME}:BF16"):
+        locate(NAME)
+    assert not any("/resolve/" in path for path in gguf_hub.requests)

@@ -119,6 +119,8 @@ def _generator(
         report.generated(answer, loaded.tokenizer.decode(answer))
 
     def against_transformers() -> Callable[[], Result]:
+        if loaded.checkpoint.folder.is_file():
+            raise CpuinferError("a GGUF file cannot be compared with transformers")
         case, folder = reference.reference_case(cases, context), loaded.checkpoint.folder
         return partial(reference.compare_with_transformers, folder, case, rig.logits(case))
 

@@ -14,7 +14,7 @@ import ml_dtypes
 import numpy as np
 
 from cpuinfer.checkpoint.files.stored import Stored
-from cpuinfer.checkpoint.files.text import refuse_pointer, unreadable
+from cpuinfer.checkpoint.files.text import refuse_pointer, require_size, unreadable
 from cpuinfer.errors import CpuinferError
 
 _HEADER_LIMIT = 100_000_000  # The format's own.
@@ -44,7 +44,7 @@ def _read_header(path: Path) -> list[Stored]:
             length = int.from_bytes(first[:8], "little")
             if length > _HEADER_LIMIT:
                 raise damaged
-            _require_size(path, size, 8 + length)
+            require_size(path, size, 8 + length)
             file.seek(8)
             header = json.loads(file.read(length))
         header.pop("__metadata__", None)
@@ -58,7 +58,7 @@ def _read_header(path: Path) -> list[Stored]:
         if tensor.offset != end:
             raise damaged
         end += tensor.nbytes
-    _require_size(path, size, end)
+    require_size(path, size, end)
     return tensors
 
 
@@ -72,11 +72,3 @@ def _entry(path: Path, data_start: int, name: str, entry: dict[str, Any]) -> Sto
     if tensor.nbytes != stop - start:
         raise ValueError(name)
     return tensor
-
-
-def _require_size(path: Path, size: int, needed: int) -> None:
-    if size < needed:
-        raise CpuinferError(
-            f"{path} is cut off: it has {size:,} bytes and needs at least {needed:,}; "
-            "delete it and download it again"
-        )

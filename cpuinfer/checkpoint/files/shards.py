@@ -75,6 +75,11 @@ def is_spare(tensor: str, config: Fields) -> bool:
     return bool(is_extra or _TOWER.search(tensor))
 
 
+def gguf_hint(names: Collection[str]) -> str:
+    found = sorted(name for name in names if name.endswith(".gguf") and "mmproj" not in name)
+    return f"; name one of its GGUF files, such as {found[0]}" if found else ""
+
+
 def _is_series(numbered: Collection[str]) -> bool:
     return {int(re.findall(r"\d+", name)[-1]) for name in numbered} == {len(numbered)}
 
@@ -92,8 +97,7 @@ def _unindexed(names: Collection[str], source: str) -> list[str]:
             f'transformers installed, convert them: python -c "{_CONVERT}" '
             f"{shlex.quote(source)} converted"
         )
-    gguf = " (GGUF is not supported)" if any(name.endswith(".gguf") for name in names) else ""
-    raise CpuinferError(f"{source} has no weights in safetensors files{gguf}")
+    raise CpuinferError(f"{source} has no weights in safetensors files{gguf_hint(names)}")
 
 
 def _read_index(index: Path) -> dict[str, str]:

@@ -23,6 +23,14 @@ def refuse_pointer(path: Path, first_bytes: bytes) -> None:
         )
 
 
+def require_size(path: Path, size: int, needed: int) -> None:
+    if size < needed:
+        raise CpuinferError(
+            f"{path} is cut off: it has {size:,} bytes and needs at least {needed:,}; "
+            "delete it and download it again"
+        )
+
+
 def read_text(path: Path) -> str:
     """A UTF-8 file's text without a byte order mark, and with every line ending in LF."""
     with _reading(path):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cpuinfer.kernels.ops.gates import Gate
+from cpuinfer.kernels.ops.tiling import TileHeads
 from cpuinfer.model.blocks.recurrent import (
     columns_of,
     convolve,
@@ -32,6 +33,7 @@ class DeltaNet(Block):
     value_size: int
     taps: int  # Of the convolution.
     sigmoid_gate: bool = False  # Or else SiLU.
+    tiled: bool = False  # `mixer_out` takes every key's first value head, then every second one.
 
     mixes_tokens = True
 
@@ -70,6 +72,8 @@ class DeltaNet(Block):
         )  # fmt: skip
         norm_parts(b, y, self.value_size, b.array("state_norm"))
         b.add(Gate(x=y, gate=z, sigmoid=self.sigmoid_gate))
-        b.add_back(
-            b.gather(b.mixed(out), per_key * self.value_size), "mixer_out", "mixer_output_norm"
-        )
+        out = b.gather(b.mixed(out), per_key * self.value_size)
+        if self.tiled:
+            grouped, out = out, b.rows("tiled", out.width)
+            b.add(TileHeads(x=grouped, size=self.value_size, groups=self.key_heads, out=out))
+        b.add_back(out, "mixer_out", "mixer_output_norm")

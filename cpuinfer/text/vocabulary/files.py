@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from cpuinfer.checkpoint.files.text import read_json, read_text, refuse_pointer
+from cpuinfer.checkpoint.gguf.header import is_gguf
 from cpuinfer.text.vocabulary.base import Vocabulary
 
 FILES = ("tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json")
@@ -22,6 +23,10 @@ _TEKKEN_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 
 def open_vocabulary(path: Path) -> tuple[Vocabulary, dict[str, Any]]:
     """The vocabulary, and the tokenizer's config."""
+    if is_gguf(path):
+        from cpuinfer.text.vocabulary.gguf import open_gguf_vocabulary
+
+        return open_gguf_vocabulary(path)
     config = _beside(path, "tokenizer_config.json")
     if "added_tokens_decoder" not in config:  # Only then does the older file count.
         config |= _beside(path, "special_tokens_map.json")
@@ -31,7 +36,8 @@ def open_vocabulary(path: Path) -> tuple[Vocabulary, dict[str, Any]]:
     if path.suffix != ".json" and not head.removeprefix(codecs.BOM_UTF8).startswith(b"{"):
         from cpuinfer.text.vocabulary.sentencepiece import SentencePieceVocabulary
 
-        return SentencePieceVocabulary(path, config), config
+        listed = _beside(path, "added_tokens.json")
+        return SentencePieceVocabulary(path, path.read_bytes(), config, listed), config
 
     from cpuinfer.text.vocabulary.byte_level import from_merges, from_tekken
     from cpuinfer.text.vocabulary.tokenizer_json import JsonVocabulary
@@ -43,8 +49,10 @@ def open_vocabulary(path: Path) -> tuple[Vocabulary, dict[str, Any]]:
     elif path.name == "vocab.json":
         kind = kind or {"gpt2": "GPT2Tokenizer", "qwen2": "Qwen2Tokenizer"}.get(model_type, "")
         text = from_merges(path, kind, bool(config.get("add_prefix_space")))
-        listed = _beside(path, "added_tokens.json").items()
-        added = {"added_tokens_decoder": {token: {"content": name} for name, token in listed}}
+        listed = _beside(path, "added_tokens.json")
+        added = {
+            "added_tokens_decoder": {token: {"content": name} for name, token in listed.items()}
+        }
         config = (_GPT2_TOKENS if kind == "GPT2Tokenizer" else _QWEN_TOKENS) | added | config
     else:
         text = read_text(path).strip()

@@ -8,7 +8,6 @@ from typing import Any
 
 from sentencepiece import SentencePieceProcessor
 
-from cpuinfer.checkpoint.files.text import read_json
 from cpuinfer.errors import CpuinferError
 from cpuinfer.text.vocabulary.base import (
     SPACE,
@@ -25,13 +24,15 @@ _NO_LEADING_SPACE = b"\x1a\x02\x18\x00"
 
 
 class SentencePieceVocabulary:
-    def __init__(self, path: Path, config: Mapping[str, Any]) -> None:
+    def __init__(
+        self, path: Path, model: bytes, config: Mapping[str, Any], listed: Mapping[str, int]
+    ) -> None:
+        """`listed` are those of an `added_tokens.json`."""
         self._opening, self._running = SentencePieceProcessor(), SentencePieceProcessor()
         try:
-            model = path.read_bytes()
             self._opening.LoadFromSerializedProto(model)
             self._running.LoadFromSerializedProto(model + _NO_LEADING_SPACE)
-        except (OSError, RuntimeError, ValueError):
+        except (RuntimeError, ValueError):
             raise CpuinferError(
                 f"{path} is neither a SentencePiece model nor a tokenizer.json"
             ) from None
@@ -46,7 +47,7 @@ class SentencePieceVocabulary:
         self._size: int = pieces.get_piece_size()
         own = {"bos": pieces.bos_id(), "eos": pieces.eos_id(), "unk": pieces.unk_id()}
         self.named = {f"{k}_token": pieces.id_to_piece(i) for k, i in own.items() if i >= 0}
-        self.added = self._added_tokens(path, config)
+        self.added = self._added_tokens(config, listed)
         self._ids = {token.content: number for number, token in self.added.items()}
         for name in special_names(config):
             if (number := self.find(name)) is not None:
@@ -111,14 +112,15 @@ class SentencePieceVocabulary:
             return [token]
         return [piece for letter in added.content for piece in self._running.encode(letter)]
 
-    def _added_tokens(self, path: Path, config: Mapping[str, Any]) -> dict[int, AddedToken]:
+    def _added_tokens(
+        self, config: Mapping[str, Any], listed: Mapping[str, int]
+    ) -> dict[int, AddedToken]:
         pieces = self._opening
         added = {
             token: AddedToken(pieces.id_to_piece(token))
             for token in range(self._size)
             if pieces.is_control(token) or pieces.is_unknown(token)
         }
-        if (listed := path.with_name("added_tokens.json")).is_file():
-            for name, token in read_json(listed).items():
-                added.setdefault(int(token), AddedToken(name, special=False))
+        for name, token in listed.items():
+            added.setdefault(int(token), AddedToken(name, special=False))
         return added | configured_tokens(config)

@@ -1,0 +1,34 @@
+"""Which of a repository's files hold the quantisation that was asked for."""
+
+import re
+from collections.abc import Collection
+
+from cpuinfer.checkpoint.gguf.header import parts_of
+from cpuinfer.errors import CpuinferError
+
+_DEFAULT = "Q4_K_M"
+_NO_MODEL = re.compile(r"mmproj|imatrix\.gguf$|(^|/)mtp-", re.IGNORECASE)
+_LABEL = re.compile(r"(?<![A-Z0-9])((?:UD-)?(?:[IT]?Q\d\w*|B?FP?(?:16|32)|(?:MX|NV)FP4\w*))")
+
+
+def models_among(files: Collection[str]) -> list[str]:
+    """The first file of each."""
+    found = (file for file in files if file.endswith(".gguf") and not _NO_MODEL.search(file))
+    return sorted({parts_of(file)[0] for file in found})
+
+
+def choose(repository: str, files: Collection[str], wanted: str | None) -> list[str]:
+    """`wanted` is a quantisation or a file's name, in any case."""
+    labels = {file: (_LABEL.findall(file.upper()) or [file])[-1] for file in models_among(files)}
+    if not labels:
+        raise CpuinferError(f"{repository} has no GGUF files; leave :{wanted} out")
+    name = (wanted or _DEFAULT).upper()
+    found = [file for file, label in labels.items() if name in (label, file.upper())]
+    found = found or [file for file, label in labels.items() if label == f"UD-{name}"]
+    if len(found) == 1:
+        return parts_of(found[0])
+    fault, choices = ("several", found) if found else ("no", sorted(set(labels.values())))
+    raise CpuinferError(
+        f"{repository} has {fault} {wanted or _DEFAULT} files; "
+        f"name one as {repository}:{choices[0]}, from {', '.join(choices)}"
+    )

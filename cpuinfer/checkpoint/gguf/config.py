@@ -1,0 +1,127 @@
+"""The metadata that all architectures share, under the keys of a `config.json`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from cpuinfer.checkpoint.blueprint import read_layer_count
+from cpuinfer.checkpoint.fields import Fields
+from cpuinfer.checkpoint.files.stored import Store
+
+Config = dict[str, Any]
+
+_LARGEST = 1 << 20
+_YARN = ("beta_fast", "beta_slow", "truncate")
+
+
+class Source:
+    """What a file says of its model. `keys` are those below the architecture's name."""
+
+    def __init__(self, metadata: Fields, architecture: str, store: Store) -> None:
+        prefix, self.store = f"{architecture}.", store
+        own = {
+            k.removeprefix(prefix): v for k, v in metadata.values.items() if k.startswith(prefix)
+        }
+        self.keys = Fields(own, metadata.file, prefix)
+        self.blocks = read_layer_count(self.keys, "block_count")
+        # The last ones may predict further tokens.
+        self.layers = self.blocks - self.keys.integer("nextn_predict_layers", 0, minimum=0)
+        if self.layers < 1:
+            raise self.keys.invalid("nextn_predict_layers", "less than block_count")
+
+    def sizes(self, key: str, default: int | None = None) -> list[int]:
+        """Of each layer. A flag counts as 0 or 1."""
+        if type(values := self.keys.get(key)) is not list:
+            values = [self.keys.integer(key, default, minimum=0)] * self.blocks
+        sound = all(isinstance(value, int) and 0 <= value <= _LARGEST for value in values)
+        if len(values) != self.blocks or not sound:
+            raise self.keys.invalid(key, f"at most {_LARGEST}, or a list with that for each layer")
+        return [int(value) for value in values[: self.layers]]
+
+    def size(self, key: str, default: int | None = None) -> int:
+        """Of the layers that have any. Only a default of 0 allows none."""
+        sizes = set(self.sizes(key, default)) - {0}
+        if len(sizes) > 1 or not (sizes or default == 0):
+            raise self.keys.invalid(key, "one positive size")
+        return max(sizes, default=0)
+
+    def given(self, **keys: str) -> Config:
+        """Those of the values that the file has, each under its new key."""
+        return {new: self.keys.get(old) for new, old in keys.items() if old in self.keys.values}
+
+    def has(self, tensor: str) -> bool:
+        """Whether any layer has it."""
+        return any(f"blk.{layer}.{tensor}" in self.store for layer in range(self.layers))
+
+    def divisors(self, module: str, count: int) -> list[float]:
+        """Of RoPE's frequencies."""
+        return list(self.store.weight(module).expect((count,)).finite().tolist())
+
+
+def shared_config(source: Source, own: Mapping[str, Any]) -> Config:
+    """Whatever an architecture's `own` keys leave open."""
+    keys, hidden = source.keys, source.size("embedding_length")
+    keys.refuse("attention.max_alibi_bias", "attention.clamp_kqv", "pooling_type")
+    keys.choice("attention.causal", True, default=True)
+    heads = source.size("attention.head_count")
+    size = source.size("attention.key_length", hidden // heads or None)
+    if heads * size > _LARGEST:
+        raise keys.invalid("attention.head_count", f"at most {_LARGEST // size}")
+    config: Config = {
+        "vocab_size": source.store["token_embd.weight"].shape[0],
+        "hidden_size": hidden,
+        "num_hidden_layers": source.layers,
+        "num_attention_heads": heads,
+        "head_dim": size,
+        "max_position_embeddings": keys.integer("context_length", minimum=2),
+        "tie_word_embeddings": True,  # Unless the file has a head.
+        "attention_bias": source.has("attn_q.bias") or source.has("attn_qkv.bias"),
+        "sliding_window": source.size("attention.sliding_window", 0),
+        "eos_token_id": None,
+        **source.given(rms_norm_eps="attention.layer_norm_rms_epsilon"),
+    }
+    if "num_key_value_heads" not in own:
+        config["num_key_value_heads"] = source.size("attention.head_count_kv", heads)
+    if "intermediate_size" not in own:
+        config["intermediate_size"] = source.size("feed_forward_length", 0) or 1
+    if "rope_parameters" not in own:
+        turned = source.size("rope.dimension_count", size)
+        config["partial_rotary_factor"] = turned / size
+        config |= source.given(rope_theta="rope.freq_base")
+        config["rope_scaling"] = rope_scaling(source, turned // 2) | own.get("rope_scaling", {})
+    return {**config, **own, "rope_scaling": config.get("rope_scaling")}
+
+
+def rope_scaling(source: Source, pairs: int) -> Config:
+    keys = source.keys
+    kind = keys.choice("rope.scaling.type", "none", "linear", "yarn", "longrope", default="linear")
+    factor = keys.number("rope.scaling.factor", keys.get("rope.scale_linear", 1), zero=True) or 1
+    scaled = kind in ("linear", "yarn") and factor != 1
+    if "rope_factors_long.weight" in source.store:
+        return {
+            "rope_type": "longrope",
+            "long_factor": source.divisors("rope_factors_long", pairs),
+            "short_factor": source.divisors("rope_factors_short", pairs),
+            "attention_factor": keys.number("rope.scaling.attn_factor", 1),
+            "original_max_position_embeddings": original_length(source),
+        }
+    if "rope_freqs.weight" in source.store and not scaled:  # Llama 3's, as a table.
+        table = source.divisors("rope_freqs", pairs)
+        return {"rope_type": "longrope", "short_factor": table, "long_factor": table, "factor": 1}
+    if not scaled:
+        return {"rope_type": "default"}
+    if kind == "linear":
+        return {"rope_type": "linear", "factor": factor}
+    # Below 1 it was `attn_factor`, which transformers ignores.
+    amplitude = keys.number("rope.scaling.yarn_attn_factor", 0, zero=True)
+    return {
+        "rope_type": "yarn",
+        "factor": factor,
+        "attention_factor": amplitude if amplitude >= 1 else None,
+        "original_max_position_embeddings": original_length(source),
+        **source.given(**{key: f"rope.scaling.yarn_{key}" for key in _YARN}),
+    }
+
+
+def original_length(source: Source) -> int:
+    usual = source.keys.integer("context_length")
+    return source.keys.integer("rope.scaling.original_context_length", usual, minimum=2)

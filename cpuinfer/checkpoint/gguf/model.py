@@ -1,0 +1,64 @@
+"""From a GGUF file to a description of its model, and the tensors that this calls for."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from cpuinfer.checkpoint.description import Description, describe
+from cpuinfer.checkpoint.fields import Fields
+from cpuinfer.checkpoint.files.stored import Store
+from cpuinfer.checkpoint.gguf.architectures import ARCHITECTURES
+from cpuinfer.checkpoint.gguf.config import Source, shared_config
+from cpuinfer.checkpoint.gguf.header import read_gguf
+from cpuinfer.checkpoint.gguf.tensors import GgufTensors, usual_name
+from cpuinfer.checkpoint.gguf.tokens import end_ids
+from cpuinfer.errors import CpuinferError
+from cpuinfer.model.blocks.delta_net import DeltaNet
+from cpuinfer.model.blocks.layer_inputs import LayerInputs
+
+_LAYER = re.compile(r"blk\.(\d{1,9})\.(attn_[kv][._])?")
+_INPUTS_TABLE = "per_layer_token_embd.weight"
+
+
+class GgufModel(NamedTuple):
+    description: Description
+    tensors: GgufTensors
+    files: tuple[Path, ...]
+    quantization: str | None
+
+
+def open_gguf(path: Path, max_model_len: int | None, overrides: Mapping[str, Any]) -> GgufModel:
+    """`overrides` change the config that the metadata stands for."""
+    metadata, stored, files = read_gguf(path)
+    name = metadata.choice("general.architecture", *ARCHITECTURES)
+    metadata.refuse(*(key for key in metadata.values if "hadamard" in key))  # Turned weights.
+    architecture = ARCHITECTURES[name]
+    store = Store({usual_name(key): tensor for key, tensor in stored.items()}, str(path))
+    source = Source(metadata, name, store)
+    config = shared_config(
+        source, {"model_type": architecture.model_type} | architecture.read(source)
+    )
+    description = describe(Fields({**config, **overrides}, str(path)), max_model_len)
+
+    model = description.blueprint.amend(norm_offset=0.0)  # The converter has added it.
+    if architecture.tiled and config["linear_num_value_heads"] != config["linear_num_key_heads"]:
+        model = model.amend_blocks(DeltaNet, tiled=True)
+    if _INPUTS_TABLE in stored and stored[_INPUTS_TABLE].dtype.names:
+        model = model.amend_blocks(LayerInputs, packed=True)
+    tensors = GgufTensors(store, model.spec, architecture.names)
+    _refuse_unused(source)
+    description = description._replace(
+        architecture=name, blueprint=model, eos_ids=end_ids(metadata)
+    )
+    kinds = sorted({kind for tensor in stored.values() for kind in tensor.dtype.names or ()})
+    return GgufModel(description, tensors, files, "GGUF " + ", ".join(kinds) if kinds else None)
+
+
+def _refuse_unused(source: Source) -> None:
+    """A file shows some features only by their tensors, so none may be passed over."""
+    borrowing = source.size("attention.shared_kv_layers", 0)
+    for name in sorted(source.store.unused):
+        layer = _LAYER.match(name)
+        if not (layer and int(layer[1]) >= source.layers - (borrowing if layer[2] else 0)):
+            raise CpuinferError(f"{source.keys.file}: its tensor {name} is not supported")

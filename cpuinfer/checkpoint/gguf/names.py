@@ -1,0 +1,86 @@
+"""Where GGUF files keep the tensor of each role."""
+
+from cpuinfer.checkpoint.mixtures import EXPERT_GATE_UP
+from cpuinfer.checkpoint.names import GATE_UP, QKV, Names, Place
+from cpuinfer.model.blocks.delta_net import DELTA_QKV
+from cpuinfer.model.blocks.mamba import MAMBA_INPUTS
+from cpuinfer.model.blocks.short_conv import CONV_INPUTS
+
+
+def _at(module: str, fused: tuple[str, ...] = (), **layout: bool) -> tuple[Place, ...]:
+    return (Place("blk.{layer}." + module, fused, **layout),)
+
+
+def _heads(*roles: str, paired: bool = False) -> Names:
+    return {r: _at(f"attn_{r}", paired=paired) + _at("attn_qkv", QKV, paired=paired) for r in roles}
+
+
+PLAIN: Names = {
+    "embedding": (Place("token_embd"),),
+    "positions": (Place("position_embd"),),
+    "final_norm": (Place("output_norm"), Place("token_embd_norm")),
+    **dict.fromkeys(("attention_norm", "mixer_norm"), _at("attn_norm")),
+    **_heads(*QKV),
+    **{role: _at(f"attn_{role}") for role in ("q_norm", "k_norm", "sinks")},
+    "o": _at("attn_output"),
+    "attention_output_norm": _at("post_attention_norm"),
+    "mlp_norm": _at("ffn_norm"),
+    **{role: _at(f"ffn_{role}") for role in (*GATE_UP, "down")},
+    "mlp_output_norm": _at("post_ffw_norm"),
+    "router": _at("ffn_gate_inp"),
+    "router_correction": _at("exp_probs_b.bias"),
+    **{
+        f"expert_{part}": _at(f"ffn_{part}_exps", stacked=True)
+        + _at("ffn_gate_up_exps", EXPERT_GATE_UP, stacked=True)
+        for part in GATE_UP
+    },
+    "expert_down": _at("ffn_down_exps", stacked=True),
+    **{f"shared_{part}": _at(f"ffn_{part}_shexp") for part in (*GATE_UP, "down")},
+    "shared_weight": _at("ffn_gate_inp_shexp"),
+    "convolution": _at("ssm_conv1d"),
+    "dt_bias": _at("ssm_dt.bias"),
+    "log_rate": _at("ssm_a"),
+    "skip": _at("ssm_d"),
+    "state_norm": _at("ssm_norm"),
+    "mixer_out": _at("ssm_out"),
+    **dict.fromkeys(MAMBA_INPUTS, _at("ssm_in", MAMBA_INPUTS)),
+}
+PAIRED: Names = {**PLAIN, **_heads("q", "k", paired=True)}
+_ONE_MLP_MATRIX = dict.fromkeys(GATE_UP, _at("ffn_up", GATE_UP))
+PHI3: Names = {**PLAIN, **_ONE_MLP_MATRIX}
+GLM4: Names = {**PAIRED, **_ONE_MLP_MATRIX}
+POST_NORM: Names = {**PLAIN, "mlp_norm": _at("post_attention_norm")}
+
+_GATED_Q, _QKVZ, _BETA_DT = ("q", "attention_gate"), (*DELTA_QKV, "z"), ("beta", "dt")
+_ALL_INPUTS = _at("attn_qkv_gate", _QKVZ) + _at("ssm_in", _QKVZ, by_head=True)
+_BOTH_GATES = _at("ssm_beta_alpha", _BETA_DT) + _at("ssm_ba", _BETA_DT, by_head=True)
+QWEN3_5: Names = {
+    **POST_NORM,
+    **dict.fromkeys(_GATED_Q, _at("attn_q", _GATED_Q, by_head=True)),
+    **dict.fromkeys(DELTA_QKV, _at("attn_qkv", DELTA_QKV) + _ALL_INPUTS),
+    "z": _at("attn_gate") + _ALL_INPUTS,
+    "beta": _at("ssm_beta") + _BOTH_GATES,
+    "dt": _at("ssm_alpha") + _BOTH_GATES,
+}
+LFM2: Names = {
+    **PLAIN,
+    **dict.fromkeys(CONV_INPUTS, _at("shortconv.in_proj", CONV_INPUTS)),
+    "convolution": _at("shortconv.conv"),
+    "mixer_out": _at("shortconv.out_proj"),
+}
+NEMOTRON: Names = {**PLAIN, "mlp_norm": _at("attn_norm")}
+GEMMA4: Names = {
+    **PLAIN,
+    "layer_scalar": _at("layer_output_scale"),
+    "inputs_table": (Place("per_layer_token_embd"),),
+    "inputs_projection": (Place("per_layer_model_proj"),),
+    "inputs_norm": (Place("per_layer_proj_norm"),),
+    "input_gate": _at("inp_gate"),
+    "input_up": _at("proj"),
+    "input_output_norm": _at("post_norm"),
+    "dense_output_norm": _at("post_ffw_norm_1"),
+    "router_norm": _at("ffn_gate_inp.scale"),
+    "expert_scales": _at("ffn_down_exps.scale"),
+    "experts_norm": _at("pre_ffw_norm_2"),
+    "experts_output_norm": _at("post_ffw_norm_2"),
+}

@@ -1,0 +1,81 @@
+"""A GGUF file's tensors by role, with the converter's changes of shape, order and value undone."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from cpuinfer.checkpoint.files.stored import Store, Stored
+from cpuinfer.checkpoint.roles import StoredTensors
+from cpuinfer.checkpoint.rope import exact_log
+from cpuinfer.errors import CpuinferError
+from cpuinfer.kernels.matmul.block_types import BLOCK_FORMATS
+from cpuinfer.model.blocks.delta_net import DeltaNet
+from cpuinfer.model.tensors import AnyMatrix, ArraySpec, BlockMatrix, MatrixSpec, Table, picked
+
+# These have a part for each value head of a delta net.
+_BY_VALUE_HEAD = ("delta_v", "z", "beta", "dt", "dt_bias", "log_rate", "convolution")
+
+
+def usual_name(name: str) -> str:
+    """The two kinds of name that `StoredTensors` does not take from a table."""
+    return "lm_head.weight" if name == "output.weight" else name.replace("_exps.bias", "_exps_bias")
+
+
+class GgufTensors(StoredTensors):
+    def _module(
+        self, store: Store, module: str, shape: tuple[int, int], transposed: bool = False
+    ) -> AnyMatrix:
+        stored = store.weight(module)
+        if len(stored.shape) == 1:
+            stored = replace(stored, shape=(1, *stored.shape))
+        if not stored.dtype.names:
+            return super()._module(Store({module: stored}, ""), module, shape)
+        (kind,) = stored.dtype.names
+        inputs = stored.shape[-1] * BLOCK_FORMATS[kind].block.inputs
+        replace(stored, shape=(*stored.shape[:-1], inputs)).expect(shape, stored.dtype)
+        return BlockMatrix(stored.name, shape, kind, lambda *r: stored.rows(*r).view(np.uint8))
+
+    def _add_matrix(
+        self, role: str, wanted: MatrixSpec, table: Table, layer: int | None, expert: int | None
+    ) -> None:
+        super()._add_matrix(role, wanted, table, layer, expert)
+        if (order := self._order(role, layer, wanted.outputs)) is not None:
+            self._matrices[role, layer, expert] = picked(self.matrix(role, layer, expert), order)
+
+    def _add_array(self, role: str, array: ArraySpec, layer: int | None) -> None:
+        if array.mapped:
+            return super()._add_array(role, array, layer)
+        module = self._find(role, layer)[1]
+        stored = _reshaped(self._store.weight(module), array.shape).expect(array.shape)
+        order = self._order(role, layer, array.shape[0])
+
+        def read() -> np.ndarray:
+            values = _log_rates(stored) if role == "log_rate" else stored.finite()
+            return values if order is None else values[order]
+
+        self._arrays[role, layer] = read
+        if array.bias:
+            bias = self._store[module + ".bias"].expect(array.shape[:1])
+            self._biases[role, layer] = bias, range(array.shape[0])
+
+    def _order(self, role: str, layer: int | None, rows: int) -> np.ndarray | None:
+        """The file's row for each of ours, if it tiles the value heads that we group by key."""
+        net = self.spec.layers[layer or 0][0]
+        if not (role in _BY_VALUE_HEAD and isinstance(net, DeltaNet) and net.tiled):
+            return None
+        first = 2 * net.key_heads * net.key_size if role == "convolution" else 0
+        heads = np.arange(first, rows).reshape(net.value_heads // net.key_heads, net.key_heads, -1)
+        return np.concatenate([np.arange(first), heads.swapaxes(0, 1).ravel()])
+
+
+def _reshaped(stored: Stored, shape: tuple[int, ...]) -> Stored:
+    """The converter adds and drops axes of small tensors."""
+    fits = stored.nbytes == replace(stored, shape=shape).nbytes
+    return replace(stored, shape=shape) if fits else stored
+
+
+def _log_rates(stored: Stored) -> np.ndarray:
+    """The file has -exp of each."""
+    if (values := stored.finite()).max() >= 0:
+        raise CpuinferError(f"tensor {stored.name} must be negative; the file is damaged")
+    return np.array([exact_log(-value) for value in values.tolist()], np.float32)

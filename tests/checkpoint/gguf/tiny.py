@@ -1,0 +1,101 @@
+"""The tiny models in `files/`: cases, without the settings that GGUF has no place for."""
+
+from pathlib import Path
+
+import gguf
+import torch
+
+from tests.checkpoint.cases import CASES
+from tests.checkpoint.cases.plain import text
+from tests.checkpoint.reference import random_model
+
+FILES = Path(__file__).with_name("files")
+# Rows of 256, which the K types need. It is Q4_K_M, in two files.
+WIDE = text("llama", hidden_size=256, intermediate_size=64, head_dim=16, num_hidden_layers=1)
+SPLIT = FILES / "wide-Q4_K_M-00001-of-00002.gguf"
+
+_NO_WINDOW = {"use_sliding_window": False}
+_DELTA = {"linear_key_head_dim": 16, "linear_value_head_dim": 32, "num_hidden_layers": 2}
+_GRANITE4 = {"num_hidden_layers": 2, "layer_types": ["mamba", "attention"]}
+_CHANGES = {
+    "llama-biases": {"hidden_act": "silu"},
+    "llama-linear": {},
+    "llama3": {},
+    "mixtral": {"sliding_window": None, "intermediate_size": 32},
+    "qwen2-yarn": {},
+    "qwen2-moe": {**_NO_WINDOW, "decoder_sparse_step": 1, "num_hidden_layers": 1},
+    "qwen3": {"attention_bias": False},
+    "qwen3-moe": {**_NO_WINDOW, "mlp_only_layers": [], "norm_topk_prob": True},
+    "gemma": {"hidden_act": "gelu_pytorch_tanh"},
+    "gemma2": {"query_pre_attn_scalar": 32},
+    "gemma3": {
+        "query_pre_attn_scalar": 16,
+        "head_dim": 16,
+        "num_hidden_layers": 6,
+        "sliding_window_pattern": 6,
+    },
+    "phi3": {},
+    "phi3-longrope": {},
+    "granite": {},
+    "granite-moe": {"intermediate_size": 32},
+    "smollm3": {"num_hidden_layers": 4},
+    "gpt2": {"n_embd": 64, "n_head": 4, "n_ctx": 128},
+    "qwen3.5": {**_DELTA, "attention_bias": False},
+    "qwen3.5-moe": _DELTA,
+    "qwen3-next": {**_DELTA, "mlp_only_layers": [], "norm_topk_prob": True},
+    "gpt-oss": {"swiglu_limit": 7.0, "intermediate_size": 32},
+    "gemma4": {"hidden_size_per_layer_input": 32},
+    "gemma4-moe": {},
+    "lfm2": {"conv_bias": False},
+    "lfm2-moe": {"routed_scaling_factor": 1.0},
+    "granite4": {**_GRANITE4, "intermediate_size": 32},
+    "granite4-dense": {**_GRANITE4, "position_embedding_type": "nope", "mamba_proj_bias": False}
+    | {"num_experts_per_tok": 0},
+    "glm4": {},
+    "glm4-moe": {"n_routed_experts": 8},
+    "ministral3": {"sliding_window": None},
+    "nemotron": {"hybrid_override_pattern": "ME*", "num_hidden_layers": 3},
+}
+CONFIGS = {name: CASES[name].config | changes for name, changes in _CHANGES.items()}
+CONFIGS["nemotron-dense"] = CONFIGS["nemotron"] | {"hybrid_override_pattern": "M*-"}
+for _config in CONFIGS.values():
+    if _config.get("intermediate_size") == 88:  # Whole blocks make smaller files.
+        _config["intermediate_size"] = 32
+    if "moe_intermediate_size" in _config:
+        _config["moe_intermediate_size"] = 32
+
+
+def rounded_model(name):
+    """With weights that Q4_0 holds exactly, so that they are the file's dequantised weights."""
+    model, kind = random_model(CONFIGS[name]), gguf.GGMLQuantizationType.Q4_0
+    for key, parameter in model.named_parameters():
+        turned = ".c_" in key or (name == "gpt-oss" and ".experts." in key)
+        if parameter.ndim > 1 and not key.endswith("bias"):
+            rows = parameter.data.mT if turned else parameter.data
+            if rows.shape[-1] % 32 == 0:
+                blocks = gguf.quantize(rows.contiguous().numpy(), kind)
+                rows.copy_(torch.from_numpy(gguf.dequantize(blocks, kind)))
+    return model
+
+
+def write_metadata(path, values, tensors=()):
+    """Any GGUF file, by the gguf library. `tensors` are a reader's."""
+    writer = gguf.GGUFWriter(path, values["general.architecture"])
+    for key, value in values.items():
+        if value is not None and key != "general.architecture":
+            kind = gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(key, value, kind.UINT32 if kind == kind.INT32 else kind)
+    for tensor in tensors:
+        writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def edited(name, path, changes, tensors=list):
+    """A copy of a file. None removes a key, and `tensors` changes their list."""
+    reader = gguf.GGUFReader(FILES / f"{name}.gguf")
+    values = {key: f.contents() for key, f in reader.fields.items() if not key.startswith("GGUF.")}
+    return write_metadata(path, values | changes, tensors(reader.tensors))
