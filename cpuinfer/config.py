@@ -117,7 +117,7 @@ def _adapter(declared: Field) -> pydantic.TypeAdapter:
 
 @dataclass(frozen=True)
 class EngineConfig(Settings):
-    model: str = setting(DEFAULT_MODEL, "A Hugging Face name or a folder.")
+    model: str = setting(DEFAULT_MODEL, "A Hugging Face name, a folder or a GGUF file.")
     tokenizer: str | None = setting(
         None, "A tokenizer file, folder or Hugging Face name. Default: the model's."
     )

@@ -189,8 +189,8 @@ def test_what_cannot_be_served_is_refused_before_its_weights_are_fetched(hub, tm
     with refused(NAME, "pickled", f"{NAME} converted"):
         locate(NAME)
     shutil.rmtree(tmp_path / "cache")
-    hub.files |= {"config.json": b'{"model_type": "bert"}', "model.safetensors": b"large"}
-    with refused("bert", "not supported"):
+    hub.files |= {"config.json": b'{"model_type": "t5"}', "model.safetensors": b"large"}
+    with refused("t5", "not supported"):
         locate(NAME)
     assert not any(path.endswith((".bin", ".safetensors")) for path in hub.requests)
 

@@ -61,12 +61,10 @@ def convert(source: Path, target: Path) -> None:
 
 def quantize(dtype: str, source: Path, target: Path) -> None:
     params = llama_cpp.llama_model_quantize_default_params()
-    params.ftype = {
-        "bf16": llama_cpp.LLAMA_FTYPE_MOSTLY_BF16,
-        "int8": llama_cpp.LLAMA_FTYPE_MOSTLY_Q8_0,
-        "int4": llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_0,
-    }[dtype]
-    params.pure = True  # By default the output matrix keeps more bits, and so takes longer to read.
+    nearest = {"bf16": "BF16", "int8": "Q8_0", "int4": "Q4_0"}
+    params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{nearest.get(dtype, dtype)}")
+    # By default the output matrix keeps more bits, and so takes longer to read.
+    params.pure = dtype in nearest
     if llama_cpp.llama_model_quantize(bytes(source / FILE), bytes(target / FILE), params):
         sys.exit(f"llama.cpp could not quantise {source / FILE}")
 
