@@ -4,7 +4,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from cpuinfer.cb_check.record import read_record, verify
+from cpuinfer.cb_check.record import compare, read_record
 from cpuinfer.cb_check.rig import Rig
 from cpuinfer.config import EngineConfig
 from cpuinfer.kernels.matmul.block_types import BLOCK_FORMATS
@@ -34,7 +34,8 @@ def verifies(path):
     config = EngineConfig(model=path.with_name(model), threads=1, **types)
     with start(config, World.solo(), quiet=True) as loaded:
         rig = Rig(loaded.runner, None, config, loaded.engine.eos_ids)
-        result = verify(rig, record, loaded.fingerprint, loaded.fingerprint_parts)
+        traces = rig.together([sequence.case() for sequence in record.sequences])
+    result = compare(case, record, traces)
     name = f"{case} ({choose(FORMATS[record.dtype], print).name})"
     print(f"  {name}: {result.status}; {result.evidence}", *result.differences, sep="\n    ")
     return loaded.fingerprint == record.fingerprint and not result.failed

@@ -7,6 +7,7 @@ import pytest
 
 from cpuinfer import LLM
 from cpuinfer.errors import CpuinferError
+from tests.retrieval import tiny_encoders
 from tools.compare import engines, random_model
 from tools.compare.commands import main
 from tools.compare.peers import Store
@@ -53,6 +54,18 @@ def test_a_serving_run_times_every_token(tmp_path, tiny_model):
     for own, (arrived, _, output) in zip(times, run.arrivals, strict=True):
         assert len(own) == output and own[0] > arrived
     assert "Inter-token p99, ms" in done.stdout
+
+
+def test_embedders_are_timed_and_held_to_sentence_transformers(tmp_path):
+    tiny_encoders.write(next(iter(tiny_encoders.EMBEDDERS)), model := tmp_path / "model")
+    fake_environment(tmp_path, f'exec {sys.executable} "$@"')
+    words = f"embed --engines cpuinfer,sentence-transformers --peers-env {tmp_path}"
+    done, run = compare(tmp_path, model, f"{words} --texts 6 --rounds 1")
+    assert done.returncode == 0, done.stderr
+    assert [sample.cell for sample in run.samples] == ["Texts/s"] * 2 + ["One query, ms"] * 2
+    least, mean = run.engines["cpuinfer/fp16"]["cosines"]
+    assert 0.999 < least <= mean < 1
+    assert "cosine with sentence-transformers" in done.stdout
 
 
 def test_a_model_is_converted_once_and_with_telemetry_off(tmp_path, tiny_model):

@@ -49,7 +49,8 @@ def _draw_panel(panel: Any, summary: Summary, cell: str, colours: dict[str, str]
     centres = [median(at for row, at in places.items() if row[1] == d) for d in summary.dtypes]
     panel.set_yticks(centres, summary.dtypes)
     panel.set_title(cell, fontsize=10)
-    panel.set_xlabel("lower is better" if is_latency(cell) else "tokens/s", fontsize=8)
+    unit = "higher is better" if cell.endswith("/s") else "tokens/s"
+    panel.set_xlabel("lower is better" if is_latency(cell) else unit, fontsize=8)
     panel.set_xticks([])
     panel.margins(x=0.25)
     panel.tick_params(length=0)

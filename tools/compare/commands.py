@@ -3,7 +3,7 @@
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -11,12 +11,12 @@ from cpuinfer.checkpoint.hub import locate
 from cpuinfer.checkpoint.open import open_checkpoint
 from cpuinfer.errors import CpuinferError
 from cpuinfer.terminal import notice
-from cpuinfer.text.tokenizer import load_tokenizer
+from cpuinfer.text.tokenizer import Tokenizer, load_tokenizer
 
 from . import random_model
 from .cells import Cell, arrivals
 from .driver import Driver
-from .engines import Entrant, entrants
+from .engines import EMBEDDERS, KINDS, Entrant, entrants
 from .flags import parser
 from .machine import cpu_name
 from .peers import Store
@@ -56,25 +56,22 @@ def main(words: Sequence[str]) -> int:
 
 
 def _measure(arguments: Namespace, words: Sequence[str]) -> int:
-    field = entrants(arguments.engines, arguments.dtypes)
+    command = arguments.command
+    field = entrants(
+        arguments.engines, arguments.dtypes, EMBEDDERS if command == "embed" else KINDS
+    )
     _check_baseline(arguments.baseline, [entrant.label for entrant in field])
-    serving = arguments.command == "serve"
-    workload = _serving(arguments, field) if serving else _cells(arguments)
+    workload = {"run": _cells, "serve": _serving, "embed": _embedding}[command](arguments, field)
     path = _output(arguments, "json")
     if path.exists() and not arguments.prepare:
         raise CpuinferError(f"{path} holds an earlier run: remove it, or choose another --output")
 
     folder = _model(arguments.model, arguments.cache).absolute()
-    checkpoint = open_checkpoint(folder)
-    vocab_size, longest = checkpoint.spec.vocab_size, max(workload.lengths)
-    if longest > checkpoint.context_length:
-        raise CpuinferError(
-            f"the workload needs {longest} tokens of context, "
-            f"and the model has {checkpoint.context_length}"
+    common, tokenizer = Setup(str(folder), "", arguments.threads), None
+    if workload.lengths:
+        common, tokenizer = _generating(
+            replace(common, serving=command == "serve"), workload.lengths
         )
-    tokenizer = load_tokenizer(folder, vocab_size)
-    held = sum(length + _SPARE_TOKENS for length in workload.lengths) + 16 * _SPARE_TOKENS
-    common = Setup(str(folder), "", arguments.threads, vocab_size, longest, held, serving, {})
     store = Store(arguments.cache, {"peers": arguments.peers_env, "ipex": arguments.ipex_env})
     launches = {entrant.label: entrant.launch(common, store) for entrant in field}
     if arguments.prepare:
@@ -85,7 +82,9 @@ def _measure(arguments: Namespace, words: Sequence[str]) -> int:
     by_dtype = [[e for e in field if e.dtype == dtype] for dtype in arguments.dtypes]
     try:
         for group in [field] if arguments.together else by_dtype:
-            with driver.holding(group, list(tokenizer.encode(_CHECK_PROMPT)), tokenizer.decode):
+            with driver.holding(group):
+                if tokenizer:
+                    driver.check(list(tokenizer.encode(_CHECK_PROMPT)), tokenizer.decode)
                 workload.play(driver)
     except KeyboardInterrupt:
         notice("Interrupted.")
@@ -102,7 +101,26 @@ def _model(name: str, cache: Path) -> Path:
     return locate(name)
 
 
-def _cells(arguments: Namespace) -> Workload:
+def _generating(setup: Setup, lengths: list[int]) -> tuple[Setup, Tokenizer]:
+    checkpoint = open_checkpoint(Path(setup.model))
+    vocab_size, longest = checkpoint.spec.vocab_size, max(lengths)
+    if longest > checkpoint.context_length:
+        raise CpuinferError(
+            f"the workload needs {longest} tokens of context, "
+            f"and the model has {checkpoint.context_length}"
+        )
+    held = sum(length + _SPARE_TOKENS for length in lengths) + 16 * _SPARE_TOKENS
+    sized = replace(setup, vocab_size=vocab_size, context=longest, held_tokens=held)
+    return sized, load_tokenizer(checkpoint.folder, vocab_size)
+
+
+def _embedding(arguments: Namespace, _: Sequence[Entrant]) -> Workload:
+    texts, rounds = arguments.texts, arguments.rounds
+    description = f"{texts} texts of mixed lengths in one call, tokenising included."
+    return Workload(description, [], lambda driver: driver.embed(texts, rounds))
+
+
+def _cells(arguments: Namespace, _: Sequence[Entrant]) -> Workload:
     cells = list(dict.fromkeys(Cell.parse(text) for text in arguments.cells))
     rounds, steps = arguments.rounds, arguments.steps
     # A prefix cache also keeps every round's prefill, which must not push out a context.

@@ -1,15 +1,17 @@
 """Holds a group of workers, and gives them turns."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import count
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from cpuinfer.terminal import notice
 
 from .cells import Cell
-from .engines import Entrant
+from .engines import REFERENCE, Entrant
 from .latency import serving_figures
 from .machine import settle
 from .process import Process, WorkerError
@@ -27,12 +29,10 @@ class Driver:
         self._run, self._path, self._start = run, path, start
         self._members: list[Member] = []
         self._turns = count()
+        self._vectors: dict[str, np.ndarray] = {}  # Each embedder's, of length one.
 
     @contextmanager
-    def holding(
-        self, group: Sequence[Entrant], prompt: list[int], text: Callable[[list[int]], str]
-    ) -> Iterator[None]:
-        """Load each engine, and record how it continues `prompt`, which shows a bad conversion."""
+    def holding(self, group: Sequence[Entrant]) -> Iterator[None]:
         with ExitStack() as stack:
             self._members = []
             for entrant in group:
@@ -40,11 +40,16 @@ class Driver:
                 stack.callback(process.close)
                 self._members.append((entrant, process))
                 with self._guard(entrant):
-                    facts = process.call("describe")
-                    facts["text"] = text(process.call("greedy", prompt, _CHECK_TOKENS))
-                    self._run.engines[entrant.label] = facts
-                    notice(f"{entrant.label}: {text(prompt)!r} goes on {facts['text']!r}")
+                    self._run.engines[entrant.label] = process.call("describe")
             yield
+
+    def check(self, prompt: list[int], text: Callable[[list[int]], str]) -> None:
+        """Record how each engine continues `prompt`, which shows a bad conversion."""
+        for entrant, process in self._in_turn(0):
+            with self._guard(entrant):
+                sequel = text(process.call("greedy", prompt, _CHECK_TOKENS))
+                self._run.engines[entrant.label]["text"] = sequel
+                notice(f"{entrant.label}: {text(prompt)!r} goes on {sequel!r}")
 
     def measure(self, cells: Sequence[Cell], rounds: int, steps: int) -> None:
         deepest = max((cell.tokens for cell in cells if cell.batch), default=0)
@@ -55,14 +60,21 @@ class Driver:
                     # Reading a deep context is a shorter prefill's warm-up too.
                     if cell.batch or cell.tokens > deepest:
                         process.call(*cell.call(steps))
-        for number in range(rounds):
-            for cell in cells:
-                turn = next(self._turns)
-                for entrant, process in self._in_turn(number):
-                    with self._guard(entrant):
-                        busy = settle()
-                        rate = process.call(*cell.call(steps))
-                        self._record(entrant, number, turn, busy, {cell.title: rate})
+        self._sample({cell.title: cell.call(steps) for cell in cells}, rounds)
+
+    def embed(self, texts: int, rounds: int) -> None:
+        for entrant, process in self._in_turn(0):
+            notice(f"{entrant.label}: warming up")
+            with self._guard(entrant):
+                facts = process.call("warm_up", texts)
+                vectors = np.array(facts.pop("vectors"))
+                self._vectors[entrant.label] = vectors / np.linalg.norm(vectors, axis=1)[:, None]
+                self._run.engines[entrant.label] |= facts
+        references = [label for label in self._vectors if label.startswith(REFERENCE)]
+        for label in self._vectors.keys() - references if references else ():
+            cosines = (self._vectors[label] * self._vectors[references[0]]).sum(1)
+            self._run.engines[label]["cosines"] = [cosines.min(), cosines.mean()]
+        self._sample({"Texts/s": ["batch", texts], "One query, ms": ["query"]}, rounds)
 
     def serve(self, arrivals: Sequence[Sequence[Any]], rounds: int) -> None:
         self._run.arrivals = list(arrivals)
@@ -78,6 +90,15 @@ class Driver:
                     self._run.token_times.setdefault(entrant.label, []).append(times)
                     figures = serving_figures([arrival[0] for arrival in arrivals], times)
                     self._record(entrant, number, turn, busy, figures)
+
+    def _sample(self, calls: Mapping[str, Sequence[Any]], rounds: int) -> None:
+        for number in range(rounds):
+            for title, call in calls.items():
+                turn = next(self._turns)
+                for entrant, process in self._in_turn(number):
+                    with self._guard(entrant):
+                        busy = settle()
+                        self._record(entrant, number, turn, busy, {title: process.call(*call)})
 
     def _in_turn(self, number: int) -> list[Member]:
         """Those that still live. Each round, another goes first."""

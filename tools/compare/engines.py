@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from .peers import Store, child_variables, module_command
 from .workers.protocol import Setup
 
 OWN = "cpuinfer"
+REFERENCE = "sentence-transformers"  # Other embedders' vectors are compared with its.
 # cpuinfer's types, each with the weights that a peer takes beside it unless `weights` says others.
 PEER_WEIGHTS = {
     **dict.fromkeys(("fp16", "bf16", "w16a16"), "fp16"),
@@ -40,6 +42,12 @@ KINDS = (
     Kind("transformers", "eager", "peers", weights=("fp16",), openmp=True),
     Kind("ipex", "ipex", "ipex", weights=("fp16",), openmp=True),
 )
+EMBEDDERS = (
+    Kind(OWN, "embedders"),
+    Kind(REFERENCE, "embedders", "peers", weights=("fp16",), openmp=True),
+    Kind("onnxruntime", "embedders", "peers", "onnx", ("fp16", "int8")),
+    Kind("openvino", "embedders", "peers", "openvino_encoder", ("fp16", "int8")),
+)
 
 
 @dataclass(frozen=True)
@@ -65,21 +73,21 @@ class Entrant:
         if kind.form:
             model = store.converted(model, kind.form, dtype)
         setup = replace(common, model=str(model), dtype=dtype, threads=threads)
-        argument = json.dumps(asdict(replace(setup, options=options)))
+        argument = json.dumps(asdict(replace(setup, options=options, engine=kind.name)))
         launcher = launcher_command(ranks) if ranks > 1 else []
         # cpuinfer and OpenVINO pin their own threads.
         pinning = {"OMP_PLACES": "cores", "OMP_PROC_BIND": "close"} if kind.openmp else {}
         command = [*launcher, *module_command(python, f"workers.{kind.worker}"), argument]
-        return command, pinning | child_variables()
+        return command, pinning | child_variables(kind.name != OWN)
 
 
 def is_peer(engine: str) -> bool:
     return engine.partition(":")[0] != OWN
 
 
-def entrants(engines: list[str], dtypes: list[str]) -> list[Entrant]:
+def entrants(engines: list[str], dtypes: list[str], kinds: Sequence[Kind] = KINDS) -> list[Entrant]:
     """Each of `engines` (NAME[:OPTION=VALUE]...) in each of `dtypes` that it has."""
-    parsed = {engine: _parse(engine) for engine in engines}
+    parsed = {engine: _parse(engine, {kind.name: kind for kind in kinds}) for engine in engines}
     field = []
     for dtype in dict.fromkeys(dtypes):
         own = [
@@ -102,9 +110,8 @@ def _with_bf16(entrant: Entrant) -> list[Entrant]:
     return [entrant, replace(entrant, engine=f"{entrant.engine}:weights=bf16", options=options)]
 
 
-def _parse(engine: str) -> tuple[Kind, dict[str, Any]]:
+def _parse(engine: str, kinds: dict[str, Kind]) -> tuple[Kind, dict[str, Any]]:
     name, *words = engine.split(":")
-    kinds = {kind.name: kind for kind in KINDS}
     if name not in kinds:
         raise CpuinferError(f"an engine is one of {', '.join(kinds)}, not {name!r}")
     options = {}
@@ -118,8 +125,8 @@ def _parse(engine: str) -> tuple[Kind, dict[str, Any]]:
             options[key] = text
         if key in ("ranks", "threads") and not (type(options[key]) is int and options[key] > 0):
             raise CpuinferError(f"{key} must be a number of at least 1, not {text!r}")
-    if "ranks" in options and name != OWN:
-        raise CpuinferError(f"only {OWN} runs on several ranks")
+    if "ranks" in options and kinds[name].worker != "own":
+        raise CpuinferError(f"only {OWN} runs on several ranks, and only to generate")
     if "weights" in options and (name == OWN or options["weights"] not in kinds[name].weights):
         raise CpuinferError(f"{name} has no weights={options['weights']}")
     return kinds[name], options

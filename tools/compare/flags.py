@@ -9,6 +9,7 @@ from cpuinfer.config import DEFAULT_MODEL
 from cpuinfer.errors import CpuinferError
 
 from .cells import DEFAULT_CELLS
+from .engines import EMBEDDERS
 from .machine import physical_cores
 from .peers import default_cache
 from .random_model import CONFIGS
@@ -55,6 +56,11 @@ def parser() -> argparse.ArgumentParser:
     add("--prompt-tokens", type=_range, default="16-256", help="The range of prompt lengths.")
     add("--output-tokens", type=_range, default="16-96", help="The range of answer lengths.")
     add("--seed", type=int, default=0, help="Seeds the times and lengths.")
+
+    embed = command("embed", "Time a batch of texts of mixed lengths, and one short query.")
+    _add_engine_flags(embed, ",".join(kind.name for kind in EMBEDDERS), "fp16,w8a8", rounds=5)
+    embed.set_defaults(model="sentence-transformers/all-MiniLM-L6-v2")
+    embed.add_argument("--texts", type=_count, default=256, help="How many are in the batch.")
 
     report = command("report", "Redraw the table and the chart from samples.")
     report.add_argument("files", type=Path, nargs="+", metavar="JSON")

@@ -17,6 +17,7 @@ _HERE = Path(__file__).resolve().parent
 _TELEMETRY_OFF = (
     ("OPENVINO_TELEMETRY_OPTOUT", "1"),
     ("NNCF_CI", "1"),
+    ("ORT_DISABLE_TELEMETRY", "1"),
     ("HF_HUB_DISABLE_TELEMETRY", "1"),
     ("DO_NOT_TRACK", "1"),
 )
@@ -26,9 +27,11 @@ def default_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "cpuinfer-compare"
 
 
-def child_variables() -> dict[str, str]:
+def child_variables(is_peer: bool = True) -> dict[str, str]:
     """The variables of every process that the tool starts, so they hold before any import."""
-    path = os.pathsep.join(filter(None, [str(_HERE.parent), os.environ.get("PYTHONPATH")]))
+    # With the repository on its path, transformers would take `kernels/` for PyPI's package.
+    inherited = None if is_peer else os.environ.get("PYTHONPATH")
+    path = os.pathsep.join(filter(None, [str(_HERE.parent), inherited]))
     return {**os.environ, **dict(_TELEMETRY_OFF), "PYTHONPATH": path}
 
 

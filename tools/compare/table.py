@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from statistics import median
 
-from .engines import is_peer
+from .engines import REFERENCE, is_peer
 from .machine import BUSY_CORES
 from .summary import Row, Summary
 
@@ -65,6 +65,10 @@ def _notes(summary: Summary) -> Iterator[str]:
     yield from dict.fromkeys(
         f"- {label.partition('/')[0]}: {facts['version']}" for label, facts in engines.items()
     )
+    for label, facts in engines.items():
+        if "cosines" in facts:
+            least, mean = facts["cosines"]
+            yield f"- {label}: cosine with {REFERENCE}, least {least:.6f} and mean {mean:.6f}"
     for run in summary.runs:
         yield from (f"- {label} failed: {why}" for label, why in run.failures.items())
     samples = [sample for run in summary.runs for sample in run.samples]

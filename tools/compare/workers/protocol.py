@@ -1,10 +1,12 @@
-"""What every worker offers, and its side of the JSON lines. Needs only the standard library."""
+"""What every worker offers, and its side of the JSON lines."""
 
 import json
 import random
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
+
+from .embedding import Embedder
 
 REPLY = "reply: "
 
@@ -16,11 +18,12 @@ class Setup:
     model: str  # A folder, in the engine's own format.
     dtype: str
     threads: int
-    vocab_size: int
-    context: int  # No sequence is longer.
-    held_tokens: int  # The KV cache never needs to hold more.
-    serving: bool
-    options: dict[str, Any]
+    vocab_size: int = 0  # These four are for workers that generate.
+    context: int = 0  # No sequence is longer.
+    held_tokens: int = 0  # The KV cache never needs to hold more.
+    serving: bool = False
+    options: dict[str, Any] = field(default_factory=dict)
+    engine: str = ""
 
     def prompt(self, seed: int | str, length: int) -> list[int]:
         return random.Random(seed).choices(range(self.vocab_size), k=length)
@@ -52,7 +55,7 @@ def assign(target: Any, options: dict[str, Any]) -> None:
         setattr(target, name, value)
 
 
-def answer(worker: Worker) -> None:
+def answer(worker: Worker | Embedder) -> None:
     """Answer `[method, argument...]` lines until input ends. Waiting for one takes no CPU."""
     for line in sys.stdin:
         method, *arguments = json.loads(line)
