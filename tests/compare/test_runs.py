@@ -97,6 +97,15 @@ def test_peers_meet_each_dtype_with_their_best_weights_of_its_bits(
     assert setups["llama.cpp/w8a8"]["model"].endswith("gguf-int8")
 
 
+def test_a_gguf_type_gives_cpuinfer_and_llama_cpp_the_same_file(tmp_path, tiny_model):
+    store = fake_environment(tmp_path, "")
+    common = Setup(str(tiny_model), "", 1, 259, 8, 8, False, {})
+    field = engines.entrants(["cpuinfer", "llama.cpp", "openvino"], ["Q4_K_M"])
+    own, peer = (json.loads(each.launch(common, store)[0][-1]) for each in field)
+    assert own["model"] == f"{peer['model']}/model.gguf" and peer["model"].endswith("Q4_K_M")
+    assert (own["dtype"], own["options"]) == ("auto", {"tokenizer": str(tiny_model)})
+
+
 def test_a_random_model_loads_without_a_notice(tmp_path, capsys):
     narrow = {"hidden_size": 128, "intermediate_size": 64, "vocab_size": 300}
     folder = random_model.built(random_model.CONFIGS["random-llama3-8b"] | narrow, tmp_path / "m")

@@ -16,12 +16,15 @@ from .workers.protocol import Setup
 
 OWN = "cpuinfer"
 REFERENCE = "sentence-transformers"  # Other embedders' vectors are compared with its.
+GGUF_TYPES = ("Q4_K_M", "Q4_0", "Q8_0")  # cpuinfer and llama.cpp read the same file.
 # cpuinfer's types, each with the weights that a peer takes beside it unless `weights` says others.
 PEER_WEIGHTS = {
     **dict.fromkeys(("fp16", "bf16", "w16a16"), "fp16"),
     **dict.fromkeys(("int8", "w8a8"), "int8"),
     "int4": "int4",
+    **{name: name for name in GGUF_TYPES},
 }
+_USUAL = ("fp16", "int8", "int4")
 
 
 @dataclass(frozen=True)
@@ -30,14 +33,14 @@ class Kind:
     worker: str
     environment: str | None = None  # None is the tool's own.
     form: str | None = None  # None reads the checkpoint as it is.
-    weights: tuple[str, ...] = ("fp16", "int8", "int4")
+    weights: tuple[str, ...] = _USUAL
     serves: bool = False
     openmp: bool = False
 
 
 KINDS = (
-    Kind(OWN, "own", serves=True),
-    Kind("llama.cpp", "llama", "peers", "gguf", ("fp16", "bf16", "int8", "int4"), openmp=True),
+    Kind(OWN, "own", weights=(*_USUAL, *GGUF_TYPES), serves=True),
+    Kind("llama.cpp", "llama", "peers", "gguf", (*_USUAL, "bf16", *GGUF_TYPES), openmp=True),
     Kind("openvino", "genai", "peers", "openvino", serves=True),
     Kind("transformers", "eager", "peers", weights=("fp16",), openmp=True),
     Kind("ipex", "ipex", "ipex", weights=("fp16",), openmp=True),
@@ -72,6 +75,9 @@ class Entrant:
         dtype = self.dtype if kind.name == OWN else options.pop("weights", PEER_WEIGHTS[self.dtype])
         if kind.form:
             model = store.converted(model, kind.form, dtype)
+        elif dtype in GGUF_TYPES:  # The file has no tokenizer.
+            options = {"tokenizer": str(model), **options}
+            model, dtype = store.converted(model, "gguf", dtype) / "model.gguf", "auto"
         setup = replace(common, model=str(model), dtype=dtype, threads=threads)
         argument = json.dumps(asdict(replace(setup, options=options, engine=kind.name)))
         launcher = launcher_command(ranks) if ranks > 1 else []

@@ -72,7 +72,7 @@ def _add_engine_flags(own: argparse.ArgumentParser, engines: str, dtypes: str, r
     built = " or ".join(CONFIGS)
     add("--model", default=DEFAULT_MODEL, help=f"A Hugging Face name, a folder, or {built}.")
     add("--engines", type=_words, default=engines, help="Each is NAME[:OPTION=VALUE]...")
-    add("--dtypes", type=_words, default=dtypes, help="cpuinfer's; peers match their bits.")
+    add("--dtypes", type=_words, default=dtypes, help="cpuinfer's types, or GGUF's.")
     add("--together", action="store_true", help="Hold all dtypes at once, and interleave them.")
     add("--rounds", type=_count, default=rounds, help="Samples of each engine and workload.")
     add("--threads", type=_count, default=physical_cores(), help="For each engine.")
