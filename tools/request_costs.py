@@ -35,6 +35,7 @@ from tests.support.serving import Server, serving, wait_until
 from tests.support.tiny import write_llama
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 VOCABULARY, CONTEXT, BODY = 49152, 32768, 16 * 2**20 - 1000
 MEGABYTES, CPU_SECONDS, REFUSAL_SECONDS, HEALTH_SECONDS = 400, 2.0, 1.0, 0.5
 GAP_RATIO, FEW_STEPS = 8, 8
@@ -76,6 +77,10 @@ def chat(content: Any = "Hi", **fields: Any) -> Json:
     return {"messages": messages, "max_tokens": 1, "seed": 1, **fields}
 
 
+def responding(items: Any) -> Json:
+    return {"input": items, "max_output_tokens": 1, "seed": 1}
+
+
 def schema(names: int) -> Json:
     return {"type": "object", "required": [f"name{number}" for number in range(names)]}
 
@@ -85,6 +90,14 @@ def cases() -> list[Case]:
     scored = {"echo": True, "logprobs": 20, "max_tokens": 0}
     alternatives = {"n": 128, "logprobs": True, "top_logprobs": 20, "ignore_eos": True}
     message = {"role": "user", "content": ""}
+
+    thought, empty = {"type": "reasoning"}, {"type": "text", "text": ""}
+
+    def item_parts(size: int) -> Json:
+        return responding([message, {"role": "assistant", "content": [empty] * size}])
+
+    def blocks(size: int) -> list[Json]:
+        return [message, {"role": "assistant", "content": [empty] * size}, message]
 
     def biases(size: int) -> Json:
         return {str(token): 0.5 for token in range(size)}
@@ -160,6 +173,11 @@ def cases() -> list[Case]:
         Case(
             "parts", CHAT, lambda n: chat([{"type": "text", "text": ""}] * n), 10000, 140000, True
         ),
+        Case("stored input", RESPONSES, lambda n: responding(prose(n)), 100000, BODY, True),
+        Case("items", RESPONSES, lambda n: responding([thought] * n), 10000, 130000, True),
+        Case("item parts", RESPONSES, item_parts, 130000, 140000, True),
+        Case("blocks", MESSAGES, lambda n: chat(messages=blocks(n)), 130000, 140000, True),
+        Case("count tokens", f"{MESSAGES}/count_tokens", lambda n: chat(prose(n)), 10**6, BODY),
         Case("ignored keys", CHAT, lambda n: chat(x=biases(n)), 299000, 10**6),
         Case("ignored arrays", CHAT, lambda n: chat(x=[[]] * n), 131000, BODY // 3),
         Case("ignored values", CHAT, lambda n: chat(x=["ab"] * n), values - 10, BODY // 5),

@@ -11,6 +11,7 @@ from cpuinfer.server.apis.parts import PartsBody, by_type, chat_tools, text_as
 from cpuinfer.server.apis.responses.items import Item
 from cpuinfer.server.wire import Json
 from cpuinfer.text.fields import FAIL_FAST
+from cpuinfer.text.messages import MAX_MESSAGES
 from cpuinfer.text.tools import MAX_TOOLS, Function
 
 
@@ -55,6 +56,11 @@ _Choice = Annotated[
 ]
 
 
+_Input = Annotated[
+    list[Item], FAIL_FAST, Field(max_length=MAX_MESSAGES), text_as(Item, "content", role="user")
+]
+
+
 class PlainFormat(Body):
     type: Literal["text", "json_object"]
 
@@ -86,7 +92,7 @@ class ResponsesBody(PartsBody):
         json_schema_extra={"examples": [{"input": "Hello", "max_output_tokens": 8}]}
     )
 
-    input: Annotated[list[Item], FAIL_FAST, text_as(Item, "content", role="user")] | None = None
+    input: _Input | None = None
     instructions: str | None = option("A system message, for this response alone.")
     previous_response_id: str | None = option("Go on from a stored response.")
     store: bool | None = option("Keep the response in memory. Default: true.")

@@ -205,6 +205,7 @@ def test_references_cannot_multiply_a_stored_text():
         ({"input": [{"type": ["message"]}]}, "input[0]: the type"),
         ({"input": [{"type": "function_call", "name": "a"}]}, "input[0].call_id"),
         ({"input": [7]}, "input[0]: must be an object"),
+        ({"input": [{"type": "reasoning"}] * 10001}, "at most 10000 items"),
         ({"input": []}, "at least one item"),
         ({"input": "x" * 3000}, "2048"),
         ({"input": "x" * 9_000_000}, "with store false"),
