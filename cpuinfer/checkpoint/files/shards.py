@@ -19,7 +19,8 @@ _TOWER = re.compile(
 )
 _KEYS = re.compile(r"\.self_attn\.[kv]_(proj|norm)\.")
 _LAYER = re.compile(r"(?:^|\.)layers\.(\d{1,9})\.")
-# Release 0.1.0 fingerprinted every file of these, so none can be left out.
+# Release 0.1.0 fingerprinted every file of these, so none can be left out. It did not
+# run Ministral 3, which sits in one of them.
 _KEPT_WHOLE = (
     *("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "phi3", "gpt2"),
     *("gemma", "gemma2", "gemma3_text", "granite", "granitemoe"),
@@ -66,9 +67,9 @@ def gather(
 
 def is_spare(tensor: str, config: Fields) -> bool:
     """Whether it is of a tower, of a layer that predicts ahead, or for keys that are borrowed."""
-    if config.get("model_type") in _KEPT_WHOLE:
-        return False
     text = config.section("text_config") if config.get("text_config") else config
+    if config.get("model_type") in _KEPT_WHOLE and text.get("model_type") != "ministral3":
+        return False
     borrowing = text.integer("num_kv_shared_layers", 0, minimum=0) if _KEYS.search(tensor) else 0
     layer = _LAYER.search(tensor) if borrowing or text.get("num_nextn_predict_layers") else None
     is_extra = layer and int(layer[1]) >= text.integer("num_hidden_layers", 2**31 - 1) - borrowing

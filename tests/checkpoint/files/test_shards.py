@@ -71,3 +71,9 @@ def test_two_series_without_an_index_are_refused(tmp_path):
     (tmp_path / INDEX).unlink()
     with refused("several safetensors files"):
         chosen(tmp_path)
+
+
+def test_a_new_family_under_a_released_tower_leaves_the_tower_out(tmp_path):
+    write(tmp_path, {FIRST: [TEXT], SECOND: ["vision_tower.weight"]})
+    config = {"model_type": "mistral3", "text_config": {"model_type": "ministral3"}}
+    assert chosen(tmp_path, config) == [FIRST]
