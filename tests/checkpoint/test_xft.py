@@ -38,7 +38,7 @@ def test_several_end_ids_a_bom_and_crlf_are_read(models, tmp_path):
         ({"rope_type": "yarn"}, ("config.ini", "rope_type", "yarn")),
         ({"scaling_factor": 8.0}, ("config.ini", "scaling_factor", "Hugging Face folder")),
         ({"quant_qweight_data_type": "uint4"}, ("config.ini", "quant_qweight_data_type")),
-        ({"activation_type": "relu"}, ("config.ini", "activation_type")),
+        ({"activation_type": "mish"}, ("config.ini", "activation_type")),
         ({"head_num": None}, ("config.ini", "head_num", "missing")),
         ({"weight_data_type": "fp8"}, ("config.ini", "weight_data_type")),
         ({"inter_size": 80}, ("gate_proj.weight.0.bin", "11,264 bytes", "10,240")),
