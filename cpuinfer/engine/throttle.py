@@ -4,7 +4,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 
-_STRETCH = 6.0  # A step with chunks is to take this many times as long as one without.
+_STRETCH = 5.0  # A step with chunks is to take this many times as long as one without.
 _MEMORY = 0.5  # The weight that earlier steps keep at each new one.
 _RISE = 1.2  # The usual time falls at once and rises by this factor, since delays only ever add.
 

@@ -98,7 +98,7 @@ class Machine(Sketch):
     [lambda cost: 4 + cost, lambda cost: max(30, cost), lambda cost: math.hypot(2, cost)],
     ids=["additive", "many cores", "few cores"],
 )
-def test_a_long_prompt_stretches_the_gaps_of_streams_about_sixfold(
+def test_a_long_prompt_stretches_the_gaps_of_streams_about_fivefold(
     monkeypatch, seconds, warm, streams
 ):
     machine = Machine(seconds, monkeypatch)
@@ -116,7 +116,7 @@ def test_a_long_prompt_stretches_the_gaps_of_streams_about_sixfold(
             pairwise(machine.times[first:]), machine.batches[first:], strict=True
         )
     ]
-    assert max(stretches) < 7.5 and sum(stretches) / len(stretches) > 4
+    assert max(stretches) < 6.5 and sum(stretches) / len(stretches) > 3.5
 
 
 def test_a_prompt_alone_runs_in_full_chunks(monkeypatch):

@@ -18,14 +18,15 @@ class PagePool:
         self.cache = PrefixCache()
         self.holders: dict[int, int] = {}
         self.free: list[int] = []
+        self.promised = 0  # Pages that sequences may count on, and have not taken yet.
         self.touched = 0  # Pages from here on have never been handed out.
 
     @property
     def available(self) -> int:
-        return self.size - len(self.holders)
+        return self.size - len(self.holders) - self.promised
 
     def take(self) -> int:
-        """A page to write in. One must be available."""
+        """A page to write in. One must be available, or have been promised."""
         idle = self.cache.idle
         if self.free:
             page = self.free.pop()

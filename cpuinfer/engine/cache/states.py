@@ -82,7 +82,7 @@ class StateCache:
     @property
     def pages_used(self) -> int:
         """The fullest group's share of `pages`."""
-        return max(-(-len(pool.holders) * self.pages // pool.size) for pool in self.pools)
+        return max(-((own.available - own.size) * self.pages // own.size) for own in self.pools)
 
     def clear(self) -> None:
         """Forget everything. States that were started must be dropped, not released."""

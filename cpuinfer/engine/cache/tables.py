@@ -28,6 +28,8 @@ class PageTable:
         self._pages: list[int] = []
         self._first = 0  # Earlier pages are not held.
         self._published = 0
+        # Pages are taken as they are written, so that untouched memory is reached gradually.
+        self._promised = 0
 
     @property
     def held(self) -> list[int]:
@@ -54,14 +56,15 @@ class PageTable:
         self.pool.share(cached)
         self._first, self._published = point - len(cached), point
         self._pages = [_NONE] * self._first + cached
-        self.reserve((point + self._fresh(point)) * PAGE_TOKENS)
+        self._promise(self._fresh(point))
 
     def reach(self) -> int:
         """How many tokens there could be room for."""
-        return (len(self._pages) + self.pool.available) * PAGE_TOKENS
+        return (len(self._pages) + self._promised + self.pool.available) * PAGE_TOKENS
 
     def reserve(self, end: int) -> None:
         while len(self._pages) * PAGE_TOKENS < end:
+            self._promise(-min(self._promised, 1))
             self._pages.append(self.pool.take())
 
     def grow(self, start: int, end: int) -> None:
@@ -70,7 +73,7 @@ class PageTable:
         self._publish(end)
 
     def guess_room(self, start: int, running: int) -> int:
-        pages = len(self._pages) + max(self.pool.available - running, 0)
+        pages = len(self._pages) + self._promised + max(self.pool.available - running, 0)
         return pages * PAGE_TOKENS - start
 
     def guess(self, start: int, end: int) -> None:
@@ -89,9 +92,14 @@ class PageTable:
             self._first += 1
 
     def release(self) -> None:
+        self._promise(-self._promised)
         # Last page first: a prefix is then evicted from its end, and the rest stays of use.
         for page in reversed(self.held):
             self.pool.release(page)
+
+    def _promise(self, pages: int) -> None:
+        self._promised += pages
+        self.pool.promised += pages
 
     def _cached(self, point: int) -> list[int]:
         ends = range(max(point - self._behind, 0) + 1, point + 1)
