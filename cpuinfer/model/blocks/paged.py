@@ -62,7 +62,8 @@ class KeysCost(NamedTuple):
 
 
 def paging(b: Builder, group: int, heads_per_key: int, sight: Sight) -> Paging:
-    tokens = piece_tokens(heads_per_key)
+    # Where tokens see ahead, a piece's tokens share their keys, so longer pieces waste nothing.
+    tokens = piece_tokens(heads_per_key) * (4 if sight.ahead else 1)
 
     def cut() -> Paging:
         made = make_paging(group, b.limits.max_rows, tokens, sight)
