@@ -8,8 +8,9 @@ from typing import Any
 import tokenizers
 
 from cpuinfer.checkpoint.files.text import read_text
-from cpuinfer.errors import CpuinferError, RequestError
+from cpuinfer.errors import RequestError
 from cpuinfer.text.tokenizer import check_unicode
+from cpuinfer.text.vocabulary.tokenizer_json import open_library
 
 # No text is read further than this many characters for each token of the limit, or the least.
 _CHARACTERS_A_TOKEN, _LEAST_CHARACTERS = 32, 2**16
@@ -21,12 +22,7 @@ class PassageTokenizer:
     def __init__(self, folder: Path, lowercase: bool, vocab_size: int) -> None:
         path = folder / "tokenizer.json"
         text = read_text(path)
-        try:
-            self._library = library = tokenizers.Tokenizer.from_str(text)
-        except Exception as error:  # The library raises nothing narrower.
-            raise CpuinferError(f"{path} is not a tokenizer file: {error}") from None
-        library.no_truncation()
-        library.no_padding()
+        self._library = open_library(path, text)
         self._lowercase, self._vocab_size = lowercase, vocab_size
         self.digest = hashlib.sha256(text.encode()).hexdigest()
 

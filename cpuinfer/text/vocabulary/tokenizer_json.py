@@ -32,14 +32,7 @@ class JsonVocabulary:
     """
 
     def __init__(self, path: Path, text: str, config: Mapping[str, Any], kind: str) -> None:
-        try:
-            self._library = library = tokenizers.Tokenizer.from_str(text)
-        except Exception as error:  # The library raises nothing narrower.
-            raise CpuinferError(f"{path} is not a tokenizer file: {error}") from None
-        library.no_truncation()
-        library.no_padding()
-        if getattr(library.model, "dropout", None):
-            library.model.dropout = None
+        self._library = library = open_library(path, text)
         splitting = self._split_as_transformers(config, kind)
 
         decoders = _steps(library.decoder)
@@ -141,6 +134,19 @@ class JsonVocabulary:
         if not own:
             return tuple(sample.ids), ()
         return tuple(sample.ids[: own[0]]), tuple(sample.ids[own[-1] + 1 :])
+
+
+def open_library(path: Path, text: str) -> Any:
+    """The tokenizer in a file's `text`, set to give every text all its ids, and always the same."""
+    try:
+        library = tokenizers.Tokenizer.from_str(text)
+    except Exception as error:  # The library raises nothing narrower.
+        raise CpuinferError(f"{path} is not a tokenizer file: {error}") from None
+    library.no_truncation()
+    library.no_padding()
+    if getattr(library.model, "dropout", None):
+        library.model.dropout = None
+    return library
 
 
 def _for_library(token: AddedToken) -> Any:
