@@ -7,7 +7,6 @@ from functools import cache
 from cpuinfer.checkpoint.open import Checkpoint
 from cpuinfer.config import EngineConfig
 from cpuinfer.kernels.layout import PAGE_TOKENS
-from cpuinfer.kernels.ops.gather import make_link
 from cpuinfer.kernels.runtime.cache import cache_folder
 from cpuinfer.kernels.runtime.compiler import Watcher, watched_by
 from cpuinfer.kernels.runtime.pool import Pool
@@ -16,6 +15,7 @@ from cpuinfer.model import selftest
 from cpuinfer.model.builder import Builder
 from cpuinfer.model.decoder import emit_decoder
 from cpuinfer.model.encoder import EncoderSpec, emit_encoder, encoder_limits
+from cpuinfer.model.link import connect
 from cpuinfer.model.loader import Loader
 from cpuinfer.model.runner import Runner
 from cpuinfer.model.sizing import affordable_pool, wanted_limits
@@ -40,7 +40,7 @@ def assemble(
         config = replace(config, max_model_len=None, kv_cache_tokens=pages * PAGE_TOKENS)
     else:
         limits = wanted_limits(config, checkpoint.context_length, kv_dtype)
-    link = make_link(world.rank, world.size, world.native) if world.size > 1 else None
+    link = connect(world)
     with progress(f"Compiling kernels for {target.cpu_name()}", None, not quiet) as advance:
         report = _Report(advance)
         with watched_by(report):

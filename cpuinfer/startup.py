@@ -133,7 +133,8 @@ def start_models(
         models = Models(world, generator, tuple(e for e in loaded if isinstance(e, Encoder)))
         notes = [warning for _, own in ranks for warning in own]
         notes += [note for own in opened for note in own.checkpoint.notices]
-        for line in [] if quiet else _summary(opened, loaded, [line for line, _ in ranks]):
+        rank_lines = [line for line, _ in ranks] + [world.transport] * (world.size > 1)
+        for line in [] if quiet else _summary(opened, loaded, rank_lines):
             notice(line)
         for line in dict.fromkeys([*notes, *(_notices(models) if generator else ())]):
             notice(f"Note: {line}")

@@ -40,6 +40,7 @@ class Channel:
         beside_rank_0 = 0 in host.allgather(self._comm.rank)
         self._bell = bells[host.rank] if beside_rank_0 else None
         self._bells = bells[1:]
+        self.one_host: bool = host.size == self._comm.size
         host.Free()
 
     def send(self, tag: int, words: np.ndarray) -> None:

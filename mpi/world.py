@@ -16,10 +16,11 @@ import numpy as np
 from cpuinfer.errors import CpuinferError
 from cpuinfer.mpi import library
 from cpuinfer.mpi.channel import BATCH, CLOSE, DISMISSAL, Channel
-from cpuinfer.mpi.host.confinement import Confinement
+from cpuinfer.mpi.host.confinement import Confinement, untouched_pages_count
 from cpuinfer.mpi.host.placement import Placement
 from cpuinfer.mpi.launcher import Launcher, detect
 from cpuinfer.mpi.watchdog import TICK_SECONDS, Heartbeat, Watchdog
+from cpuinfer.mpi.window import Window, open_window
 
 __all__ = ["Native", "Placement", "World"]
 
@@ -29,13 +30,14 @@ _GRACE_SECONDS = 2.0  # for rank 0 to fail its clients, before the job is ended
 
 
 class Native(NamedTuple):
-    """What native code needs for an all-gather. Each fits an int64; all are zero for one rank."""
+    """What native code needs for a gather. Each fits an int64; all are zero for one rank."""
 
     iallgatherv: int = 0
+    igatherv: int = 0
     test: int = 0
     comm: int = 0
-    byte: int = 0
-    progress: int = 0  # an int64, raised by 1 on entering and on leaving each gather
+    word: int = 0  # the datatype of 4 bytes
+    progress: int = 0  # an int64, raised by 1 on entering and on leaving each wait for other ranks
 
 
 class _Turn(NamedTuple):
@@ -56,6 +58,7 @@ class World:
     def __init__(self) -> None:
         self.rank, self.size = 0, 1
         self.native = Native()
+        self.transport = ""  # How the ranks gather, in words; `window` finds out.
         self.launcher: Launcher | None = None
         self._mpi: Any = None
         self._channel: Channel | None = None
@@ -97,9 +100,10 @@ class World:
         symbols = ctypes.CDLL(mpi.__file__)
         self.native = Native(
             ctypes.cast(symbols.MPI_Iallgatherv, ctypes.c_void_p).value or 0,
+            ctypes.cast(symbols.MPI_Igatherv, ctypes.c_void_p).value or 0,
             ctypes.cast(symbols.MPI_Test, ctypes.c_void_p).value or 0,
             ctypes.c_int64(self._gathers.handle).value,
-            ctypes.c_int64(mpi.BYTE.handle).value,
+            ctypes.c_int64(mpi.INT32_T.handle).value,
             ctypes.addressof(self._progress),
         )
         watchdog.heartbeat = Heartbeat(mpi, TICK_SECONDS, self._progress)
@@ -132,6 +136,21 @@ class World:
         everyone = self.share((self._confinement.machine, own))
         here = [rank for rank in range(self.size) if everyone[rank][0] == everyone[self.rank][0]]
         return self._confinement.apply([everyone[r][1] for r in here], here.index(self.rank))
+
+    def window(self) -> Window | None:
+        """Collective. New memory that every rank can read, if all can have it."""
+        assert self._channel
+        obstacle = None
+        if not self._channel.one_host:
+            obstacle = "they are on several hosts"
+        elif untouched_pages_count():  # Mapping it could fail, and touching it end in SIGBUS.
+            obstacle = f"rank {self.rank} is under ulimit -v, ulimit -d or strict overcommit"
+        opened = open_window(self.rank, self.share, obstacle)
+        if isinstance(opened, str):
+            self.transport = f"Ranks gather through MPI, as {opened}"
+            return None
+        self.transport = "Ranks gather through shared memory"
+        return opened
 
     def send(self, words: np.ndarray) -> None:
         """Rank 0: give every other rank one step's batch, as int32 words."""

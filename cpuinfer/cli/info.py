@@ -25,6 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace, world: World) -> int:
     placement = world.place(read_settings(arguments, EngineConfig).threads)
     ranks = world.share((placement, _host_lines()))
+    if world.size > 1:
+        world.window()
     if world.rank == 0:
         launcher = world.launcher.name if world.launcher else "none"
         lines = [f"cpuinfer {version('cpuinfer')}", f"MPI library: {_library(world)}"]
@@ -33,6 +35,7 @@ def run(arguments: argparse.Namespace, world: World) -> int:
             here = [rank for rank, (p, _) in enumerate(ranks) if p.host == host]
             lines += [f"Host {host}", *(f"  {line}" for line in ranks[here[0]][1])]
             lines += [f"  Rank {rank}: {_describe(ranks[rank][0])}" for rank in here]
+        lines += [world.transport] * (world.size > 1)
         lines += dict.fromkeys(f"Warning: {text}" for p, _ in ranks for text in p.warnings)
         print("\n".join(lines))
     return 0

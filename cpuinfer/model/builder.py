@@ -7,7 +7,6 @@ import numpy as np
 
 from cpuinfer.kernels.layout import LANES
 from cpuinfer.kernels.matmul.prepare import NormAndPrepare, Prepare
-from cpuinfer.kernels.ops.gather import Exchange, Link, Receive, Send
 from cpuinfer.kernels.ops.lookup import Lookup, make_lookup
 from cpuinfer.kernels.ops.norm import Norm, NormWeights
 from cpuinfer.kernels.ops.step import KeepOutputs, ReadMessage, make_step
@@ -15,6 +14,7 @@ from cpuinfer.kernels.runtime.memory import allocate
 from cpuinfer.kernels.runtime.plan import Operation, Rows, make_rows
 from cpuinfer.kernels.simd.native import Null
 from cpuinfer.model.cost import Cost, Negligible
+from cpuinfer.model.link import Link
 from cpuinfer.model.loader import CAREFUL_DTYPES, Loader, Part
 from cpuinfer.model.projection import Projection, Reach, whole_vectors
 from cpuinfer.model.shard import Shard
@@ -43,12 +43,11 @@ class Builder:
         link: Link | None = None,
     ) -> None:
         self.spec, self.limits, self.loader, self.link = spec, limits, loader, link
-        self.shard = Shard(link.rank, link.ranks) if link else Shard(0, 1)
+        self.shard = link.shard if link else Shard(0, 1)
         self.states = States(limits)
         self.operations: list[Operation] = []
         self.costs: list[Cost] = []
         self.buffer_bytes = 0
-        self.widest_gather = 0  # In floats.
         self._tensors, self._dtype = tensors, dtype
         self._shared: dict[Hashable, Any] = {}
         self._mixers_left = sum(block.mixes_tokens for layer in spec.layers for block in layer)
@@ -158,13 +157,12 @@ class Builder:
         projection = Projection(self.loader, parts, [None], dtype, gated=False, gain=None)
         return self._multiply(x, projection, out, **then)
 
-    def gather(self, x: Rows, unit: int = LANES) -> Rows:
-        """Each rank gets the columns that the others have written."""
+    def gather(self, x: Rows, unit: int = LANES, *, to_all: bool = True) -> Rows:
+        """Each rank, or only rank 0, gets the columns that the others have written."""
         if self.link:
-            self.widest_gather = max(self.widest_gather, len(x.data) * x.width)
             bounds = np.array(self.shard.bounds(x.width, unit), np.int32)
-            for stage in (Send, Exchange, Receive):
-                self.add(stage(link=self.link, x=x, bounds=bounds))
+            for operation in self.link.gather(x, bounds, to_all):
+                self.add(operation)
         return x
 
     def mixed(self, x: Rows) -> Rows:

@@ -15,13 +15,13 @@ class Network(NamedTuple):
     """A model's plan, as it has been laid down."""
 
     builder: Builder
-    outputs: Rows  # Every rank ends up with all of them.
+    outputs: Rows  # Rank 0 ends up with all of them.
     logits: bool = True  # Or else they are an encoder's, from which nothing is sampled.
 
     @property
     def footprint(self) -> Footprint:
         b, sampler = self.builder, 2 * self.outputs.data.nbytes * self.logits
-        buffers = b.buffer_bytes + sampler + 2 * 4 * b.widest_gather
+        buffers = b.buffer_bytes + sampler + (b.link.buffer_bytes if b.link else 0)
         return Footprint(b.loader.bytes, buffers, b.states.bytes)
 
 
@@ -31,7 +31,7 @@ def emit_decoder(b: Builder) -> Network:
     x, logits = b.normed("final_norm"), b.rows("logits", spec.vocab_size)
     head = "embedding" if spec.tied else "head"
     b.linear(x, [head], logits, scale=spec.logit_scale, cap=spec.logit_softcap)
-    return Network(b, b.gather(logits))
+    return Network(b, b.gather(logits, to_all=False))
 
 
 def emit_layers(b: Builder) -> None:

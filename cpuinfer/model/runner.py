@@ -56,9 +56,6 @@ class Runner:
 
         self._message = _make_message(limits, len(self.groups))
         b.step.set(message=self._message)
-        if b.link:
-            outgoing, incoming = allocate((2, b.widest_gather), np.float32)
-            b.link.set(outgoing=outgoing, incoming=incoming)
         self._outputs, sampling = network.outputs, []
         if network.logits:
             self._sampler = Sampler(network.outputs)

@@ -1,8 +1,5 @@
-"""All-gather of columns: each rank has computed some columns of every row, and needs them all."""
+"""A gather through MPI: each rank has computed some columns of every row, and needs them all."""
 
-from collections.abc import Sequence
-
-import numpy as np
 from llvmlite import ir
 from numba import types
 
@@ -25,37 +22,27 @@ from cpuinfer.kernels.simd.native import (
 _TESTS_BEFORE_YIELDING = 20
 
 
-class Link(Struct):
+class Collective(Struct):
     """MPI, by address, so that a step needs no Python."""
 
     rank: int
     ranks: int
     iallgatherv: int
+    igatherv: int
     test: int
     comm: int
-    byte: int
+    word: int
     progress: Longs  # A counter that is odd during a gather.
     outgoing: Floats
     incoming: Floats  # [rank][row][that rank's columns]
-    counts: Ints  # [ranks], in bytes, as are the offsets
+    counts: Ints  # [ranks], in floats, as are the offsets
     offsets: Ints
-
-
-def make_link(rank: int, ranks: int, mpi: Sequence[int]) -> Link:
-    """`mpi` is the five addresses and handles, in the order of `Link`'s fields. Its two buffers
-    come later, when the widest gather is known."""
-    iallgatherv, test, comm, byte, progress = mpi
-    counts, offsets = np.zeros((2, ranks), np.int32)
-    return Link(
-        rank=rank, ranks=ranks, iallgatherv=iallgatherv, test=test, comm=comm, byte=byte,
-        progress=progress, outgoing=None, incoming=None, counts=counts, offsets=offsets,
-    )  # fmt: skip
 
 
 class Send(Operation):
     """Pack this rank's columns."""
 
-    link: Link
+    mpi: Collective
     x: Rows
     bounds: Ints  # [ranks + 1] columns
 
@@ -63,59 +50,63 @@ class Send(Operation):
         return row_tasks(self.x)
 
     def run(self, task: int, scratch: Bytes) -> None:
-        start = self.bounds[self.link.rank]
-        width = self.bounds[self.link.rank + 1] - start
+        start = self.bounds[self.mpi.rank]
+        width = self.bounds[self.mpi.rank + 1] - start
         for index in task_rows(self.x, task):
-            copy(self.link.outgoing + index * width, row(self.x, index) + start, width)
+            copy(self.mpi.outgoing + index * width, row(self.x, index) + start, width)
 
 
 class Exchange(Operation):
     """One task, so it runs on the thread that may call MPI. It polls, and shares its core."""
 
-    link: Link
+    mpi: Collective
     x: Rows
     bounds: Ints
+    to_all: bool  # Or else to rank 0.
 
     def tasks(self, threads: int) -> int:
         return min(1, self.x.count[0])
 
     def run(self, task: int, scratch: Bytes) -> None:
-        link, column_bytes = self.link, 4 * self.x.count[0]
-        for rank in range(link.ranks):
-            link.offsets[rank] = column_bytes * self.bounds[rank]
-            link.counts[rank] = column_bytes * (self.bounds[rank + 1] - self.bounds[rank])
+        mpi, rows = self.mpi, self.x.count[0]
+        for rank in range(mpi.ranks):
+            mpi.offsets[rank] = rows * self.bounds[rank]
+            mpi.counts[rank] = rows * (self.bounds[rank + 1] - self.bounds[rank])
         done, request, status = as_ints(scratch), address(scratch + 8), address(scratch + 16)
-        atomic_add(link.progress, 1)
-        _start(
-            link.iallgatherv, address(link.outgoing), link.counts[link.rank], link.byte,
-            address(link.incoming), address(link.counts), address(link.offsets), link.byte,
-            link.comm, request,
-        )  # fmt: skip
+        atomic_add(mpi.progress, 1)
+        outgoing, incoming = address(mpi.outgoing), address(mpi.incoming)
+        count, counts, offsets = mpi.counts[mpi.rank], address(mpi.counts), address(mpi.offsets)
+        data = outgoing, count, mpi.word, incoming, counts, offsets, mpi.word
+        if self.to_all:
+            _gather_to_all(mpi.iallgatherv, *data, mpi.comm, request)
+        else:
+            _gather_to_one(mpi.igatherv, *data, 0, mpi.comm, request)
         done[0] = tests = 0
         while not done[0]:
             if tests > _TESTS_BEFORE_YIELDING:
                 yield_core()
-            _test(link.test, request, address(done), status)
+            _test(mpi.test, request, address(done), status)
             tests += 1
-        atomic_add(link.progress, 1)
+        atomic_add(mpi.progress, 1)
 
 
 class Receive(Operation):
     """Unpack the other ranks' columns."""
 
-    link: Link
+    mpi: Collective
     x: Rows
     bounds: Ints
+    wanted: bool
 
     def tasks(self, threads: int) -> int:
-        return row_tasks(self.x)
+        return row_tasks(self.x) if self.wanted else 0
 
     def run(self, task: int, scratch: Bytes) -> None:
-        for rank in range(self.link.ranks):
+        for rank in range(self.mpi.ranks):
             start = self.bounds[rank]
             width = self.bounds[rank + 1] - start
-            block = self.link.incoming + start * self.x.count[0]
-            if rank != self.link.rank:
+            block = self.mpi.incoming + start * self.x.count[0]
+            if rank != self.mpi.rank:
                 for index in task_rows(self.x, task):
                     copy(row(self.x, index) + start, block + index * width, width)
 
@@ -125,5 +116,6 @@ def _mpi_call(builder: ir.IRBuilder, function: ir.Value, *words: ir.Value) -> No
     call_address(builder, function, I32, *words)
 
 
-_start = primitive(types.void, *[types.int64] * 10)(lambda *given: _mpi_call(*given))
+_gather_to_all = primitive(types.void, *[types.int64] * 10)(lambda *given: _mpi_call(*given))
+_gather_to_one = primitive(types.void, *[types.int64] * 11)(lambda *given: _mpi_call(*given))
 _test = primitive(types.void, *[types.int64] * 4)(lambda *given: _mpi_call(*given))

@@ -66,6 +66,10 @@ def read_allowance(root: Path, cpus: frozenset[int], threads: int | None) -> All
     )
 
 
+def untouched_pages_count() -> bool:
+    return _address_space(_ROOT) < sys.maxsize
+
+
 def _address_space(root: Path) -> int:
     """What `ulimit -v`, `ulimit -d` and strict overcommit leave. They count untouched pages too."""
     limits = read(root / "proc/self/limits")

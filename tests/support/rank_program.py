@@ -26,14 +26,14 @@ def gather(world, own, *, lose=False):
     start = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 9)(native.iallgatherv)
     test = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3)(native.test)
     sent, received = (word * 1)(own), (word * world.size)()
-    counts = (ctypes.c_int * world.size)(*[8] * world.size)
-    offsets = (ctypes.c_int * world.size)(*range(0, 8 * world.size, 8))
+    counts = (ctypes.c_int * world.size)(*[2] * world.size)
+    offsets = (ctypes.c_int * world.size)(*range(0, 2 * world.size, 2))
     request, done, status = (word * 1)(), (ctypes.c_int * 1)(), (word * 8)()
     progress = word.from_address(native.progress)
     progress.value += 1
     while lose:
         time.sleep(0.01)
-    start(sent, 8, native.byte, received, counts, offsets, native.byte, native.comm, request)
+    start(sent, 2, native.word, received, counts, offsets, native.word, native.comm, request)
     while test(request, done, status) == 0 and not done[0]:
         os.sched_yield()
     progress.value += 1
