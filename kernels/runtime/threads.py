@@ -31,6 +31,21 @@ def atomic_add(builder: Builder, cell: Value, amount: Value) -> Value:
     return builder.atomic_rmw("add", cell, amount, "seq_cst")
 
 
+@primitive(types.boolean, LONGS, types.int64, types.int64)
+def atomic_replace(builder: Builder, cell: Value, before: Value, value: Value) -> Value:
+    """Only if the cell still holds `before`; says whether it did."""
+    return builder.extract_value(builder.cmpxchg(cell, before, value, "seq_cst"), 1)
+
+
+@primitive(types.int64)
+def now(builder: Builder) -> Value:
+    """CLOCK_MONOTONIC, in nanoseconds."""
+    time = cgutils.alloca_once(builder, I64, size=2)
+    call_named(builder, "clock_gettime", I32, I32(1), time)
+    seconds, nanoseconds = (builder.load(builder.gep(time, [I64(i)])) for i in range(2))
+    return builder.add(builder.mul(seconds, I64(10**9)), nanoseconds)
+
+
 @primitive(types.void, LONGS, types.int64, types.int64)
 def futex(builder: Builder, cell: Value, operation: Value, value: Value) -> None:
     """On the cell's low 32 bits: sleep while they equal `value`, or wake `value` sleepers."""
