@@ -23,6 +23,7 @@ ACTIVATIONS = {"silu": SILU, "gelu_tanh": GELU_TANH, "gelu": GELU, "relu": RELU,
 
 _FEW_ROWS = 24  # Up to here a task streams whole panels; beyond, it works from the cache.
 _FEW_ROWS_PANELS, _MANY_ROWS_PANELS = 4, 8  # A task's.
+_SWEEP_BLOCKS = 3  # So many blocks of rows meet a task's panels while those are in the cache.
 _BLOCK_BYTES = 32768  # Of a panel at a time, so that it and a block of rows stay in the cache.
 _SUMS_STRIDE = (_MANY_ROWS_PANELS + 1) * LANES
 
@@ -59,19 +60,22 @@ class Linear(Operation):
     experts: Blocks = Null
     task_panels: int = 0
     panel_tasks: int = 0
+    blocks: int = 0
 
     def tasks(self, threads: int) -> int:
         rows, panels = self.x.count[0], self.weights.panels
         blocks = self.experts.count if present(self.experts) else ceil_div(rows, ROW_BLOCK)
-        size = _FEW_ROWS_PANELS if rows <= _FEW_ROWS * blocks else _MANY_ROWS_PANELS
-        while size > 1 + self.gated and blocks * ceil_div(panels, size) < 2 * threads:
+        size = best = _FEW_ROWS_PANELS if rows <= _FEW_ROWS * blocks else _MANY_ROWS_PANELS
+        while size > 1 + self.gated:
             size //= 2
-        self.task_panels, self.panel_tasks = size, ceil_div(panels, size)
+            if _duration(blocks, panels, size, threads) < _duration(blocks, panels, best, threads):
+                best = size
+        self.task_panels, self.panel_tasks, self.blocks = best, ceil_div(panels, best), blocks
         return blocks * self.panel_tasks
 
     def run(self, task: int, scratch: Bytes) -> None:
         weights, sums = self.weights, as_floats(scratch)
-        block, panel = task // self.panel_tasks, task % self.panel_tasks * self.task_panels
+        block, panel = _place(self, task)
         panels = min(self.task_panels, weights.panels - panel)
         expert, first = 0, block * ROW_BLOCK
         rows = min(ROW_BLOCK, self.x.count[0] - first)
@@ -101,6 +105,21 @@ class Linear(Operation):
 
     def scratch_bytes(self) -> int:
         return 4 * ROW_BLOCK * _SUMS_STRIDE
+
+
+@helper
+def _duration(blocks: int, panels: int, size: int, threads: int) -> int:
+    """Of the longest range of tasks, in half panels. A task costs one beside its panels."""
+    return ceil_div(blocks * ceil_div(panels, size), threads) * (2 * size + 1)
+
+
+@helper
+def _place(op: Linear, task: int) -> tuple[int, int]:
+    """A task's block of rows and its first panel. Tasks go by [sweep][panels][block]."""
+    most = 1 if present(op.experts) else _SWEEP_BLOCKS
+    sweep, rest = divmod(task, most * op.panel_tasks)
+    part, block = divmod(rest, min(most, op.blocks - sweep * most))
+    return sweep * most + block, part * op.task_panels
 
 
 @helper

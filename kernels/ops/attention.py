@@ -10,7 +10,7 @@ from cpuinfer.kernels.layout import LANES, PAGE_TOKENS, SEGMENT_TOKENS
 from cpuinfer.kernels.matmul.product import multiply
 from cpuinfer.kernels.ops.heads import Heads, output_at, query_at, query_heads
 from cpuinfer.kernels.ops.kv import BY_DIMENSION, LATENT, Cache, copy_tokens, scales, transpose_keys
-from cpuinfer.kernels.ops.merge import begin, clear, conclude, fold, partial_at
+from cpuinfer.kernels.ops.merge import Partials, begin, clear, conclude, fold, merge, partial_at
 from cpuinfer.kernels.ops.paging import SEGMENT_PAGES, Paging, Piece, seen
 from cpuinfer.kernels.runtime.plan import Operation, Rows, ceil_div, row
 from cpuinfer.kernels.simd.functions import INFINITY, exp, softcap
@@ -47,7 +47,10 @@ def piece_tokens(heads_per_kv: int) -> int:
 
 
 class Attend(Operation):
-    """A task is one piece and one KV head. Its tiles' rows are [token][query head]."""
+    """Tasks go by [KV head][piece], so that a thread keeps a head's keys in its cache.
+
+    A task's tiles have a row for each [token][query head].
+    """
 
     paging: Paging
     queries: Rows
@@ -56,7 +59,7 @@ class Attend(Operation):
     scale: float
     cap: float = 0.0
     sinks: Floats  # [the model's heads], or none: the scores of keys whose values are zero.
-    partials: Floats  # [PARTIALS][query head][result]
+    partials: Partials
     out: Rows
     # [the model's heads][2 * farthest], or none: added to a score, by farthest + key - query.
     distance_bias: Floats = None
@@ -67,8 +70,8 @@ class Attend(Operation):
         return self.paging.piece_count * self.heads.kv_count
 
     def run(self, task: int, scratch: Bytes) -> None:
-        heads = self.heads
-        piece, kv_head = self.paging.pieces + task // heads.kv_count, task % heads.kv_count
+        heads, count = self.heads, self.paging.piece_count
+        piece, kv_head = self.paging.pieces + task % count, task // count
         first, group = query_heads(heads, kv_head)
         rows, size = piece.tokens * group, heads.padded_size + LANES
         stride = _query_stride(heads)
@@ -92,7 +95,9 @@ class Attend(Operation):
                         copy(kept, parts + place, size)
                     else:
                         fold(folded + place, parts + place, heads.padded_size)
-        for token in range(0 if piece.split else piece.tokens):
+        if piece.split and not merge(self.partials, heads, piece, kv_head, folded):
+            return
+        for token in range(piece.tokens):
             for head in range(group):
                 out = output_at(self.out, heads, piece.row + token, first + head)
                 conclude(folded + (token * group + head) * size, heads, out, scores)

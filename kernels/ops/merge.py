@@ -4,62 +4,57 @@ A result is `padded_size` weighted values, then a vector that starts with the la
 sum of weights.
 """
 
+import numpy as np
+
 from cpuinfer.kernels.layout import LANES
-from cpuinfer.kernels.ops.heads import Heads, output_at, query_heads
-from cpuinfer.kernels.ops.paging import Paging, Piece, seen_segments
-from cpuinfer.kernels.runtime.plan import Operation, Rows
+from cpuinfer.kernels.ops.heads import Heads, query_heads
+from cpuinfer.kernels.ops.paging import PARTIALS, Piece, seen_segments
+from cpuinfer.kernels.runtime.memory import allocate
+from cpuinfer.kernels.runtime.threads import atomic_add
 from cpuinfer.kernels.simd.functions import INFINITY, exp, store_until
-from cpuinfer.kernels.simd.native import (
-    Bytes,
-    Floats,
-    as_floats,
-    helper,
-    present,
-)
-from cpuinfer.kernels.simd.vectors import (
-    at_least,
-    first_lane,
-    fma,
-    load,
-    store,
-)
+from cpuinfer.kernels.simd.native import Floats, Longs, Struct, helper, present
+from cpuinfer.kernels.simd.vectors import at_least, first_lane, fma, load, store
 
 
-class Merge(Operation):
-    """Fold the segments of the runs that `Attend` spread over several tasks."""
+class Partials(Struct):
+    """Where the tasks of a split piece leave their segments' results."""
 
-    paging: Paging
-    heads: Heads
-    sinks: Floats
-    partials: Floats
-    out: Rows
+    results: Floats  # [PARTIALS][query head][result]
+    arrived: Longs  # [KV head][PARTIALS]: tasks that are done, at their piece's first result.
 
-    def tasks(self, threads: int) -> int:
-        return self.paging.merge_count * self.heads.kv_count
 
-    def run(self, task: int, scratch: Bytes) -> None:
-        heads, spare = self.heads, as_floats(scratch)
-        piece, folded = self.paging.merges + task // heads.kv_count, spare + LANES
-        first, group = query_heads(heads, task % heads.kv_count)
-        for token in range(piece.tokens):
-            start, stop = seen_segments(piece, token, token)
-            for head in range(first, first + group):
-                begin(folded, heads, self.sinks, head)
-                for segment in range(start, stop):
-                    part = partial_at(self.partials, heads, piece, segment, token, head)
-                    fold(folded, part, heads.padded_size)
-                conclude(folded, heads, output_at(self.out, heads, piece.row + token, head), spare)
+def make_partials(heads: Heads) -> Partials:
+    return Partials(
+        results=allocate((PARTIALS, heads.count, heads.padded_size + LANES), np.float32),
+        arrived=allocate((heads.kv_count, PARTIALS), np.int64),
+    )
 
-    def scratch_bytes(self) -> int:
-        return 4 * (self.heads.padded_size + 2 * LANES)
+
+@helper
+def merge(partials: Partials, heads: Heads, piece: Piece, kv_head: int, folded: Floats) -> bool:
+    """The last of a split piece's tasks folds all their results, and says so."""
+    start, stop = seen_segments(piece, 0, piece.tokens - 1)
+    arrived = partials.arrived + (kv_head * PARTIALS + piece.partial + start * piece.tokens)
+    if atomic_add(arrived, 1) + 1 < stop - start:
+        return False
+    arrived[0] = 0
+    first, group = query_heads(heads, kv_head)
+    for token in range(piece.tokens):
+        start, stop = seen_segments(piece, token, token)
+        for segment in range(start, stop):
+            for head in range(group):
+                part = partial_at(partials, heads, piece, segment, token, first + head)
+                result = folded + (token * group + head) * (heads.padded_size + LANES)
+                fold(result, part, heads.padded_size)
+    return True
 
 
 @helper
 def partial_at(
-    partials: Floats, heads: Heads, piece: Piece, segment: int, token: int, head: int
+    partials: Partials, heads: Heads, piece: Piece, segment: int, token: int, head: int
 ) -> Floats:
     slot = piece.partial + segment * piece.tokens + token
-    return partials + (slot * heads.count + head) * (heads.padded_size + LANES)
+    return partials.results + (slot * heads.count + head) * (heads.padded_size + LANES)
 
 
 @helper

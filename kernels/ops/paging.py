@@ -13,9 +13,11 @@ from cpuinfer.kernels.simd.native import Bytes, Ints, Struct, copy, helper
 PREFETCHED_PAGES = 16  # Tiles read this far past a page table, for addresses to prefetch.
 SEGMENT_PAGES = SEGMENT_TOKENS // PAGE_TOKENS
 IN_ORDER = np.arange(SEGMENT_PAGES + PREFETCHED_PAGES, dtype=np.int32)
-PARTIALS = 2048  # (token, segment) results that split pieces may leave for `Merge`.
-# A piece is attended to a segment a task if it is this short, and its run has few pieces a thread.
-_SPLIT_TOKENS, _SPLIT_PIECES = 8, 4
+PARTIALS = 2048  # (token, segment) results that split pieces may leave to be merged.
+# A piece's cost is its keys times its tokens, and reading the keys counts as so many more tokens.
+_READING = 2
+_THREAD_TASKS = 8  # A thread's share should be at least so many tasks.
+_SMALL_COST = 16 * SEGMENT_TOKENS  # No piece is shortened to less.
 
 
 class Sight(NamedTuple):
@@ -52,6 +54,7 @@ _PIECE_WORDS = Piece.dtype.itemsize // 4
 class Paging(Struct):
     group: int
     piece_tokens: int
+    piece_tasks: int  # About how many tasks each piece makes.
     window: int  # This and the next four are a `Sight`.
     ahead: int
     budget: int
@@ -59,20 +62,17 @@ class Paging(Struct):
     outputs_only: bool
     pages: Ints  # [rows]: the page that takes the row's key and value.
     pieces: Piece
-    merges: Piece  # One for each split piece, over all its segments.
     piece_count: int = 0
-    merge_count: int = 0
     partials: int = 0
 
 
-def make_paging(group: int, max_rows: int, piece_tokens: int, sight: Sight) -> Paging:
-    pieces, merges = map(Piece.array, allocate((2, max_rows + PARTIALS), Piece.dtype))
+def make_paging(group: int, max_rows: int, tokens: int, tasks: int, sight: Sight) -> Paging:
     return Paging(
         group=group,
-        piece_tokens=piece_tokens,
+        piece_tokens=tokens,
+        piece_tasks=tasks,
         pages=allocate(max_rows, np.int32),
-        pieces=pieces,
-        merges=merges,
+        pieces=Piece.array(allocate(max_rows + PARTIALS, Piece.dtype)),
         **sight._asdict(),
     )
 
@@ -102,26 +102,52 @@ class Cut(Operation):
         return 1
 
     def run(self, task: int, scratch: Bytes) -> None:
-        step, paging, outputs = self.step, self.paging, 0
-        paging.piece_count = paging.merge_count = paging.partials = 0
+        step, paging = self.step, self.paging
+        paging.piece_count = paging.partials = cost = rows = 0
         for span in range(step.run_count):
-            run, earlier = step.runs + span, outputs
-            pages = table(run, paging.group)
+            run = step.runs + span
+            pages, tokens = table(run, paging.group), _attending(step, paging, run, rows)
             for index in range(run.tokens):
                 paging.pages[run.row + index] = pages[(run.position + index) // PAGE_TOKENS]
-            while outputs < step.outputs[0] and step.output_rows[outputs] < run.row + run.tokens:
-                outputs += 1
-            if paging.outputs_only:
-                _cut(paging, run, earlier, outputs - earlier, self.threads)
-            else:
-                _cut(paging, run, run.row, run.tokens, self.threads)
+            cost += (tokens + _READING * ceil_div(tokens, paging.piece_tokens)) * _keys(paging, run)
+            rows += tokens
+        most, rows = cost * paging.piece_tasks // (_THREAD_TASKS * self.threads), 0
+        for span in range(step.run_count):
+            tokens = _attending(step, paging, step.runs + span, rows)
+            _cut(paging, step.runs + span, rows, tokens, most)
+            rows += tokens
 
 
 @helper
-def _cut(paging: Paging, run: Run, first_row: int, tokens: int, threads: int) -> None:
-    """The run's last tokens. Later ones have more to attend to, so they go first."""
+def _attending(step: Step, paging: Paging, run: Run, outputs: int) -> int:
+    """How many of a run's last tokens attend, after the earlier runs' `outputs`."""
+    if not paging.outputs_only:
+        return run.tokens
+    stop = outputs
+    while stop < step.outputs[0] and step.output_rows[stop] < run.row + run.tokens:
+        stop += 1
+    return stop - outputs
+
+
+@helper
+def _keys(paging: Paging, run: Run) -> int:
+    """About as many as its last token sees."""
+    end = run.position + run.tokens
+    return min(end, paging.window or paging.budget or end)
+
+
+@helper
+def _cut(paging: Paging, run: Run, first_row: int, tokens: int, most: int) -> None:
+    """The run's last tokens, in pieces that cost at most `most` where that can be had.
+
+    A piece is split into its segments while there is room for their results, or else shortened.
+    """
     size, end, left = paging.piece_tokens, run.position + run.tokens, tokens
-    few = tokens <= _SPLIT_PIECES * threads * size
+    keys = _keys(paging, run)
+    needed = tokens * (ceil_div(min(end, keys + paging.ahead + size), SEGMENT_TOKENS) + 1)
+    splits = keys > SEGMENT_TOKENS and paging.partials + needed <= PARTIALS
+    if not splits:
+        size = max(1, min(size, max(most, _SMALL_COST) // keys - _READING))
     while left:
         piece, last = paging.pieces + paging.piece_count, end - tokens + left - 1
         piece.selective = paging.budget > 0 and last + 1 >= paging.budget + paging.bundle
@@ -134,8 +160,7 @@ def _cut(paging: Paging, run: Run, first_row: int, tokens: int, threads: int) ->
         piece.window, piece.ahead = paging.window, paging.ahead
         piece.first_segment, piece.last_segment = seen_segments(piece, 0, piece.tokens - 1)
         segments = piece.last_segment - piece.first_segment
-        fits = paging.partials + segments * piece.tokens <= PARTIALS
-        piece.split = segments > 1 and piece.tokens <= _SPLIT_TOKENS and few and fits
+        piece.split = splits and segments > 1 and (piece.tokens + _READING) * keys > most
         if piece.split:
             _split(paging, piece)
         else:
@@ -144,13 +169,12 @@ def _cut(paging: Paging, run: Run, first_row: int, tokens: int, threads: int) ->
 
 @helper
 def _split(paging: Paging, piece: Piece) -> None:
-    whole = paging.merges + paging.merge_count
-    copy(whole, piece, _PIECE_WORDS)
-    whole.partial = paging.partials - whole.first_segment * whole.tokens
-    for segment in range(whole.first_segment, whole.last_segment):
+    start, stop = piece.first_segment, piece.last_segment
+    piece.partial = paging.partials - start * piece.tokens
+    for segment in range(start, stop):
         part = paging.pieces + paging.piece_count
-        copy(part, whole, _PIECE_WORDS)
+        if segment > start:
+            copy(part, piece, _PIECE_WORDS)
         part.first_segment, part.last_segment = segment, segment + 1
         paging.piece_count += 1
-        paging.partials += whole.tokens
-    paging.merge_count += 1
+        paging.partials += piece.tokens

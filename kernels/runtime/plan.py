@@ -74,15 +74,18 @@ def ceil_div(amount: int, size: int) -> int:
     return (amount + size - 1) // size
 
 
-# Row-by-row kernels give a task this many rows.
-TASK_ROWS = 4
+@helper
+def _task_size(rows: Rows) -> int:
+    """Row-by-row kernels give a task one wide row, or a few narrow ones."""
+    return 1 if rows.width >= 2048 else 4
 
 
 @helper
 def row_tasks(rows: Rows) -> int:
-    return ceil_div(rows.count[0], TASK_ROWS)
+    return ceil_div(rows.count[0], _task_size(rows))
 
 
 @helper
 def task_rows(rows: Rows, task: int) -> range:
-    return range(task * TASK_ROWS, min(rows.count[0], (task + 1) * TASK_ROWS))
+    size = _task_size(rows)
+    return range(task * size, min(rows.count[0], (task + 1) * size))

@@ -4,12 +4,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cpuinfer.kernels.layout import LANES, PAGE_TOKENS
+from cpuinfer.kernels.layout import PAGE_TOKENS
 from cpuinfer.kernels.ops.attention import Attend, piece_tokens
 from cpuinfer.kernels.ops.heads import Angles, Heads
 from cpuinfer.kernels.ops.kv import make_cache
-from cpuinfer.kernels.ops.merge import Merge
-from cpuinfer.kernels.ops.paging import PARTIALS, Cut, Paging, Sight, make_paging
+from cpuinfer.kernels.ops.merge import Partials, make_partials
+from cpuinfer.kernels.ops.paging import Cut, Paging, Sight, make_paging
 from cpuinfer.kernels.runtime.plan import Rows
 from cpuinfer.kernels.simd.native import Null
 from cpuinfer.model.builder import Builder
@@ -28,23 +28,26 @@ class KeyPages:
         self.group = b.states.claim_pages(window, cache.page_bytes, lambda own: cache.set(data=own))
 
     def paging(self, sight: Sight) -> Paging:
-        return paging(self._b, self.group, self.heads.per_kv, sight)
+        return paging(self._b, self.group, self.heads.per_kv, self.heads.kv_count, sight)
 
     def attend(
         self, sight: Sight, queries: Rows, out: Rows, sinks: np.ndarray | None = None, **fields: Any
     ) -> Rows:
         """Write this rank's heads of `out`. `fields` are further fields of `Attend`."""
         b, heads = self._b, self.heads
-        shape = (PARTIALS, heads.count, heads.padded_size + LANES)
-        partials = b.once(("partials", shape), lambda: b.floats(*shape))
-        both: dict[str, Any] = {"heads": heads, "sinks": sinks, "partials": partials, "out": out}
-        both["paging"] = self.paging(sight)
+        shape = (heads.count, heads.kv_count, heads.padded_size)
+        fields |= {"partials": b.once(("partials", shape), self._partials), "sinks": sinks}
+        fields |= {"paging": self.paging(sight), "heads": heads, "cache": self.cache}
         flops = 2 * heads.count * (heads.key_size + heads.size)
         key_bytes = self.cache.page_bytes / PAGE_TOKENS
         cost = KeysCost("Attend", sight, key_bytes, flops)
-        b.add(Attend(queries=queries, cache=self.cache, **both, **fields), cost)
-        b.add(Merge(**both))
+        b.add(Attend(queries=queries, out=out, **fields), cost)
         return out
+
+    def _partials(self) -> Partials:
+        partials = make_partials(self.heads)
+        self._b.buffer_bytes += partials.results.nbytes
+        return partials
 
 
 class KeysCost(NamedTuple):
@@ -61,12 +64,12 @@ class KeysCost(NamedTuple):
         return Work(load.sequences * most * self.key_bytes, load.sequences * seen * self.key_flops)
 
 
-def paging(b: Builder, group: int, heads_per_key: int, sight: Sight) -> Paging:
+def paging(b: Builder, group: int, heads_per_key: int, key_heads: int, sight: Sight) -> Paging:
     # Where tokens see ahead, a piece's tokens share their keys, so longer pieces waste nothing.
     tokens = piece_tokens(heads_per_key) * (4 if sight.ahead else 1)
 
     def cut() -> Paging:
-        made = make_paging(group, b.limits.max_rows, tokens, sight)
+        made = make_paging(group, b.limits.max_rows, tokens, key_heads, sight)
         b.add(Cut(step=b.step, paging=made))
         return made
 

@@ -55,7 +55,7 @@ class SparseAttention(Block):
         heads, size, bundle = self.indexer.heads, self.indexer.size, self.indexer.bundle
         index = make_index(size, bundle, self.indexer.budget, b.loader.instruction_set)
         group = b.states.claim_pages(0, index.page_bytes, lambda data: index.set(data=data))
-        cut, rope = paging(b, group, heads, Sight()), self.attention.rope
+        cut, rope = paging(b, group, heads, 1, Sight()), self.attention.rope
         scores = b.rows("index scores", b.limits.context_length // bundle)
         chosen = b.rows("chosen", index.most + 1)
         cost = KeysCost(
