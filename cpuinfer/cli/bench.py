@@ -4,7 +4,7 @@ import argparse
 import json
 from dataclasses import dataclass, replace
 from statistics import median
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cpuinfer.cli.flags import add_positional_model, add_settings, read_settings
 from cpuinfer.cli.running import add_rank_flags
@@ -12,6 +12,11 @@ from cpuinfer.config import EngineConfig, setting
 from cpuinfer.errors import CpuinferError
 from cpuinfer.mpi.world import World
 from cpuinfer.terminal import notice, progress
+
+if TYPE_CHECKING:
+    from cpuinfer.startup import Loaded
+
+_LOSERS = 5
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,9 @@ class BenchConfig(EngineConfig):
     batches: tuple[int, ...] = setting((1, 4, 16), "The batch sizes to decode at.")
     depth: int = setting(2048, "The length of the long context; 0 skips it.", minimum=0)
     profile: bool = setting(False, "Show each kernel's time beside its limit.")
+    simulate_threads: int | None = setting(
+        None, "Time each task of a step here, and replay them on so many threads.", minimum=1
+    )
     json: bool = setting(False, "Print JSON in place of tables.")
 
 
@@ -31,7 +39,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace, world: World) -> int:
-    from cpuinfer.bench.report import STEPS, measure, standard_cells, summary
     from cpuinfer.startup import start
 
     config = replace(read_settings(arguments, BenchConfig), speculate="off")
@@ -41,23 +48,70 @@ def run(arguments: argparse.Namespace, world: World) -> int:
         raise CpuinferError(
             "--batches must be from 1 to --max-num-seqs and --max-num-batched-tokens"
         )
+    if config.simulate_threads and world.size > 1:
+        raise CpuinferError("--simulate-threads simulates one rank; run it without mpirun")
     with start(config, world) as loaded:
         if loaded is None:
             return 0
-        cells = []
-        for cell in standard_cells(config.prefill, config.batches, config.depth):
-            if cell.load.depth + cell.load.tokens + 2 * STEPS > loaded.runner.context_length:
-                notice(f"Skipping {cell.name}: the context is too short.")
-            else:
-                cells.append(cell)
-        with progress("Measuring", config.rounds * len(cells)) as advance:
-            measure(loaded, cells, config.rounds, advance)
-        results = [summary(loaded, cell) for cell in cells]
+        results = (_simulate if config.simulate_threads else _measure)(loaded, config)
     if config.json:
         print(json.dumps(results, indent=2))
+    elif results and config.simulate_threads:
+        print("\n".join(_simulated(results)))
     elif results:
         print("\n".join(_table(results) + (_profile(results) if config.profile else [])))
     return 0
+
+
+def _measure(loaded: "Loaded", config: BenchConfig) -> list[dict[str, Any]]:
+    from cpuinfer.bench.report import STEPS, measure, standard_cells, summary
+
+    cells = []
+    for cell in standard_cells(config.prefill, config.batches, config.depth):
+        if cell.load.depth + cell.load.tokens + 2 * STEPS > loaded.runner.context_length:
+            notice(f"Skipping {cell.name}: the context is too short.")
+        else:
+            cells.append(cell)
+    with progress("Measuring", config.rounds * len(cells)) as advance:
+        measure(loaded, cells, config.rounds, advance)
+    return [summary(loaded, cell) for cell in cells]
+
+
+def _simulate(loaded: "Loaded", config: BenchConfig) -> list[dict[str, Any]]:
+    from cpuinfer.bench.report import SHORT
+    from cpuinfer.bench.simulation import fits, simulate, standard_loads
+
+    runner, threads = loaded.runner, config.simulate_threads or 1
+    loads = standard_loads(config.prefill, config.batches, [SHORT, config.depth or SHORT])
+    for name in [name for name, load in loads.items() if not fits(runner, load)]:
+        notice(f"Skipping {name}: it does not fit one step, the context or the KV pool.")
+        del loads[name]
+    with progress("Timing tasks", config.rounds * len(loads)) as advance:
+        return [
+            {"workload": name, **simulate(runner, load, threads, config.rounds, advance)}
+            for name, load in loads.items()
+        ]
+
+
+def _simulated(results: list[dict[str, Any]]) -> list[str]:
+    charges = ", ".join(f"{name} {ns:.0f}" for name, ns in results[0]["assumed_ns"].items())
+    lines = [
+        f"SIMULATED on {results[0]['simulated_threads']} threads, each as fast as one here: as if "
+        "memory kept up, and without Python's time.",
+        f"Assumed nanoseconds: {charges}.",
+    ]
+    for row in results:
+        lines += [
+            "",
+            "{workload}: {simulated_efficiency:.0%} efficient, {simulated_ms:.2f} ms "
+            "(simulated)".format(**row),
+            "  Check on the {threads} here: {simulated_ms:.1f} ms simulated, {measured_ms:.1f} ms "
+            "measured".format(**row["check"]),
+        ]
+        for name, spent, ideal in (own.values() for own in row["operations"][:_LOSERS]):
+            lost = (spent - ideal) / row["simulated_ms"]
+            lines.append(f"  {name:<24}{spent:>9.3f} ms, not {ideal:.3f}: loses {lost:.1%}")
+    return lines
 
 
 def _table(results: list[dict[str, Any]]) -> list[str]:

@@ -37,3 +37,15 @@ def test_the_profile_names_kernels_and_a_short_context_skips_a_workload(tiny_mod
     result = bench(tiny_model, "--batches", "1", "--prefill", "0", "--profile")
     assert "Skipping decode x1 at 2048" in result.stderr
     assert all(word in result.stdout for word in ("GB/s", "decode x1", "Attend", "Python"))
+
+
+def test_a_simulation_says_what_it_is_and_finds_a_tiny_model_too_small_for_64_threads(tiny_model):
+    flags = ("--simulate-threads", "64", "--prefill", "100", "--batches", "2", "--depth", "9999")
+    result = bench(tiny_model, *flags)
+    assert result.stdout.startswith("SIMULATED on 64 threads")
+    assert "Skipping decode x2 at 9999" in result.stderr
+    prefill, decode = json.loads(bench(tiny_model, *flags, "--json").stdout)
+    assert (prefill["workload"], decode["workload"]) == ("prefill 100", "decode x2 at 8")
+    assert 0 < decode["simulated_efficiency"] < 0.5
+    parts = sum(operation["simulated_ms"] for operation in decode["operations"])
+    assert parts == pytest.approx(decode["simulated_ms"])
