@@ -20,7 +20,7 @@ from cpuinfer.checkpoint.description import describe, read_config
 from cpuinfer.checkpoint.encoders import pipeline
 from cpuinfer.checkpoint.encoders.description import describe_encoder, only_encodes
 from cpuinfer.checkpoint.files import shards
-from cpuinfer.checkpoint.gguf.choice import choose, models_among
+from cpuinfer.checkpoint.gguf.choice import check_architecture, choose, models_among
 from cpuinfer.checkpoint.gguf.header import is_gguf
 from cpuinfer.checkpoint.quantized.schemes import SIDE_FILES, read_scheme
 from cpuinfer.errors import CpuinferError
@@ -157,6 +157,8 @@ class _Repository:
         info = api.model_info(self.name, revision=revision, timeout=_ANSWER_SECONDS)
         listed = [file.rfilename for file in info.siblings or ()]
         if files := self._gguf_files(listed):
+            if self.weights:
+                check_architecture(self.name, listed, info.gguf or {})
             first = self._fetch(files[0], revision, self._bar)
             for file in files[1:]:
                 self._fetch(file, commit_of(first), self._bar)

@@ -99,7 +99,7 @@ def picked(matrix: M, rows: range | np.ndarray) -> M:
 
 
 class Mapped(NamedTuple):
-    """A table's rows, unchecked, in any float type. All parts but the last are equally long."""
+    """A table's rows, unchecked, as floats or GGUF blocks. Only the last part may be shorter."""
 
     parts: Sequence[np.ndarray]
     scale: float = 1.0  # Of FP8 codes.

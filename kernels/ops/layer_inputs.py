@@ -17,7 +17,6 @@ class MixInputs(Operation):
     size: int
     norm: NormWeights
     table: Lookup
-    found: Rows  # Without a table: its rows, already looked up.
     table_scale: float
     scale: float
 
@@ -28,10 +27,7 @@ class MixInputs(Operation):
         x, spare = row(self.x, task), as_floats(scratch)
         for start in range(0, self.x.width, self.size):
             normalize(self.norm, x + start, x + start, self.size, False, spare)
-        if present(self.table):
-            read_row(self.table, self.step.tokens[task], spare)
-        else:
-            spare = row(self.found, task)
+        read_row(self.table, self.step.tokens[task], spare)
         for k in range(0, self.x.width, LANES):
             store(x, k, (load(x, k) + load(spare, k) * self.table_scale) * self.scale)
 

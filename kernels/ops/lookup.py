@@ -5,7 +5,17 @@ from collections.abc import Sequence
 import numpy as np
 
 from cpuinfer.kernels.layout import LANES, Element
-from cpuinfer.kernels.simd.native import Bytes, Floats, Longs, Struct, as_bytes, helper
+from cpuinfer.kernels.matmul.block_rows import Decoder, decode, decoder
+from cpuinfer.kernels.simd.native import (
+    Bytes,
+    Floats,
+    Longs,
+    Null,
+    Struct,
+    as_bytes,
+    helper,
+    present,
+)
 from cpuinfer.kernels.simd.vectors import load_bf16, load_fp16, store
 
 _FP32, _FP16, _FP8 = int(Element.FP32), int(Element.FP16), int(Element.FP8)
@@ -26,20 +36,23 @@ class Lookup(Struct):
     width: int
     element: int
     values: Floats  # Of the 256 codes, if it is FP8.
+    blocks: Decoder  # If it has one of GGUF's types.
 
 
 def make_lookup(parts: Sequence[np.ndarray], scale: float) -> Lookup:
     """All parts but the last are equally long. `scale` multiplies FP8 codes."""
     first, codes = parts[0], np.arange(256, dtype=np.uint8)
+    blocks = decoder(first.dtype.names[0]) if first.dtype.names else Null
     table = Lookup(
         data=first,
         starts=np.array([part.ctypes.data - first.ctypes.data for part in parts], np.int64),
         rows=sum(map(len, parts)),
         part_rows=len(first),
         row_bytes=first.shape[1] * first.itemsize,
-        width=first.shape[1],
-        element=_ELEMENTS[first.dtype.name],
+        width=first.shape[1] * (blocks.inputs if blocks else 1),
+        element=Element.UINT8 if blocks else _ELEMENTS[first.dtype.name],
         values=codes.view(first.dtype).astype(np.float32) * scale if first.itemsize == 1 else None,
+        blocks=blocks,
     )
     vars(table)["parts"] = parts  # They stay mapped for as long as it lives.
     return table
@@ -50,6 +63,9 @@ def read_row(table: Lookup, index: int, out: Floats) -> None:
     """Write a row to `out`, which has room for whole vectors. Nothing beyond the row is read."""
     part, rest = divmod(index, table.part_rows)
     source, target = table.data + (table.starts[part] + rest * table.row_bytes), as_bytes(out)
+    if present(table.blocks):
+        decode(table.blocks, source, table.width, out)
+        return
     if table.element == _FP8:
         for k in range(table.width):
             out[k] = table.values[source[k]]

@@ -33,7 +33,8 @@ class Handler(BaseHTTPRequestHandler):
             self.answer(*((200, json.dumps(tree).encode()) if hub.lists_trees else (404, b"{}")))
         elif path.startswith("/api/"):
             siblings = [{"rfilename": name} for name in hub.files]
-            self.answer(200, json.dumps({"id": NAME, "sha": COMMIT, "siblings": siblings}).encode())
+            info = {"id": NAME, "sha": COMMIT, "siblings": siblings, "gguf": hub.gguf}
+            self.answer(200, json.dumps(info).encode())
         elif hub.gated:
             self.answer(401, b"{}", {"X-Error-Code": "GatedRepo"})
         else:
@@ -63,7 +64,7 @@ def aim_at(monkeypatch, port):
 @pytest.fixture
 def hub(models, tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.requests, server.gated, server.lists_trees = [], False, True
+    server.requests, server.gated, server.lists_trees, server.gguf = [], False, True, None
     server.files = {path.name: path.read_bytes() for path in models["llama"].iterdir()}
     server.files |= {"tokenizer.json": b"{}", "tokenizer_config.json": b"{ }"}
     server.files |= dict.fromkeys(("pytorch_model.bin", "consolidated.safetensors", "a.py"), b"no")
@@ -259,3 +260,21 @@ def test_a_gguf_that_is_not_there_gets_a_list_of_those_that_are(gguf_hub):
     with refused("no Q4_K_M files", f"{NAME}:BF16"):
         locate(NAME)
     assert not any("/resolve/" in path for path in gguf_hub.requests)
+
+
+def test_another_architecture_is_refused_before_its_gguf_is_fetched(gguf_hub):
+    del gguf_hub.files["a-Q5_0.gguf"], gguf_hub.files["b-Q5_0.gguf"]
+    gguf_hub.gguf = {"architecture": "rwkv7"}
+    with refused(NAME, "rwkv7", "supported: llama"):
+        locate(NAME)
+    assert not any("/resolve/" in path for path in gguf_hub.requests)
+    assert locate(f"{NAME}:Q4_K_M", weights=False).exists()  # For its tokenizer.
+
+
+@pytest.mark.parametrize(
+    ("architecture", "other"), [("llama", "m-F16"), ("clip", "mmproj"), ("eagle3", "mtp-m-F16")]
+)
+def test_the_architecture_of_a_file_beside_the_model_refuses_nothing(hub, architecture, other):
+    hub.files = {"m-Q4_K_M.gguf": b"m", f"{other}.gguf": b"other"}
+    hub.gguf = {"architecture": architecture}
+    assert locate(NAME).read_bytes() == b"m"

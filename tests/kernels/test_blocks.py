@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from cpuinfer.errors import CpuinferError
+from cpuinfer.kernels.matmul.block_rows import decoded
 from cpuinfer.kernels.matmul.block_types import BLOCK_FORMATS
 from cpuinfer.kernels.matmul.dots import DOTS, usable_dots
 from cpuinfer.model.synthetic import random_blocks
@@ -74,6 +75,7 @@ def test_weights_are_those_of_the_gguf_package_in_the_files_bytes(kind):
     blocks = random_blocks(1, (80, INPUTS), BLOCK_FORMATS[kind])
     weights = packed(kind, blocks)
     assert np.array_equal(read_back(weights), dequantized(kind, blocks))
+    assert np.array_equal(decoded(kind, blocks), dequantized(kind, blocks))
     assert weights.data.nbytes == blocks.nbytes
 
 

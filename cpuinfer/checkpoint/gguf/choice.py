@@ -1,13 +1,17 @@
 """Which of a repository's files hold the quantisation that was asked for."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from typing import Any
 
+from cpuinfer.checkpoint.fields import Fields
+from cpuinfer.checkpoint.gguf.architectures import ARCHITECTURES
 from cpuinfer.checkpoint.gguf.header import parts_of
 from cpuinfer.errors import CpuinferError
 
 _DEFAULT = "Q4_K_M"
-_NO_MODEL = re.compile(r"mmproj|imatrix\.gguf$|(^|/)mtp-", re.IGNORECASE)
+_AID = re.compile(r"mmproj|imatrix\.gguf$", re.IGNORECASE)
+_NO_MODEL = re.compile(_AID.pattern + "|(^|/)mtp-", re.IGNORECASE)
 _LABEL = re.compile(r"(?<![A-Z0-9])((?:UD-)?(?:[IT]?Q\d\w*|B?FP?(?:16|32)|(?:MX|NV)FP4\w*))")
 
 
@@ -32,3 +36,11 @@ def choose(repository: str, files: Collection[str], wanted: str | None) -> list[
         f"{repository} has {fault} {wanted or _DEFAULT} files; "
         f"name one as {repository}:{choices[0]}, from {', '.join(choices)}"
     )
+
+
+def check_architecture(repository: str, files: Collection[str], summary: Mapping[str, Any]) -> None:
+    """The hub's `summary` is of any one GGUF file, so it counts only if all are of one model."""
+    names = (file.rpartition("/")[2].upper() for file in files if file.endswith(".gguf"))
+    models = {_LABEL.split(name)[0].rstrip("-_.") for name in names if not _AID.search(name)}
+    if len(models) == 1 and summary.get("architecture") not in (None, "clip"):  # A tower's.
+        Fields(summary, repository).choice("architecture", *ARCHITECTURES)

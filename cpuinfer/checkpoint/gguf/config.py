@@ -1,4 +1,4 @@
-"""The metadata that all architectures share, under the keys of a `config.json`."""
+"""The metadata that architectures share, under the keys of a `config.json`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,6 +9,7 @@ from cpuinfer.checkpoint.files.stored import Store
 
 Config = dict[str, Any]
 
+FULL, SLIDING = "full_attention", "sliding_attention"
 _LARGEST = 1 << 20
 _YARN = ("beta_fast", "beta_slow", "truncate")
 
@@ -125,3 +126,40 @@ def rope_scaling(source: Source, pairs: int) -> Config:
 def original_length(source: Source) -> int:
     usual = source.keys.integer("context_length")
     return source.keys.integer("rope.scaling.original_context_length", usual, minimum=2)
+
+
+def experts(s: Source) -> Config:
+    """Under the keys of every family."""
+    if not (count := s.size("expert_count", 0)):
+        return {"num_local_experts": 0}
+    size = s.size("expert_feed_forward_length", 0) or s.size("feed_forward_length")
+    return {
+        **dict.fromkeys(("num_local_experts", "num_experts", "n_routed_experts"), count),
+        **dict.fromkeys(("num_experts_per_tok", "top_k_experts"), s.size("expert_used_count")),
+        "moe_intermediate_size": size,
+        "norm_topk_prob": s.keys.flag("expert_weights_norm", True),
+        "routed_scaling_factor": s.keys.number("expert_weights_scale", 1),
+        "n_group": s.size("expert_group_count", 0) or 1,
+        "topk_group": s.size("expert_group_used_count", 0) or 1,
+    }
+
+
+def windows(s: Source, period: int) -> Config:
+    """The last layer of each period sees everything, unless the file lists the layers."""
+    key = "attention.sliding_window_pattern"
+    sliding = s.sizes(key, period)
+    if type(s.keys.get(key)) is not list:
+        sliding = [not own or (layer + 1) % own for layer, own in enumerate(sliding)]
+    return {"layer_types": [SLIDING if slides else FULL for slides in sliding]}
+
+
+def ropes_by_kind(s: Source) -> Config:
+    """Proportional in the layers that see everything, and plain in the others."""
+    size = s.size("attention.key_length")
+    divisors = s.divisors("rope_freqs", size // 2)  # 1 for the pairs that turn, else 1e30.
+    turned = sum(divisor == 1 for divisor in divisors)
+    if not all(divisor > 1e20 for divisor in divisors[turned:]):
+        raise s.keys.unsupported("rope.freq_base", "with this rope_freqs.weight")
+    full = {"rope_type": "proportional", "rope_theta": s.keys.number("rope.freq_base")}
+    full["partial_rotary_factor"] = min((2 * turned + 1) / size, 1)  # It is rounded down.
+    return {FULL: full, SLIDING: {"rope_theta": s.keys.number("rope.freq_base_swa", 1e4)}}

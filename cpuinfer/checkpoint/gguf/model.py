@@ -15,10 +15,9 @@ from cpuinfer.checkpoint.gguf.tensors import GgufTensors, usual_name
 from cpuinfer.checkpoint.gguf.tokens import end_ids
 from cpuinfer.errors import CpuinferError
 from cpuinfer.model.blocks.delta_net import DeltaNet
-from cpuinfer.model.blocks.layer_inputs import LayerInputs
+from cpuinfer.model.blocks.latent import LatentAttention
 
 _LAYER = re.compile(r"blk\.(\d{1,9})\.(attn_[kv][._])?")
-_INPUTS_TABLE = "per_layer_token_embd.weight"
 
 
 class GgufModel(NamedTuple):
@@ -44,9 +43,8 @@ def open_gguf(path: Path, max_model_len: int | None, overrides: Mapping[str, Any
     model = description.blueprint.amend(norm_offset=0.0)  # The converter has added it.
     if architecture.tiled and config["linear_num_value_heads"] != config["linear_num_key_heads"]:
         model = model.amend_blocks(DeltaNet, tiled=True)
-    if _INPUTS_TABLE in stored and stored[_INPUTS_TABLE].dtype.names:
-        model = model.amend_blocks(LayerInputs, packed=True)
-    tensors = GgufTensors(store, model.spec, architecture.names)
+    model = model.amend_blocks(LatentAttention, absorbed=source.has("attn_k_b.weight"))
+    tensors = GgufTensors(source, model.spec, architecture.names)
     _refuse_unused(source)
     description = description._replace(
         architecture=name, blueprint=model, eos_ids=end_ids(metadata)

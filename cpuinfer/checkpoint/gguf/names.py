@@ -62,13 +62,66 @@ QWEN3_5: Names = {
     "beta": _at("ssm_beta") + _BOTH_GATES,
     "dt": _at("ssm_alpha") + _BOTH_GATES,
 }
+
+
+def _stream_read(norm: str, module: str) -> Names:
+    both = Place(f"{module}_down_inject", (f"{norm}_down", f"{norm}_shares"))
+    return {
+        norm: (Place(f"{module}_norm"),),
+        f"{norm}_down": (Place(f"{module}_down"), both),
+        f"{norm}_shares": (Place(f"{module}_inject"), both),
+        f"{norm}_up": (Place(f"{module}_up"),),
+    }
+
+
+QWEN4: Names = {
+    **QWEN3_5,
+    **_stream_read("attention_norm", "blk.{layer}.hc_attn"),
+    **_stream_read("mixer_norm", "blk.{layer}.hc_attn"),
+    **_stream_read("mlp_norm", "blk.{layer}.hc_ffn"),
+    **_stream_read("final_norm", "output_hc"),
+    **{f"index_{part}": _at(f"indexer.{part}_proj") for part in ("q", "k")},
+    **{f"index_{part}_norm": _at(f"indexer.{part}_norm") for part in ("q", "k")},
+    # These three are keys of the metadata.
+    "ngram_multipliers": (Place("ple.layer_multipliers"),),
+    "ngram_sizes": (Place("ple.head_vocab_sizes"),),
+    "ngram_offsets": (Place("ple.head_offsets"),),
+    "ngram_table": (Place("per_layer_token_embd"),),
+    "ngram_key": _at("ple_key"),
+    "ngram_value": _at("ple_value"),
+    "ngram_key_norm": _at("ple_norm_key"),
+    "ngram_query_norm": _at("ple_norm_query"),
+    "ngram_value_norm": _at("ple_norm_conv"),
+    "ngram_convolution": _at("ple_conv1d"),
+}
 LFM2: Names = {
     **PLAIN,
     **dict.fromkeys(CONV_INPUTS, _at("shortconv.in_proj", CONV_INPUTS)),
     "convolution": _at("shortconv.conv"),
     "mixer_out": _at("shortconv.out_proj"),
 }
-NEMOTRON: Names = {**PLAIN, "mlp_norm": _at("attn_norm")}
+LFM3: Names = {
+    **LFM2,
+    "attention_gate": _at("attn_gate"),
+    "mixer_output_norm": _at("post_attention_norm"),
+}
+NEMOTRON: Names = {
+    **PLAIN,
+    "mlp_norm": _at("attn_norm"),
+    "latent_in": _at("ffn_latent_down"),
+    "latent_out": _at("ffn_latent_up"),
+}
+_LATENT_AND_KEY = ("latent", "rope_key")
+DEEPSEEK: Names = {
+    **PAIRED,
+    "q_latent": _at("attn_q_a"),
+    "q_latent_norm": _at("attn_q_a_norm"),
+    "q_up": _at("attn_q_b", paired=True),
+    "latent": _at("attn_kv_a_mqa", _LATENT_AND_KEY),
+    "rope_key": _at("attn_kv_a_mqa", _LATENT_AND_KEY, paired=True),
+    "latent_norm": _at("attn_kv_a_norm"),
+    **{f"{part}_up": _at(f"attn_{part}_b") for part in ("k", "v", "kv")},
+}
 GEMMA4: Names = {
     **PLAIN,
     "layer_scalar": _at("layer_output_scale"),

@@ -1,16 +1,28 @@
 """A GGUF file's tensors by role, with the converter's changes of shape, order and value undone."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
 
 from cpuinfer.checkpoint.files.stored import Store, Stored
+from cpuinfer.checkpoint.gguf.config import Source
+from cpuinfer.checkpoint.names import Names
 from cpuinfer.checkpoint.roles import StoredTensors
 from cpuinfer.checkpoint.rope import exact_log
 from cpuinfer.errors import CpuinferError
 from cpuinfer.kernels.matmul.block_types import BLOCK_FORMATS
 from cpuinfer.model.blocks.delta_net import DeltaNet
-from cpuinfer.model.tensors import AnyMatrix, ArraySpec, BlockMatrix, MatrixSpec, Table, picked
+from cpuinfer.model.spec import ModelSpec
+from cpuinfer.model.tensors import (
+    AnyMatrix,
+    ArraySpec,
+    BlockMatrix,
+    Mapped,
+    MatrixSpec,
+    Table,
+    picked,
+)
 
 # These have a part for each value head of a delta net.
 _BY_VALUE_HEAD = ("delta_v", "z", "beta", "dt", "dt_bias", "log_rate", "convolution")
@@ -22,17 +34,18 @@ def usual_name(name: str) -> str:
 
 
 class GgufTensors(StoredTensors):
+    def __init__(self, source: Source, spec: ModelSpec, names: Names) -> None:
+        self._keys = source.keys
+        super().__init__(source.store, spec, names)
+
     def _module(
         self, store: Store, module: str, shape: tuple[int, int], transposed: bool = False
     ) -> AnyMatrix:
         stored = store.weight(module)
-        if len(stored.shape) == 1:
-            stored = replace(stored, shape=(1, *stored.shape))
+        stored = replace(stored, shape=(math.prod(stored.shape[:-1]), stored.shape[-1]))
         if not stored.dtype.names:
             return super()._module(Store({module: stored}, ""), module, shape)
-        (kind,) = stored.dtype.names
-        inputs = stored.shape[-1] * BLOCK_FORMATS[kind].block.inputs
-        replace(stored, shape=(*stored.shape[:-1], inputs)).expect(shape, stored.dtype)
+        kind = _expect_blocks(stored, shape)
         return BlockMatrix(stored.name, shape, kind, lambda *r: stored.rows(*r).view(np.uint8))
 
     def _add_matrix(
@@ -43,9 +56,26 @@ class GgufTensors(StoredTensors):
             self._matrices[role, layer, expert] = picked(self.matrix(role, layer, expert), order)
 
     def _add_array(self, role: str, array: ArraySpec, layer: int | None) -> None:
-        if array.mapped:
-            return super()._add_array(role, array, layer)
         module = self._find(role, layer)[1]
+        if array.integers:
+            values = self._integers(module, array.shape[0])
+            self._arrays[role, layer] = lambda: values
+        elif not array.mapped:
+            self._add_floats(role, module, array, layer)
+        elif (table := self._store.weight(module)).dtype.names:
+            rows, width = array.shape
+            _expect_blocks(table, (rows if rows >= 0 else table.shape[0] or 1, width))
+            self._mapped[role, layer] = lambda: Mapped([table.mapped()])
+        else:
+            super()._add_array(role, array, layer)
+
+    def _integers(self, key: str, count: int) -> np.ndarray:
+        values = self._keys.items(key, int)
+        if len(values) != count or not all(0 <= value < 1 << 63 for value in values):
+            raise self._keys.invalid(key, f"a list of {count} integers from 0 to 2^63 - 1")
+        return np.array(values, np.int64)
+
+    def _add_floats(self, role: str, module: str, array: ArraySpec, layer: int | None) -> None:
         stored = _reshaped(self._store.weight(module), array.shape).expect(array.shape)
         order = self._order(role, layer, array.shape[0])
 
@@ -60,12 +90,20 @@ class GgufTensors(StoredTensors):
 
     def _order(self, role: str, layer: int | None, rows: int) -> np.ndarray | None:
         """The file's row for each of ours, if it tiles the value heads that we group by key."""
-        net = self.spec.layers[layer or 0][0]
-        if not (role in _BY_VALUE_HEAD and isinstance(net, DeltaNet) and net.tiled):
+        net = next((b for b in self.spec.layers[layer or 0] if isinstance(b, DeltaNet)), None)
+        if not (role in _BY_VALUE_HEAD and net and net.tiled):
             return None
         first = 2 * net.key_heads * net.key_size if role == "convolution" else 0
         heads = np.arange(first, rows).reshape(net.value_heads // net.key_heads, net.key_heads, -1)
         return np.concatenate([np.arange(first), heads.swapaxes(0, 1).ravel()])
+
+
+def _expect_blocks(stored: Stored, shape: tuple[int, int]) -> str:
+    """Returns their type."""
+    (kind,) = stored.dtype.names or ()
+    inputs = stored.shape[-1] * BLOCK_FORMATS[kind].block.inputs
+    replace(stored, shape=(*stored.shape[:-1], inputs)).expect(shape, stored.dtype)
+    return kind
 
 
 def _reshaped(stored: Stored, shape: tuple[int, ...]) -> Stored:

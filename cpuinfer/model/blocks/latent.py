@@ -11,6 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from cpuinfer.kernels.layout import padded
+from cpuinfer.kernels.matmul.block_rows import decoded
 from cpuinfer.kernels.ops.heads import Heads
 from cpuinfer.kernels.ops.kv import LATENT
 from cpuinfer.kernels.ops.latent import JoinHeads, StackHeads, StoreLatent, make_blocks
@@ -21,7 +22,7 @@ from cpuinfer.model.blocks.paged import KeyPages, angles
 from cpuinfer.model.builder import Builder
 from cpuinfer.model.shard import Split
 from cpuinfer.model.spec import Block, ModelSpec, Rope
-from cpuinfer.model.tensors import Matrix, MatrixSpec, QuantizedMatrix, Table, picked
+from cpuinfer.model.tensors import AnyMatrix, BlockMatrix, Matrix, MatrixSpec, Table, picked
 
 _TASK_HEADS = 32  # More heads are shared out among tasks, which each read the latents.
 
@@ -37,6 +38,7 @@ class LatentAttention(Block):
     norm_eps: float  # Of the latents' norms.
     query_latent_size: int = 0  # If any, queries come from a latent too.
     bias: bool = False  # On the latents, the RoPE key and the output.
+    absorbed: bool = False  # The checkpoint has each head's key matrix apart, and transposed.
 
     mixes_tokens = True
 
@@ -53,6 +55,11 @@ class LatentAttention(Block):
             "q_latent": down._replace(outputs=low, split=Split()),
             "q_latent_norm": model.norm_over(low),
         }
+        key_and_value: Table = {
+            "k_up": MatrixSpec(self.heads * self.latent_size, plain),
+            "v_up": heads(self.value_size, self.latent_size, "latent_norm"),
+        }
+        both = {"kv_up": heads(plain + self.value_size, self.latent_size, "latent_norm")}
         return {
             "attention_norm": model.norm_over(hidden),
             **(query_latent if low else {}),
@@ -60,7 +67,7 @@ class LatentAttention(Block):
             "latent": down,
             "rope_key": down._replace(outputs=turned, turned=range(turned)),
             "latent_norm": model.norm_over(self.latent_size),
-            "kv_up": heads(plain + self.value_size, self.latent_size, "latent_norm"),
+            **(key_and_value if self.absorbed else both),
             "o": MatrixSpec(hidden, self.heads * self.value_size, bias=self.bias),
         }
 
@@ -91,11 +98,8 @@ class LatentAttention(Block):
 
     def _attend(self, b: Builder, x: Rows, pages: KeyPages, own: range) -> Rows:
         """Returns stacked heads."""
-        heads, up, size = pages.heads, b.stored("kv_up"), self.plain_size + self.value_size
-        assert isinstance(up, Matrix | QuantizedMatrix)  # No family of GGUF files has this block.
-        rows = [range(head * size, (head + 1) * size) for head in own]
-        to_latents = [_transposed(picked(up, head[: self.plain_size])) for head in rows]
-        to_values = [picked(up, head[self.plain_size :]) for head in rows]
+        heads = pages.heads
+        to_latents, to_values = zip(*(self._head_matrices(b, head) for head in own), strict=True)
         plain, blocks = b.once(
             ("stacked heads", self.plain_size, own),
             lambda: (
@@ -112,6 +116,18 @@ class LatentAttention(Block):
         b.derived(plain, to_latents, queries, experts=blocks)
         pages.attend(Sight(), queries, latents, scale=self.scale)
         return b.derived(latents, to_values, b.rows("own", self.value_size, plain), experts=blocks)
+
+    def _head_matrices(self, b: Builder, head: int) -> tuple[AnyMatrix, AnyMatrix]:
+        """From its query to the latents, and from those to its value."""
+
+        def own(role: str) -> AnyMatrix:
+            size = b.matrix(role).outputs // self.heads
+            return picked(b.stored(role), range(head * size, (head + 1) * size))
+
+        if self.absorbed:
+            return own("k_up"), own("v_up")
+        both, plain = own("kv_up"), self.plain_size
+        return _transposed(picked(both, range(plain))), picked(both, range(plain, both.shape[0]))
 
     def _own_heads(self, count: int) -> Heads:
         tasks = -(-count // _TASK_HEADS)
@@ -132,13 +148,15 @@ class LatentAttention(Block):
         return norm
 
 
-def _transposed(matrix: Matrix | QuantizedMatrix) -> Matrix:
+def _transposed(matrix: AnyMatrix) -> Matrix:
     """Groups of codes would run the wrong way, so these weights are multiplied out."""
     outputs, inputs = matrix.shape
 
     def read(start: int, stop: int) -> np.ndarray:
         if isinstance(matrix, Matrix):
             return matrix.read(0, outputs)[:, start:stop].T.astype(np.float32)
+        if isinstance(matrix, BlockMatrix):
+            return decoded(matrix.kind, matrix.read(0, outputs))[:, start:stop].T
         codes, scales, offsets = matrix.read(0, outputs)
         values = codes.view(ml_dtypes.float8_e4m3fn) if matrix.code == "fp8" else codes
         groups = np.arange(start, stop) // matrix.group

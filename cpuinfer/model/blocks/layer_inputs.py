@@ -4,11 +4,8 @@ import math
 from dataclasses import dataclass
 
 from cpuinfer.kernels.matmul.linear import ACTIVATIONS
-from cpuinfer.kernels.matmul.matrix import row_reader
-from cpuinfer.kernels.ops.embedding import LookUp
 from cpuinfer.kernels.ops.layer_inputs import MixInputs, Multiply
 from cpuinfer.kernels.runtime.plan import Rows
-from cpuinfer.kernels.simd.native import Null
 from cpuinfer.model.builder import Builder
 from cpuinfer.model.spec import Block, ModelSpec
 from cpuinfer.model.tensors import ArraySpec, MatrixSpec, Table
@@ -19,15 +16,11 @@ class LayerInputs(Block):
     """A model's first block, which makes them all from the embedding and a table on disk."""
 
     size: int
-    packed: bool = False  # The table is quantised, and in memory on every rank.
 
     def tensors(self, model: ModelSpec) -> Table:
         width = len(model.layers) * self.size
-        shape = model.vocab_size, width
         return {
-            "inputs_table": MatrixSpec(*shape, None)
-            if self.packed
-            else ArraySpec(shape, mapped=True),
+            "inputs_table": ArraySpec((model.vocab_size, width), mapped=True),
             "inputs_projection": MatrixSpec(width, model.hidden_size),
             "inputs_norm": model.norm_over(self.size),
         }
@@ -35,22 +28,13 @@ class LayerInputs(Block):
     def emit(self, b: Builder) -> None:
         x, scale = _inputs(b, self.size), 1 / math.sqrt(b.spec.hidden_size)
         b.gather(b.linear(b.residual, ["inputs_projection"], x, scale=scale))
-        table, found = (
-            (Null, self._look_up(b, x.width)) if self.packed else (b.lookup("inputs_table"), Null)
-        )
         b.add(
             MixInputs(
                 step=b.step, x=x, size=self.size, norm=b.norm("inputs_norm"),
-                table=table, found=found, table_scale=math.sqrt(self.size),
+                table=b.lookup("inputs_table"), table_scale=math.sqrt(self.size),
                 scale=math.sqrt(0.5),
             )
         )  # fmt: skip
-
-    def _look_up(self, b: Builder, width: int) -> Rows:
-        weights, out = b.projection("inputs_table").weights, b.rows("found inputs", width)
-        reader = row_reader(weights.method.format)
-        b.add(LookUp(step=b.step, weights=weights, reader=reader, first_token=0, out=out, column=0))
-        return out
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,19 @@ _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
 
+_DEEPSEEK_V2 = (
+    r"[\r\n]",
+    r"\s?[\p{LC}&&[^\u0560-\u0588\u10c7-\u10ff\u1c80-\u1c8a\u2d00-\u2d2d\ua790-\uab68"
+    r"\x{10570}-\x{105bc}\x{10d50}-\x{10d85}\x{16e40}-\x{1df2a}]]+",
+    r"\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
+    *(r"\s+$", r"[\u0800-\u9fa5\uac00-\ud7ff]+", r"\p{N}+"),
+)
+_DEEPSEEK_V3 = (
+    *(r"\p{N}{1,3}", r"[\u4e00-\u9fa5\u3040-\u30ff]+"),
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|"
+    + _SPACES,
+)
+
 
 def _words(digits: int, letters: str = r"\p{L}") -> tuple[str, ...]:
     signs = rf" ?[^\s{letters}\p{{N}}]+[\r\n]*"
@@ -57,6 +70,8 @@ PRE_TOKENIZERS = {
     "gpt-4o": _Splitting(_cased_words(3, _ENDINGS + "?")),
     **dict.fromkeys(("tekken", "pixtral"), _Splitting(_cased_words(1), True, True)),
     **dict.fromkeys(("smollm", "refact", "starcoder"), _Splitting((r"\p{N}", _GPT2))),
+    "deepseek-llm": _Splitting(_DEEPSEEK_V2),
+    "deepseek-v3": _Splitting(_DEEPSEEK_V3),
     "gpt-2": _Splitting((_GPT2,)),
 }
 _TEMPLATES = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}

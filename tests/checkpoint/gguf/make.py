@@ -47,15 +47,20 @@ def convert(model, config, folder, **options):
         settings = {
             k: v for k, v in settings.items() if not re.search("expert|moe|^(n|topk)_group$", k)
         }
+    if settings.get("q_lora_rank", 0) is None:  # llama.cpp knows such models by their size.
+        settings["q_lora_rank"] = 0
     if "linear_num_key_heads" in config:  # Releases have a last layer that predicts ahead.
         settings["mtp_num_hidden_layers"] = 1
+        kinds = settings["layer_types"]  # Qwen4's, as releases spell them.
+        settings["layer_types"] = [k if "linear" in k else "full_attention" for k in kinds]
     (folder / "config.json").write_text(json.dumps(settings))
-    vocabulary = {"model": {"vocab": [""] * config["vocab_size"]}, "added_tokens": []}
+    size = config.get("text_config", config)["vocab_size"]
+    vocabulary = {"model": {"vocab": [""] * size}, "added_tokens": []}
     (folder / "tokenizer.json").write_text(json.dumps(vocabulary))  # Gemma's is counted.
     kind = conversion.get_model_class(settings["architectures"][0])
     made = kind(folder, gguf.LlamaFileType.ALL_F32, folder / "f.gguf", hparams=settings, **options)
     made = getattr(made, "impl", made)  # Mistral 3's class only picks another.
-    made.set_vocab = lambda: write_vocabulary(made.gguf_writer, config["vocab_size"])
+    made.set_vocab = lambda: write_vocabulary(made.gguf_writer, size)
     made.write()
     return min(folder.glob("*.gguf"))
 

@@ -22,7 +22,7 @@ from tests.checkpoint.cases import TOKENS
 from tests.checkpoint.gguf.tiny import CONFIGS, FILES, SPLIT, WIDE, edited, rounded_model
 from tests.checkpoint.reference import logits_of, random_model
 
-ON_RANKS = ("qwen3.5", "gemma4", "mixtral")
+ON_RANKS = ("qwen3.5", "gemma4", "mixtral", "deepseek-v2", "qwen4-moe")
 
 
 def logits(path):
@@ -48,6 +48,27 @@ def test_logits_agree_with_transformers_on_the_dequantised_weights(name, tmp_pat
     assert error_of(logits(FILES / f"{name}.gguf"), expected) < 0.15
     # Without 8-bit activations, a far smaller misreading shows.
     assert error_of(logits(edited(name, tmp_path / "f.gguf", {}, as_floats)), expected) < 0.015
+
+
+def with_whole_heads(tensors):
+    """As the converter wrote latent attention at first."""
+    floats, kind = {t.name: t.data for t in as_floats(tensors)}, gguf.GGMLQuantizationType.Q8_0
+    for tensor in tensors:
+        if "attn_k_b" in tensor.name:
+            halves = floats[tensor.name].swapaxes(1, 2), floats[tensor.name.replace("k_b", "v_b")]
+            data = gguf.quantize(np.vstack(np.concatenate(halves, 1)), kind)
+            yield tensor._replace(
+                name=tensor.name.replace("k_b", "kv_b"), data=data, tensor_type=kind
+            )
+        elif "attn_v_b" not in tensor.name:
+            yield tensor
+
+
+def test_an_older_file_of_latent_attention_agrees_too(tmp_path):
+    sizes = {"key_length": 40, "value_length": 20, "key_length_mla": None, "value_length_mla": None}
+    changes = {f"deepseek2.attention.{key}": size for key, size in sizes.items()}
+    path = edited("deepseek-v2", tmp_path / "m.gguf", changes, with_whole_heads)
+    assert error_of(logits(path), logits_of(rounded_model("deepseek-v2"))) < 0.15
 
 
 def test_a_split_file_of_mixed_types_is_read_from_any_part():

@@ -70,7 +70,16 @@ def test_a_missing_or_renamed_part_is_named(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["llama3", "qwen3.5-moe", "gemma4", "granite4", "vocabulary-pieces"]
+    "name",
+    [
+        "llama3",
+        "qwen3.5-moe",
+        "gemma4",
+        "granite4",
+        "deepseek-v3",
+        "qwen4-moe",
+        "vocabulary-pieces",
+    ],
 )
 def test_a_fuzzed_header_opens_or_is_refused_in_one_line(name, tmp_path):
     rng, path, refusals = random.Random(name), tmp_path / "m.gguf", 0

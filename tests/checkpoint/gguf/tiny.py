@@ -6,6 +6,7 @@ import gguf
 import torch
 
 from tests.checkpoint.cases import CASES
+from tests.checkpoint.cases.latent import yarn
 from tests.checkpoint.cases.plain import text
 from tests.checkpoint.reference import random_model
 
@@ -17,6 +18,9 @@ SPLIT = FILES / "wide-Q4_K_M-00001-of-00002.gguf"
 _NO_WINDOW = {"use_sliding_window": False}
 _DELTA = {"linear_key_head_dim": 16, "linear_value_head_dim": 32, "num_hidden_layers": 2}
 _GRANITE4 = {"num_hidden_layers": 2, "layer_types": ["mamba", "attention"]}
+_LATENT = {"kv_lora_rank": 64, "qk_nope_head_dim": 32, "n_shared_experts": 1}
+_LATENT |= {"rope_scaling": yarn(every=1.3)["rope_scaling"]}  # GGUF has one of its two weights.
+_QWEN4 = {**_DELTA, "hidden_size": 64, "hc_lowrank": 32, "indexer_n_heads": 4, "eos_token_id": 25}
 _CHANGES = {
     "llama-biases": {"hidden_act": "silu"},
     "llama-linear": {},
@@ -55,6 +59,18 @@ _CHANGES = {
     "glm4-moe": {"n_routed_experts": 8},
     "ministral3": {"sliding_window": None},
     "nemotron": {"hybrid_override_pattern": "ME*", "num_hidden_layers": 3},
+    "nemotron-latent-stacked": {"hybrid_override_pattern": "ME*", "num_hidden_layers": 3},
+    "glm": {"head_dim": 16, "attention_bias": True, "seq_length": 128},
+    "lfm3": {"attention_bias": False, "num_hidden_layers": 3}
+    | {"layer_types": ["sliding_attention", "conv", "full_attention"]},
+    "deepseek-v2": _LATENT,
+    "deepseek-v3": {**_LATENT, "attention_bias": False, "q_lora_rank": 32},
+    "glm4-moe-lite": {**_LATENT, "mlp_layer_types": ["dense", "sparse"], "rope_scaling": None}
+    | {"num_attention_heads": 3, "num_key_value_heads": 3},
+    "qwen4-moe": {**_QWEN4, "model_type": "qwen4_exp_text", "ple_layer_ids": [1]}
+    | {"ple_embed_dim": 128, "heads_per_ngram": 2, "num_experts": 3},
+    "qwen2-vision": {},
+    "qwen3-vision": {},
 }
 CONFIGS = {name: CASES[name].config | changes for name, changes in _CHANGES.items()}
 CONFIGS["nemotron-dense"] = CONFIGS["nemotron"] | {"hybrid_override_pattern": "M*-"}
@@ -70,8 +86,14 @@ def rounded_model(name):
     model, kind = random_model(CONFIGS[name]), gguf.GGMLQuantizationType.Q4_0
     for key, parameter in model.named_parameters():
         turned = ".c_" in key or (name == "gpt-oss" and ".experts." in key)
-        if parameter.ndim > 1 and not key.endswith("bias"):
-            rows = parameter.data.mT if turned else parameter.data
+        if parameter.ndim < 2 or key.endswith("bias"):
+            continue
+        parts = [parameter.data.mT if turned else parameter.data]
+        if "kv_b_proj" in key:  # The converter transposes each head's keys.
+            heads = parameter.data.unflatten(0, (model.config.num_attention_heads, -1))
+            plain = model.config.qk_nope_head_dim
+            parts = [heads[:, :plain].mT, heads[:, plain:]]
+        for rows in parts:
             if rows.shape[-1] % 32 == 0:
                 blocks = gguf.quantize(rows.contiguous().numpy(), kind)
                 rows.copy_(torch.from_numpy(gguf.dequantize(blocks, kind)))
@@ -84,7 +106,8 @@ def write_metadata(path, values, tensors=()):
     for key, value in values.items():
         if value is not None and key != "general.architecture":
             kind = gguf.GGUFValueType.get_type(value)
-            writer.add_key_value(key, value, kind.UINT32 if kind == kind.INT32 else kind)
+            each = kind.UINT64 if key.endswith("multipliers") else None
+            writer.add_key_value(key, value, kind.UINT32 if kind == kind.INT32 else kind, each)
     for tensor in tensors:
         writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
     writer.write_header_to_file()
