@@ -90,7 +90,7 @@ def _factors(scale: Scale | PowerScale | None, group: int) -> list[_Number]:
 
 @helper
 def _bits(piece: _Piece, block: Bytes) -> int:
-    return (np.int64(block[piece.at]) >> piece.shift & piece.mask) << piece.to
+    return (int(block[piece.at]) >> piece.shift & piece.mask) << piece.to
 
 
 @helper
