@@ -66,7 +66,7 @@ class Engine:
             idle_pages = self.max_model_len // PAGE_TOKENS  # A prompt waits there for its choices.
         elif config.kv_cache_tokens:
             idle_pages = pages
-        cache = StateCache(runner.groups, pages, idle_pages)
+        cache = StateCache(runner.groups, pages, idle_pages, runner.max_outputs)
         budget = Budget(min(config.step_tokens, runner.max_rows), runner.max_outputs)
         self.scheduler = Scheduler(cache, budget, config.max_num_seqs, Throttle(runner.cost))
 
@@ -84,7 +84,7 @@ class Engine:
         self._jobs: dict[Request, Job] = {}
         self._updates: list[Update] = []
         self._nap = _NAPS[0]
-        self._steps = self._last_step_tokens = self._largest_batch = 0
+        self.steps = self._last_step_tokens = self._largest_batch = 0
         self._prompt_tokens = self._generation_tokens = 0
         self._drafts = self._drafted_tokens = self._accepted_tokens = 0
 
@@ -132,7 +132,7 @@ class Engine:
             waiting=scheduler.waiting,
             pages_used=scheduler.cache.pages_used,
             pages_total=scheduler.cache.pages,
-            steps=self._steps,
+            steps=self.steps,
             last_step_tokens=self._last_step_tokens,
             largest_batch=self._largest_batch,
             prompt_tokens=self._prompt_tokens,
@@ -181,7 +181,7 @@ class Engine:
         picks = [pick for portion in portions for pick in portion.picks()]
         started = time.perf_counter()
         results = self._runner.run(spans, picks)
-        seconds, rows = time.perf_counter() - started, sum(len(span.tokens) for span in spans)
+        seconds, rows = time.perf_counter() - started, sum([len(span.tokens) for span in spans])
         if throttle := self.scheduler.throttle:
             throttle.observe(
                 [(portion.start, portion.end - portion.start) for portion in portions], seconds
@@ -189,7 +189,7 @@ class Engine:
         if self.drafter and self.pacer:
             decodes = len(portions) if self.scheduler.scheduled_rows == len(portions) else 0
             self.pacer.observe(decodes, rows, seconds)
-        self._steps += 1
+        self.steps += 1
         self._last_step_tokens = rows
         self._largest_batch = max(self._largest_batch, len(portions))
         return results
@@ -251,7 +251,7 @@ class Engine:
             elif len(tokens) + 1 == job.max_length:
                 reason = "length"
             self._updates.append(choice.update((token,), reason))
-            tokens.append(token.id)
+            choice.append(token.id)
             self._generation_tokens += 1
             if choice.constraint is not None and not reason:
                 choice.mask = None

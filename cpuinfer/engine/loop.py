@@ -86,7 +86,7 @@ class EngineLoop:
 
     def _step(self, engine: Engine) -> float:
         """Returns its seconds."""
-        steps, started = engine.stats().steps, time.perf_counter()
+        steps, started = engine.steps, time.perf_counter()
         updates, stats = engine.step(), engine.stats()
         if stats.steps == steps:  # Every choice is waiting for a mask.
             self._world.idle()

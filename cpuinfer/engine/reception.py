@@ -12,6 +12,7 @@ from cpuinfer.engine.cache.prefix import prompt_keys
 from cpuinfer.engine.request import Constraint, Request
 from cpuinfer.engine.rules import Rules
 from cpuinfer.errors import RequestError
+from cpuinfer.model.batch import Tally
 from cpuinfer.sampling_params import SamplingParams, is_integer
 
 
@@ -47,7 +48,9 @@ class Reception:
             keys = prompt_keys(rules.root_key if self._caching else secrets.token_bytes(32), tokens)
         # 53 bits pass unharmed through clients that hold every JSON number as a double.
         seed = self._seeds.getrandbits(53) if params.seed is None else params.seed
-        return Request(tokens, params, seed, constraint, rules, keys)
+        penalties = (params.presence_penalty, params.frequency_penalty, params.repetition_penalty)
+        tally = None if penalties == (0, 0, 1) else Tally.of(tokens)
+        return Request(tokens, params, seed, constraint, rules, keys, tally)
 
     def _shared_rules(self, params: SamplingParams, salt: str | None) -> Rules:
         if not isinstance(salt, str | None):

@@ -1,13 +1,13 @@
 """What goes into the engine and what comes out of it."""
 
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
 from cpuinfer.engine.rules import Rules
 from cpuinfer.errors import RequestError
-from cpuinfer.model.batch import Token
+from cpuinfer.model.batch import Tally, Token
 from cpuinfer.sampling_params import SamplingParams
 
 
@@ -39,10 +39,10 @@ class Request:
     constraint: Constraint | None = None
     rules: Rules = field(default_factory=lambda: Rules(SamplingParams()))
     keys: tuple[bytes, ...] = ()  # The prompt's in the prefix cache, if it is to be cached.
+    tally: Tally | None = None  # The prompt's, under penalties.
 
 
-@dataclass(frozen=True, slots=True)
-class Update:
+class Update(NamedTuple):
     """What a step did for one choice. A choice's last update has a `finish_reason`."""
 
     request: Request
@@ -57,8 +57,7 @@ class Update:
     scheduled_at: float = 0.0  # time.monotonic() when the request first ran.
 
 
-@dataclass(frozen=True, slots=True)
-class Stats:
+class Stats(NamedTuple):
     """The engine's state now, and its totals since it started."""
 
     running: int = 0

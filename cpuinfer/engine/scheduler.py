@@ -84,19 +84,22 @@ class Scheduler:
 
     def schedule(self) -> list[Portion]:
         self._make_way()
-        self._left, self._portions = replace(self._budget), []
+        self._left, self._portions = Budget(self._budget.tokens, self._budget.outputs), []
         preemptions = self.preemptions
         prompts, streams = [], []
         # Preemption shortens the list from its end, so it never takes a choice that has a portion.
         for choice in self.running:
-            if not self._reserve(choice):
+            if not (state := self._reserve(choice)):
                 break
-            if choice.remaining > 1:
+            if len(choice.tokens) > state.computed + 1:
                 prompts.append(choice)
                 continue
-            streams.append(len(choice.tokens) - 1)
-            if choice.may_draw:
-                self._give(choice, len(choice.tokens))
+            streams.append(state.computed)
+            if choice.may_draw:  # One row, which scores nothing.
+                end = state.grow(state.computed + 1)
+                self._portions.append(Portion(choice, state, end - 1, end, 0, True))
+        self._left.tokens -= len(self._portions)
+        self._left.outputs -= len(self._portions)
         admitting = preemptions == self.preemptions
         if self.throttle and (prompts or self.waiting) and self._is_shared():
             self._left.cost = self.throttle.allowance(streams, bool(self._portions))
@@ -170,11 +173,11 @@ class Scheduler:
         self._left.outputs -= outputs
         self._portions.append(Portion(choice, choice.state, start, end, outputs - draws, draws))
 
-    def _reserve(self, choice: Choice) -> bool:
-        """Room for one more token, preempting the last choices; False if that includes this one."""
+    def _reserve(self, choice: Choice) -> State | None:
+        """Room for one more token, preempting the last choices; None if that includes this one."""
         while choice.state and not choice.state.reserve():
             self._preempt(self.running[-1])
-        return choice.state is not None
+        return choice.state
 
     def _match(self, choice: Choice) -> State | None:
         if len(self.running) >= self._seats:

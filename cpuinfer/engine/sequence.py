@@ -11,7 +11,7 @@ from cpuinfer.engine.cache.prefix import Chain
 from cpuinfer.engine.cache.states import State
 from cpuinfer.engine.request import Constraint, Request, Update
 from cpuinfer.errors import RequestError
-from cpuinfer.model.batch import Draw, Score, Span, Token
+from cpuinfer.model.batch import Draw, Score, Span, Tally, Token
 
 
 class Party:
@@ -61,7 +61,9 @@ class Job:
 class Choice:
     """One sequence. It has a `state` while it runs."""
 
-    __slots__ = ("_chain", "constraint", "index", "job", "mask", "rank", "state", "tokens")
+    __slots__ = (
+        *("_chain", "_tally", "constraint", "index", "job", "mask", "rank", "state", "tokens"),
+    )
 
     def __init__(self, job: Job, index: int) -> None:
         self.job = job
@@ -72,6 +74,7 @@ class Choice:
         self.constraint: Constraint | None = None
         self.mask: np.ndarray | None = None  # The constraint's, for the next token.
         self._chain: Chain | None = None
+        self._tally: Tally | None = None
 
     def __lt__(self, other: "Choice") -> bool:
         return (self.rank, self.job.number, self.index) < (
@@ -82,9 +85,16 @@ class Choice:
 
     def open(self) -> Chain:
         if self._chain is None:
-            self.tokens.extend(self.job.request.prompt)
-            self._chain = Chain(self.tokens, self.job.request.keys)
+            request = self.job.request
+            self.tokens.extend(request.prompt)
+            self._chain = Chain(self.tokens, request.keys)
+            self._tally = request.tally and request.tally.plus(())
         return self._chain
+
+    def append(self, token: int) -> None:
+        self.tokens.append(token)
+        if self._tally:
+            self._tally.add(token)
 
     @property
     def computed(self) -> int:
@@ -105,15 +115,15 @@ class Choice:
         return job.generates and (job.request.constraint is None or self.mask is not None)
 
     def draw(self, history: Sequence[int], mask: np.ndarray | None) -> Draw:
-        """How to choose the token that follows `history`."""
-        request, prompt_length = self.job.request, self.job.prompt_length
+        """How to choose the token that follows `history`: its tokens, then any guesses."""
+        request, tally = self.job.request, self._tally
         params, rules = request.params, request.rules
-        early = len(history) - prompt_length < params.min_tokens
+        if tally and history is not self.tokens:
+            tally = tally.plus(history[len(self.tokens) :])
+        early = len(history) - self.job.prompt_length < params.min_tokens
         # A complete constraint wins over min_tokens.
         banned = rules.early_bans if early and (mask is None or rules.may_go_on(mask)) else None
-        return Draw(
-            params, request.seed, self.index, history, prompt_length, rules.biases, banned, mask
-        )
+        return Draw(params, request.seed, self.index, history, tally, rules.biases, banned, mask)
 
     def update(
         self,
@@ -152,14 +162,15 @@ class Portion(NamedTuple):
     def span(self) -> Span:
         choice, state, start, end, scores, draws, drafts = self
         tokens = drafts[-1].history[start:] if drafts else choice.tokens[start:end]
-        tables = state.entries(start, start + len(tokens))
-        return Span(tokens, start, tables, scores + draws + len(drafts))
+        return state.span(tokens, start, scores + draws + len(drafts))
 
     def picks(self) -> list[Draw | Score]:
-        choice, job = self.choice, self.choice.job
-        first, alternatives = len(job.scores) + 1, job.request.params.prompt_logprobs or 0
-        scores = [
-            Score(token, alternatives) for token in choice.tokens[first : first + self.scores]
-        ]
-        draws = [choice.draw(choice.tokens, choice.mask), *self.drafts] if self.draws else []
-        return [*scores, *draws]
+        choice = self.choice
+        picks: list[Draw | Score] = []
+        if self.scores:
+            job = choice.job
+            first, alternatives = len(job.scores) + 1, job.request.params.prompt_logprobs or 0
+            picks += [Score(t, alternatives) for t in choice.tokens[first : first + self.scores]]
+        if self.draws:
+            picks += (choice.draw(choice.tokens, choice.mask), *self.drafts)
+        return picks

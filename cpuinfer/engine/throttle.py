@@ -18,7 +18,8 @@ class Throttle:
 
     def __init__(self, cost: Callable[[int, int], float]) -> None:
         self.cost = cost
-        self._usual_seconds = self._usual_cost = 0.0  # Of a step that only decodes.
+        self._usual_seconds = 0.0  # Of the last step that only decoded,
+        self._usual_streams: list[int] = []  # and its positions.
         self._seconds = self._total_cost = 0.0  # Fading sums over the other steps.
 
     def allowance(self, streams: Sequence[int], decoding: bool) -> float:
@@ -28,12 +29,12 @@ class Throttle:
         """
         if not streams:
             return math.inf
-        own = self._decode_cost(streams)
-        if decoding and not 0 < self._usual_cost <= 2 * own:
+        own, usual_cost = self._decode_cost(streams), self._decode_cost(self._usual_streams)
+        if decoding and not 0 < usual_cost <= 2 * own:
             return 0.0
         usual = own
-        if self._seconds and self._usual_cost:
-            seconds = self._usual_seconds * min(own / self._usual_cost, 1)
+        if self._seconds and usual_cost:
+            seconds = self._usual_seconds * min(own / usual_cost, 1)
             usual = max(own, seconds * self._total_cost / self._seconds)
         return _STRETCH * usual - own
 
@@ -44,13 +45,14 @@ class Throttle:
 
     def observe(self, spans: Sequence[tuple[int, int]], seconds: float) -> None:
         """Note a step, as each span's position and tokens without guesses."""
-        own = self._decode_cost([position for position, tokens in spans if tokens == 1])
-        if chunks := sum(self.cost(position, tokens) for position, tokens in spans if tokens > 1):
+        streams = [position for position, tokens in spans if tokens == 1]
+        if len(streams) < len(spans):
+            chunks = sum(self.cost(position, tokens) for position, tokens in spans if tokens > 1)
             self._seconds = _MEMORY * self._seconds + seconds
-            self._total_cost = _MEMORY * self._total_cost + own + chunks
+            self._total_cost = _MEMORY * self._total_cost + self._decode_cost(streams) + chunks
         else:
             self._usual_seconds = min(seconds, _RISE * self._usual_seconds or seconds)
-            self._usual_cost = own
+            self._usual_streams = streams
 
     def _decode_cost(self, positions: Sequence[int]) -> float:
         return len(positions) * self.cost(sum(positions) // len(positions), 1) if positions else 0.0

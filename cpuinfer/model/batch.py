@@ -1,5 +1,7 @@
 """One step's work and its results, as the engine and the runner exchange them."""
 
+from array import array
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -7,6 +9,8 @@ import numpy as np
 
 from cpuinfer.errors import Kind
 from cpuinfer.sampling_params import SamplingParams
+
+NO_SEAT = -1
 
 
 class StateGroup(NamedTuple):
@@ -27,12 +31,16 @@ class Span(NamedTuple):
     A recurrent table has the slot to start from (-1 at position 0, for a state of zeros), then for
     each token the slot that takes the state after it, or -1. The last token has one. A step writes
     no slot twice, nor one that another span starts from. A span may write the one it starts from.
+
+    Every rank keeps the tables of a span that has a seat, so that later ones send only the changes.
     """
 
     tokens: Sequence[int]
     position: int  # Of the first of them.
     tables: Sequence[Sequence[int]]  # One for each of the runner's `groups`.
     outputs: int  # How many of the last tokens get a row of logits.
+    seat: int = NO_SEAT  # Below the runner's `max_outputs`, and no other span's of the batch.
+    kept: int = 0  # The seat has this many entries of each table of pages already.
 
     @classmethod
     def plain(
@@ -61,14 +69,41 @@ class Biases(NamedTuple):
         return cls(np.array(tokens, np.int32), np.array([biases[t] for t in tokens], np.float32))
 
 
+class Tally(NamedTuple):
+    """What penalties need of a history. A sequence keeps its own up to date, token by token."""
+
+    prompted: "array[int]"  # The prompt's distinct tokens, ascending. Choices share them.
+    answered: "array[int]"  # Likewise the answer's,
+    counts: "array[int]"  # and how often it has each.
+
+    @classmethod
+    def of(cls, prompt: Sequence[int]) -> "Tally":
+        return cls(array("i", sorted(set(prompt))), array("i"), array("i"))
+
+    def add(self, token: int) -> None:
+        _, answered, counts = self
+        place = bisect_left(answered, token)
+        if place < len(answered) and answered[place] == token:
+            counts[place] += 1
+        else:
+            answered.insert(place, token)
+            counts.insert(place, 1)
+
+    def plus(self, tokens: Sequence[int]) -> "Tally":
+        tally = Tally(self.prompted, self.answered[:], self.counts[:])
+        for token in tokens:
+            tally.add(token)
+        return tally
+
+
 class Draw(NamedTuple):
     """Choose a token from a row of logits. The random number is f(seed, choice, len(history))."""
 
     params: SamplingParams
     seed: int  # int64
     choice: int
-    history: Sequence[int]  # The prompt and the tokens since; read only under penalties.
-    prompt_length: int
+    history: Sequence[int]  # The prompt and the tokens since.
+    tally: Tally | None = None  # The history's. Without it, no penalty applies.
     biases: Biases | None = None  # In place of those in `params`.
     banned: np.ndarray | None = None  # int32, ascending
     allowed: np.ndarray | None = None  # 32-bit words, bit i set where token i may be chosen.

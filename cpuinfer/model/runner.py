@@ -2,22 +2,20 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import cycle, islice
 from typing import NamedTuple
 
 import numpy as np
 
 from cpuinfer.kernels.layout import PAGE_TOKENS
-from cpuinfer.kernels.ops.paging import PREFETCHED_PAGES
-from cpuinfer.kernels.ops.step import SPAN_WORDS, encode
-from cpuinfer.kernels.runtime.memory import allocate
 from cpuinfer.kernels.runtime.plan import Plan
 from cpuinfer.kernels.runtime.pool import Pool
 from cpuinfer.model.batch import Draw, Failure, Score, Span, Token
 from cpuinfer.model.cost import Load, Negligible
 from cpuinfer.model.decoder import Network
+from cpuinfer.model.message import Messages
 from cpuinfer.model.sampler import Sampler
-from cpuinfer.model.sizing import Limits, pages_for
 from cpuinfer.mpi.world import World
 
 _OWN_THREADS = 0  # In an order: each rank keeps the threads that it started with.
@@ -54,8 +52,8 @@ class Runner:
         self.pool = self._own_pool = pool
         self._world, self._threads = world, _OWN_THREADS
 
-        self._message = _make_message(limits, len(self.groups))
-        b.step.set(message=self._message)
+        within = replace(limits, context_length=self.context_length)
+        self._messages = Messages(b.step, within, self.groups)
         self._outputs, sampling = network.outputs, []
         if network.logits:
             self._sampler = Sampler(network.outputs)
@@ -90,7 +88,7 @@ class Runner:
         self, spans: Sequence[Span], picks: Sequence[Draw | Score] = ()
     ) -> list[Token | Failure]:
         """One pick for each row of logits, in the order of the spans, or none at all."""
-        assert len(picks) in (0, sum(span.outputs for span in spans))
+        assert len(picks) in (0, sum([span.outputs for span in spans]))
         if picks:
             self._sampler.ask(picks)
         self.run_part(spans, 0, len(self.plan.operations) if picks else self._shared_operations)
@@ -98,11 +96,8 @@ class Runner:
 
     def run_part(self, spans: Sequence[Span], first: int, stop: int) -> None:
         """Some of the plan's operations. Only a step's first part has its spans."""
-        assert sum(len(span.tokens) for span in spans) <= self.max_rows
-        assert sum(span.outputs for span in spans) <= self.max_outputs
-        assert all(map(self._covers, spans))
         order = _Order(self.number, self._threads, first, min(stop, self._shared_operations))
-        message = np.array([*order, *encode(spans)], np.int32)
+        message = np.array([*order, *self._messages.encode(spans)], np.int32)
         self._world.send(message)
         self._step(message, first, stop)
 
@@ -119,7 +114,7 @@ class Runner:
 
     def _step(self, message: np.ndarray, first: int, stop: int) -> None:
         if first == 0:
-            self._message[: len(message) - _ORDER_WORDS] = message[_ORDER_WORDS:]
+            self._messages.words[: len(message) - _ORDER_WORDS] = message[_ORDER_WORDS:]
         with self._world.stepping():
             self.pool.run(self.plan, first, stop)
 
@@ -133,16 +128,3 @@ class Runner:
     def _flops(self, position: int, tokens: int) -> float:
         load = Load(1, tokens, position)
         return sum(cost.work(load).flops * count for cost, count in self._distinct_costs.items())
-
-    def _covers(self, span: Span) -> bool:
-        end = span.position + len(span.tokens)
-        return end <= self.context_length and all(
-            len(table) >= (len(span.tokens) + 1 if group.recurrent else pages_for(end))
-            for table, group in zip(span.tables[: len(self.groups)], self.groups, strict=True)
-        )
-
-
-def _make_message(limits: Limits, groups: int) -> np.ndarray:
-    """Room for a span of one token in every row, each with the longest tables."""
-    span = SPAN_WORDS + 1 + groups * (2 + pages_for(limits.context_length))
-    return allocate(2 + limits.max_rows * span + PREFETCHED_PAGES, np.int32)

@@ -1,6 +1,9 @@
 """Hands draws and scores to the sampling kernel, and reads its answers."""
 
 from collections.abc import Sequence
+from itertools import starmap
+from struct import Struct
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +13,7 @@ from cpuinfer.kernels.runtime.plan import Rows
 from cpuinfer.kernels.sampling.logits import Adjust, Weigh
 from cpuinfer.kernels.sampling.picks import NONE_ALLOWED, NOT_FINITE, Pick, make_sampling
 from cpuinfer.kernels.sampling.sample import Sample
-from cpuinfer.model.batch import Draw, Failure, Score, Token
+from cpuinfer.model.batch import Draw, Failure, Score, Tally, Token
 
 _FAILURES = {
     NOT_FINITE: Failure("The model produced non-finite logits for this request."),
@@ -19,23 +22,27 @@ _FAILURES = {
     ),
 }
 _EXTREME = 1e30  # Within fp32, and beyond any value that makes a difference.
+_NO_TALLY, _NO_BIASES, _NO_BANS = (0,) * 5, (0,) * 3, (0,) * 2
+_RECORD = Struct("".join("f4x" if Pick.dtype[f].kind == "f" else "q" for f in Pick.native.members))
+_NO_DRAW = (0,) * (len(Pick.native.members) - 2)
 
 
 class Sampler:
     def __init__(self, logits: Rows) -> None:
         self._vocab = logits.width
-        self._picks = allocate(len(logits.data), Pick.dtype)
-        sampling = make_sampling(logits, self._picks)
+        picks = allocate(len(logits.data), Pick.dtype)
+        sampling = make_sampling(logits, picks)
+        self._records = picks.view(np.uint8).data
         self._tokens, self._logprobs = sampling.tokens, sampling.logprobs
-        self._arrays: list[np.ndarray] = []  # What this step's picks point to.
+        self._lent: list[object] = []  # What this step's records point to.
         self._alternatives: list[int] = []
         self.operations = [stage(sampling=sampling) for stage in (Adjust, Weigh, Sample)]
 
     def ask(self, picks: Sequence[Draw | Score]) -> None:
-        self._arrays.clear()
-        records = [self._draw(pick) if isinstance(pick, Draw) else _score(pick) for pick in picks]
-        self._picks[: len(picks)] = records
-        self._alternatives = self._picks["alternatives"][: len(picks)].tolist()
+        self._lent = [picks]
+        fields = [self._draw(p) if isinstance(p, Draw) else (*p, *_NO_DRAW) for p in picks]
+        self._records[: len(picks) * _RECORD.size] = b"".join(starmap(_RECORD.pack, fields))
+        self._alternatives = [record[1] for record in fields]
 
     def answers(self) -> list[Token | Failure]:
         tokens = self._tokens[: len(self._alternatives), 0].tolist()
@@ -53,42 +60,34 @@ class Sampler:
         tokens, logprobs = self._tokens[row, :stop].tolist(), self._logprobs[row, :stop].tolist()
         return Token(tokens[0], logprobs[0], tuple(zip(tokens[1:], logprobs[1:], strict=True)))
 
-    def _draw(self, draw: Draw) -> tuple[float, ...]:
+    def _draw(self, draw: Draw) -> tuple[Any, ...]:
         """`Pick`'s fields, in their order."""
-        params, (biased, biases) = draw.params, draw.biases or (None, None)
-        penalized = (
-            params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
-        )
-        assert draw.allowed is None or 32 * len(draw.allowed) >= self._vocab
+        params, seed, choice, history, tally, biases, banned, allowed, scored = draw
+        assert allowed is None or 32 * len(allowed) >= self._vocab
         return (
             -1,
-            params.logprobs or 0 if draw.scored or params.logprobs is not None else -1,
+            params.logprobs or 0 if scored or params.logprobs is not None else -1,
             min(params.temperature, _EXTREME),
-            min(params.top_k, self._vocab),
+            params.top_k,
             params.top_p,
             params.min_p,
-            draw.seed,
-            draw.choice,
-            len(draw.history),
+            seed,
+            choice,
+            len(history),
             params.presence_penalty,
             params.frequency_penalty,
             min(max(params.repetition_penalty, 1 / _EXTREME), _EXTREME),
-            self._lend(np.array(draw.history, np.int32) if penalized else None),
-            draw.prompt_length,
-            self._lend(biased),
-            self._lend(biases),
-            0 if biased is None else len(biased),
-            self._lend(draw.banned),
-            0 if draw.banned is None else len(draw.banned),
-            self._lend(draw.allowed),
+            *(_tally_fields(tally) if tally else _NO_TALLY),
+            *((*map(self._lend, biases), len(biases.tokens)) if biases else _NO_BIASES),
+            *(_NO_BANS if banned is None else (self._lend(banned), len(banned))),
+            0 if allowed is None else self._lend(allowed),
         )
 
-    def _lend(self, array: np.ndarray | None) -> int:
-        if array is None or not len(array):
-            return 0
-        self._arrays.append(np.ascontiguousarray(array))
-        return int(self._arrays[-1].ctypes.data)
+    def _lend(self, array: np.ndarray) -> int:
+        self._lent.append(whole := np.ascontiguousarray(array))
+        return int(whole.ctypes.data)
 
 
-def _score(score: Score) -> tuple[float, ...]:
-    return (score.token, score.alternatives, *[0] * (len(Pick.native.members) - 2))
+def _tally_fields(tally: Tally) -> tuple[int, ...]:
+    prompted, answered, counts = tally
+    return prompted.buffer_info() + answered.buffer_info() + counts.buffer_info()[:1]

@@ -183,7 +183,7 @@ def answer(case: str, pool: Pool, dot: Dot | None = None) -> str:
     tokens: list[int] = []
     for size in _CHUNKS:
         chunk = [(len(tokens) + index) ** 2 % spec.vocab_size for index in range(size)]
-        draws = [Draw(params, 1, index, tokens, 0) for index in range(size)]
+        draws = [Draw(params, 1, index, tokens) for index in range(size)]
         picked = runner.run([Span.plain(chunk, len(tokens), runner.groups, range(20))], draws)
         digest.update(runner.logits.tobytes() + repr([tuple(p) for p in picked]).encode())
         tokens += chunk

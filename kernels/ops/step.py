@@ -1,6 +1,4 @@
-"""A step's batch, as one message of int32 words and as the tables that kernels read."""
-
-from collections.abc import Iterable, Sequence
+"""A step's batch, from one message of int32 words to the tables that kernels read."""
 
 import numpy as np
 
@@ -8,7 +6,9 @@ from cpuinfer.kernels.runtime.memory import allocate
 from cpuinfer.kernels.runtime.plan import Operation, Rows, row, row_tasks, task_rows
 from cpuinfer.kernels.simd.native import Bytes, Ints, Longs, Struct, copy, helper
 
-SPAN_WORDS = 4  # Tokens, position, outputs and tables. Then the tokens, and each table by length.
+# Tokens, position, outputs, tables, and a seat or -1. Then the tokens, and each table after its
+# length. With a seat, a table is a change to the one there: where it starts, then its entries.
+SPAN_WORDS = 5
 
 
 class Run(Struct):
@@ -22,6 +22,8 @@ class Run(Struct):
 
 class Step(Struct):
     message: Ints
+    seats: Ints = None  # [seat][group][1 + table_room]: tables that stay, laid out as a message's
+    table_room: int = 0
     rows: Longs  # [1]
     outputs: Longs  # [1]
     tokens: Ints  # [rows], as are the positions
@@ -32,7 +34,7 @@ class Step(Struct):
 
 
 def make_step(max_rows: int) -> Step:
-    """Its message comes later, when the number of tables is known."""
+    """Its message and seats come later, when the number of tables is known."""
     tokens, positions, output_rows = allocate((3, max_rows), np.int32)
     return Step(
         message=None,
@@ -43,18 +45,6 @@ def make_step(max_rows: int) -> Step:
         output_rows=output_rows,
         runs=Run.array(allocate(max_rows, Run.dtype)),
     )
-
-
-def encode(spans: Iterable[tuple[Sequence[int], int, Sequence[Sequence[int]], int]]) -> list[int]:
-    """The message for spans of (tokens, position, tables, outputs)."""
-    words = [0]
-    for tokens, position, tables, outputs in spans:
-        words[0] += 1
-        words += (len(tokens), position, outputs, len(tables), *tokens)
-        for entries in tables:
-            words.append(len(entries))
-            words.extend(entries)
-    return words
 
 
 @helper
@@ -89,8 +79,23 @@ class ReadMessage(Operation):
                 step.output_rows[outputs + index] = rows + count - wanted + index
             rows += count
             outputs += wanted
-            words = table(run, words[3]) + -1
+            groups, seat = words[3], words[4]
+            words = table(run, groups) + -1
+            if seat >= 0:
+                _seat(step, run, groups, seat)
         step.rows[0], step.outputs[0] = rows, outputs
+
+
+@helper
+def _seat(step: Step, run: Run, groups: int, seat: int) -> None:
+    """Write the run's changes into the seat's tables, which become its own."""
+    stride = 1 + step.table_room
+    kept = step.seats + seat * groups * stride
+    for group in range(groups):
+        change = table(run, group)
+        kept[group * stride] = step.table_room
+        copy(kept + (group * stride + 1 + change[0]), change + 1, (change + -1)[0] - 1)
+    run.tables = kept
 
 
 class KeepOutputs(Operation):

@@ -13,7 +13,7 @@ from cpuinfer.kernels.sampling.picks import (
     row_peaks,
 )
 from cpuinfer.kernels.simd.functions import INFINITY, exp, load_until
-from cpuinfer.kernels.simd.native import Bytes, Floats, Ints, as_ints, copy, helper, present
+from cpuinfer.kernels.simd.native import Bytes, Floats, Ints, copy, helper, present
 from cpuinfer.kernels.simd.vectors import at_least, largest, select, splat, store, total
 
 _FULL_MASS = 2.0**40
@@ -37,11 +37,8 @@ class Adjust(Operation):
         if is_adjusted(pick):
             adjusted = row(sampling.adjusted, index)
             copy(adjusted + start, logits + start, stop - start)
-            _adjust(pick, adjusted, start, stop, as_ints(scratch))
+            _adjust(pick, adjusted, start, stop)
             block.peak, _ = _peak(adjusted, start, stop)
-
-    def scratch_bytes(self) -> int:
-        return 4 * BLOCK
 
 
 class Weigh(Operation):
@@ -107,24 +104,33 @@ def _below(tokens: Ints, count: int, limit: int) -> int:
 
 
 @helper
-def _adjust(pick: Pick, logits: Floats, start: int, stop: int, counts: Ints) -> None:
+def _penalize(pick: Pick, logits: Floats, start: int, stop: int) -> None:
+    """Walk the prompt's tokens and the answer's side by side, so that each is met once."""
+    prompted, answered = pick.prompted, pick.answered
+    p, a = (
+        _below(prompted, pick.prompted_count, start),
+        _below(answered, pick.answered_count, start),
+    )
+    while True:
+        in_answer = answered[a] if a < pick.answered_count else stop
+        in_prompt = prompted[p] if p < pick.prompted_count else stop
+        token = min(in_answer, in_prompt)
+        if token >= stop:
+            return
+        x = logits[token]
+        x = x / pick.repetition_penalty if x > 0 else x * pick.repetition_penalty
+        if token == in_answer:
+            x = x - pick.frequency_penalty * np.float32(pick.counts[a]) - pick.presence_penalty
+        logits[token] = min(max(x, -_LARGEST), _LARGEST)
+        p, a = p + (token == in_prompt), a + (token == in_answer)
+
+
+@helper
+def _adjust(pick: Pick, logits: Floats, start: int, stop: int) -> None:
     biased, count = pick.biased, pick.bias_count
     for index in range(_below(biased, count, start), _below(biased, count, stop)):
         logits[biased[index]] += pick.biases[index]
-    if present(pick.history):
-        for token in range(start, stop):
-            counts[token - start] = -1  # Never seen; 0 is seen in the prompt alone.
-        for index in range(pick.position):
-            place = pick.history[index] - start
-            if 0 <= place < stop - start:
-                counts[place] = max(counts[place], 0) + (index >= pick.prompt_length)
-        for token in range(start, stop):
-            x, seen = logits[token], counts[token - start]
-            if seen >= 0:
-                x = x / pick.repetition_penalty if x > 0 else x * pick.repetition_penalty
-                if seen:
-                    x = x - pick.frequency_penalty * np.float32(seen) - pick.presence_penalty
-                logits[token] = min(max(x, -_LARGEST), _LARGEST)
+    _penalize(pick, logits, start, stop)
     banned, count = pick.banned, pick.banned_count
     for index in range(_below(banned, count, start), _below(banned, count, stop)):
         logits[banned[index]] = -INFINITY

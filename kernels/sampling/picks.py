@@ -25,9 +25,12 @@ class Pick(Struct):
     presence_penalty: float
     frequency_penalty: float
     repetition_penalty: float
-    history: Ints  # [position], under penalties
-    prompt_length: int
-    biased: Ints  # Ascending, as is `banned`.
+    prompted: Ints  # A `Tally`, under penalties. All lists of tokens ascend.
+    prompted_count: int
+    answered: Ints
+    answered_count: int
+    counts: Ints
+    biased: Ints
     biases: Floats
     bias_count: int
     banned: Ints
@@ -72,8 +75,8 @@ def make_sampling(logits: Rows, picks: np.ndarray) -> Sampling:
 
 @helper
 def is_adjusted(pick: Pick) -> bool:
-    listed = pick.bias_count + pick.banned_count > 0
-    return listed or present(pick.history) or present(pick.allowed)
+    listed = pick.prompted_count + pick.answered_count + pick.bias_count + pick.banned_count
+    return listed > 0 or present(pick.allowed)
 
 
 @helper

@@ -101,6 +101,7 @@ class Traffic(RuleBasedStateMachine):
         params = SamplingParams(
             n=n,
             seed=length,
+            frequency_penalty=length % 2,
             max_tokens=tokens,
             prompt_logprobs=0 if score else None,
             ignore_eos=ending == "length",

@@ -3,9 +3,13 @@
 import numpy as np
 import pytest
 
+from cpuinfer.kernels.layout import Element
 from cpuinfer.kernels.ops.convolution import Convolve
 from cpuinfer.kernels.ops.recurrence import STRIP, Decay, Recur, Slots
-from cpuinfer.kernels.ops.step import ReadMessage, encode, make_step
+from cpuinfer.kernels.ops.step import ReadMessage, make_step
+from cpuinfer.model.batch import Span, StateGroup
+from cpuinfer.model.message import Messages
+from cpuinfer.model.sizing import Limits
 from tests.support.runners import rows_of, run, same_bits
 
 TOKENS, SLOTS = 40, 6
@@ -91,11 +95,12 @@ class Sequences:
     def step(self, *spans):
         """Each span is a position and a table. Gives their outputs."""
         tokens = [range(position, position + len(table) - 1) for position, table in spans]
-        words = encode(
-            (t, t.start, [[], span[1]], 0) for t, span in zip(tokens, spans, strict=True)
+        step, groups = make_step(2 * TOKENS), [StateGroup(1), StateGroup(1, recurrent=True)]
+        messages = Messages(step, Limits(2 * TOKENS, 1, 1, 1024, Element.FP16), groups)
+        words = messages.encode(
+            [Span(t, t.start, [range(64), s[1]], 0) for t, s in zip(tokens, spans, strict=True)]
         )
-        step = make_step(2 * TOKENS)
-        step.set(message=np.array(words, np.int32))
+        messages.words[: len(words)] = words
         slots = Slots(step=step, group=1, data=self.data, size=self.kernel.slot_size)
         operation = self.kernel.operation(slots, np.concatenate(tokens))
         run(ReadMessage(step=step), operation)

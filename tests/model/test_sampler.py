@@ -4,7 +4,7 @@ from scipy.special import log_softmax, softmax
 from scipy.stats import chisquare
 
 from cpuinfer.errors import Kind
-from cpuinfer.model.batch import Biases, Draw, Failure, Score
+from cpuinfer.model.batch import Biases, Draw, Failure, Score, Tally
 from cpuinfer.model.sampler import Sampler
 from cpuinfer.sampling_params import SamplingParams
 from tests.support.runners import rows_of, run
@@ -24,7 +24,8 @@ def answers(logits, picks):
 def draws(logits, count=1, history=(), prompt_length=0, banned=(), allowed=None, **params):
     params = SamplingParams(**params)
     rules = (Biases.of(params.logit_bias), np.array(banned, np.int32), allowed)
-    picks = [Draw(params, s, 0, history, prompt_length, *rules) for s in range(count)]
+    tally = Tally.of(history[:prompt_length]).plus(history[prompt_length:])
+    picks = [Draw(params, s, 0, history, tally, *rules) for s in range(count)]
     return [token.id for token in answers(logits, picks)]
 
 
@@ -64,7 +65,7 @@ def test_frequencies_match_the_exact_distribution(params):
 
 def test_choices_and_positions_draw_independently():
     params, logits = SamplingParams(), np.zeros(5, np.float32)
-    picks = [Draw(params, 7, c, range(n), 0) for c in range(50) for n in range(50)]
+    picks = [Draw(params, 7, c, range(n)) for c in range(50) for n in range(50)]
     tokens = np.array([token.id for token in answers(logits, picks)]).reshape(50, 50)
     for pairs in (tokens[::2] * 5 + tokens[1::2], tokens[:, ::2] * 5 + tokens[:, 1::2]):
         assert_distributed(pairs.ravel(), np.full(25, 1 / 25))
@@ -100,7 +101,7 @@ def test_logprobs_are_the_raw_models():
     expected = log_softmax(LOGITS.astype(np.float64))
     params = SamplingParams(temperature=0.1, logprobs=20)
     drawn, scored = answers(
-        LOGITS, [Draw(params, 0, 0, (), 0, Biases.of({5000: 100})), Score(5000, 20)]
+        LOGITS, [Draw(params, 0, 0, (), None, Biases.of({5000: 100})), Score(5000, 20)]
     )
     assert drawn == scored
     assert drawn.logprob == pytest.approx(expected[5000], abs=2e-6)
@@ -126,6 +127,15 @@ def test_bias_and_penalties_follow_their_formulas():
         assert chosen == [x.argmax()]
 
 
+@pytest.mark.parametrize("token", [0, 4095, 4096, 8191, 8192, VOCAB - 1])
+def test_a_token_of_prompt_and_answer_is_penalised_once_in_each_block(token):
+    logits, history = np.zeros(VOCAB, np.float32), [0, 4095, 4096, 8191, 8192, VOCAB - 1] * 3
+    params = {"temperature": 0, "repetition_penalty": 2.0, "frequency_penalty": 1.0}
+    logits[token] = 8  # Halved, less its two repeats.
+    for logits[5], winner in ((1.99, token), (2.01, 5)):
+        assert draws(logits, 1, history, 6, **params) == [winner]
+
+
 def test_a_bias_on_every_token_reaches_each_block():
     for token in (0, 4095, 4096, 8191, 8192, VOCAB - 1):
         bias = {other: 100 if other == token else -1 for other in reversed(range(VOCAB))}
@@ -137,14 +147,14 @@ def test_masks_and_bans_exclude_tokens():
     allowed[[31, 32, 4096, 9000]] = True
     words = np.packbits(allowed, bitorder="little").view(np.int32)
     assert set(draws(LOGITS, 200, banned=[32], allowed=words, temperature=1e3)) == {31, 4096, 9000}
-    nothing = Draw(SamplingParams(), 0, 0, (), 0, None, np.int32([31, 32, 4096, 9000]), words)
+    nothing = Draw(SamplingParams(), 0, 0, (), None, None, np.int32([31, 32, 4096, 9000]), words)
     (failure,) = answers(LOGITS, [nothing])
     assert "No token is allowed" in failure.message and failure.kind == Kind.INVALID
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
 def test_a_non_finite_logit_fails_its_row_alone(value):
-    logits, draw = np.tile(LOGITS, (3, 1)), Draw(SamplingParams(top_p=0.9, logprobs=1), 0, 0, (), 0)
+    logits, draw = np.tile(LOGITS, (3, 1)), Draw(SamplingParams(top_p=0.9, logprobs=1), 0, 0, ())
     logits[1, -1] = value
     first, broken, last = answers(logits, [draw] * 3)
     assert isinstance(broken, Failure) and "non-finite" in broken.message

@@ -1,5 +1,6 @@
 """A runner of integers only, for tests of scheduling: it checks all state that a step touches."""
 
+from collections import Counter
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,7 +9,7 @@ from cpuinfer.config import EngineConfig
 from cpuinfer.engine.engine import Engine
 from cpuinfer.errors import CpuinferError
 from cpuinfer.kernels.layout import PAGE_TOKENS
-from cpuinfer.model.batch import Failure, Score, StateGroup, Token
+from cpuinfer.model.batch import NO_SEAT, Failure, Score, StateGroup, Token
 from cpuinfer.sampling_params import SamplingParams
 
 VOCAB = 8
@@ -43,6 +44,7 @@ class Ledger:
         self.max_rows, self.max_outputs = max_rows, max_outputs
         self.blunders = blunders  # As a draft model, it is wrong at every so many positions.
         self.cells = [{} for _ in self.groups]
+        self.seats = {}  # By seat and group, the table of pages that ranks would have.
         self.batches = []  # For each step, (position, tokens, outputs) of each span.
         self.fault = None  # Raised by the next step, before it stores anything.
 
@@ -64,9 +66,11 @@ class Ledger:
             assert span.position + len(span.tokens) <= self.context_length
         self.batches.append([(span.position, len(span.tokens), span.outputs) for span in spans])
 
+        seats = [span.seat for span in spans if span.seat != NO_SEAT]
+        assert len(set(seats)) == len(seats) and all(0 <= s < self.max_outputs for s in seats)
         seen = []
         for index, (group, cells) in enumerate(zip(self.groups, self.cells, strict=True)):
-            parts = [(span.position, span.tokens, span.tables[index]) for span in spans]
+            parts = [(span.position, span.tokens, self._table(span, index)) for span in spans]
             seen.append((_recur if group.recurrent else _attend)(group, cells, parts))
         assert all(wholes == seen[0] for wholes in seen)
         histories = [
@@ -76,12 +80,27 @@ class Ledger:
         ]
         return [self._pick(*row) for row in zip(histories, picks, strict=True)]
 
+    def _table(self, span, group):
+        table = span.tables[group]
+        if span.seat != NO_SEAT and not self.groups[group].recurrent:
+            kept = self.seats.get((span.seat, group), [])[: span.kept]
+            assert len(kept) == span.kept
+            table = self.seats[span.seat, group] = kept + table[span.kept :]
+        return table
+
     def _pick(self, history, pick):
         if POISON in history:
             return Failure("poisoned")
         if isinstance(pick, Score):
             return Token(pick.token, logprob(history, pick.token))
         assert tuple(pick.history) == history
+        if pick.tally:
+            prompted, answered, counts = pick.tally
+            prompt_length = len(history) - sum(counts)
+            assert list(prompted) == sorted(set(history[:prompt_length]))
+            answer = sorted(Counter(history[prompt_length:]).items())
+            assert list(zip(answered, counts, strict=True)) == answer
+        assert bool(pick.tally) == bool(pick.params.frequency_penalty)
         banned = () if pick.banned is None else pick.banned.tolist()
         token = drawn(history, pick.seed, pick.choice, banned, pick.allowed)
         if self.blunders and len(history) % self.blunders == 0:

@@ -6,23 +6,32 @@ from cpuinfer.engine.cache.pages import PagePool
 from cpuinfer.engine.cache.prefix import Chain
 from cpuinfer.engine.cache.tables import PageTable, SlotTable
 from cpuinfer.kernels.layout import PAGE_TOKENS
-from cpuinfer.model.batch import StateGroup
+from cpuinfer.model.batch import NO_SEAT, Span, StateGroup
 
 
 class State:
     """What a running sequence holds. Its first `computed` tokens have left their state there."""
 
-    def __init__(self, tables: Sequence[PageTable | SlotTable], point: int) -> None:
+    def __init__(
+        self, tables: Sequence[PageTable | SlotTable], point: int, seats: list[int]
+    ) -> None:
         self.tables = tables
-        self.computed = point * PAGE_TOKENS
+        # Most steps stay within a page, and then only these tables have anything to do.
+        self._slot_tables = [table for table in tables if isinstance(table, SlotTable)]
+        self.computed = self._matched = point * PAGE_TOKENS
+        self._free_seats, self._seat = seats, NO_SEAT
 
     def start(self) -> None:
         """Hold what was matched, and room for all tokens or a whole window."""
         for table in self.tables:
             table.start(self.computed // PAGE_TOKENS)
+        if self._free_seats:
+            self._seat = self._free_seats.pop()
 
     def reserve(self) -> bool:
         """Hold room for the next token, if there is any."""
+        if self.computed % PAGE_TOKENS:
+            return True
         if any(table.reach() <= self.computed for table in self.tables):
             return False
         for table in self.tables:
@@ -31,10 +40,12 @@ class State:
 
     def grow(self, end: int) -> int:
         """How far towards `end` there is room. The next step must compute exactly that far."""
-        for table in self.tables:
+        start = self.computed
+        within = start % PAGE_TOKENS and end // PAGE_TOKENS == start // PAGE_TOKENS
+        for table in () if within else self.tables:
             end = min(end, table.reach())
-        for table in self.tables:
-            table.grow(self.computed, end)
+        for table in self._slot_tables if within else self.tables:
+            table.grow(start, end)
         return end
 
     def guess_room(self, start: int, running: int) -> int:
@@ -46,29 +57,37 @@ class State:
         for table in self.tables:
             table.guess(start, end)
 
-    def entries(self, start: int, end: int) -> list[list[int]]:
-        """`Span.tables` for the tokens from `start` up to `end`."""
-        return [table.entries(start, end) for table in self.tables]
+    def span(self, tokens: Sequence[int], start: int, outputs: int) -> Span:
+        """The first starts where the match ended, and brings whole tables to the seat."""
+        tables = [table.entries(start, start + len(tokens)) for table in self.tables]
+        kept = start // PAGE_TOKENS if start > self._matched else 0
+        return Span(tokens, start, tables, outputs, self._seat, kept)
 
     def commit(self, end: int) -> None:
         """Keep what the first `end` tokens left, and rewind the guesses behind them."""
-        self.computed = end
-        for table in self.tables:
+        within, self.computed = end // PAGE_TOKENS == self.computed // PAGE_TOKENS, end
+        for table in self._slot_tables if within else self.tables:
             table.commit(end)
 
     def release(self) -> None:
         for table in self.tables:
             table.release()
+        if self._seat != NO_SEAT:
+            self._free_seats.append(self._seat)
 
 
 class StateCache:
     """A pool for each group, cut down to `pages` of context.
 
     Past `idle_pages` that no sequence holds, cached pages are evicted before new ones are touched.
+    A state takes one of the runner's `seats` while any is free.
     """
 
-    def __init__(self, groups: Sequence[StateGroup], pages: int, idle_pages: int) -> None:
+    def __init__(
+        self, groups: Sequence[StateGroup], pages: int, idle_pages: int, seats: int
+    ) -> None:
         self.pages = pages
+        self._seats, self._free_seats = seats, list(reversed(range(seats)))
         self._groups = groups
         # A group that keeps all pages shows where prompts part, so windows need not keep the rest.
         self._frugal = any(not (group.window or group.recurrent) for group in groups)
@@ -87,6 +106,7 @@ class StateCache:
     def clear(self) -> None:
         """Forget everything. States that were started must be dropped, not released."""
         self.pools = [PagePool(pool.size, pool.idle_limit) for pool in self.pools]
+        self._free_seats = list(reversed(range(self._seats)))
 
     def match(self, chain: Chain, reusable: int, running: int) -> State | None:
         """The longest cached prefix within `reusable` tokens, or None if there is no room to go on.
@@ -105,4 +125,4 @@ class StateCache:
             return None
         # Where some group could have gone on, prompts part: the next one shall find all it needs.
         chain.marks |= {point, max(map(max, points))}
-        return State(tables, point)
+        return State(tables, point, self._free_seats)

@@ -12,7 +12,7 @@ from cpuinfer.engine.cache.states import State, StateCache
 from cpuinfer.engine.sequence import Choice
 from cpuinfer.engine.speculation.drafts import Guess, Rate, Wish
 from cpuinfer.engine.speculation.pacer import Pacer
-from cpuinfer.model.batch import Span, Token
+from cpuinfer.model.batch import Token
 
 if TYPE_CHECKING:
     from cpuinfer.model.runner import Runner
@@ -38,7 +38,7 @@ class ModelDrafter:
     def __init__(self, runner: "Runner", vocab_size: int) -> None:
         self._runner = runner
         self._vocab_size = min(vocab_size, runner.spec.vocab_size)  # Either may be padded.
-        self._cache = StateCache(runner.groups, runner.pages, 0)
+        self._cache = StateCache(runner.groups, runner.pages, 0, runner.max_outputs)
         self._shadows: dict[Choice, _Shadow] = {}
         self._rates = [Rate((grade + 1) / (_GRADES + 0.5)) for grade in range(_GRADES)]
         self._overall = Rate(0.7)
@@ -76,8 +76,7 @@ class ModelDrafter:
                 continue
             # A long prompt is taken in over several steps, during which it gets no drafts.
             start, complete = shadow.fed, end == len(shadow.tokens)
-            tables = shadow.state.entries(start, end)
-            spans.append(Span(shadow.tokens[start:end], start, tables, int(complete)))
+            spans.append(shadow.state.span(shadow.tokens[start:end], start, int(complete)))
             fed.append((shadow, end))
             room -= end - start
             if complete:
