@@ -87,7 +87,7 @@ def _step(runner: Runner, load: Load) -> Callable[[], float]:
             for table, group in zip(span.tables, runner.groups, strict=True)
         ]
         spans.append(span._replace(tables=tables, outputs=1))
-    picks = [Draw(SamplingParams(temperature=0), 0, 0, (), 0)] * count
+    picks = [Draw(SamplingParams(temperature=0), 0, 0, ())] * count
 
     def step() -> float:
         start = time.perf_counter()
