@@ -10,6 +10,7 @@ from cpuinfer.cb_check import worlds
 from cpuinfer.errors import CpuinferError
 from cpuinfer.mpi.launcher import launcher_command
 from tests.support.checking import check, process
+from tests.support.jobs import under_ulimit
 
 TYPES = list(product(["fp16", "bf16", "int8", "int4"], ["fp16", "int8"]))
 
@@ -45,6 +46,13 @@ def test_several_ranks_give_one_ranks_bits(tiny_model, records, tmp_path, ranks)
     reports = [json.loads(line) for line in done.stdout.splitlines()]
     assert [(r["settings"]["dtype"], r["settings"]["kv_cache_dtype"]) for r in reports] == TYPES
     assert [r for r in reports if not r["passed"] or r["settings"]["ranks"] != ranks] == []
+
+
+def test_ranks_without_a_window_give_one_ranks_bits(tiny_model, records):
+    program = [sys.executable, "-m", "cpuinfer.cb_check", "-m", tiny_model, "--verify", records[0]]
+    done = process(*under_ulimit("-v"), *launcher_command(3), *program)
+    assert done.returncode == 0, done.stderr
+    assert "Ranks gather through MPI, as rank 0 is under ulimit -v" in done.stderr
 
 
 def test_ranks_launches_the_worlds_and_finds_one_that_differs(tiny_model, monkeypatch):

@@ -48,6 +48,7 @@ def test_two_hosts_give_the_same_bits_and_stop_on_ctrl_c(tiny_model, lone_answer
         running = survey(server)
         links = [{c.laddr for c in rank.net_connections("tcp")} for rank in running.ranks]
         assert any(c.raddr in links[1] for c in running.ranks[0].net_connections("tcp"))
+        assert "Ranks gather through MPI, as they are on several hosts" in server.log()
         assert answer(server) == lone_answer
         server.process.send_signal(signal.SIGINT)
         assert running.wait() == 0, server.log()

@@ -31,12 +31,17 @@ def two_hosts():
 
 def in_namespace(kind, script):
     """The words that run a shell script, then the following words, in a private namespace."""
-    unshare = ["unshare", "--map-root-user", f"--{kind}", "sh", "-ec"]
+    unshare = ["unshare", "--map-root-user", *f"--{kind}".split(), "sh", "-ec"]
     if not shutil.which("unshare") or subprocess.call(
         [*unshare, script], stderr=subprocess.DEVNULL
     ):
         pytest.skip(f"cannot set up a {kind} namespace here")
     return [*unshare, f'{script}\nexec "$@"', "sh"]
+
+
+def under_ulimit(flag):
+    """The words that run the following under a limit of some 100 GB, which rules out a window."""
+    return ["sh", "-ec", f'ulimit {flag} 200000000\nexec "$@"', "sh"]
 
 
 def cpu_seconds(process):
