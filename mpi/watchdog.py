@@ -6,13 +6,15 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from itertools import count
 from typing import Any, NamedTuple
 
 from cpuinfer.errors import CpuinferError
 from cpuinfer.mpi.launcher import Launcher, ancestry
 
 TIMEOUT_VARIABLE = "CPUINFER_WATCHDOG_SECONDS"
-TICK_SECONDS = 0.25
+TICK_SECONDS = 0.5  # Each tick takes a core from a kernel thread, for which all ranks then wait.
+_LAUNCHER_TICKS = 4  # Looking for the launcher costs more than all else in a tick.
 _DEFAULT_SECONDS = 30
 _JOIN_SECONDS = 50  # ranks start at different times, the more so from a network file system
 
@@ -34,13 +36,13 @@ class Heartbeat:
         self.heard = dict.fromkeys(peers, Beat(0, 0, None, False))  # each peer's latest
         self.failure: str | None = None  # set to tell the peers
         self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="heartbeat", daemon=True)
-        self._thread.start()
+        self.thread = threading.Thread(target=self._run, name="heartbeat", daemon=True)
+        self.thread.start()
 
     def stop(self) -> None:
         """Collective. Leaves no message in flight, as MPI_Finalize requires."""
         self._stopping.set()
-        self._thread.join()
+        self.thread.join()
         self._comm.Free()
 
     def _run(self) -> None:
@@ -84,21 +86,23 @@ class Watchdog:
         self._engine_clock = time.pthread_getcpuclockid(threading.get_ident())
         self._unchanged: dict[object, tuple[object, int]] = {}
         self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="watchdog", daemon=True)
-        self._thread.start()
+        self.thread = threading.Thread(target=self._run, name="watchdog", daemon=True)
+        self.thread.start()
 
     def stop(self) -> None:
         self._stopping.set()
-        self._thread.join()
+        self.thread.join()
 
     def _run(self) -> None:
+        ticks = count(1)
         while not self._stopping.wait(TICK_SECONDS):
+            due = next(ticks) % _LAUNCHER_TICKS == 0
+            if due and self._ancestry and ancestry() != self._ancestry:
+                self._fail("the launcher has gone")
             if fault := self._own_fault() or self._peer_fault():
                 self._fail(fault)
 
     def _own_fault(self) -> str | None:
-        if self._ancestry and ancestry() != self._ancestry:
-            return "the launcher has gone"
         join_seconds = max(self._seconds, _JOIN_SECONDS)
         if self._still("join", self.joining or None) >= join_seconds:
             return f"the ranks did not all join within {join_seconds:g} s"

@@ -68,6 +68,7 @@ class World:
         self._failing = threading.Lock()
         self._in_step = False  # Peers count on this rank's gathers, so it cannot simply leave.
         self._confinement = Confinement(None, own_process=False)
+        self._spare: tuple[int, ...] = ()
 
     @classmethod
     def solo(cls) -> "World":
@@ -135,7 +136,18 @@ class World:
             own = self._confinement.allowance(threads)
         everyone = self.share((self._confinement.machine, own))
         here = [rank for rank in range(self.size) if everyone[rank][0] == everyone[self.rank][0]]
-        return self._confinement.apply([everyone[r][1] for r in here], here.index(self.rank))
+        placement = self._confinement.apply([everyone[r][1] for r in here], here.index(self.rank))
+        self._spare = placement.spare
+        for watcher in (self._watchdog, self._watchdog and self._watchdog.heartbeat):
+            if watcher:
+                self.move_aside(watcher.thread)
+        return placement
+
+    def move_aside(self, thread: threading.Thread) -> None:
+        """Hold a thread, and those it starts, to the cores that the kernels leave, if any."""
+        if self._spare and thread.native_id:
+            with suppress(OSError):  # The process has lost these cores, or a sandbox forbids it.
+                os.sched_setaffinity(thread.native_id, self._spare)
 
     def window(self) -> Window | None:
         """Collective. New memory that every rank can read, if all can have it."""

@@ -72,6 +72,7 @@ class Service:
         gc.freeze()  # A full collection would walk all of Numba's objects between two tokens.
         if not config.keys() and (warning := listener.exposure()):
             notice(warning)
+        models.world.move_aside(self._thread)
         self._work.put(http.serve)
         notice(f"Serving {config.model_names()[0]} at {listener.url}")
         try:

@@ -77,9 +77,11 @@ def _host_lines() -> list[str]:
 
 def _describe(placement: Placement) -> str:
     cpus = format_list(placement.cores if placement.pinned else placement.cpus)
+    spare = f" ({format_list(placement.spare)} for the rest)" if placement.spare else ""
     return (
         f"threads {len(placement.cores)}, {'pinned to' if placement.pinned else 'free on'} "
-        f"CPUs {cpus}, node {format_list(placement.memory_nodes)}, up to {_size(placement.memory)}"
+        f"CPUs {cpus}{spare}, node {format_list(placement.memory_nodes)}, "
+        f"up to {_size(placement.memory)}"
     )
 
 

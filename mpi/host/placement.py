@@ -40,9 +40,10 @@ class Placement:
     warnings: tuple[str, ...]
     cpus: tuple[int, ...] = ()  # the rank's whole share, with idle cores and sibling threads
     memory_nodes: tuple[int, ...] = ()
-    # Whether each thread should stay on its CPU. With cores to spare the kernel chooses better:
+    # Whether each thread should stay on its CPU. With many cores left the kernel chooses better:
     # otherwise every process with few threads, or a small quota, would pick the same first cores.
     pinned: bool = True
+    spare: tuple[int, ...] = ()  # the CPUs of the cores that pinned threads leave to the others
 
 
 def place(topology: Topology, ranks: Sequence[Allowance]) -> list[Placement]:
@@ -70,6 +71,8 @@ def place(topology: Topology, ranks: Sequence[Allowance]) -> list[Placement]:
         )
         shared = any(cpu_users[cpu] > 1 for cpu in cpus)
         usable = min([len(cpus), *quotas])
+        pinned = len(share) - threads <= (max(1, len(share) // 16) if threads > 1 else 0)
+        spare = [cpu for core in share[threads:] for cpu in core.cpus] if pinned else []
         placements.append(
             Placement(
                 cores=tuple(islice(cycle(cpus), threads)),
@@ -79,7 +82,8 @@ def place(topology: Topology, ranks: Sequence[Allowance]) -> list[Placement]:
                 warnings=_advice(topology, ranks, share, threads, usable, shared),
                 cpus=tuple(sorted(cpus)),
                 memory_nodes=home,
-                pinned=threads >= len(share),
+                pinned=pinned,
+                spare=tuple(sorted(spare)),
             )
         )
     return placements

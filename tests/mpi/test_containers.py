@@ -46,12 +46,31 @@ def test_two_ranks_serve_with_small_shm_and_no_numa_calls(tiny_model, tmp_path):
             server.http.post("/v1/completions", json=request).json()["usage"]["total_tokens"] > 600
         )
         log = server.log()
+    assert "Ranks gather through shared memory" in log
     [warning] = re.findall("(?:Note|Warning): .*", log)
     assert "cannot set a NUMA policy (Operation not permitted)" in warning
     assert re.findall(r"(\d+) threads? on", log) == ["1", "1"]
     # Each rank has one KV head of 32 fp16 keys and values in each of 2 layers.
     pool_bytes = 2 * int(re.search(r"KV pool (\d+) tokens", log)[1]) * 2 * 2 * 32 * 2
     assert 2**26 < pool_bytes < 2**30
+
+
+def test_http_and_the_watchdog_move_to_the_core_that_the_kernels_leave(tiny_model):
+    program = f"""
+import runpy
+from dataclasses import replace
+from cpuinfer.mpi.host import confinement
+place = confinement.place
+confinement.place = lambda *given: [replace(place(*given)[0], spare=({CPUS[-1]},))]
+runpy.run_module("cpuinfer", run_name="__main__")
+"""
+    patched = [sys.executable, "-c", program]
+    with serving(tiny_model, "--threads", 1, command=lambda words: patched + words[3:]) as server:
+        assert server.http.get("/health").status_code == 200
+        pid = server.process.pid
+        masks = [os.sched_getaffinity(int(thread)) for thread in os.listdir(f"/proc/{pid}/task")]
+        assert os.sched_getaffinity(pid) == set(CPUS)
+    assert masks.count({CPUS[-1]}) >= 2
 
 
 def test_too_small_a_memory_limit_is_refused_with_the_bytes_needed(tiny_model, tmp_path):

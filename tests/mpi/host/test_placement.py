@@ -129,6 +129,30 @@ def test_ranks_divide_the_limits_that_they_share(machines):
     assert not any(p.pinned or p.warnings for p in placements)
 
 
+@pytest.mark.parametrize(
+    ("smt", "ranks", "threads", "expected"),
+    [
+        (1, 2, None, [("0-63", ""), ("64-127", "")]),
+        (1, 2, 63, [("0-62", "63"), ("64-126", "127")]),
+        (2, 2, 63, [("0-62", "63,191"), ("64-126", "127,255")]),
+        (2, 2, 100, [("0-63,128-163", ""), ("64-127,192-227", "")]),
+        (1, 1, 120, [("0-119", "120-127")]),
+        (1, 2, 59, []),
+    ],
+)
+def test_leaving_a_few_cores_keeps_the_others_pinned(tmp_path, smt, ranks, threads, expected):
+    topology = read_topology(machine(tmp_path, [(0, 64, 256), (1, 64, 256)], smt=smt), ())
+    placements = place(topology, [rank("0-255", threads=threads)] * ranks)
+    pinned = [p for p in placements if p.pinned or p.spare]
+    assert [(format_list(p.cores), format_list(p.spare)) for p in pinned] == expected
+
+
+def test_a_small_machine_can_leave_a_core_but_a_lone_thread_stays_free(machines):
+    [three] = place(machines["two sockets"], [rank("0-3", threads=3)])
+    [one] = place(machines["two sockets"], [rank("0-1", threads=1)])
+    assert [(p.pinned, p.spare) for p in (three, one)] == [(True, (3,)), (False, ())]
+
+
 def test_more_threads_than_the_quota_are_given_with_a_warning(machines):
     limited = rank("0-7", cpu_limits=(Limit((0, 1), 2.0),))
     [placement] = place(machines["two sockets"], [replace(limited, threads=10)])
