@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import Field, dataclass, field, fields
 from decimal import Decimal
 from functools import cache
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, NamedTuple, get_args
 
 import pydantic
 
@@ -115,6 +115,11 @@ def _adapter(declared: Field) -> pydantic.TypeAdapter:
     return pydantic.TypeAdapter(checked, config=_STRICT)
 
 
+class BatchLimits(NamedTuple):
+    sequences: int
+    tokens: int
+
+
 @dataclass(frozen=True)
 class EngineConfig(Settings):
     model: str = setting(DEFAULT_MODEL, "A Hugging Face name, a folder or a GGUF file.")
@@ -178,10 +183,13 @@ class EngineConfig(Settings):
         minimum=2,
         parse=token_count,
     )
-    max_num_seqs: int = setting(128, "The most sequences that run at once.", minimum=1)
+    max_num_seqs: int | None = setting(
+        None, "The most sequences that run at once. Default: 128 to 512, by the machine.", minimum=1
+    )
     max_num_batched_tokens: int | None = setting(
         None,
-        "The most tokens in a step. Default: 256, or twice --max-num-seqs if that is more.",
+        "The most tokens in a step. Default: 256 to 1024, by the machine, "
+        "and at least twice --max-num-seqs.",
         minimum=1,
         parse=token_count,
     )
@@ -222,6 +230,9 @@ class EngineConfig(Settings):
         if self.draft_model is not None and self.speculate == "off":
             raise CpuinferError("--draft-model cannot be combined with --speculate off")
 
-    @property
-    def step_tokens(self) -> int:
-        return self.max_num_batched_tokens or max(256, 2 * self.max_num_seqs)
+    def batch_limits(self, scale: int = 1) -> BatchLimits:
+        """Those that were not given are `scale` times a small machine's."""
+        sequences = self.max_num_seqs or 128 * scale
+        return BatchLimits(
+            sequences, self.max_num_batched_tokens or max(256 * scale, 2 * sequences)
+        )

@@ -137,7 +137,7 @@ def _generated(
             else:
                 ready.append((line, reply))
 
-    for outcomes in driver.run(generations(), context.config.max_num_seqs):
+    for outcomes in driver.run(generations(), context.max_sequences):
         for generation, outcome in outcomes:
             if generation not in writers:
                 continue

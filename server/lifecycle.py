@@ -51,9 +51,9 @@ class HttpServer:
         self._metrics = Metrics(
             config.model_names()[0], models.main.runner.context_length, self.engine_loop.stats()
         )
-        capacity = config.max_num_seqs + config.max_queued_seqs
-        self._client = Client(self.engine_loop, capacity)
         self._context = Context.open(config, models)
+        capacity = self._context.max_sequences + config.max_queued_seqs
+        self._client = Client(self.engine_loop, capacity)
         self._app = App(config, self._context, self._client, self._metrics)
         self._server = uvicorn.Server(
             uvicorn.Config(

@@ -42,9 +42,7 @@ def run(arguments: argparse.Namespace, world: World) -> int:
     from cpuinfer.startup import start
 
     config = replace(read_settings(arguments, BenchConfig), speculate="off")
-    if not all(
-        0 < batch <= min(config.max_num_seqs, config.step_tokens) for batch in config.batches
-    ):
+    if not all(0 < batch <= min(config.batch_limits()) for batch in config.batches):
         raise CpuinferError(
             "--batches must be from 1 to --max-num-seqs and --max-num-batched-tokens"
         )

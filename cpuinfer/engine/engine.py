@@ -67,8 +67,9 @@ class Engine:
         elif config.kv_cache_tokens:
             idle_pages = pages
         cache = StateCache(runner.groups, pages, idle_pages, runner.max_outputs)
-        budget = Budget(min(config.step_tokens, runner.max_rows), runner.max_outputs)
-        self.scheduler = Scheduler(cache, budget, config.max_num_seqs, Throttle(runner.cost))
+        sequences, tokens = config.batch_limits()
+        budget = Budget(min(tokens, runner.max_rows), runner.max_outputs)
+        self.scheduler = Scheduler(cache, budget, sequences, Throttle(runner.cost))
 
         self.drafter: Drafter | None = None
         if draft is not None:

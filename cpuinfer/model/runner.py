@@ -44,6 +44,7 @@ class Runner:
         self.spec = b.spec
         self.number = 0  # Tells it from the other runners of its world.
         self.max_rows, self.max_outputs = limits.max_rows, limits.max_outputs
+        self.max_sequences = limits.max_sequences
         self.context_length, self.pages = min(limits.context_length, pages * PAGE_TOKENS), pages
         self.groups, self.states = b.states.groups(pages, slots), b.states.allocate(pages, slots)
         weights, buffers, state = network.footprint

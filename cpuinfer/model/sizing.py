@@ -12,6 +12,7 @@ from cpuinfer.kernels.layout import PAGE_TOKENS, Element
 KV_ELEMENTS = {"fp16": Element.FP16, "int8": Element.INT8}
 
 _MOST_ROWS = 1024  # Larger steps are no faster, and stall running streams for longer.
+_SCALES, _THREADS_A_SCALE = (4, 2, 1), 16  # Of default limits: 8 sequences and 16 tokens a thread.
 _SCORED_ROWS = 64  # Logit rows that a step can always hold, for scoring prompts.
 _SLOTS, _MORE_SLOTS = 3, 16  # A running sequence has one; the rest hold snapshots and guesses.
 _RESERVE = 256 << 20  # For the compiler, the tokenizer and requests in flight.
@@ -37,12 +38,32 @@ class Footprint(NamedTuple):
     state: Callable[[int, int], int]  # By the pool's pages and recurrent slots.
 
 
-def wanted_limits(config: EngineConfig, model_context: int, kv_dtype: str) -> Limits:
-    sequences = config.max_num_seqs
-    rows = min(config.step_tokens, max(_MOST_ROWS, 2 * sequences))
+def wanted_limits(
+    config: EngineConfig, model_context: int, kv_dtype: str, scale: int = 1
+) -> Limits:
+    sequences, tokens = config.batch_limits(scale)
+    rows = min(tokens, max(_MOST_ROWS, 2 * sequences))
     outputs = min(rows, max(sequences, _SCORED_ROWS))
     context, fixed = config.max_model_len or model_context, bool(config.kv_cache_tokens)
     return Limits(rows, outputs, sequences, context, KV_ELEMENTS[kv_dtype], fixed)
+
+
+def limits_to_try(
+    config: EngineConfig, model_context: int, kv_dtype: str, threads: int
+) -> list[Limits]:
+    """For the threads of all ranks, largest first. The last needs no `is_roomy`."""
+    # A draft model is sized later, from what is left.
+    most = 1 if config.draft_model else max(threads // _THREADS_A_SCALE, 1)
+    scales = [scale for scale in _SCALES if scale <= most]
+    return list(dict.fromkeys(wanted_limits(config, model_context, kv_dtype, s) for s in scales))
+
+
+def is_roomy(limits: Limits, config: EngineConfig, needs: Footprint, memory: int) -> bool:
+    """Whether buffers are small beside what the weights and the whole context or pool leave."""
+    state = needs.state(pages_for(config.kv_cache_tokens or limits.context_length), 1)
+    # `affordable_pool` gives one context at least two thirds of its memory.
+    spare = memory - needs.weights - _RESERVE - state * (1 if limits.pool_is_fixed else 1.5)
+    return needs.buffers <= spare / 4
 
 
 def affordable_pool(

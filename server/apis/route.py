@@ -45,6 +45,11 @@ class Context:
             self.generator_preparer.close()
 
     @property
+    def max_sequences(self) -> int:
+        """`--max-num-seqs`, or what the machine has made of its default."""
+        return (self.models.generator or self).config.batch_limits().sequences
+
+    @property
     def loaded(self) -> Loaded:
         return self.models.generating()
 

@@ -41,12 +41,8 @@ def check_model(
     if recorded := world.share(recorded)[0]:
         config = _as_recorded(config, recorded, arguments)
     # Scenarios set their own limits, so the runner needs room for them whatever the flags say.
-    usual = EngineConfig()
-    roomy = replace(
-        config,
-        max_num_seqs=max(config.max_num_seqs, usual.max_num_seqs),
-        max_num_batched_tokens=max(config.step_tokens, usual.step_tokens),
-    )
+    sequences, tokens = map(max, config.batch_limits(), EngineConfig().batch_limits())
+    roomy = replace(config, max_num_seqs=sequences, max_num_batched_tokens=tokens)
     with start_models(roomy, world, quiet=report.as_json) as models:
         if models is None:
             return
