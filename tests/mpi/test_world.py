@@ -28,6 +28,8 @@ def test_ranks_share_values_errors_batches_and_gathers(size, launcher, flags, en
     assert report["shared"] == [[100_000 * rank + 1, str(rank)] for rank in range(size)]
     assert report["errors"] == [f"rank {size - 1}: no such model"] * size
     assert report["steps"] == [[checksum] * size for checksum in CHECKSUMS]
+    burst = [[8170 + number % 10, (8170 + number % 10) * number] for number in range(60)]
+    assert report["burst"][1:] == [burst] * (size - 1)
     assert all(threads == [cpus] for cpus, threads in report["cpus"])
     assert {cpu for cpus, _ in report["cpus"] for cpu in cpus} == os.sched_getaffinity(0)
 

@@ -84,8 +84,24 @@ def converse(world):
         report["errors"] = world.share(str(error))
     batches = [np.arange(size, dtype=np.int32) for size in (1, 0, 300, 1_000_000, 7)]
     report["steps"] = list(steps(world, batches))
+    report["burst"] = world.share(burst(world))
     if world.rank == 0:
         say(json.dumps(report))
+
+
+def burst(world):
+    """Messages with no gather between them, some too long for the mailbox, to a slow reader."""
+    if world.rank:
+        got = []
+        while (words := world.receive()) is not None:
+            got.append([len(words), int(words.sum())])
+            on_last(world, lambda: time.sleep(0.001 * (len(got) % 3)))()
+        return got
+    for number in range(60):
+        world.send(np.full(8170 + number % 10, number, np.int32))
+        with world.stepping():
+            time.sleep(0.001)
+    return world.dismiss()
 
 
 def idle(world):
