@@ -17,7 +17,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from cpuinfer.checkpoint.description import describe
 from cpuinfer.checkpoint.fields import Fields
-from cpuinfer.checkpoint.roles import rows_in
+from cpuinfer.checkpoint.roles import module_rows
 from cpuinfer.model.tensors import MatrixSpec
 
 
@@ -82,7 +82,7 @@ def _tensors(config: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
                 yield module, Tensor("BF16", wanted.shape, "gains")
                 continue
             stack = (wanted.experts,) * place.stacked
-            shape = (rows_in(place, role, table)[1], wanted.inputs)
+            shape = (module_rows(place, role, table), wanted.inputs)
             if wanted.bias:
                 name = module + ("_bias" if stack else ".bias")
                 yield name, Tensor("BF16", (*stack, shape[0]), "weights")

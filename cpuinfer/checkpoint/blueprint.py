@@ -87,7 +87,7 @@ def rope_fields(config: Fields) -> Fields:
     fields = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
     fields = fields.over({key: config.get(key) for key in ("rope_theta", "partial_rotary_factor")})
     key = "original_max_position_embeddings"  # The outer one wins.
-    return replace(fields, values={**fields.values, key: config.get(key, fields.get(key))})
+    return fields.changed({key: config.get(key, fields.get(key))})
 
 
 def rotary(config: Fields, fields: Fields, head_size: int, length: int | None) -> Rope:
@@ -110,6 +110,15 @@ def read_attention(
     if whole and rope.get("partial_rotary_factor", 1) != 1:
         raise rope.unsupported("partial_rotary_factor", "in this family, RoPE turns whole heads")
     return Attention(heads, kv_heads, size, 1 / math.sqrt(size), rotary(config, rope, size, length))
+
+
+def read_plain_attention(config: Fields, hidden_key: str, heads_key: str, bias: bool) -> Attention:
+    """Without RoPE. Its heads share out the hidden size, and each has its own keys."""
+    hidden, heads = config.integer(hidden_key), config.integer(heads_key)
+    if hidden % heads:
+        raise config.invalid(heads_key, f"a divisor of {hidden_key}, {hidden}")
+    size = hidden // heads
+    return Attention(heads, heads, size, 1 / math.sqrt(size), None, qkv_bias=bias, output_bias=bias)
 
 
 def read_decoder(

@@ -1,7 +1,6 @@
 """What `config.json` says: the family, the model, and whether a vision tower sits on it."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -86,7 +85,7 @@ def _text_config(config: Fields, family: str, tower: Tower) -> Fields:
     # Qwen2-VL releases keep the decoder's keys at the top.
     text = config.section("text_config") if config.get("text_config") is not None else config
     if text.get("model_type") in (None, name, f"{name}_text"):
-        return replace(text, values={**text.values, "model_type": family}).over(tower.defaults)
+        return text.changed({"model_type": family}).over(tower.defaults)
     return text
 
 

@@ -1,10 +1,13 @@
 """Typed reading of a config, in which every complaint names the file and the key."""
 
 import json
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
+from cpuinfer.checkpoint.files.text import read_json
 from cpuinfer.errors import CpuinferError
 
 _LARGEST = 3e38  # Every number ends up in fp32.
@@ -25,6 +28,9 @@ class Fields:
     def over(self, defaults: Mapping[str, Any]) -> "Fields":
         """With `defaults` for omitted keys. An explicit null stays null, as in transformers."""
         return replace(self, values={**defaults, **self.values})
+
+    def changed(self, values: Mapping[str, Any]) -> "Fields":
+        return replace(self, values={**self.values, **values})
 
     def section(self, key: str) -> "Fields":
         value = self.get(key, {})
@@ -89,6 +95,14 @@ class Fields:
     def _show(self, key: str) -> str:
         text = json.dumps(self.values.get(key))
         return text if len(text) <= 80 else text[:77] + "..."
+
+
+def read_fields(path: Path) -> Fields:
+    return Fields(read_json(path), str(path))
+
+
+def read_optional(path: Path) -> Fields:
+    return read_fields(path) if os.path.lexists(path) else Fields({}, str(path))
 
 
 def _positive(value: Any) -> bool:

@@ -162,6 +162,7 @@ class _Repository:
             first = self._fetch(files[0], revision, self._bar)
             for file in files[1:]:
                 self._fetch(file, commit_of(first), self._bar)
+            self._keep_list(commit_of(first), files[0])
             return first
         small = _small(listed)
         if not small or (self.weights and "config.json" not in small):
@@ -171,11 +172,15 @@ class _Repository:
         folder = self._fetch(small[0], revision).parent
         for file in small[1:]:
             self._fetch(file, folder.name)
-        with suppress(OSError):  # Caches the commit's list of files, which not every mirror gives.
-            self._snapshot(folder.name, small[:1])
+        self._keep_list(folder.name, small[0])
         if self.weights:
             self._fetch_weights(folder, listed)
         return folder
+
+    def _keep_list(self, commit: str | None, fetched: str) -> None:
+        """Caches the commit's list of files, which not every mirror gives."""
+        with suppress(OSError):
+            self._snapshot(commit, [fetched])
 
     def _fetch_weights(self, folder: Path, listed: Collection[str]) -> None:
         config = read_config(folder, self.overrides)

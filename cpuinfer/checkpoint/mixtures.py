@@ -95,7 +95,7 @@ def sigmoid_router(config: Fields) -> Router:
 
 
 def with_deepseek_experts(
-    model: Blueprint, config: Fields, router: Router, where: Where | None = None, **fields: Any
+    model: Blueprint, config: Fields, router: Router, where: Where | None = None
 ) -> Blueprint:
     """After the first few layers, unless `where` says otherwise."""
     first = config.integer("first_k_dense_replace", 0, minimum=0)
@@ -109,5 +109,5 @@ def with_deepseek_experts(
         size=size,
         router=router,
         shared=Shared(shared) if shared else None,
-        **{"normalize": config.flag("norm_topk_prob"), **fields},
+        normalize=config.flag("norm_topk_prob"),
     )

@@ -11,12 +11,12 @@ from typing import Any
 from cpuinfer.checkpoint.description import Description, describe, read_config, read_eos_ids
 from cpuinfer.checkpoint.encoders.description import describe_encoder, encoder_tensors, only_encodes
 from cpuinfer.checkpoint.encoders.pipeline import MODULE_WEIGHTS, Recipe
-from cpuinfer.checkpoint.fields import Fields
+from cpuinfer.checkpoint.fields import read_optional
 from cpuinfer.checkpoint.files.safetensors import read_headers
-from cpuinfer.checkpoint.files.shards import gguf_hint, is_spare, weight_files
+from cpuinfer.checkpoint.files.shards import is_spare, weight_files
 from cpuinfer.checkpoint.files.stored import FLOATS, Store
-from cpuinfer.checkpoint.files.text import read_json
 from cpuinfer.checkpoint.files.xft import read_xft
+from cpuinfer.checkpoint.gguf.choice import gguf_hint
 from cpuinfer.checkpoint.gguf.model import open_gguf
 from cpuinfer.checkpoint.quantized.schemes import check_scheme, read_scheme
 from cpuinfer.checkpoint.roles import StoredTensors
@@ -119,7 +119,7 @@ def _checkpoint(
     quantization: str | None,
     notices: tuple[str, ...],
 ) -> Checkpoint:
-    eos_ids = _generation_eos_ids(folder) or description.eos_ids
+    eos_ids = read_eos_ids(read_optional(folder / "generation_config.json")) or description.eos_ids
     return Checkpoint(
         folder=folder,
         architecture=description.architecture,
@@ -134,11 +134,6 @@ def _checkpoint(
         weight_files=files,
         recipe=description.recipe,
     )
-
-
-def _generation_eos_ids(folder: Path) -> frozenset[int]:
-    path = folder / "generation_config.json"
-    return read_eos_ids(Fields(read_json(path) if os.path.lexists(path) else {}, str(path)))
 
 
 def _commonest_dtype(tensors: StoredTensors) -> str:

@@ -80,13 +80,12 @@ class StoredTensors:
         self, role: str, wanted: MatrixSpec, table: Table, layer: int | None, expert: int | None
     ) -> None:
         place, module = self._find(role, layer, expert)
-        rows, total = rows_in(place, role, table)
-        shape = (total, wanted.inputs)
-        store = self._store
+        total, store = module_rows(place, role, table), self._store
         if place.stacked:
             assert expert is not None
             store = store.entry(expert, wanted.experts)
-        matrix = self._module(store, module, shape, place.transposed)
+        matrix = self._module(store, module, (total, wanted.inputs), place.transposed)
+        rows = _rows_in(place, role, table)  # Only now are the sizes known to be true.
         self._matrices[role, layer, expert] = picked(matrix, rows)
         if wanted.bias:
             bias = self._store[module + ("_bias" if place.stacked else ".bias")]
@@ -111,9 +110,17 @@ class StoredTensors:
             self.spec = replace(self.spec, tied=False)
 
 
-def rows_in(place: Place, role: str, table: Table) -> tuple[range | np.ndarray, int]:
-    """The module's row for each output of a role, and how many rows the module has."""
-    parts = {name: m for name in place.fused or (role,) if isinstance(m := table[name], MatrixSpec)}
+def module_rows(place: Place, role: str, table: Table) -> int:
+    return sum(part.outputs for part in _parts(place, role, table).values())
+
+
+def _parts(place: Place, role: str, table: Table) -> dict[str, MatrixSpec]:
+    return {name: m for name in place.fused or (role,) if isinstance(m := table[name], MatrixSpec)}
+
+
+def _rows_in(place: Place, role: str, table: Table) -> range | np.ndarray:
+    """The module's row for each output of a role."""
+    parts = _parts(place, role, table)
     sizes = [part.outputs for part in parts.values()]
     first, total = sum(sizes[: list(parts).index(role)]), sum(sizes)
     own = parts[role]
@@ -128,7 +135,7 @@ def rows_in(place: Place, role: str, table: Table) -> tuple[range | np.ndarray, 
         heads, turned = np.array(rows).reshape(-1, _head_size(own)), own.turned
         heads[:, turned] = heads[:, [*turned[::2], *turned[1::2]]]
         rows = heads.ravel()
-    return rows, total
+    return rows
 
 
 def _head_size(matrix: MatrixSpec) -> int:

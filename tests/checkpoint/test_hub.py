@@ -278,3 +278,9 @@ def test_the_architecture_of_a_file_beside_the_model_refuses_nothing(hub, archit
     hub.files = {"m-Q4_K_M.gguf": b"m", f"{other}.gguf": b"other"}
     hub.gguf = {"architecture": architecture}
     assert locate(NAME).read_bytes() == b"m"
+
+
+def test_a_cached_gguf_does_not_stand_in_for_the_safetensors_beside_it(hub):
+    hub.files["m-Q4_K_M.gguf"] = b"m"
+    assert locate(f"{NAME}:Q4_K_M").is_file()
+    assert any(locate(NAME).glob("*.safetensors"))

@@ -1,12 +1,16 @@
 """BERT and its relatives: post-norm layers over learned positions."""
 
-import math
 from dataclasses import replace
 
-from cpuinfer.checkpoint.blueprint import Blueprint, Family, read_activation, read_layer_count
+from cpuinfer.checkpoint.blueprint import (
+    Blueprint,
+    Family,
+    read_activation,
+    read_layer_count,
+    read_plain_attention,
+)
 from cpuinfer.checkpoint.fields import Fields
 from cpuinfer.checkpoint.names import Names, Place
-from cpuinfer.model.blocks.attention import Attention
 from cpuinfer.model.blocks.mlp import Mlp
 from cpuinfer.model.blocks.norms import Bare, Normalize
 from cpuinfer.model.blocks.passages import Dense, TokenTypes
@@ -59,15 +63,14 @@ def scores(config: Fields) -> bool:
     return any(a.endswith("ForSequenceClassification") for a in config.items("architectures", str))
 
 
-def _read(config: Fields, first_position: int, types: int, **fields: bool) -> Blueprint:
+def _read(
+    config: Fields, first_position: int, types: int, distance_bias: bool = False
+) -> Blueprint:
     config.refuse("is_decoder", "add_cross_attention", "pruned_heads")
     config.choice("position_embedding_type", "absolute", default="absolute")
-    hidden, heads = config.integer("hidden_size"), config.integer("num_attention_heads")
-    if hidden % heads:
-        raise config.invalid("num_attention_heads", f"a divisor of hidden_size, {hidden}")
-    size = hidden // heads
-    attention = Attention(heads, heads, size, 1 / math.sqrt(size), None, bidirectional=True)
-    attention = replace(attention, qkv_bias=True, output_bias=True, **fields)  # type: ignore[arg-type]
+    attention = read_plain_attention(config, "hidden_size", "num_attention_heads", bias=True)
+    attention = replace(attention, bidirectional=True, distance_bias=distance_bias)
+    hidden = config.integer("hidden_size")
     activation = read_activation(config, "hidden_act")
     mlp = Mlp(config.integer("intermediate_size"), activation, gated=False, bias=True)
     layer = (Bare(attention), Normalize("after_attention"), Bare(mlp), Normalize("after_mlp"))

@@ -88,7 +88,7 @@ def encoder_tensors(folder: Path, stored: dict[str, Stored], recipe: Recipe) -> 
 
 
 def _from_decoder(config: Fields, max_model_len: int | None) -> tuple[Blueprint, Names]:
-    plain = replace(config, values={**config.values, "architectures": None, _BIDIRECTIONAL: None})
+    plain = config.changed({"architectures": None, _BIDIRECTIONAL: None})
     description = describe(plain, max_model_len)
     blueprint = description.blueprint
     mixers = {type(b) for layer in blueprint.spec.layers for b in layer if b.mixes_tokens}

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from cpuinfer.checkpoint.fields import Fields
+from cpuinfer.checkpoint.fields import Fields, read_fields, read_optional
 from cpuinfer.checkpoint.files.text import read_json
 from cpuinfer.model.blocks.passages import Dense
 
@@ -48,10 +48,6 @@ class Pipeline:
     normalize: bool = False
 
 
-def read_optional(path: Path) -> Fields:
-    return Fields(read_json(path) if os.path.lexists(path) else {}, str(path))
-
-
 def read_pipeline(folder: Path) -> Pipeline:
     pipeline, path = Pipeline(), folder / MODULES
     listed = read_json(path, list) if os.path.lexists(path) else []
@@ -63,11 +59,11 @@ def read_pipeline(folder: Path) -> Pipeline:
         if kind == "Transformer" and index == 0 and not name:
             continue
         if kind == "Pooling" and index == 1:
-            config = Fields(read_json(own := folder / name / "config.json"), str(own))
+            config = read_fields(folder / name / "config.json")
             pipeline.pooling = _pooling(config)
             pipeline.pools_prompt = config.flag("include_prompt", True)
         elif kind == "Dense" and pipeline.pooling and not pipeline.normalize:
-            config = Fields(read_json(own := folder / name / "config.json"), str(own))
+            config = read_fields(folder / name / "config.json")
             pipeline.dense.append(_dense(config, name))
         elif kind == "Normalize" and pipeline.pooling:
             pipeline.normalize = True

@@ -1,7 +1,6 @@
 """DeepSeek V2 and V3, and GLM-4.7-Flash: latent attention, and experts of which some are shared."""
 
 import math
-from dataclasses import replace
 
 from cpuinfer.checkpoint.blueprint import (
     Blueprint,
@@ -23,7 +22,7 @@ from cpuinfer.model.blocks.attention import Attention
 from cpuinfer.model.blocks.experts import Groups, Router
 from cpuinfer.model.blocks.latent import LatentAttention
 
-_LATENT_AND_KEY = ("latent", "rope_key")
+LATENT_AND_KEY = ("latent", "rope_key")
 _NAMES: Names = {
     **llama.NAMES,
     **DEEPSEEK_NAMES,
@@ -31,8 +30,8 @@ _NAMES: Names = {
     "q_latent": in_layer("self_attn.q_a_proj"),
     "q_latent_norm": in_layer("self_attn.q_a_layernorm"),
     "q_up": in_layer("self_attn.q_b_proj", paired=True),
-    "latent": in_layer("self_attn.kv_a_proj_with_mqa", _LATENT_AND_KEY),
-    "rope_key": in_layer("self_attn.kv_a_proj_with_mqa", _LATENT_AND_KEY, paired=True),
+    "latent": in_layer("self_attn.kv_a_proj_with_mqa", LATENT_AND_KEY),
+    "rope_key": in_layer("self_attn.kv_a_proj_with_mqa", LATENT_AND_KEY, paired=True),
     "latent_norm": in_layer("self_attn.kv_a_layernorm"),
     "kv_up": in_layer("self_attn.kv_b_proj"),
 }
@@ -112,7 +111,7 @@ def _dense(config: Fields, length: int | None) -> Blueprint:
         )
 
     turned_part = {"head_dim": turned, "num_key_value_heads": None}
-    model = read_decoder(replace(config, values={**config.values, **turned_part}), length)
+    model = read_decoder(config.changed(turned_part), length)
     return model.swap_blocks(Attention, latent)
 
 

@@ -135,7 +135,7 @@ def _layer_configs(config: Fields, sliding: list[bool]) -> list[Fields]:
         full = {"head_dim": config.integer("global_head_dim", 512)}
         if config.flag("attention_k_eq_v") and config.get("num_global_key_value_heads"):
             full["num_key_value_heads"] = config.integer("num_global_key_value_heads")
-        wide = replace(config, values={**config.values, **full})
+        wide = config.changed(full)
         return [config if slides else wide for slides in sliding]
     layers, changes = [config] * len(sliding), config.section("per_layer_config")
     for layer in changes.values:

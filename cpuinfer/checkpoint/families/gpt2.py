@@ -1,11 +1,16 @@
 """GPT-2: learned positions, LayerNorm, biases throughout and an MLP without a gate."""
 
-import math
+from dataclasses import replace
 
-from cpuinfer.checkpoint.blueprint import Blueprint, Family, read_activation, read_layer_count
+from cpuinfer.checkpoint.blueprint import (
+    Blueprint,
+    Family,
+    read_activation,
+    read_layer_count,
+    read_plain_attention,
+)
 from cpuinfer.checkpoint.fields import Fields
 from cpuinfer.checkpoint.names import QKV, Names, Place
-from cpuinfer.model.blocks.attention import Attention
 from cpuinfer.model.blocks.mlp import Mlp
 from cpuinfer.model.spec import ModelSpec
 
@@ -36,12 +41,10 @@ _DEFAULTS = {
 
 def _read(config: Fields, length: int | None) -> Blueprint:
     config.refuse("scale_attn_by_inverse_layer_idx")
-    hidden, heads = config.integer("n_embd"), config.integer("n_head")
-    if hidden % heads:
-        raise config.invalid("n_head", f"a divisor of n_embd, {hidden}")
-    size, positions = hidden // heads, config.integer("n_positions", minimum=2)
-    scale = 1 / math.sqrt(size) if config.flag("scale_attn_weights") else 1.0
-    attention = Attention(heads, heads, size, scale, rope=None, qkv_bias=True, output_bias=True)
+    hidden, positions = config.integer("n_embd"), config.integer("n_positions", minimum=2)
+    attention = read_plain_attention(config, "n_embd", "n_head", bias=True)
+    if not config.flag("scale_attn_weights"):
+        attention = replace(attention, scale=1.0)
     activation = read_activation(config, "activation_function")
     mlp = Mlp(config.integer("n_inner", 4 * hidden), activation, gated=False, bias=True)
     spec = ModelSpec(

@@ -1,7 +1,5 @@
 """gpt-oss: attention sinks, alternating windows, and experts with biases and a clamped gate."""
 
-from dataclasses import replace
-
 from cpuinfer.checkpoint.blueprint import (
     Blueprint,
     Family,
@@ -55,7 +53,7 @@ _YARN = {
 
 def _read(config: Fields, length: int | None) -> Blueprint:
     if config.get("rope_parameters") is None:
-        config = replace(config, values={**config.values, "rope_parameters": _YARN})
+        config = config.changed({"rope_parameters": _YARN})
     model = with_attention_bias(read_decoder(config, length), config)
     model = with_windows(model, config, lambda layer: layer % 2 == 0)
     return with_experts(

@@ -1,7 +1,5 @@
 """LFM2 and LFM3: short convolutions in most layers, and attention in the rest."""
 
-from dataclasses import replace
-
 from cpuinfer.checkpoint.blueprint import (
     Blueprint,
     Family,
@@ -102,7 +100,7 @@ _LFM3_ROPES = {
 
 def _read(config: Fields, length: int | None, kinds: list[str], rope: Fields) -> Blueprint:
     values = {"rms_norm_eps": config.number("norm_eps"), "hidden_act": "silu"}
-    config = replace(config, values={**config.values, **values})
+    config = config.changed(values)
     model = read_decoder(
         config, length, rope=rope, partial_rotary=rope_type(rope) == "proportional"
     )
@@ -149,7 +147,7 @@ def _lfm3_rope(config: Fields, kind: str) -> Fields:
     rope = config.section("rope_parameters").over(_LFM3_ROPES).section(kind)
     if rope_type(rope) == "default" and rope.get("partial_rotary_factor", 1) != 1:
         # What the first releases' own code makes of it. transformers ignores the factor.
-        return replace(rope, values={**rope.values, "rope_type": "proportional"})
+        return rope.changed({"rope_type": "proportional"})
     return rope
 
 

@@ -1,7 +1,5 @@
 """Ministral 3: a Mistral whose queries grow with each length of the context it was trained on."""
 
-from dataclasses import replace
-
 from cpuinfer.checkpoint.blueprint import Blueprint, Family, read_decoder, rope_fields
 from cpuinfer.checkpoint.families import llama
 from cpuinfer.checkpoint.fields import Fields
@@ -34,7 +32,7 @@ def _read(config: Fields, length: int | None) -> Blueprint:
     growth = QueryGrowth(
         rope.number(_GROWTH, zero=True), rope.integer("original_max_position_embeddings")
     )
-    rope = replace(rope, values={**rope.values, **dict.fromkeys((_GROWTH, *_UNREAD))})
+    rope = rope.changed(dict.fromkeys((_GROWTH, *_UNREAD)))
     return read_decoder(config, length, rope=rope).amend_blocks(
         Attention, query_growth=growth, window=config.integer("sliding_window", 0, minimum=0)
     )

@@ -1,11 +1,14 @@
 """OPT: GPT-2's arithmetic with ReLU, and two unused positions at the start of its table."""
 
-import math
-
-from cpuinfer.checkpoint.blueprint import Blueprint, Family, read_activation, read_layer_count
+from cpuinfer.checkpoint.blueprint import (
+    Blueprint,
+    Family,
+    read_activation,
+    read_layer_count,
+    read_plain_attention,
+)
 from cpuinfer.checkpoint.fields import Fields
 from cpuinfer.checkpoint.names import QKV, Names, Place
-from cpuinfer.model.blocks.attention import Attention
 from cpuinfer.model.blocks.mlp import Mlp
 from cpuinfer.model.spec import ModelSpec
 
@@ -35,16 +38,12 @@ _DEFAULTS = {
 
 
 def _read(config: Fields, length: int | None) -> Blueprint:
-    hidden, heads = config.integer("hidden_size"), config.integer("num_attention_heads")
+    hidden, bias = config.integer("hidden_size"), config.flag("enable_bias", True)
     config.refuse("_remove_final_layer_norm")
     config.choice("do_layer_norm_before", True, default=True)
     config.choice("layer_norm_elementwise_affine", True, default=True)
     config.choice("word_embed_proj_dim", hidden, default=hidden)
-    if hidden % heads:
-        raise config.invalid("num_attention_heads", f"a divisor of hidden_size, {hidden}")
-    size, bias = hidden // heads, config.flag("enable_bias", True)
-    scale = 1 / math.sqrt(size)
-    attention = Attention(heads, heads, size, scale, rope=None, qkv_bias=bias, output_bias=bias)
+    attention = read_plain_attention(config, "hidden_size", "num_attention_heads", bias)
     activation = read_activation(config, "activation_function")
     mlp = Mlp(config.integer("ffn_dim"), activation, gated=False, bias=bias)
     positions = config.integer("max_position_embeddings", minimum=2)

@@ -1,7 +1,5 @@
 """Phi-3: a Mistral with fused matrices, whose RoPE may turn a part of each head."""
 
-from dataclasses import replace
-
 from cpuinfer.checkpoint.blueprint import Blueprint, Family, read_decoder, rope_fields, with_windows
 from cpuinfer.checkpoint.families import llama
 from cpuinfer.checkpoint.fields import Fields
@@ -26,7 +24,7 @@ _DEFAULTS = llama.DEFAULTS | {
 def _read(config: Fields, length: int | None) -> Blueprint:
     rope = rope_fields(config)
     if rope.get("rope_type", rope.get("type")) in ("su", "yarn"):  # longrope's earlier names
-        rope = replace(rope, values={**rope.values, "rope_type": "longrope"})
+        rope = rope.changed({"rope_type": "longrope"})
     return with_windows(read_decoder(config, length, rope=rope, partial_rotary=True), config)
 
 

@@ -1,7 +1,5 @@
 """Qwen3-Next and Qwen3.5: Gated DeltaNet in three layers of four, and attention with a gate."""
 
-from dataclasses import replace
-
 from cpuinfer.checkpoint.blueprint import (
     Blueprint,
     Family,
@@ -17,11 +15,11 @@ from cpuinfer.checkpoint.names import Names, in_layer
 from cpuinfer.model.blocks.attention import Attention
 from cpuinfer.model.blocks.delta_net import DELTA_QKV, DeltaNet
 
-_GATED_Q, _QKVZ, _BETA_DT = ("q", "attention_gate"), (*DELTA_QKV, "z"), ("beta", "dt")
+GATED_Q, QKVZ, BETA_DT = ("q", "attention_gate"), (*DELTA_QKV, "z"), ("beta", "dt")
 NAMES: Names = {
     **llama.NAMES,
     **QWEN_NAMES,
-    **dict.fromkeys(_GATED_Q, in_layer("self_attn.q_proj", _GATED_Q, by_head=True)),
+    **dict.fromkeys(GATED_Q, in_layer("self_attn.q_proj", GATED_Q, by_head=True)),
     "mixer_norm": in_layer("input_layernorm"),
     **dict.fromkeys(DELTA_QKV, in_layer("linear_attn.in_proj_qkv", DELTA_QKV)),
     "z": in_layer("linear_attn.in_proj_z"),
@@ -35,8 +33,8 @@ NAMES: Names = {
 }
 _NEXT_NAMES: Names = {
     **NAMES,
-    **dict.fromkeys(_QKVZ, in_layer("linear_attn.in_proj_qkvz", _QKVZ, by_head=True)),
-    **dict.fromkeys(_BETA_DT, in_layer("linear_attn.in_proj_ba", _BETA_DT, by_head=True)),
+    **dict.fromkeys(QKVZ, in_layer("linear_attn.in_proj_qkvz", QKVZ, by_head=True)),
+    **dict.fromkeys(BETA_DT, in_layer("linear_attn.in_proj_ba", BETA_DT, by_head=True)),
 }
 DEFAULTS = llama.DEFAULTS | {
     "vocab_size": 248320,
@@ -104,7 +102,7 @@ def _next(config: Fields, length: int | None) -> Blueprint:
 
 
 def _moe(config: Fields, length: int | None) -> Blueprint:
-    return _next(replace(config, values={**config.values, "norm_topk_prob": True}), length)
+    return _next(config.changed({"norm_topk_prob": True}), length)
 
 
 FAMILIES = {

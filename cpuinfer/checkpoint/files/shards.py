@@ -9,6 +9,7 @@ from pathlib import Path
 from cpuinfer.checkpoint.fields import Fields
 from cpuinfer.checkpoint.files.safetensors import read_headers
 from cpuinfer.checkpoint.files.text import read_json, unreadable
+from cpuinfer.checkpoint.gguf.choice import gguf_hint
 from cpuinfer.errors import CpuinferError
 
 SINGLE = "model.safetensors"
@@ -74,11 +75,6 @@ def is_spare(tensor: str, config: Fields) -> bool:
     layer = _LAYER.search(tensor) if borrowing or text.get("num_nextn_predict_layers") else None
     is_extra = layer and int(layer[1]) >= text.integer("num_hidden_layers", 2**31 - 1) - borrowing
     return bool(is_extra or _TOWER.search(tensor))
-
-
-def gguf_hint(names: Collection[str]) -> str:
-    found = sorted(name for name in names if name.endswith(".gguf") and "mmproj" not in name)
-    return f"; name one of its GGUF files, such as {found[0]}" if found else ""
 
 
 def _is_series(numbered: Collection[str]) -> bool:

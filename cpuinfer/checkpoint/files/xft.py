@@ -14,7 +14,7 @@ from cpuinfer.checkpoint.fields import Fields
 from cpuinfer.checkpoint.files.stored import FLOATS, Stored
 from cpuinfer.checkpoint.files.text import read_text, refuse_pointer, unreadable
 from cpuinfer.checkpoint.names import GATE_UP, QKV, Names, Place, in_layer
-from cpuinfer.checkpoint.roles import rows_in
+from cpuinfer.checkpoint.roles import module_rows
 from cpuinfer.errors import CpuinferError
 from cpuinfer.model.spec import ModelSpec
 from cpuinfer.model.tensors import ArraySpec
@@ -112,7 +112,7 @@ def _files(spec: ModelSpec) -> Iterator[tuple[str, str, tuple[int, ...]]]:
                 if isinstance(tensor, ArraySpec):
                     yield name, f"{name}.bin", tensor.shape
                 else:
-                    yield name, f"{name}.0.bin", (tensor.inputs, rows_in(place, role, table)[1])
+                    yield name, f"{name}.0.bin", (tensor.inputs, module_rows(place, role, table))
 
 
 def _checked(stored: Stored) -> Stored:

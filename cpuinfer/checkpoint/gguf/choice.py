@@ -21,6 +21,11 @@ def models_among(files: Collection[str]) -> list[str]:
     return sorted({parts_of(file)[0] for file in found})
 
 
+def gguf_hint(files: Collection[str]) -> str:
+    found = models_among(files)
+    return f"; name one of its GGUF files, such as {found[0]}" if found else ""
+
+
 def choose(repository: str, files: Collection[str], wanted: str | None) -> list[str]:
     """`wanted` is a quantisation or a file's name, in any case."""
     labels = {file: (_LABEL.findall(file.upper()) or [file])[-1] for file in models_among(files)}

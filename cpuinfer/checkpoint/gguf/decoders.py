@@ -79,8 +79,8 @@ def gemma3(s: Source) -> Config:
 
 
 def gemma4(s: Source) -> Config:
-    kinds, full_size = windows(s, 6), s.size("attention.key_length")
-    sizes = {FULL: full_size, SLIDING: s.size("attention.key_length_swa")}
+    kinds = windows(s, 6)
+    sizes = {FULL: s.size("attention.key_length"), SLIDING: s.size("attention.key_length_swa")}
     heads, widths = s.sizes("attention.head_count_kv"), s.sizes("feed_forward_length")
     shared = s.size("attention.shared_kv_layers", 0)
     owners = enumerate(kinds["layer_types"][: s.layers - shared])

@@ -1,5 +1,7 @@
 """Where GGUF files keep the tensor of each role."""
 
+from cpuinfer.checkpoint.families.deepseek import LATENT_AND_KEY
+from cpuinfer.checkpoint.families.qwen3_5 import BETA_DT, GATED_Q, QKVZ
 from cpuinfer.checkpoint.mixtures import EXPERT_GATE_UP
 from cpuinfer.checkpoint.names import GATE_UP, QKV, Names, Place
 from cpuinfer.model.blocks.delta_net import DELTA_QKV
@@ -51,12 +53,11 @@ PHI3: Names = {**PLAIN, **_ONE_MLP_MATRIX}
 GLM4: Names = {**PAIRED, **_ONE_MLP_MATRIX}
 POST_NORM: Names = {**PLAIN, "mlp_norm": _at("post_attention_norm")}
 
-_GATED_Q, _QKVZ, _BETA_DT = ("q", "attention_gate"), (*DELTA_QKV, "z"), ("beta", "dt")
-_ALL_INPUTS = _at("attn_qkv_gate", _QKVZ) + _at("ssm_in", _QKVZ, by_head=True)
-_BOTH_GATES = _at("ssm_beta_alpha", _BETA_DT) + _at("ssm_ba", _BETA_DT, by_head=True)
+_ALL_INPUTS = _at("attn_qkv_gate", QKVZ) + _at("ssm_in", QKVZ, by_head=True)
+_BOTH_GATES = _at("ssm_beta_alpha", BETA_DT) + _at("ssm_ba", BETA_DT, by_head=True)
 QWEN3_5: Names = {
     **POST_NORM,
-    **dict.fromkeys(_GATED_Q, _at("attn_q", _GATED_Q, by_head=True)),
+    **dict.fromkeys(GATED_Q, _at("attn_q", GATED_Q, by_head=True)),
     **dict.fromkeys(DELTA_QKV, _at("attn_qkv", DELTA_QKV) + _ALL_INPUTS),
     "z": _at("attn_gate") + _ALL_INPUTS,
     "beta": _at("ssm_beta") + _BOTH_GATES,
@@ -111,14 +112,13 @@ NEMOTRON: Names = {
     "latent_in": _at("ffn_latent_down"),
     "latent_out": _at("ffn_latent_up"),
 }
-_LATENT_AND_KEY = ("latent", "rope_key")
 DEEPSEEK: Names = {
     **PAIRED,
     "q_latent": _at("attn_q_a"),
     "q_latent_norm": _at("attn_q_a_norm"),
     "q_up": _at("attn_q_b", paired=True),
-    "latent": _at("attn_kv_a_mqa", _LATENT_AND_KEY),
-    "rope_key": _at("attn_kv_a_mqa", _LATENT_AND_KEY, paired=True),
+    "latent": _at("attn_kv_a_mqa", LATENT_AND_KEY),
+    "rope_key": _at("attn_kv_a_mqa", LATENT_AND_KEY, paired=True),
     "latent_norm": _at("attn_kv_a_norm"),
     **{f"{part}_up": _at(f"attn_{part}_b") for part in ("k", "v", "kv")},
 }

@@ -42,7 +42,7 @@ class GgufTensors(StoredTensors):
         self, store: Store, module: str, shape: tuple[int, int], transposed: bool = False
     ) -> AnyMatrix:
         stored = store.weight(module)
-        stored = replace(stored, shape=(math.prod(stored.shape[:-1]), stored.shape[-1]))
+        stored = replace(stored, shape=(math.prod(stored.shape[:-1]), *stored.shape[-1:]))
         if not stored.dtype.names:
             return super()._module(Store({module: stored}, ""), module, shape)
         kind = _expect_blocks(stored, shape)

@@ -5,9 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
-from cpuinfer.checkpoint.fields import Fields
+from cpuinfer.checkpoint.fields import Fields, read_fields
 from cpuinfer.checkpoint.files.stored import Store
-from cpuinfer.checkpoint.files.text import read_json
 from cpuinfer.checkpoint.quantized.awq import Awq
 from cpuinfer.checkpoint.quantized.compressed import CompressedTensors
 from cpuinfer.checkpoint.quantized.fp8 import Fp8
@@ -51,7 +50,7 @@ def read_scheme(folder: Path, config: Fields) -> Scheme | None:
                 return _read(holder.section(key), None)
     for name, method in SIDE_FILES.items():
         if os.path.lexists(path := folder / name):
-            return _read(Fields(read_json(path), str(path)), method)
+            return _read(read_fields(path), method)
     return None
 
 

@@ -59,12 +59,30 @@ def test_what_cannot_be_run_as_it_is_meant_is_refused(changes, tensors, words, t
         open_checkpoint(edited("llama3", tmp_path / "m.gguf", changes, tensors))
 
 
+_HUGE = {"deepseek2.attention.head_count": 10_000, "deepseek2.attention.key_length_mla": 2**20}
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "words"),
+    [
+        ("deepseek-v2", _HUGE, "attn_q.weight has shape"),
+        ("deepseek-v3", {"deepseek2.expert_gating_func": 4}, "expert_gating_func"),
+        ("qwen4-moe", {"qwen4exp.ple.head_offsets": [0]}, "head_offsets must be a list of 4"),
+        ("qwen4-moe", {"qwen4exp.embedding_length_per_layer_input": 64}, "per_layer_token_embd"),
+    ],
+)
+def test_metadata_that_does_not_fit_its_architecture_is_refused(name, changes, words, tmp_path):
+    with refused(words):
+        open_checkpoint(edited(name, tmp_path / "m.gguf", changes))
+
+
 def test_a_missing_or_renamed_part_is_named(tmp_path):
     shutil.copy(SPLIT, tmp_path)
     with refused("00002-of-00002.gguf", "No such file"):
         open_checkpoint(tmp_path / SPLIT.name)
     with refused("m.gguf is part 1 of 2"):
         open_checkpoint((tmp_path / SPLIT.name).rename(tmp_path / "m.gguf"))
+    (tmp_path / "imatrix.gguf").touch()
     with refused("name one of its GGUF files, such as m.gguf"):
         open_checkpoint(tmp_path)
 
