@@ -16,7 +16,7 @@ from prometheus_client.exposition import generate_latest
 
 from cpuinfer.engine.request import Stats, Update
 from cpuinfer.errors import Kind, RequestError
-from cpuinfer.generation.events import Delta
+from cpuinfer.generation.deltas import Delta
 from cpuinfer.generation.generation import Generation, PreparedPrompt
 from cpuinfer.terminal import notice
 

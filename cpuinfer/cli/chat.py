@@ -130,7 +130,8 @@ class _Chat:
         return True
 
     def _answer(self, question: dict[str, str]) -> None:
-        from cpuinfer.generation.events import Answer, Reasoning
+        from cpuinfer.generation.deltas import Answer
+        from cpuinfer.text.events import Reasoning
 
         messages = [*self._messages, question]
         request = GenerationRequest(prompts=[messages], params=self._params, chat=ChatOptions())

@@ -10,7 +10,7 @@ from cpuinfer.engine.encoding import Encoding, EncodingQueue
 from cpuinfer.engine.loop import EngineLoop
 from cpuinfer.engine.request import Request, Update
 from cpuinfer.errors import Kind, RequestError
-from cpuinfer.generation.events import Delta
+from cpuinfer.generation.deltas import Delta
 from cpuinfer.generation.generation import Generation
 from cpuinfer.model.encoder import Passage
 

@@ -18,7 +18,7 @@ from cpuinfer.engine.engine import Engine
 from cpuinfer.engine.request import Request, Update
 from cpuinfer.engine.sequence import Party
 from cpuinfer.errors import CpuinferError, RequestError
-from cpuinfer.generation.events import Delta
+from cpuinfer.generation.deltas import Delta
 from cpuinfer.generation.generation import Generation
 from cpuinfer.model.encoder import Passage
 

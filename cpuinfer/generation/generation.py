@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from cpuinfer.engine.request import Request, Update
 from cpuinfer.errors import RequestError
-from cpuinfer.generation.events import Call, Delta, Event, Finish, Reasoning, Text
+from cpuinfer.generation.deltas import Delta, Finish
 from cpuinfer.generation.reader import ChoiceReader
 from cpuinfer.model.batch import Token
-from cpuinfer.text.calls.parser import CallDelta, Part, ReplyParser, Thought
+from cpuinfer.text.calls.parser import ReplyParser
 from cpuinfer.text.reply import ReplyPlan
 from cpuinfer.text.stops import StopStrings
 from cpuinfer.text.tokenizer import Tokenizer
@@ -74,7 +74,7 @@ class Generation:
         piece = reader.read(update)
         thought, cut = parser.reasoning_tokens, piece.finish_reason != "stop"
         ids = [token.id for token in piece.tokens]
-        events = list(map(_event, parser.feed(piece.text, reader.finished, cut=cut, tokens=ids)))
+        events = parser.feed(piece.text, reader.finished, cut=cut, tokens=ids)
         thought = parser.reasoning_tokens - thought
         finish = None
         if reader.finished:
@@ -95,12 +95,6 @@ class Generation:
             offset=len(prompt.echo),
         )
         self._running[choice] = reader, self._plan.parser(prompt.request, update.choice)
-
-
-def _event(part: Part) -> Event:
-    if isinstance(part, CallDelta):
-        return Call(part.index, part.arguments, part.id, part.name)
-    return Reasoning(part.text) if isinstance(part, Thought) else Text(part)
 
 
 def about_prompt(error: RequestError, number: int, prompts: int) -> RequestError:

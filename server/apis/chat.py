@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, cast
 from pydantic import ConfigDict, SkipValidation
 
 from cpuinfer.errors import RequestError
-from cpuinfer.generation.events import Answer, Call, Delta, Event, Finish, Reasoning, Text, joined
+from cpuinfer.generation.deltas import Answer, Delta, Finish
 from cpuinfer.generation.generation import Generation
 from cpuinfer.generation.request import ChatOptions
 from cpuinfer.model.batch import Token
@@ -19,6 +19,7 @@ from cpuinfer.server.apis.route import Context, Route, renamed
 from cpuinfer.server.apis.sampling import MaxTokens, SamplingBody
 from cpuinfer.server.apis.writer import EVENT_STREAM, Writer
 from cpuinfer.server.wire import Json
+from cpuinfer.text.events import Call, Event, Reasoning, Text, joined
 from cpuinfer.text.fields import FAIL_FAST
 from cpuinfer.text.messages import Message
 from cpuinfer.text.tools import Tool, ToolChoice

@@ -7,9 +7,8 @@ from typing import Annotated, Any
 from pydantic import ConfigDict
 
 from cpuinfer.errors import RequestError
-from cpuinfer.generation.events import Answer, Delta, Text, joined
+from cpuinfer.generation.deltas import Answer, Delta, logprob_of
 from cpuinfer.generation.generation import Generation, PreparedPrompt
-from cpuinfer.generation.outputs import logprob_of
 from cpuinfer.model.batch import Token
 from cpuinfer.sampling_params import Alternatives, expects
 from cpuinfer.server import limits
@@ -19,6 +18,7 @@ from cpuinfer.server.apis.route import Context, Route, renamed
 from cpuinfer.server.apis.sampling import SamplingBody
 from cpuinfer.server.apis.writer import EVENT_STREAM, Writer
 from cpuinfer.server.wire import Json, to_json
+from cpuinfer.text.events import Text, joined
 from cpuinfer.text.fields import FAIL_FAST
 
 _DEFAULT_MAX_TOKENS = 16

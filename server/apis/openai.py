@@ -9,7 +9,7 @@ from typing import ClassVar
 from pydantic import Field
 
 from cpuinfer.errors import Kind, RequestError
-from cpuinfer.generation.events import Delta, Finish
+from cpuinfer.generation.deltas import Delta, Finish
 from cpuinfer.generation.generation import Generation
 from cpuinfer.server.apis.body import Body
 from cpuinfer.server.apis.route import Context, Dialect

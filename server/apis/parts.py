@@ -7,13 +7,14 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BaseModel, BeforeValidator, WrapValidator
 
-from cpuinfer.generation.events import Call, Delta, Event, Reasoning, Text, continues, joined
+from cpuinfer.generation.deltas import Delta
 from cpuinfer.generation.generation import Generation
 from cpuinfer.server.apis.body import option
 from cpuinfer.server.apis.route import Context
 from cpuinfer.server.apis.sampling import SamplingBody
 from cpuinfer.server.apis.writer import Writer
 from cpuinfer.server.wire import Json, event
+from cpuinfer.text.events import Call, Event, Reasoning, Text, continues, joined
 from cpuinfer.text.fields import FAIL_FAST
 from cpuinfer.text.tools import Function
 

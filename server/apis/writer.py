@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from cpuinfer.errors import RequestError
-from cpuinfer.generation.events import Answer, Delta, Usage
+from cpuinfer.generation.deltas import Answer, Delta, Usage
 from cpuinfer.generation.generation import Generation
 from cpuinfer.server import limits
 from cpuinfer.server.wire import Json

@@ -7,7 +7,7 @@ import numpy as np
 
 from cpuinfer.engine.request import Request
 from cpuinfer.sampling_params import SamplingParams
-from cpuinfer.text.calls.parser import CallDelta, Thought
+from cpuinfer.text.events import Call, Reasoning, Text, joined
 
 
 def allowed_ids(constraint):
@@ -44,14 +44,13 @@ def read(plan, chunks, prompt=(1, 2), cut=False):
     parser = plan.parser(Request(tuple(prompt), SamplingParams(), 0), 0)
     parts = [part for chunk in chunks for part in parser.feed(chunk)]
     parts += parser.feed("", final=True, cut=cut)
-    deltas = [part for part in parts if isinstance(part, CallDelta)]
+    deltas = [part for part in parts if isinstance(part, Call)]
     calls = [
-        (first.id, first.name, "".join(d.arguments for d in deltas if d.index == first.index))
+        (first.id, first.name, "".join(d.text for d in deltas if d.index == first.index))
         for first in deltas
         if first.name
     ]
-    thought = "".join(part.text for part in parts if isinstance(part, Thought))
-    return thought, "".join(part for part in parts if isinstance(part, str)), calls
+    return joined(parts, Reasoning), joined(parts, Text), calls
 
 
 def split(plan, text, **options):

@@ -205,7 +205,7 @@ def test_a_call_that_is_cut_short_has_streamed_the_start_of_its_arguments(speake
     model, text = speaker(family), after_thought(family, WRITTEN[family])
     whole = json.dumps(ARGUMENTS, ensure_ascii=False)
     parser = model.plan().parser(Request(model.prompt, SamplingParams(), 0), 0)
-    assert parser.feed(text[: text.index("sø")])[-1].arguments == '{"city": "Trom'
+    assert parser.feed(text[: text.index("sø")])[-1].text == '{"city": "Trom'
     for end in range(text.index("sø"), text.index("9008"), 7):
         _, content, ((_, arguments),) = model.split(text[:end], cut=True)
         assert content == ""

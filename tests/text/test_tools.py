@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from cpuinfer.engine.request import Request
 from cpuinfer.errors import RequestError
 from cpuinfer.sampling_params import SamplingParams
-from cpuinfer.text.calls.parser import CallDelta
+from cpuinfer.text.events import Call, Text
 from cpuinfer.text.grammars.compiler import Grammars
 from cpuinfer.text.reply import plan_reply
 from cpuinfer.text.template import ChatTemplate
@@ -103,11 +103,11 @@ def test_what_is_no_call_is_content_unchanged(plan, family, text):
 
 def test_content_and_arguments_stream_as_they_come(plan):
     parser = plan("hermes").parser(REQUEST, 0)
-    assert parser.feed("Hi <tool") == ["Hi"]
+    assert parser.feed("Hi <tool") == [Text("Hi")]
     assert parser.finish_reason("stop") == "stop"
     (first,) = parser.feed('_call>{"name": "weather", "arguments": {"ci')
-    assert (first.index, first.name, first.arguments) == (0, "weather", '{"ci')
-    assert parser.feed('ty": 1}}') == [CallDelta(0, 'ty": 1}')]
+    assert (first.index, first.name, first.text) == (0, "weather", '{"ci')
+    assert parser.feed('ty": 1}}') == [Call(0, 'ty": 1}')]
     assert [parser.finish_reason(r) for r in ("stop", "length")] == ["tool_calls", "length"]
 
 

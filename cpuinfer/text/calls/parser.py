@@ -8,29 +8,11 @@ from functools import partial
 from cpuinfer.text.calls.formats import CallFormat
 from cpuinfer.text.calls.reader import CallReader
 from cpuinfer.text.calls.scanner import Scanner, Sink, Step
+from cpuinfer.text.events import Call, Event, Reasoning, Text
 from cpuinfer.text.thoughts import ThoughtFormat, Watch
 from cpuinfer.text.tools import Function
 
-
-@dataclass(frozen=True, slots=True)
-class Thought:
-    """More of the reasoning."""
-
-    text: str
-
-
-@dataclass(frozen=True, slots=True)
-class CallDelta:
-    """More of a call's arguments. Only a call's first delta has `id` and `name`."""
-
-    index: int
-    arguments: str
-    id: str | None = None
-    name: str | None = None
-
-
-Part = str | Thought | CallDelta
-_THOUGHT = Thought("")
+_TEXT, _THOUGHT = Text(""), Reasoning("")
 
 
 @dataclass(frozen=True)
@@ -64,7 +46,7 @@ class ReplyParser:
         self._salt = salt
         self._source = Scanner()
         self._calls = 0
-        self._runs: list[tuple[Part, list[str]]] = []  # What this feed has produced, by kind.
+        self._runs: list[tuple[Event, list[str]]] = []  # What this feed has produced, by kind.
         self._steps = None if expected.is_plain else self._answer(bool(watch and watch.inside))
 
     @property
@@ -73,16 +55,16 @@ class ReplyParser:
 
     def feed(
         self, text: str, final: bool = False, *, cut: bool = False, tokens: Iterable[int] = ()
-    ) -> list[Part]:
+    ) -> list[Event]:
         """`cut` says that the model had not finished. `tokens` are only counted."""
         for token in tokens:
             self._watch = self._watch and self._watch.after(token)
         if self._steps is None:
-            return [text] if text else []
+            return [Text(text)] if text else []
         self._source.add(text, final, cut)
         next(self._steps, None)
         runs, self._runs = self._runs, []
-        return [_filled(kind, "".join(texts)) for kind, texts in runs]
+        return [replace(kind, text="".join(texts)) for kind, texts in runs]
 
     def finish_reason(self, reason: str | None) -> str | None:
         return "tool_calls" if reason == "stop" and self._calls else reason
@@ -128,7 +110,7 @@ class ReplyParser:
             fresh = False
             while expected.verbatim and not self._calls and (yield from source.peek()):
                 source.take()
-                self._add("", source.release())
+                self._add(_TEXT, source.release())
 
     def _frame(self) -> Step[bool]:
         thoughts = self._expected.thoughts
@@ -153,7 +135,7 @@ class ReplyParser:
                 break
             if source.mark() == start and not (yield from source.skip_any(expected.silent)):
                 source.take()
-            self._add(_THOUGHT if expected.splits else "", self._spoken(source.release()))
+            self._add(_THOUGHT if expected.splits else _TEXT, self._spoken(source.release()))
         rest = source.release()
         if not expected.splits:
             self._content(rest)
@@ -181,7 +163,7 @@ class ReplyParser:
 
     def _content(self, text: str) -> None:
         if not self._expected.forced:
-            self._add("", self._spoken(text))
+            self._add(_TEXT, self._spoken(text))
 
     def _begin(self, name: str) -> Sink:
         index = self._calls
@@ -190,20 +172,14 @@ class ReplyParser:
             return lambda text: None
         # Mistral's templates insist on nine letters or digits.
         digest = hashlib.sha256(self._salt + f"{index} {name}".encode()).hexdigest()
-        self._runs.append((CallDelta(index, "", digest[:9], name), []))
+        self._runs.append((Call(index, "", digest[:9], name), []))
         return partial(self._add_arguments, index)
 
     def _add_arguments(self, index: int, text: str) -> None:
-        self._add(self._runs[-1][0] if self._runs else CallDelta(index, ""), text)
+        self._add(self._runs[-1][0] if self._runs else Call(index, ""), text)
 
-    def _add(self, kind: Part, text: str) -> None:
+    def _add(self, kind: Event, text: str) -> None:
         if text:
             if not self._runs or self._runs[-1][0] != kind:
                 self._runs.append((kind, []))
             self._runs[-1][1].append(text)
-
-
-def _filled(kind: Part, text: str) -> Part:
-    if isinstance(kind, CallDelta):
-        return replace(kind, arguments=text)
-    return Thought(text) if isinstance(kind, Thought) else text

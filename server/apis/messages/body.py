@@ -7,7 +7,6 @@ from typing import Annotated, Any, ClassVar, Literal, Self, cast
 
 from pydantic import ConfigDict, Field, model_validator
 
-from cpuinfer.generation.events import Call, Event, Reasoning, Text
 from cpuinfer.generation.request import ChatOptions
 from cpuinfer.sampling_params import TokenCount
 from cpuinfer.server.apis.body import Body, RequestBody, Texts, option
@@ -20,6 +19,7 @@ from cpuinfer.server.apis.parts import (
     text_as,
 )
 from cpuinfer.server.wire import Json
+from cpuinfer.text.events import Call, Event, Reasoning, Text
 from cpuinfer.text.fields import FAIL_FAST
 from cpuinfer.text.messages import MAX_MESSAGES
 from cpuinfer.text.tools import MAX_TOOLS, Function

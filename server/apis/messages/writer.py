@@ -6,13 +6,14 @@ from typing import Literal
 import pydantic_core
 
 from cpuinfer.errors import Kind, RequestError
-from cpuinfer.generation.events import Call, Delta, Event, Reasoning, Text
+from cpuinfer.generation.deltas import Delta
 from cpuinfer.generation.generation import Generation
 from cpuinfer.server.apis.body import Body
 from cpuinfer.server.apis.messages.body import MessagesBody
 from cpuinfer.server.apis.parts import Events, PartsWriter
 from cpuinfer.server.apis.route import Context, Dialect
 from cpuinfer.server.wire import Json
+from cpuinfer.text.events import Call, Event, Reasoning, Text
 
 _ERROR_TYPES = {
     Kind.INVALID: "invalid_request_error",

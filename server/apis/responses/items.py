@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import takewhile
 from typing import Annotated, Literal
 
-from cpuinfer.generation.events import Call, Event, Reasoning, Text
 from cpuinfer.server.apis.body import Body
 from cpuinfer.server.apis.parts import assistant_message, by_type, message, text_as
 from cpuinfer.server.apis.responses.store import Store, check_size
 from cpuinfer.server.wire import Json
+from cpuinfer.text.events import Call, Event, Reasoning, Text
 from cpuinfer.text.fields import FAIL_FAST
 
 

@@ -11,10 +11,10 @@ from functools import cached_property
 import pydantic_core
 
 from cpuinfer.errors import Kind, RequestError
-from cpuinfer.generation.events import Call, Event, Reasoning, Text
 from cpuinfer.server import limits
 from cpuinfer.server.apis.parts import assistant_message
 from cpuinfer.server.wire import Json, parse_object, to_json
+from cpuinfer.text.events import Call, Event, Reasoning, Text
 
 Keep = Callable[[Json, Sequence[Event]], None]  # Takes a response, and the parts of its output.
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from itertools import count
 
 from cpuinfer.errors import Kind
-from cpuinfer.generation.events import Call, Event, Reasoning, Text
 from cpuinfer.generation.generation import Generation
 from cpuinfer.server.apis.openai import OPENAI
 from cpuinfer.server.apis.parts import Events, PartsWriter
@@ -13,6 +12,7 @@ from cpuinfer.server.apis.responses.body import ResponsesBody
 from cpuinfer.server.apis.responses.store import Keep, item_id, new_id
 from cpuinfer.server.apis.route import Context
 from cpuinfer.server.wire import Json
+from cpuinfer.text.events import Call, Event, Reasoning, Text
 
 _EVENT_NAMES = {Text: "output_text", Reasoning: "reasoning_text", Call: "function_call_arguments"}
 

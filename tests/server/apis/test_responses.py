@@ -6,10 +6,10 @@ import pytest
 from pydantic import BaseModel
 
 from cpuinfer.errors import RequestError
-from cpuinfer.generation.events import Text
 from cpuinfer.server import limits
 from cpuinfer.server.apis.responses.items import ItemReference, conversation
 from cpuinfer.server.apis.responses.store import Store
+from cpuinfer.text.events import Text
 from tests.support.calling import CHAT, post
 from tests.support.dialects import CALLS
 from tests.support.dialects import TOOLS as CHAT_TOOLS

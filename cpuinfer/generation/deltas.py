@@ -7,37 +7,9 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from io import StringIO
-from typing import Any
 
 from cpuinfer.model.batch import Token
-
-
-@dataclass(frozen=True, slots=True)
-class Text:
-    text: str
-
-
-@dataclass(frozen=True, slots=True)
-class Reasoning:
-    text: str
-
-
-@dataclass(frozen=True, slots=True)
-class Call:
-    """More of a call's arguments, which are JSON. Only a call's first event has `id` and `name`."""
-
-    index: int
-    text: str
-    id: str | None = None
-    name: str | None = None
-
-    def as_dict(self) -> dict[str, Any]:
-        """A whole call, as an assistant's message holds it."""
-        function = {"name": self.name, "arguments": self.text}
-        return {"id": self.id, "type": "function", "function": function}
-
-
-Event = Text | Reasoning | Call
+from cpuinfer.text.events import Call, Event, Reasoning, Text, continues, joined
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,10 +83,6 @@ class Answer:
         return [part for part in self.parts if isinstance(part, Call)]
 
 
-def continues(event: Event, earlier: Event) -> bool:
-    """Whether `event` is more of the part that `earlier` belongs to, given that it comes next."""
-    return type(event) is type(earlier) and not (isinstance(event, Call) and event.name)
-
-
-def joined(events: Sequence[Event], kind: type[Text | Reasoning]) -> str:
-    return "".join(event.text for event in events if isinstance(event, kind))
+def logprob_of(token: Token) -> float:
+    assert token.logprob is not None
+    return token.logprob

@@ -8,9 +8,10 @@ from typing import Any
 from pydantic import BaseModel
 
 from cpuinfer.errors import CpuinferError
-from cpuinfer.generation.events import Answer, Delta, Reasoning, Text, joined
+from cpuinfer.generation.deltas import Answer, Delta, logprob_of
 from cpuinfer.generation.generation import Generation
 from cpuinfer.model.batch import Token
+from cpuinfer.text.events import Reasoning, Text, joined
 from cpuinfer.text.tokenizer import Tokenizer
 
 
@@ -156,8 +157,3 @@ class Results:
             }
             for token in tokens
         ]
-
-
-def logprob_of(token: Token) -> float:
-    assert token.logprob is not None
-    return token.logprob

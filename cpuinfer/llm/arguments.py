@@ -16,6 +16,7 @@ from cpuinfer.sampling_params import SamplingParams, is_integer
 from cpuinfer.text.tokenizer import Tokenizer
 from cpuinfer.vllm_options import ALWAYS_TRUE, IGNORED
 
+Params = SamplingParams | Sequence[SamplingParams] | None
 ResponseFormat = Mapping[str, Any] | type[BaseModel] | None
 
 _ACCEPTED = (*IGNORED, *ALWAYS_TRUE, "--disable-log-stats")

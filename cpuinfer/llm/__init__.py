@@ -2,40 +2,30 @@
 
 import asyncio
 import os
-import signal
 import threading
-import traceback
 import weakref
-from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
-from contextlib import ExitStack, aclosing, closing, contextmanager
+from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
+from contextlib import ExitStack, aclosing, closing
 from typing import Any, Self
 
 import numpy as np
 
 from cpuinfer import terminal
 from cpuinfer.config import DEFAULT_MODEL
-from cpuinfer.errors import CpuinferError, RequestError
-from cpuinfer.generation import arguments
-from cpuinfer.generation.arguments import ResponseFormat
+from cpuinfer.errors import CpuinferError
+from cpuinfer.generation.deltas import logprob_of
 from cpuinfer.generation.driver import Driver
-from cpuinfer.generation.outputs import (
-    RequestOutput,
-    Results,
-    ScoreOutput,
-    StreamOutput,
-    logprob_of,
-)
-from cpuinfer.generation.prepare import Preparer
-from cpuinfer.generation.request import ChatOptions, Conversation, GenerationRequest, Prompt
+from cpuinfer.generation.request import Conversation, Prompt
+from cpuinfer.llm import arguments
+from cpuinfer.llm.arguments import Params, ResponseFormat
+from cpuinfer.llm.intake import Intake
+from cpuinfer.llm.outputs import RequestOutput, Results, ScoreOutput, StreamOutput
+from cpuinfer.llm.ranks import program_world
 from cpuinfer.model.encoder import Passage
-from cpuinfer.mpi.launcher import detect
-from cpuinfer.mpi.world import World
 from cpuinfer.retrieval.encoder import Encoder, ranking
 from cpuinfer.retrieval.outputs import EmbeddingOutput, EmbeddingRequestOutput, RerankOutput
 from cpuinfer.sampling_params import SamplingParams
 from cpuinfer.startup import Loaded, Models, start_models
-
-Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 class LLM:
@@ -45,17 +35,15 @@ class LLM:
     it, and only rank 0 returns: the others do their share of its work, and exit when it is closed.
     """
 
-    _ranks_spent = False  # MPI starts once in a process's life.
-
     def __init__(
         self, model: str | os.PathLike[str] = DEFAULT_MODEL, *, quiet: bool = False, **settings: Any
     ) -> None:
         config = arguments.engine_config({"model": model, **settings}, quiet)
         with ExitStack() as stack:
-            world = stack.enter_context(_world())
+            world = stack.enter_context(program_world())
             if models := stack.enter_context(start_models(config, world, quiet=quiet)):
                 if generator := models.generator:
-                    self._own_preparer = stack.enter_context(closing(Preparer(generator)))
+                    self._own_intake = stack.enter_context(closing(Intake(generator)))
                 self._driver = Driver(generator.engine if generator else None)
                 stack.callback(self._driver.close)
                 self._release = weakref.finalize(self, stack.pop_all().close)
@@ -78,7 +66,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """Continue each prompt, which is text or token ids. The results are in the same order."""
         self._check_thread()
-        results = self._texts(prompts, sampling_params, response_format, structured_outputs)
+        results = self._intake.texts(prompts, sampling_params, response_format, structured_outputs)
         return self._run(results, "Generating", use_tqdm).outputs()
 
     def chat(
@@ -100,7 +88,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """Answer a conversation, or each of a list of them. Arguments are as in the HTTP API."""
         self._check_thread()
-        results = self._chats(
+        results = self._intake.chats(
             messages,
             sampling_params,
             response_format,
@@ -124,7 +112,7 @@ class LLM:
         `options` are those of `generate` or of `chat`.
         """
         self._check_thread()
-        results = self._one(prompt, sampling_params, options)
+        results = self._intake.one(prompt, sampling_params, options)
         with closing(self._driver.deltas(results.generation)) as steps:
             for deltas in steps:
                 yield from map(results.streamed, deltas)
@@ -134,7 +122,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """`generate`, without blocking the event loop. Cancelling the task stops the work."""
         self._check_thread()
-        results = await asyncio.to_thread(self._texts, prompts, sampling_params, **options)
+        results = await asyncio.to_thread(self._intake.texts, prompts, sampling_params, **options)
         return await self._arun(results)
 
     async def achat(
@@ -145,7 +133,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """`chat`, likewise."""
         self._check_thread()
-        results = await asyncio.to_thread(self._chats, messages, sampling_params, **options)
+        results = await asyncio.to_thread(self._intake.chats, messages, sampling_params, **options)
         return await self._arun(results)
 
     async def astream(
@@ -153,7 +141,7 @@ class LLM:
     ) -> AsyncGenerator[StreamOutput, None]:
         """`stream`, likewise."""
         self._check_thread()
-        results = await asyncio.to_thread(self._one, prompt, sampling_params, options)
+        results = await asyncio.to_thread(self._intake.one, prompt, sampling_params, options)
         async with aclosing(self._driver.deltas_async(results.generation)) as steps:
             async for deltas in steps:
                 for delta in deltas:
@@ -173,7 +161,9 @@ class LLM:
         self._check_thread()
         cases = arguments.scored_sequences(self._loaded.tokenizer, prompts, continuations)
         params = SamplingParams(max_tokens=0, prompt_logprobs=0)
-        results = self._run(self._texts([ids for ids, _ in cases], params), "Scoring", use_tqdm)
+        results = self._run(
+            self._intake.texts([ids for ids, _ in cases], params), "Scoring", use_tqdm
+        )
         done = zip(results.generation.prompts, cases, strict=True)
         scores = [(prompt.scores or ())[first - 1 :] for prompt, (_, first) in done]
         return [ScoreOutput([t.id for t in s], list(map(logprob_of, s))) for s in scores]
@@ -218,7 +208,7 @@ class LLM:
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What `generate` takes without `sampling_params`."""
-        return self._preparer.params({}, max_tokens=SamplingParams.max_tokens)
+        return self._intake.default_params()
 
     def close(self) -> None:
         """Free the model's memory and threads. This also happens when the LLM is collected."""
@@ -246,9 +236,9 @@ class LLM:
         return self._open().generating()
 
     @property
-    def _preparer(self) -> Preparer:
+    def _intake(self) -> Intake:
         assert self._loaded
-        return self._own_preparer
+        return self._own_intake
 
     def _encode(self, encoder: Encoder, passages: list[Passage], shown: bool) -> np.ndarray:
         if not passages:
@@ -257,64 +247,6 @@ class LLM:
         with terminal.progress("Encoding", len(passages), shown) as advance:
             encoding = self._driver.begin(encoder.queue, passages)
             return self._driver.finish(encoder.queue, encoding, advance)
-
-    def _texts(
-        self,
-        prompts: Any,
-        params: Params,
-        response_format: ResponseFormat = None,
-        structured_outputs: Mapping[str, Any] | None = None,
-    ) -> Results:
-        given = arguments.listed_prompts(prompts)
-        params = params or self.get_default_sampling_params()
-        return self._prepare(given, params, None, response_format, structured_outputs)
-
-    def _chats(
-        self,
-        messages: Any,
-        params: Params,
-        response_format: ResponseFormat = None,
-        structured_outputs: Mapping[str, Any] | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        thinking_token_budget: int | None = None,
-        **options: Any,
-    ) -> Results:
-        given = arguments.listed_conversations(messages)
-        params = params or self._preparer.params({})
-        chat = ChatOptions(
-            template_kwargs=chat_template_kwargs,
-            thinking_budget=thinking_token_budget,
-            inline_thoughts=True,
-            **options,
-        )
-        return self._prepare(given, params, chat, response_format, structured_outputs)
-
-    def _one(self, prompt: Any, params: Params, options: Mapping[str, Any]) -> Results:
-        prepare = self._chats if arguments.is_conversation(prompt) else self._texts
-        results = prepare(prompt, params, **options)
-        if len(results.generation.prompts) != 1:
-            raise RequestError("A stream takes one prompt or one conversation.", "prompt")
-        return results
-
-    def _prepare(
-        self,
-        given: Sequence[Any],
-        params: Params,
-        chat: ChatOptions | None,
-        form: ResponseFormat,
-        structured_outputs: Mapping[str, Any] | None,
-    ) -> Results:
-        tokenizer = self._loaded.tokenizer
-        request = GenerationRequest(
-            prompts=given,
-            params=arguments.listed_params(params, len(given)),
-            chat=chat,
-            response_format=arguments.plain_format(form),
-            structured_outputs=structured_outputs,
-        )
-        return Results(
-            self._preparer.prepare(request), given, tokenizer, arguments.model_class(form)
-        )
 
     def _run(self, results: Results, activity: str, shown: bool) -> Results:
         choices = len(results.generation.prompt_of)
@@ -333,28 +265,3 @@ class LLM:
             async for deltas in steps:
                 results.add(deltas)
         return await asyncio.to_thread(results.outputs)
-
-
-@contextmanager
-def _world() -> Iterator[World]:
-    launcher = detect(os.environ)
-    if not launcher or launcher.size == 1:
-        yield World.solo()
-        return
-    if LLM._ranks_spent:
-        raise CpuinferError("Under mpirun, a program can make only one LLM")
-    LLM._ranks_spent = True
-    if launcher.rank and threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGINT, signal.SIG_IGN)  # Rank 0's program decides what it means.
-    world = World.join()
-    fault = None
-    try:
-        yield world
-    except CpuinferError as error:
-        fault = str(error)
-    except BaseException as error:  # The other ranks cannot know, and would wait.
-        traceback.print_exc()
-        world.fail(f"rank {world.rank} failed with {type(error).__name__}: {error}")
-    _, fault = world.leave(0, fault)
-    if fault:
-        raise SystemExit(0) if world.rank else CpuinferError(fault)
