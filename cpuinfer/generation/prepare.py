@@ -37,7 +37,7 @@ class Preparer:
         self, request: GenerationRequest, gone: threading.Event | None = None
     ) -> Generation:
         """Gives up soon after `gone` is set."""
-        plan = self._plan(request)
+        plan = self._plan(request.chat, request.response_format, request.structured_outputs)
         given, automaton = request.params, cache(StopStrings)
         prompts: list[PreparedPrompt] = []
         choices = tokens = 0
@@ -46,7 +46,7 @@ class Preparer:
                 raise RequestError("The client has left.")
             params = given if isinstance(given, SamplingParams) else given[number]
             try:
-                ids = self._encode(source, request)
+                ids = self._encode(source, request, plan)
                 constraint = plan.constraint(self._grammars, ids, choices + params.n, gone)
                 checked = self._loaded.engine.request(
                     ids, params, cache_salt=request.cache_salt, constraint=constraint
@@ -72,8 +72,16 @@ class Preparer:
                 prompt.echo, prompt.echo_offsets = echoed
         return Generation(prompts, plan, self._loaded.tokenizer)
 
-    def render(self, messages: Conversation, chat: ChatOptions, limit: int) -> list[int]:
+    def render(
+        self, messages: Conversation, chat: ChatOptions, limit: int, response_format: Any = None
+    ) -> list[int]:
         """A conversation's token ids; more than `limit` are refused."""
+        plan = self._plan(chat, response_format) if response_format else None
+        return self._render(messages, chat, limit, plan)
+
+    def _render(
+        self, messages: Conversation, chat: ChatOptions, limit: int, plan: ReplyPlan | None
+    ) -> list[int]:
         opens = chat.add_generation_prompt
         return self._loaded.template.encode(
             messages,
@@ -82,27 +90,30 @@ class Preparer:
             continue_final_message=chat.continue_final_message,
             kwargs=chat.template_kwargs,
             reasoning_effort=chat.reasoning_effort,
+            call_or_json=bool(plan and plan.call_or_json),
             limit=limit,
         )
 
-    def _plan(self, request: GenerationRequest) -> ReplyPlan:
-        if request.chat is None:
-            return plan_text(request.response_format, request.structured_outputs)
+    def _plan(
+        self, chat: ChatOptions | None, response_format: Any, structured_outputs: Any = None
+    ) -> ReplyPlan:
+        if chat is None:
+            return plan_text(response_format, structured_outputs)
         return plan_reply(
             self._loaded.template,
-            response_format=request.response_format,
-            structured_outputs=request.structured_outputs,
-            tools=request.chat.tools,
-            tool_choice=request.chat.tool_choice,
-            parallel_tool_calls=request.chat.parallel_tool_calls,
-            thinking_budget=request.chat.thinking_budget,
-            split_thoughts=not request.chat.inline_thoughts,
+            response_format=response_format,
+            structured_outputs=structured_outputs,
+            tools=chat.tools,
+            tool_choice=chat.tool_choice,
+            parallel_tool_calls=chat.parallel_tool_calls,
+            thinking_budget=chat.thinking_budget,
+            split_thoughts=not chat.inline_thoughts,
         )
 
-    def _encode(self, source: Any, request: GenerationRequest) -> Sequence[int]:
+    def _encode(self, source: Any, request: GenerationRequest, plan: ReplyPlan) -> Sequence[int]:
         limit = self._loaded.engine.max_model_len
         if request.chat is not None:
-            return self.render(source, request.chat, limit)
+            return self._render(source, request.chat, limit, plan)
         if isinstance(source, str):
             return self._loaded.tokenizer.encode(source, request.add_special_tokens, limit)
         return source

@@ -18,6 +18,9 @@ from cpuinfer.text.tools import ReplyOptions
 
 _OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+# Without it, a model that would write prose finds only a call to be likely, again and again.
+# Small models overlook it in a system message, and take any mention of tools as a cue to call.
+REMINDER = "\n\nIf that is enough, write the final answer in JSON."
 
 
 class ChatTemplate:
@@ -56,11 +59,13 @@ class ChatTemplate:
         continue_final_message: bool = False,
         kwargs: Mapping[str, Any] | None = None,
         reasoning_effort: str | None = None,
+        call_or_json: bool = False,
         limit: int | None = None,
     ) -> list[int]:
         """The prompt's ids. Special-token text in user and tool messages stays text.
 
-        A prompt that is well over `limit` tokens is refused.
+        `call_or_json` says that a grammar leaves the answer that choice. A prompt that is well
+        over `limit` tokens is refused.
         """
         if add_generation_prompt and continue_final_message:
             raise RequestError(
@@ -77,8 +82,12 @@ class ChatTemplate:
         except RecursionError:
             raise RequestError("`messages` is nested too deeply.", "messages") from None
         self._tell_of_losses(habits, chat, tools)
+        # A model that cannot see its own calls always needs the reminder.
+        reminds = call_or_json and (self.dialect.reminds or not habits.shows_calls)
         if continue_final_message:
-            disguise.mark_end(chat[-1])
+            _append(chat[-1], disguise.end)
+        elif reminds and chat[-1]["role"] == "tool":
+            _append(chat[-1], REMINDER)
         try:
             text = template.render(
                 variables,
@@ -128,6 +137,13 @@ class ChatTemplate:
             )
 
 
+def _append(message: dict[str, Any], text: str) -> None:
+    if isinstance(message["content"], str):
+        message["content"] += text
+    else:
+        message["content"][-1] += text
+
+
 def _checked(kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
     for name in _OWN_VARIABLES:
         if name in (kwargs or {}):
@@ -163,7 +179,7 @@ class _Disguise:
         self._tokenizer, self._limit = tokenizer, limit
         self._characters = 0
         self._mark = str(10**30 + secrets.randbelow(10**30))
-        self._end = f"{self._mark}x "  # The space shows whether the template trims.
+        self.end = f"{self._mark}x "  # The space shows whether the template trims.
 
     def message(self, message: dict[str, Any]) -> dict[str, Any]:
         if message["role"] not in ("user", "tool"):
@@ -173,12 +189,6 @@ class _Disguise:
         if isinstance(parts, list) and special.search("".join(map(str.strip, parts))):
             message["content"] = "\n".join(parts)  # Or they would together spell a special token.
         return message
-
-    def mark_end(self, message: dict[str, Any]) -> None:
-        if isinstance(message["content"], str):
-            message["content"] += self._end
-        else:
-            message["content"][-1] += self._end
 
     def _hide(self, value: Any) -> Any:
         if isinstance(value, str):
@@ -201,7 +211,7 @@ class _Disguise:
 
     def cut(self, text: str) -> str:
         """The text up to the end of the final message."""
-        before, found, after = text.rpartition(self._end.rstrip())
+        before, found, after = text.rpartition(self.end.rstrip())
         if not found:
             raise RequestError(
                 "The chat template leaves out the final message, so it cannot be continued.",

@@ -159,6 +159,12 @@ class ReplyOptions(Fields):
             )
         return "structured_outputs"
 
+    @property
+    def wants_json(self) -> bool:
+        asked = self.structured_outputs
+        other = asked and asked.model_fields_set & {"regex", "choice", "grammar"}
+        return self.content_param is not None and not other
+
     def content_schema(self) -> tuple[Json, bool]:
         """For content in JSON: its schema, and whether that is strict."""
         described = self.response_format and self.response_format.json_schema

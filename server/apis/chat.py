@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import starmap
 from typing import Annotated, Any, ClassVar, cast
 
 from pydantic import ConfigDict, SkipValidation
@@ -14,7 +13,7 @@ from cpuinfer.generation.request import ChatOptions
 from cpuinfer.model.batch import Token
 from cpuinfer.sampling_params import Alternatives, TokenCount, expects
 from cpuinfer.server.apis.body import Body, RequestBody, option
-from cpuinfer.server.apis.openai import OPENAI, ChoicesWriter, finish_fields, floored
+from cpuinfer.server.apis.openai import OPENAI, ChoicesWriter, finish_fields, scored
 from cpuinfer.server.apis.route import Context, Route, renamed
 from cpuinfer.server.apis.sampling import MaxTokens, SamplingBody
 from cpuinfer.server.apis.writer import EVENT_STREAM, Writer
@@ -200,22 +199,10 @@ class ChatWriter(ChoicesWriter):
         if self._as_function and written["finish_reason"] == "tool_calls":
             written["finish_reason"] = "function_call"
         if self._with_logprobs and tokens:
-            written["logprobs"] = {"content": map(self._scored, tokens)}
+            written["logprobs"] = {"content": (scored(self.tokenizer, each) for each in tokens)}
         if self.with_ids:
             written["token_ids"] = ids
         return written
-
-    def _scored(self, token: Token) -> Json:
-        top = list(starmap(self._entry, token.top))
-        return {**self._entry(token.id, token.logprob), "top_logprobs": top}
-
-    def _entry(self, token: int, logprob: float | None) -> Json:
-        data = self.tokenizer.token_bytes(token)
-        return {
-            "token": data.decode(errors="replace"),
-            "logprob": floored(logprob),
-            "bytes": [*data],
-        }
 
 
 def _call_deltas(events: Sequence[Event]) -> list[Json]:

@@ -11,11 +11,13 @@ from pydantic import Field
 from cpuinfer.errors import Kind, RequestError
 from cpuinfer.generation.deltas import Delta, Finish
 from cpuinfer.generation.generation import Generation
+from cpuinfer.model.batch import Token
 from cpuinfer.server.apis.body import Body
 from cpuinfer.server.apis.route import Context, Dialect
 from cpuinfer.server.apis.sampling import SamplingBody
 from cpuinfer.server.apis.writer import Writer
 from cpuinfer.server.wire import Json, event, to_json
+from cpuinfer.text.tokenizer import Tokenizer
 
 _LOWEST_LOGPROB = -9999.0
 _ERROR_TYPES = {
@@ -52,6 +54,17 @@ OPENAI = Dialect(_write_error, ErrorBody)
 
 def floored(logprob: float | None) -> float | None:
     return _LOWEST_LOGPROB if logprob is not None and logprob < _LOWEST_LOGPROB else logprob
+
+
+def scored(tokenizer: Tokenizer, token: Token) -> Json:
+    """A token's logprob, with its alternatives."""
+
+    def entry(number: int, logprob: float | None) -> Json:
+        data = tokenizer.token_bytes(number)
+        text = data.decode(errors="replace")
+        return {"token": text, "logprob": floored(logprob), "bytes": [*data]}
+
+    return {**entry(token.id, token.logprob), "top_logprobs": [entry(*top) for top in token.top]}
 
 
 def finish_fields(finish: Finish | None) -> Json:

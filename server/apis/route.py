@@ -1,5 +1,6 @@
 """How an API declares its routes, and what their handlers may use."""
 
+import re
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -159,5 +160,9 @@ def renamed(**names: str) -> Iterator[None]:
     try:
         yield
     except RequestError as error:
-        error.param = names.get(error.param or "", error.param)
-        raise
+        old = error.param or ""
+        if (new := names.get(old, old)) == old:
+            raise
+        # A name without an underscore is also a word, unless it is quoted.
+        message = re.sub(rf"\b{old}\b" if "_" in old else rf"(?<=`){old}(?=`)", new, str(error))
+        raise RequestError(message, new.partition(".")[0], error.kind) from None

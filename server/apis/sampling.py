@@ -128,6 +128,7 @@ class SamplingBody(RequestBody):
     n_cmpl: ranges.Choices | None = None
     repeat_penalty: ranges.RepetitionPenalty | None = None
     repeat_last_n: int | None = option("Only -1, the whole context, goes with a penalty.")
+    _format_field: str = "response_format"  # Where the client put it.
 
     @model_validator(mode="after")
     def _take_synonyms(self) -> Self:
@@ -151,7 +152,7 @@ class SamplingBody(RequestBody):
             cache_salt=self.cache_salt,
             **own,
         )
-        with renamed(structured_outputs=name):
+        with renamed(structured_outputs=name, response_format=self._format_field):
             generation = context.prepare(request)
         repeated = generation.repeated_tokens
         if (request.echo or self.return_token_ids) and repeated > limits.REPLY_TOKENS:

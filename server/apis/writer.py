@@ -34,7 +34,7 @@ class Writer(ABC):
         self._width = _width(params.logprobs)
         # A lone choice often has a generous max_tokens, so it is only checked as it grows.
         held = 0 if streamed or len(self.answers) == 1 else len(self.answers)
-        self._check_logprobs(held * (params.max_tokens or 0))
+        self.check_logprobs(held * (params.max_tokens or 0))
 
     @abstractmethod
     def whole(self) -> Json: ...
@@ -60,7 +60,7 @@ class Writer(ABC):
         for delta in deltas:
             self.usage.add(delta)
             self.answers[delta.choice].add(delta)
-        self._check_logprobs(self.usage.completion_tokens)
+        self.check_logprobs(self.usage.completion_tokens)
         if self.usage.completion_tokens > limits.REPLY_TOKENS:
             raise RequestError(
                 f"The reply has passed {limits.REPLY_TOKENS} tokens; stream it, or lower n.",
@@ -74,7 +74,7 @@ class Writer(ABC):
         echoed = self._echoed + self._echoed_logprobs if echoes else 0
         return (tokens * max(self._width, 1) + echoed) * _TOKEN_BYTES
 
-    def _check_logprobs(self, tokens: int) -> None:
+    def check_logprobs(self, tokens: int) -> None:
         if self._echoed_logprobs + tokens * self._width > limits.REPLY_LOGPROBS:
             raise RequestError(
                 f"The reply could hold over {limits.REPLY_LOGPROBS} logprobs, alternatives "

@@ -27,5 +27,6 @@ def messages(context: Context, body: MessagesBody) -> Writer:
 
 def count_tokens(context: Context, body: ConversationBody) -> Json:
     """How many tokens a conversation has, with its system prompt and tools."""
-    ids = context.preparer.render(body.conversation(), body.chat_options(), context.most_tokens)
+    chat, asked = body.chat_options(), body.formats().values()
+    ids = context.preparer.render(body.conversation(), chat, context.most_tokens, *asked)
     return {"input_tokens": len(ids)}

@@ -59,6 +59,7 @@ class ToolResultBlock(Body):
     type: Literal["tool_result"]
     tool_use_id: str
     content: _Texts | None = None
+    is_error: bool | None = option("Puts `Error: ` before the content.")
 
 
 _Block = Annotated[
@@ -141,7 +142,16 @@ class ConversationBody(RequestBody):
     tool_choice: Annotated[ToolMode | OneTool, by_type(ToolMode, OneTool)] | None = None
     thinking: Thinking | None = option("Default: as the model's template has it.")
     output_config: OutputConfig | None = None
+    output_format: OutputFormat | None = option("The older place of output_config.format.")
     chat_template_kwargs: Json | None = option("Further variables for the template.")
+
+    def formats(self) -> dict[str, Json]:
+        """The answer's format, if it has one, under the name of its field."""
+        newer = self.output_config and self.output_config.format
+        if not (asked := newer or self.output_format):
+            return {}
+        name = "output_config.format" if newer else "output_format"
+        return {name: {"type": asked.type, "schema": asked.definition}}
 
     def conversation(self) -> list[Json]:
         """Messages of one role that follow each other are one turn."""
@@ -174,12 +184,11 @@ class MessagesBody(PartsBody, ConversationBody):
     }
 
     stop_sequences: Texts | None = None
-    output_format: OutputFormat | None = option("The older place of output_config.format.")
 
     @model_validator(mode="after")
     def _fill_shared_fields(self) -> Self:
-        if asked := (self.output_config and self.output_config.format) or self.output_format:
-            self.response_format = cast(Any, {"type": asked.type, "schema": asked.definition})
+        for name, asked in self.formats().items():
+            self._format_field, self.response_format = name, cast(Any, asked)
         return self
 
     @property
@@ -194,7 +203,9 @@ def _messages(role: str, blocks: list[Any]) -> Iterator[Json]:
     # Templates want the results straight after their calls.
     results = [block for block in blocks if isinstance(block, ToolResultBlock)]
     for result in results:
-        texts = [block.text for block in result.content or ()]
+        texts = [block.text for block in result.content or ()] or [""]
+        if result.is_error:  # No template has a place for it.
+            texts[0] = f"Error: {texts[0]}"
         yield message("tool", texts, tool_call_id=result.tool_use_id)
     if len(results) < len(blocks) or not blocks:
         yield message(role, [block.text for block in blocks if isinstance(block, TextBlock)])

@@ -23,12 +23,12 @@ def routes() -> list[Route]:
         if not (messages or body.instructions):
             raise RequestError("input must have at least one item.", "input")
         keep = None if body.store is False else store.keeper(messages)
-        names = {"max_tokens": "max_output_tokens", "reasoning_effort": "reasoning"}
-        with renamed(prompt="input", messages="input", response_format="text", **names):
+        names = {"max_tokens": "max_output_tokens", "reasoning_effort": "reasoning.effort"}
+        with renamed(prompt="input", messages="input", **names):
             generation = body.prepare(
                 context,
                 prompts=[instructed(body.instructions, messages)],
-                params=body.params(context, 1),
+                params=body.params(context, 1, logprobs=body.alternatives),
                 chat=body.chat_options(),
             )
         return ResponseWriter(context, body, generation, keep)

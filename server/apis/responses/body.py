@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self, cast
 
-from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from cpuinfer.generation.request import ChatOptions
+from cpuinfer.sampling_params import Alternatives
 from cpuinfer.server.apis.body import Body, Texts, option
 from cpuinfer.server.apis.parts import PartsBody, by_type, chat_tools, text_as
 from cpuinfer.server.apis.responses.items import Item
@@ -86,7 +87,6 @@ class ResponsesBody(PartsBody):
         **dict.fromkeys(("conversation", "moderation", "prompt"), ()),
         "background": (False,),
         "context_management": ([],),
-        "top_logprobs": (0,),
     }
     model_config = ConfigDict(
         json_schema_extra={"examples": [{"input": "Hello", "max_output_tokens": 8}]}
@@ -104,22 +104,23 @@ class ResponsesBody(PartsBody):
     parallel_tool_calls: bool | None = option("Allow several calls in one answer. Default: true.")
     text: TextOptions | None = None
     reasoning: Effort | None = None
-    include: Texts | None = option("Logprobs are refused, and the rest adds nothing.")
+    include: Texts | None = option("Only message.output_text.logprobs adds anything.")
+    top_logprobs: Alternatives | None = None
     metadata: Annotated[dict[str, str], FAIL_FAST] | None = option("Given back.", max_length=16)
-
-    @field_validator("include")
-    @classmethod
-    def _has_no_logprobs(cls, names: list[str] | None) -> list[str] | None:
-        if "message.output_text.logprobs" in (names or ()):
-            raise ValueError("logprobs are given only by /v1/chat/completions and /v1/completions")
-        return names
 
     @model_validator(mode="after")
     def _fill_shared_fields(self) -> Self:
         self.max_tokens = self.max_output_tokens or self.max_tokens
         if (asked := self._format())["type"] != "text":
             self.response_format = cast(Any, {"type": asked["type"], "json_schema": asked})
+            self._format_field = "text.format"
         return self
+
+    @property
+    def alternatives(self) -> int | None:
+        """For each token; None without logprobs."""
+        included = "message.output_text.logprobs" in (self.include or ())
+        return self.top_logprobs or (0 if included else None)
 
     @property
     def has_grammar(self) -> bool:
@@ -150,6 +151,7 @@ class ResponsesBody(PartsBody):
             "text": {"format": self._format()},
             "tool_choice": choice.type if isinstance(choice, ModeChoice) else choice.model_dump(),
             "tools": [dict(tool) for tool in self.tools or ()],
+            "top_logprobs": self.top_logprobs or 0,
             "truncation": "disabled",
         }
 

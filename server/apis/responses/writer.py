@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from itertools import count
 
 from cpuinfer.errors import Kind
+from cpuinfer.generation.deltas import Delta
 from cpuinfer.generation.generation import Generation
 from cpuinfer.server.apis.openai import OPENAI
 from cpuinfer.server.apis.parts import Events, PartsWriter
 from cpuinfer.server.apis.responses.body import ResponsesBody
+from cpuinfer.server.apis.responses.logprobs import TextLogprobs
 from cpuinfer.server.apis.responses.store import Keep, item_id, new_id
 from cpuinfer.server.apis.route import Context
 from cpuinfer.server.wire import Json
@@ -24,6 +26,7 @@ class ResponseWriter(PartsWriter):
         super().__init__(context, body, generation)
         params = generation.prompts[0].request.params
         self._id, self._keep, self._numbers = new_id(), keep, count()
+        self._logprobs = TextLogprobs(context.loaded.tokenizer)
         self._begun: Json = {
             "id": self._id,
             "object": "response",
@@ -37,6 +40,16 @@ class ResponseWriter(PartsWriter):
             **body.repeated(),
             **self.own_fields(),
         }
+
+    def collect(self, deltas: Sequence[Delta]) -> None:
+        super().collect(deltas)
+        for delta in deltas:
+            self._logprobs.add(delta)
+
+    def events(self, delta: Delta) -> Events:
+        self.check_logprobs(self.usage.completion_tokens)  # The last events repeat them all.
+        self._logprobs.add(delta)
+        return super().events(delta)
 
     def whole(self) -> Json:
         parts, status = self.parts, self._status()
@@ -61,7 +74,7 @@ class ResponseWriter(PartsWriter):
         item |= {} if isinstance(part, Call) else {"content": []}
         yield {"type": "response.output_item.added", "output_index": index, "item": item}
         if not isinstance(part, Call):
-            yield self._about(index, part, "content_part.added", part=_content(part))
+            yield self._about(index, part, "content_part.added", part=self._content(index, part))
 
     def grown(self, index: int, piece: Event) -> Events:
         yield self._about_text(index, piece, "delta", delta=piece.text)
@@ -71,7 +84,7 @@ class ResponseWriter(PartsWriter):
             yield self._about_text(index, part, "done", name=part.name, arguments=part.text)
         else:
             yield self._about_text(index, part, "done", text=part.text)
-            yield self._about(index, part, "content_part.done", part=_content(part))
+            yield self._about(index, part, "content_part.done", part=self._content(index, part))
         item = self._item(index, part, self._status())
         yield {"type": "response.output_item.done", "output_index": index, "item": item}
 
@@ -120,11 +133,22 @@ class ResponseWriter(PartsWriter):
             call = {"call_id": part.id, "name": part.name, "arguments": part.text}
             return {"type": "function_call", **item, **call}
         if isinstance(part, Reasoning):
-            return {"type": "reasoning", **item, "summary": [], "content": [_content(part)]}
-        return {"type": "message", **item, "role": "assistant", "content": [_content(part)]}
+            return {
+                "type": "reasoning",
+                **item,
+                "summary": [],
+                "content": [self._content(index, part)],
+            }
+        return {
+            "type": "message",
+            **item,
+            "role": "assistant",
+            "content": [self._content(index, part)],
+        }
 
     def _about_text(self, index: int, part: Event, stage: str, **fields: object) -> Json:
-        logprobs: Json = {"logprobs": []} if isinstance(part, Text) else {}
+        told = self._logprobs.untold if stage == "delta" else self._logprobs.of
+        logprobs: Json = {"logprobs": told(index)} if isinstance(part, Text) else {}
         return self._about(index, part, f"{_EVENT_NAMES[type(part)]}.{stage}", **fields, **logprobs)
 
     def _about(self, index: int, part: Event, name: str, /, **fields: object) -> Json:
@@ -132,7 +156,11 @@ class ResponseWriter(PartsWriter):
         within = {} if isinstance(part, Call) else {"content_index": 0}
         return {"type": f"response.{name}", **place, **within, **fields}
 
-
-def _content(part: Text | Reasoning) -> Json:
-    extra: Json = {"annotations": [], "logprobs": []} if isinstance(part, Text) else {}
-    return {"type": _EVENT_NAMES[type(part)], "text": part.text, **extra}
+    def _content(self, index: int, part: Text | Reasoning) -> Json:
+        content: Json = {"type": _EVENT_NAMES[type(part)], "text": part.text}
+        if isinstance(part, Text):
+            content |= {
+                "annotations": [],
+                "logprobs": self._logprobs.of(index) if part.text else [],
+            }
+        return content

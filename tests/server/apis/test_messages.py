@@ -122,6 +122,7 @@ def texts(*words):
 
 
 RESULT = {"type": "tool_result", "tool_use_id": "a", "content": texts("Snow")}
+IMPOSSIBLE = {"type": "json_schema", "schema": {"enum": []}}
 BEGUN = [user("A"), {"role": "assistant", "content": "B"}]
 
 
@@ -133,6 +134,10 @@ BEGUN = [user("A"), {"role": "assistant", "content": "B"}]
         (
             {"messages": [user([*texts("A"), RESULT])]},
             {"messages": [{"role": "tool", "content": "Snow"}, user("A")]},
+        ),
+        (
+            {"messages": [user([RESULT | {"is_error": True}])]},
+            {"messages": [{"role": "tool", "content": "Error: Snow"}]},
         ),
         ({"messages": BEGUN}, {"messages": BEGUN, "continue_final_message": True}),
         ({"thinking": {"type": "disabled"}}, {"reasoning_effort": "none"}),
@@ -153,6 +158,8 @@ def test_a_request_has_the_prompt_of_its_chat(agent, fields, chat):
         ({"messages": [user([{"type": "image"}])]}, "messages[0].content[0]: the type 'image'"),
         ({"messages": [user([RESULT | {"content": [{"type": "document"}]}])]}, "'document'"),
         ({"messages": [{"role": "assistant", "content": [RESULT]}]}, "cannot have a tool_result"),
+        ({"output_config": {"format": IMPOSSIBLE}}, "`output_config.format` cannot"),
+        ({"output_format": IMPOSSIBLE}, "`output_format` cannot"),
         ({"messages": []}, "messages"),
         ({"messages": [user("x" * 3000)]}, "2048"),
         ({"mcp_servers": [{"name": "a"}]}, "mcp_servers is not supported"),

@@ -42,6 +42,21 @@ def test_output_is_the_thought_the_text_and_the_calls(responses):
     assert response.usage.output_tokens_details.reasoning_tokens == len(f"\n{THOUGHT}\n")
 
 
+@pytest.mark.parametrize(("asked", "text"), [({"input": GREETING}, REPLY), (ASKED, REMARK)])
+def test_a_text_has_the_logprobs_of_its_own_tokens(responses, asked, text):
+    asked = asked | {"model": "agent", "include": ["message.output_text.logprobs"]}
+    whole = responses.create(**asked, top_logprobs=2).output[1].content[0].logprobs
+    assert bytes(byte for entry in whole for byte in entry.bytes) == text.encode()
+    assert {len(entry.top_logprobs) for entry in whole} == {2}
+    assert all(entry.logprob == entry.top_logprobs[0].logprob <= 0 for entry in whole)
+    events = list(responses.create(**asked, stream=True))
+    for name in "response.output_text.delta", "response.output_text.done":
+        streamed = [entry for event in events if event.type == name for entry in event.logprobs]
+        assert [(e.token, e.logprob) for e in streamed] == [(e.token, e.logprob) for e in whole]
+    assert len(events[-1].response.output[1].content[0].logprobs) == len(whole)
+    assert responses.create(**asked | {"include": []}).output[1].content[0].logprobs == []
+
+
 def test_three_ways_to_go_on_give_one_prompt(agent, responses):
     first = responses.create(**ASKED)
     question = {"role": "user", "content": [{"type": "input_text", "text": QUESTION}]}
@@ -210,9 +225,10 @@ def test_references_cannot_multiply_a_stored_text():
         ({"input": "x" * 3000}, "2048"),
         ({"input": "x" * 9_000_000}, "with store false"),
         ({"text": {"format": {"type": "json_schema", "schema": {"type": 7}}}}, "type"),
-        ({"reasoning": {"effort": "great"}}, "must be one of none"),
+        ({"text": {"format": {"type": "json_schema", "schema": {"enum": []}}}}, "`text.format`"),
+        ({"reasoning": {"effort": "great"}}, "`reasoning.effort` must be one of none"),
         ({"max_output_tokens": 9999}, "2048"),
-        ({"include": ["message.output_text.logprobs"]}, "logprobs are given only by"),
+        ({"top_logprobs": 21}, "top_logprobs"),
         ({"metadata": {"a": 1}}, "metadata.a"),
         ({"background": True}, "not supported"),
         ({"conversation": "conv_1"}, "not supported"),

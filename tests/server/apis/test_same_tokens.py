@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 from cpuinfer import LLM, SamplingParams
+from cpuinfer.text.template import REMINDER
 from tests.support.calling import CHAT, post
 from tests.support.dialects import PARAMETERS, write_tokenizer
 from tests.support.serving import serving
@@ -59,6 +60,12 @@ BODIES = {
         "max_tokens": 24,
     },
 }
+FORMAT = {"type": "json_schema", "schema": {"type": "object", "required": ["sky"]}}
+FORMATS = {
+    CHAT: {"response_format": FORMAT},
+    "/v1/responses": {"text": {"format": FORMAT}},
+    "/v1/messages": {"output_config": {"format": FORMAT}},
+}
 
 
 def tokens(reply):
@@ -71,8 +78,11 @@ def test_one_conversation_gives_the_same_tokens_by_every_way_in(tmp_path):
     write_llama(tmp_path, vocab_size=size, max_position_embeddings=1024)
     write_tokenizer(tmp_path, "qwen3")
     bodies = {url: body | SAMPLING | {"return_token_ids": True} for url, body in BODIES.items()}
-    with serving(tmp_path) as server:
+    with serving(tmp_path, "--tool-call-parser", "auto", "--reasoning-parser", "auto") as server:
         replies = [post(server, url, **body) for url, body in bodies.items()]
+        shaped = [post(server, url, **body | FORMATS[url]) for url, body in bodies.items()]
+        asked = BODIES["/v1/messages"] | FORMATS["/v1/messages"]
+        counted = post(server, "/v1/messages/count_tokens", **asked)["input_tokens"]
 
     lines = [{"custom_id": url, "url": url, "body": body} for url, body in bodies.items()]
     lines.append({"custom_id": "bad", "url": "/v1/messages", "body": {}})
@@ -83,8 +93,12 @@ def test_one_conversation_gives_the_same_tokens_by_every_way_in(tmp_path):
     *batched, bad = (json.loads(t)["response"]["body"] for t in answered.read_text().splitlines())
     assert bad["error"]["type"] == "invalid_request_error"
 
-    with LLM(tmp_path) as llm:
-        (result,) = llm.chat(CONVERSATION, SamplingParams(max_tokens=24, **SAMPLING), tools=TOOLS)
+    with LLM(tmp_path, tool_call_parser="auto", reasoning_parser="auto") as llm:
+        params = SamplingParams(max_tokens=24, **SAMPLING)
+        (result,) = llm.chat(CONVERSATION, params, tools=TOOLS)
+        (typed,) = llm.chat(CONVERSATION, params, tools=TOOLS, response_format=FORMAT)
+    assert f"Snow{REMINDER}" in typed.prompt and counted == len(typed.prompt_token_ids)
+    assert [*map(tokens, shaped)] == [(typed.prompt_token_ids, typed.outputs[0].token_ids)] * 3
     expected = result.prompt_token_ids, result.outputs[0].token_ids
     assert len(set(expected[1])) > 12
     assert [*map(tokens, replies + batched)] == [expected] * 6
