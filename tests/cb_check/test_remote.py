@@ -15,7 +15,7 @@ from tests.support.serving import serving
 
 
 @contextmanager
-def mock(answer):
+def mock(answer, route="/v1/completions", field="prompt"):
     """`answer(repeat, crowded)` gives a completion, or a status and bytes."""
     seen, active = set(), set()
 
@@ -24,13 +24,14 @@ def mock(answer):
             self.reply({"data": [{"id": "mock"}]} if self.path == "/v1/models" else (404, b""))
 
         def do_POST(self):
-            prompt = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["prompt"]
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            prompt = body[field]
             active.add(self)
             time.sleep(0.02)
             content = answer(prompt in seen, len(active) > 1)
             seen.add(prompt)
             active.remove(self)
-            self.reply(content if self.path == "/v1/completions" else (404, b""))
+            self.reply(content if self.path == route else (404, b""))
 
         def reply(self, content):
             status, body = (
@@ -98,6 +99,17 @@ def test_without_logprobs_the_text_is_compared_and_the_report_says_so():
         status, found = check("--url", url, "--model", "other")
     assert (status, found["concurrent"]["differences"][0]["position"]) == (1, 2)
     assert "no logprobs" in found["alone"]["evidence"]
+
+
+@pytest.mark.parametrize(("drift", "verdict"), [(0, "pass"), (2**-30, "differs")])
+def test_an_embedding_that_moves_with_the_batch_is_caught(drift, verdict):
+    def answer(_, crowded):
+        return {"data": [{"embedding": [0.25, 0.5 + crowded * drift]}]}
+
+    with mock(answer, "/v1/embeddings", "input") as url:
+        found = check("--url", f"{url}/v1/embeddings")[1]["concurrent"]
+    assert found["status"] == verdict
+    assert {each["position"] for each in found["differences"]} == ({1} if drift else set())
 
 
 def test_empty_answers_prove_nothing():

@@ -52,7 +52,7 @@ def make_parser() -> Parser:
     add("--verify", type=_path, metavar="FILE", help="Compare this machine with a record.")
     add("--reference", action="store_true", help="Report KL and top-1 against transformers.")
     add("--ranks", type=_sizes, metavar="1,2,3", help="Launch these worlds and compare them.")
-    add("--url", help="Check this OpenAI-compatible server; --model is then a served name.")
+    add("--url", help="Check this server, or its /v1/embeddings; --model is then a served name.")
     add("--api-key", metavar="KEY", help="The key for --url.")
     return parser
 

@@ -1,4 +1,4 @@
-"""Checks an OpenAI-compatible server as a black box, through /v1/completions."""
+"""Checks an OpenAI-compatible server as a black box, through its completions or embeddings."""
 
 import ipaddress
 import secrets
@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import httpx
@@ -42,7 +43,9 @@ class Server:
             raise CpuinferError(f"--url must look like http://HOST:PORT, not {url!r}.")
         if api_key and not (api_key.isascii() and api_key.isprintable()):
             raise CpuinferError("--api-key must be printable ASCII.")
-        path = address.path.rstrip("/").removesuffix("/completions").removesuffix("/chat")
+        path = address.path.rstrip("/")
+        self.embeds = path.endswith("/embeddings")
+        path = path.removesuffix("/embeddings").removesuffix("/completions").removesuffix("/chat")
         base = address.copy_with(path=path if path.endswith("/v1") else path + "/v1", query=None)
         self.url = str(base.copy_with(userinfo=b""))
         self._client = httpx.Client(
@@ -78,9 +81,18 @@ class Server:
             raise CpuinferError(
                 f"{self.url}/completions did not answer with a completion."
             ) from None
-        fingerprint = reply.get("system_fingerprint")
-        fingerprint = None if fingerprint is None else str(fingerprint)
-        return Answer(trace, bool(rows), cached, fingerprint, sent, time.monotonic())
+        return Answer(trace, bool(rows), cached, _fingerprint(reply), sent, time.monotonic())
+
+    def embed(self, text: str) -> Answer:
+        """Each component stands as a token."""
+        sent = time.monotonic()
+        reply = self._call("embeddings", {"model": self.model, "input": text})
+        try:
+            rows = [Row(repr(float(value))) for value in reply["data"][0]["embedding"]]
+        except (LookupError, TypeError, ValueError, OverflowError):
+            raise CpuinferError(f"{self.url}/embeddings did not answer with a vector.") from None
+        trace = dict(enumerate(rows))
+        return Answer(trace, False, None, _fingerprint(reply), sent, time.monotonic())
 
     def _first_model(self) -> str:
         try:
@@ -110,7 +122,7 @@ def check_server(server: Server, prompts: Sequence[str], quiet: bool) -> list[Re
     with progress("Checking", 2 * len(prompts) + len(crowd), enabled=not quiet) as advance:
 
         def ask(prompt: str) -> Answer:
-            answer = server.complete(prompt)
+            answer = server.embed(prompt) if server.embeds else server.complete(prompt)
             advance(1)
             return answer
 
@@ -132,11 +144,14 @@ def check_server(server: Server, prompts: Sequence[str], quiet: bool) -> list[Re
             first_difference(f"{index} ({prompts[index][:24]!r})", alone[index].trace, answer.trace)
             for index, answer in zip(indices, answers, strict=True)
         )
-        return [difference for difference in found if difference]
+        told: dict[str, Any] = {"detail": "the vectors differ"} if server.embeds else {}
+        return [replace(difference, **told) for difference in found if difference]
 
     count = sum(len(answer.trace) for answer in alone)
     detailed = any(answer.has_logprobs for answer in alone)
     seen = f"{count} tokens with logprobs" if detailed else f"{count} characters, no logprobs"
+    if server.embeds:
+        seen = f"{count} components of vectors"
     peak = max(sum(b.sent <= a.sent < b.received for b in together) for a in together)
     return [
         Result("alone", "measured" if count else "unproven", f"{len(prompts)} prompts: {seen}"),
@@ -152,6 +167,11 @@ def _warm(differences: list[Difference], cached: int | None) -> Result:
     if differences:
         return judge("warm cache", differences, False, evidence)
     return Result("warm cache", "skipped", f"repeats were equal, but {evidence}")
+
+
+def _fingerprint(reply: dict) -> str | None:
+    fingerprint = reply.get("system_fingerprint")
+    return None if fingerprint is None else str(fingerprint)
 
 
 def _rows(logprobs: dict) -> list[Row]:
