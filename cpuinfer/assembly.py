@@ -1,6 +1,7 @@
-"""From a checkpoint to a runner: size everything, test the kernels, then load."""
+"""From checkpoints to runners: size everything and test the kernels, and only then load."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache
 
@@ -24,26 +25,29 @@ from cpuinfer.mpi.world import Placement, World
 from cpuinfer.terminal import notice, progress
 
 
-def assemble(
-    checkpoint: Checkpoint,
-    config: EngineConfig,
-    dtype: str,
-    kv_dtype: str,
-    pool: Pool,
-    world: World,
-    placement: Placement,
-    quiet: bool,
-) -> Runner:
-    """Collective."""
-    if encoder := isinstance(checkpoint.spec, EncoderSpec):
-        limits, pages = encoder_limits(checkpoint.context_length)
-        config = replace(config, max_model_len=None, kv_cache_tokens=pages * PAGE_TOKENS)
-    else:
-        limits = wanted_limits(config, checkpoint.context_length, kv_dtype)
-    link = connect(world)
-    with progress(f"Compiling kernels for {target.cpu_name()}", None, not quiet) as advance:
-        report = _Report(advance)
-        with watched_by(report):
+class Assembly:
+    """One rank's runners, which share its threads and its memory."""
+
+    def __init__(self, placement: Placement, quiet: bool) -> None:
+        self.pool = Pool(placement.cores, placement.pinned)
+        self.runners: list[Runner] = []
+        self._loaders: list[Loader] = []
+        self._memory, self._quiet = placement.memory, quiet
+
+    def add(
+        self, checkpoint: Checkpoint, config: EngineConfig, dtype: str, kv_dtype: str, world: World
+    ) -> Runner:
+        """Collective. The runner has no weights until `load`."""
+        if encoder := isinstance(checkpoint.spec, EncoderSpec):
+            limits, pages = encoder_limits(checkpoint.context_length)
+            config = replace(config, max_model_len=None, kv_cache_tokens=pages * PAGE_TOKENS)
+        else:
+            limits = wanted_limits(config, checkpoint.context_length, kv_dtype)
+        link, pool = connect(world), self.pool
+        with (
+            progress(f"Compiling kernels for {target.cpu_name()}", None, not self._quiet) as bar,
+            watched_by(report := _Report(bar, len(pool.cores))),
+        ):
             loader = Loader(
                 target.instruction_set(), lambda own: choose(own, pool, report.notes.append)
             )
@@ -52,21 +56,40 @@ def assemble(
             )
             # Ranks name operations by their index, and would hang if these differed.
             assert len(set(world.share(len(network.builder.operations)))) == 1
-            affordable = affordable_pool(limits, config, network.footprint, placement.memory)
+            affordable = affordable_pool(limits, config, network.footprint, self._memory)
             pages, slots = map(min, zip(*world.share(affordable), strict=True))
-            selftest.check(checkpoint.spec, loader.dots, limits.kv_element, pool)
             runner = Runner(network, pages, pool, world, slots)
-    for notes in world.share(report.notes):
-        for note in notes if world.rank == 0 else []:
-            _note_once(note)
-    with progress("Loading", loader.bytes, not quiet, "bytes") as advance:
-        loader.fill(pool, advance)
-    return runner
+            selftest.check(checkpoint.spec, loader.dots, limits.kv_element, pool)
+        for notes in world.share(report.notes):
+            for note in notes if world.rank == 0 else []:
+                _note_once(note)
+        runner.number = len(self.runners)
+        self.runners.append(runner)
+        self._loaders.append(loader)
+        self._memory -= runner.most_bytes
+        return runner
+
+    def load(self, meanwhile: Callable[[], object]) -> None:
+        """Loading hardly needs the GIL, so that is the time for other work in Python."""
+        total = sum(loader.bytes for loader in self._loaders)
+        with (
+            ThreadPoolExecutor(1, "meanwhile") as side,
+            progress("Loading", total, not self._quiet, "bytes") as advance,
+        ):
+            other = side.submit(meanwhile)
+            for loader in self._loaders:
+                loader.fill(self.pool, advance)
+        other.result()
+
+    def close(self) -> None:
+        for runner in self.runners:
+            runner.close()
+        self.pool.close()
 
 
 class _Report(Watcher):
-    def __init__(self, advance: Callable[[float], object]) -> None:
-        self._advance = advance
+    def __init__(self, advance: Callable[[float], object], processes: int) -> None:
+        self._advance, self.processes = advance, processes
         self.notes: list[str] = []
 
     def compiling(self) -> None:

@@ -2,7 +2,8 @@
 
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import NamedTuple, TypeVar
 from cpuinfer.checkpoint.description import read_config
 from cpuinfer.checkpoint.encoders.description import only_encodes
 from cpuinfer.checkpoint.encoders.pipeline import MODULES
-from cpuinfer.checkpoint.files.digests import file_digests
+from cpuinfer.checkpoint.files.digests import Hashing
 from cpuinfer.checkpoint.hub import Vet, locate
 from cpuinfer.checkpoint.open import Checkpoint, open_checkpoint
 from cpuinfer.config import NEAREST_DTYPES, EngineConfig, flag_of
@@ -39,7 +40,11 @@ class Opened(NamedTuple):
 
     config: EngineConfig
     checkpoint: Checkpoint
-    numerics: Numerics
+    dtype: str
+    kv_cache_dtype: str
+
+    def numerics(self, weights: list[str]) -> Numerics:
+        return Numerics.of(self.checkpoint, weights, self.dtype, self.kv_cache_dtype)
 
     @property
     def scores(self) -> bool | None:
@@ -52,10 +57,35 @@ def open_models(config: EngineConfig, world: World, quiet: bool) -> list[Opened]
     _check_agreement(world, {flag_of(name): getattr(config, name) for name in _SHARED_SETTINGS})
     models = _hosts_first(world, partial(_open_all, config, world, quiet))
     _check_agreement(world, {"their number of models": len(models)})
-    for _, _, numerics in models:
-        types = {"--dtype": numerics.dtype, "--kv-cache-dtype": numerics.kv_cache_dtype}
-        _check_agreement(world, types | {"the checkpoint": numerics.digest()[:12]})
+    for model in models:
+        _check_agreement(world, {"--dtype": model.dtype, "--kv-cache-dtype": model.kv_cache_dtype})
+        _check_same_checkpoint(world, model.numerics([]))
     return models
+
+
+@contextmanager
+def identifying(
+    models: list[Opened], world: World, threads: int, quiet: bool
+) -> Iterator[Callable[[], list[Numerics]]]:
+    """Collective. Hashes the weights' files meanwhile; what it yields waits for that."""
+    paths = [path for model in models for path in model.checkpoint.weight_files]
+    with ExitStack() as stack:
+
+        def start() -> Hashing:
+            return stack.enter_context(closing(Hashing(paths, threads)))
+
+        def finish() -> list[Numerics]:
+            digests = _hosts_first(world, lambda: (ahead or start()).digests(quiet))
+            found = [
+                model.numerics([digests[path] for path in model.checkpoint.weight_files])
+                for model in models
+            ]
+            for numerics in found:
+                _check_same_checkpoint(world, numerics)
+            return found
+
+        ahead = start() if _is_first_on_host(world) else None
+        yield finish
 
 
 def open_tokenizer(config: EngineConfig, quiet: bool, folder: Path, vocab_size: int) -> Tokenizer:
@@ -67,9 +97,23 @@ def open_tokenizer(config: EngineConfig, quiet: bool, folder: Path, vocab_size: 
     return load_tokenizer(path, vocab_size)
 
 
+def open_draft(config: EngineConfig, tokenizer: Tokenizer, quiet: bool) -> Checkpoint | None:
+    if not (name := config.draft_model):
+        return None
+    folder = locate(name, download_dir=config.download_dir, quiet=quiet, vet=load_tokenizer)
+    checkpoint = open_checkpoint(folder)
+    own = load_tokenizer(folder, checkpoint.spec.vocab_size)
+    shared = min(own.vocab_size, tokenizer.vocab_size)
+    # Sister models often name their special tokens differently, which only costs a few guesses.
+    ids = [token for token in range(0, shared, 1 + shared // 2000) if token not in own.special_ids]
+    if sum(own.token_bytes(token) != tokenizer.token_bytes(token) for token in ids) > len(ids) / 20:
+        raise CpuinferError(f"--draft-model {name} has another vocabulary than {config.model}")
+    return checkpoint
+
+
 def _open_all(config: EngineConfig, world: World, quiet: bool) -> list[Opened]:
     vet = None if world.rank else partial(open_tokenizer, config, quiet)
-    models = _open_main(config, _locate(config, quiet, vet), quiet)
+    models = _open_main(config, _locate(config, quiet, vet))
     for setting, scores in (("embedding_model", False), ("rerank_model", True)):
         if (name := getattr(config, setting)) is None:
             continue
@@ -77,26 +121,26 @@ def _open_all(config: EngineConfig, world: World, quiet: bool) -> list[Opened]:
         if any(model.scores == scores for model in models):
             raise CpuinferError(f"{config.model} is {kind} already; leave {flag_of(setting)} out")
         own = EngineConfig(name, download_dir=config.download_dir, dtype=config.retrieval_dtype)
-        opened = _open(own, _locate(own, quiet), quiet, encoder=True)
+        opened = _open(own, _locate(own, quiet), encoder=True)
         if opened.scores != scores:
             raise CpuinferError(f"{flag_of(setting)} needs {kind}, and {name} is not one")
         models.insert(0, opened)
     return models
 
 
-def _open_main(config: EngineConfig, folder: Path, quiet: bool) -> list[Opened]:
+def _open_main(config: EngineConfig, folder: Path) -> list[Opened]:
     """A decoder with sentence-transformers' files does all that it can of the two."""
     if config.runner != "auto":
-        return [_open(config, folder, quiet, encoder=config.runner == "pooling")]
+        return [_open(config, folder, encoder=config.runner == "pooling")]
     if not os.path.lexists(folder / "config.json"):
-        return [_open(config, folder, quiet, encoder=False)]
+        return [_open(config, folder, encoder=False)]
     encodes = only_encodes(read_config(folder, config.hf_overrides))
     if encodes or not os.path.lexists(folder / MODULES):
-        return [_open(config, folder, quiet, encoder=encodes)]
+        return [_open(config, folder, encoder=encodes)]
     models, faults = [], []
     for encoder in (True, False):
         try:
-            models.append(_open(config, folder, quiet, encoder=encoder))
+            models.append(_open(config, folder, encoder=encoder))
         except CpuinferError as fault:
             faults.append(fault)
     if not models:
@@ -115,7 +159,7 @@ def _locate(config: EngineConfig, quiet: bool, vet: Vet | None = None) -> Path:
     )
 
 
-def _open(config: EngineConfig, folder: Path, quiet: bool, *, encoder: bool) -> Opened:
+def _open(config: EngineConfig, folder: Path, *, encoder: bool) -> Opened:
     if encoder:  # Its keys and values last for one layer, so nothing is saved by rounding them.
         config = replace(config, kv_cache_dtype="fp16")
     checkpoint = open_checkpoint(
@@ -132,16 +176,24 @@ def _open(config: EngineConfig, folder: Path, quiet: bool, *, encoder: bool) -> 
         notices = (*checkpoint.notices, f"--dtype {config.dtype} selects {dtype}, the nearest type")
         checkpoint = replace(checkpoint, notices=notices)
     kv_dtype = KV_STAND_INS.get(config.kv_cache_dtype, [config.kv_cache_dtype])[0]
-    files = file_digests(checkpoint.weight_files, quiet=quiet)
-    return Opened(config, checkpoint, Numerics.of(checkpoint, files, dtype, kv_dtype))
+    return Opened(config, checkpoint, dtype, kv_dtype)
 
 
 def _hosts_first(world: World, work: Callable[[], T]) -> T:
     """One rank of each host goes first, so that the others find its downloads and digests."""
-    hosts = world.share(socket.gethostname())
+    first = _is_first_on_host(world)
     with world.together():
-        results = [work()] if hosts.index(hosts[world.rank]) == world.rank else []
+        results = [work()] if first else []
     return results[0] if results else work()
+
+
+def _is_first_on_host(world: World) -> bool:
+    hosts = world.share(socket.gethostname())
+    return hosts.index(hosts[world.rank]) == world.rank
+
+
+def _check_same_checkpoint(world: World, numerics: Numerics) -> None:
+    _check_agreement(world, {"the checkpoint": numerics.digest()[:12]})
 
 
 def _check_agreement(world: World, own: dict[str, object]) -> None:

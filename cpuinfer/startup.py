@@ -1,22 +1,22 @@
 """From settings to loaded models, on every rank."""
 
+import gc
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
-from cpuinfer.assembly import assemble
+from cpuinfer.assembly import Assembly
 from cpuinfer.checkpoint.encoders.pipeline import Recipe
-from cpuinfer.checkpoint.hub import locate
-from cpuinfer.checkpoint.open import Checkpoint, open_checkpoint
+from cpuinfer.checkpoint.open import Checkpoint
 from cpuinfer.checkpoint.sampling import sampling_defaults, sampling_notices
 from cpuinfer.config import EngineConfig
 from cpuinfer.engine.encoding import EncodingQueue
 from cpuinfer.engine.engine import Engine
-from cpuinfer.errors import CpuinferError, Kind, RequestError
-from cpuinfer.fingerprint import Fingerprint
+from cpuinfer.errors import Kind, RequestError
+from cpuinfer.fingerprint import Fingerprint, Numerics
 from cpuinfer.kernels.layout import PAGE_TOKENS
-from cpuinfer.kernels.runtime.pool import Pool
 from cpuinfer.kernels.simd import target
 from cpuinfer.model.projection import formats_of
 from cpuinfer.model.runner import Runner
@@ -24,12 +24,19 @@ from cpuinfer.model.sizing import size_text
 from cpuinfer.model.trials import faster_dtypes
 from cpuinfer.mpi.host.topology import format_list
 from cpuinfer.mpi.world import Placement, World
-from cpuinfer.opening import KV_STAND_INS, Opened, open_models, open_tokenizer
+from cpuinfer.opening import (
+    KV_STAND_INS,
+    Opened,
+    identifying,
+    open_draft,
+    open_models,
+    open_tokenizer,
+)
 from cpuinfer.retrieval.encoder import FLAGS, Encoder
 from cpuinfer.terminal import notice
 from cpuinfer.text.passages import PassageTokenizer
 from cpuinfer.text.template import ChatTemplate, load_template
-from cpuinfer.text.tokenizer import Tokenizer, load_tokenizer
+from cpuinfer.text.tokenizer import Tokenizer
 
 # These change answers, and so the fingerprint.
 _TEXT_SETTINGS = ("default_chat_template_kwargs", "reasoning_parser", "tool_call_parser")
@@ -98,30 +105,23 @@ def start(config: EngineConfig, world: World, *, quiet: bool = False) -> Iterato
 
 @contextmanager
 def start_models(
-    config: EngineConfig, world: World, *, quiet: bool = False
+    config: EngineConfig,
+    world: World,
+    *,
+    quiet: bool = False,
+    meanwhile: Callable[[], object] = lambda: None,
 ) -> Iterator[Models | None]:
-    """Collective. Rank 0 gets the models; the others run its steps until it leaves, then None."""
+    """Collective. Rank 0 gets the models; the others run its steps until it leaves, then None.
+
+    `meanwhile` runs on another thread while the weights load.
+    """
     quiet = quiet or world.rank > 0
     with ExitStack() as stack:
         with world.together():
-            target.instruction_set()
-            placement = world.place(config.threads)
-            opened = open_models(config, world, quiet)
-            # Whatever can be refused is, before kernels compile and weights load.
-            finishers = [_read_text(own, world, quiet) for own in opened if world.rank == 0]
-            pool = Pool(placement.cores, placement.pinned)
-            stack.callback(pool.close)
-            runners, left = [], placement
-            for number, (own, checkpoint, numerics) in enumerate(opened):
-                types = numerics.dtype, numerics.kv_cache_dtype
-                runners.append(
-                    runner := assemble(checkpoint, own, *types, pool, world, left, quiet)
-                )
-                stack.callback(runner.close)
-                runner.number, left = number, replace(left, memory=left.memory - runner.most_bytes)
-            loaded = [
-                finish(runner, left) for finish, runner in zip(finishers, runners, strict=False)
-            ]
+            placement, opened = _open(config, world, quiet)
+            runners, loaded = _build(
+                opened, world, placement, quiet, stack, lambda own: own.load(meanwhile)
+            )
             ranks = world.share((_rank_line(runners, world, placement), placement.warnings))
         if world.rank > 0:
             runners[0].follow(*runners)
@@ -141,34 +141,87 @@ def start_models(
         yield models
 
 
-# Completes a model on rank 0, given its runner and the memory that is left.
-_Finisher = Callable[[Runner, Placement], Loaded | Encoder]
+def pull(config: EngineConfig, world: World) -> None:
+    """Collective. Does all of a start that the caches keep, and loads no weights."""
+    quiet = world.rank > 0
+    with ExitStack() as stack, world.together():
+        placement, opened = _open(config, world, quiet)
+        # A larger machine may serve it, and the same kernels do for any size.
+        small: dict[str, Any] = {"max_model_len": None, "kv_cache_tokens": PAGE_TOKENS}
+        opened = [own._replace(config=replace(own.config, **small)) for own in opened]
+        _build(opened, world, replace(placement, memory=sys.maxsize), quiet, stack, lambda _: None)
 
 
-def _read_text(opened: Opened, world: World, quiet: bool) -> _Finisher:
+def _open(config: EngineConfig, world: World, quiet: bool) -> tuple[Placement, list[Opened]]:
+    target.instruction_set()
+    return world.place(config.threads), open_models(config, world, quiet)
+
+
+def _build(
+    opened: list[Opened],
+    world: World,
+    placement: Placement,
+    quiet: bool,
+    stack: ExitStack,
+    load: Callable[[Assembly], None],
+) -> tuple[list[Runner], list[Loaded | Encoder]]:
+    """Every rank gets a runner for each model, and rank 0 the models too."""
+    with _no_collections(), identifying(opened, world, len(placement.cores), quiet) as identify:
+        # Whatever can be refused is, before kernels compile and weights load.
+        texts = [_read_text(own, world, quiet) for own in opened if world.rank == 0]
+        assembly = stack.enter_context(closing(Assembly(placement, quiet)))
+        runners = [
+            assembly.add(own.checkpoint, own.config, own.dtype, own.kv_cache_dtype, world)
+            for own in opened
+        ]
+        draft = None
+        if texts and texts[-1].draft:  # It runs on rank 0 alone, and decides no bit.
+            sizes = replace(opened[-1].config, max_model_len=None, kv_cache_tokens=None)
+            draft = assembly.add(texts[-1].draft, sizes, "int8", "fp16", World.solo())
+        load(assembly)
+        parts = zip(texts, runners, identify(), strict=False)
+        return runners, [text.finish(runner, numerics, draft) for text, runner, numerics in parts]
+
+
+@contextmanager
+def _no_collections() -> Iterator[None]:
+    """They would find little, and take a tenth of the time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+class _Text(NamedTuple):
+    """What rank 0 has read for a model, besides its weights."""
+
+    finish: Callable[[Runner, Numerics, Runner | None], Loaded | Encoder]  # The last is a draft's.
+    draft: Checkpoint | None = None
+
+
+def _read_text(opened: Opened, world: World, quiet: bool) -> _Text:
     recipe = opened.checkpoint.recipe
     return _encoder(opened, recipe) if recipe else _generator(opened, world, quiet)
 
 
-def _encoder(opened: Opened, recipe: Recipe) -> _Finisher:
-    config, checkpoint, numerics = opened
+def _encoder(opened: Opened, recipe: Recipe) -> _Text:
+    name, checkpoint = opened.config.model, opened.checkpoint
     tokenizer = PassageTokenizer(checkpoint.folder, recipe.lowercase, checkpoint.spec.vocab_size)
     extras = {"recipe": asdict(recipe), "length": checkpoint.context_length}
-    fingerprint = Fingerprint(numerics, frozenset(), tokenizer.digest, None, extras)
-    return lambda runner, _: Encoder(
-        config.model,
-        checkpoint,
-        runner,
-        EncodingQueue(runner),
-        tokenizer,
-        recipe,
-        str(fingerprint),
-        fingerprint.parts(),
-    )
+
+    def finish(runner: Runner, numerics: Numerics, _draft: Runner | None) -> Encoder:
+        fingerprint = Fingerprint(numerics, frozenset(), tokenizer.digest, None, extras)
+        queue, parts = EncodingQueue(runner), fingerprint.parts()
+        return Encoder(name, checkpoint, runner, queue, tokenizer, recipe, str(fingerprint), parts)
+
+    return _Text(finish)
 
 
-def _generator(opened: Opened, world: World, quiet: bool) -> _Finisher:
-    config, checkpoint, numerics = opened
+def _generator(opened: Opened, world: World, quiet: bool) -> _Text:
+    config, checkpoint = opened.config, opened.checkpoint
     defaults = sampling_defaults(checkpoint.folder, config)
     tokenizer = open_tokenizer(config, quiet, checkpoint.folder, checkpoint.spec.vocab_size)
     template = load_template(
@@ -183,10 +236,9 @@ def _generator(opened: Opened, world: World, quiet: bool) -> _Finisher:
     extras = {name: getattr(config, name) for name in _TEXT_SETTINGS}
     extras["sampling_defaults"] = defaults
     sources = (template.source, template.tool_source)
-    fingerprint = Fingerprint(numerics, eos_ids, tokenizer.digest, sources, extras)
 
-    def finish(runner: Runner, left: Placement) -> Loaded:
-        draft = _draft(config, runner, tokenizer, left, quiet) if config.draft_model else None
+    def finish(runner: Runner, numerics: Numerics, draft: Runner | None) -> Loaded:
+        fingerprint = Fingerprint(numerics, eos_ids, tokenizer.digest, sources, extras)
         return Loaded(
             config=config,
             world=world,
@@ -203,28 +255,7 @@ def _generator(opened: Opened, world: World, quiet: bool) -> _Finisher:
             fingerprint_parts=fingerprint.parts(),
         )
 
-    return finish
-
-
-def _draft(
-    config: EngineConfig, runner: Runner, tokenizer: Tokenizer, placement: Placement, quiet: bool
-) -> Runner:
-    """The draft model runs on rank 0 alone. It decides no bit, so it is not in the fingerprint."""
-    assert config.draft_model
-    folder = locate(
-        config.draft_model, download_dir=config.download_dir, quiet=quiet, vet=load_tokenizer
-    )
-    checkpoint = open_checkpoint(folder)
-    own = load_tokenizer(folder, checkpoint.spec.vocab_size)
-    shared = min(own.vocab_size, tokenizer.vocab_size)
-    # Sister models often name their special tokens differently, which only costs a few guesses.
-    ids = [token for token in range(0, shared, 1 + shared // 2000) if token not in own.special_ids]
-    if sum(own.token_bytes(token) != tokenizer.token_bytes(token) for token in ids) > len(ids) / 20:
-        raise CpuinferError(
-            f"--draft-model {config.draft_model} has another vocabulary than {config.model}"
-        )
-    sizes = replace(config, max_model_len=None, kv_cache_tokens=None)
-    return assemble(checkpoint, sizes, "int8", "fp16", runner.pool, World.solo(), placement, quiet)
+    return _Text(finish, open_draft(config, tokenizer, quiet))
 
 
 def _rank_line(runners: list[Runner], world: World, placement: Placement) -> str:
@@ -241,9 +272,9 @@ def _rank_line(runners: list[Runner], world: World, placement: Placement) -> str
 def _summary(
     opened: list[Opened], loaded: list[Loaded | Encoder], rank_lines: list[str]
 ) -> Iterator[str]:
-    for (config, checkpoint, numerics), model in zip(opened, loaded, strict=True):
-        weights = " and ".join(filter(None, (checkpoint.quantization, numerics.dtype)))
-        use = f"{numerics.kv_cache_dtype} KV cache"
+    for (config, checkpoint, dtype, kv_dtype), model in zip(opened, loaded, strict=True):
+        weights = " and ".join(filter(None, (checkpoint.quantization, dtype)))
+        use = f"{kv_dtype} KV cache"
         if isinstance(model, Encoder):
             use = f"{model.kind} of up to {model.limit} tokens"
         about = f"{checkpoint.architecture}, {weights} weights, {use}, {model.fingerprint}"

@@ -1,5 +1,6 @@
 """The `cpuinfer` command."""
 
+import gc
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -14,12 +15,15 @@ COMMANDS = {
     "serve": "Serve a model over an OpenAI-compatible API.",
     "chat": "Chat with a model in the terminal.",
     "run-batch": "Answer a file of requests in OpenAI's batch format.",
+    "pull": "Download a model and compile its kernels, for a later start.",
     "bench": "Measure tokens/s beside this machine's limits.",
     "info": "Show the topology, instruction set, MPI library and placement.",
 }
+_YOUNG_OBJECTS = 100_000  # Between collections, which imports would otherwise set off in vain.
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    gc.set_threshold(_YOUNG_OBJECTS)
     words = list(sys.argv[1:] if argv is None else argv)
     parser = Parser(prog="cpuinfer", description="A CPU-first LLM inference server.")
     parser.add_argument("--version", action="version", version=version("cpuinfer"))

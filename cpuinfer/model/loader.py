@@ -1,7 +1,9 @@
 """Packs matrices into panels: room for all first, so that their size is known, then the data."""
 
 import math
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import ml_dtypes
@@ -33,7 +35,8 @@ _TRIALS = {
     Element.UINT8: [(0, 0)],
     Element.UINT4: [(low, high) for low in (-0.2, 0.2, 0.6) for high in (-0.2, 0.2, 0.6)],
 }
-_CHUNK_WEIGHTS = 4 << 20
+_CHUNK_WEIGHTS = 2 << 20  # The most that a thread reads at a time,
+_ALL_CHUNKS_WEIGHTS = 64 << 20  # and all of them together.
 
 
 class Part(NamedTuple):
@@ -72,6 +75,22 @@ class _Job(NamedTuple):
     storage: Storage
     out: np.ndarray  # [panels, bytes]
     gain: np.ndarray | None
+
+    def chunks(self, weights: int) -> Iterator["_Job"]:
+        matrix, rows = self.part
+        step = padded(max(matrix.least_rows, weights // matrix.shape[1]))
+        for start in range(0, len(rows), step):
+            out = self.out[start // LANES : (start + step) // LANES]
+            yield self._replace(part=Part(matrix, rows[start : start + step]), out=out)
+
+    def pack(self, pool: Pool) -> None:
+        matrix, rows = self.part
+        if isinstance(matrix, QuantizedMatrix):
+            _keep_codes(matrix, rows, self.storage, self.out)
+        elif isinstance(matrix, BlockMatrix):
+            _keep_blocks(matrix, rows, self.out)
+        else:
+            _convert(pool, matrix, rows, self.storage, self.out, self.gain)
 
 
 class Loader:
@@ -123,20 +142,26 @@ class Loader:
         return make_matrix(data, inputs, group, method)
 
     def fill(self, pool: Pool, advance: Callable[[float], None]) -> None:
-        """Read and pack everything reserved, a few megabytes at a time."""
+        """Read and pack everything reserved, on as many threads as the pool has.
+
+        Each takes a few megabytes at a time. Reads, NumPy and kernels all release the GIL.
+        """
         jobs, self._jobs = self._jobs, []
-        for (matrix, rows), own, out, gain in jobs:
-            step = padded(max(matrix.least_rows, _CHUNK_WEIGHTS // matrix.shape[1]))
-            for start in range(0, len(rows), step):
-                chunk = rows[start : start + step]
-                target = out[start // LANES : (start + step) // LANES]
-                if isinstance(matrix, QuantizedMatrix):
-                    _keep_codes(matrix, chunk, own, target)
-                elif isinstance(matrix, BlockMatrix):
-                    _keep_blocks(matrix, chunk, target)
-                else:
-                    _convert(pool, matrix, chunk, own, target, gain)
-                advance(target.size)
+        weights = min(_CHUNK_WEIGHTS, _ALL_CHUNKS_WEIGHTS // len(pool.cores))
+        own = threading.local()
+
+        def pack(chunk: _Job) -> int:
+            if not hasattr(own, "pool"):
+                own.pool = Pool(pool.cores[:1], pinned=False)
+            chunk.pack(own.pool)
+            return chunk.out.size
+
+        threads = ThreadPoolExecutor(len(pool.cores), "loading")
+        try:
+            for size in threads.map(pack, [chunk for job in jobs for chunk in job.chunks(weights)]):
+                advance(size)
+        finally:
+            threads.shutdown(cancel_futures=True)
 
 
 def _convert(
@@ -148,10 +173,9 @@ def _convert(
     gain: np.ndarray | None,
 ) -> None:
     inputs = matrix.shape[1]
-    # Rows a power of two apart would share cache sets while the kernel reads down 16 of them.
-    source = np.empty((len(out) * LANES, padded(inputs) | 2 * LANES), matrix.dtype)
-    source[: len(rows), :inputs] = matrix.read(rows.start, rows.stop)
-    source[len(rows) :] = 0
+    source = np.ascontiguousarray(matrix.read(rows.start, rows.stop), matrix.dtype)
+    if len(rows) % LANES or inputs % LANES:
+        source = np.pad(source, ((0, -len(rows) % LANES), (0, -inputs % LANES)))
     faults = np.zeros(len(out), np.int64)
     slab = Slab(
         source=source,
@@ -165,7 +189,7 @@ def _convert(
     )
     pool.run(Plan([_packer(slab, own, gain)]))
     if faults.any():
-        if not np.isfinite(source[:, :inputs].astype(np.float32)).all():
+        if not np.isfinite(source.astype(np.float32)).all():
             raise CpuinferError(f"{matrix.name} holds a NaN or an infinity; the file is damaged")
         raise CpuinferError(f"{matrix.name} holds weights beyond fp16's range; use --dtype bf16")
 

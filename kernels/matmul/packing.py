@@ -5,16 +5,25 @@ from cpuinfer.kernels.matmul.formats import flushed_bf16, put_bf16, put_code, pu
 from cpuinfer.kernels.matmul.rotation import mix
 from cpuinfer.kernels.runtime.plan import Operation
 from cpuinfer.kernels.simd.functions import INFINITY, ROUNDER
-from cpuinfer.kernels.simd.native import Bytes, Floats, Longs, Struct, as_floats, helper, present
+from cpuinfer.kernels.simd.native import (
+    Bytes,
+    Floats,
+    Longs,
+    Struct,
+    as_bytes,
+    as_floats,
+    helper,
+    present,
+)
+from cpuinfer.kernels.simd.transpose import transpose_shorts
 from cpuinfer.kernels.simd.vectors import (
     Vector,
     at_least,
     at_most,
     column,
-    column_bf16,
-    column_fp16,
     fma,
     load,
+    load_bf16,
     load_fp16,
     nearest_bf16,
     select,
@@ -24,12 +33,15 @@ from cpuinfer.kernels.simd.vectors import (
     total,
 )
 
-_FP16, _BF16 = int(Element.FP16), int(Element.BF16)
+_FP32, _FP16, _BF16 = int(Element.FP32), int(Element.FP16), int(Element.BF16)
 _SMALLEST_SCALE = 2.0**-24  # fp16's.
 
 
 class Slab(Struct):
-    """Whole panels of a matrix, [16 * panels][stride], and where they go. A task is a panel."""
+    """Whole panels of a matrix, [16 * panels][stride], and where they go. A task is a panel.
+
+    The stride is a multiple of 16.
+    """
 
     source: Bytes
     element: int
@@ -42,13 +54,17 @@ class Slab(Struct):
 
 
 @helper
-def _line(slab: Slab, panel: int, k: int) -> Vector:
-    index = panel * LANES * slab.stride + k
-    if slab.element == _BF16:
-        return column_bf16(slab.source, index, slab.stride)
-    if slab.element == _FP16:
-        return column_fp16(slab.source, index, slab.stride)
-    return column(slab.source, index, slab.stride)
+def _read_lines(slab: Slab, panel: int, start: int, lines: Floats) -> None:
+    """Write the weights of 16 inputs, a vector each. As much room again is used behind them."""
+    index = panel * LANES * slab.stride + start
+    if slab.element == _FP32:
+        for k in range(0, LANES * LANES, LANES):
+            store(lines, k, column(slab.source, index + k // LANES, slab.stride))
+        return
+    shorts = as_bytes(lines + LANES * LANES)
+    transpose_shorts(shorts, slab.source + 2 * index, 2 * slab.stride)
+    for k in range(0, LANES * LANES, LANES):
+        store(lines, k, load_bf16(shorts, k) if slab.element == _BF16 else load_fp16(shorts, k))
 
 
 class Round(Operation):
@@ -61,18 +77,23 @@ class Round(Operation):
         return self.slab.panels
 
     def run(self, task: int, scratch: Bytes) -> None:
-        slab, poison = self.slab, splat(0.0)
-        out = slab.out + task * slab.panel_bytes
+        slab, lines, poison = self.slab, as_floats(scratch), splat(0.0)
+        out, code, fields = slab.out + task * slab.panel_bytes, self.code, self.fields
         for k in range(slab.inputs):
-            line = _line(slab, task, k)
-            if self.code == _FP16:
+            if k % LANES == 0:
+                _read_lines(slab, task, k, lines)
+            line = load(lines, k % LANES * LANES)
+            if code == _FP16:
                 store_fp16(out, k * LANES, line)
                 stored = load_fp16(out, k * LANES)
             else:
                 stored = flushed_bf16(line) if self.flushed else nearest_bf16(line)
-                put_bf16(out, k, stored, self.fields)
+                put_bf16(out, k, stored, fields)
             poison = fma(stored - line, 0.0, poison)
         slab.faults[task] = total(poison) != 0
+
+    def scratch_bytes(self) -> int:
+        return 4 * LANES * 2 * LANES
 
 
 class Quantize(Operation):
@@ -115,15 +136,15 @@ class Quantize(Operation):
         slab.faults[task] = total(poison) != 0
 
     def scratch_bytes(self) -> int:
-        return 4 * LANES * self.group
+        return 4 * LANES * (self.group + LANES)
 
 
 @helper
 def _read_group(op: Quantize, panel: int, start: int, lines: Floats) -> int:
     """Returns how many inputs count. A rotation spreads them over the padding too."""
     count = min(op.group, op.slab.inputs - start)
-    for k in range(count):
-        store(lines, k * LANES, _line(op.slab, panel, start + k))
+    for k in range(0, count, LANES):
+        _read_lines(op.slab, panel, start + k, lines + k * LANES)
     if not present(op.signs):
         return count
     for k in range(op.group):

@@ -9,7 +9,6 @@ from cpuinfer.kernels.ops.heads import Heads, query_heads, turn
 from cpuinfer.kernels.ops.norm import NormWeights, normalize
 from cpuinfer.kernels.ops.paging import IN_ORDER
 from cpuinfer.kernels.ops.step import Step
-from cpuinfer.kernels.ops.transpose import transpose_bytes, transpose_shorts
 from cpuinfer.kernels.runtime.plan import Operation, Rows, ceil_div, row
 from cpuinfer.kernels.simd.functions import ROUNDER, load_until, log
 from cpuinfer.kernels.simd.native import (
@@ -23,6 +22,7 @@ from cpuinfer.kernels.simd.native import (
     helper,
     present,
 )
+from cpuinfer.kernels.simd.transpose import transpose_bytes, transpose_shorts
 from cpuinfer.kernels.simd.vectors import (
     at_least,
     at_most,

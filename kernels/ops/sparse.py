@@ -14,9 +14,9 @@ from cpuinfer.kernels.ops.kv import narrow
 from cpuinfer.kernels.ops.norm import NormWeights
 from cpuinfer.kernels.ops.paging import IN_ORDER, Paging
 from cpuinfer.kernels.ops.step import Step
-from cpuinfer.kernels.ops.transpose import transpose_shorts
 from cpuinfer.kernels.runtime.plan import Operation, Rows, ceil_div, row, row_tasks, task_rows
 from cpuinfer.kernels.simd.native import Bytes, Ints, Struct, as_floats, as_ints, copy, helper
+from cpuinfer.kernels.simd.transpose import transpose_shorts
 from cpuinfer.kernels.simd.vectors import load, load_fp16, select, splat, store
 
 _BATCH = 4 * LANES  # Bundles that are scored at a time.

@@ -52,14 +52,24 @@ def write(name: str, data: bytes) -> None:
     (cache_folder() / name).write_bytes(_checksum(name, data) + data)
 
 
+def is_writable() -> bool:
+    with suppress(OSError):
+        cache_folder().mkdir(parents=True, exist_ok=True)
+    return os.access(cache_folder(), os.W_OK)
+
+
 @contextmanager
-def alone(name: str) -> Iterator[None]:
-    """One process makes a file, and the others wait to read it."""
+def alone(name: str, wait: bool = True) -> Iterator[bool]:
+    """One process makes a file, and the others wait to read it, or else are given False."""
     with ExitStack() as stack:
-        with suppress(OSError):
+        mine = True
+        try:
             cache_folder().mkdir(parents=True, exist_ok=True)
-            fcntl.flock(stack.enter_context(open(cache_folder() / name, "ab")), fcntl.LOCK_EX)
-        yield
+            file = stack.enter_context(open(cache_folder() / name, "ab"))
+            fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        except OSError as error:
+            mine = not isinstance(error, BlockingIOError)
+        yield mine
 
 
 def _checksum(name: str, data: bytes) -> bytes:

@@ -1,30 +1,31 @@
-"""Compiles each kernel once per machine, under a name that changes with its sources."""
+"""Compiles each kernel once per machine, under a name that changes with its sources.
 
-import ast
+A kernel is kept as an object file, which LLVM loads without Numba.
+"""
+
 import functools
 import inspect
-import pickle
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from numba.core import serialize
-from numba.core.ccallback import CFunc
-from numba.core.compiler import CompileResult
+from llvmlite import binding
 
 from cpuinfer.kernels.runtime import cache
-from cpuinfer.kernels.simd import target
+from cpuinfer.kernels.simd import lowering, target
 from cpuinfer.kernels.simd.native import Function, native_type
 
-_PACKAGE = "cpuinfer.kernels."
 _ROOT = Path(__file__).parents[1]
+_IMPORT = re.compile(r"^from cpuinfer\.kernels\.([\w.]+) import (\([^)]*|.*)", re.MULTILINE)
 
 
 class Watcher:
     """Is told what makes a start slow. This one keeps silent."""
+
+    processes = 1  # How many may compile at once.
 
     def compiling(self) -> None:
         """One more kernel is about to be compiled."""
@@ -45,37 +46,65 @@ def watched_by(watcher: Watcher) -> Iterator[None]:
         _watcher.reset(token)
 
 
-@functools.cache
-def sources_digest() -> str:
-    """Of every kernel's source."""
-    return cache.digest(map(Path.read_bytes, sorted(_ROOT.rglob("*.py"))))
+def watcher() -> Watcher:
+    return _watcher.get(Watcher())
+
+
+class Source(NamedTuple):
+    """A function that is typed by its annotations."""
+
+    function: Function
+    owner: type | None = None  # The type of `self`.
+    made_for: tuple[Any, ...] = ()  # What a closure depends on.
+
+    @property
+    def file(self) -> str:
+        """Its machine code's name in the cache."""
+        defined: list[Any] = [self.function, *map(type, self.made_for)]
+        sources = sorted(_reached(map(Path, map(inspect.getfile, defined))))
+        return f"{self.function.__qualname__}-{cache.digest(map(_text, sources))}.kernel"
+
+    def optimised(self) -> Any:
+        declared = inspect.signature(self.function)
+        parameters = tuple(
+            native_type(self.owner if name == "self" else parameter.annotation)
+            for name, parameter in declared.parameters.items()
+        )
+        result = native_type(declared.return_annotation)
+        return lowering.optimised(self.function, parameters, result)
+
+    def build(self) -> bytes:
+        """Compile it into the cache. Call this while `alone`."""
+        watcher().compiling()
+        keep(self.file, code := lowering.machine_code(self.optimised()))
+        return code
+
+
+class Kernel(NamedTuple):
+    address: int  # Of a C function, which lasts as long as the process.
 
 
 @functools.cache
-def compiled(function: Function, owner: type | None = None, made_for: tuple[Any, ...] = ()) -> Any:
-    """`function` as a C function, typed by its annotations; `self` is an `owner`."""
+def compiled(
+    function: Function, owner: type | None = None, made_for: tuple[Any, ...] = ()
+) -> Kernel:
     target.instruction_set()
-    declared = inspect.signature(function)
-    parameters = tuple(
-        native_type(owner if name == "self" else parameter.annotation)
-        for name, parameter in declared.parameters.items()
-    )
-    signature = (parameters, native_type(declared.return_annotation))
-    kernel = CFunc(function, signature, locals={}, options={"error_model": "numpy"})
-    defined: list[Any] = [function, *map(type, made_for)]
-    files = map(Path, map(inspect.getfile, defined))
-    sources = cache.digest(map(Path.read_bytes, sorted(_reached(files))))
-    name = f"{function.__qualname__}-{sources}.kernel"
-    kernel._cache = _KernelFile(name)
-    with cache.alone(name):
-        kernel.compile()
+    source = Source(function, owner, made_for)
+    with cache.alone(name := source.file):
+        code = cache.read(name) or source.build()
+    machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine()
+    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
+    engine.add_object_file(binding.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    kernel = Kernel(engine.get_function_address(lowering.ENTRY))
+    engine.detach()
     return kernel
 
 
 def specialised(closure: Function, key: str, *made_for: Any) -> int:
     """The address of a closure over the objects `made_for`, which `key` tells from all others."""
     closure.__qualname__ = re.sub(r"\W", "_", f"{closure.__name__} {key}")
-    return int(compiled(closure, None, made_for).address)
+    return compiled(closure, None, made_for).address
 
 
 def keep(name: str, data: bytes) -> None:
@@ -83,25 +112,13 @@ def keep(name: str, data: bytes) -> None:
     try:
         cache.write(name, data)
     except OSError as error:
-        _watcher.get(Watcher()).cannot_keep(error)
+        watcher().cannot_keep(error)
 
 
-class _KernelFile:
-    """What Numba asks of a cache."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def load_overload(self, _signature: Any, context: Any) -> Any:
-        code = cache.read(self._name)
-        if code is None:
-            _watcher.get(Watcher()).compiling()
-            return None
-        context.refresh()
-        return CompileResult._rebuild(context, *pickle.loads(code))
-
-    def save_overload(self, _signature: Any, result: Any) -> None:
-        keep(self._name, serialize.dumps(result._reduce()))
+@functools.cache
+def sources_digest() -> str:
+    """Of every kernel's source."""
+    return cache.digest(map(_text, sorted(_ROOT.rglob("*.py"))))
 
 
 def _reached(sources: Iterable[Path]) -> set[Path]:
@@ -118,9 +135,10 @@ def _reached(sources: Iterable[Path]) -> set[Path]:
 def _imported(source: Path) -> list[Path]:
     names = [
         name
-        for node in ast.parse(source.read_bytes()).body
-        if isinstance(node, ast.ImportFrom)
-        for name in (str(node.module), *(f"{node.module}.{alias.name}" for alias in node.names))
+        for module, members in _IMPORT.findall(_text(source).decode())
+        for name in (module, *(f"{module}.{member}" for member in re.findall(r"\w+", members)))
     ]
-    inside = (name.removeprefix(_PACKAGE) for name in names if name.startswith(_PACKAGE))
-    return [file for name in inside if (file := _ROOT / f"{name.replace('.', '/')}.py").is_file()]
+    return [file for name in names if (file := _ROOT / f"{name.replace('.', '/')}.py").is_file()]
+
+
+_text = functools.cache(Path.read_bytes)

@@ -1,13 +1,14 @@
 """A plan is a flat list of operations, each a kernel with its arguments."""
 
 from collections.abc import Sequence
-from typing import Any
+from functools import cache
 
 import numpy as np
 
 from cpuinfer.kernels.layout import LANES, padded
-from cpuinfer.kernels.runtime.compiler import compiled
+from cpuinfer.kernels.runtime.compiler import Source
 from cpuinfer.kernels.runtime.memory import allocate
+from cpuinfer.kernels.runtime.workers import compiled_together
 from cpuinfer.kernels.simd.native import Bytes, Floats, Longs, Struct, helper
 
 
@@ -38,14 +39,18 @@ class Plan:
     def __init__(self, operations: Sequence[Operation]) -> None:
         self.operations = tuple(operations)
         self.scratch_bytes = max(operation.scratch_bytes() for operation in operations)
-        self.entries = np.array([_entry(operation) for operation in operations], Entry.dtype)
+        code = kernels_of(frozenset(map(type, operations)))
+        entries = [(*code[type(operation)], operation.address, 0) for operation in operations]
+        self.entries = np.array(entries, Entry.dtype)
         self.address: int = self.entries.ctypes.data
 
 
-def _entry(operation: Operation) -> tuple[int, int, int, int]:
-    kind: Any = type(operation)
-    tasks, run = compiled(kind.tasks, kind), compiled(kind.run, kind)
-    return tasks.address, run.address, operation.address, 0
+@cache
+def kernels_of(kinds: frozenset[type[Operation]]) -> dict[type[Operation], tuple[int, int]]:
+    """The addresses of `tasks` and `run`."""
+    sources = [Source(method, kind) for kind in kinds for method in (kind.tasks, kind.run)]
+    addresses = [kernel.address for kernel in compiled_together(sources)]
+    return dict(zip(kinds, zip(addresses[::2], addresses[1::2], strict=True), strict=True))
 
 
 class Rows(Struct):

@@ -3,6 +3,7 @@
 import inspect
 import operator
 from collections.abc import Callable
+from functools import cache
 from typing import (
     TYPE_CHECKING,
     Annotated,
@@ -16,7 +17,7 @@ from typing import (
 
 import numpy as np
 from llvmlite import ir
-from numba import njit, types
+from numba import types
 from numba.core import cgutils
 from numba.core.typing import templates
 from numba.extending import (
@@ -27,32 +28,46 @@ from numba.extending import (
     register_model,
 )
 
+from cpuinfer.kernels.simd.lowering import lower
+
 Function = Callable[..., Any]
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 FIELD_BYTES = 8
 
 
-def helper(function: Function) -> Function:
-    """A Numba function that only other kernel code calls."""
-    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": True}
-    return njit(error_model="numpy", **options)(function)
-
-
-def define(name: Any, typing: Callable[..., Any], emit: Function, *accepts: Any) -> None:
-    """Make `name(...)` callable in kernels: `typing(*types)` gives its signature, or None."""
-
+def _declare(name: Any, typing: Function, call: Function, *accepts: Any) -> None:
     class Template(templates.AbstractTemplate):
         key = name
 
-        def generic(self, arguments: tuple[Any, ...], _keywords: Any) -> Any:
+        def generic(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+            assert not keywords, "Kernels pass arguments by position."
             return typing(*arguments)
 
-    def lower(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
+    templates.infer_global(name, types.Function(Template))
+    lower_builtin(name, *(accepts or (types.VarArg(types.Any),)))(call)
+
+
+def helper(function: Function) -> Function:
+    """A function that only kernels call. It is inlined, with the types that they give it."""
+    lowered = cache(lambda *given: lower(function, given))
+
+    def call(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
+        own = lowered(*signature.args)
+        context.add_linking_libs([own.library])
+        return context.call_internal(builder, own.fndesc, signature, arguments)
+
+    _declare(function, lambda *given: lowered(*given).signature, call)
+    return function
+
+
+def define(name: Any, typing: Function, emit: Function, *accepts: Any) -> None:
+    """Make `name(...)` callable in kernels: `typing(*types)` gives its signature, or None."""
+
+    def call(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
         value = emit(builder, *arguments)
         return context.get_dummy_value() if signature.return_type == types.void else value
 
-    templates.infer_global(name, types.Function(Template))
-    lower_builtin(name, *(accepts or (types.VarArg(types.Any),)))(lower)
+    _declare(name, typing, call, *accepts)
 
 
 def primitive(result: Any, *parameters: Any) -> Callable[[Function], Function]:

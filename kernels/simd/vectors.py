@@ -209,26 +209,22 @@ def _storer(element: Element) -> Function:
     return primitive(types.void, None, _INDEX, VECTOR)(emit)
 
 
-def _column_loader(element: Element) -> Function:
-    def emit(builder: Builder, pointer: Value, index: Value, stride: Value) -> Value:
-        stored = _STORED[element]
-        kind = ir.IntType(element.bits)
-        first = builder.gep(builder.bitcast(pointer, kind.as_pointer()), [index])
-        lanes = ir.VectorType(kind, LANES)(ir.Undefined)
-        for lane in range(LANES):
-            value = builder.load(builder.gep(first, [builder.mul(stride, I64(lane))]))
-            lanes = builder.insert_element(lanes, value, I32(lane))
-        return widen(builder, element, builder.bitcast(lanes, stored))
-
-    return primitive(VECTOR, None, _INDEX, _INDEX)(emit)
-
-
-# load(pointer, index), store(pointer, index, x) and column(pointer, index, stride).
+# load(pointer, index) and store(pointer, index, x).
 _FLOAT_ELEMENTS = (Element.FP32, Element.FP16, Element.BF16)
 load, load_fp16, load_bf16 = map(_loader, _FLOAT_ELEMENTS)
 store, store_fp16, store_bf16 = map(_storer, _FLOAT_ELEMENTS)
-column, column_fp16, column_bf16 = map(_column_loader, _FLOAT_ELEMENTS)
 store_int8 = _storer(Element.INT8)
+
+
+@primitive(VECTOR, None, _INDEX, _INDEX)
+def column(builder: Builder, pointer: Value, index: Value, stride: Value) -> Value:
+    """The floats at `index` and every `stride` on."""
+    first = builder.gep(builder.bitcast(pointer, I32.as_pointer()), [index])
+    lanes = INTS16(ir.Undefined)
+    for lane in range(LANES):
+        value = builder.load(builder.gep(first, [builder.mul(stride, I64(lane))]))
+        lanes = builder.insert_element(lanes, value, I32(lane))
+    return builder.bitcast(lanes, FLOATS16)
 
 
 @primitive(VECTOR, VECTOR)

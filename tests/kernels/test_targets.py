@@ -100,7 +100,7 @@ from cpuinfer.kernels.matmul import dots, formats, product, tile
 from cpuinfer.kernels.runtime import compiler
 from cpuinfer.kernels.simd import target
 (amx,) = (dot for dot in dots.DOTS if dot.name == "amx")
-product.specialised = lambda cover, *_: print(compiler.compiled(cover)._library.get_asm_str())
+product.specialised = lambda cover, *_: print(compiler.Source(cover).optimised().get_asm_str())
 print(target.instruction_set())
 product.product(tile.Method(formats.FORMATS["w8a8"], amx))
 """

@@ -2,9 +2,11 @@
 
 import hashlib
 import os
+import threading
 import time
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,21 +16,55 @@ from cpuinfer.terminal import progress
 _CHUNK_BYTES = 1 << 22
 # File times are coarse: a file this young could change again and keep them.
 _SETTLED_SECONDS = 2
+_WORTH_SETTLING_BYTES = 1 << 27  # Waiting for such a file saves the next start from reading it.
 
 
-def file_digests(paths: Sequence[Path], *, quiet: bool = False) -> list[str]:
-    """The hex digest of each file. Without a writable cache they are computed every time."""
-    states = {path: _state(path) for path in paths}
-    digests = {path: _recall(_note(path, state)) for path, state in states.items()}
-    if missing := [path for path, digest in digests.items() if not digest]:
-        total = sum(states[path].st_size for path in missing)
-        with progress("Fingerprinting", total, enabled=not quiet, unit="bytes") as advance:
-            for path in missing:
-                settled = time.time() - states[path].st_ctime > _SETTLED_SECONDS
-                digests[path] = _digest(path, advance)
-                if settled:
-                    _remember(_note(path, states[path]), digests[path])
-    return [digests[path] for path in paths]
+class Hashing:
+    """Hashes files in the background, a thread to each. Without a writable cache, every time."""
+
+    def __init__(self, paths: Iterable[Path], threads: int) -> None:
+        self._states = {path: _state(path) for path in paths}
+        self._unread = {path: state.st_size for path, state in self._states.items()}
+        self._closed = threading.Event()
+        self._threads = ThreadPoolExecutor(threads, "hashing")
+        self._digests = {path: self._threads.submit(self._find, path) for path in self._states}
+
+    def digests(self, quiet: bool = False) -> dict[Path, str]:
+        """Waits for each file's, in hex."""
+        left = sum(self._unread.values())
+        with progress("Fingerprinting", left, enabled=not quiet, unit="bytes") as advance:
+            while wait(self._digests.values(), timeout=0.1).not_done:
+                advance(left - (left := sum(self._unread.values())))
+            advance(left)
+        return {path: digest.result() for path, digest in self._digests.items()}
+
+    def close(self) -> None:
+        """Gives up what is not done."""
+        self._closed.set()
+        self._threads.shutdown(cancel_futures=True)
+
+    def _find(self, path: Path) -> str:
+        state = self._states[path]
+        if not (digest := _recall(note := _note(path, state))):
+            settled = state.st_ctime + _SETTLED_SECONDS
+            if state.st_size > _WORTH_SETTLING_BYTES:
+                self._closed.wait(min(settled - time.time(), _SETTLED_SECONDS))
+            lasting, digest = time.time() >= settled, self._read(path)
+            if lasting and not self._closed.is_set():
+                _remember(note, digest)
+        self._unread[path] = 0
+        return digest
+
+    def _read(self, path: Path) -> str:
+        digest, chunk = hashlib.sha256(), memoryview(bytearray(_CHUNK_BYTES))
+        try:
+            with open(path, "rb", buffering=0) as file:
+                while not self._closed.is_set() and (count := file.readinto(chunk)):
+                    digest.update(chunk[:count])
+                    self._unread[path] -= count
+        except OSError as error:
+            raise unreadable(path, error) from None
+        return digest.hexdigest()
 
 
 def _state(path: Path) -> os.stat_result:
@@ -68,15 +104,3 @@ def _remember(note: Path, digest: str) -> None:
 def _sealed(note: Path, digest: str) -> str:
     """With a checksum, since a damaged digest would silently give another fingerprint."""
     return f"{digest} {zlib.crc32((note.name + digest).encode()):08x}"
-
-
-def _digest(path: Path, advance: Callable[[int], object]) -> str:
-    digest, chunk = hashlib.sha256(), memoryview(bytearray(_CHUNK_BYTES))
-    try:
-        with open(path, "rb", buffering=0) as file:
-            while count := file.readinto(chunk):
-                digest.update(chunk[:count])
-                advance(count)
-    except OSError as error:
-        raise unreadable(path, error) from None
-    return digest.hexdigest()

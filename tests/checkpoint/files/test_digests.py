@@ -1,6 +1,7 @@
 import hashlib
 import os
 import time
+from contextlib import closing
 
 import pytest
 
@@ -16,15 +17,37 @@ def file(tmp_path, monkeypatch):
     return path
 
 
-def is_right(path):
-    return digests.file_digests([path], quiet=True) == [
-        hashlib.sha256(path.read_bytes()).hexdigest()
-    ]
+def is_right(*paths):
+    with closing(digests.Hashing(paths, 2)) as hashing:
+        found = hashing.digests(quiet=True)
+    return found == {path: hashlib.sha256(path.read_bytes()).hexdigest() for path in paths}
+
+
+def test_each_of_many_files_gets_its_own_digest(file):
+    others = [file.with_name(str(index)) for index in range(5)]
+    for other in others:
+        other.write_text(other.name)
+    assert is_right(file, *others)
+
+
+def test_a_file_that_is_given_up_halfway_is_not_remembered(file, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(digests, "_CHUNK_BYTES", 1)
+        hashing = digests.Hashing([file], 1)
+        time.sleep(0.05)
+        hashing.close()
+    assert is_right(file)
+
+
+def test_a_large_file_that_was_just_downloaded_is_remembered(file, monkeypatch):
+    monkeypatch.setattr(digests, "_SETTLED_SECONDS", 0.3)
+    monkeypatch.setattr(digests, "_WORTH_SETTLING_BYTES", 1000)
+    assert is_right(file) and (file.parent / "cache").exists()
 
 
 def test_a_file_is_read_only_once(file, monkeypatch):
     assert is_right(file)
-    monkeypatch.delattr(digests, "_digest")
+    monkeypatch.delattr(digests.Hashing, "_read")
     assert is_right(file)
 
 
@@ -65,4 +88,4 @@ def test_a_cache_that_cannot_be_written_is_not_needed(file, monkeypatch):
 
 def test_a_missing_file_is_named(tmp_path):
     with refused("absent", "No such file"):
-        digests.file_digests([tmp_path / "absent"])
+        is_right(tmp_path / "absent")

@@ -1,0 +1,65 @@
+"""Compiles many kernels at once, in several processes, since Numba holds the GIL.
+
+Every process goes down the same list, and passes over what another has locked in the cache. Ranks
+that start together share the work in that way too.
+"""
+
+import gc
+import inspect
+import os
+import pickle
+import subprocess
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+
+from cpuinfer.kernels.runtime import cache
+from cpuinfer.kernels.runtime.compiler import Kernel, Source, compiled, watcher
+
+_KERNELS_A_WORKER = 6  # Fewer would not repay its imports.
+
+
+def compiled_together(sources: Sequence[Source]) -> list[Kernel]:
+    missing = [source for source in sources if cache.read(source.file) is None]
+    # The longest first, as far as the size of its file tells.
+    missing.sort(key=lambda source: -os.path.getsize(inspect.getfile(source.function)))
+    with ExitStack() as stack:
+        if missing and cache.is_writable():
+            for _ in range(min(watcher().processes - 1, len(missing) // _KERNELS_A_WORKER)):
+                with suppress(OSError):  # Whatever a worker leaves undone is done here.
+                    _start_worker(missing, stack)
+            _build_unclaimed(missing)
+        return [compiled(*source) for source in sources]
+
+
+def python_environment() -> dict[str, str]:
+    """In which `python -P -m` finds the modules that this process has found."""
+    return os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+
+
+def _start_worker(sources: list[Source], stack: ExitStack) -> None:
+    worker = subprocess.Popen(
+        [sys.executable, "-P", "-m", __name__],
+        bufsize=0,
+        env=python_environment(),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+    )
+    stack.enter_context(worker)
+    stack.callback(worker.kill)
+    assert worker.stdin
+    with worker.stdin:
+        pickle.dump(sources, worker.stdin)
+
+
+def _build_unclaimed(sources: list[Source]) -> None:
+    for source in sources:
+        with cache.alone(source.file, wait=False) as mine:
+            if mine and cache.read(source.file) is None:
+                source.build()
+
+
+if __name__ == "__main__":
+    gc.disable()
+    _build_unclaimed(pickle.load(sys.stdin.buffer))
