@@ -9,7 +9,10 @@ COPY --from=build /opt/cpuinfer /opt/cpuinfer
 RUN useradd --create-home --uid 1000 cpuinfer && install -d -o cpuinfer /home/cpuinfer/.cache
 ENV PATH=/opt/cpuinfer/bin:$PATH
 USER cpuinfer
-# Models, and kernels compiled for the CPU that the container first runs on.
+# --build-arg PULL="MODEL FLAGS" puts a model into the image, with kernels for the builder's CPU.
+ARG PULL
+RUN if [ -n "$PULL" ]; then cpuinfer pull $PULL; fi
+# Models, and kernels compiled for each CPU that the container runs on.
 VOLUME /home/cpuinfer/.cache
 EXPOSE 8000
 ENTRYPOINT ["cpuinfer", "serve", "--host", "0.0.0.0"]

@@ -5,12 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cpuinfer.kernels.runtime.memory import allocate
+from cpuinfer.kernels.runtime.memory import staggered
 from cpuinfer.model.batch import StateGroup
 from cpuinfer.model.sizing import Limits, pages_for
 
 Receiver = Callable[[np.ndarray], None]  # Gets the memory, [pages or slots][bytes].
-_HUGE_PAGE = 2 << 20
 _RECURRENT = StateGroup(0, recurrent=True)
 
 
@@ -49,10 +48,10 @@ class States:
         return sum(groups[claim.group].size * claim.bytes for claim in self._claims)
 
     def allocate(self, pages: int, slots: int) -> list[np.ndarray]:
-        """Give each claim its memory."""
+        """Give each claim its memory. Layers fill at one rate, so theirs is staggered."""
         groups = self.groups(pages, slots)
         arrays = [
-            _staggered((groups[claim.group].size, claim.bytes), index / len(self._claims))
+            staggered((groups[claim.group].size, claim.bytes), index / len(self._claims))
             for index, claim in enumerate(self._claims)
         ]
         for claim, array in zip(self._claims, arrays, strict=True):
@@ -76,15 +75,3 @@ class States:
         share = pages if limits.pool_is_fixed else pages * tokens // limits.context_length
         busy = 2 * limits.max_sequences * sequence + step  # As much again for the prefix cache.
         return min(pages, max(sequence + step, min(share, busy)))
-
-
-def _staggered(shape: tuple[int, int], phase: float) -> np.ndarray:
-    """Bytes that start `phase` of the way into a huge page.
-
-    Layers fill at one rate, and so reach new huge pages in different steps. All in one step would
-    stall it while the kernel clears them.
-    """
-    size = shape[0] * shape[1]
-    memory = allocate(size + _HUGE_PAGE)
-    start = (int(phase * _HUGE_PAGE) // 4096 * 4096 - memory.ctypes.data) % _HUGE_PAGE
-    return memory[start : start + size].reshape(shape)

@@ -28,6 +28,7 @@ from cpuinfer.kernels.runtime.compiler import keep, sources_digest
 from cpuinfer.kernels.runtime.memory import allocate
 from cpuinfer.kernels.runtime.plan import Plan, make_rows
 from cpuinfer.kernels.runtime.pool import Pool
+from cpuinfer.kernels.runtime.workers import python_environment
 from cpuinfer.kernels.simd import target
 from cpuinfer.model.selftest import ANSWERS, answer
 
@@ -115,7 +116,7 @@ def _verdict(format: Format, dot: Dot) -> Verdict:
         try:
             trial = subprocess.run(
                 [*_COMMAND, format.name, dot.key],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                env=python_environment(),
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 timeout=_PATIENCE_SECONDS,

@@ -28,6 +28,18 @@ def allocate(shape: int | tuple[int, ...], dtype: DTypeLike = np.uint8) -> np.nd
     return np.frombuffer(memory, dtype, count).reshape(shape)
 
 
+def staggered(shape: tuple[int, int], phase: float) -> np.ndarray:
+    """Bytes that start `phase` of the way into a huge page.
+
+    Arrays that fill at one rate then reach new huge pages in different steps. All in one step would
+    stall it while the kernel clears them.
+    """
+    size = prod(shape)
+    memory = allocate(size + _HUGE_PAGE)
+    start = (int(phase * _HUGE_PAGE) // 4096 * 4096 - memory.ctypes.data) % _HUGE_PAGE
+    return memory[start : start + size].reshape(shape)
+
+
 class Arena:
     """64-byte aligned pieces of large mappings, so that small matrices share huge pages."""
 

@@ -14,6 +14,9 @@ from huggingface_hub import constants, hf_hub_download
 from cpuinfer import LLM
 from cpuinfer.checkpoint.hub import commit_of, locate
 from cpuinfer.checkpoint.open import open_checkpoint
+from cpuinfer.config import EngineConfig
+from cpuinfer.mpi.world import World
+from cpuinfer.startup import pull
 from tests.checkpoint.checks import refused
 
 NAME, COMMIT = "maker/tiny", "c0" * 20
@@ -102,6 +105,14 @@ def test_a_cached_model_needs_no_network(hub, capfd):
     hub.requests.clear()
     assert locate(NAME) == locate(NAME, revision=COMMIT) == folder and not hub.requests
     assert commit_of(folder) == COMMIT
+
+
+def test_a_pulled_model_starts_without_the_network(hub, unplug, tiny_model):
+    hub.files = {path.name: path.read_bytes() for path in tiny_model.iterdir()}
+    pull(EngineConfig(NAME), World.solo())
+    unplug()
+    with LLM(NAME, quiet=True) as pulled, LLM(tiny_model, quiet=True) as local:
+        assert pulled.fingerprint == local.fingerprint
 
 
 def leave_snapshot(hub, without):

@@ -2,13 +2,15 @@ import ctypes
 import errno
 import os
 import platform
+import sys
 import time
 
 import pytest
 
-from cpuinfer.kernels.runtime import cache, compiler
-from cpuinfer.kernels.runtime.compiler import Watcher, watched_by
+from cpuinfer.kernels.runtime import cache, compiler, workers
+from cpuinfer.kernels.runtime.compiler import Source, Watcher, watched_by
 from tests.support.kernel_cache import python
+from tests.support.serving import wait_until
 
 
 class Log(Watcher):
@@ -89,6 +91,43 @@ def test_files_unused_for_a_month_go_when_another_is_written(folder):
     cache._prune.cache_clear()
     cache.write("new", b"")
     assert set(folder.parent.rglob("*")) == {folder, used, recent, folder / "new"}
+
+
+def negate(x: int) -> int:
+    return -x
+
+
+def square(x: int) -> int:
+    return x * x
+
+
+def together(log, tmp_path, monkeypatch):
+    """What two kernels that `log` sees compiled, with room for a worker, make of 5."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(cache, "cache_folder", cache.cache_folder.__wrapped__)
+    monkeypatch.setattr(workers, "compiled", compiler.compiled.__wrapped__)
+    monkeypatch.setattr(workers, "_KERNELS_A_WORKER", 1)
+    log.processes = 2
+    with watched_by(log):
+        kernels = workers.compiled_together([Source(negate), Source(square)])
+    return [ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(own.address)(5) for own in kernels]
+
+
+def test_a_worker_compiles_one_kernel_while_this_process_is_at_another(tmp_path, monkeypatch):
+    class Slow(Log):
+        def compiling(self):
+            super().compiling()
+            wait_until(lambda: cache.read(Source(square).file))
+
+    assert together(log := Slow(), tmp_path, monkeypatch) == [-5, 25]
+    assert log.events == ["compiling"]
+
+
+@pytest.mark.parametrize("interpreter", ["/bin/false", "/absent"])
+def test_what_a_failed_worker_leaves_is_compiled_here(tmp_path, monkeypatch, interpreter):
+    monkeypatch.setattr(sys, "executable", interpreter)
+    assert together(log := Log(), tmp_path, monkeypatch) == [-5, 25]
+    assert log.events == ["compiling"] * 2
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names an x86 CPU")

@@ -34,7 +34,8 @@ class Hashing:
         left = sum(self._unread.values())
         with progress("Fingerprinting", left, enabled=not quiet, unit="bytes") as advance:
             while wait(self._digests.values(), timeout=0.1).not_done:
-                advance(left - (left := sum(self._unread.values())))
+                before, left = left, sum(self._unread.values())
+                advance(before - left)
             advance(left)
         return {path: digest.result() for path, digest in self._digests.items()}
 
