@@ -33,7 +33,7 @@ RELEASES = {
     "llama3-8b": Release(32, 128256, 4, {
         "model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336,
         "num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 8192,
-        "rms_norm_eps": 1e-5, "rope_theta": 500000.0,
+        "head_dim": 128, "rms_norm_eps": 1e-5, "rope_theta": 500000.0,
     }),
     "gpt-oss-20b": Release(24, 201088, 4, {
         "model_type": "gpt_oss", "num_local_experts": 32,
