@@ -6,9 +6,11 @@ import threading
 import time
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import count
 
 import pytest
 
+from cpuinfer.cb_check import remote
 from cpuinfer.errors import CpuinferError
 from tests.support.checking import check
 from tests.support.serving import serving
@@ -16,7 +18,7 @@ from tests.support.serving import serving
 
 @contextmanager
 def mock(answer, route="/v1/completions", field="prompt"):
-    """`answer(repeat, crowded)` gives a completion, or a status and bytes."""
+    """`answer(repeat, crowded)` gives a completion, a status and bytes, or None to hang up."""
     seen, active = set(), set()
 
     class Handler(BaseHTTPRequestHandler):
@@ -34,6 +36,8 @@ def mock(answer, route="/v1/completions", field="prompt"):
             self.reply(content if self.path == route else (404, b""))
 
         def reply(self, content):
+            if content is None:
+                return
             status, body = (
                 content if type(content) is tuple else (200, json.dumps(content).encode())
             )
@@ -130,6 +134,49 @@ def test_empty_answers_prove_nothing():
 )
 def test_a_server_that_cannot_be_checked_is_not_called_nondeterministic(answer, cause):
     with mock(answer) as url, pytest.raises(CpuinferError, match=cause):
+        check("--url", url)
+
+
+def restarting(monkeypatch, outage, back, later):
+    """Its third request and those up to `back` meet the `outage`; then it answers `later`."""
+    monkeypatch.setattr(remote, "_PAUSES", (0, 0, 0))
+    numbers = count()
+    return mock(
+        lambda *_: completion() if (n := next(numbers)) < 2 else later if n >= back else outage
+    )
+
+
+@pytest.mark.parametrize("outage", [None, (500, b"Request failed"), (503, b"stopping")])
+def test_a_request_that_a_restart_cuts_off_is_asked_again_and_reported(monkeypatch, outage):
+    with restarting(monkeypatch, outage, 5, completion()) as url:
+        status, found = check("--url", url)
+    assert (status, found["concurrent"]["status"]) == (0, "pass")
+    assert found["asked again"]["evidence"].startswith("3 cut off, first: ")
+
+
+def test_an_embedding_that_is_cut_off_is_asked_again_too():
+    numbers, vector = count(), {"data": [{"embedding": [0.25]}]}
+    with mock(lambda *_: None if next(numbers) == 2 else vector, "/v1/embeddings", "input") as url:
+        found = check("--url", f"{url}/v1/embeddings")[1]
+    assert found["concurrent"]["status"] == "pass"
+    assert found["asked again"]["evidence"].startswith("1 cut off")
+
+
+def test_a_replica_that_comes_back_with_other_bits_is_caught(monkeypatch):
+    with restarting(monkeypatch, None, 3, completion(logprob=-0.25)) as url:
+        status, found = check("--url", url)
+    assert (status, found["concurrent"]["status"]) == (1, "differs")
+
+
+@pytest.mark.parametrize(
+    ("outage", "back", "cause"),
+    [(None, 6, "No answer from"), ((500, b'{"error": "NaN"}'), 3, "answered 500: .*NaN")],
+)
+def test_a_server_that_stays_away_or_fails_by_itself_ends_the_check(
+    monkeypatch, outage, back, cause
+):
+    failing = restarting(monkeypatch, outage, back, completion())
+    with failing as url, pytest.raises(CpuinferError, match=cause):
         check("--url", url)
 
 

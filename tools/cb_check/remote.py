@@ -20,6 +20,13 @@ from cpuinfer.terminal import progress
 _TOKENS = 24
 _CONCURRENCY = 8
 _TIMEOUT = httpx.Timeout(600, connect=10)
+_PAUSES = (0.25, 0.5, 1, 2, 4, 8, 16)  # Seconds before a request that was cut off is asked again.
+_CUTS = (httpx.NetworkError, httpx.RemoteProtocolError)
+_AWAY = (502, 503, 504)  # A router has lost a replica, or a server is stopping.
+
+
+class _CutOffError(CpuinferError):
+    """A request got no answer, and another try may."""
 
 
 class Answer(NamedTuple):
@@ -55,12 +62,26 @@ class Server:
             timeout=_TIMEOUT,
             trust_env=not _is_local(address.host),  # A proxy's loopback is not ours.
         )
+        self.cuts: list[str] = []  # Why each request was asked again.
+        self._has_answered = False
         self.model = model or self._first_model()
 
     def close(self) -> None:
         self._client.close()
 
-    def complete(self, prompt: str) -> Answer:
+    def ask(self, text: str) -> Answer:
+        """A server that has answered before may go away for a while."""
+        once = self._embed if self.embeds else self._complete
+        for pause in _PAUSES if self._has_answered else ():
+            try:
+                return once(text)
+            except _CutOffError as error:
+                self.cuts.append(str(error))
+                time.sleep(pause)
+        answer, self._has_answered = once(text), True
+        return answer
+
+    def _complete(self, prompt: str) -> Answer:
         body = {
             "model": self.model,
             "prompt": prompt,
@@ -83,7 +104,7 @@ class Server:
             ) from None
         return Answer(trace, bool(rows), cached, _fingerprint(reply), sent, time.monotonic())
 
-    def embed(self, text: str) -> Answer:
+    def _embed(self, text: str) -> Answer:
         """Each component stands as a token."""
         sent = time.monotonic()
         reply = self._call("embeddings", {"model": self.model, "input": text})
@@ -105,14 +126,18 @@ class Server:
             response = self._client.request("POST" if body else "GET", route, json=body)
         except httpx.HTTPError as error:
             cause = str(error) or type(error).__name__
-            raise CpuinferError(f"No answer from {self.url}/{route}: {cause}.") from None
+            kind = _CutOffError if isinstance(error, _CUTS) else CpuinferError
+            raise kind(f"No answer from {self.url}/{route}: {cause}.") from None
         if response.status_code == 200:
             try:
                 return response.json()
             except (ValueError, RecursionError):
                 raise CpuinferError(f"{self.url}/{route} did not answer with JSON.") from None
         text = "".join(filter(str.isprintable, " ".join(response.text[:300].split())))
-        raise CpuinferError(f"{self.url}/{route} answered {response.status_code}: {text}")
+        # vLLM's router says 500 for a lost replica too, but not in JSON, as a server would.
+        lost = response.status_code == 500 and not text.startswith("{")
+        kind = _CutOffError if lost or response.status_code in _AWAY else CpuinferError
+        raise kind(f"{self.url}/{route} answered {response.status_code}: {text}")
 
 
 def check_server(server: Server, prompts: Sequence[str], quiet: bool) -> list[Result]:
@@ -122,7 +147,7 @@ def check_server(server: Server, prompts: Sequence[str], quiet: bool) -> list[Re
     with progress("Checking", 2 * len(prompts) + len(crowd), enabled=not quiet) as advance:
 
         def ask(prompt: str) -> Answer:
-            answer = server.embed(prompt) if server.embeds else server.complete(prompt)
+            answer = server.ask(prompt)
             advance(1)
             return answer
 
@@ -153,11 +178,14 @@ def check_server(server: Server, prompts: Sequence[str], quiet: bool) -> list[Re
     if server.embeds:
         seen = f"{count} components of vectors"
     peak = max(sum(b.sent <= a.sent < b.received for b in together) for a in together)
-    return [
+    results = [
         Result("alone", "measured" if count else "unproven", f"{len(prompts)} prompts: {seen}"),
         _warm(differences(range(len(prompts)), warm), warm[-1].cached_tokens),
         judge("concurrent", differences(crowd, together), peak > 1, f"{peak} requests in flight"),
     ]
+    if cuts := server.cuts:
+        results.append(Result("asked again", "measured", f"{len(cuts)} cut off, first: {cuts[0]}"))
+    return results
 
 
 def _warm(differences: list[Difference], cached: int | None) -> Result:
