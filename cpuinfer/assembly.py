@@ -1,5 +1,6 @@
 """From checkpoints to runners: size everything and test the kernels, and only then load."""
 
+import gc
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -14,12 +15,12 @@ from cpuinfer.kernels.runtime.pool import Pool
 from cpuinfer.kernels.simd import target
 from cpuinfer.model import selftest
 from cpuinfer.model.builder import Builder
-from cpuinfer.model.decoder import emit_decoder
+from cpuinfer.model.decoder import Network, emit_decoder
 from cpuinfer.model.encoder import EncoderSpec, emit_encoder, encoder_limits
 from cpuinfer.model.link import connect
 from cpuinfer.model.loader import Loader
 from cpuinfer.model.runner import Runner
-from cpuinfer.model.sizing import affordable_pool, wanted_limits
+from cpuinfer.model.sizing import Limits, affordable_pool, is_roomy, limits_to_try
 from cpuinfer.model.trials import choose
 from cpuinfer.mpi.world import Placement, World
 from cpuinfer.terminal import notice, progress
@@ -38,22 +39,33 @@ class Assembly:
         self, checkpoint: Checkpoint, config: EngineConfig, dtype: str, kv_dtype: str, world: World
     ) -> Runner:
         """Collective. The runner has no weights until `load`."""
+        pool = self.pool
         if encoder := isinstance(checkpoint.spec, EncoderSpec):
             limits, pages = encoder_limits(checkpoint.context_length)
+            choices = [limits]
             config = replace(config, max_model_len=None, kv_cache_tokens=pages * PAGE_TOKENS)
         else:
-            limits = wanted_limits(config, checkpoint.context_length, kv_dtype)
-        link, pool = connect(world), self.pool
+            threads = sum(world.share(len(pool.cores)))
+            # Rank 0's, since only it has to know of a draft model.
+            choices = world.share(
+                limits_to_try(config, checkpoint.context_length, kv_dtype, threads)
+            )[0]
         with (
             progress(f"Compiling kernels for {target.cpu_name()}", None, not self._quiet) as bar,
             watched_by(report := _Report(bar, len(pool.cores))),
         ):
-            loader = Loader(
-                target.instruction_set(), lambda own: choose(own, pool, report.notes.append)
-            )
-            network = (emit_encoder if encoder else emit_decoder)(
-                Builder(checkpoint.spec, checkpoint.tensors, dtype, limits, loader, link)
-            )
+
+            def lay_down(limits: Limits) -> Network:
+                loader = Loader(
+                    target.instruction_set(), lambda own: choose(own, pool, report.notes.append)
+                )
+                link = connect(world)
+                return (emit_encoder if encoder else emit_decoder)(
+                    Builder(checkpoint.spec, checkpoint.tensors, dtype, limits, loader, link)
+                )
+
+            network = self._first_roomy(choices, lay_down, config, world)
+            limits, loader = network.builder.limits, network.builder.loader
             # Ranks name operations by their index, and would hang if these differed.
             assert len(set(world.share(len(network.builder.operations)))) == 1
             affordable = affordable_pool(limits, config, network.footprint, self._memory)
@@ -68,6 +80,22 @@ class Assembly:
         self._loaders.append(loader)
         self._memory -= runner.most_bytes
         return runner
+
+    def _first_roomy(
+        self,
+        choices: list[Limits],
+        lay_down: Callable[[Limits], Network],
+        config: EngineConfig,
+        world: World,
+    ) -> Network:
+        """Collective. The first choice for which every rank has ample memory, or else the last."""
+        for limits in choices[:-1]:
+            network = lay_down(limits)
+            if all(world.share(is_roomy(limits, config, network.footprint, self._memory))):
+                return network
+            del network
+            gc.collect()  # It holds address space, which may be limited.
+        return lay_down(choices[-1])
 
     def load(self, meanwhile: Callable[[], object]) -> None:
         """Loading hardly needs the GIL, so that is the time for other work in Python."""

@@ -46,7 +46,7 @@ _TEXT_SETTINGS = ("default_chat_template_kwargs", "reasoning_parser", "tool_call
 class Loaded:
     """A model that generates."""
 
-    config: EngineConfig
+    config: EngineConfig  # With the batch limits that were chosen for the machine.
     world: World
     checkpoint: Checkpoint
     dtype: str
@@ -239,15 +239,20 @@ def _generator(opened: Opened, world: World, quiet: bool) -> _Text:
 
     def finish(runner: Runner, numerics: Numerics, draft: Runner | None) -> Loaded:
         fingerprint = Fingerprint(numerics, eos_ids, tokenizer.digest, sources, extras)
+        sized = replace(
+            config,
+            max_num_seqs=runner.max_sequences,
+            max_num_batched_tokens=config.max_num_batched_tokens or runner.max_rows,
+        )
         return Loaded(
-            config=config,
+            config=sized,
             world=world,
             checkpoint=checkpoint,
             dtype=numerics.dtype,
             kv_cache_dtype=numerics.kv_cache_dtype,
             runner=runner,
             draft=draft,
-            engine=Engine(runner, config, eos_ids, draft=draft),
+            engine=Engine(runner, sized, eos_ids, draft=draft),
             tokenizer=tokenizer,
             template=template,
             sampling_defaults=defaults,

@@ -8,6 +8,7 @@ from cpuinfer import fingerprint
 from cpuinfer.config import EngineConfig
 from cpuinfer.errors import CpuinferError
 from cpuinfer.mpi.world import World
+from cpuinfer.sampling_params import SamplingParams
 from cpuinfer.startup import start
 from tests.support.models import SMOL
 from tests.support.serving import serving
@@ -86,6 +87,33 @@ def test_a_small_pool_lowers_the_context_and_says_so(tiny_model, capsys):
 def test_an_explicit_context_beyond_the_pool_is_refused(tiny_model):
     with pytest.raises(CpuinferError, match="--max-model-len 161 does not fit"):
         fingerprint_of(tiny_model, kv_cache_tokens=160, max_model_len=161)
+
+
+@pytest.mark.parametrize(
+    ("settings", "memory", "sequences", "tokens"),
+    [
+        ({"threads": 2}, 1 << 33, 128, 256),
+        ({"threads": 31}, 1 << 33, 128, 256),
+        ({"threads": 32}, 1 << 33, 256, 512),
+        ({"threads": 64}, 1 << 33, 512, 1024),
+        ({"threads": 64}, 286 << 20, 256, 512),
+        ({"threads": 64}, 268 << 20, 128, 256),
+        ({"threads": 64, "max_num_seqs": 4}, 1 << 33, 4, 1024),
+        ({"threads": 64, "max_num_seqs": 4, "max_num_batched_tokens": 9}, 1 << 33, 4, 9),
+    ],
+)
+def test_default_batch_limits_follow_threads_and_memory(
+    tiny_model, settings, memory, sequences, tokens
+):
+    config = EngineConfig(model=str(tiny_model), speculate="off", **settings)
+    with start(config, with_memory(memory), quiet=True) as loaded:
+        engine, params = loaded.engine, SamplingParams(max_tokens=8, ignore_eos=True)
+        assert loaded.config.batch_limits() == (sequences, tokens)
+        engine.ignore_timing()
+        for _ in range(sequences + 1):
+            engine.add(engine.request([5], params))
+        engine.step()
+        assert (engine.stats().largest_batch, loaded.runner.max_rows) == (sequences, tokens)
 
 
 def test_the_default_pool_fits_the_memory(tiny_model):
