@@ -148,6 +148,7 @@ class Loader:
         """
         jobs, self._jobs = self._jobs, []
         weights = min(_CHUNK_WEIGHTS, _ALL_CHUNKS_WEIGHTS // len(pool.cores))
+        chunks = [chunk for job in jobs for chunk in job.chunks(weights)]
         own = threading.local()
 
         def pack(chunk: _Job) -> int:
@@ -156,12 +157,18 @@ class Loader:
             chunk.pack(own.pool)
             return chunk.out.size
 
-        threads = ThreadPoolExecutor(len(pool.cores), "loading")
+        threads = ThreadPoolExecutor(min(len(pool.cores), _most_at_once(chunks)), "loading")
         try:
-            for size in threads.map(pack, [chunk for job in jobs for chunk in job.chunks(weights)]):
+            for size in threads.map(pack, chunks):
                 advance(size)
         finally:
             threads.shutdown(cancel_futures=True)
+
+
+def _most_at_once(chunks: Sequence[_Job]) -> int:
+    """Matrices that are stored by columns come in larger chunks, of which fewer fit."""
+    weights = sum(len(chunk.part.rows) * chunk.part.matrix.shape[1] for chunk in chunks)
+    return max(1, _ALL_CHUNKS_WEIGHTS * len(chunks) // max(1, weights))
 
 
 def _convert(
