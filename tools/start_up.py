@@ -16,9 +16,12 @@ from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 from http.client import HTTPConnection
+from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
+
+import psutil
 
 from cpuinfer.checkpoint.hub import locate
 
@@ -28,13 +31,14 @@ IMPORTS = "import numba, fastapi"
 
 class Start(NamedTuple):
     seconds: float
-    peak_bytes: int  # Resident, in the process that was launched.
+    peak_bytes: int  # The sum of each process's most resident memory.
     log: str
 
 
 def start(words: list[str], checkout: Path = HERE, **environment: str) -> Start:
     command = [sys.executable, "-m", "cpuinfer", "serve", "--port", "0", *words]
-    environment = os.environ | environment | {"PYTHONPATH": str(checkout)}
+    paths = filter(None, (str(checkout), os.environ.get("PYTHONPATH")))
+    environment = os.environ | environment | {"PYTHONPATH": os.pathsep.join(paths)}
     started, log = time.perf_counter(), ""
     with subprocess.Popen(
         command, cwd=checkout, env=environment, stderr=subprocess.PIPE, text=True
@@ -63,8 +67,9 @@ def _ask(address: str) -> None:
 
 
 def _peak_bytes(process: int) -> int:
-    status = Path(f"/proc/{process}/status").read_text()
-    return 1024 * int(status.partition("VmHWM:")[2].split()[0])
+    family = [process, *(child.pid for child in psutil.Process(process).children(recursive=True))]
+    statuses = (Path(f"/proc/{member}/status").read_text() for member in family)
+    return sum(1024 * int(size) for own in statuses for size in re.findall(r"VmHWM:\s*(\d+)", own))
 
 
 def first_start(words: list[str], checkout: Path) -> float:
@@ -108,6 +113,8 @@ def main() -> None:
             parser.error(f"{other} is not a checkout of cpuinfer")
         ours, theirs = (partial(first_start, words, checkout) for checkout in (HERE, other))
         compare(ours, theirs, f"the first start of {other}", arguments.pairs)
+    elif not find_spec("fastapi"):
+        parser.error("FastAPI is the yardstick; install it, or put it on PYTHONPATH")
     else:
         start(words)  # Fills the caches.
         compare(lambda: start(words).seconds, imports, f"`{IMPORTS}`", arguments.pairs)
