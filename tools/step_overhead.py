@@ -38,7 +38,7 @@ PENALTIES = {"presence_penalty": 0.5, "frequency_penalty": 0.5, "repetition_pena
 class TimedPool(Pool):
     seconds = 0.0  # Of this thread, in native steps.
 
-    def run(self, *arguments: Any) -> None:  # type: ignore[override]
+    def run(self, *arguments: Any) -> None:
         started = time.thread_time()
         super().run(*arguments)
         self.seconds += time.thread_time() - started
