@@ -177,13 +177,15 @@ FORMATS = {
 }
 
 
-@helper
-def flushed_bf16(x: Vector) -> Vector:
+@primitive(VECTOR, VECTOR)
+def flushed_bf16(builder: Builder, x: Value) -> Value:
     """The nearest bf16, or zero below 2**-50. A NaN or an infinity gives a NaN.
 
     No sum of products of these is subnormal, so an instruction that drops subnormals drops nothing.
     """
-    return fma(x, 0.0, select(magnitude(x) < 2.0**-50, 0.0, nearest_bf16(x)))
+    tiny = builder.fcmp_ordered("<", magnitude(builder, x), constant(FLOATS16, 2.0**-50))
+    zero = FLOATS16(None)
+    return fma(builder, x, zero, select(builder, tiny, zero, nearest_bf16(builder, x)))
 
 
 # What kernels write a panel of zeros with.

@@ -4,7 +4,7 @@ from cpuinfer.kernels.layout import LANES, ROW_BLOCK
 from cpuinfer.kernels.matmul.matrix import PackedMatrix
 from cpuinfer.kernels.matmul.product import UNPACKING_ROWS, WIDENED_TERMS, multiply
 from cpuinfer.kernels.runtime.plan import Operation, Rows, ceil_div, row
-from cpuinfer.kernels.simd.functions import gelu, gelu_tanh, softcap, times_sigmoid
+from cpuinfer.kernels.simd.functions import gelu, gelu_tanh, prefetch_floats, softcap, times_sigmoid
 from cpuinfer.kernels.simd.native import (
     Bytes,
     Floats,
@@ -25,6 +25,7 @@ _FEW_ROWS = 24  # Up to here a task streams whole panels; beyond, it works from 
 _FEW_ROWS_PANELS, _MANY_ROWS_PANELS = 4, 8  # A task's.
 _SWEEP_BLOCKS = 3  # So many blocks of rows meet a task's panels while those are in the cache.
 _BLOCK_BYTES = 32768  # Of a panel at a time, so that it and a block of rows stay in the cache.
+_ROWS_AHEAD = 8  # That `out` is prefetched by.
 _SUMS_STRIDE = (_MANY_ROWS_PANELS + 1) * LANES
 
 
@@ -90,6 +91,9 @@ class Linear(Operation):
             step = ceil_div(depth, ceil_div(weights.panel_bytes, _BLOCK_BYTES))
         among_all = expert * weights.panels + panel
         data = weights.data + among_all * weights.panel_bytes
+        column, width = self.column + (panel >> self.gated) * LANES, (panels >> self.gated) * LANES
+        for index in range(first, first + min(rows, _ROWS_AHEAD)):
+            prefetch_floats(row(self.out, index) + column, width)
         for k in range(0, depth, step):
             multiply(
                 weights.product, rows, panels,
@@ -97,11 +101,12 @@ class Linear(Operation):
                 k, min(depth, k + step), k > 0, as_ints(data), weights.terms,
             )  # fmt: skip
         for index in range(rows):
-            own = sums + index * _SUMS_STRIDE
+            own, out = sums + index * _SUMS_STRIDE, row(self.out, first + index) + column
+            prefetch_floats(out + _ROWS_AHEAD * self.out.stride, width)
             if present(self.bias):
                 for k in range(0, panels * LANES, LANES):
                     store(own, k, load(own, k) + load(self.bias, among_all * LANES + k))
-            _finish(self, own, row(self.out, first + index), panel, panels)
+            _finish(self, own, out, width)
 
     def scratch_bytes(self) -> int:
         return 4 * ROW_BLOCK * _SUMS_STRIDE
@@ -123,20 +128,25 @@ def _place(op: Linear, task: int) -> tuple[int, int]:
 
 
 @helper
-def _finish(op: Linear, sums: Floats, out: Floats, panel: int, panels: int) -> None:
-    place = op.column + (panel >> op.gated) * LANES
-    for index in range(panels >> op.gated):
-        first = (index << op.gated) * LANES
-        y = load(out, place) if op.after_gate else load(sums, first)
-        if op.gated or op.after_gate:
-            y = _gate(op, y, load(sums, first + op.gated * LANES))
-        else:
-            y = _activate(y, op.activation)
-        y = y * op.scale
-        if op.cap:
-            y = softcap(y, op.cap)
-        store(out, place, y + load(out, place) if op.add else y)
-        place += LANES
+def _finish(op: Linear, sums: Floats, out: Floats, width: int) -> None:
+    """In passes over one row, so that the usual cases run without a branch."""
+    gated, activation, scale, cap, add = op.gated, op.activation, op.scale, op.cap, op.add
+    if gated and activation == SILU and not op.limit:
+        for k in range(0, width, LANES):
+            gate = load(sums, 2 * k)
+            store(sums, k, times_sigmoid(gate, gate) * load(sums, 2 * k + LANES))
+    elif gated or op.after_gate:
+        for k in range(0, width, LANES):
+            gate = load(sums, 2 * k) if gated else load(out, k)
+            store(sums, k, _gate(op, gate, load(sums, 2 * k + LANES if gated else k)))
+    elif activation != NO_ACTIVATION:
+        for k in range(0, width, LANES):
+            store(sums, k, _activate(load(sums, k), activation))
+    for k in range(0, width, LANES):
+        y = load(sums, k) * scale
+        if cap:
+            y = softcap(y, cap)
+        store(out, k, y + load(out, k) if add else y)
 
 
 @helper

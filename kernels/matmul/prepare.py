@@ -1,14 +1,15 @@
 """Rounds activations to a format's precision, and lays them out as its instruction takes them."""
 
-from functools import cache
+from functools import cache, reduce
 
+from llvmlite import ir
 from numba import types
 
 from cpuinfer.kernels.layout import LANES, padded
 from cpuinfer.kernels.matmul.formats import Precision, flushed_bf16
 from cpuinfer.kernels.matmul.integer_dots import Integers
 from cpuinfer.kernels.matmul.matrix import PackedMatrix
-from cpuinfer.kernels.matmul.rotation import mix, mix_lanes, signs
+from cpuinfer.kernels.matmul.rotation import rotated
 from cpuinfer.kernels.matmul.tile import Method
 from cpuinfer.kernels.ops.norm import Norm, norm_row
 from cpuinfer.kernels.runtime.compiler import specialised
@@ -18,6 +19,7 @@ from cpuinfer.kernels.simd.functions import ROUNDER, load_until
 from cpuinfer.kernels.simd.native import (
     FLOATS,
     I32,
+    I64,
     Bytes,
     Floats,
     as_floats,
@@ -27,13 +29,11 @@ from cpuinfer.kernels.simd.native import (
 )
 from cpuinfer.kernels.simd.vectors import (
     FLOATS16,
-    VECTOR,
     Builder,
     Value,
     Vector,
     at_least,
     constant,
-    first_lane,
     fma,
     largest,
     load,
@@ -44,6 +44,7 @@ from cpuinfer.kernels.simd.vectors import (
 )
 
 _SMALLEST_RANGE = 1e-30
+_FLOAT = ir.FloatType()
 _ROUNDERS = constant(FLOATS16, ROUNDER)
 
 
@@ -52,7 +53,6 @@ class Prepare(Operation):
     out: Rows
     function: int
     group: int
-    signs: Floats  # For a rotated format.
 
     def tasks(self, threads: int) -> int:
         return row_tasks(self.x)
@@ -85,7 +85,7 @@ class NormAndPrepare(Operation):
 
 @helper
 def _prepare_row(op: Prepare, index: int, spare: Floats) -> None:
-    call(op.function, row(op.x, index), op.x.width, op.group, op.signs, spare, row(op.out, index))
+    call(op.function, row(op.x, index), op.x.width, spare, row(op.out, index))
 
 
 def prepared_width(weights: PackedMatrix) -> int:
@@ -97,79 +97,77 @@ def prepared_width(weights: PackedMatrix) -> int:
 
 
 def prepare(x: Rows, out: Rows, weights: PackedMatrix) -> Prepare:
-    own = signs(weights.group) if weights.method.format.rotated else None
-    return Prepare(x=x, out=out, function=_preparer(weights.method), group=weights.group, signs=own)
+    function = _preparer(weights.method, weights.group)
+    return Prepare(x=x, out=out, function=function, group=weights.group or LANES)
 
 
 @cache
-def _preparer(method: Method) -> int:
-    """The address of the function that prepares one row."""
+def _preparer(method: Method, group: int) -> int:
+    """The address of the function that prepares one row. A group stays in registers."""
     format, dot, _ = method
-    words, extras = LANES // dot.term_inputs, method.group_extras
-    peak, rotated = float(format.precision.peak), format.rotated
+    size = group or LANES
+    words = size // dot.term_inputs + (method.group_extras if group else 0)
+    emit = _emit_integers if format.precision.peak else _emit_floats if group else _emit_bf16
 
-    @primitive(types.void, FLOATS, VECTOR)
-    def put(builder: Builder, out: Value, x: Value) -> None:
-        terms = dot.terms(builder, format, x)
-        builder.store(terms, builder.bitcast(out, terms.type.as_pointer()), align=1)
+    @primitive(types.void, FLOATS, FLOATS)
+    def put(builder: Builder, x: Value, out: Value) -> None:
+        emit(builder, method, [load(builder, x, I64(k)) for k in range(0, size, LANES)], out)
 
-    @primitive(types.void, FLOATS, VECTOR)
-    def put_lowering(builder: Builder, out: Value, shifted: Value) -> None:
-        if format.in_blocks:
-            assert isinstance(dot, Integers)
-            x = builder.sub(*(cast(builder, own, I32) for own in (shifted, _ROUNDERS)))
-            builder.store(dot.lowering(builder, format, x), builder.bitcast(out, I32.as_pointer()))
-
-    def to_bf16(x: Floats, width: int, _: int, _signs: Floats, _spare: Floats, out: Floats) -> None:
-        for k in range(0, width, LANES):
-            put(out, flushed_bf16(_padded(x, k, width)))
+    def prepare_row(x: Floats, width: int, spare: Floats, out: Floats) -> None:
+        for start in range(0, width, size):
+            values = x + start
+            if start + size > width:
+                values = spare
+                for k in range(0, size, LANES):
+                    store(spare, k, _padded(x, start + k, width))
+            put(values, out)
             out = out + words
 
-    def to_groups(
-        x: Floats, width: int, group: int, _signs: Floats, _spare: Floats, out: Floats
-    ) -> None:
-        """A group becomes its inputs, then their sum: its vectors in order, then the fixed tree."""
-        for start in range(0, width, group):
-            sums = splat(0.0)
-            for k in range(start, start + group, LANES):
-                value = _padded(x, k, width)
-                put(out, value)
-                out, sums = out + words, sums + value
-            out[0] = total(sums)
-            out = out + extras
+    return specialised(prepare_row, f"{method.key} {group}", format, dot)
 
-    def to_integers(
-        x: Floats, width: int, group: int, signs: Floats, spare: Floats, out: Floats
-    ) -> None:
-        """A group becomes terms of integers, then their sum, then the value of one unit.
 
-        A NaN or an infinity makes both a NaN, and with them every output of the row.
-        """
-        for start in range(0, width, group):
-            values = x + start
-            if rotated or start + group > width:
-                for k in range(0, group, LANES):
-                    value = _padded(x, start + k, width)
-                    store(spare, k, mix_lanes(value * load(signs, k)) if rotated else value)
-                if rotated:
-                    mix(spare, group // LANES)
-                values = spare
-            peaks, sums = splat(_SMALLEST_RANGE), splat(0.0)
-            for k in range(0, group, LANES):
-                peaks = at_least(peaks, magnitude(load(values, k)))
-            unit = splat(largest(peaks)) / peak
-            inverse = 1.0 / unit
-            for k in range(0, group, LANES):
-                shifted = fma(load(values, k), inverse, ROUNDER)
-                put(out, shifted)
-                out, sums = out + words, sums + (shifted - ROUNDER)
-            out[0] = total(sums)
-            out[1] = first_lane(fma(out[0], 0.0, unit))
-            put_lowering(out + 2, sums + ROUNDER)
-            out = out + extras
+def _emit_bf16(builder: Builder, method: Method, xs: list[Value], out: Value) -> None:
+    _put_terms(builder, method, [flushed_bf16(builder, x) for x in xs], out)
 
-    function = to_integers if peak else to_groups if format.groups else to_bf16
-    return specialised(function, method.key, format, dot)
+
+def _emit_floats(builder: Builder, method: Method, xs: list[Value], out: Value) -> None:
+    """A group becomes its inputs, then their sum: its vectors in order, then the fixed tree."""
+    extras = _put_terms(builder, method, xs, out)
+    builder.store(total(builder, reduce(builder.fadd, xs, FLOATS16(None))), extras)
+
+
+def _emit_integers(builder: Builder, method: Method, xs: list[Value], out: Value) -> None:
+    """A group becomes terms of integers, then their sum, then the value of one unit.
+
+    A NaN or an infinity makes both a NaN, and with them every output of the row.
+    """
+    format, dot, _ = method
+    xs = rotated(builder, xs) if format.rotated else xs
+    peaks = constant(FLOATS16, _SMALLEST_RANGE)
+    for x in xs:
+        peaks = at_least(builder, peaks, magnitude(builder, x))
+    unit = builder.fdiv(largest(builder, peaks), _FLOAT(format.precision.peak))
+    inverse = splat(builder, builder.fdiv(_FLOAT(1), unit))
+    shifted = [fma(builder, x, inverse, _ROUNDERS) for x in xs]
+    sums = reduce(builder.fadd, (builder.fsub(x, _ROUNDERS) for x in shifted))
+    extras, whole = _put_terms(builder, method, shifted, out), total(builder, sums)
+    builder.store(whole, extras)
+    builder.store(builder.fadd(builder.fmul(whole, _FLOAT(0)), unit), builder.gep(extras, [I64(1)]))
+    if format.in_blocks:
+        assert isinstance(dot, Integers)
+        raised = builder.fadd(sums, _ROUNDERS)
+        x = builder.sub(cast(builder, raised, I32), cast(builder, _ROUNDERS, I32))
+        place = builder.bitcast(builder.gep(extras, [I64(2)]), I32.as_pointer())
+        builder.store(dot.lowering(builder, format, x), place)
+
+
+def _put_terms(builder: Builder, method: Method, xs: list[Value], out: Value) -> Value:
+    """Returns the place after them."""
+    for x in xs:
+        terms = method.dot.terms(builder, method.format, x)
+        builder.store(terms, builder.bitcast(out, terms.type.as_pointer()), align=1)
+        out = builder.gep(out, [I64(LANES // method.dot.term_inputs)])
+    return out
 
 
 @helper

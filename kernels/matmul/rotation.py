@@ -6,14 +6,23 @@ transform, neighbours first; then n > 1 blocks are reflected: `fma(their sum, -2
 """
 
 import hashlib
-from functools import cache
+from functools import cache, reduce
 
 import numpy as np
 
 from cpuinfer.kernels.layout import LANES
 from cpuinfer.kernels.simd.emit import pick
-from cpuinfer.kernels.simd.native import Floats, helper, primitive
-from cpuinfer.kernels.simd.vectors import FLOATS16, VECTOR, Builder, Value, fma, load, splat, store
+from cpuinfer.kernels.simd.native import Floats, helper
+from cpuinfer.kernels.simd.vectors import (
+    FLOATS16,
+    Builder,
+    Value,
+    constant,
+    fma,
+    load,
+    splat,
+    store,
+)
 
 
 @cache
@@ -23,18 +32,30 @@ def signs(group: int) -> np.ndarray:
     return (np.where(odd, -1, 1) / np.sqrt(group & -group)).astype(np.float32)
 
 
-@primitive(VECTOR, VECTOR)
-def mix_lanes(builder: Builder, x: Value) -> Value:
-    """The transform's first four rounds, where lanes are inputs."""
+def rotated(builder: Builder, xs: list[Value]) -> list[Value]:
+    """One row's group, whose inputs lie along the lanes of these vectors."""
+    own = signs(len(xs) * LANES).reshape(-1, LANES).tolist()
+    xs = [builder.fmul(x, FLOATS16(lanes)) for x, lanes in zip(xs, own, strict=True)]
     for distance in (1, 2, 4, 8):
-        own = FLOATS16([-1.0 if lane & distance else 1.0 for lane in range(LANES)])
-        x = fma(builder, x, own, pick(builder, x, [lane ^ distance for lane in range(LANES)]))
-    return x
+        sides = FLOATS16([-1.0 if lane & distance else 1.0 for lane in range(LANES)])
+        partners = [lane ^ distance for lane in range(LANES)]
+        xs = [fma(builder, x, sides, pick(builder, x, partners)) for x in xs]
+    block = len(xs) & -len(xs)
+    for distance in (1 << shift for shift in range(block.bit_length() - 1)):
+        xs = [
+            (builder.fsub if index & distance else builder.fadd)(xs[index ^ distance], x)
+            for index, x in enumerate(xs)
+        ]
+    if block == len(xs):
+        return xs
+    share = constant(FLOATS16, float(np.float32(-2 * block) / np.float32(len(xs))))
+    wholes = [reduce(builder.fadd, xs[index::block], FLOATS16(None)) for index in range(block)]
+    return [fma(builder, wholes[index % block], share, x) for index, x in enumerate(xs)]
 
 
 @helper
 def mix(vectors: Floats, count: int) -> None:
-    """The rounds between so many whole vectors, and the reflection."""
+    """The same after the signs, for 16 rows of weights: each input is a vector."""
     size, distance = count * LANES, LANES
     block = size & -size
     while distance < block:

@@ -13,7 +13,7 @@ from cpuinfer.kernels.ops.kv import BY_DIMENSION, LATENT, Cache, copy_tokens, sc
 from cpuinfer.kernels.ops.merge import Partials, begin, clear, conclude, fold, merge, partial_at
 from cpuinfer.kernels.ops.paging import SEGMENT_PAGES, Paging, Piece, seen
 from cpuinfer.kernels.runtime.plan import Operation, Rows, ceil_div, row
-from cpuinfer.kernels.simd.functions import INFINITY, exp, softcap
+from cpuinfer.kernels.simd.functions import INFINITY, exp, prefetch_floats, softcap
 from cpuinfer.kernels.simd.native import (
     Bytes,
     Floats,
@@ -22,7 +22,6 @@ from cpuinfer.kernels.simd.native import (
     as_bytes,
     as_floats,
     as_ints,
-    copy,
     helper,
     present,
 )
@@ -81,7 +80,9 @@ class Attend(Operation):
         for token in range(piece.tokens):
             for head in range(group):
                 query = query_at(self.queries, heads, piece.row + token, first + head)
-                copy(queries + (token * group + head) * stride, query, heads.key_size)
+                _copy_vectors(queries + (token * group + head) * stride, query, heads.key_size)
+                out = output_at(self.out, heads, piece.row + token, first + head)
+                prefetch_floats(out, heads.size)
                 begin(folded + (token * group + head) * size, heads, self.sinks, first + head)
 
         for segment in range(piece.first_segment, piece.last_segment):
@@ -92,7 +93,7 @@ class Attend(Operation):
                     place = (token * group + head) * size
                     if piece.split:
                         kept = partial_at(self.partials, heads, piece, segment, token, first + head)
-                        copy(kept, parts + place, size)
+                        _copy_vectors(kept, parts + place, size)
                     else:
                         fold(folded + place, parts + place, heads.padded_size)
         if piece.split and not merge(self.partials, heads, piece, kv_head, folded):
@@ -108,6 +109,12 @@ class Attend(Operation):
         floats = 2 * heads.padded_size + heads.key_size + 4 * LANES + _SCORES_STRIDE
         gathered = SEGMENT_PAGES * cache.page_bytes if self.chosen else 0
         return 4 * rows * floats + _TRANSPOSED_PAGES * cache.keys_bytes + gathered
+
+
+@helper
+def _copy_vectors(target: Floats, source: Floats, count: int) -> None:
+    for index in range(0, count, LANES):
+        store(target, index, load(source, index))
 
 
 @helper
@@ -241,7 +248,12 @@ def _weigh(
     """Turn one query's scores into weights, and note their largest score and their sum."""
     cache, scale, cap, peaks = op.cache, op.scale, op.cap, splat(-INFINITY)
     quantized, biased, aligned = cache.quantized, present(op.distance_bias), start - start % LANES
-    for key in range(aligned, stop, LANES):
+    plain = 0 if quantized or biased or cap or start else stop - stop % LANES
+    for key in range(0, plain, LANES):
+        score = load(scores, key) * scale
+        store(scores, key, score)
+        peaks = at_least(peaks, score)
+    for key in range(aligned + plain, stop, LANES):
         score = load(scores, key)
         if quantized:
             score = score * load(_scales(cache, blocks, pages, key), 0)

@@ -10,7 +10,7 @@ from cpuinfer.kernels.ops.norm import NormWeights, normalize
 from cpuinfer.kernels.ops.paging import IN_ORDER
 from cpuinfer.kernels.ops.step import Step
 from cpuinfer.kernels.runtime.plan import Operation, Rows, ceil_div, row
-from cpuinfer.kernels.simd.functions import ROUNDER, load_until, log
+from cpuinfer.kernels.simd.functions import ROUNDER, load_until, log, prefetch_floats
 from cpuinfer.kernels.simd.native import (
     Bytes,
     Floats,
@@ -44,6 +44,7 @@ BY_DIMENSION, BY_TOKEN, LATENT = range(3)
 _SMALLEST_RANGE = 1e-30
 _FP16_MAX = 65504.0
 _CACHE_LINE = 64
+_ROWS_AHEAD = 3
 
 
 class Cache(Struct):
@@ -151,6 +152,10 @@ class StoreKV(Operation):
         staged = scratch + 4 * (heads.padded_size + LANES)
         for index in range(_next_page(self, start), _next_page(self, start + PAGE_TOKENS)):
             qkv, position = row(self.qkv, index), self.step.positions[index]
+            coming = row(self.qkv, index + _ROWS_AHEAD)
+            prefetch_floats(coming + first * size, count * size)
+            prefetch_floats(coming + (self.key_column + kv_head * size), size)
+            prefetch_floats(coming + (self.value_column + kv_head * size), size)
             block = cache.data + (
                 self.pages[index] * cache.page_bytes + kv_head * cache.block_bytes
             )

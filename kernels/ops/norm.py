@@ -18,7 +18,7 @@ class NormWeights(Struct):
 def normalize(
     norm: NormWeights, x: Floats, out: Floats, width: int, add: bool, spare: Floats
 ) -> None:
-    sums = splat(0.0)
+    weight, bias, sums = norm.weight, norm.bias, splat(0.0)
     if norm.centered:
         for index in range(0, width, LANES):
             sums = sums + load_until(x, index, width, 0.0)
@@ -29,9 +29,9 @@ def normalize(
         squares = fma(deviation, deviation, squares)
     factor = 1.0 / sqrt(splat(total(squares)) / width + norm.eps)
     for index in range(0, width, LANES):
-        y = (load(x, index) - mean) * factor * load(norm.weight, index)
-        if present(norm.bias):
-            y = y + load(norm.bias, index)
+        y = (load(x, index) - mean) * factor * load(weight, index)
+        if present(bias):
+            y = y + load(bias, index)
         store_until(out, index, width, y + load(out, index) if add else y, spare)
 
 

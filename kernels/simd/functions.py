@@ -14,6 +14,7 @@ from cpuinfer.kernels.simd.vectors import (
     load,
     magnitude,
     power_of_two,
+    prefetch,
     select,
     store,
 )
@@ -44,6 +45,12 @@ def store_until(pointer: Floats, index: int, stop: int, x: Vector, spare: Floats
         store(spare, 0, x)
         for lane in range(stop - index):
             pointer[index + lane] = spare[lane]
+
+
+@helper
+def prefetch_floats(pointer: Floats, count: int) -> None:
+    for index in range(0, count, LANES):
+        prefetch(pointer + index)
 
 
 @helper
