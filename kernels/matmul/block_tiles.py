@@ -15,15 +15,20 @@ from numba.core import cgutils
 
 from cpuinfer.kernels.layout import LANES
 from cpuinfer.kernels.matmul.block_formats import WORD_INPUTS, BlockFormat
-from cpuinfer.kernels.matmul.tile import CACHE_LINE, Arguments, Method, Tile
+from cpuinfer.kernels.matmul.tile import (
+    CACHE_LINE,
+    FEW_ROWS,
+    Arguments,
+    Method,
+    Tile,
+    prefetch_bytes,
+)
 from cpuinfer.kernels.simd import target, vectors
 from cpuinfer.kernels.simd.emit import by_register, loop, moved, pieces
 from cpuinfer.kernels.simd.native import I8, I64
 from cpuinfer.kernels.simd.vectors import FLOATS16, INTS16, Builder, Value, constant
 
-_FEW_ROWS = 4
 _STREAMS = 4  # Panels that a single row reads side by side.
-_AHEAD_BYTES = 3072  # That a tile of few rows prefetches, at least.
 _COPY_BYTES = 20 * 1024  # Of an unpacked copy, unless one block is more. It stays in the cache.
 COPY_TILES = {"avx512": (6, 4), "avx2": (5, 1), "neon": (5, 1)}  # The most rows, and panels.
 _LINE = 4 * LANES
@@ -126,7 +131,7 @@ class PackedTile(_BlockTile):
     def grouped(self) -> None:
         builder, given, format = self.builder, self.given, _format(self.method)
         width, groups, size = len(self.panels), format.block_groups, LANES * format.block.bytes
-        blocks_ahead, lines = -(-_AHEAD_BYTES // (width * size)), range(0, size, CACHE_LINE)
+        blocks_ahead, lines = -(-prefetch_bytes() // (width * size)), range(0, size, CACHE_LINE)
         self.clear_unless_resumed()
         with loop(builder, given.first, given.last) as index:
             # What lies beyond a panel's end is the start of the next tile's.
@@ -174,10 +179,11 @@ class CopyTile(_BlockTile):
 def emit_block_product(
     builder: Builder, method: Method, rows: Value, panels: Value, given: Arguments
 ) -> None:
-    with builder.if_else(builder.icmp_signed(">", rows, I64(_FEW_ROWS))) as (many, few):
+    with builder.if_else(builder.icmp_signed(">", rows, I64(FEW_ROWS))) as (many, few):
         with few:
-            width = builder.select(builder.icmp_signed("==", rows, I64(1)), I64(_STREAMS), I64(1))
-            shapes = [(1, _STREAMS), *((height, 1) for height in range(1, _FEW_ROWS + 1))]
+            streams = 1 if target.reads_one_stream() else _STREAMS
+            width = builder.select(builder.icmp_signed("==", rows, I64(1)), I64(streams), I64(1))
+            shapes = sorted({(1, streams), *((height, 1) for height in range(1, FEW_ROWS + 1))})
             with _tile_widths(builder, panels, width) as (panel, count):
                 own = given.at(builder, I64(0), panel)
                 _call(builder, PackedTile, method, shapes, rows, count, own)

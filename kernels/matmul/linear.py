@@ -3,6 +3,7 @@
 from cpuinfer.kernels.layout import LANES, ROW_BLOCK
 from cpuinfer.kernels.matmul.matrix import PackedMatrix
 from cpuinfer.kernels.matmul.product import UNPACKING_ROWS, WIDENED_TERMS, multiply
+from cpuinfer.kernels.matmul.tile import FEW_ROWS
 from cpuinfer.kernels.runtime.plan import Operation, Rows, ceil_div, row
 from cpuinfer.kernels.simd.functions import gelu, gelu_tanh, prefetch_floats, softcap, times_sigmoid
 from cpuinfer.kernels.simd.native import (
@@ -21,12 +22,12 @@ from cpuinfer.kernels.simd.vectors import Vector, at_least, at_most, load, store
 NO_ACTIVATION, SILU, GELU_TANH, GELU, RELU, RELU2 = range(6)
 ACTIVATIONS = {"silu": SILU, "gelu_tanh": GELU_TANH, "gelu": GELU, "relu": RELU, "relu2": RELU2}
 
-_FEW_ROWS = 24  # Up to here a task streams whole panels; beyond, it works from the cache.
-_FEW_ROWS_PANELS, _MANY_ROWS_PANELS = 4, 8  # A task's.
+_SHORT_BLOCK = 24  # Rows.
+_SHORT_BLOCK_PANELS, _MOST_PANELS = 4, 8  # A task's.
 _SWEEP_BLOCKS = 3  # So many blocks of rows meet a task's panels while those are in the cache.
 _BLOCK_BYTES = 32768  # Of a panel at a time, so that it and a block of rows stay in the cache.
 _ROWS_AHEAD = 8  # That `out` is prefetched by.
-_SUMS_STRIDE = (_MANY_ROWS_PANELS + 1) * LANES
+_SUMS_STRIDE = (_MOST_PANELS + 1) * LANES
 
 
 class Blocks(Struct):
@@ -66,7 +67,7 @@ class Linear(Operation):
     def tasks(self, threads: int) -> int:
         rows, panels = self.x.count[0], self.weights.panels
         blocks = self.experts.count if present(self.experts) else ceil_div(rows, ROW_BLOCK)
-        size = best = _FEW_ROWS_PANELS if rows <= _FEW_ROWS * blocks else _MANY_ROWS_PANELS
+        size = best = _SHORT_BLOCK_PANELS if rows <= _SHORT_BLOCK * blocks else _MOST_PANELS
         while size > 1 + self.gated:
             size //= 2
             if _duration(blocks, panels, size, threads) < _duration(blocks, panels, best, threads):
@@ -87,7 +88,7 @@ class Linear(Operation):
         depth = step = weights.depth
         if weights.widens:
             step = depth if rows <= UNPACKING_ROWS else WIDENED_TERMS // weights.terms
-        elif rows > _FEW_ROWS:
+        elif rows > FEW_ROWS:
             step = ceil_div(depth, ceil_div(weights.panel_bytes, _BLOCK_BYTES))
         among_all = expert * weights.panels + panel
         data = weights.data + among_all * weights.panel_bytes

@@ -3,6 +3,7 @@ them is compiled once, whatever the format and the tile shapes."""
 
 from dataclasses import replace
 from functools import cache
+from typing import NamedTuple
 
 from llvmlite import ir
 from numba import types
@@ -14,9 +15,9 @@ from cpuinfer.kernels.matmul.dots import basic_dot
 from cpuinfer.kernels.matmul.float_dots import Shapes
 from cpuinfer.kernels.matmul.formats import Format
 from cpuinfer.kernels.matmul.matrix_tiles import thread_set_up, tile_class
-from cpuinfer.kernels.matmul.tile import Arguments, Method, Walk
+from cpuinfer.kernels.matmul.tile import CACHE_LINE, FEW_ROWS, Arguments, Method, Walk
 from cpuinfer.kernels.runtime.compiler import specialised
-from cpuinfer.kernels.simd import vectors
+from cpuinfer.kernels.simd import target, vectors
 from cpuinfer.kernels.simd.emit import loop, moved, pieces
 from cpuinfer.kernels.simd.native import (
     BYTES,
@@ -37,9 +38,17 @@ from cpuinfer.kernels.simd.vectors import FLOATS16, Builder, Value
 UNPACKING_ROWS = 8
 WIDENED_TERMS = 256
 _WIDENED_LINES = WIDENED_TERMS + 2 * WIDENED_TERMS // LANES  # With scales and offsets.
+_START_BYTES = 2048  # That a lone tile prefetches of each panel after its own.
 
 _N = types.int64
 _PARAMETERS = (_N, _N, FLOATS, _N, FLOATS, _N, BYTES, _N, _N, _N, _N, INTS, _N)
+
+
+class _Extent(NamedTuple):
+    rows: Value
+    panels: Value
+    row: Value = I64(0)
+    panel: Value = I64(0)
 
 
 @primitive(types.void, _N, *_PARAMETERS)
@@ -117,6 +126,10 @@ def _emit_cover(
     tallest = max(shapes)
     heights = {left: _height(shapes, left) for left in range(1, 2 * tallest)}
     widths = {left: shapes[height] for left, height in heights.items()}
+    # With shorter lines, one panel's chain of FMAs would not keep up with memory.
+    whole_lines = method.walk == Walk.MATRIX and method.format.line_bytes == CACHE_LINE
+    if whole_lines and target.reads_one_stream():
+        widths |= dict.fromkeys(range(1, FEW_ROWS + 1), 1)
     width = _look_up(builder, rows, widths, shapes[tallest])
     with (
         pieces(builder, panels, lambda _: width) as (panel, count),
@@ -134,38 +147,45 @@ def _emit_cover(
                 builder.if_then(builder.icmp_signed("==", high, I64(height))),
                 pieces(builder, count, step) as (inner, taken),
             ):
-                part = _at(builder, method, given, row, builder.add(panel, inner))
+                first = builder.add(panel, inner)
+                part = _at(builder, method, given, row, first)
                 for size in {1, wide}:
                     with builder.if_then(builder.icmp_signed("==", taken, I64(size))):
-                        own = _with_prefetch(builder, method, part, row, height, rows, size)
+                        extent = _Extent(I64(height), I64(size), row, first)
+                        own = _with_prefetch(builder, method, part, _Extent(rows, panels), extent)
                         tile = tile_class(method.dot, height)
                         builder.call(tile.function(builder.module, method, height, size), own)
 
 
 def _with_prefetch(
-    builder: Builder,
-    method: Method,
-    given: Arguments,
-    row: Value,
-    height: int,
-    rows: Value,
-    width: int,
+    builder: Builder, method: Method, given: Arguments, block: _Extent, tile: _Extent
 ) -> Arguments:
-    """Tiles that pass over the same panels share out the next ones, so memory never rests."""
+    """Tiles that pass over the same panels share out what is read next, so memory never rests.
+
+    That is the following panels; after the last, more of the first ones, or another task's. A tile
+    that is alone prefetches only their start.
+    """
     if method.walk != Walk.MATRIX:
         return given
     line = unit = I64(method.format.line_bytes)
     if method.format.groups:
         lines = builder.udiv(given.terms, I64(method.line_terms))
         unit = builder.add(builder.mul(lines, line), I64(method.format.scales_bytes))
-    span = builder.mul(builder.sub(given.last, given.first), unit)
-    alone = builder.icmp_signed("==", rows, I64(height))
-    start = builder.add(builder.mul(given.first, unit), builder.udiv(builder.mul(span, row), rows))
-    coming = builder.add(builder.mul(given.stride, I64(width)), start)
-    pace = builder.add(builder.udiv(builder.mul(line, I64(height)), rows), I64(1))
-    return given._replace(
-        coming=builder.select(alone, I64(0), coming), pace=builder.select(alone, I64(0), pace)
+    start, stop = builder.mul(given.first, unit), builder.mul(given.last, unit)
+    span, beside = builder.sub(stop, start), builder.mul(given.stride, tile.panels)
+    ended = builder.icmp_signed(">=", stop, given.stride)
+    beyond = builder.select(
+        ended, I64(0), builder.sub(stop, builder.mul(given.stride, block.panels))
     )
+    last = builder.icmp_signed("==", builder.add(tile.panel, tile.panels), block.panels)
+    coming = builder.add(beside, builder.select(last, beyond, start))
+    coming = builder.add(coming, builder.udiv(builder.mul(span, tile.row), block.rows))
+    pace = builder.select(
+        builder.icmp_signed("==", block.rows, tile.rows),
+        builder.udiv(builder.mul(line, I64(_START_BYTES)), builder.add(span, I64(1))),
+        builder.udiv(builder.mul(line, tile.rows), block.rows),
+    )
+    return given._replace(coming=coming, pace=builder.add(pace, I64(1)))
 
 
 def _height(shapes: Shapes, left: int) -> int:
@@ -209,18 +229,18 @@ def _widened(
         offset = builder.mul(builder.add(given.first, group), group_bytes)
         source = builder.gep(given.weights, [builder.add(builder.mul(panel, given.stride), offset)])
         place = builder.mul(group, builder.add(given.terms, I64(2)))
-        target = builder.gep(room, [builder.add(builder.mul(panel, I64(_WIDENED_LINES)), place)])
+        copy = builder.gep(room, [builder.add(builder.mul(panel, I64(_WIDENED_LINES)), place)])
         with loop(builder, I64(0), lines) as line:
             at = moved(builder, source, line, format.line_bytes)
             vectors.prefetch(builder, builder.gep(at, [builder.mul(given.stride, I64(most))]))
             stored = format.line(builder, at)
             for field in range(method.line_terms):
                 k = builder.add(builder.mul(line, I64(method.line_terms)), I64(field))
-                builder.store(format.floats(builder, stored, field), builder.gep(target, [k]))
+                builder.store(format.floats(builder, stored, field), builder.gep(copy, [k]))
         end = builder.gep(source, [code_bytes])
         vectors.prefetch(builder, builder.gep(end, [builder.mul(given.stride, I64(most))]))
         for index, value in enumerate(format.scales(builder, end)):
-            builder.store(value, builder.gep(target, [builder.add(given.terms, I64(index))]))
+            builder.store(value, builder.gep(copy, [builder.add(given.terms, I64(index))]))
     skipped = builder.mul(given.first, builder.add(given.terms, I64(method.dot.group_extras)))
     return given._replace(
         x=builder.gep(given.x, [skipped]),

@@ -24,6 +24,7 @@ from cpuinfer.kernels.simd.native import I8, I32, I64
 from cpuinfer.kernels.simd.vectors import FLOATS16, Builder, Value, constant
 
 CACHE_LINE = 64
+FEW_ROWS = 4  # Up to here a product is one tile high, and waits for memory alone.
 # Here tiles of several rows keep their instructions in the order in which they are emitted.
 # A single row has registers to spare, and is faster when LLVM may interleave its panels.
 _FENCED = "avx512"
@@ -96,6 +97,11 @@ def unrolled_lines(panels: int, instruction_set: str) -> int:
     return 4 if panels == 1 or instruction_set == _FENCED else 1
 
 
+def prefetch_bytes() -> int:
+    """How far ahead a tile prefetches, over all its panels."""
+    return 6144 if target.reads_one_stream() else 3072
+
+
 class Tile:
     @classmethod
     def function(cls, module: ir.Module, method: Method, rows: int, panels: int) -> ir.Function:
@@ -128,7 +134,7 @@ class Tile:
         self.fenced = instruction_set == self.dot.instruction_set == _FENCED and rows > 1
         self.line, self.unroll = self.format.line_bytes, unrolled_lines(panels, instruction_set)
         # Bytes that a panel is prefetched by.
-        self.ahead = (3072 if self.unroll > 1 else 1536) // panels
+        self.ahead = (prefetch_bytes() if self.unroll > 1 else 1536) // panels
         self.x = [moved(builder, given.x, given.x_stride, row) for row in self.rows]
         self.out = [moved(builder, given.out, given.out_stride, row) for row in self.rows]
         # LLVM promotes these stack slots to registers.
@@ -313,7 +319,8 @@ class Tile:
     def prefetch_coming(self, panels: list[Value], lines_done: Value) -> None:
         builder, given = self.builder, self.given
         offset = builder.add(given.coming, builder.mul(lines_done, given.pace))
-        if len(self.rows) > 2:  # Lower tiles seldom share their panels.
+        lowest = FEW_ROWS if self.fenced and len(self.panels) == 1 else 2
+        if len(self.rows) > lowest:  # Lower tiles seldom share their panels.
             self.prefetch([builder.gep(panel, [offset]) for panel in panels], 0)
 
     def page(self, index: Value) -> Value:

@@ -49,6 +49,11 @@ def features() -> frozenset[str]:
     return frozenset(found)
 
 
+def reads_one_stream() -> bool:
+    """Whether this CPU reads one run of memory, prefetched from afar, faster than several."""
+    return cpu_name() == "znver5"
+
+
 def enable(function: ir.Function, wanted: tuple[str, ...]) -> None:
     """Let a function use those of `features` that LLVM may not know of."""
     if wanted and function.module.triple.startswith("aarch64"):
