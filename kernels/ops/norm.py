@@ -4,7 +4,7 @@ from cpuinfer.kernels.layout import LANES
 from cpuinfer.kernels.runtime.plan import Operation, Rows, row, row_tasks, task_rows
 from cpuinfer.kernels.simd.functions import load_until, store_until
 from cpuinfer.kernels.simd.native import Bytes, Floats, Struct, as_floats, helper, present
-from cpuinfer.kernels.simd.vectors import first_lane, fma, load, splat, sqrt, total
+from cpuinfer.kernels.simd.vectors import first_lane, fma, load, prefetch, splat, sqrt, total
 
 
 class NormWeights(Struct):
@@ -25,6 +25,7 @@ def normalize(
     mean = splat(total(sums)) / width
     squares = splat(0.0)
     for index in range(0, width, LANES):
+        prefetch(weight + index)  # For a step's first row it comes from memory.
         deviation = load_until(x, index, width, first_lane(mean)) - mean
         squares = fma(deviation, deviation, squares)
     factor = 1.0 / sqrt(splat(total(squares)) / width + norm.eps)
