@@ -3,15 +3,26 @@
 import gc
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache
 
 from cpuinfer.checkpoint.open import Checkpoint
 from cpuinfer.config import EngineConfig
 from cpuinfer.kernels.layout import PAGE_TOKENS
+from cpuinfer.kernels.matmul.linear import Linear
+from cpuinfer.kernels.matmul.packing import Round
+from cpuinfer.kernels.ops.attention import Attend
+from cpuinfer.kernels.ops.kv import StoreKV
+from cpuinfer.kernels.ops.norm import Norm
+from cpuinfer.kernels.ops.paging import Cut
 from cpuinfer.kernels.runtime.cache import cache_folder
 from cpuinfer.kernels.runtime.compiler import Watcher, watched_by
+from cpuinfer.kernels.runtime.plan import sources_of
 from cpuinfer.kernels.runtime.pool import Pool
+from cpuinfer.kernels.runtime.workers import compiling_aside
+from cpuinfer.kernels.sampling.logits import Adjust, Weigh
+from cpuinfer.kernels.sampling.sample import Sample
 from cpuinfer.kernels.simd import target
 from cpuinfer.model import selftest
 from cpuinfer.model.builder import Builder
@@ -25,12 +36,18 @@ from cpuinfer.model.trials import choose
 from cpuinfer.mpi.world import Placement, World
 from cpuinfer.terminal import notice, progress
 
+# Workers start on these, while this process compiles the pool and the tiles.
+_EVERY_MODELS = (Attend, StoreKV, Linear, Round, Cut, Norm, Adjust, Weigh, Sample)
+
 
 class Assembly:
     """One rank's runners, which share its threads and its memory."""
 
     def __init__(self, placement: Placement, quiet: bool) -> None:
-        self.pool = Pool(placement.cores, placement.pinned)
+        with ExitStack() as stack:
+            stack.enter_context(compiling_aside(sources_of(_EVERY_MODELS), len(placement.cores)))
+            self.pool = Pool(placement.cores, placement.pinned)
+            self._ahead = stack.pop_all()
         self.runners: list[Runner] = []
         self._loaders: list[Loader] = []
         self._memory, self._quiet = placement.memory, quiet
@@ -110,6 +127,7 @@ class Assembly:
         other.result()
 
     def close(self) -> None:
+        self._ahead.close()
         for runner in self.runners:
             runner.close()
         self.pool.close()

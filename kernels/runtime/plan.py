@@ -1,6 +1,6 @@
 """A plan is a flat list of operations, each a kernel with its arguments."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 
 import numpy as np
@@ -45,11 +45,14 @@ class Plan:
         self.address: int = self.entries.ctypes.data
 
 
+def sources_of(kinds: Iterable[type[Operation]]) -> list[Source]:
+    return [Source(method, kind) for kind in kinds for method in (kind.tasks, kind.run)]
+
+
 @cache
 def kernels_of(kinds: frozenset[type[Operation]]) -> dict[type[Operation], tuple[int, int]]:
     """The addresses of `tasks` and `run`."""
-    sources = [Source(method, kind) for kind in kinds for method in (kind.tasks, kind.run)]
-    addresses = [kernel.address for kernel in compiled_together(sources)]
+    addresses = [kernel.address for kernel in compiled_together(sources_of(kinds))]
     return dict(zip(kinds, zip(addresses[::2], addresses[1::2], strict=True), strict=True))
 
 

@@ -10,26 +10,36 @@ import os
 import pickle
 import subprocess
 import sys
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 
 from cpuinfer.kernels.runtime import cache
 from cpuinfer.kernels.runtime.compiler import Kernel, Source, compiled, watcher
 
 _KERNELS_A_WORKER = 6  # Fewer would not repay its imports.
+_workers: set[subprocess.Popen[bytes]] = set()
 
 
 def compiled_together(sources: Sequence[Source]) -> list[Kernel]:
+    with compiling_aside(sources, watcher().processes) as missing:
+        _build_unclaimed(missing)
+        return [compiled(*source) for source in sources]
+
+
+@contextmanager
+def compiling_aside(sources: Sequence[Source], processes: int) -> Iterator[list[Source]]:
+    """Workers compile what the cache lacks, which it yields. This process counts as one."""
     missing = [source for source in sources if cache.read(source.file) is None]
+    if missing and not cache.is_writable():
+        missing = []
     # The longest first, as far as the size of its file tells.
     missing.sort(key=lambda source: -os.path.getsize(inspect.getfile(source.function)))
+    idle = processes - 1 - sum(worker.poll() is None for worker in _workers)
     with ExitStack() as stack:
-        if missing and cache.is_writable():
-            for _ in range(min(watcher().processes - 1, len(missing) // _KERNELS_A_WORKER)):
-                with suppress(OSError):  # Whatever a worker leaves undone is done here.
-                    _start_worker(missing, stack)
-            _build_unclaimed(missing)
-        return [compiled(*source) for source in sources]
+        for _ in range(min(idle, len(missing) // _KERNELS_A_WORKER)):
+            with suppress(OSError):  # Whatever a worker leaves undone is done here.
+                _start_worker(missing, stack)
+        yield missing
 
 
 def python_environment() -> dict[str, str]:
@@ -48,6 +58,8 @@ def _start_worker(sources: list[Source], stack: ExitStack) -> None:
     )
     stack.enter_context(worker)
     stack.callback(worker.kill)
+    _workers.add(worker)
+    stack.callback(_workers.remove, worker)
     assert worker.stdin
     with worker.stdin:
         pickle.dump(sources, worker.stdin)
