@@ -10,7 +10,7 @@ from cpuinfer.errors import CpuinferError
 from tests.retrieval import tiny_encoders
 from tools.compare import engines, random_model
 from tools.compare.commands import main
-from tools.compare.peers import Store
+from tools.compare.peers import Store, child_variables
 from tools.compare.results import Run
 from tools.compare.workers.protocol import Setup
 
@@ -31,6 +31,14 @@ def fake_environment(folder, script):
     python.write_text(f"#!/bin/sh\n{script}\n")
     python.chmod(0o755)
     return Store(folder / "cache", {"peers": folder})
+
+
+def test_a_peers_children_do_not_import_from_the_working_folder(tmp_path):
+    """In a clone, transformers would take `kernels/` for PyPI's package."""
+    (tmp_path / "shadow").mkdir()
+    command = [sys.executable, "-c", "import shadow"]
+    done = subprocess.run(command, cwd=tmp_path, env=child_variables(), capture_output=True)
+    assert b"No module named 'shadow'" in done.stderr
 
 
 def test_engines_take_turns_and_outlive_one_that_fails(tmp_path, tiny_model):
@@ -69,7 +77,7 @@ def test_embedders_are_timed_and_held_to_sentence_transformers(tmp_path):
 
 
 def test_a_model_is_converted_once_and_with_telemetry_off(tmp_path, tiny_model):
-    script = 'echo "$4 $OPENVINO_TELEMETRY_OPTOUT $NNCF_CI" | tee "$6/model" >> "$0.calls"'
+    script = 'echo "$3 $OPENVINO_TELEMETRY_OPTOUT $NNCF_CI" | tee "${5:?}/model" >> "$0.calls"'
     store = fake_environment(tmp_path, script)
     for dtype in ("int4", "int8", "int4"):
         folder = store.converted(tiny_model, "openvino", dtype)
@@ -116,7 +124,7 @@ def test_a_random_model_loads_without_a_notice(tmp_path, capsys):
 
 
 def test_a_failed_conversion_leaves_no_model(tmp_path, tiny_model):
-    store = fake_environment(tmp_path, 'touch "$6/model"; echo the disk is full; exit 1')
+    store = fake_environment(tmp_path, 'touch "${5:?}/model"; echo the disk is full; exit 1')
     with pytest.raises(CpuinferError, match="the disk is full"):
         store.converted(tiny_model, "gguf", "fp16")
     assert not list(store.cache.glob("models/*/*"))

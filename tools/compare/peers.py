@@ -32,11 +32,11 @@ def child_variables(is_peer: bool = True) -> dict[str, str]:
     # With the repository on its path, transformers would take `kernels/` for PyPI's package.
     inherited = None if is_peer else os.environ.get("PYTHONPATH")
     path = os.pathsep.join(filter(None, [str(_HERE.parent), inherited]))
-    return {**os.environ, **dict(_TELEMETRY_OFF), "PYTHONPATH": path}
+    return {**os.environ, **dict(_TELEMETRY_OFF), "PYTHONPATH": path, "PYTHONSAFEPATH": "1"}
 
 
 def module_command(python: Path, module: str) -> list[str]:
-    return [str(python), "-P", "-m", f"{_HERE.name}.{module}"]
+    return [str(python), "-m", f"{_HERE.name}.{module}"]
 
 
 def last_line(log: Path) -> str:

@@ -10,7 +10,7 @@ STEM = "openvino_model"
 
 
 def export(source: Path, target: Path) -> None:
-    command = [sys.executable, "-P", "-m", "optimum.commands.optimum_cli", "export", "openvino"]
+    command = [sys.executable, "-m", "optimum.commands.optimum_cli", "export", "openvino"]
     options = ["--task", "text-generation-with-past", "--weight-format", "fp16"]
     sys.exit(subprocess.call([*command, "--model", str(source), *options, str(target)]))
 
