@@ -45,7 +45,10 @@ class Tally(Operation):
 
 @contextmanager
 def pauses():
-    """Pool threads fall asleep at any instruction: the handler of a signal is `usleep` itself."""
+    """Pool threads fall asleep at any instruction: the handler of a signal is `usleep` itself.
+
+    A real-time signal would queue up faster than it is handled.
+    """
     libc, over, rng = ctypes.CDLL(None), threading.Event(), random.Random(0)
     caller, sent = threading.current_thread(), []
 
@@ -53,10 +56,10 @@ def pauses():
         while not over.wait(0.0002):
             threads = [thread for thread in threading.enumerate() if thread.name == "kernels"]
             for thread in rng.choices([caller, *threads], k=8):
-                signal.pthread_kill(thread.ident, signal.SIGRTMAX)
+                signal.pthread_kill(thread.ident, signal.SIGPWR)
                 sent.append(thread)
 
-    libc.signal(signal.SIGRTMAX, libc.usleep)
+    libc.signal(signal.SIGPWR, libc.usleep)
     sender = threading.Thread(target=interrupt)
     sender.start()
     try:
