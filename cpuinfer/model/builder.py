@@ -10,7 +10,6 @@ from cpuinfer.kernels.matmul.prepare import NormAndPrepare, Prepare
 from cpuinfer.kernels.ops.lookup import Lookup, make_lookup
 from cpuinfer.kernels.ops.norm import Norm, NormWeights
 from cpuinfer.kernels.ops.step import KeepOutputs, ReadMessage, make_step
-from cpuinfer.kernels.runtime.memory import allocate
 from cpuinfer.kernels.runtime.plan import Operation, Rows, make_rows
 from cpuinfer.kernels.simd.native import Null
 from cpuinfer.model.cost import Cost, Negligible
@@ -80,12 +79,6 @@ class Builder:
         rows = make_rows(capacity, width, count)
         self.buffer_bytes += rows.data.nbytes
         return rows
-
-    def floats(self, *shape: int) -> np.ndarray:
-        """Memory to work in."""
-        array = allocate(shape, np.float32)
-        self.buffer_bytes += array.nbytes
-        return array
 
     def array(self, role: str) -> np.ndarray:
         return np.ascontiguousarray(self._tensors.array(role, self.layer))

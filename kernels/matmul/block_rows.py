@@ -16,7 +16,8 @@ from cpuinfer.kernels.simd.native import Bytes, Floats, Struct, helper
 
 _NOTHING = Bits(0, 0, 0)
 _BYTES = np.arange(256, dtype=np.uint8)
-_HALVES = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
+with np.errstate(invalid="ignore"):  # Arm reports the signalling NaNs.
+    _HALVES = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
 
 
 class _Piece(Struct):
