@@ -13,7 +13,7 @@ from cpuinfer.kernels.matmul.rotation import rotated
 from cpuinfer.kernels.matmul.tile import Method
 from cpuinfer.kernels.ops.norm import Norm, norm_row
 from cpuinfer.kernels.runtime.compiler import specialised
-from cpuinfer.kernels.runtime.plan import Operation, Rows, row, row_tasks, task_rows
+from cpuinfer.kernels.runtime.plan import Operation, Rows, ceil_div, row, row_tasks, task_rows
 from cpuinfer.kernels.simd.emit import cast
 from cpuinfer.kernels.simd.functions import ROUNDER, load_until
 from cpuinfer.kernels.simd.native import (
@@ -43,30 +43,45 @@ from cpuinfer.kernels.simd.vectors import (
     total,
 )
 
+_NARROWEST_PART = 512
+_FEWEST_PARTS = 4  # Fewer would save less than a barrier costs.
 _SMALLEST_RANGE = 1e-30
 _FLOAT = ir.FloatType()
 _ROUNDERS = constant(FLOATS16, ROUNDER)
 
 
 class Prepare(Operation):
+    """Threads that outnumber the rows share each of them, in parts of whole groups."""
+
     x: Rows
     out: Rows
     function: int
     group: int
+    part_width: int = 0
 
     def tasks(self, threads: int) -> int:
-        return row_tasks(self.x)
+        width = self.x.width
+        parts = min(threads // max(self.x.count[0], 1), width // _NARROWEST_PART)
+        parts = parts if parts >= _FEWEST_PARTS else 1
+        self.part_width = self.group * ceil_div(width, self.group * parts)
+        return row_tasks(self.x) * ceil_div(width, self.part_width)
 
     def run(self, task: int, scratch: Bytes) -> None:
-        for index in task_rows(self.x, task):
-            _prepare_row(self, index, as_floats(scratch))
+        rows, part = divmod(task, ceil_div(self.x.width, self.part_width))
+        start = part * self.part_width
+        stop = min(self.x.width, start + self.part_width)
+        for index in task_rows(self.x, rows):
+            _prepare_part(self, index, start, stop, as_floats(scratch))
 
     def scratch_bytes(self) -> int:
         return 4 * self.group
 
 
 class NormAndPrepare(Operation):
-    """Both on each row, while it is in this core's cache."""
+    """Both on each row, while it is in this core's cache.
+
+    Rows stay whole: every part would need the whole row's sum, which leaves little to gain.
+    """
 
     norm: Norm
     prepare: Prepare
@@ -77,15 +92,15 @@ class NormAndPrepare(Operation):
     def run(self, task: int, scratch: Bytes) -> None:
         for index in task_rows(self.norm.out, task):
             norm_row(self.norm, index, as_floats(scratch))
-            _prepare_row(self.prepare, index, as_floats(scratch))
+            _prepare_part(self.prepare, index, 0, self.prepare.x.width, as_floats(scratch))
 
     def scratch_bytes(self) -> int:
         return max(self.norm.scratch_bytes(), self.prepare.scratch_bytes())
 
 
 @helper
-def _prepare_row(op: Prepare, index: int, spare: Floats) -> None:
-    call(op.function, row(op.x, index), op.x.width, spare, row(op.out, index))
+def _prepare_part(op: Prepare, index: int, start: int, stop: int, spare: Floats) -> None:
+    call(op.function, row(op.x, index), start, stop, spare, row(op.out, index))
 
 
 def prepared_width(weights: PackedMatrix) -> int:
@@ -103,7 +118,7 @@ def prepare(x: Rows, out: Rows, weights: PackedMatrix) -> Prepare:
 
 @cache
 def _preparer(method: Method, group: int) -> int:
-    """The address of the function that prepares one row. A group stays in registers."""
+    """The address of the function that prepares a part of a row. A group stays in registers."""
     format, dot, _ = method
     size = group or LANES
     words = size // dot.term_inputs + (method.group_extras if group else 0)
@@ -113,17 +128,16 @@ def _preparer(method: Method, group: int) -> int:
     def put(builder: Builder, x: Value, out: Value) -> None:
         emit(builder, method, [load(builder, x, I64(k)) for k in range(0, size, LANES)], out)
 
-    def prepare_row(x: Floats, width: int, spare: Floats, out: Floats) -> None:
-        for start in range(0, width, size):
+    def prepare_part(x: Floats, first: int, stop: int, spare: Floats, out: Floats) -> None:
+        for start in range(first, stop, size):
             values = x + start
-            if start + size > width:
+            if start + size > stop:
                 values = spare
                 for k in range(0, size, LANES):
-                    store(spare, k, _padded(x, start + k, width))
-            put(values, out)
-            out = out + words
+                    store(spare, k, _padded(x, start + k, stop))
+            put(values, out + start // size * words)
 
-    return specialised(prepare_row, f"{method.key} {group}", format, dot)
+    return specialised(prepare_part, f"{method.key} {group}", format, dot)
 
 
 def _emit_bf16(builder: Builder, method: Method, xs: list[Value], out: Value) -> None:

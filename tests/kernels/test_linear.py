@@ -58,6 +58,17 @@ def test_real_widths_are_blocked_without_changing_a_bit(dtype, error, inputs):
     assert np.linalg.norm(blocked - x @ w.T) < error * np.linalg.norm(blocked)
 
 
+@pytest.mark.parametrize("dtype", ["w16a16", "int8", "int4", "w8a8"])
+@pytest.mark.parametrize("inputs", [2048, 4160, 5001])
+def test_threads_that_share_the_rounding_of_a_row_change_no_bit(dtype, inputs):
+    rng = np.random.default_rng(inputs)
+    w, x = (rng.standard_normal((rows, inputs), np.float32) for rows in (16, 3))
+    weights = pack(w, dtype)
+    whole = multiply(x, weights, threads=1)
+    for rows in (1, 3):
+        assert same_bits(multiply(x[:rows], weights, threads=16), whole[:rows])
+
+
 @pytest.mark.parametrize(
     ("inputs", "group"), [(4096, 256), (960, 320), (576, 192), (896, 128), (704, 64), (250, 256)]
 )
