@@ -92,8 +92,7 @@ def compiled(
     source = Source(function, owner, made_for)
     with cache.alone(name := source.file):
         code = cache.read(name) or source.build()
-    machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine()
-    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
+    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), target.machine())
     engine.add_object_file(binding.ObjectFileRef.from_data(code))
     engine.finalize_object()
     kernel = Kernel(engine.get_function_address(lowering.ENTRY))

@@ -73,7 +73,7 @@ def instruction_set() -> str:
     if platform.machine() == "aarch64":
         return "neon"
     if platform.machine() == "x86_64":
-        code = _probe_assembly().splitlines()
+        code = machine().emit_assembly(binding.parse_assembly(_PROBE)).splitlines()
 
         def uses(instruction: str, register: str) -> bool:
             return any(instruction in line and register in line for line in code)
@@ -94,9 +94,9 @@ def instruction_set_of(module: ir.Module) -> str:
     return "neon" if module.triple.startswith("aarch64") else instruction_set()
 
 
-def _probe_assembly() -> str:
+def machine() -> binding.TargetMachine:
+    """A new one. If every kernel is in the cache, Numba never sets LLVM up."""
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
-    target = binding.Target.from_default_triple()
-    machine = target.create_target_machine(cpu=cpu_name(), features=feature_flags())
-    return str(machine.emit_assembly(binding.parse_assembly(_PROBE)))
+    target = binding.Target.from_triple(binding.get_process_triple())
+    return target.create_target_machine(cpu=cpu_name(), features=feature_flags())

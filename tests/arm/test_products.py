@@ -18,8 +18,9 @@ def digest(dot):
 
 
 def test_arms_instructions_give_this_cpus_bits(arm_python):
-    found = json.loads(subprocess.check_output([arm_python, "-m", "tests.arm.test_products"]))
-    assert found == dict.fromkeys(("smlal", "sdot", "i8mm"), digest(None))
+    for start in ("compiling", "from the cache"):
+        found = json.loads(subprocess.check_output([arm_python, "-m", "tests.arm.test_products"]))
+        assert found == dict.fromkeys(("smlal", "sdot", "i8mm"), digest(None)), start
 
 
 if __name__ == "__main__":
