@@ -36,13 +36,13 @@ def verifies(path):
         rig = Rig(loaded.runner, None, config, loaded.engine.eos_ids)
         traces = rig.together([sequence.case() for sequence in record.sequences])
     result = compare(case, record, traces)
-    name = f"{case} ({choose(FORMATS[record.dtype], print).name})"
+    name = f"{case} ({choose(FORMATS[record.dtype], pool(1), print).name})"
     print(f"  {name}: {result.status}; {result.evidence}", *result.differences, sep="\n    ")
     return loaded.fingerprint == record.fingerprint and not result.failed
 
 
 def is_known(case):
-    dot = choose(BLOCK_FORMATS[case], print) if case in BLOCK_FORMATS else None
+    dot = choose(BLOCK_FORMATS[case], pool(1), print) if case in BLOCK_FORMATS else None
     same = selftest.answer(case, pool(1), dot) == selftest.ANSWERS[case]
     print(f"  {case}{f' ({dot.name})' if dot else ''}: {'pass' if same else 'differs'}")
     return same
