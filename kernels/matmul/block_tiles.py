@@ -7,7 +7,7 @@ of `g * scale`, where `raised = fma(zero, scale, offset)`.
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 from llvmlite import ir
@@ -95,20 +95,11 @@ class _BlockTile(Tile):
                 word = self.broadcast(x, I64(term))
                 for panel, w in enumerate(operands):
                     self.advance(self.sums[row, panel], w, word, term)
-        for panel, group in enumerate(groups):
-            place = builder.mul(builder.add(first_panel, I64(panel)), I64(LANES))
-            scale, *offset = group.scales()
-            for row, x in enumerate(xs):
-                g = self.dot.finish(builder, self.format, self.group_sum(row, panel))
-                g = builder.sitofp(g, FLOATS16)
-                if offset:
-                    raised = builder.fmul(self.broadcast(x, I64(terms)), *offset)
-                    units = vectors.fma(builder, g, scale, raised)
-                else:
-                    units = builder.fmul(g, scale)
-                unit, out = self.broadcast(x, I64(terms + 1)), self.out[row]
-                result = vectors.fma(builder, units, unit, vectors.load(builder, out, place))
-                vectors.store(builder, out, place, result)
+        scales = cache(lambda panel: groups[panel].scales())
+        for row, x in enumerate(xs):
+            sums = [self.group_sum(row, panel) for panel in range(len(groups))]
+            out = moved(builder, self.out[row], first_panel, LANES)
+            self.add_sums(sums, scales, builder.gep(x, [I64(terms)]), out)
 
     def advance(self, chain: Value, w: Value, x: Value, term: int) -> None:
         """A whole group is unrolled, so unless several rows keep their order, LLVM spills."""

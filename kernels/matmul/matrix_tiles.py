@@ -112,9 +112,8 @@ class _AmxTile(Tile):
         with loop(builder, I64(0), I64(LANES)) as row:
             x = builder.gep(given.x, [builder.mul(row, given.x_stride)])
             out = builder.gep(given.out, [builder.mul(row, given.out_stride)])
-            for panel, room in enumerate(rooms):
-                g = builder.load(builder.gep(room, [row]))
-                self.add_group(g, scales[panel], x, extras, out, panel)
+            sums = [builder.load(builder.gep(room, [row])) for room in rooms]
+            self.add_sums(sums, scales.__getitem__, builder.gep(x, [extras]), out)
 
     def _amx(self, instruction: str, *operands: int | Value) -> None:
         self.dot.run(self.builder, instruction, *operands)

@@ -7,9 +7,10 @@ grouped format, `g` is that chain over one group's codes, from zero, and then
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import Enum
+from functools import cache
 from typing import NamedTuple
 
 from llvmlite import ir
@@ -249,29 +250,38 @@ class Tile:
             builder.store(self.dot.start(builder, self.format, sum_x), chain)
 
     def end_group(self, ends: list[Value], extras: Value) -> None:
-        for panel, end in enumerate(ends):
-            scales = self.format.scales(self.builder, end)
-            for row in self.rows:
-                g = self.group_sum(row, panel)
-                self.add_group(g, scales, self.x[row], extras, self.out[row], panel)
+        scales = cache(lambda panel: self.format.scales(self.builder, ends[panel]))
+        for row in self.rows:
+            sums = [self.group_sum(row, panel) for panel in self.panels]
+            self.add_sums(sums, scales, self.builder.gep(self.x[row], [extras]), self.out[row])
 
     def group_sum(self, row: int, panel: int) -> Value:
         return self.builder.load(self.sums[row, panel])
 
-    def add_group(
-        self, g: Value, scales: tuple[Value, Value], x: Value, extras: Value, out: Value, panel: int
+    def add_sums(
+        self, sums: list[Value], scales: Callable[[int], Sequence[Value]], extras: Value, out: Value
     ) -> None:
-        builder, place, (scale, offset) = self.builder, I64(LANES * panel), scales
-        sum_x, result = self.broadcast(x, extras), vectors.load(builder, out, place)
-        if self.format.precision.peak:
-            g = builder.sitofp(self.dot.finish(builder, self.format, g), FLOATS16)
-            unit = builder.add(extras, I64(1))
-            units = vectors.fma(builder, g, scale, builder.fmul(sum_x, offset))
-            result = vectors.fma(builder, units, self.broadcast(x, unit), result)
-        else:
-            result = vectors.fma(builder, g, scale, result)
-            result = vectors.fma(builder, sum_x, offset, result)
-        vectors.store(builder, out, place, result)
+        """Add a row's sums of one group to `out`. `scales` gives a panel's scale and any offset.
+
+        Each of those and of the row's extras is read once, where it is first needed. LLVM would
+        read them again after every store, and runs out of AVX2's registers if they come earlier.
+        """
+        builder = self.builder
+        extra = cache(lambda index: self.broadcast(extras, I64(index)))
+        for panel, g in enumerate(sums):
+            place, (scale, *offset) = I64(LANES * panel), scales(panel)
+            sum_x, result = extra(0), vectors.load(builder, out, place)
+            if self.format.precision.peak:
+                g = builder.sitofp(self.dot.finish(builder, self.format, g), FLOATS16)
+                if offset:
+                    units = vectors.fma(builder, g, scale, builder.fmul(sum_x, *offset))
+                else:
+                    units = builder.fmul(g, scale)
+                result = vectors.fma(builder, units, extra(1), result)
+            else:
+                result = vectors.fma(builder, g, scale, result)
+                result = vectors.fma(builder, sum_x, offset[0], result)
+            vectors.store(builder, out, place, result)
 
     def multiply(self, lines: list[Value], k: Value) -> None:
         """Advance every chain by one line of each panel, whose first term is k."""
