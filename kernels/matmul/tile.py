@@ -263,8 +263,8 @@ class Tile:
     ) -> None:
         """Add a row's sums of one group to `out`. `scales` gives a panel's scale and any offset.
 
-        Each of those and of the row's extras is read once, where it is first needed. LLVM would
-        read them again after every store, and runs out of AVX2's registers if they come earlier.
+        The row's extras are read once, since LLVM would read them again after every store; callers
+        cache `scales` likewise. Reading the extras before they are needed slows `int4` on AVX2.
         """
         builder = self.builder
         extra = cache(lambda index: self.broadcast(extras, I64(index)))
