@@ -141,23 +141,23 @@ class EngineConfig(Settings):
     )
     reasoning_parser: str | None = setting(
         None,
-        "Give thoughts apart from the answer, for any model: auto, or one of vLLM's names. "
-        "Default: auto, but models that version 0.1.0 served leave them in a chat completion.",
+        "How the model marks its reasoning, by vLLM's name. Default: as its template does.",
     )
     tool_call_parser: str | None = setting(
         None, "How the model writes calls, by vLLM's name. Default: as its template does."
     )
-    generation_config: str | None = setting(
-        None,
-        "Take sampling defaults from a generation_config.json: auto for the model's, "
-        "or a file or folder. vllm, like the default, takes none.",
+    generation_config: str = setting(
+        "auto",
+        "The generation_config.json that gives sampling defaults: auto for the model's, "
+        "a file or folder, or vllm for none.",
     )
     override_generation_config: dict[str, Any] | None = setting(
         None, 'Sampling defaults as JSON, such as {"temperature": 0.6}.'
     )
     dtype: str = setting(
         "auto",
-        "How weights are held. auto keeps a 16-bit checkpoint's type and rounds fp32 to fp16. "
+        "How weights are held. auto is w16a16 for a bf16 checkpoint that generates, bf16 for one "
+        "that embeds or reranks, and fp16 for fp16 and fp32. "
         "xFasterTransformer's names, from nf4 on, select the nearest type.",
         choices=(*_DTYPES, *NEAREST_DTYPES),
         aliases=_DTYPE_ALIASES,

@@ -169,14 +169,20 @@ def _open(config: EngineConfig, folder: Path, *, encoder: bool) -> Opened:
         overrides=config.hf_overrides,
         encoder=encoder,
     )
-    stored = checkpoint.stored_dtype.replace("fp32", "fp16")
-    dtype = stored if config.dtype == "auto" else config.dtype
+    dtype = _auto_dtype(checkpoint, encoder) if config.dtype == "auto" else config.dtype
     if dtype in NEAREST_DTYPES:
         dtype = NEAREST_DTYPES[dtype]
         notices = (*checkpoint.notices, f"--dtype {config.dtype} selects {dtype}, the nearest type")
         checkpoint = replace(checkpoint, notices=notices)
     kv_dtype = KV_STAND_INS.get(config.kv_cache_dtype, [config.kv_cache_dtype])[0]
     return Opened(config, checkpoint, dtype, kv_dtype)
+
+
+def _auto_dtype(checkpoint: Checkpoint, encoder: bool) -> str:
+    if checkpoint.stored_dtype != "bf16":
+        return "fp16"
+    # w16a16 is faster, but would move the vectors that users' indexes hold.
+    return "bf16" if encoder else "w16a16"
 
 
 def _hosts_first(world: World, work: Callable[[], T]) -> T:

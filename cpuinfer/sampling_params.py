@@ -5,10 +5,10 @@ Each field's range and meaning are written once, in its type, which the HTTP bod
 
 import reprlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from numbers import Integral, Real
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import (
     AfterValidator,
@@ -105,21 +105,35 @@ _Stops = Annotated[
 _TokenIds = Annotated[Sequence[_TokenId], BeforeValidator(_items), expects("a list of token ids")]
 
 
+class _UnsetInt(int):
+    """A field's default. Its type tells it from an equal value that the caller gave."""
+
+
+class _UnsetFloat(float):
+    """Likewise, for a float."""
+
+
+_UNSET = (_UnsetInt, _UnsetFloat)
+
+
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """Checked and normalised as it is made; a wrong type or range raises `RequestError`."""
+    """A request's sampling settings. A wrong type or range raises `RequestError`.
+
+    The model's `generation_config.json` stands in for the fields that are left unset.
+    """
 
     n: Choices = 1
-    temperature: Temperature = 1.0
-    top_p: TopP = 1.0
-    top_k: TopK = 0
-    min_p: MinP = 0.0
+    temperature: Temperature = _UnsetFloat(1.0)
+    top_p: TopP = _UnsetFloat(1.0)
+    top_k: TopK = _UnsetInt(0)
+    min_p: MinP = _UnsetFloat(0.0)
     seed: Seed | None = None
-    presence_penalty: Penalty = 0.0
-    frequency_penalty: Penalty = 0.0
-    repetition_penalty: RepetitionPenalty = 1.0
+    presence_penalty: Penalty = _UnsetFloat(0.0)
+    frequency_penalty: Penalty = _UnsetFloat(0.0)
+    repetition_penalty: RepetitionPenalty = _UnsetFloat(1.0)
     logit_bias: _Biases = field(default_factory=dict)
-    max_tokens: TokenCount | None = 16  # None is the rest of the context.
+    max_tokens: TokenCount | None = _UnsetInt(16)  # None is the rest of the context.
     min_tokens: TokenCount = 0
     ignore_eos: bool = False
     stop: _Stops = ()
@@ -131,6 +145,8 @@ class SamplingParams:
     def __post_init__(self) -> None:
         for name, adapter in _adapters().items():
             value = getattr(self, name)
+            if isinstance(value, _UNSET):
+                continue
             try:
                 object.__setattr__(self, name, adapter.validate_python(value))
             except ValidationError as error:
@@ -139,6 +155,11 @@ class SamplingParams:
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             rule = f"must be at most max_tokens ({reprlib.repr(self.max_tokens)})"
             raise _refusal("min_tokens", rule, self.min_tokens)
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
+        """A copy in which `defaults` fill the fields that were left unset."""
+        unset = [name for name in defaults if isinstance(getattr(self, name), _UNSET)]
+        return replace(self, **{name: defaults[name] for name in unset}) if unset else self
 
 
 @cache

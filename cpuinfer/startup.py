@@ -298,7 +298,7 @@ def _summary(
 def _notices(models: Models) -> Iterator[str]:
     loaded = models.generating()
     config, context = loaded.config, loaded.runner.context_length
-    yield from sampling_notices(loaded.checkpoint.folder, config, loaded.sampling_defaults)
+    yield from sampling_notices(loaded.sampling_defaults)
     yield from loaded.template.notices
     if stand_in := KV_STAND_INS.get(config.kv_cache_dtype):
         yield f"--kv-cache-dtype {config.kv_cache_dtype} selects {', '.join(stand_in)}"

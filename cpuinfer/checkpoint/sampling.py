@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +22,7 @@ _GGUF_KEYS |= {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
 
 
 def sampling_defaults(folder: Path, config: EngineConfig) -> dict[str, Any]:
-    """What the settings make the default, where it differs from the usual."""
+    """The values that stand in for the sampling fields that a request leaves out."""
     source, overrides = config.generation_config, config.override_generation_config or {}
     if unknown := sorted(overrides.keys() - {*_FIELDS, "do_sample"}):
         raise CpuinferError(
@@ -31,28 +30,26 @@ def sampling_defaults(folder: Path, config: EngineConfig) -> dict[str, Any]:
         )
     values: dict[str, Any] = {}
     if source == "auto":
-        values = _own(folder)
-    elif source not in (None, "vllm"):
-        path = Path(str(source)).expanduser()
+        try:
+            values = _of_checkpoint(folder)
+        except CpuinferError as error:
+            raise CpuinferError(f"{error}; --generation-config vllm ignores these values") from None
+    elif source != "vllm":
+        path = Path(source).expanduser()
         values = _read(path / _FILE if path.is_dir() else path)
-    values |= _checked(overrides, "--override-generation-config")
-    return _unusual(values)
+    return values | _checked(overrides, "--override-generation-config")
 
 
-def sampling_notices(folder: Path, config: EngineConfig, defaults: Mapping[str, Any]) -> list[str]:
-    notices = [f"requests default to {_listed(defaults)}"] if defaults else []
-    if config.generation_config is None:
-        with suppress(CpuinferError):  # A fault in values that are not used stops nothing.
-            if unused := {k: v for k, v in _unusual(_own(folder)).items() if k not in defaults}:
-                source = "metadata" if os.path.isfile(folder) else _FILE
-                notices.append(
-                    f"the checkpoint's {source} recommends {_listed(unused)}; "
-                    "--generation-config auto makes that the default"
-                )
-    return notices
+def sampling_notices(defaults: Mapping[str, Any]) -> list[str]:
+    """A start-up line with the defaults that differ from OpenAI's, if any do."""
+    usual = SamplingParams(max_tokens=None)
+    unusual = [
+        f"{name} {value}" for name, value in defaults.items() if value != getattr(usual, name)
+    ]
+    return [f"requests default to {', '.join(unusual)}"] if unusual else []
 
 
-def _own(folder: Path) -> dict[str, Any]:
+def _of_checkpoint(folder: Path) -> dict[str, Any]:
     if os.path.isfile(folder):
         metadata = read_metadata(folder)
         given = {key: metadata.get(f"general.sampling.{own}") for key, own in _GGUF_KEYS.items()}
@@ -73,12 +70,3 @@ def _checked(given: Mapping[str, Any], where: str) -> dict[str, Any]:
     except RequestError as error:
         raise CpuinferError(f"{where}: {error}") from None
     return {name: getattr(params, name) for name in values}
-
-
-def _unusual(values: Mapping[str, Any]) -> dict[str, Any]:
-    usual = SamplingParams(max_tokens=None)
-    return {name: value for name, value in values.items() if value != getattr(usual, name)}
-
-
-def _listed(values: Mapping[str, Any]) -> str:
-    return ", ".join(f"{name} {value}" for name, value in values.items())

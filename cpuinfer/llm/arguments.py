@@ -57,10 +57,12 @@ def is_conversation(given: Any) -> bool:
     return isinstance(first, Mapping) and "role" in first
 
 
-def listed_params(given: Any, prompts: int) -> list[SamplingParams]:
+def listed_params(given: Any, prompts: int, defaults: Mapping[str, Any]) -> list[SamplingParams]:
+    """One for each prompt, with `defaults` in the fields that were left unset."""
     each = list(given) if isinstance(given, list | tuple) else [given]
     if not all(isinstance(params, SamplingParams) for params in each):
         raise RequestError("`sampling_params` must be SamplingParams.", "sampling_params")
+    each = [params.with_defaults(defaults) for params in each]
     return _one_each(each, prompts, "sampling_params", "prompts")
 
 

@@ -17,6 +17,8 @@ class Intake:
     def __init__(self, loaded: Loaded) -> None:
         self._tokenizer = loaded.tokenizer
         self._preparer = Preparer(loaded)
+        served = self._preparer.params({})
+        self._defaults = {name: getattr(served, name) for name in loaded.sampling_defaults}
 
     def close(self) -> None:
         self._preparer.close()
@@ -50,7 +52,6 @@ class Intake:
         chat = ChatOptions(
             template_kwargs=chat_template_kwargs,
             thinking_budget=thinking_token_budget,
-            inline_thoughts=True,
             **options,
         )
         return self._prepare(given, params, chat, response_format, structured_outputs)
@@ -72,7 +73,7 @@ class Intake:
     ) -> Results:
         request = GenerationRequest(
             prompts=given,
-            params=arguments.listed_params(params, len(given)),
+            params=arguments.listed_params(params, len(given), self._defaults),
             chat=chat,
             response_format=arguments.plain_format(form),
             structured_outputs=structured_outputs,

@@ -83,7 +83,7 @@ class ChatBody(SamplingBody, TemplateBody):
         "Close a thought after this many; -1 is never.", ge=-1
     )
     include_reasoning: bool | None = option("Give the thoughts. Default: true.")
-    separate_reasoning: bool | None = option("Give them apart, even without --reasoning-parser.")
+    separate_reasoning: bool | None = option("False leaves them in the content.")
     reasoning: ReasoningOptions | None = None
     functions: Annotated[list[Json], FAIL_FAST] | None = option("The older form of tools.")
     function_call: Annotated[str | Json | None, expects("none, auto or an object")] = None
@@ -105,7 +105,7 @@ class ChatBody(SamplingBody, TemplateBody):
             parallel_tool_calls=self.parallel_tool_calls is not False,
             reasoning_effort=self.reasoning_effort or asked.effort or switch,
             thinking_budget=asked.max_tokens if budget in (None, -1) else budget,
-            inline_thoughts=not self.separate_reasoning,
+            inline_thoughts=self.separate_reasoning is False,
         )
         if not self.uses_functions:
             return options

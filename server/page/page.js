@@ -61,7 +61,7 @@ async function connect() {
 
 // Each chunk's choice, with the fingerprint. It ends without an error when the user stops it.
 async function* choices(request) {
-  const body = JSON.stringify({ ...request, stream: true, return_token_ids: true, separate_reasoning: true });
+  const body = JSON.stringify({ ...request, stream: true, return_token_ids: true });
   try {
     const reply = await call("v1/chat/completions", { method: "POST", body, signal: running.signal });
     const reader = reply.body.pipeThrough(new TextDecoderStream()).getReader();

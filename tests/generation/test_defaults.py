@@ -1,4 +1,6 @@
 import json
+import pickle
+from dataclasses import replace
 
 import pytest
 
@@ -14,33 +16,33 @@ def defaults(folder, written=RECOMMENDED, source=None, overrides=None):
     (folder / "generation_config.json").write_text(json.dumps(written))
     config = EngineConfig(generation_config=source, override_generation_config=overrides)
     found = sampling_defaults(folder, config)
-    return found, " ".join(sampling_notices(folder, config, found))
+    return found, " ".join(sampling_notices(found))
 
 
-def test_a_checkpoints_values_are_only_mentioned_until_asked_for(tmp_path):
+def test_a_checkpoints_values_apply_unless_they_are_turned_off(tmp_path):
     found, said = defaults(tmp_path)
-    assert found == {}
-    assert "recommends temperature 0.6, top_k 20; --generation-config auto" in said
+    assert found == {"temperature": 0.6, "top_k": 20, "top_p": 1.0}
+    assert said == "requests default to temperature 0.6, top_k 20"
     assert defaults(tmp_path, source="vllm") == ({}, "")
-    assert defaults(tmp_path, {"top_p": 7}) == ({}, "")
+    assert defaults(tmp_path, {"top_p": 7}, source="vllm") == ({}, "")
 
 
 @pytest.mark.parametrize("source", ["auto", "{}", "{}/generation_config.json"])
 def test_overrides_win_over_the_file(tmp_path, source):
     overrides = {"top_k": -1, "max_new_tokens": 9}
     found, said = defaults(tmp_path, source=source.format(tmp_path), overrides=overrides)
-    assert found == {"temperature": 0.6, "max_tokens": 9}
+    assert found == {"temperature": 0.6, "top_p": 1.0, "top_k": 0, "max_tokens": 9}
     assert said == "requests default to temperature 0.6, max_tokens 9"
 
 
 def test_a_checkpoint_that_does_not_sample_is_greedy(tmp_path):
-    assert defaults(tmp_path, {"do_sample": False}, "auto")[0] == {"temperature": 0}
+    assert defaults(tmp_path, {"do_sample": False})[0] == {"temperature": 0}
 
 
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ({"written": {"top_p": 7}, "source": "auto"}, "generation_config.json: top_p must be"),
+        ({"written": {"top_p": 7}}, "config.json: top_p must be.*--generation-config vllm"),
         ({"overrides": {"temperature": "hot"}}, "--override-generation-config: temperature must"),
         ({"overrides": {"temprature": 1}}, "cannot set temprature"),
         ({"source": "/no/such"}, "cannot read /no/such"),
@@ -53,7 +55,22 @@ def test_a_wrong_default_names_its_place(tmp_path, arguments, cause):
 
 def test_defaults_decide_answers_and_enter_the_fingerprint(tmp_path):
     defaults(write_llama(tmp_path), {"temperature": 0, "max_new_tokens": 5})
-    with LLM(tmp_path, quiet=True) as plain, LLM(tmp_path, generation_config="auto") as tuned:
-        explicit = plain.generate("a", SamplingParams(temperature=0, max_tokens=5))
-        assert tuned.generate("a")[0].outputs == explicit[0].outputs
+    with LLM(tmp_path, generation_config="vllm") as plain, LLM(tmp_path) as tuned:
+
+        def tokens(llm, params=None):
+            return llm.generate("a", params)[0].outputs[0].token_ids
+
+        greedy = tokens(plain, SamplingParams(temperature=0, max_tokens=5))
+        assert tokens(tuned) == greedy
+        assert tokens(tuned, SamplingParams(seed=1)) == greedy
+        assert tokens(tuned, [SamplingParams(max_tokens=3)]) == greedy[:3]
+        # Values that are given win, also where they equal the fields' own defaults.
+        usual = SamplingParams(seed=1, temperature=1.0, max_tokens=16)
+        assert tokens(tuned, usual) == tokens(plain, SamplingParams(seed=1)) != greedy
         assert tuned.fingerprint != plain.fingerprint
+
+
+def test_a_field_stays_unset_in_a_copy():
+    params = pickle.loads(pickle.dumps(replace(SamplingParams(top_k=0), top_p=1.0)))
+    filled = params.with_defaults({"temperature": 0.6, "top_k": 20, "top_p": 0.9})
+    assert (filled.temperature, filled.top_k, filled.top_p) == (0.6, 0, 1.0)
