@@ -107,7 +107,7 @@ class Preparer:
             tool_choice=chat.tool_choice,
             parallel_tool_calls=chat.parallel_tool_calls,
             thinking_budget=chat.thinking_budget,
-            split_thoughts=not chat.inline_thoughts,
+            inline_thoughts=chat.inline_thoughts,
         )
 
     def _encode(self, source: Any, request: GenerationRequest, plan: ReplyPlan) -> Sequence[int]:

@@ -22,8 +22,7 @@ class ChatOptions:
     template_kwargs: Mapping[str, Any] | None = None
     reasoning_effort: str | None = None
     thinking_budget: int | None = None  # Tokens, after which a thought is closed.
-    # Leave thoughts in the text, for the families whose Chat Completions always have.
-    inline_thoughts: bool = False
+    inline_thoughts: bool = False  # Show thoughts in the text. The tokens are the same.
 
 
 @dataclass(frozen=True, kw_only=True)

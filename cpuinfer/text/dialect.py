@@ -37,26 +37,18 @@ _THOUGHTS = (
     (thoughts.THINK, "qwen3 deepseek_r1 deepseek_v3 glm45", ("</think>",)),
     (thoughts.THINK, "nemotron_v3 olmo3", ("<think>",)),
 )
-# These families' prompts and contents stay as in cpuinfer 0.1, until a parser is named.
-_RELEASED = (
-    *("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gemma", "gemma2"),
-    *("gemma3_text", "phi3", "granite", "granitemoe", "gpt2"),
-)
 
 
 @dataclass(frozen=True)
 class Dialect:
     calls: CallFormat | None
     thoughts: ThoughtFormat | None
-    splits: bool  # Chat Completions gives thoughts apart from the content.
-    reminds: bool  # A tool's result may be followed by a reminder of the format.
     notices: tuple[str, ...]
 
 
 def find_dialect(
     tokenizer: Tokenizer,
     source: str,
-    model_type: str = "",
     reasoning_parser: str | None = None,
     tool_call_parser: str | None = None,
 ) -> Dialect:
@@ -78,14 +70,7 @@ def find_dialect(
 
     calls = choose(_CALLS, "--tool-call-parser", tool_call_parser)
     thought = choose(_THOUGHTS, "--reasoning-parser", reasoning_parser, _declared(declared))
-    splits = reasoning_parser is not None or model_type not in _RELEASED
-    if thought and not splits:
-        notices.append(
-            "this model's thoughts stay in a chat completion's `content`; "
-            "--reasoning-parser auto moves them to `reasoning`"
-        )
-    reminds = tool_call_parser is not None or model_type not in _RELEASED
-    return Dialect(calls, thought, splits, reminds, tuple(notices))
+    return Dialect(calls, thought, tuple(notices))
 
 
 def _declared(response_template: Any) -> ThoughtFormat | None:

@@ -27,7 +27,7 @@ def plan_reply(
     template: ChatTemplate,
     *,
     parallel_tool_calls: bool = True,
-    split_thoughts: bool = False,
+    inline_thoughts: bool = False,
     **given: Any,
 ) -> "ReplyPlan":
     """For a chat. `given` are the fields of `ReplyOptions`, as plain data."""
@@ -35,11 +35,9 @@ def plan_reply(
     mode, functions = options.callable()
     forced, shaped = mode != "auto", options.content_param is not None
     calls = (dialect.calls or (PLAIN if forced else None)) if functions else None
-    splits = split_thoughts or dialect.splits
-    # Content that keeps its thought could not fit a grammar, so there is then no thought.
-    thoughts = dialect.thoughts if splits or not (forced or shaped) else None
+    thoughts = dialect.thoughts
     markers = calls.markers if calls else ""
-    if thoughts and (calls or splits):
+    if thoughts:
         markers += " ".join(("", thoughts.opener, thoughts.closer, *thoughts.frame))
     expected = Expected(
         calls,
@@ -47,7 +45,7 @@ def plan_reply(
         forced,
         parallel_tool_calls and mode != "named",
         thoughts,
-        splits,
+        inline_thoughts,
         shaped,
         sorted(set(template.tokenizer.special_text.findall(markers))),
     )

@@ -82,11 +82,9 @@ class ChatTemplate:
         except RecursionError:
             raise RequestError("`messages` is nested too deeply.", "messages") from None
         self._tell_of_losses(habits, chat, tools)
-        # A model that cannot see its own calls always needs the reminder.
-        reminds = call_or_json and (self.dialect.reminds or not habits.shows_calls)
         if continue_final_message:
             _append(chat[-1], disguise.end)
-        elif reminds and chat[-1]["role"] == "tool":
+        elif call_or_json and chat[-1]["role"] == "tool":
             _append(chat[-1], REMINDER)
         try:
             text = template.render(
@@ -224,6 +222,7 @@ def load_template(
     tokenizer: Tokenizer,
     override: str | None = None,
     *,
+    model_type: str = "",
     default_kwargs: Mapping[str, Any] | None = None,
     **dialect: Any,
 ) -> ChatTemplate:

@@ -145,7 +145,7 @@ class Trip(pydantic.BaseModel, extra="forbid"):
 
 @pytest.mark.parametrize("family", [*NOT_JSON, "gpt_oss", "deepseek_v31", "deepseek_r1"])
 def test_any_path_through_the_grammar_is_a_call_that_fits_the_schema(speaker, family):
-    model = speaker(family, "none", reasoning_parser=None, model_type="llama")
+    model = speaker(family, "none")
     options = {"tools": tool(Trip.model_json_schema(), strict=True), "tool_choice": "required"}
     constraint, names = model.constraint(parallel_tool_calls=False, **options), set()
     for seed in range(6):

@@ -42,17 +42,12 @@ def test_piped_lines_are_one_conversation_until_cleared(tiny_model):
     assert done.returncode == 1
 
 
-def test_thoughts_go_to_stderr_and_leave_pythons_text_only_when_asked(tiny_model, capsys):
+def test_thoughts_go_to_stderr_and_leave_pythons_text(tiny_model):
     template = TEMPLATE.replace("assistant\n", "assistant\n<think>\n") + "{# </think> #}"
-    outputs = []
-    for parser in (None, "auto"):
-        with LLM(tiny_model, chat_template=template, reasoning_parser=parser) as llm:
-            params = SamplingParams(temperature=0, max_tokens=30)
-            outputs += llm.chat([{"role": "user", "content": "a"}], params)[0].outputs
-        assert ("--reasoning-parser" in capsys.readouterr().err) == (parser is None)
-    inline, apart = outputs
-    assert (inline.reasoning, apart.text) == ("", "")
-    assert inline.text.strip() == apart.reasoning.strip() != ""
+    with LLM(tiny_model, chat_template=template) as llm:
+        params = SamplingParams(temperature=0, max_tokens=30)
+        (apart,) = llm.chat([{"role": "user", "content": "a"}], params)[0].outputs
+    assert apart.text == "" and apart.reasoning.strip()
     flags = ("--max-tokens=30", "--chat-template", template)
     done = subprocess.run(command(tiny_model, *flags), input=b"a", capture_output=True, timeout=200)
     assert done.stdout == b"\n"

@@ -31,10 +31,9 @@ def reminders(speaker, messages, **options):
     ],
 )
 def test_a_last_result_asks_for_json_if_else_only_a_call_is_left(speaker, messages, options, count):
-    assert reminders(speaker("granite", model_type="granitemoe"), messages, **options) == count
+    assert reminders(speaker("granite"), messages, **options) == count
 
 
-def test_a_released_family_that_sees_its_calls_keeps_its_prompt_until_a_parser_is_named(speaker):
-    assert reminders(speaker("qwen3", model_type="qwen3"), ROUND, **JSON) == 0
-    named = speaker("qwen3", model_type="qwen3", tool_call_parser="auto")
-    assert reminders(named, ROUND, **JSON) == reminders(speaker("glm"), ROUND, **JSON) == 1
+@pytest.mark.parametrize("family", ["qwen3", "glm"])
+def test_every_family_gets_the_reminder(speaker, family):
+    assert reminders(speaker(family), ROUND, **JSON) == 1

@@ -46,7 +46,7 @@ def sayer(folder, family):
 @pytest.mark.parametrize("family", THINKING)
 def test_python_gets_each_familys_thoughts_and_calls(tmp_path, family):
     model, asked = sayer(tmp_path, family), {"tools": STRICT, "reasoning_effort": "low"}
-    with LLM(model.folder, reasoning_parser="auto", threads=1) as llm:
+    with LLM(model.folder, threads=1) as llm:
         (called,) = llm.chat(CALL, **asked)[0].outputs
         (answered,) = llm.chat(ANSWER, response_format=JSON, **asked)[0].outputs
     functions = [call["function"] for call in called.tool_calls]
@@ -59,21 +59,12 @@ def test_python_gets_each_familys_thoughts_and_calls(tmp_path, family):
     assert (answered.reasoning, answered.text, answered.tool_calls) == (model.draft, '{"a": 1}', [])
 
 
-def test_a_released_family_keeps_its_thought_in_the_text_and_says_so(tmp_path, capsys):
-    model = sayer(tmp_path, "qwen3")
-    with LLM(model.folder, threads=1) as llm:
-        (answer,) = llm.chat(ANSWER, tools=STRICT)[0].outputs
-    assert answer.text == f'<think>\n{model.draft}\n</think>\n\n{{"a": 1}}'
-    assert (answer.reasoning, answer.tool_calls) == ("", [])
-    assert "--reasoning-parser auto" in capsys.readouterr().err
-
-
 @pytest.mark.parametrize("family", ["qwen3_5", "gpt_oss"])
 def test_the_openai_sdk_streams_a_call_and_sends_it_back(tmp_path, family):
     model = sayer(tmp_path, family)
     asked = {"model": "sayer", "tools": STRICT, "reasoning_effort": "low"}
     with (
-        serving(model.folder, "--reasoning-parser", "auto", "--served-model-name", "sayer") as up,
+        serving(model.folder, "--served-model-name", "sayer") as up,
         openai.OpenAI(base_url=f"{up.url}/v1", api_key="any", max_retries=0) as client,
     ):
         chat = client.chat.completions

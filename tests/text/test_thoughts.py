@@ -30,12 +30,12 @@ def test_a_thought_is_apart_from_the_content(speaker, family, tools):
 
 
 @pytest.mark.parametrize("family", THINKING)
-@pytest.mark.parametrize("model_type", ["new", "qwen3"])
-def test_a_call_inside_a_thought_is_never_a_call(speaker, family, model_type):
-    model, draft = speaker(family, model_type=model_type), WRITTEN[family]
-    thought, content, calls = model.split(answer(family, draft, "No."))
+@pytest.mark.parametrize("inline", [False, True])
+def test_a_call_inside_a_thought_is_never_a_call(speaker, family, inline):
+    model, draft = speaker(family), WRITTEN[family]
+    thought, content, calls = model.split(answer(family, draft, "No."), inline_thoughts=inline)
     assert calls == []
-    assert "Tromsø" in (thought if model_type == "new" else content)
+    assert "Tromsø" in (content if inline else thought)
     assert model.split(THINKING[family][0] + draft, cut=True)[2] == []
 
 
@@ -47,19 +47,23 @@ def test_qwens_xml_calls_end_a_thought_only_if_the_model_stops_after_them(speake
     assert model.split("A <tool_call> tag</think>Yes") == ("A <tool_call> tag", "Yes", [])
 
 
-def test_a_released_family_keeps_thoughts_in_content_until_a_parser_is_named(speaker):
-    model, thought = speaker("qwen3", model_type="qwen3"), "<think>\nHm.\n</think>"
-    assert model.split(f"{thought}\n\nYes ", tools=None) == ("", f"{thought}\n\nYes ", [])
-    assert model.split(f"{thought}\n\nYes ") == ("", f"{thought}\n\nYes ", [])
-    _, content, calls = model.split(f"{thought}\n\n{WRITTEN['qwen3']}")
-    assert (content, len(calls)) == (thought, 2)
-    assert "--reasoning-parser auto" in model.template.notices[0]
-    # Its content must be the JSON, so there is no thought.
-    assert not model.may_say(model.constraint(**JSON), thought + "{}")
+@pytest.mark.parametrize("family", THINKING)
+@pytest.mark.parametrize(
+    "options", [{}, {"tools": None}, JSON, {"tool_choice": "required"}], ids=str
+)
+def test_an_inline_thought_keeps_its_markers_and_changes_no_token(speaker, family, options):
+    model, forced = speaker(family), "tool_choice" in options
+    opening, closing, header = THINKING[family]
+    said = f"{opening}Hm.{closing}" + (WRITTEN[family] if forced else header + "{}")
+    thought, content, calls = model.split(said, inline_thoughts=True, **options)
+    shown = f"{opening}Hm.{closing.removesuffix('<|start|>assistant')}"
+    assert (thought, content) == ("", shown.rstrip() if forced else shown + "{}")
+    assert calls == model.split(said, **options)[2]
 
-    assert model.split(f"{thought}\n\nYes", split_thoughts=True) == ("Hm.", "Yes", [])
-    named = speaker("qwen3", model_type="qwen3", reasoning_parser="auto")
-    assert (named.split(f"{thought}Yes"), named.template.notices) == (("Hm.", "Yes", []), ())
+    inline, apart = model.plan(inline_thoughts=True, **options), model.plan(**options)
+    assert (inline.markers, inline.constrained) == (apart.markers, apart.constrained)
+    if apart.constrained:
+        assert inline.grammar().source == apart.grammar().source
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_5", "glm", "gemma4", "deepseek_v31"])
@@ -204,7 +208,7 @@ def test_vllms_names_override_and_an_unknown_one_gives_a_notice(speaker):
     assert (thought, json.loads(calls[0][1])["days"], named.template.notices) == ("a", 3, ())
     assert speaker("mistral", tool_call_parser="mistral").template.dialect.calls == formats.MISTRAL
 
-    unknown = speaker("qwen3", model_type="qwen3", reasoning_parser="x", tool_call_parser="y")
+    unknown = speaker("qwen3", reasoning_parser="x", tool_call_parser="y")
     assert len(unknown.split(f"<think>a</think>{WRITTEN['qwen3']}")[2]) == 2
     assert unknown.split("<think>a</think>b") == ("a", "b", [])
     assert [line.split(" is not known")[0] for line in unknown.template.notices] == [

@@ -24,13 +24,13 @@ class Expected:
     forced: bool = False  # There are only calls.
     parallel: bool = True
     thoughts: ThoughtFormat | None = None
-    splits: bool = False  # Otherwise a thought stays in the content, though it holds no calls.
+    inline_thoughts: bool = False  # A thought is shown in the content, between its markers.
     verbatim: bool = False  # A grammar shapes the content, so nothing within it is a marker.
     silent: Collection[str] = ()  # The markers that are special tokens.
 
     @property
     def is_plain(self) -> bool:
-        return self.calls is None and not (self.thoughts and self.splits)
+        return self.calls is None and self.thoughts is None
 
 
 class ReplyParser:
@@ -77,7 +77,7 @@ class ReplyParser:
         while True:
             if in_thought and thoughts:
                 yield from self._thought(thoughts)
-                trims = expected.splits
+                trims = not expected.inline_thoughts
             yield from source.spaces()
             letter = yield from source.peek()
             if not letter:
@@ -114,7 +114,7 @@ class ReplyParser:
 
     def _frame(self) -> Step[bool]:
         thoughts = self._expected.thoughts
-        for pattern in thoughts.frame if thoughts and self._expected.splits else ():
+        for pattern in thoughts.frame if thoughts else ():
             if (yield from self._source.pattern(pattern)) is not None:
                 self._source.release()
                 return True
@@ -122,7 +122,10 @@ class ReplyParser:
 
     def _thought(self, form: ThoughtFormat) -> Step[None]:
         source, expected = self._source, self._expected
-        if expected.splits:
+        inline = expected.inline_thoughts
+        if inline:
+            self._add(_TEXT, source.release())  # The opener.
+        else:
             yield from source.spaces()
             source.release()
         while True:
@@ -135,10 +138,10 @@ class ReplyParser:
                 break
             if source.mark() == start and not (yield from source.skip_any(expected.silent)):
                 source.take()
-            self._add(_THOUGHT if expected.splits else _TEXT, self._spoken(source.release()))
-        rest = source.release()
-        if not expected.splits:
-            self._content(rest)
+            self._add(_TEXT if inline else _THOUGHT, self._spoken(source.release()))
+        closer = source.release()
+        if inline:
+            self._add(_TEXT, closer)
 
     def _last_calls(self, thought: ThoughtFormat) -> Step[bool]:
         """Take what look like calls within a thought; true if the model stopped after them."""
