@@ -4,7 +4,7 @@ import gc
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from cpuinfer.assembly import Assembly
@@ -15,7 +15,7 @@ from cpuinfer.config import EngineConfig
 from cpuinfer.engine.encoding import EncodingQueue
 from cpuinfer.engine.engine import Engine
 from cpuinfer.errors import Kind, RequestError
-from cpuinfer.fingerprint import Fingerprint, Numerics
+from cpuinfer.fingerprint import Numerics, encoder_parts, fingerprint_of, generator_parts
 from cpuinfer.kernels.layout import PAGE_TOKENS
 from cpuinfer.kernels.simd import target
 from cpuinfer.model.projection import formats_of
@@ -37,9 +37,6 @@ from cpuinfer.terminal import notice
 from cpuinfer.text.passages import PassageTokenizer
 from cpuinfer.text.template import ChatTemplate, load_template
 from cpuinfer.text.tokenizer import Tokenizer
-
-# These change answers, and so the fingerprint.
-_TEXT_SETTINGS = ("default_chat_template_kwargs", "reasoning_parser", "tool_call_parser")
 
 
 @dataclass(frozen=True)
@@ -210,12 +207,11 @@ def _read_text(opened: Opened, world: World, quiet: bool) -> _Text:
 def _encoder(opened: Opened, recipe: Recipe) -> _Text:
     name, checkpoint = opened.config.model, opened.checkpoint
     tokenizer = PassageTokenizer(checkpoint.folder, recipe.lowercase, checkpoint.spec.vocab_size)
-    extras = {"recipe": asdict(recipe), "length": checkpoint.context_length}
 
     def finish(runner: Runner, numerics: Numerics, _draft: Runner | None) -> Encoder:
-        fingerprint = Fingerprint(numerics, frozenset(), tokenizer.digest, None, extras)
-        queue, parts = EncodingQueue(runner), fingerprint.parts()
-        return Encoder(name, checkpoint, runner, queue, tokenizer, recipe, str(fingerprint), parts)
+        parts = numerics.parts() | encoder_parts(tokenizer, recipe, checkpoint.context_length)
+        queue, fingerprint = EncodingQueue(runner), fingerprint_of(parts)
+        return Encoder(name, checkpoint, runner, queue, tokenizer, recipe, fingerprint, parts)
 
     return _Text(finish)
 
@@ -233,12 +229,9 @@ def _generator(opened: Opened, world: World, quiet: bool) -> _Text:
         tool_call_parser=config.tool_call_parser,
     )
     eos_ids = checkpoint.eos_ids | ({tokenizer.eos_id} if tokenizer.eos_id is not None else set())
-    extras = {name: getattr(config, name) for name in _TEXT_SETTINGS}
-    extras["sampling_defaults"] = defaults
-    sources = (template.source, template.tool_source)
 
     def finish(runner: Runner, numerics: Numerics, draft: Runner | None) -> Loaded:
-        fingerprint = Fingerprint(numerics, eos_ids, tokenizer.digest, sources, extras)
+        parts = numerics.parts() | generator_parts(config, tokenizer, template, eos_ids, defaults)
         sized = replace(
             config,
             max_num_seqs=runner.max_sequences,
@@ -256,8 +249,8 @@ def _generator(opened: Opened, world: World, quiet: bool) -> _Text:
             tokenizer=tokenizer,
             template=template,
             sampling_defaults=defaults,
-            fingerprint=str(fingerprint),
-            fingerprint_parts=fingerprint.parts(),
+            fingerprint=fingerprint_of(parts),
+            fingerprint_parts=parts,
         )
 
     return _Text(finish, open_draft(config, tokenizer, quiet))

@@ -1,7 +1,6 @@
 """What decides a model's arithmetic, in one vocabulary for every family.
 
-Specs enter the fingerprint by the names of their classes and fields, less the fields that are at
-their default. So no name or default may change, and a new field's default must keep the bits.
+Specs enter the fingerprint, so a new class or field follows the rules in `stable_form.py`.
 """
 
 from abc import ABC, abstractmethod

@@ -1,69 +1,93 @@
-"""A `ModelSpec` as the fingerprint hashes it. A model's form never changes."""
+"""A spec as the fingerprint hashes it, which holds no name of a class or of a field.
 
-from dataclasses import asdict, fields, is_dataclass
+As in Protocol Buffers, a class is known by its tag and a field by its position, and a field at its
+default is left out. So names may change freely, but tags, positions and defaults may not. A new
+field goes last in its class, with a default that keeps the bits.
+"""
+
+from dataclasses import MISSING, Field, fields, is_dataclass
 from typing import Any
 
-from cpuinfer.model.blocks.attention import Attention
-from cpuinfer.model.blocks.experts import Experts
+from cpuinfer.model.blocks.attention import Attention, QueryGrowth, Values
+from cpuinfer.model.blocks.borrowed import BorrowedAttention
+from cpuinfer.model.blocks.delta_net import DeltaNet
+from cpuinfer.model.blocks.dual import Dual
+from cpuinfer.model.blocks.experts import Clamp, Experts, Groups, Router, Shared
+from cpuinfer.model.blocks.latent import LatentAttention
+from cpuinfer.model.blocks.layer_inputs import AddInput, LayerInputs, Rescale
+from cpuinfer.model.blocks.mamba import Mamba
 from cpuinfer.model.blocks.mlp import Mlp
-from cpuinfer.model.spec import Block, ModelSpec
+from cpuinfer.model.blocks.ngrams import NGrams
+from cpuinfer.model.blocks.norms import Bare, Normalize
+from cpuinfer.model.blocks.passages import Dense, Pooling, TokenTypes
+from cpuinfer.model.blocks.short_conv import ShortConv
+from cpuinfer.model.blocks.sparse import Indexer, SparseAttention
+from cpuinfer.model.blocks.streams import Streams
+from cpuinfer.model.encoder import EncoderSpec
+from cpuinfer.model.spec import ModelSpec, Rope
 
-# The flat form names these fields of the model, and the next ones follow from the weight files.
-_FLAT_MODEL = (
-    *("vocab_size", "hidden_size", "norm", "norm_eps", "norm_offset", "tied"),
-    *("embedding_scale", "residual_scale", "logit_scale", "logit_softcap"),
-)
-_FLAT_FIELDS = {
-    ModelSpec: {*_FLAT_MODEL, "layers", "positions"},
-    Attention: {"heads", "kv_heads", "head_size", "scale", "rope", "window", "softcap"}
-    | {"qkv_bias", "output_bias", "head_norms", "output_norm"},
-    Mlp: {"size", "activation", "gated", "bias", "output_norm"},
-    Experts: {"size", "activation", "count", "chosen", "normalize"},
+# A new class takes the next number. None is ever used again.
+TAGS: dict[type, int] = {
+    ModelSpec: 1,
+    EncoderSpec: 2,
+    Rope: 3,
+    Attention: 4,
+    Values: 5,
+    QueryGrowth: 6,
+    BorrowedAttention: 7,
+    LatentAttention: 8,
+    SparseAttention: 9,
+    Indexer: 10,
+    Mlp: 11,
+    Experts: 12,
+    Router: 13,
+    Groups: 14,
+    Shared: 15,
+    Clamp: 16,
+    Dual: 17,
+    DeltaNet: 18,
+    Mamba: 19,
+    ShortConv: 20,
+    LayerInputs: 21,
+    AddInput: 22,
+    Rescale: 23,
+    NGrams: 24,
+    Streams: 25,
+    Normalize: 26,
+    Bare: 27,
+    TokenTypes: 28,
+    Pooling: 29,
+    Dense: 30,
 }
 
 
-def stable_form(spec: ModelSpec) -> dict[str, Any]:
-    """The flat form of release 0.1 for every model that it can describe, and else the full one."""
-    return _flat(spec) or _full(spec)
-
-
-def _given(spec: Any) -> dict[str, Any]:
-    """The fields that are not at their default."""
-    values = ((field, getattr(spec, field.name)) for field in fields(spec))
-    return {field.name: value for field, value in values if value != field.default}
-
-
-def _full(value: Any) -> Any:
+def stable_form(value: Any) -> Any:
+    """A spec, or any value in one, as JSON."""
     if is_dataclass(value):
-        return {type(value).__name__: {name: _full(v) for name, v in _given(value).items()}}
-    return [_full(item) for item in value] if isinstance(value, tuple) else value
+        return {str(TAGS[type(value)]): numbered_fields(value)}
+    if isinstance(value, tuple):
+        return [stable_form(item) for item in value]
+    return value
 
 
-def _flat(spec: ModelSpec) -> dict[str, Any] | None:
-    """Attention and an MLP in every layer, with the same heads and activation throughout."""
-    if not _is_flat(spec):
-        return None
-    layers, shared = [], []
-    for layer in spec.layers:
-        match layer:
-            case (Attention() as a, Mlp() | Experts() as mlp) if _is_flat(a) and _is_flat(mlp):
-                routing = ("count", "chosen", "normalize") * isinstance(mlp, Experts)
-                experts = {name: getattr(mlp, name) for name in routing} or None
-                rope = a.rope and asdict(a.rope)
-                layers.append(
-                    {"mlp_size": mlp.size, "rope": rope, "window": a.window, "experts": experts}
-                )
-                shared.append(
-                    {"heads": a.heads, "kv_heads": a.kv_heads, "head_size": a.head_size}
-                    | {"attention_scale": a.scale, "attention_softcap": a.softcap}
-                    | {"activation": mlp.activation}
-                )
-            case _:
-                return None
-    if any(own != shared[0] for own in shared):
-        return None
-    return {name: getattr(spec, name) for name in _FLAT_MODEL} | shared[0] | {"layers": layers}
+def numbered_fields(instance: Any) -> dict[str, Any]:
+    """The fields of a dataclass that are not at their default, by their numbers."""
+    return {
+        number: stable_form(value)
+        for number, field in field_numbers(type(instance)).items()
+        if (value := getattr(instance, field.name)) != default_of(field)
+    }
 
 
-def _is_flat(spec: ModelSpec | Block) -> bool:
-    return _given(spec).keys() <= _FLAT_FIELDS.get(type(spec), set())
+def field_numbers(kind: type) -> dict[str, Field[Any]]:
+    """Such as "1.0" for the first field that a subclass adds, so that its base can grow too."""
+    numbered: dict[str, Field[Any]] = {}
+    lineage = [base for base in reversed(kind.__mro__) if is_dataclass(base)]
+    for depth, base in enumerate(lineage):
+        added = fields(base)[len(numbered) :]
+        numbered |= {f"{depth}.{position}": field for position, field in enumerate(added)}
+    return numbered
+
+
+def default_of(field: Field[Any]) -> Any:
+    return field.default if field.default_factory is MISSING else field.default_factory()

@@ -43,7 +43,7 @@ class Tokenizer:
         self.special_text = any_of([vocabulary.added[token].content for token in self.special_ids])
         decisive = (
             vocabulary.digest,
-            sorted(vocabulary.added.items()),
+            sorted((token, *vars(added).values()) for token, added in vocabulary.added.items()),
             sorted(self.named.items()),
             (vocabulary.prefix, vocabulary.suffix, vocabulary.adds_space),
         )

@@ -51,32 +51,45 @@ def test_a_changed_digest_is_located(tiny_model, tmp_path):
     assert (status, difference["sequence"], difference["position"]) == (1, "0 (input)", 75 + 5)
 
 
-def test_another_fingerprint_is_reported_as_that(tiny_model, tmp_path):
-    with pytest.raises(CpuinferError, match=r"fingerprint .* dtype is bf16 here and fp16 there"):
-        check("-m", tiny_model, "-d", "bf16", "--verify", COMMITTED)
-    with pytest.raises(CpuinferError, match=r"fingerprint .* nothing was compared"):
-        check("-m", write_llama(tmp_path, rope_theta=5000.0), "--verify", COMMITTED)
+def test_a_record_without_parts_explains_other_bits_as_far_as_it_can(tiny_model, tmp_path):
+    with pytest.raises(CpuinferError, match="dtype is int8 here and fp16 there"):
+        check("-m", tiny_model, "-d", "int8", "--verify", COMMITTED)
+    status, found = check("-m", write_llama(tmp_path, rope_theta=5000.0), "--verify", COMMITTED)
+    assert (status, found["against the record"]["status"]) == (1, "differs")
+    assert "too old to show" in found["against the record"]["evidence"]
 
 
-def test_an_old_record_verifies_under_a_fingerprint_that_changes_no_logit(tiny_model):
-    status, found = check("-m", tiny_model, "--chat-template", "{{ 1 }}", "--verify", COMMITTED)
-    assert (status, found["against the record"]["status"]) == (0, "pass")
-    assert "the fingerprint differs: it was fp_538b" in found["against the record"]["evidence"]
-
-
-def test_a_new_record_names_the_part_that_differs(tiny_model, tmp_path):
+def test_a_record_names_the_part_that_differs_only_when_the_bits_do(tiny_model, tmp_path):
     def nudge(tensors):
         tensors["model.norm.weight"][0] *= 2
+
+    def add_unused(tensors):
+        tensors["model.rotary_emb.inv_freq"] = tensors["model.norm.weight"].copy()
 
     path, commit = tmp_path / "new.json", "c" * 40
     assert check("-m", write_llama(tmp_path / "snapshots" / commit), "--record", path)[0] == 0
     assert (read_record(path).commit, read_record(path).cpuinfer) == (commit, version("cpuinfer"))
     for part, change in {"weights": {"edit": nudge}, "config": {"rope_theta": 5e3}}.items():
-        with pytest.raises(CpuinferError, match=rf": {part} is \w+ here and \w+ there\. Their"):
+        with pytest.raises(CpuinferError, match=rf": {part} is \w+ here and \w+ there\.$"):
             check("-m", write_llama(tmp_path / part, **change), "--verify", path)
-    status, found = check("-m", tiny_model, "--chat-template", "{{ 1 }}", "--verify", path)
-    assert status == 0
-    assert "the fingerprint differs: chat_template is" in found["against the record"]["evidence"]
+
+    # Other weights, another config and another template, with the same bits.
+    alike = write_llama(tmp_path / "alike", edit=add_unused, model_type="mistral")
+    status, found = check("-m", alike, "--chat-template", "{{ 1 }}", "--verify", path)
+    assert (status, found["against the record"]["status"]) == (0, "pass")
+    assert "here and" not in found["against the record"]["evidence"]
+
+
+def test_a_record_is_replayed_with_its_own_settings(tmp_path):
+    model, path = write_llama(tmp_path / "model"), tmp_path / "record.json"
+    stretched = {"max_position_embeddings": 200, "rope_scaling": {"type": "dynamic", "factor": 2}}
+    flags = ["-d", "int8", "--kv-cache-dtype", "int8", "--max-model-len", 300]
+    flags += ["--hf-overrides", json.dumps(stretched)]
+    assert check("-m", model, *flags, "--record", path)[0] == 0
+    sampling = {"do_sample": True, "temperature": 2.0, "top_k": 2, "repetition_penalty": 1.5}
+    (model / "generation_config.json").write_text(json.dumps(sampling))
+    assert check("-m", model, "--verify", path)[0] == 0
+    assert check("-m", model, "--dtype", "auto", "--verify", path)[0] == 0
 
 
 def test_a_record_of_a_folder_asks_for_the_model():

@@ -129,12 +129,26 @@ def test_empty_answers_prove_nothing():
         (lambda *_: (200, b"<html>"), "did not answer with JSON"),
         (lambda *_: {"choices": []}, "did not answer with a completion"),
         (lambda *_: ["choices"], "did not answer with a completion"),
-        (lambda repeat, _: completion() | {"system_fingerprint": repeat}, "several fingerprints"),
+        (
+            lambda repeat, _: {"choices": [{"text": str(repeat)}], "system_fingerprint": repeat},
+            "several fingerprints",
+        ),
     ],
 )
 def test_a_server_that_cannot_be_checked_is_not_called_nondeterministic(answer, cause):
     with mock(answer) as url, pytest.raises(CpuinferError, match=cause):
         check("--url", url)
+
+
+def test_equal_bits_pass_under_several_fingerprints():
+    with mock(lambda repeat, _: completion() | {"system_fingerprint": f"fp_{repeat}"}) as url:
+        assert check("--url", url)[0] == 0
+
+
+def test_a_server_that_takes_only_openais_fields_is_asked_with_those():
+    numbers = count()
+    with mock(lambda *_: completion() if next(numbers) else (400, b"Unknown field top_k")) as url:
+        assert check("--url", url)[0] == 0
 
 
 def restarting(monkeypatch, outage, back, later):

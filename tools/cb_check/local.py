@@ -47,13 +47,8 @@ def check_model(
         if models is None:
             return
         model, settings = models.main, _settings(roomy, models)
-        identity = (model.fingerprint, model.fingerprint_parts)
-        if recorded:
-            record.check_parts(recorded, *identity)
-            if isinstance(recorded, record.EncoderRecord) != isinstance(model, Encoder):
-                raise CpuinferError(
-                    f"{arguments.verify} is of another kind of model; see --runner."
-                )
+        if recorded and isinstance(recorded, record.EncoderRecord) != isinstance(model, Encoder):
+            raise CpuinferError(f"{arguments.verify} is of another kind of model; see --runner.")
         report.settings(settings)
         if isinstance(model, Encoder):
             subject = _encoder(model, arguments, prompts, report)
@@ -62,7 +57,7 @@ def check_model(
 
         checks: list[Callable[[], Result | list[Result]]] = []
         if recorded:
-            checks.append(partial(record.verify, subject.replay, recorded, *identity))
+            checks.append(partial(record.verify, subject.replay, recorded, model))
         if arguments.fuzz:
             first = secrets.randbelow(10**6) if arguments.seed is None else arguments.seed
             command = ["cb_check", *flags, *(["-tp", str(world.size)] if world.size > 1 else [])]
@@ -77,7 +72,7 @@ def check_model(
                 tick(1)
 
         if arguments.record and not report.failed:
-            made = record.make_record(subject.recorded(), settings, model)
+            made = record.make_record(subject.recorded(), settings, config, model)
             record.write_record(made, arguments.record)
             evidence = f"{len(made.sequences)} sequences written to {arguments.record}"
             report.results.append(Result("record", "measured", evidence))
@@ -163,11 +158,14 @@ def _prepare(arguments: argparse.Namespace) -> record.Record | None:
 def _as_recorded(
     config: EngineConfig, recorded: record.Record, arguments: argparse.Namespace
 ) -> EngineConfig:
-    """The record supplies the settings that no flag gave."""
-    supplied = {name: getattr(recorded, name) for name in ("model", "dtype", "kv_cache_dtype")}
+    """The record supplies the settings that no flag gave, or that one left to `auto`."""
+    settings = ("model", "dtype", "kv_cache_dtype", "hf_overrides", "max_model_len")
+    supplied = {name: getattr(recorded, name) for name in settings}
+    supplied["runner"] = "pooling" if isinstance(recorded, record.EncoderRecord) else "generate"
     if getattr(arguments, "model", recorded.model) == recorded.model:
         supplied["revision"] = recorded.commit
-    return replace(config, **{name: supplied[name] for name in supplied if name not in arguments})
+    unset = [name for name in supplied if getattr(arguments, name, "auto") == "auto"]
+    return replace(config, **{name: supplied[name] for name in unset})
 
 
 def _settings(config: EngineConfig, models: Models) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
@@ -13,10 +13,14 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from cpuinfer.cb_check.cases import Case, Cases
 from cpuinfer.cb_check.results import Result, Row, Trace, first_difference, judge
 from cpuinfer.cb_check.rig import Rig
+from cpuinfer.checkpoint.fields import read_optional
+from cpuinfer.checkpoint.files.shards import INDEX
 from cpuinfer.checkpoint.files.text import read_json
 from cpuinfer.checkpoint.hub import commit_of
+from cpuinfer.checkpoint.open import Checkpoint
+from cpuinfer.config import EngineConfig
 from cpuinfer.errors import CpuinferError, RequestError
-from cpuinfer.fingerprint import LOGIT_PARTS
+from cpuinfer.fingerprint import LOGIT_PARTS, fingerprint_of
 from cpuinfer.retrieval.encoder import Encoder
 from cpuinfer.sampling_params import SamplingParams
 from cpuinfer.startup import Loaded
@@ -89,27 +93,23 @@ class RecordedPassage(_Strict):
 class Record(_Strict):
     format: str = FORMAT
     version: int = VERSION
-    cpuinfer: str | None = None  # The release. The first wrote no release, parts or commit.
+    cpuinfer: str | None = None  # The release that made it.
     fingerprint: str
     parts: dict[str, str] | None = None  # Of the fingerprint.
     model: str | None  # None for a folder, whose path means nothing elsewhere.
     commit: str | None = None
     dtype: str
     kv_cache_dtype: str
+    hf_overrides: dict[str, Any] | None = None
+    max_model_len: int | None = Field(None, ge=1)  # Some kinds of RoPE depend on it.
     target: str
     instruction_set: str
     ranks: int
     sequences: list[Recorded] = Field(min_length=1)
 
-    def changes(self, parts: Mapping[str, str]) -> dict[str, str]:
-        """A clause for each of the fingerprint's `parts` that is known to be another here."""
-        known = self.parts or {"dtype": self.dtype, "kv_cache_dtype": self.kv_cache_dtype}
-        return {
-            name: f"{name} is {parts.get(name, 'not set')} here and "
-            f"{known.get(name, 'not set')} there"
-            for name in ({**known, **parts} if self.parts else known)
-            if parts.get(name) != known.get(name)
-        }
+    def has_comparable_parts(self) -> bool:
+        """False for an older record, whose fingerprint is not the hash of its parts."""
+        return self.parts is not None and fingerprint_of(self.parts) == self.fingerprint
 
 
 class EncoderRecord(Record):
@@ -134,55 +134,62 @@ def recorded_sequences(rig: Rig, cases: Cases) -> list[dict]:
     return sequences
 
 
-def make_record(sequences: list[dict], settings: dict, model: Loaded | Encoder) -> Record:
+def make_record(
+    sequences: list[dict], settings: dict, config: EngineConfig, model: Loaded | Encoder
+) -> Record:
     is_folder = Path(settings["model"]).expanduser().exists()
     origin = {
         "cpuinfer": version("cpuinfer"),
         "parts": model.fingerprint_parts,
         "model": None if is_folder else settings["model"],
         "commit": commit_of(model.checkpoint.folder),
+        "hf_overrides": config.hf_overrides,
+        "max_model_len": config.max_model_len,
     }
     kind = EncoderRecord if isinstance(model, Encoder) else Record
     return kind.model_validate({**settings, **origin, "sequences": sequences})
 
 
-def check_parts(record: Record, fingerprint: str, parts: Mapping[str, str]) -> None:
-    """Refuse a record whose logits are known not to be meant for this model."""
-    if causes := [text for name, text in record.changes(parts).items() if name in LOGIT_PARTS]:
-        raise _mismatch(record, fingerprint, ", ".join(causes), "nothing was compared")
-
-
-def verify(
-    replay: Callable[[Any], list[Trace]], record: Record, fingerprint: str, parts: Mapping[str, str]
-) -> Result:
-    """Records hold token ids, so a change of tokenizer or template alone does not void them."""
-    changed = fingerprint != record.fingerprint
-    # Without parts, only the logits can tell whether this is another model.
-    doubt = _mismatch(
-        record,
-        fingerprint,
-        "the weights, config or arithmetic differ",
-        "nothing was compared beyond finding that they are not",
+def verify(replay: Callable[[Any], list[Trace]], record: Record, model: Loaded | Encoder) -> Result:
+    """Equal bits pass under any fingerprint. Its parts only explain bits that differ."""
+    causes = ", ".join(_changed_parts(record, model))
+    other_model = CpuinferError(
+        f"The record's bits are not meant to be equal here. The fingerprint is "
+        f"{model.fingerprint}, but the record's is {record.fingerprint}: {causes}."
     )
-    in_doubt = changed and record.parts is None
     try:
-        traces = replay(record)
+        result = compare("against the record", record, replay(record))
     except RequestError as error:
-        raise (doubt if in_doubt else error) from None
-    result = compare("against the record", record, traces)
-    if in_doubt and result.failed:
-        raise doubt
-    if not changed:
-        return result
-    cause = ", ".join(record.changes(parts).values()) or f"it was {record.fingerprint}"
-    return replace(result, evidence=f"{result.evidence}; the fingerprint differs: {cause}")
+        raise (other_model if causes else error) from None
+    if result.failed and causes:
+        raise other_model
+    if result.failed and not record.has_comparable_parts():
+        doubt = "the record is too old to show whether this is the same model"
+        return replace(result, evidence=f"{result.evidence}; {doubt}")
+    return result
 
 
-def _mismatch(record: Record, fingerprint: str, cause: str, outcome: str) -> CpuinferError:
-    return CpuinferError(
-        f"The fingerprint is {fingerprint}, but the record's is {record.fingerprint}: {cause}. "
-        f"Their bits are not meant to be equal, so {outcome}."
-    )
+def _changed_parts(record: Record, model: Loaded | Encoder) -> list[str]:
+    """A clause for each part that decides logits, and is known to be another here."""
+    here = model.fingerprint_parts
+    there = {"dtype": record.dtype, "kv_cache_dtype": record.kv_cache_dtype, **(record.parts or {})}
+    if not record.has_comparable_parts():
+        # An older record hashed the config another way. Its digest of the weights is shorter,
+        # and may cover shards that hold only a vision tower.
+        there.pop("config", None)
+        weights = there.pop("weights", "")
+        if not (here["weights"].startswith(weights) or _leaves_out_shards(model.checkpoint)):
+            there["weights"] = weights
+    return [
+        f"{name} is {here[name]} here and {there[name]} there"
+        for name in LOGIT_PARTS
+        if name in there and there[name] != here[name]
+    ]
+
+
+def _leaves_out_shards(checkpoint: Checkpoint) -> bool:
+    shards = read_optional(checkpoint.folder / INDEX).section("weight_map").values.values()
+    return len(set(shards)) > len(checkpoint.weight_files)
 
 
 def compare(scenario: str, record: Record, traces: Sequence[Trace]) -> Result:

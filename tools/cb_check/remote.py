@@ -23,6 +23,13 @@ _TIMEOUT = httpx.Timeout(600, connect=10)
 _PAUSES = (0.25, 0.5, 1, 2, 4, 8, 16)  # Seconds before a request that was cut off is asked again.
 _CUTS = (httpx.NetworkError, httpx.RemoteProtocolError)
 _AWAY = (502, 503, 504)  # A router has lost a replica, or a server is stopping.
+# Every sampling field is sent, since a server takes those that are left out from the checkpoint.
+_GREEDY = {"temperature": 0, "top_p": 1, "presence_penalty": 0, "frequency_penalty": 0}
+_BEYOND_OPENAI = {"top_k": -1, "min_p": 0, "repetition_penalty": 1}
+
+
+class _BadRequestError(CpuinferError):
+    """The server does not take a request as it is."""
 
 
 class _CutOffError(CpuinferError):
@@ -64,6 +71,7 @@ class Server:
         )
         self.cuts: list[str] = []  # Why each request was asked again.
         self._has_answered = False
+        self._sampling = _GREEDY | _BEYOND_OPENAI
         self.model = model or self._first_model()
 
     def close(self) -> None:
@@ -86,11 +94,16 @@ class Server:
             "model": self.model,
             "prompt": prompt,
             "max_tokens": _TOKENS,
-            "temperature": 0,
             "logprobs": ALTERNATIVES,
         }
         sent = time.monotonic()
-        reply = self._call("completions", body)
+        try:
+            reply = self._call("completions", body | self._sampling)
+        except _BadRequestError:
+            if self._has_answered:
+                raise
+            self._sampling = _GREEDY  # Some servers refuse all but OpenAI's fields.
+            reply = self._call("completions", body | self._sampling)
         try:
             choice = reply["choices"][0]
             rows = _rows(choice.get("logprobs") or {})
@@ -136,8 +149,10 @@ class Server:
         text = "".join(filter(str.isprintable, " ".join(response.text[:300].split())))
         # vLLM's router says 500 for a lost replica too, but not in JSON, as a server would.
         lost = response.status_code == 500 and not text.startswith("{")
-        kind = _CutOffError if lost or response.status_code in _AWAY else CpuinferError
-        raise kind(f"{self.url}/{route} answered {response.status_code}: {text}")
+        message = f"{self.url}/{route} answered {response.status_code}: {text}"
+        if lost or response.status_code in _AWAY:
+            raise _CutOffError(message)
+        raise (_BadRequestError if response.status_code in (400, 422) else CpuinferError)(message)
 
 
 def check_server(server: Server, prompts: Sequence[str], quiet: bool) -> list[Result]:
@@ -157,20 +172,22 @@ def check_server(server: Server, prompts: Sequence[str], quiet: bool) -> list[Re
         with ThreadPoolExecutor(_CONCURRENCY, initializer=gate.wait) as pool:
             together = list(pool.map(ask, [prompts[index] for index in crowd]))
 
-    fingerprints = {answer.fingerprint for answer in (*alone, *warm, *together)}
-    if len(fingerprints) > 1:
-        raise CpuinferError(
-            f"The server answered under several fingerprints ({sorted(map(str, fingerprints))}), "
-            "whose bits are not meant to be equal."
-        )
+    unlike: set[str | None] = set()  # The fingerprints of answers that differ from each other's.
 
     def differences(indices: Sequence[int], answers: list[Answer]) -> list[Difference]:
-        found = (
-            first_difference(f"{index} ({prompts[index][:24]!r})", alone[index].trace, answer.trace)
-            for index, answer in zip(indices, answers, strict=True)
-        )
-        told: dict[str, Any] = {"detail": "the vectors differ"} if server.embeds else {}
-        return [replace(difference, **told) for difference in found if difference]
+        """Those under one fingerprint."""
+        found = []
+        for index, answer in zip(indices, answers, strict=True):
+            name, reference = f"{index} ({prompts[index][:24]!r})", alone[index]
+            if not (difference := first_difference(name, reference.trace, answer.trace)):
+                continue
+            if answer.fingerprint != reference.fingerprint:
+                unlike.update((answer.fingerprint, reference.fingerprint))
+            elif server.embeds:
+                found.append(replace(difference, detail="the vectors differ"))
+            else:
+                found.append(difference)
+        return found
 
     count = sum(len(answer.trace) for answer in alone)
     detailed = any(answer.has_logprobs for answer in alone)
@@ -183,6 +200,11 @@ def check_server(server: Server, prompts: Sequence[str], quiet: bool) -> list[Re
         _warm(differences(range(len(prompts)), warm), warm[-1].cached_tokens),
         judge("concurrent", differences(crowd, together), peak > 1, f"{peak} requests in flight"),
     ]
+    if unlike and not any(result.differences for result in results):
+        raise CpuinferError(
+            f"The answers differ under several fingerprints ({sorted(map(str, unlike))}), "
+            "whose bits are not meant to be equal."
+        )
     if cuts := server.cuts:
         results.append(Result("asked again", "measured", f"{len(cuts)} cut off, first: {cuts[0]}"))
     return results

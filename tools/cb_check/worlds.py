@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from cpuinfer.cb_check.record import Record, check_parts, compare, read_record
+from cpuinfer.cb_check.record import Record, compare, read_record
 from cpuinfer.cb_check.report import Report
 from cpuinfer.cb_check.results import Difference, judge
 from cpuinfer.errors import CpuinferError
@@ -38,9 +38,11 @@ def check_worlds(sizes: Sequence[int], flags: Sequence[str], report: Report) -> 
         evidence = f"a world of {joined}; {copies['evidence']}"
         report.results.append(judge(f"{name}, three copies", differences, happened, evidence))
         if record and reference and record is not reference:
-            check_parts(reference, record.fingerprint, record.parts or {})
             traces = [sequence.trace() for sequence in record.sequences]
-            report.results.append(compare(f"{name} against {sizes[0]}", reference, traces))
+            result = compare(f"{name} against {sizes[0]}", reference, traces)
+            if result.failed and record.fingerprint != reference.fingerprint:
+                raise CpuinferError("The model changed between the worlds; run the check again.")
+            report.results.append(result)
 
 
 def _launch(size: int, flags: Sequence[str], path: Path) -> tuple[dict, Record | None]:
