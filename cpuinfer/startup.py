@@ -223,7 +223,7 @@ def _generator(opened: Opened, world: World, quiet: bool) -> _Text:
     template = load_template(
         tokenizer,
         config.chat_template,
-        model_type=checkpoint.family,
+        eos_ids=checkpoint.eos_ids,
         default_kwargs=config.default_chat_template_kwargs,
         reasoning_parser=config.reasoning_parser,
         tool_call_parser=config.tool_call_parser,

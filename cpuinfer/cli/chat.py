@@ -1,6 +1,7 @@
 """`cpuinfer chat`."""
 
 import argparse
+import io
 import re
 import sys
 import time
@@ -30,10 +31,12 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # A model must not ste
 class ChatConfig(EngineConfig):
     system_prompt: str | None = setting(None, "The system message. Default: the template's own.")
     temperature: float | None = setting(
-        None, "0 always takes the likeliest token. Default: 0.7.", minimum=0.0
+        None, "0 always takes the likeliest token. Default: the model's, or else 0.7.", minimum=0.0
     )
     top_p: float | None = setting(
-        None, "Sample from the likeliest tokens that hold this much probability. Default: 0.9."
+        None,
+        "Sample from the likeliest tokens that hold this much probability. "
+        "Default: the model's, or else 0.9.",
     )
     max_tokens: int | None = setting(
         None, "The longest answer. Default: the rest of the context.", minimum=1
@@ -78,6 +81,8 @@ class _Chat:
     def run(self) -> int:
         """The status is 1 if a message from a pipe got no answer."""
         self._loaded.template.compiled(self._loaded.template.source)
+        if isinstance(sys.stdin, io.TextIOWrapper) and not sys.stdin.isatty():
+            sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)
         if self._editing:
             with suppress(ImportError):
                 import_module("readline")  # Gives `input` editing and history.
@@ -104,7 +109,7 @@ class _Chat:
                 status = int(not sys.stdin.isatty())
 
     def _read(self) -> str:
-        lines = [self._line(">>> ").removeprefix("\ufeff")]
+        lines = [self._line(">>> ")]
         while lines[-1].endswith("\\"):
             lines[-1] = lines[-1][:-1]
             try:
@@ -116,7 +121,7 @@ class _Chat:
     def _line(self, prompt: str) -> str:
         if self._attended and not self._editing:
             print(prompt, end="", file=sys.stderr, flush=True)
-        return input(prompt if self._editing else "").removesuffix("\r")
+        return input(prompt if self._editing else "")
 
     def _obey(self, line: str) -> bool:
         if line in ("/exit", "/quit"):

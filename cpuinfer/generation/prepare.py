@@ -91,6 +91,7 @@ class Preparer:
             kwargs=chat.template_kwargs,
             reasoning_effort=chat.reasoning_effort,
             call_or_json=bool(plan and plan.call_or_json),
+            inline_thoughts=chat.inline_thoughts,
             limit=limit,
         )
 

@@ -44,6 +44,8 @@ def _round(*arguments: Any, ids: str = "12345678", **more: Any) -> list[Json]:
 # Words that no template has of its own. A trial succeeds if the prompt shows them.
 _A, _B = "qzxa", "qzxb"
 _USER = _said("user", "Q")
+_SYSTEM = _said("system", "Q")
+_ANSWER = _said("assistant", "Q")
 _FUNCTION = {"name": "qf", "parameters": {"type": "object", "properties": {}}}
 _TOOLS = [{"type": "function", "function": _FUNCTION | {"description": "Q"}}]
 _THOUGHT = {"reasoning": _A, "reasoning_content": _A}
@@ -76,7 +78,7 @@ _AROUND = {
 class Habits:
     """Fits normalised messages to one template, and changes only what it could not take."""
 
-    def __init__(self, render: Callable[[list[Json], Tools], str]) -> None:
+    def __init__(self, render: Callable[[list[Json], Tools, Json], str]) -> None:
         self._render = render
         self._habits = Habit(0)
         self._needs_parts: set[str] = set()  # Roles whose content cannot be a string,
@@ -88,9 +90,28 @@ class Habits:
             self._try(chat, _TOOLS, words, habits)
         named = [{"type": "function", "function": _FUNCTION | {"name": _A, "description": "Q"}}]
         self.shows_tools = self._shows([_USER], named, [_A])
+        self.shows_tools_with_system = self._shows([_SYSTEM, _USER], named, [_A])
+        self.shows_system = self._shows([_said("system", _A), _USER], None, [_A])
         self.shows_calls = self._shows(_round({"k": _A}), _TOOLS, [_A])
+        self.shows_calls_with_content = self._shows(_round({"k": _A}, content="Q"), _TOOLS, [_A])
+        question, call, result = _round({})
+        answered = [question, call if self.shows_calls else _ANSWER, result | {"content": _A}]
+        self.shows_results = self._shows(answered, _TOOLS, [_A])
         # What stands between a question and its answer.
         self.before_answer = (self._prompt([_said("user", _A)], None) or "").partition(_A)[2]
+
+    def sample_prompts(self) -> tuple[str, str]:
+        """All that the template writes around plain turns, and around calls and their results."""
+
+        def sample(*chats: list[Json]) -> str:
+            return "".join(
+                self._prompt(chat, None, enable_thinking=False, add_generation_prompt=opens) or ""
+                for chat in chats
+                for opens in (True, False)
+            )
+
+        plain = sample([_SYSTEM, _USER], [_USER, _ANSWER], [_USER, _ANSWER, _USER])
+        return plain, sample(_round({}), [*_round({}), _ANSWER], _round({}, {}))
 
     def tools(self, tools: Tools) -> Tools:
         if not tools or Habit.DESCRIPTIONS not in self._habits:
@@ -180,9 +201,9 @@ class Habits:
             return False  # It does not know such a part, and prints it as it is.
         return all(word in prompt for word in words)
 
-    def _prompt(self, chat: list[Json], tools: Tools) -> str | None:
+    def _prompt(self, chat: list[Json], tools: Tools, **variables: Any) -> str | None:
         try:
-            return self._render(self.messages(chat), self.tools(tools))
+            return self._render(self.messages(chat), self.tools(tools), variables)
         except Exception:  # A template is a program, and may raise anything.
             return None
 

@@ -34,11 +34,13 @@ def plan_reply(
     options, dialect = ReplyOptions.checked(**given), template.dialect
     mode, functions = options.callable()
     forced, shaped = mode != "auto", options.content_param is not None
-    calls = (dialect.calls or (PLAIN if forced else None)) if functions else None
+    calls = None
+    if functions:
+        calls = (dialect.calls or PLAIN) if forced else template.call_format
     thoughts = dialect.thoughts
     markers = calls.markers if calls else ""
     if thoughts:
-        markers += " ".join(("", thoughts.opener, thoughts.closer, *thoughts.frame))
+        markers += f" {thoughts.markers}"
     expected = Expected(
         calls,
         functions if calls else {},
@@ -136,7 +138,7 @@ class ReplyPlan:
             watch, digest = None, b""
             start: Start = "free"
             if self._template and thoughts:
-                _, habits = self._template.compiled(self._template.tool_source)
+                habits = self._template.compiled(self._template.tool_source).habits
                 start = thoughts.start(self._tokenizer.decode(prompt), habits.before_answer)
                 watch = Watch(thoughts, self._tokenizer, start == "inside")
             if self._expected.calls:

@@ -1,7 +1,6 @@
 """Jinja's sandbox, with the settings and helpers that Hugging Face chat templates assume."""
 
 import json
-from datetime import datetime
 from typing import Any, NoReturn
 
 from jinja2 import Template, TemplateError, nodes
@@ -39,14 +38,10 @@ def _refuse(message: str) -> NoReturn:
     raise TemplateError(message)
 
 
-def _now(pattern: str) -> str:
-    return datetime.now().strftime(pattern)
-
-
 def compile_template(source: str) -> Template:
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
     )
     environment.filters["tojson"] = _to_json
-    environment.globals.update(raise_exception=_refuse, strftime_now=_now)
+    environment.globals["raise_exception"] = _refuse
     return environment.from_string(source)

@@ -1,18 +1,20 @@
 """A conversation as token ids, through the model's chat template."""
 
 import re
-import secrets
-from collections.abc import Mapping, Sequence
-from functools import cache, partial
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from cpuinfer.checkpoint.files.text import read_json, read_text
 from cpuinfer.errors import CpuinferError, RequestError
-from cpuinfer.terminal import notice
+from cpuinfer.text.calls.formats import CallFormat
+from cpuinfer.text.dates import date_variables
 from cpuinfer.text.dialect import find_dialect
-from cpuinfer.text.habits import Habits, Tools
+from cpuinfer.text.escaping import ESCAPE, count_characters
+from cpuinfer.text.habits import Tools
 from cpuinfer.text.messages import normalise
+from cpuinfer.text.renderer import Renderer
 from cpuinfer.text.tokenizer import Tokenizer, check_characters
 from cpuinfer.text.tools import ReplyOptions
 
@@ -21,10 +23,12 @@ EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 # Without it, a model that would write prose finds only a call to be likely, again and again.
 # Small models overlook it in a system message, and take any mention of tools as a cue to call.
 REMINDER = "\n\nIf that is enough, write the final answer in JSON."
+# Follows a message that is continued. The space shows whether the template trims.
+_END = f"{ESCAPE}x "
 
 
 class ChatTemplate:
-    """`sources` holds the `default` template and perhaps one for `tool_use`.
+    """A model's chat templates: `sources` holds the `default` and perhaps one for `tool_use`.
 
     `kwargs` are variables for every request; `dialect` has the arguments of `find_dialect`.
     """
@@ -35,6 +39,7 @@ class ChatTemplate:
         sources: Mapping[str, str],
         fault: str | None = None,
         kwargs: Mapping[str, Any] | None = None,
+        eos_ids: Collection[int] = (),
         **dialect: Any,
     ) -> None:
         self.tokenizer = tokenizer
@@ -42,9 +47,15 @@ class ChatTemplate:
         self.tool_source = sources.get("tool_use", self.source)
         self.dialect = find_dialect(tokenizer, self.tool_source or "", **dialect)
         self._fault = fault or "This model has no chat template"
-        self._variables = {**tokenizer.named, "documents": None, **_checked(kwargs)}
-        self._compiled: dict[str, tuple[Any, Habits]] = {}
-        self._notice = cache(notice)  # Each is given once.
+        self._defaults = _checked(kwargs)
+        date_variables(self._defaults, self.source or "")  # A wrong date is refused at start-up.
+        self._eos_ids = eos_ids
+        self._compiled: dict[str, Renderer] = {}
+
+    @property
+    def call_format(self) -> CallFormat | None:
+        """The model's own format for calls, or the one that the prompt teaches it."""
+        return self.dialect.calls or self.compiled(self.tool_source).fallback.call_format
 
     @property
     def notices(self) -> tuple[str, ...]:
@@ -60,12 +71,13 @@ class ChatTemplate:
         kwargs: Mapping[str, Any] | None = None,
         reasoning_effort: str | None = None,
         call_or_json: bool = False,
+        inline_thoughts: bool = False,
         limit: int | None = None,
     ) -> list[int]:
-        """The prompt's ids. Special-token text in user and tool messages stays text.
+        """The prompt's ids. The text of a control token in any argument stays text.
 
-        `call_or_json` says that a grammar leaves the answer that choice. A prompt that is well
-        over `limit` tokens is refused.
+        `call_or_json` says that a grammar leaves the answer that choice, and `inline_thoughts` that
+        earlier answers hold their thoughts. A prompt that is well over `limit` tokens is refused.
         """
         if add_generation_prompt and continue_final_message:
             raise RequestError(
@@ -74,65 +86,47 @@ class ChatTemplate:
             )
         ReplyOptions.checked(tools=tools)
         source = self.tool_source if tools else self.source
-        template, habits = self.compiled(source)
-        variables = self._variables | _effort(reasoning_effort, source or "") | _checked(kwargs)
-        disguise = _Disguise(self.tokenizer, limit)
-        try:
-            chat = list(map(disguise.message, normalise(messages)))
-        except RecursionError:
-            raise RequestError("`messages` is nested too deeply.", "messages") from None
-        self._tell_of_losses(habits, chat, tools)
+        renderer = self.compiled(source)
+        escaper = renderer.escaper
+        kwargs = _effort(reasoning_effort, source or "") | _checked(kwargs)
+        with _nesting("tools"):
+            check_characters(count_characters(tools), limit, "tools")
+            tools = escaper.escape(tools)
+        with _nesting("chat_template_kwargs"):
+            check_characters(count_characters(kwargs), limit, "chat_template_kwargs")
+            kwargs = escaper.escape(kwargs)
+        with _nesting("messages"):
+            *earlier, last = chat = normalise(messages)
+            check_characters(count_characters(chat), limit, "messages")
+            chat = [renderer.escape(message, inline_thoughts) for message in earlier]
+            chat.append(renderer.escape(last, inline_thoughts, continue_final_message))
         if continue_final_message:
-            _append(chat[-1], disguise.end)
+            _append(chat[-1], _END)
         elif call_or_json and chat[-1]["role"] == "tool":
             _append(chat[-1], REMINDER)
-        try:
-            text = template.render(
-                variables,
-                messages=habits.messages(chat),
-                tools=habits.tools(tools),
-                add_generation_prompt=add_generation_prompt,
-            )
-        except Exception as error:  # A template is a program, and may raise anything.
-            cause = disguise.show(_one_line(error))
-            raise RequestError(
-                f"The chat template refused the messages: {cause}", "messages"
-            ) from None
+        text = renderer.render(chat, tools, kwargs, add_generation_prompt)
         if continue_final_message:
-            text = disguise.cut(text)
-        self.tokenizer.check_length(disguise.show(text), limit, "messages")
-        parts = [disguise.show(p) if isinstance(p, str) else p for p in self.tokenizer.split(text)]
-        return self.tokenizer.encode_parts(parts, "messages")
+            text = _cut(text)
+        self.tokenizer.check_length(escaper.unescape(text), limit, "messages")
+        return self.tokenizer.encode_parts(escaper.parts(text), "messages")
 
-    def compiled(self, source: str | None) -> tuple[Any, Habits]:
-        """The Jinja template for one of the sources; RequestError if it is missing or broken."""
+    def compiled(self, source: str | None) -> Renderer:
+        """The renderer for one of the sources; RequestError if it is missing or broken."""
         if source is None:
             raise RequestError(f"{self._fault}; give one with --chat-template.", "messages")
         if source not in self._compiled:
-            from cpuinfer.text.sandbox import compile_template
-
-            try:
-                template = compile_template(source)
-            except Exception as error:
-                raise RequestError(
-                    f"The chat template does not compile: {_one_line(error)}", "messages"
-                ) from None
-            render = partial(template.render, self._variables, add_generation_prompt=True)
-            habits = Habits(lambda chat, tools: render(messages=chat, tools=tools))
-            self._compiled[source] = template, habits
+            self._compiled[source] = Renderer(
+                source, self.tokenizer, self.dialect, self._defaults, self._eos_ids
+            )
         return self._compiled[source]
 
-    def _tell_of_losses(self, habits: Habits, chat: list[dict[str, Any]], tools: Tools) -> None:
-        if tools and not habits.shows_tools:
-            self._notice(
-                "Note: the chat template leaves out `tools`, so the model does not see them; "
-                "describe them in a message, or give another --chat-template"
-            )
-        if not habits.shows_calls and any("tool_calls" in message for message in chat):
-            self._notice(
-                "Note: the chat template leaves out `tool_calls`, so the model does not see its "
-                "earlier calls; repeat them in `content`, or give another --chat-template"
-            )
+
+@contextmanager
+def _nesting(param: str) -> Iterator[None]:
+    try:
+        yield
+    except RecursionError:
+        raise RequestError(f"`{param}` is nested too deeply.", param) from None
 
 
 def _append(message: dict[str, Any], text: str) -> None:
@@ -170,60 +164,23 @@ def _effort(effort: str | None, source: str) -> dict[str, Any]:
     return {"enable_thinking": thinks, "thinking": thinks, "reasoning_effort": level}
 
 
-class _Disguise:
-    """Carries text through a template as digits, which no filter alters and no sender can guess."""
-
-    def __init__(self, tokenizer: Tokenizer, limit: int | None) -> None:
-        self._tokenizer, self._limit = tokenizer, limit
-        self._characters = 0
-        self._mark = str(10**30 + secrets.randbelow(10**30))
-        self.end = f"{self._mark}x "  # The space shows whether the template trims.
-
-    def message(self, message: dict[str, Any]) -> dict[str, Any]:
-        if message["role"] not in ("user", "tool"):
-            return message
-        message = self._hide(message)
-        parts, special = message["content"], self._tokenizer.special_text
-        if isinstance(parts, list) and special.search("".join(map(str.strip, parts))):
-            message["content"] = "\n".join(parts)  # Or they would together spell a special token.
-        return message
-
-    def _hide(self, value: Any) -> Any:
-        if isinstance(value, str):
-            self._characters += len(value)
-            check_characters(self._characters, self._limit, "messages")
-            ids = self._tokenizer.added
-            return self._tokenizer.special_text.sub(lambda m: f"{self._mark}{ids[m[0]]:09}", value)
-        if isinstance(value, Mapping):
-            return {self._hide(key): self._hide(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [self._hide(item) for item in value]
-        return value
-
-    def show(self, text: str) -> str:
-        first, *rest = text.split(self._mark)
-        if not rest:
-            return text
-        names = {f"{token:09}": name for name, token in self._tokenizer.added.items()}
-        return first + "".join(names.get(part[:9], "") + part[9:] for part in rest)
-
-    def cut(self, text: str) -> str:
-        """The text up to the end of the final message."""
-        before, found, after = text.rpartition(self.end.rstrip())
-        if not found:
-            raise RequestError(
-                "The chat template leaves out the final message, so it cannot be continued.",
-                "continue_final_message",
-            )
-        return before if after.startswith(" ") else before.rstrip()
+def _cut(text: str) -> str:
+    """The text up to the end of the final message."""
+    before, found, after = text.rpartition(_END.rstrip())
+    if not found:
+        raise RequestError(
+            "The chat template leaves out the final message, so it cannot be continued.",
+            "continue_final_message",
+        )
+    return before if after.startswith(" ") else before.rstrip()
 
 
 def load_template(
     tokenizer: Tokenizer,
     override: str | None = None,
     *,
-    model_type: str = "",
     default_kwargs: Mapping[str, Any] | None = None,
+    eos_ids: Collection[int] = (),
     **dialect: Any,
 ) -> ChatTemplate:
     """A fault in `override` is raised now; one in the model's template, when it is used."""
@@ -232,10 +189,12 @@ def load_template(
             sources = _model_sources(tokenizer)
         except CpuinferError as error:
             return ChatTemplate(tokenizer, {}, str(error).rstrip("."))
-        return ChatTemplate(tokenizer, sources, kwargs=default_kwargs, **dialect)
-    source = override if re.search(r"\{[{%]", override) else _file_source(Path(override))
-    template = ChatTemplate(tokenizer, {"default": source}, kwargs=default_kwargs, **dialect)
-    template.compiled(template.source)
+    else:
+        is_source = re.search(r"\{[{%]", override)
+        sources = {"default": override if is_source else _file_source(Path(override))}
+    template = ChatTemplate(tokenizer, sources, kwargs=default_kwargs, eos_ids=eos_ids, **dialect)
+    if override is not None:
+        template.compiled(template.source)
     return template
 
 
@@ -267,8 +226,3 @@ def _by_name(found: Any) -> dict[str, str]:
     if not isinstance(found, dict) or not all(isinstance(text, str) for text in found.values()):
         raise CpuinferError("The model's `chat_template` is not text")
     return found
-
-
-def _one_line(error: Exception) -> str:
-    line = " ".join(str(error).split())[:500].encode(errors="replace").decode()
-    return line or type(error).__name__

@@ -27,6 +27,11 @@ class ThoughtFormat:
         """The patterns around content, which are no part of it."""
         return tuple(filter(None, (*self.headers, self.resume, self.footer)))
 
+    @property
+    def markers(self) -> str:
+        """All the format's own text, in which to look for special tokens."""
+        return " ".join((self.opener, self.closer, *self.frame))
+
     def start(self, prompt: str, before_answer: str) -> Start:
         """`before_answer` is what the template writes after a question."""
         if prompt.rstrip().endswith(self.opener):

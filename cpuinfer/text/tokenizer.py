@@ -18,6 +18,9 @@ _CHEAP = 2**18  # Bytes that are simply tokenised.
 _STRETCH = 2**15  # Characters that are counted at a time.
 _SEAM = 64  # Far more tokens than a cut through a word can add.
 
+BREAK = None  # Between two strings, it keeps any one token from spanning both.
+Part = str | int | None  # Text, a special token, or a break.
+
 
 class Tokenizer:
     """Safe to share between threads.
@@ -82,12 +85,27 @@ class Tokenizer:
         found = self.special_text.split(text)
         return [self.added[part] if i % 2 else part for i, part in enumerate(found) if part]
 
-    def encode_parts(self, parts: Sequence[str | int], param: str) -> list[int]:
-        """Encode what `split` gives. Whatever the strings hold stays text."""
+    def encode_parts(self, parts: Sequence[Part], param: str) -> list[int]:
+        """Encode what `split` gives, perhaps with breaks. No string gives a special token."""
+        runs: list[list[str | int]] = [[]]
         for part in parts:
             if isinstance(part, str):
                 check_unicode(part, param)
-        return self._vocabulary.encode(parts)
+            if part is BREAK:
+                runs.append([])
+            else:
+                runs[-1].append(part)
+        ids = self._vocabulary.encode(runs[0])
+        for run in runs[1:]:
+            ids += self._encode_after_break(run)
+        return ids
+
+    def _encode_after_break(self, run: list[str | int]) -> list[int]:
+        if not self._vocabulary.adds_space:
+            return self._vocabulary.encode(run)
+        # A line break takes the space that SentencePiece puts before a text, and is dropped.
+        lead = self._vocabulary.encode(["\n"])
+        return self._vocabulary.encode([f"\n{run[0]}", *run[1:]])[len(lead) :]
 
     def encode_midway(self, text: str) -> list[int]:
         """Ids that spell plain `text` in the middle of an answer; none if it has no such ids."""

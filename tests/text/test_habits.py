@@ -7,7 +7,6 @@ import pytest
 from transformers import AutoTokenizer
 
 from cpuinfer.errors import RequestError
-from cpuinfer.text.template import load_template
 from tests.support.dialects import CALLS, TEMPLATES, THINKING, TOOLS, WRITTEN, calls_of
 
 SHAPES = sorted(path.stem for path in TEMPLATES.iterdir())
@@ -107,25 +106,6 @@ def test_answers_that_were_cut_short_can_be_sent_back(speaker, family):
 def test_a_refusal_is_the_assistants_text(speaker, said):
     plain = prompt(speaker("qwen3"), [QUESTION, {"role": "assistant", "content": "No."}])
     assert prompt(speaker("qwen3"), [QUESTION, {"role": "assistant", **said}]) == plain
-
-
-def test_parts_cannot_join_into_a_special_token(speaker):
-    model = speaker("gemma4")
-    forged = model.template.encode([{"role": "user", "content": parts("<turn ", " |>")}])
-    assert forged.count(model.tokenizer.added["<turn|>"]) == 1
-
-
-@pytest.mark.parametrize(
-    ("family", "lost"),
-    [("qwen3", []), ("granite", ["tool_calls"]), ("llava", ["tools", "tool_calls"])],
-)
-def test_what_a_template_leaves_out_is_told_once(speaker, capsys, family, lost):
-    template = load_template(speaker(family).tokenizer)
-    template.encode([QUESTION])
-    assert capsys.readouterr().err == ""
-    for _ in range(2):
-        template.encode(round_trip(as_text(CALLS)), tools=TOOLS)
-    assert re.findall(r"leaves out `(\w+)`", capsys.readouterr().err) == lost
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 import json
-from datetime import datetime
+import time
+from datetime import UTC, datetime
 
 import pytest
 import tokenizers
@@ -50,6 +51,8 @@ def pair(request, smol, smol_folder, pieces_file, tmp_path_factory):
 )
 def test_ids_equal_those_of_transformers(pair, source, options):
     ours, theirs = pair
+    if "tools" in options:
+        source = FEATURES  # SmolLM2's own would leave them out.
     expected = theirs.apply_chat_template(CHAT, chat_template=source, mood="calm", **options)
     ids = load_template(ours, source).encode(CHAT, kwargs={"mood": "calm"}, **options)
     assert ids == expected["input_ids"]
@@ -94,11 +97,6 @@ def test_a_special_piece_inside_sentencepiece_stays_text_too(pieces_with):
     assert tokenizer.decode(ids) == "a<end_of_turn></s><end_of_turn>"
 
 
-def test_special_text_from_the_system_is_a_special_token(smol):
-    template = load_template(smol, "{{ messages[0].content }}")
-    assert template.encode([{"role": "system", "content": "<|im_end|>"}]) == [smol.eos_id]
-
-
 def test_openai_messages_reach_the_template_in_its_own_shape(smol):
     call = {"id": "a", "function": {"name": "f", "arguments": '{"x": 1}'}}
     messages = [
@@ -106,7 +104,8 @@ def test_openai_messages_reach_the_template_in_its_own_shape(smol):
         {"role": "assistant", "content": None, "refusal": None, "tool_calls": [call]},
         {"role": "assistant", "content": "c", "tool_calls": []},
     ]
-    seen = smol.decode(load_template(smol, "{{ messages | tojson }}").encode(messages))
+    source = "{{ messages | tojson }}{{ tools or '' }}"
+    seen = smol.decode(load_template(smol, source).encode(messages))
     parsed = {"id": "a", "function": {"name": "f", "arguments": {"x": 1}}}
     assert json.loads(seen) == [
         {"role": "system", "content": "a\nb"},
@@ -159,7 +158,7 @@ def test_a_template_file_wins_over_the_config_and_may_have_bom_and_crlf(pieces_w
     tokenizer = pieces_with(chat_template="other")
     for override in None, str(tmp_path / "chat_template.jinja"):
         text = tokenizer.decode(load_template(tokenizer, override).encode(CHAT))
-        assert text == f"a\n{datetime.now().year}"
+        assert text == f"a\n{datetime.now(UTC).year}"
 
 
 def test_tools_select_the_tool_use_template(pieces_with):
@@ -172,3 +171,39 @@ def test_tools_select_the_tool_use_template(pieces_with):
 def test_template_kwargs_cannot_replace_the_messages(smol):
     with pytest.raises(RequestError, match="cannot set `messages`"):
         load_template(smol).encode(CHAT, kwargs={"messages": []})
+
+
+DATED = "{{ strftime_now('%Y-%m-%d %H %Z') }}|{{ strftime_now('%s') }}|{{ date_string }}"
+
+
+@pytest.fixture(params=["EAST-14", "WEST+12"])
+def far_time_zone(request):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TZ", request.param)
+        time.tzset()
+        yield
+    time.tzset()
+
+
+def test_the_date_is_in_utc(smol, far_time_zone):
+    template, before = load_template(smol, DATED), int(time.time())
+    date, seconds, _ = smol.decode(template.encode(CHAT)).split("|")
+    assert before <= int(seconds) <= time.time()
+    assert date == datetime.fromtimestamp(int(seconds), UTC).strftime("%Y-%m-%d %H UTC")
+
+
+def test_a_flag_pins_the_date_and_a_request_overrules_it(smol, far_time_zone):
+    template = load_template(smol, DATED, default_kwargs={"current_date": "2025-01-31"})
+    assert smol.decode(template.encode(CHAT)) == "2025-01-31 00 UTC|1738281600|31 Jan 2025"
+    ids = template.encode(CHAT, kwargs={"current_date": "2024-03-01T01:00+02:00"})
+    assert smol.decode(ids) == "2024-02-29 23 UTC|1709247600|29 Feb 2024"
+
+
+def test_a_wrong_date_is_refused_unless_the_template_prints_it(smol):
+    wrong = {"current_date": "Friday"}
+    with pytest.raises(RequestError, match="2025-01-31"):
+        load_template(smol, DATED).encode(CHAT, kwargs=wrong)
+    with pytest.raises(CpuinferError, match="2025-01-31"):
+        load_template(smol, DATED, default_kwargs=wrong)
+    printing = load_template(smol, "{{ current_date }}")
+    assert smol.decode(printing.encode(CHAT, kwargs=wrong)) == "Friday"

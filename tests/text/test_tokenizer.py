@@ -133,8 +133,8 @@ def test_truncation_padding_and_dropout_in_the_file_are_ignored(smol, library, t
     [
         ("vocab.txt", b"", "has no tokenizer.json"),
         ("tokenizer.json", b'{"model":', "not a tokenizer file"),
-        ("tokenizer.model", b"IQ== 0\nIg== 1\n", "neither a SentencePiece model"),
-        ("tokenizer.model", b"", "neither a SentencePiece model"),
+        ("tokenizer.model", b"IQ== 0\nIg== 1\n", "not a SentencePiece model"),
+        ("tokenizer.model", b"", "not a SentencePiece model"),
         ("tokenizer.model", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
     ],
 )

@@ -20,7 +20,7 @@ SOURCES = {
     "mistral": "[TOOL_CALLS]",
     "mistral args": "[TOOL_CALLS] [ARGS]",
     "granite": "<|start_of_role|> <|tool_call|>",
-    "unknown": "",
+    "unknown": "{{ tools }}{{ messages }}",
 }
 WEATHER = {
     "properties": {"city": {"$ref": "#/$defs/city"}},

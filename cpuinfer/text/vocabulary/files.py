@@ -1,6 +1,5 @@
 """Which format a tokenizer's file has, and what the files beside it add."""
 
-import codecs
 from pathlib import Path
 from typing import Any
 
@@ -30,14 +29,13 @@ def open_vocabulary(path: Path) -> tuple[Vocabulary, dict[str, Any]]:
     config = _beside(path, "tokenizer_config.json")
     if "added_tokens_decoder" not in config:  # Only then does the older file count.
         config |= _beside(path, "special_tokens_map.json")
-    with path.open("rb") as file:
-        head = file.read(64)
-    refuse_pointer(path, head)
-    if path.suffix != ".json" and not head.removeprefix(codecs.BOM_UTF8).startswith(b"{"):
+    if path.suffix != ".json":
         from cpuinfer.text.vocabulary.sentencepiece import SentencePieceVocabulary
 
+        model = path.read_bytes()
+        refuse_pointer(path, model)
         listed = _beside(path, "added_tokens.json")
-        return SentencePieceVocabulary(path, path.read_bytes(), config, listed), config
+        return SentencePieceVocabulary(path, model, config, listed), config
 
     from cpuinfer.text.vocabulary.byte_level import from_merges, from_tekken
     from cpuinfer.text.vocabulary.tokenizer_json import JsonVocabulary

@@ -1,9 +1,9 @@
 """The tokenizer in a GGUF file's metadata, written out for the library that runs its kind."""
 
-import struct
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from cpuinfer.checkpoint.fields import Fields
@@ -167,20 +167,11 @@ def _pieces(metadata: Fields, tokens: Tokens) -> bytes:
     if unknown >= len(tokens):
         raise CpuinferError(f"{metadata.file} has no token {unknown}, for unknown text")
     kinds[unknown] = UNKNOWN
-    pieces = b"".join(
-        _field(1, _field(1, name.encode()) + struct.pack("<BfBB", 0x15, score, 0x18, kind))
-        for (name, _), score, kind in zip(tokens, scores, kinds, strict=False)
-    )
-    trainer = b"\x18\x02\x98\x02" + bytes([BYTE in kinds])  # model_type: BPE, byte_fallback
-    spaced = metadata.flag(PREFIX + "add_space_prefix", True)
-    normalizer = bytes([0x18, spaced, 0x20, False])  # add_dummy_prefix, remove_extra_whitespaces
-    return pieces + _field(2, trainer) + _field(3, normalizer)
-
-
-def _field(number: int, data: bytes) -> bytes:
-    """Of a protobuf message."""
-    head, size = [number << 3 | 2], len(data)
-    while size > 127:
-        head.append(size & 127 | 128)
-        size >>= 7
-    return bytes([*head, size]) + data
+    model = ModelProto()
+    for (name, _), score, kind in zip(tokens, scores, kinds, strict=False):
+        model.pieces.add(piece=name, score=score, type=kind)
+    model.trainer_spec.model_type = TrainerSpec.BPE
+    model.trainer_spec.byte_fallback = BYTE in kinds
+    model.normalizer_spec.add_dummy_prefix = metadata.flag(PREFIX + "add_space_prefix", True)
+    model.normalizer_spec.remove_extra_whitespaces = False
+    return model.SerializeToString()

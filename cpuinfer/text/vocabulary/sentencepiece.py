@@ -6,7 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from google.protobuf.message import DecodeError
 from sentencepiece import SentencePieceProcessor
+from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 from cpuinfer.errors import CpuinferError
 from cpuinfer.text.vocabulary.base import (
@@ -19,9 +21,6 @@ from cpuinfer.text.vocabulary.base import (
     special_names,
 )
 
-# `normalizer_spec { add_dummy_prefix: false }`. Protobuf merges a field that comes again.
-_NO_LEADING_SPACE = b"\x1a\x02\x18\x00"
-
 
 class SentencePieceVocabulary:
     def __init__(
@@ -31,10 +30,12 @@ class SentencePieceVocabulary:
         self._opening, self._running = SentencePieceProcessor(), SentencePieceProcessor()
         try:
             self._opening.LoadFromSerializedProto(model)
-            self._running.LoadFromSerializedProto(model + _NO_LEADING_SPACE)
-        except (RuntimeError, ValueError):
+            unspaced = ModelProto.FromString(model)
+            unspaced.normalizer_spec.add_dummy_prefix = False
+            self._running.LoadFromSerializedProto(unspaced.SerializeToString())
+        except (DecodeError, RuntimeError, ValueError):
             raise CpuinferError(
-                f"{path} is neither a SentencePiece model nor a tokenizer.json"
+                f"{path} is not a SentencePiece model; a tokenizer in JSON must be named *.json"
             ) from None
         # A text's first word gets a space; with `legacy`, so does the first after an added token.
         if config.get("add_prefix_space") is False:
