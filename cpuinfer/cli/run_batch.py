@@ -1,6 +1,7 @@
 """`cpuinfer run-batch`."""
 
 import argparse
+import gc
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,9 +14,7 @@ from cpuinfer.mpi.world import World
 from cpuinfer.server.config import ApiConfig
 
 if TYPE_CHECKING:
-    from cpuinfer.server.apis.route import Context
-    from cpuinfer.server.batch import Line
-    from cpuinfer.server.batch_output import BatchOutput
+    from cpuinfer.server.batch.job import BatchJob
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,39 +31,39 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace, world: World) -> int:
     from cpuinfer.server.apis.route import Context
-    from cpuinfer.server.batch import read_lines
-    from cpuinfer.server.batch_output import BatchOutput
+    from cpuinfer.server.batch.job import BatchJob
     from cpuinfer.startup import start_models
 
+    job = None
     with ExitStack() as stack:
         with world.together():
             config = read_settings(arguments, ApiConfig)
             if world.rank == 0:
                 mention_vllm_flags(arguments)
-                lines = read_lines(Path(arguments.input_file).expanduser())
-                output = BatchOutput(Path(arguments.output_file).expanduser())
-                stack.callback(output.close)
-        if models := stack.enter_context(start_models(config, world)):
-            _complete(stack.enter_context(closing(Context.open(config, models))), lines, output)
+                source = Path(arguments.input_file).expanduser()
+                target = Path(arguments.output_file).expanduser()
+                job = stack.enter_context(closing(BatchJob(source, target)))
+        if any(world.share(bool(job and job.unchecked))):
+            _replay_under_earlier_type(job, config, world)
+            gc.collect()  # Frees those weights before the next ones load.
+        models = stack.enter_context(start_models(config, world))
+        if job and models:
+            job.run(stack.enter_context(closing(Context.open(config, models))))
     return 0
 
 
-def _complete(context: "Context", lines: list["Line"], output: "BatchOutput") -> None:
-    from cpuinfer.server.batch import results
+def _replay_under_earlier_type(job: "BatchJob | None", config: ApiConfig, world: World) -> None:
+    """Collective. Checks the job's results in a start of its own, if they need another type."""
+    from cpuinfer.server.apis.route import Context
+    from cpuinfer.server.batch.replay import earlier_config
+    from cpuinfer.startup import start_models
 
-    ids = [line.result_id(context.models.fingerprints) for line in lines]
-    output.keep(ids)
-    left = [line for line, own_id in zip(lines, ids, strict=True) if own_id not in output.spans]
-    if done := len(lines) - len(left):
-        terminal.notice(f"Resuming: {done} of {len(lines)} requests already have their results.")
-    errors = []
-    with terminal.progress("Requests", len(left)) as advance:
-        for result in results(context, left):
-            output.add(result)
-            errors += [result["error"]] if result["error"] else []
-            advance(1)
-    output.keep(ids)
-    summary = f"{len(lines) - len(errors)} of {len(lines)} requests succeeded."
-    if errors:
-        summary += " " + min(errors, key=lambda error: error["line"])["message"]
-    terminal.notice(summary)
+    with world.together():
+        if (earlier := earlier_config(config, world)) is None:
+            return
+        if job:
+            terminal.notice(f"Checking the saved results against the model in {earlier.dtype}.")
+        with start_models(earlier, world, quiet=True) as models:
+            if job and models:
+                with closing(Context.open(earlier, models)) as context:
+                    job.replay(context)

@@ -1,22 +1,31 @@
+import errno
 import json
+import os
+import resource
 import signal
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 
-from cpuinfer.cli.run_batch import _complete
-from cpuinfer.config import EngineConfig
 from cpuinfer.errors import CpuinferError
-from cpuinfer.mpi.world import World
 from cpuinfer.server import limits
-from cpuinfer.server.apis.route import Context
-from cpuinfer.server.batch import read_lines
-from cpuinfer.server.batch_output import BatchOutput
-from cpuinfer.server.config import ApiConfig
-from cpuinfer.startup import Models, start
+from cpuinfer.server.batch.job import BatchJob
+from cpuinfer.server.batch.output import BatchOutput
+from tests.released.batch.models import write_embedder
+from tests.support.batches import batch_context, read, run_batch
 from tests.support.calling import CHAT, COMPLETIONS, HELLO, post
 from tests.support.serving import wait_until
+from tests.support.tiny import write_llama
+
+OPENAI_ERROR = {
+    "id": "batch_req_" + "67" * 16,
+    "custom_id": "a",
+    "response": {"status_code": 400, "request_id": "req_1", "body": {"error": {}}},
+    "error": None,
+}
+OPENAI_EXPIRED = OPENAI_ERROR | {"response": None, "error": {"code": "batch_expired"}}
 
 
 def line(custom_id, url=COMPLETIONS, **body):
@@ -25,31 +34,22 @@ def line(custom_id, url=COMPLETIONS, **body):
     return json.dumps(request, ensure_ascii=False)
 
 
-def read(path):
-    return [json.loads(text) for text in path.read_text().splitlines()]
-
-
 def choices(results):
     return [result["response"]["body"]["choices"] for result in results]
 
 
 @pytest.fixture(scope="module")
 def context(long_model):
-    config = EngineConfig(model=str(long_model), max_num_seqs=4, kv_cache_tokens=32768)
-    with start(config, World.solo(), quiet=True) as loaded:
-        yield Context.open(ApiConfig(model="tiny", max_num_seqs=4), Models(loaded.world, loaded))
+    settings = {"served_model_name": ("tiny",), "max_num_seqs": 4, "kv_cache_tokens": 32768}
+    with batch_context(long_model, **settings) as context:
+        yield context
 
 
 @pytest.fixture
 def run(context, tmp_path):
-    def run(*lines, data=None, name="out.jsonl"):
+    def run(*lines, data=None, name="out.jsonl", context=context):
         (tmp_path / "in.jsonl").write_bytes(data or "\n".join(lines).encode())
-        requests, output = read_lines(tmp_path / "in.jsonl"), BatchOutput(tmp_path / name)
-        try:
-            _complete(context, requests, output)
-        finally:
-            output.close()
-        return read(tmp_path / name)
+        return run_batch(context, tmp_path / "in.jsonl", tmp_path / name)
 
     return run
 
@@ -118,27 +118,190 @@ def test_a_second_run_keeps_what_succeeded_and_does_the_rest(run, tmp_path, torn
     assert choices(second[3:]) == choices(first[2:])
 
 
-def test_a_file_with_anything_else_is_never_overwritten(run, tmp_path):
-    run(line("a"))
-    (tmp_path / "notes").write_text("Dear diary")
-    for name in ("out.jsonl", "notes", "in.jsonl"):
-        (tmp_path / "in.jsonl").write_text(line("a", seed=2))
-        before = (tmp_path / name).read_bytes()
-        with pytest.raises(CpuinferError, match=f"line 1 of .*{name} is no result"):
-            run(line("a", seed=2), name=name)
-        assert (tmp_path / name).read_bytes() == before
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Dear diary",
+        "{\n",
+        json.dumps(OPENAI_ERROR) + "\n",
+        json.dumps(OPENAI_EXPIRED) + "\n",
+        json.dumps(OPENAI_EXPIRED, separators=(",", ":")),
+    ],
+)
+def test_a_file_that_run_batch_did_not_write_is_refused_without_a_model(tmp_path, text):
+    (tmp_path / "in").write_text(line("a"))
+    (tmp_path / "out").write_text(text)
+    with pytest.raises(CpuinferError, match=r"line 1 of .*out is no result"):
+        BatchJob(tmp_path / "in", tmp_path / "out")
+    assert (tmp_path / "out").read_text() == text
 
 
-def test_the_command_keeps_finished_results_when_it_is_killed(long_model, run, tmp_path):
+@pytest.mark.parametrize("other", [line("a", seed=2), line("b"), line("b", top_p=2)])
+def test_another_batchs_output_is_refused_without_a_model(run, tmp_path, other):
+    run(other)
+    before = (tmp_path / "out.jsonl").read_bytes()
+    with pytest.raises(CpuinferError, match="not in the input, or has changed"):
+        run(line("a"), context=None)
+    assert (tmp_path / "out.jsonl").read_bytes() == before
+
+
+def test_the_input_is_never_the_output(run, tmp_path):
+    (tmp_path / "link").symlink_to("in.jsonl")
+    with pytest.raises(CpuinferError, match="is the input file"):
+        run(line("a"), name="link", context=None)
+    assert (tmp_path / "in.jsonl").read_text() == line("a")
+
+
+def test_other_weights_or_settings_are_refused(run, long_model, tmp_path):
+    first = run(line("a"))
+    tuned = write_llama(tmp_path / "tuned", edit=lambda t: t["model.norm.weight"].fill(1))
+    for model, settings, cause in [
+        (tuned, {}, "another model's"),
+        (long_model, {"dtype": "int8", "max_model_len": 64}, "other settings"),
+        (long_model, {"hf_overrides": {"rope_theta": 500.0}}, "other settings"),
+    ]:
+        with (
+            batch_context(model, served_model_name=("tiny",), **settings) as other,
+            pytest.raises(CpuinferError, match=cause),
+        ):
+            run(line("a"), line("b"), context=other)
+        assert read(tmp_path / "out.jsonl") == first
+
+
+def test_another_release_resumes_under_other_defaults(run, long_model, monkeypatch, capsys):
+    first = run(line("a"))
+    monkeypatch.setattr("cpuinfer.server.batch.result._installed_version", lambda: "99.0")
+    with batch_context(long_model, dtype="int8") as later:
+        assert run(line("a"), line("b"), context=later)[:1] == first
+    fingerprint = first[0]["response"]["body"]["system_fingerprint"]
+    assert f"1 of them keep an earlier fingerprint ({fingerprint})" in capsys.readouterr().err
+
+
+def test_a_larger_context_runs_again_what_the_smaller_one_cut_off_or_refused(run, long_model):
+    long = {"max_tokens": 60, "ignore_eos": True}
+    lines = [
+        line("short"),
+        line("fits exactly", prompt="a" * 60, ignore_eos=True),
+        line("refused", prompt="a" * 70),
+        line("completion", n=2, **long),
+        line("generate", "/generate", **long),
+        line("message", "/v1/messages", messages=HELLO, **long),
+    ]
+    with batch_context(long_model, max_model_len=64) as small:
+        first = run(*lines, context=small)
+        assert run(*lines, context=small) == first
+    second = run(*lines)
+    assert second[:2] == first[:2] and first[2]["error"] and not second[2]["error"]
+    assert [r["cpuinfer"]["cut_off"] for r in first[3:] + second[3:]] == [True] * 3 + [False] * 3
+    assert second[3]["response"]["body"]["usage"]["completion_tokens"] == 120
+
+
+def test_an_answer_that_was_cut_off_stays_if_its_second_run_fails(run, long_model, monkeypatch):
+    long = line("a", max_tokens=60, ignore_eos=True)
+    with batch_context(long_model, max_model_len=64) as small:
+        first = run(long, context=small)
+    monkeypatch.setattr(limits, "REPLY_TOKENS", 58)
+    assert run(long) == first
+
+
+def test_a_larger_context_embeds_again_what_the_smaller_one_truncated(run, tmp_path):
+    write_embedder(tmp_path / "embedder")
+    texts = "a", "a" * 50
+    lines = [line(t, "/v1/embeddings", input=t, truncate_prompt_tokens=-1) for t in texts]
+    runs = []
+    for length in (32, 64):
+        with batch_context(tmp_path / "embedder", max_model_len=length) as context:
+            runs.append(run(*lines, context=context))
+    assert runs[0][0] == runs[1][0]
+    assert [long["response"]["body"]["usage"]["prompt_tokens"] for _, long in runs] == [32, 50]
+
+
+def test_the_lock_holds_under_every_name_and_after_sorting(context, run, tmp_path):
+    run(line("b"))
+    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source.write_text(line("a") + "\n" + line("b"))
+    (tmp_path / "soft").symlink_to(target)
+    (tmp_path / "hard").hardlink_to(target)
+
+    def assert_locked(*names):
+        for name in names:
+            with pytest.raises(CpuinferError, match="another run-batch is writing"):
+                BatchOutput(tmp_path / name)
+
+    with closing(BatchJob(source, tmp_path / "soft")) as job:
+        assert_locked("out.jsonl", "soft", "hard", f"../{tmp_path.name}/out.jsonl")
+        job.run(context)
+        assert_locked("out.jsonl", "soft")
+    assert [r["custom_id"] for r in read(target)] == ["a", "b"]
+    assert (tmp_path / "soft").is_symlink()
+
+
+def test_without_room_for_a_copy_results_stay_and_nothing_else(run, tmp_path, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    first = run(line("b"), line("c", top_p=2))
+    (tmp_path / "out.jsonl").chmod(0o640)
+    with monkeypatch.context() as patch, pytest.raises(CpuinferError, match="has all its results"):
+        patch.setattr(os, "fsync", full)
+        run(line("a"), line("b"), line("c"))
+    assert sorted(os.listdir(tmp_path)) == ["in.jsonl", "out.jsonl"]
+    b, _, a, c = read(tmp_path / "out.jsonl")
+    assert b == first[0] and run(line("a"), line("b"), line("c")) == [a, b, c]
+    assert (tmp_path / "out.jsonl").stat().st_mode & 0o777 == 0o640
+
+
+def test_a_full_disk_leaves_whole_lines(run, tmp_path):
+    first = run(line("a"))
+    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with closing(BatchOutput(tmp_path / "out.jsonl")) as output:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (output.path.stat().st_size + 9, usual[1]))
+        try:
+            with pytest.raises(CpuinferError, match="cannot write"):
+                output.add(2, first[0])
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+    assert read(output.path) == first
+
+
+def test_a_run_that_never_began_leaves_no_file(tmp_path):
+    (tmp_path / "in").write_text(line("a"))
+    BatchJob(tmp_path / "in", tmp_path / "out").close()
+    assert os.listdir(tmp_path) == ["in"]
+
+
+def test_a_pipe_gets_the_results(context, tmp_path):
+    (tmp_path / "in").write_text(line("a"))
+    reading, writing = os.pipe()
+    with closing(BatchJob(tmp_path / "in", tmp_path / f"/dev/fd/{writing}")) as job:
+        job.run(context)
+    os.close(writing)
+    with open(reading) as pipe:
+        assert json.load(pipe)["custom_id"] == "a"
+
+
+def test_the_command_refuses_a_second_run_and_resumes_after_a_kill(long_model, run, tmp_path):
     endless = line("endless", max_tokens=30000, n=8, ignore_eos=True)
     (tmp_path / "in.jsonl").write_text("\n".join([endless, line("quick")]))
-    words = ["-m", "cpuinfer", "run-batch", long_model, "-i", "in.jsonl", "-o", "out.jsonl"]
-    words = [tmp_path / word if str(word).endswith(".jsonl") else word for word in words]
     out = tmp_path / "out.jsonl"
-    with subprocess.Popen([sys.executable, *words, "--enforce-eager"]) as process:
+    command = [
+        sys.executable,
+        "-m",
+        "cpuinfer",
+        "run-batch",
+        "-i",
+        tmp_path / "in.jsonl",
+        "-o",
+        out,
+    ]
+    with subprocess.Popen([*command, long_model, "--enforce-eager"]) as process:
         try:
             wait_until(lambda: out.exists() and out.read_bytes().endswith(b"\n"), 240)
+            second = subprocess.run([*command, "./no-model"], capture_output=True, text=True)
         finally:
             process.send_signal(signal.SIGKILL)
+    assert second.returncode == 1 and "another run-batch is writing" in second.stderr
     (kept,) = read(out)
-    assert run(line("short"), line("quick"))[1] == kept
+    (tmp_path / ".out.jsonl.part").write_text("{")  # As a kill leaves it during the sorting.
+    assert run(line("quick"), line("short"))[0] == kept
+    assert sorted(os.listdir(tmp_path)) == ["in.jsonl", "out.jsonl"]
