@@ -1,5 +1,6 @@
 """From settings to the checkpoints that they name, on which all ranks agree."""
 
+import glob
 import os
 import socket
 from collections.abc import Callable, Iterator
@@ -13,8 +14,10 @@ from cpuinfer.checkpoint.description import read_config
 from cpuinfer.checkpoint.encoders.description import only_encodes
 from cpuinfer.checkpoint.encoders.pipeline import MODULES
 from cpuinfer.checkpoint.files.digests import Hashing
+from cpuinfer.checkpoint.files.versions import Snapshot
 from cpuinfer.checkpoint.hub import Vet, locate
 from cpuinfer.checkpoint.open import Checkpoint, open_checkpoint
+from cpuinfer.checkpoint.side_files import TOKENIZER_FILES
 from cpuinfer.config import NEAREST_DTYPES, EngineConfig, flag_of
 from cpuinfer.errors import CpuinferError
 from cpuinfer.fingerprint import Numerics
@@ -67,17 +70,23 @@ def open_models(config: EngineConfig, world: World, quiet: bool) -> list[Opened]
 def identifying(
     models: list[Opened], world: World, threads: int, quiet: bool
 ) -> Iterator[Callable[[], list[Numerics]]]:
-    """Collective. Hashes the weights' files meanwhile; what it yields waits for that."""
-    paths = [path for model in models for path in model.checkpoint.weight_files]
+    """Collective. Hashes the weights' files meanwhile. What it yields waits for that, and refuses
+    the models if any of their files has changed."""
+    files = [file for model in models for file in model.checkpoint.weight_versions]
+    named_files = [snapshot for model in models for snapshot in _files_named_by_flags(model.config)]
     with ExitStack() as stack:
 
         def start() -> Hashing:
-            return stack.enter_context(closing(Hashing(paths, threads)))
+            return stack.enter_context(closing(Hashing(files, threads)))
 
         def finish() -> list[Numerics]:
             digests = _hosts_first(world, lambda: (ahead or start()).digests(quiet))
+            for model in models:
+                model.checkpoint.check_unchanged()
+            for snapshot in named_files:
+                snapshot.check()
             found = [
-                model.numerics([digests[path] for path in model.checkpoint.weight_files])
+                model.numerics([digests[file] for file in model.checkpoint.weight_versions])
                 for model in models
             ]
             for numerics in found:
@@ -109,6 +118,20 @@ def open_draft(config: EngineConfig, tokenizer: Tokenizer, quiet: bool) -> Check
     if sum(own.token_bytes(token) != tokenizer.token_bytes(token) for token in ids) > len(ids) / 20:
         raise CpuinferError(f"--draft-model {name} has another vocabulary than {config.model}")
     return checkpoint
+
+
+def _files_named_by_flags(config: EngineConfig) -> Iterator[Snapshot]:
+    """The local files that stand in for a checkpoint's own."""
+    for name, patterns in (
+        (config.tokenizer, TOKENIZER_FILES),
+        (config.chat_template, ()),
+        (config.generation_config, ("generation_config.json",)),
+    ):
+        path = Path(os.path.expanduser(name or ""))
+        if name and os.path.isdir(path):
+            yield Snapshot(path, patterns)
+        elif os.path.isfile(path):
+            yield Snapshot(path.parent, (glob.escape(path.name), *patterns))
 
 
 def _open_all(config: EngineConfig, world: World, quiet: bool) -> list[Opened]:

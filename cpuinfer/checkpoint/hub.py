@@ -3,10 +3,12 @@
 A model that is whole in Hugging Face's cache needs no network, and so stays at its commit.
 """
 
+import glob
 import os
 import re
-from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import partial
@@ -16,25 +18,18 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub import constants, errors
 
+from cpuinfer.checkpoint.adapters import ADAPTER_CONFIG, adapter_error
 from cpuinfer.checkpoint.description import describe, read_config
-from cpuinfer.checkpoint.encoders import pipeline
 from cpuinfer.checkpoint.encoders.description import describe_encoder, only_encodes
 from cpuinfer.checkpoint.files import shards
 from cpuinfer.checkpoint.gguf.choice import check_architecture, choose, models_among
 from cpuinfer.checkpoint.gguf.header import is_gguf
-from cpuinfer.checkpoint.quantized.schemes import SIDE_FILES, read_scheme
+from cpuinfer.checkpoint.quantized.schemes import read_scheme
+from cpuinfer.checkpoint.side_files import MODEL_FILES, TOKENIZER_FILES, VOCABULARIES
 from cpuinfer.errors import CpuinferError
-from cpuinfer.terminal import Bar, notice
+from cpuinfer.terminal import Bar
 
 _REPOSITORY = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
-_TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
-_SMALL_FILES = (
-    *("config.json", "generation_config.json", *SIDE_FILES, shards.INDEX),
-    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*"),
-    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"),
-    *_TOKENIZERS,
-    *pipeline.FILES,
-)
 _ANSWER_SECONDS = 10
 
 # Refuses, by a CpuinferError, the folder of a model whose vocabulary has this size.
@@ -78,7 +73,7 @@ def locate(
         if not cached:
             raise
         if lacking:
-            notice(f"Note: {name} goes without {', '.join(lacking)}. {error}")
+            raise CpuinferError(f"the cached {name} lacks {', '.join(lacking)}: {error}") from None
         return cached
 
 
@@ -88,9 +83,15 @@ def commit_of(folder: Path) -> str | None:
     return next((place.name for place in places if place.parent.name == "snapshots"), None)
 
 
-class _NoBar(Bar):
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options | {"disable": True})
+def _bar_class(stack: ExitStack, shown: bool) -> type[Bar]:
+    """A progress bar that closes with `stack`, since huggingface_hub leaves some open."""
+
+    class DownloadBar(Bar):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"disable": not shown})
+            stack.callback(self.close)
+
+    return DownloadBar
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,7 @@ class _Repository:
             folder = Path(self._snapshot(revision, [], local_files_only=True))
             if self.weights:
                 shards.weight_files(folder, read_config(folder, self.overrides))
-            if self.weights or any((folder / name).exists() for name in _TOKENIZERS):
+            if self.weights or any((folder / name).exists() for name in VOCABULARIES):
                 return folder
         return None
 
@@ -123,10 +124,13 @@ class _Repository:
         return None
 
     def lacking(self, folder: Path) -> list[str] | None:
-        """The small files that a snapshot's commit has and it has not. None if that is unknown."""
+        """The needed small files that a snapshot lacks. None if its commit's files are unknown."""
         if (listed := self._listed(folder)) is None:
             return None
-        return [name for name in _small(listed) if not (folder / name).exists()]
+        needed = _matching(listed, MODEL_FILES if self.weights else TOKENIZER_FILES)
+        if "tokenizer.json" in needed:
+            needed = [name for name in needed if name not in (*VOCABULARIES[1:], "merges.txt")]
+        return [name for name in needed if not (folder / name).exists()]
 
     def _gguf_files(self, listed: Collection[str]) -> list[str]:
         """Empty if the repository is used as a folder."""
@@ -159,28 +163,18 @@ class _Repository:
         if files := self._gguf_files(listed):
             if self.weights:
                 check_architecture(self.name, listed, info.gguf or {})
-            first = self._fetch(files[0], revision, self._bar)
-            for file in files[1:]:
-                self._fetch(file, commit_of(first), self._bar)
-            self._keep_list(commit_of(first), files[0])
-            return first
+            return self._fetch(files, revision, shown=not self.quiet)[0]
         small = _small(listed)
+        if self.weights and ADAPTER_CONFIG in listed:
+            self._fetch([ADAPTER_CONFIG], revision)  # So that a cached copy is refused too.
+            raise adapter_error(self.name)
         if not small or (self.weights and "config.json" not in small):
             wanted = "config.json" if self.weights else "tokenizer"
             raise CpuinferError(f"{self.name} has no {wanted}")
-        # The first file records which commit the revision is; the rest come from that commit.
-        folder = self._fetch(small[0], revision).parent
-        for file in small[1:]:
-            self._fetch(file, folder.name)
-        self._keep_list(folder.name, small[0])
+        folder = self._fetch(small, revision)[0].parent
         if self.weights:
             self._fetch_weights(folder, listed)
         return folder
-
-    def _keep_list(self, commit: str | None, fetched: str) -> None:
-        """Caches the commit's list of files, which not every mirror gives."""
-        with suppress(OSError):
-            self._snapshot(commit, [fetched])
 
     def _fetch_weights(self, folder: Path, listed: Collection[str]) -> None:
         config = read_config(folder, self.overrides)
@@ -191,29 +185,58 @@ class _Repository:
             spec = describe(config, None).blueprint.spec
             if self.vet:
                 self.vet(folder, spec.vocab_size)
-        fetch = partial(self._fetch, revision=folder.name, bar=self._bar)
+        fetch = partial(self._fetch, revision=folder.name, shown=not self.quiet)
         shards.gather(folder, listed, self.name, config, fetch)
 
-    @property
-    def _bar(self) -> type[Bar]:
-        return _NoBar if self.quiet else Bar
+    def _fetch(
+        self, files: Sequence[str], revision: str | None, shown: bool = False
+    ) -> tuple[Path, ...]:
+        """Downloads files of one commit in parallel, and caches that commit's list of files."""
+        # The library would put off Ctrl-C until its downloads end, so it is called on a thread.
+        caller = ThreadPoolExecutor(1, "download")
+        download = caller.submit(self._snapshot, revision, files, shown)
+        caller.shutdown(wait=False)
+        with suppress(OSError):  # Not every mirror gives the list. Then files come one by one.
+            download.result()
+        paths: list[Path] = []
+        for file in files:
+            with ExitStack() as stack:
+                path = huggingface_hub.hf_hub_download(
+                    self.name,
+                    file,
+                    revision=commit_of(paths[0]) if paths else revision,
+                    cache_dir=self.cache,
+                    tqdm_class=_bar_class(stack, shown),
+                )
+            paths.append(Path(path))
+        return tuple(paths)
 
-    def _fetch(self, file: str, revision: str | None, bar: type[Bar] = _NoBar) -> Path:
-        return Path(
-            huggingface_hub.hf_hub_download(
-                self.name, file, revision=revision, cache_dir=self.cache, tqdm_class=bar
+    def _snapshot(
+        self,
+        revision: str | None,
+        files: Sequence[str],
+        shown: bool = False,
+        local_files_only: bool = False,
+    ) -> str:
+        with ExitStack() as stack:
+            return huggingface_hub.snapshot_download(
+                self.name,
+                revision=revision,
+                allow_patterns=[glob.escape(file) for file in files],
+                cache_dir=self.cache,
+                tqdm_class=_bar_class(stack, shown),
+                local_files_only=local_files_only,
             )
-        )
-
-    def _snapshot(self, revision: str | None, files: list[str], **options: Any) -> str:
-        options |= {"revision": revision, "cache_dir": self.cache, "tqdm_class": _NoBar}
-        return huggingface_hub.snapshot_download(self.name, allow_patterns=files, **options)
 
 
 def _small(listed: Collection[str]) -> list[str]:
     """The config and tokenizer files among a repository's, config.json first."""
-    names = [name for pattern in _SMALL_FILES for name in listed if fnmatchcase(name, pattern)]
+    names = _matching(listed, MODEL_FILES)
     return [name for name in names if name != "tekken.json" or "tokenizer.json" not in names]
+
+
+def _matching(names: Collection[str], patterns: Iterable[str]) -> list[str]:
+    return [name for pattern in patterns for name in names if fnmatchcase(name, pattern)]
 
 
 def _explain(error: Exception, name: str, revision: str | None, cache: Path) -> str:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from cpuinfer.checkpoint.adapters import ADAPTER_CONFIG, adapter_error, refuse_adapter_tensors
 from cpuinfer.checkpoint.description import Description, describe, read_config, read_eos_ids
 from cpuinfer.checkpoint.encoders.description import describe_encoder, encoder_tensors, only_encodes
 from cpuinfer.checkpoint.encoders.pipeline import MODULE_WEIGHTS, Recipe
@@ -15,11 +16,13 @@ from cpuinfer.checkpoint.fields import read_optional
 from cpuinfer.checkpoint.files.safetensors import read_headers
 from cpuinfer.checkpoint.files.shards import is_spare, weight_files
 from cpuinfer.checkpoint.files.stored import FLOATS, Store
+from cpuinfer.checkpoint.files.versions import FileVersion, Snapshot
 from cpuinfer.checkpoint.files.xft import read_xft
 from cpuinfer.checkpoint.gguf.choice import gguf_hint
 from cpuinfer.checkpoint.gguf.model import open_gguf
 from cpuinfer.checkpoint.quantized.schemes import check_scheme, read_scheme
 from cpuinfer.checkpoint.roles import StoredTensors
+from cpuinfer.checkpoint.side_files import MODEL_FILES
 from cpuinfer.errors import CpuinferError
 from cpuinfer.model.spec import ModelSpec
 from cpuinfer.model.tensors import Matrix, Tensors
@@ -43,8 +46,19 @@ class Checkpoint:
     stored_dtype: str  # Of most unquantised weights: fp32, fp16 or bf16.
     quantization: str | None  # All that the config adds to reading quantised tensors.
     notices: tuple[str, ...]
-    weight_files: tuple[Path, ...]
+    weight_versions: tuple[FileVersion, ...]  # Of the files from which `tensors` read.
+    side_files: Snapshot  # Taken before any of them was read.
     recipe: Recipe | None  # An encoder's.
+
+    @property
+    def weight_files(self) -> tuple[Path, ...]:
+        return tuple(version.path for version in self.weight_versions)
+
+    def check_unchanged(self) -> None:
+        """Raises if any of its files has changed since it was opened."""
+        self.side_files.check()
+        for version in self.weight_versions:
+            version.check()
 
 
 def open_checkpoint(
@@ -56,6 +70,7 @@ def open_checkpoint(
     encoder: bool = False,
 ) -> Checkpoint:
     """`max_model_len` fixes length-dependent RoPE; `quantization` is only checked."""
+    side_files = Snapshot(folder, MODEL_FILES)
     if os.path.isfile(folder):
         if encoder:
             raise CpuinferError(f"{folder} is a file; an embedder or a reranker must be a folder")
@@ -63,8 +78,10 @@ def open_checkpoint(
         if quantization and quantization.lower() != "gguf":
             raise CpuinferError(f"--quantization {quantization} does not match a GGUF file")
         _check_length(description, max_model_len)
-        return _checkpoint(folder, description, blocks, files, max_model_len, kinds, ())
-    scheme = None
+        return _checkpoint(folder, description, blocks, files, side_files, max_model_len, kinds, ())
+    if os.path.lexists(folder / ADAPTER_CONFIG):
+        raise adapter_error(folder)
+    scheme, own_code = None, False
     has_json = os.path.lexists(folder / "config.json")
     if (
         not encoder
@@ -74,7 +91,7 @@ def open_checkpoint(
         if overrides:
             raise CpuinferError(f"--hf-overrides changes config.json, and {folder} has config.ini")
         description, stored = read_xft(folder, max_model_len)
-        files = tuple(sorted(tensor.path for tensor in stored.values()))
+        files = tuple(sorted(tensor.file for tensor in stored.values()))
     elif has_json:
         config = read_config(folder, overrides)
         if encoder:
@@ -84,11 +101,13 @@ def open_checkpoint(
         else:
             description = describe(config, max_model_len)
         scheme = read_scheme(folder, config)
-        files = weight_files(folder, config)
+        own_code = bool(config.get("auto_map"))
+        files = tuple(map(FileVersion.of, weight_files(folder, config)))
         stored = {n: t for n, t in read_headers(files).items() if not is_spare(n, config)}
-        if description.recipe:
-            stored = encoder_tensors(folder, stored, description.recipe)
-            files += tuple(folder / own / MODULE_WEIGHTS for own in description.recipe.folders)
+        refuse_adapter_tensors(folder, stored)
+        if recipe := description.recipe:
+            files += tuple(FileVersion.of(folder / own / MODULE_WEIGHTS) for own in recipe.folders)
+            stored = encoder_tensors(folder, stored, recipe)
     else:
         hint = gguf_hint([path.name for path in folder.glob("*.gguf")])
         raise CpuinferError(f"{folder} is not a model's folder: it has no config.json{hint}")
@@ -96,9 +115,18 @@ def open_checkpoint(
     _check_length(description, max_model_len)
     store = Store(stored, str(folder))
     tensors = StoredTensors(store, description.blueprint.spec, description.names, scheme)
-    notices = _notices(description, store, tensors) + (scheme.notices if scheme else ())
+    unused = _unused_tensors(description, store, tensors)
+    if unused and own_code:
+        raise CpuinferError(
+            f"{folder} has model code of its own (auto_map), which is never run, and tensors that "
+            f"{description.family} has no use for, such as {unused[0]}; to serve it without them, "
+            """pass --hf-overrides '{"auto_map": null}'"""
+        )
+    notices = _notices(description, unused, tensors) + (scheme.notices if scheme else ())
     kind = str(scheme) if scheme else None
-    return _checkpoint(folder, description, tensors, files, max_model_len, kind, notices)
+    return _checkpoint(
+        folder, description, tensors, files, side_files, max_model_len, kind, notices
+    )
 
 
 def _check_length(description: Description, max_model_len: int | None) -> None:
@@ -114,7 +142,8 @@ def _checkpoint(
     folder: Path,
     description: Description,
     tensors: StoredTensors,
-    files: tuple[Path, ...],
+    files: tuple[FileVersion, ...],
+    side_files: Snapshot,
     max_model_len: int | None,
     quantization: str | None,
     notices: tuple[str, ...],
@@ -131,7 +160,8 @@ def _checkpoint(
         stored_dtype=_commonest_dtype(tensors),
         quantization=quantization,
         notices=description.blueprint.notices + notices,
-        weight_files=files,
+        weight_versions=files,
+        side_files=side_files,
         recipe=description.recipe,
     )
 
@@ -151,12 +181,19 @@ def _is_implied(store: Store, name: str) -> bool:
     return name.endswith((".bias", "_zero_point")) and not store[name].whole().any()
 
 
-def _notices(description: Description, store: Store, tensors: StoredTensors) -> tuple[str, ...]:
-    notices = []
+def _unused_tensors(description: Description, store: Store, tensors: StoredTensors) -> list[str]:
     unused = sorted(name for name in tuple(store.unused) if not _is_implied(store, name))
     if description.vision:
+        return [name for name in unused if name.startswith(tensors.prefix + "layers.")]
+    return unused
+
+
+def _notices(
+    description: Description, unused: list[str], tensors: StoredTensors
+) -> tuple[str, ...]:
+    notices = []
+    if description.vision:
         notices.append(f"{description.architecture} has a vision tower; only its text is served")
-        unused = [name for name in unused if name.startswith(tensors.prefix + "layers.")]
     if unused:
         notices.append(
             f"the model's config has no use for {len(unused)} of its tensors, such as {unused[0]}"

@@ -5,12 +5,20 @@ from dataclasses import replace
 
 import numpy as np
 
-from cpuinfer.checkpoint.files.mapped import find_mapped
 from cpuinfer.checkpoint.files.stored import LEAST_COLUMNS, Store, Stored
+from cpuinfer.checkpoint.files.tables import find_table
 from cpuinfer.checkpoint.names import HEADS, PREFIXES, Names, Place
 from cpuinfer.checkpoint.quantized.schemes import Scheme
 from cpuinfer.model.spec import ModelSpec
-from cpuinfer.model.tensors import AnyMatrix, ArraySpec, Mapped, Matrix, MatrixSpec, Table, picked
+from cpuinfer.model.tensors import (
+    AnyMatrix,
+    ArraySpec,
+    DiskTable,
+    Matrix,
+    MatrixSpec,
+    Table,
+    picked,
+)
 
 _COMPARED_ROWS = 1024
 
@@ -26,7 +34,7 @@ class StoredTensors:
         self.prefix = next((p for p in PREFIXES if store.has_module(p + embedding)), PREFIXES[0])
         self._matrices: dict[tuple[str, int | None, int | None], AnyMatrix] = {}
         self._arrays: dict[tuple[str, int | None], Callable[[], np.ndarray]] = {}
-        self._mapped: dict[tuple[str, int | None], Callable[[], Mapped]] = {}
+        self._disk_tables: dict[tuple[str, int | None], Callable[[], DiskTable]] = {}
         self._biases: dict[tuple[str, int | None], tuple[Stored, range | np.ndarray]] = {}
 
         for layer in (None, *range(len(spec.layers))):
@@ -45,8 +53,8 @@ class StoredTensors:
     def array(self, role: str, layer: int | None = None) -> np.ndarray:
         return self._arrays[role, layer]()
 
-    def mapped(self, role: str, layer: int | None = None) -> Mapped:
-        return self._mapped[role, layer]()
+    def disk_table(self, role: str, layer: int | None = None) -> DiskTable:
+        return self._disk_tables[role, layer]()
 
     def bias(self, role: str, layer: int | None = None) -> np.ndarray:
         stored, part = self._biases[role, layer]
@@ -65,8 +73,8 @@ class StoredTensors:
 
     def _add_array(self, role: str, array: ArraySpec, layer: int | None) -> None:
         module = self._find(role, layer)[1]
-        if array.mapped:
-            self._mapped[role, layer] = find_mapped(self._store, module, array.shape)
+        if array.on_disk:
+            self._disk_tables[role, layer] = find_table(self._store, module, array.shape)
         elif array.integers:
             stored = self._store.weight(module).expect(array.shape, np.dtype(np.int64))
             self._arrays[role, layer] = stored.whole

@@ -7,12 +7,13 @@ import numpy as np
 
 from cpuinfer.kernels.layout import LANES
 from cpuinfer.kernels.matmul.prepare import NormAndPrepare, Prepare
-from cpuinfer.kernels.ops.lookup import Lookup, make_lookup
+from cpuinfer.kernels.ops.lookup import Lookup
 from cpuinfer.kernels.ops.norm import Norm, NormWeights
 from cpuinfer.kernels.ops.step import KeepOutputs, ReadMessage, make_step
 from cpuinfer.kernels.runtime.plan import Operation, Rows, make_rows
 from cpuinfer.kernels.simd.native import Null
 from cpuinfer.model.cost import Cost, Negligible
+from cpuinfer.model.disk_tables import DiskTables
 from cpuinfer.model.link import Link
 from cpuinfer.model.loader import CAREFUL_DTYPES, Loader, Part
 from cpuinfer.model.projection import Projection, Reach, whole_vectors
@@ -44,6 +45,7 @@ class Builder:
         self.spec, self.limits, self.loader, self.link = spec, limits, loader, link
         self.shard = link.shard if link else Shard(0, 1)
         self.states = States(limits)
+        self.disk_tables = DiskTables()
         self.operations: list[Operation] = []
         self.costs: list[Cost] = []
         self.buffer_bytes = 0
@@ -63,6 +65,11 @@ class Builder:
     def add(self, operation: Operation, cost: Cost | None = None) -> None:
         self.operations.append(operation)
         self.costs.append(cost or Negligible(type(operation).__name__))
+
+    def add_table_read(self, operation: Operation) -> None:
+        """Adds an operation that reads a `lookup`."""
+        self.add(operation)
+        self.disk_tables.reads_end = len(self.operations)
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
         """Something that layers share."""
@@ -84,7 +91,7 @@ class Builder:
         return np.ascontiguousarray(self._tensors.array(role, self.layer))
 
     def lookup(self, role: str) -> Lookup:
-        return make_lookup(*self._tensors.mapped(role, self.layer))
+        return self.disk_tables.add(self._tensors.disk_table(role, self.layer))
 
     def bias(self, role: str) -> np.ndarray | None:
         return self._tensors.bias(role, self.layer) if self._table[role].bias else None

@@ -55,6 +55,7 @@ class Runner:
 
         within = replace(limits, context_length=self.context_length)
         self._messages = Messages(b.step, within, self.groups)
+        self._disk_tables = b.disk_tables
         self._outputs, sampling = network.outputs, []
         if network.logits:
             self._sampler = Sampler(network.outputs)
@@ -117,7 +118,14 @@ class Runner:
         if first == 0:
             self._messages.words[: len(message) - _ORDER_WORDS] = message[_ORDER_WORDS:]
         with self._world.stepping():
+            # Another host has its own files, whose rows must be checked before rank 0 gets logits.
+            if self._world.rank > 0 and first < (reads_end := self._disk_tables.reads_end) < stop:
+                self.pool.run(self.plan, first, reads_end)
+                self._disk_tables.check()
+                first = reads_end
             self.pool.run(self.plan, first, stop)
+        if self._world.rank == 0:
+            self._disk_tables.check()
 
     def _use_threads(self, count: int) -> None:
         if count != self._threads:

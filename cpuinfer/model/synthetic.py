@@ -1,8 +1,12 @@
 """Weights made from integer arithmetic, equal on every machine."""
 
+import ctypes
 import hashlib
 import math
+import os
+import weakref
 import zlib
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,14 +19,16 @@ from cpuinfer.model.tensors import (
     ArraySpec,
     BlockMatrix,
     Codes,
-    Mapped,
+    DiskTable,
     Matrix,
     MatrixSpec,
     QuantizedMatrix,
+    TablePart,
 )
 
 _GROUP = 64
 _ANY_ROWS = 512
+_MFD_CLOEXEC = 1
 
 
 def noise(seed: int, shape: tuple[int, ...]) -> np.ndarray:
@@ -44,6 +50,22 @@ def random_blocks(seed: int, shape: tuple[int, int], format: BlockFormat) -> np.
             values = noise(seed + 1 + scale.at, (*size, 1)) * unit
             blocks[..., scale.at : scale.at + 2] = values.astype(np.float16).view(np.uint8)
     return blocks.reshape(shape[0], -1)
+
+
+class _MemoryFile:
+    """A `TableFile` that needs no writable disk."""
+
+    path = Path("synthetic table")
+
+    def __init__(self, data: bytes) -> None:
+        # Pythons that were built for an old glibc lack os.memfd_create.
+        self.descriptor = ctypes.CDLL(None).memfd_create(b"cpuinfer-table", _MFD_CLOEXEC)
+        weakref.finalize(self, os.close, self.descriptor)
+        with open(self.descriptor, "wb", closefd=False) as file:
+            file.write(data)
+
+    def check(self) -> None:
+        """Nothing else can write to it."""
 
 
 class SyntheticTensors:
@@ -84,8 +106,10 @@ class SyntheticTensors:
         values = 1 + noise(zlib.crc32(f"{role}.{layer}".encode()), shape) / 4
         return (values * _ANY_ROWS / 4).astype(np.int64) if array.integers else values
 
-    def mapped(self, role: str, layer: int | None = None) -> Mapped:
-        return Mapped([self.array(role, layer)])
+    def disk_table(self, role: str, layer: int | None = None) -> DiskTable:
+        values = self.array(role, layer)
+        part = TablePart(_MemoryFile(values.tobytes()), 0, len(values))
+        return DiskTable([part], values.dtype, values.shape[1])
 
     def bias(self, role: str, layer: int | None = None) -> np.ndarray:
         tensor = self._spec.tensors(layer)[role]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -31,7 +32,7 @@ class ArraySpec(NamedTuple):
 
     shape: tuple[int, ...]
     bias: bool = False
-    mapped: bool = False  # It is large instead, and stays in its file. It may have -1 rows: any.
+    on_disk: bool = False  # It is large instead, and stays in its file. It may have -1 rows: any.
     integers: bool = False
 
 
@@ -98,10 +99,28 @@ def picked(matrix: M, rows: range | np.ndarray) -> M:
     return replace(matrix, **changes)
 
 
-class Mapped(NamedTuple):
+class TableFile(Protocol):
+    """An open file from which kernels read rows."""
+
+    path: Path
+    descriptor: int
+
+    def check(self) -> None:
+        """Raises if its contents may have changed since it was opened."""
+
+
+class TablePart(NamedTuple):
+    file: TableFile
+    offset: int
+    rows: int
+
+
+class DiskTable(NamedTuple):
     """A table's rows, unchecked, as floats or GGUF blocks. Only the last part may be shorter."""
 
-    parts: Sequence[np.ndarray]
+    parts: Sequence[TablePart]
+    dtype: np.dtype
+    columns: int  # Elements of `dtype` in a row.
     scale: float = 1.0  # Of FP8 codes.
 
 
@@ -115,7 +134,7 @@ class Tensors(Protocol):
     def array(self, role: str, layer: int | None = None) -> np.ndarray:
         """Finite float32, or int64."""
 
-    def mapped(self, role: str, layer: int | None = None) -> Mapped: ...
+    def disk_table(self, role: str, layer: int | None = None) -> DiskTable: ...
 
     def bias(self, role: str, layer: int | None = None) -> np.ndarray:
         """Finite float32."""

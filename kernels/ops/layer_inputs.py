@@ -1,6 +1,6 @@
 """The small inputs that each layer takes from a token, and rescaling."""
 
-from cpuinfer.kernels.layout import LANES, padded
+from cpuinfer.kernels.layout import LANES
 from cpuinfer.kernels.ops.lookup import Lookup, read_row
 from cpuinfer.kernels.ops.norm import NormWeights, normalize
 from cpuinfer.kernels.ops.step import Step
@@ -32,7 +32,7 @@ class MixInputs(Operation):
             store(x, k, (load(x, k) + load(spare, k) * self.table_scale) * self.scale)
 
     def scratch_bytes(self) -> int:
-        return 4 * padded(self.x.width)
+        return self.table.scratch_bytes()
 
 
 class Multiply(Operation):

@@ -71,7 +71,7 @@ class ReadNGrams(Operation):
         copy(row(self.out, index) + head * width, scratch, width)
 
     def scratch_bytes(self) -> int:
-        return 4 * (self.table.width + LANES)
+        return self.table.scratch_bytes()
 
 
 class Admit(Operation):

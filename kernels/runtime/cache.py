@@ -19,23 +19,26 @@ _CHECKSUM_BYTES = 32
 _UNUSED_SECONDS = 30 * 24 * 3600
 
 
+def cache_root() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "cpuinfer")
+
+
 @cache
 def cache_folder() -> Path:
-    """Named after the CPU and the compiler. It may not exist, or be writable."""
+    """The default folder, named after the CPU and the compiler. It may not exist yet."""
     compiler = (sys.implementation.cache_tag, numba.__version__, llvmlite.__version__)
     parts = (*compiler, target.feature_flags(), *sorted(target.features()))
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     name = f"{target.cpu_name()}-{digest(part.encode() for part in parts)}"
-    return Path(home, "cpuinfer", "kernels", name)
+    return cache_root() / "kernels" / name
 
 
 def digest(parts: Iterable[bytes]) -> str:
     return hashlib.sha256(b"\0".join(parts)).hexdigest()[:16]
 
 
-def read(name: str) -> bytes | None:
+def read(name: str, folder: Path | None = None) -> bytes | None:
     """What `write` has left under this name, if it is whole."""
-    path = cache_folder() / name
+    path = (folder or cache_folder()) / name
     try:
         stored = path.read_bytes()
     except OSError:
@@ -46,10 +49,12 @@ def read(name: str) -> bytes | None:
     return data if checksum == _checksum(name, data) else None
 
 
-def write(name: str, data: bytes) -> None:
-    """Raises OSError. Call it while `alone`."""
+def write(name: str, data: bytes, folder: Path | None = None) -> None:
+    """Stores data with its checksum, or raises OSError. Writers whose data differ need `alone`."""
     _prune()
-    (cache_folder() / name).write_bytes(_checksum(name, data) + data)
+    path = (folder or cache_folder()) / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(_checksum(name, data) + data)
 
 
 def is_writable() -> bool:

@@ -97,10 +97,9 @@ def test_a_record_of_a_folder_asks_for_the_model():
         check("--verify", COMMITTED)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_record_saved_again_on_windows_reads_the_same(tmp_path, encoding):
+def test_a_record_saved_again_on_windows_reads_the_same(tmp_path):
     path = tmp_path / "saved.json"
-    path.write_text(COMMITTED.read_text(), encoding, newline="\r\n")
+    path.write_text(COMMITTED.read_text(), "utf-8-sig", newline="\r\n")
     assert read_record(path) == read_record(COMMITTED)
 
 

@@ -183,16 +183,21 @@ def test_eos_ids_come_from_generation_config_and_else_from_config(variant):
     assert open_checkpoint(folder).eos_ids == {7}
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_files_saved_again_with_a_bom_and_crlf_load_the_same(variant, encoding):
+def test_files_saved_again_with_a_bom_and_crlf_load_the_same(variant):
     folder = variant("llama")
     before = open_checkpoint(folder)
     for path in folder.glob("*.json"):
         path.write_text(
-            json.dumps(json.loads(path.read_text()), indent=1), encoding, newline="\r\n"
+            json.dumps(json.loads(path.read_text()), indent=1), "utf-8-sig", newline="\r\n"
         )
     after = open_checkpoint(folder)
     assert (after.spec, after.eos_ids) == (before.spec, before.eos_ids)
+
+
+def test_a_config_in_another_encoding_is_refused_with_the_cure(tmp_path):
+    (tmp_path / "config.json").write_text("{}", "utf-16")
+    with refused("config.json", "not UTF-8", "save it as UTF-8"):
+        open_checkpoint(tmp_path)
 
 
 @pytest.mark.parametrize("content", [b"", b"{", b"[]", b"\xff\x00\x01", b"[" * 100_000], ids=len)

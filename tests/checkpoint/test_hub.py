@@ -95,7 +95,7 @@ def test_only_the_files_that_serving_needs_are_downloaded(hub, capfd):
     assert len(open_checkpoint(folder).weight_files) > 1
     unneeded = {name for name, content in hub.files.items() if content == b"no"}
     assert {path.name for path in folder.iterdir()} == set(hub.files) - unneeded
-    assert ".safetensors: 100%" in capfd.readouterr().err
+    assert "100%" in capfd.readouterr().err
 
 
 def test_a_cached_model_needs_no_network(hub, capfd):
@@ -132,11 +132,55 @@ def test_a_snapshot_that_another_tool_left_is_completed_at_its_commit(hub, name)
     assert all(COMMIT in path for path in hub.requests)
 
 
-def test_a_snapshot_that_cannot_be_completed_says_what_it_lacks(hub, unplug, capfd):
-    (locate(NAME) / "generation_config.json").unlink()
+@pytest.mark.parametrize("name", ["generation_config.json", "tokenizer_config.json"])
+def test_a_snapshot_that_cannot_be_completed_is_refused(hub, unplug, name):
+    (locate(NAME) / name).unlink()
     unplug()
-    assert (locate(NAME) / "config.json").exists()
-    assert "goes without generation_config.json" in capfd.readouterr().err
+    with refused(NAME, f"lacks {name}", "cannot be reached"):
+        locate(NAME)
+
+
+def test_a_snapshot_needs_no_file_that_would_not_be_read(hub, unplug):
+    hub.files["merges.txt"] = b"a b"
+    folder = locate(NAME)
+    (folder / "merges.txt").unlink()
+    unplug()
+    assert locate(NAME) == folder
+    (folder / "generation_config.json").unlink()
+    assert locate(NAME, weights=False) == folder
+
+
+def test_shards_are_downloaded_at_the_same_time(hub, monkeypatch):
+    def answer(self, *arguments, answer=Handler.answer):
+        if self.command == "GET" and self.path.endswith(".safetensors"):
+            arrivals.append(self.path)
+            if len(arrivals) > 1:
+                second.set()
+            overlapped.append(second.wait(5))
+        answer(self, *arguments)
+
+    arrivals, overlapped, second = [], [], threading.Event()
+    monkeypatch.setattr(Handler, "answer", answer)
+    locate(NAME)
+    assert len(overlapped) == len(set(arrivals)) > 1 and all(overlapped)
+
+
+@pytest.mark.parametrize("with_base", [True, False])
+def test_an_adapter_is_refused_before_any_weights_are_fetched(hub, with_base):
+    adapter = {"adapter_config.json": b"{}", "adapter_model.safetensors": b"large"}
+    hub.files = (hub.files if with_base else {}) | adapter
+    with refused(NAME, "PEFT adapter", "merge"):
+        locate(NAME)
+    assert not any(path.endswith(".safetensors") for path in hub.requests)
+
+
+@pytest.mark.parametrize("lists_trees", [True, False])
+def test_an_adapter_is_refused_though_only_its_base_is_cached(hub, lists_trees):
+    hub.files["adapter_config.json"], hub.lists_trees = b"{}", lists_trees
+    leave_snapshot(hub, ["adapter_config.json"])
+    for _ in range(2):
+        with refused("PEFT adapter"):
+            open_checkpoint(locate(NAME))
 
 
 def test_a_mirror_need_not_list_a_commits_files(hub, unplug):

@@ -117,7 +117,7 @@ def test_a_missing_shard_is_named(variant):
 def test_a_file_that_shrinks_while_loading_is_named(variant):
     checkpoint = open_checkpoint(variant("qwen2"))
     checkpoint.weight_files[0].write_bytes(b"")
-    with refused("model.safetensors", "lm_head.weight"):
+    with refused("model.safetensors", "changed while"):
         dequantized(checkpoint.tensors.matrix("head"))
 
 

@@ -5,7 +5,6 @@ that it maps count as resident memory.
 """
 
 import json
-import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,8 @@ import ml_dtypes
 import numpy as np
 
 from cpuinfer.checkpoint.files.stored import Stored
-from cpuinfer.checkpoint.files.text import refuse_pointer, require_size, unreadable
+from cpuinfer.checkpoint.files.text import refuse_pointer, require_size
+from cpuinfer.checkpoint.files.versions import FileVersion
 from cpuinfer.errors import CpuinferError
 
 _HEADER_LIMIT = 100_000_000  # The format's own.
@@ -30,16 +30,18 @@ _DTYPES: dict[str, Any] = {
 }
 
 
-def read_headers(paths: Iterable[Path]) -> dict[str, Stored]:
+def read_headers(files: Iterable[Path | FileVersion]) -> dict[str, Stored]:
     """As in transformers, the last file that has a tensor decides, whatever an index says."""
-    return {tensor.name: tensor for path in paths for tensor in _read_header(path)}
+    versions = (FileVersion.of(file) if isinstance(file, Path) else file for file in files)
+    return {tensor.name: tensor for version in versions for tensor in _read_header(version)}
 
 
-def _read_header(path: Path) -> list[Stored]:
+def _read_header(version: FileVersion) -> list[Stored]:
+    path, size = version.path, version.size
     damaged = CpuinferError(f"{path} is not a safetensors file, or is damaged; download it again")
     try:
-        with open(path, "rb") as file:
-            size, first = os.fstat(file.fileno()).st_size, file.read(64)
+        with version.open(buffering=-1) as file:
+            first = file.read(64)
             refuse_pointer(path, first)
             length = int.from_bytes(first[:8], "little")
             if length > _HEADER_LIMIT:
@@ -48,9 +50,7 @@ def _read_header(path: Path) -> list[Stored]:
             file.seek(8)
             header = json.loads(file.read(length))
         header.pop("__metadata__", None)
-        tensors = [_entry(path, 8 + length, name, entry) for name, entry in header.items()]
-    except OSError as error:
-        raise unreadable(path, error) from None
+        tensors = [_entry(version, 8 + length, name, entry) for name, entry in header.items()]
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         raise damaged from None
     end = 8 + length
@@ -62,13 +62,13 @@ def _read_header(path: Path) -> list[Stored]:
     return tensors
 
 
-def _entry(path: Path, data_start: int, name: str, entry: dict[str, Any]) -> Stored:
+def _entry(file: FileVersion, data_start: int, name: str, entry: dict[str, Any]) -> Stored:
     (start, stop), shape = entry["data_offsets"], tuple(entry["shape"])
     if entry["dtype"] not in _DTYPES:
         raise CpuinferError(f"tensor {name} has type {entry['dtype']!r}, which is not supported")
     if not all(type(number) is int and number >= 0 for number in (start, stop, *shape)):
         raise ValueError(name)
-    tensor = Stored(name, path, data_start + start, shape, np.dtype(_DTYPES[entry["dtype"]]))
+    tensor = Stored(name, file, data_start + start, shape, np.dtype(_DTYPES[entry["dtype"]]))
     if tensor.nbytes != stop - start:
         raise ValueError(name)
     return tensor

@@ -3,7 +3,7 @@
 import os
 import re
 import shlex
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 from cpuinfer.checkpoint.fields import Fields
@@ -20,14 +20,6 @@ _TOWER = re.compile(
 )
 _KEYS = re.compile(r"\.self_attn\.[kv]_(proj|norm)\.")
 _LAYER = re.compile(r"(?:^|\.)layers\.(\d{1,9})\.")
-# Release 0.1.0 fingerprinted every file of these, so none can be left out. It did not
-# run Ministral 3, which sits in one of them.
-_KEPT_WHOLE = (
-    *("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "phi3", "gpt2"),
-    *("gemma", "gemma2", "gemma3_text", "granite", "granitemoe"),
-    *("gemma3", "mistral3", "llava", "llava_next", "llava_onevision", "idefics3", "smolvlm"),
-    *("internvl", "qwen2_vl", "qwen2_5_vl", "qwen3_vl"),
-)
 _CONVERT = (
     "import sys, transformers as t; _, old, new = sys.argv; "
     "t.AutoModelForCausalLM.from_pretrained(old).save_pretrained(new); "
@@ -36,10 +28,11 @@ _CONVERT = (
 
 
 def weight_files(folder: Path, config: Fields) -> tuple[Path, ...]:
-    def find(name: str) -> Path:
-        if not os.path.isfile(folder / name):
-            raise CpuinferError(f"{folder / name} is missing; download the checkpoint again")
-        return folder / name
+    def find(wanted: Sequence[str]) -> tuple[Path, ...]:
+        for name in wanted:
+            if not os.path.isfile(folder / name):
+                raise CpuinferError(f"{folder / name} is missing; download the checkpoint again")
+        return tuple(folder / name for name in wanted)
 
     try:
         names = os.listdir(folder)
@@ -49,28 +42,30 @@ def weight_files(folder: Path, config: Fields) -> tuple[Path, ...]:
 
 
 def gather(
-    folder: Path, names: Collection[str], source: str, config: Fields, fetch: Callable[[str], Path]
+    folder: Path,
+    names: Collection[str],
+    source: str,
+    config: Fields,
+    fetch: Callable[[Sequence[str]], tuple[Path, ...]],
 ) -> tuple[Path, ...]:
     """`fetch` the weight files among `names`, the files of `source`. An index is in `folder`."""
     if SINGLE in names:
-        return (fetch(SINGLE),)
+        return fetch([SINGLE])
     places = _read_index(folder / INDEX) if INDEX in names else {}
     indexed, numbered = set(places.values()), set(filter(_NUMBERED.fullmatch, names))
     # Those who shard a model anew often leave its old index beside the new files.
     if not places or (indexed.isdisjoint(names) and _is_series(numbered)):
-        return tuple(map(fetch, _unindexed(names, source)))
+        return fetch(_unindexed(names, source))
     needed = {tensor: file for tensor, file in places.items() if not is_spare(tensor, config)}
-    files = tuple(map(fetch, sorted(set(needed.values()))))
+    files = fetch(sorted(set(needed.values())))
     if len(files) < len(indexed) and not needed.keys() <= read_headers(files).keys():
-        return tuple(map(fetch, sorted(indexed)))  # The index misplaces a tensor.
+        return fetch(sorted(indexed))  # The index misplaces a tensor.
     return files
 
 
 def is_spare(tensor: str, config: Fields) -> bool:
     """Whether it is of a tower, of a layer that predicts ahead, or for keys that are borrowed."""
     text = config.section("text_config") if config.get("text_config") else config
-    if config.get("model_type") in _KEPT_WHOLE and text.get("model_type") != "ministral3":
-        return False
     borrowing = text.integer("num_kv_shared_layers", 0, minimum=0) if _KEYS.search(tensor) else 0
     layer = _LAYER.search(tensor) if borrowing or text.get("num_nextn_predict_layers") else None
     is_extra = layer and int(layer[1]) >= text.integer("num_hidden_layers", 2**31 - 1) - borrowing

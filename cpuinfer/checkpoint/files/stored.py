@@ -1,17 +1,15 @@
 """Arrays that stay on disk. Reads go into fresh arrays, so the file never counts as resident."""
 
 import math
-import mmap
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 
-from cpuinfer.checkpoint.files.text import unreadable
+from cpuinfer.checkpoint.files.versions import FileVersion
 from cpuinfer.errors import CpuinferError
 
 FLOATS = {
@@ -30,10 +28,14 @@ class Stored:
     """A row-major, little-endian array at `offset` in a file."""
 
     name: str
-    path: Path
+    file: FileVersion
     offset: int
     shape: tuple[int, ...]
     dtype: np.dtype
+
+    @property
+    def path(self) -> Path:
+        return self.file.path
 
     @property
     def nbytes(self) -> int:
@@ -58,8 +60,8 @@ class Stored:
 
     def whole(self) -> np.ndarray:
         out = np.empty(self.shape, self.dtype)
-        with self._open() as file:
-            self._fill(file, _bytes(out), self.offset)
+        with self.file.open() as file:
+            self._fill(file.fileno(), _bytes(out), self.offset)
         return out
 
     def finite(self) -> np.ndarray:
@@ -68,16 +70,6 @@ class Stored:
         if not np.isfinite(values).all():
             raise CpuinferError(f"tensor {self.name} holds NaN or infinity; the file is damaged")
         return values
-
-    def mapped(self) -> np.ndarray:
-        """All of it, read-only. The system reads the pages that are touched, and no others."""
-        skipped = self.offset % mmap.ALLOCATIONGRANULARITY
-        with self._open() as file:
-            memory = mmap.mmap(
-                file, skipped + self.nbytes, prot=mmap.PROT_READ, offset=self.offset - skipped
-            )
-        memory.madvise(mmap.MADV_RANDOM)
-        return np.frombuffer(memory, self.dtype, offset=skipped).reshape(self.shape)
 
     def rows(self, start: int, stop: int) -> np.ndarray:
         assert 0 <= start <= stop <= self.shape[0]
@@ -93,9 +85,9 @@ class Stored:
         out = np.empty((height, stop - start), self.dtype)
         stride, size = width * self.dtype.itemsize, (stop - start) * self.dtype.itemsize
         view, first = _bytes(out), self.offset + start * self.dtype.itemsize
-        with self._open() as file:
+        with self.file.open() as file:
             for row in range(height):
-                self._fill(file, view[row * size : (row + 1) * size], first + row * stride)
+                self._fill(file.fileno(), view[row * size : (row + 1) * size], first + row * stride)
         return out
 
     def transposed(self, start: int, stop: int) -> np.ndarray:
@@ -105,14 +97,6 @@ class Stored:
         for row in range(0, len(columns), _TURNED_ROWS):
             out[:, row : row + _TURNED_ROWS] = columns[row : row + _TURNED_ROWS].T
         return out
-
-    @contextmanager
-    def _open(self) -> Iterator[int]:
-        try:
-            with open(self.path, "rb", buffering=0) as file:
-                yield file.fileno()
-        except OSError as error:
-            raise unreadable(self.path, error) from None
 
     def _fill(self, file: int, view: memoryview, offset: int) -> None:
         while view:

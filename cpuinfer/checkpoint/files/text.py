@@ -1,8 +1,6 @@
 """Small text and JSON files, and what to say when one cannot be read."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -33,31 +31,23 @@ def require_size(path: Path, size: int, needed: int) -> None:
 
 def read_text(path: Path) -> str:
     """A UTF-8 file's text without a byte order mark, and with every line ending in LF."""
-    with _reading(path):
+    try:
         text = path.read_text("utf-8-sig")
-    refuse_pointer(path, text[:64].encode())
-    return text
-
-
-def read_json(path: Path, kind: type = dict) -> Any:
-    try:
-        with _reading(path):
-            refuse_pointer(path, data := path.read_bytes())
-            value = json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise CpuinferError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(value, kind):
-        raise CpuinferError(f"{path} must hold a JSON {'object' if kind is dict else 'list'}")
-    return value
-
-
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
     except OSError as error:
         raise unreadable(path, error) from None
     except UnicodeDecodeError as error:
         raise CpuinferError(
             f"{path} is not UTF-8 text (at byte {error.start}); save it as UTF-8"
         ) from None
+    refuse_pointer(path, text[:64].encode())
+    return text
+
+
+def read_json(path: Path, kind: type = dict) -> Any:
+    try:
+        value = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise CpuinferError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(value, kind):
+        raise CpuinferError(f"{path} must hold a JSON {'object' if kind is dict else 'list'}")
+    return value

@@ -12,7 +12,8 @@ from cpuinfer.checkpoint.description import Description, describe, read_eos_ids
 from cpuinfer.checkpoint.families import llama
 from cpuinfer.checkpoint.fields import Fields
 from cpuinfer.checkpoint.files.stored import FLOATS, Stored
-from cpuinfer.checkpoint.files.text import read_text, refuse_pointer, unreadable
+from cpuinfer.checkpoint.files.text import read_text, refuse_pointer
+from cpuinfer.checkpoint.files.versions import FileVersion
 from cpuinfer.checkpoint.names import GATE_UP, QKV, Names, Place, in_layer
 from cpuinfer.checkpoint.roles import module_rows
 from cpuinfer.errors import CpuinferError
@@ -37,7 +38,7 @@ def read_xft(folder: Path, max_model_len: int | None) -> tuple[Description, dict
     dtype = FLOATS[ini.choice("weight_data_type", *FLOATS)]
     description = describe(replace(ini, values=_as_config(ini)), max_model_len)
     tensors = {
-        name: _checked(Stored(file, folder / file, 0, shape, dtype))
+        name: _checked(Stored(file, FileVersion.of(folder / file), 0, shape, dtype))
         for name, file, shape in _files(description.blueprint.spec)
     }
     if bias := min(folder.glob("model.layers.*.bias*.bin"), default=None):
@@ -116,13 +117,9 @@ def _files(spec: ModelSpec) -> Iterator[tuple[str, str, tuple[int, ...]]]:
 
 
 def _checked(stored: Stored) -> Stored:
-    try:
-        with open(stored.path, "rb") as file:
-            refuse_pointer(stored.path, file.read(64))
-            size = file.seek(0, 2)
-    except OSError as error:
-        raise unreadable(stored.path, error) from None
-    if size != stored.nbytes:
+    with stored.file.open() as file:
+        refuse_pointer(stored.path, file.read(64))
+    if (size := stored.file.size) != stored.nbytes:
         raise CpuinferError(
             f"{stored.path} has {size:,} bytes, but config.ini implies {stored.nbytes:,} "
             f"({list(stored.shape)} of {stored.dtype.name}); convert the model again"

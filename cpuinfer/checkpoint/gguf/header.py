@@ -3,7 +3,6 @@
 The gguf library believes the sizes that a header claims, and takes seconds over a vocabulary.
 """
 
-import os
 import re
 import struct
 from contextlib import suppress
@@ -14,7 +13,8 @@ import numpy as np
 
 from cpuinfer.checkpoint.fields import Fields
 from cpuinfer.checkpoint.files.stored import FLOATS, Stored
-from cpuinfer.checkpoint.files.text import refuse_pointer, require_size, unreadable
+from cpuinfer.checkpoint.files.text import refuse_pointer, require_size
+from cpuinfer.checkpoint.files.versions import FileVersion
 from cpuinfer.errors import CpuinferError
 from cpuinfer.kernels.matmul.block_types import BLOCK_FORMATS
 
@@ -40,7 +40,7 @@ class Gguf(NamedTuple):
 
     metadata: Fields
     tensors: dict[str, Stored]
-    files: tuple[Path, ...]
+    files: tuple[FileVersion, ...]
 
 
 def is_gguf(path: Path) -> bool:
@@ -59,11 +59,12 @@ def parts_of(name: str) -> list[str]:
 
 
 def read_metadata(path: Path) -> Fields:
-    return _read(path.with_name(parts_of(path.name)[0]), with_tensors=False)[0]
+    first_part = path.with_name(parts_of(path.name)[0])
+    return _read(FileVersion.of(first_part), with_tensors=False)[0]
 
 
 def read_gguf(path: Path) -> Gguf:
-    files = tuple(map(path.with_name, parts_of(path.name)))
+    files = tuple(FileVersion.of(path.with_name(name)) for name in parts_of(path.name))
     headers = [_read(file) for file in files]
     for index, (own, _) in enumerate(headers):
         place, count = (own.integer(key, 0, minimum=0) for key in ("split.no", "split.count"))
@@ -82,29 +83,28 @@ def _damaged(path: Path, cause: str) -> CpuinferError:
     return CpuinferError(f"{path} is damaged: {cause}; download it again")
 
 
-def _read(path: Path, with_tensors: bool = True) -> tuple[Fields, list[Stored]]:
-    try:
-        with path.open("rb") as file:
-            refuse_pointer(path, file.peek())
-            if file.read(4) != _MAGIC:
-                raise CpuinferError(f"{path} is not a GGUF file; give one, or a model's folder")
-            reader = _Reader(path, file)
-            if (version := reader.number("I")) not in (2, 3):
-                kind = f"of version {version}" if version < 1 << 24 else "for big-endian machines"
-                raise CpuinferError(f"{path} is a GGUF file {kind}, which is not supported")
-            tensors, keys = (reader.count("Q", _MOST_ENTRIES, kind) for kind in ("tensors", "keys"))
-            values = {reader.name(): reader.value(reader.number("I")) for _ in range(keys)}
-            metadata = Fields(values, str(path))
-            alignment = metadata.integer("general.alignment", 32)
-            return metadata, reader.tensors(tensors, alignment) if with_tensors else []
-    except OSError as error:
-        raise unreadable(path, error) from None
+def _read(source: FileVersion, with_tensors: bool = True) -> tuple[Fields, list[Stored]]:
+    path = source.path
+    with source.open(buffering=-1) as file:
+        refuse_pointer(path, first := file.read(64))
+        if not first.startswith(_MAGIC):
+            raise CpuinferError(f"{path} is not a GGUF file; give one, or a model's folder")
+        file.seek(len(_MAGIC))
+        reader = _Reader(source, file)
+        if (version := reader.number("I")) not in (2, 3):
+            kind = f"of version {version}" if version < 1 << 24 else "for big-endian machines"
+            raise CpuinferError(f"{path} is a GGUF file {kind}, which is not supported")
+        tensors, keys = (reader.count("Q", _MOST_ENTRIES, kind) for kind in ("tensors", "keys"))
+        values = {reader.name(): reader.value(reader.number("I")) for _ in range(keys)}
+        metadata = Fields(values, str(path))
+        alignment = metadata.integer("general.alignment", 32)
+        return metadata, reader.tensors(tensors, alignment) if with_tensors else []
 
 
 class _Reader:
-    def __init__(self, path: Path, file: BinaryIO) -> None:
-        self._path, self._file, self._at = path, file, file.tell()
-        self._size, self._values_left = os.fstat(file.fileno()).st_size, _MOST_VALUES
+    def __init__(self, source: FileVersion, file: BinaryIO) -> None:
+        self._source, self._path, self._size = source, source.path, source.size
+        self._file, self._at, self._values_left = file, file.tell(), _MOST_VALUES
 
     def take(self, count: int) -> bytes:
         self._at += count
@@ -164,7 +164,7 @@ class _Reader:
 
     def _tensor(self, name: str, offset: int, shape: tuple[int, ...], kind: int) -> Stored:
         if kind in _FLOAT_TYPES:
-            return Stored(name, self._path, offset, shape, _FLOAT_TYPES[kind])
+            return Stored(name, self._source, offset, shape, _FLOAT_TYPES[kind])
         if (label := _TYPE_NAMES.get(kind, str(kind))) not in BLOCK_FORMATS:
             raise CpuinferError(
                 f"{self._path}: tensor {name} has type {label}, which is not supported; "
@@ -174,4 +174,4 @@ class _Reader:
         if shape[-1] % block.inputs:
             raise _damaged(self._path, f"the rows of tensor {name} are not whole {label} blocks")
         shape = (*shape[:-1], shape[-1] // block.inputs)
-        return Stored(name, self._path, offset, shape, np.dtype([(label, "u1", block.bytes)]))
+        return Stored(name, self._source, offset, shape, np.dtype([(label, "u1", block.bytes)]))

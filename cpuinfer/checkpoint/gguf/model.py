@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from cpuinfer.checkpoint.description import Description, describe
 from cpuinfer.checkpoint.fields import Fields
 from cpuinfer.checkpoint.files.stored import Store
+from cpuinfer.checkpoint.files.versions import FileVersion
 from cpuinfer.checkpoint.gguf.architectures import ARCHITECTURES
 from cpuinfer.checkpoint.gguf.config import Source, shared_config
 from cpuinfer.checkpoint.gguf.header import read_gguf
@@ -23,13 +24,18 @@ _LAYER = re.compile(r"blk\.(\d{1,9})\.(attn_[kv][._])?")
 class GgufModel(NamedTuple):
     description: Description
     tensors: GgufTensors
-    files: tuple[Path, ...]
+    files: tuple[FileVersion, ...]
     quantization: str | None
 
 
 def open_gguf(path: Path, max_model_len: int | None, overrides: Mapping[str, Any]) -> GgufModel:
     """`overrides` change the config that the metadata stands for."""
     metadata, stored, files = read_gguf(path)
+    if metadata.get("general.type") == "adapter":
+        raise CpuinferError(
+            f"{path} is a LoRA adapter, and adapters are not supported; merge it into its base "
+            "model with llama.cpp's llama-export-lora"
+        )
     name = metadata.choice("general.architecture", *ARCHITECTURES)
     metadata.refuse(*(key for key in metadata.values if "hadamard" in key))  # Turned weights.
     architecture = ARCHITECTURES[name]

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from cpuinfer.checkpoint.files.stored import Store, Stored
+from cpuinfer.checkpoint.files.tables import open_table
 from cpuinfer.checkpoint.gguf.config import Source
 from cpuinfer.checkpoint.names import Names
 from cpuinfer.checkpoint.roles import StoredTensors
@@ -18,7 +19,6 @@ from cpuinfer.model.tensors import (
     AnyMatrix,
     ArraySpec,
     BlockMatrix,
-    Mapped,
     MatrixSpec,
     Table,
     picked,
@@ -60,12 +60,12 @@ class GgufTensors(StoredTensors):
         if array.integers:
             values = self._integers(module, array.shape[0])
             self._arrays[role, layer] = lambda: values
-        elif not array.mapped:
+        elif not array.on_disk:
             self._add_floats(role, module, array, layer)
         elif (table := self._store.weight(module)).dtype.names:
             rows, width = array.shape
             _expect_blocks(table, (rows if rows >= 0 else table.shape[0] or 1, width))
-            self._mapped[role, layer] = lambda: Mapped([table.mapped()])
+            self._disk_tables[role, layer] = lambda: open_table([table])
         else:
             super()._add_array(role, array, layer)
 

@@ -20,7 +20,7 @@ class LayerInputs(Block):
     def tensors(self, model: ModelSpec) -> Table:
         width = len(model.layers) * self.size
         return {
-            "inputs_table": ArraySpec((model.vocab_size, width), mapped=True),
+            "inputs_table": ArraySpec((model.vocab_size, width), on_disk=True),
             "inputs_projection": MatrixSpec(width, model.hidden_size),
             "inputs_norm": model.norm_over(self.size),
         }
@@ -28,7 +28,7 @@ class LayerInputs(Block):
     def emit(self, b: Builder) -> None:
         x, scale = _inputs(b, self.size), 1 / math.sqrt(b.spec.hidden_size)
         b.gather(b.linear(b.residual, ["inputs_projection"], x, scale=scale))
-        b.add(
+        b.add_table_read(
             MixInputs(
                 step=b.step, x=x, size=self.size, norm=b.norm("inputs_norm"),
                 table=b.lookup("inputs_table"), table_scale=math.sqrt(self.size),

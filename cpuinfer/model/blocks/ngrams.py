@@ -30,7 +30,7 @@ class NGrams(Block):
         return {
             "ngram_multipliers": ArraySpec((self.longest,), integers=True),
             **dict.fromkeys(("ngram_sizes", "ngram_offsets"), ArraySpec((heads,), integers=True)),
-            "ngram_table": ArraySpec((-1, self.head_size), mapped=True),
+            "ngram_table": ArraySpec((-1, self.head_size), on_disk=True),
             "ngram_key": MatrixSpec(width, heads * self.head_size, None),
             "ngram_value": MatrixSpec(model.hidden_size, heads * self.head_size, None),
             **dict.fromkeys(_NORMS, ArraySpec((width,))),
@@ -56,7 +56,7 @@ class NGrams(Block):
                 multipliers=b.array("ngram_multipliers"), sizes=sizes, offsets=offsets, out=ids,
             )
         )  # fmt: skip
-        b.add(ReadNGrams(table=table, ids=ids, out=found))
+        b.add_table_read(ReadNGrams(table=table, ids=ids, out=found))
         keys, value = products(b, found, "ngram_key", "ngram_value")
         norm_parts(b, keys, hidden, key_norm)
         queries = norm_parts(b, streams, hidden, query_norm, out=b.rows("normed", streams.width))

@@ -6,6 +6,7 @@ from contextlib import closing
 import pytest
 
 from cpuinfer.checkpoint.files import digests
+from cpuinfer.checkpoint.files.versions import FileVersion
 from tests.checkpoint.checks import refused
 
 
@@ -18,9 +19,10 @@ def file(tmp_path, monkeypatch):
 
 
 def is_right(*paths):
-    with closing(digests.Hashing(paths, 2)) as hashing:
+    files = [FileVersion.of(path) for path in paths]
+    with closing(digests.Hashing(files, 2)) as hashing:
         found = hashing.digests(quiet=True)
-    return found == {path: hashlib.sha256(path.read_bytes()).hexdigest() for path in paths}
+    return found == {file: hashlib.sha256(file.path.read_bytes()).hexdigest() for file in files}
 
 
 def test_each_of_many_files_gets_its_own_digest(file):
@@ -33,7 +35,7 @@ def test_each_of_many_files_gets_its_own_digest(file):
 def test_a_file_that_is_given_up_halfway_is_not_remembered(file, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(digests, "_CHUNK_BYTES", 1)
-        hashing = digests.Hashing([file], 1)
+        hashing = digests.Hashing([FileVersion.of(file)], 1)
         time.sleep(0.05)
         hashing.close()
     assert is_right(file)

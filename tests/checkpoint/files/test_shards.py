@@ -41,11 +41,6 @@ def test_a_shard_that_text_does_not_need_may_be_absent(tmp_path, spare):
     assert chosen(tmp_path) == [FIRST]
 
 
-def test_a_released_family_keeps_every_shard_in_its_fingerprint(tmp_path):
-    write(tmp_path, {FIRST: [TEXT], SECOND: ["vision_tower.weight"]})
-    assert chosen(tmp_path, {"model_type": "gemma3"}) == [FIRST, SECOND]
-
-
 def test_a_tensor_is_found_in_a_shard_that_the_index_gives_to_a_tower(tmp_path):
     index = {TEXT: FIRST, MORE_TEXT: FIRST, "visual.weight": SECOND}
     write(tmp_path, {FIRST: [TEXT], SECOND: [MORE_TEXT, "visual.weight"]}, index)
@@ -73,7 +68,7 @@ def test_two_series_without_an_index_are_refused(tmp_path):
         chosen(tmp_path)
 
 
-def test_a_new_family_under_a_released_tower_leaves_the_tower_out(tmp_path):
+@pytest.mark.parametrize("model_type", ["gemma3", "mistral3", "qwen2_vl"])
+def test_every_family_leaves_its_tower_out(tmp_path, model_type):
     write(tmp_path, {FIRST: [TEXT], SECOND: ["vision_tower.weight"]})
-    config = {"model_type": "mistral3", "text_config": {"model_type": "ministral3"}}
-    assert chosen(tmp_path, config) == [FIRST]
+    assert chosen(tmp_path, {"model_type": model_type}) == [FIRST]
