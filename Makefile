@@ -7,7 +7,7 @@ export PATH := $(BIN):$(PATH)
 .PHONY: serve test lint arm
 
 serve: .venv/installed
-	$(BIN)/mpirun -n $(RANKS) $(BIN)/cpuinfer serve $(ARGS)
+	$(BIN)/cpuinfer serve --tensor-parallel-size $(RANKS) $(ARGS)
 
 test: .venv/installed-test
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)

@@ -1,18 +1,16 @@
-"""The launcher that started this process, and the bundled one that starts ranks for it."""
+"""The launcher that started this process, and the command that starts ranks on this host."""
 
 import os
 import re
-import shutil
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
-from importlib.metadata import PackageNotFoundError, files
 from pathlib import Path
 
-from cpuinfer.errors import CpuinferError
 from cpuinfer.mpi.host.topology import parse_list, read
 
 OPEN_MPI, INTEL_MPI, MPICH, SLURM, PMIX = "Open MPI", "Intel MPI", "MPICH", "Slurm", "PMIx"
+LOCAL, LOCAL_VARIABLE = "cpuinfer", "CPUINFER_LOCAL_LAUNCHER"  # Our own, in `local.py`.
 _PROGRAMS = ("mpirun", "mpiexec", "hydra_", "prte", "orte", "slurmstepd")
 _BINDING = re.compile(r"bind|map|cpu-|cpus|cpu_|rankfile|hwloc|^-+(rf|app|tune)$|taskset|numactl")
 
@@ -27,22 +25,21 @@ class Launcher:
 
     @property
     def is_mpirun(self) -> bool:
-        """Whether it belongs to an MPI library, as opposed to a batch system."""
+        """Whether it belongs to an MPI library, as opposed to a batch system or to cpuinfer."""
         return self.name in (OPEN_MPI, INTEL_MPI, MPICH)
+
+    @property
+    def ends_job_with_rank(self) -> bool:
+        """Whether it ends the job when a rank exits without finalizing MPI.
+
+        mpirun would wait for ever for a host behind a cut link, and Slurm must be asked to.
+        """
+        return self.name == LOCAL or (self.is_mpirun and self.one_host)
 
 
 def launcher_command(ranks: int) -> list[str]:
     """The words that go before a command to run it on `ranks` ranks of this host."""
-    try:
-        bundled = [os.path.realpath(f.locate()) for f in files("mpich") or () if f.name == "mpirun"]
-    except PackageNotFoundError:
-        bundled = []
-    if bundled:
-        # Inside a batch allocation, mpirun would otherwise spread the ranks over its hosts.
-        return [bundled[0], "-launcher", "fork", "-hosts", "127.0.0.1", "-n", str(ranks)]
-    if other := shutil.which("mpirun"):
-        return [other, "-n", str(ranks)]
-    raise CpuinferError("several ranks need mpirun, which is missing: pip install mpich")
+    return [sys.executable, "-m", "cpuinfer.mpi.local", str(ranks)]
 
 
 def detect(environ: Mapping[str, str]) -> Launcher | None:
@@ -52,6 +49,8 @@ def detect(environ: Mapping[str, str]) -> Launcher | None:
         first = environ.get(local_rank, environ.get(rank, "0")) == "0"
         return Launcher(name, int(environ.get(rank, 0)), int(environ[size]), one_host, first)
 
+    if LOCAL_VARIABLE in environ:
+        return found(LOCAL, "PMI_RANK", "PMI_SIZE", "PMI_RANK", one_host=True)
     if "OMPI_COMM_WORLD_SIZE" in environ:
         rank, size, local = "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL"
         one_host = environ.get(f"{local}_SIZE") == environ[size]

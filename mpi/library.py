@@ -10,15 +10,17 @@ from typing import Any
 
 from cpuinfer.errors import CpuinferError
 from cpuinfer.mpi.host.topology import read
-from cpuinfer.mpi.launcher import OPEN_MPI, SLURM, Launcher, ancestry
+from cpuinfer.mpi.launcher import LOCAL, OPEN_MPI, SLURM, Launcher, ancestry
 
-# Shared memory only. Left alone, each library listens on every network interface.
+# Shared memory, or else loopback. Left alone, each library listens on every network interface.
 _ONE_HOST = {
     "UCX_TLS": "self,sm",
     "OMPI_MCA_pml": "ob1",
     "OMPI_MCA_btl": "self,vader",
     "OMPI_MCA_osc": "sm",
     "I_MPI_FABRICS": "shm",
+    "FI_TCP_IFACE": "lo",
+    "FI_SOCKETS_IFACE": "lo",
 }
 _SEGMENTS = re.compile(r"/dev/shm/(?:mpich_shm_|Intel_MPI_|sm_segment\.|vader_segment\.)\S+$", re.M)
 
@@ -100,6 +102,8 @@ def unlink_segments() -> None:
 
 def _mismatch(launcher: Launcher, mpi: Any) -> CpuinferError:
     cure = "use that library's mpirun, or set MPI4PY_LIBMPI to the launcher's libmpi"
+    if launcher.name == LOCAL:
+        cure = "unset MPI4PY_LIBMPI to use the bundled MPICH, or use that library's mpirun"
     if launcher.name == SLURM:
         cure = "give srun the library's protocol, such as --mpi=pmi2, or use mpirun"
     return CpuinferError(

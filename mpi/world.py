@@ -243,10 +243,7 @@ class World:
             _attempt(lambda: [callback(message) for callback in self._callbacks])
             time.sleep(TICK_SECONDS if self._callbacks else 0)
         _attempt(sys.stdout.flush)
-        # On one host, mpirun ends the job when a rank exits unfinished. It would wait for ever
-        # for a host behind a cut link, though, and Slurm does not end a job unless asked to.
-        launcher = self.launcher
-        if self._mpi and launcher and not (launcher.is_mpirun and launcher.one_host):
+        if self._mpi and self.launcher and not self.launcher.ends_job_with_rank:
             _attempt(lambda: library.abort(self._mpi, status))
         os._exit(status)
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from cpuinfer.mpi.launcher import launcher_command
-from tests.support.jobs import OVER_TCP, in_namespace, run, under_ulimit
+from tests.support.jobs import OVER_TCP, in_namespace, mpirun, run, under_ulimit
 
 
 def program(rows, width, unit, steps):
@@ -41,7 +41,7 @@ def test_wide_logits_of_a_large_batch_need_no_room_in_dev_shm():
 def test_all_ranks_fall_back_to_mpi_if_one_must(rank, prefix, reason):
     words = [program(9, 300, 7, 10) for _ in range(2)]
     words[rank][:0] = prefix()
-    both = [*launcher_command(1), *words[0], ":", "-n", 1, *words[1]]
+    both = [*mpirun(1), *words[0], ":", "-n", 1, *words[1]]
     transport, *lines = lines_of(both, OVER_TCP)  # By default MPICH needs one PID namespace.
     assert transport.startswith(f"Ranks gather through MPI, as {reason}")
     assert lines == ["0 wrong, 18 waits"] * 2  # The step without rows has none.

@@ -16,6 +16,7 @@ from tests.support.jobs import (
     QUICK_WATCHDOG,
     in_namespace,
     job,
+    mpirun,
     two_hosts,
 )
 
@@ -49,8 +50,8 @@ CASES = {
     "hung step": (2, "hang_in_step", None, "the engine of rank 1 has hung for 3 s"),
     "hung lone engine": (1, "hang_when_idle", None, "the engine of rank 0 has hung for 3 s"),
     "lost data": (2, "lose_data", None, "all ranks have waited for each other's data"),
-    "killed rank 0": (2, "idle", lambda running: running.ranks[0].kill(), ""),
-    "killed proxy": (2, "idle", lambda running: running.ranks[0].parent().kill(), ""),
+    "killed rank 0": (2, "idle", lambda running: running.ranks[0].kill(), "rank 0 was ended"),
+    "killed launcher": (2, "idle", lambda running: running.ranks[0].parent().kill(), ""),
     "SIGTERM while loading": (2, "loading", lambda running: running.process.terminate(), ""),
     "slow load and slow step": (2, "slow", None, None),
     "the whole job paused": (2, "idle", pause_all, None),
@@ -85,6 +86,14 @@ def test_a_failure_ends_the_job_and_leaves_nothing(outcomes, name):
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if case[3] is None])
 def test_the_watchdog_leaves_a_healthy_job_alone(outcomes, name):
     assert outcomes[name].result() == (0, "ready\n")
+
+
+@pytest.mark.parametrize("victim", ["rank", "proxy"])
+def test_under_mpirun_a_killed_process_ends_the_job(victim):
+    with job([*mpirun(2), *PROGRAM, "idle"]) as running:
+        rank = running.ready().ranks[0]
+        (rank if victim == "rank" else rank.parent()).kill()
+        assert running.wait() != 0
 
 
 def test_a_cut_link_ends_the_job():

@@ -10,8 +10,7 @@ from contextlib import contextmanager, suppress
 import httpx
 import pytest
 
-from cpuinfer.mpi.launcher import launcher_command
-from tests.support.jobs import OVER_TCP, QUICK_WATCHDOG, Job, cpu_seconds, run, two_hosts
+from tests.support.jobs import OVER_TCP, QUICK_WATCHDOG, Job, cpu_seconds, mpirun, run, two_hosts
 from tests.support.serving import serve_command, serving
 from tests.support.tiny import write_llama
 
@@ -59,11 +58,7 @@ def test_self_launched_ranks_outnumber_cores_idle_quietly_and_drain(tiny_model, 
     with serving(tiny_model, "-tp", 3, command=lambda words: two_cpus + words) as server:
         running = survey(server)
         assert answer(server) == lone_answer
-        ports = [
-            [c.laddr.port for c in rank.net_connections("inet") if c.status == "LISTEN"]
-            for rank in running.ranks
-        ]
-        assert ports == [[httpx.URL(server.url).port], [], []]
+        assert running.listening() == [("127.0.0.1", httpx.URL(server.url).port)]
 
         time.sleep(0.5)
         before = [cpu_seconds(rank) for rank in running.ranks]
@@ -113,6 +108,6 @@ def test_ranks_that_differ_are_refused(tiny_model, tmp_path, difference):
     other = serve_command(tiny_model, "--max-num-seqs", 3)
     if difference == "the checkpoint":
         other = serve_command(write_llama(tmp_path, rope_theta=500.0))
-    status, log = run([*launcher_command(1), *serve_command(tiny_model), ":", "-n", 1, *other])
+    status, log = run([*mpirun(1), *serve_command(tiny_model), ":", "-n", 1, *other])
     assert status == 1
     assert re.fullmatch(f"cpuinfer serve: error: ranks differ in {difference}: .*\n", log), log

@@ -9,15 +9,15 @@ import numpy as np
 import pytest
 
 from cpuinfer.mpi.launcher import launcher_command
-from tests.support.jobs import OVER_TCP, PROGRAM, run, two_hosts
+from tests.support.jobs import OVER_TCP, PROGRAM, mpirun, run, two_hosts
 
 CHECKSUMS = [zlib.crc32(np.arange(n, dtype=np.int32)) for n in (1, 0, 300, 1_000_000, 7)]
 
 
 @pytest.mark.parametrize(
     ("size", "launcher", "flags", "env"),
-    [(3, [], ["-tp", "3"], {}), (2, two_hosts(), [], OVER_TCP)],
-    ids=["self-launched", "two-hosts"],
+    [(3, [], ["-tp", "3"], {}), (2, mpirun(2), [], {}), (2, two_hosts(), [], OVER_TCP)],
+    ids=["self-launched", "mpirun", "two-hosts"],
 )
 def test_ranks_share_values_errors_batches_and_gathers(size, launcher, flags, env):
     status, log = run([*launcher, *PROGRAM, "converse", *flags], env)
@@ -65,7 +65,7 @@ def test_an_error_is_one_line_for_the_whole_job(words, status, text):
 
 
 def test_a_usage_error_on_one_rank_ends_all():
-    words = [*launcher_command(1), *PROGRAM, "idle", ":", "-n", "1", *PROGRAM, "idle", "--oops"]
+    words = [*mpirun(1), *PROGRAM, "idle", ":", "-n", "1", *PROGRAM, "idle", "--oops"]
     assert run(words) == (2, "program: error: unrecognized arguments: --oops\n")
 
 

@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import time
 from contextlib import contextmanager, suppress
@@ -13,9 +14,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from cpuinfer.mpi.launcher import launcher_command
 from tests.support.serving import wait_until
 
+MPIRUN = str(Path(sysconfig.get_path("scripts"), "mpirun"))  # MPICH's, which pip installs.
 PROGRAM = [sys.executable, str(Path(__file__).with_name("rank_program.py"))]
 QUICK_WATCHDOG = {"CPUINFER_WATCHDOG_SECONDS": "3"}
 END_SECONDS = 25  # Less than the default watchdog's time, so that cannot be what ends a job.
@@ -23,10 +24,15 @@ END_SECONDS = 25  # Less than the default watchdog's time, so that cannot be wha
 OVER_TCP = {"MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"}
 
 
+def mpirun(ranks):
+    """The words that a user types to start ranks on this host."""
+    return [MPIRUN, "-launcher", "fork", "-hosts", "127.0.0.1", "-n", str(ranks)]
+
+
 def two_hosts():
     """The launcher's words for one rank on each of two loopback addresses; needs `OVER_TCP`."""
     hosts = ["-hosts", "127.0.0.2,127.0.0.3", "-localhost", "127.0.0.1"]
-    return [launcher_command(2)[0], "-launcher", "fork", *hosts, "-n", "2"]
+    return [MPIRUN, "-launcher", "fork", *hosts, "-n", "2"]
 
 
 def in_namespace(kind, script):
@@ -103,6 +109,11 @@ class Job:
                 self._shared_files |= set(re.findall(r"/dev/shm/\S+", maps))
         self.ranks = [numbered[rank] for rank in sorted(numbered)]
         return self
+
+    def listening(self):
+        """Every address on which a process of the job takes connections or datagrams."""
+        sockets = [each for member in self.family for each in member.net_connections("inet")]
+        return [tuple(each.laddr) for each in sockets if not each.raddr]
 
     def wait(self, seconds=END_SECONDS):
         """The launcher's status, once nothing of the job is left."""

@@ -58,7 +58,7 @@ def wait_until(condition, seconds=60):
 def serving(model, *flags, ranks=None, env=None, command=None):
     """Yield a `Server` once it has printed its URL, and leave no process behind.
 
-    `ranks` runs it under the bundled mpirun, `env` adds to the environment, and `command` maps
+    `ranks` runs it on that many ranks, `env` adds to the environment, and `command` maps
     the words that would be run to the words to run.
     """
     words = serve_command(model, *flags)
