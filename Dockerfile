@@ -1,5 +1,6 @@
 # docker build -t cpuinfer .
-# docker run --rm -p 127.0.0.1:8000:8000 -v cpuinfer-cache:/home/cpuinfer/.cache cpuinfer
+# docker run --rm -p 127.0.0.1:8000:8000 -v cpuinfer-cache:/home/cpuinfer/.cache cpuinfer \
+#     --allowed-hosts localhost
 FROM python:3.11-slim AS build
 COPY . /source
 RUN python -m venv /opt/cpuinfer && /opt/cpuinfer/bin/pip install --no-cache-dir /source

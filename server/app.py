@@ -31,7 +31,13 @@ _HEADERS = {
 
 class App:
     def __init__(
-        self, config: ServerConfig, context: Context, client: Client, figures: Metrics
+        self,
+        config: ServerConfig,
+        context: Context,
+        client: Client,
+        figures: Metrics,
+        *,
+        on_loopback: bool,
     ) -> None:
         def health(context: Context) -> Response:
             """200 and no body while the engine takes requests, or else 503."""
@@ -67,7 +73,9 @@ class App:
             routes=[path for path, _ in self._paths],
             exception_handlers=dict.fromkeys((CpuinferError, HTTPException, Exception), self._fail),
         )
-        self._app = guarded(app, config, routes, self._is_public, self._refuse)
+        self._app = guarded(
+            app, config, routes, self._is_public, self._refuse, on_loopback=on_loopback
+        )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # Routing strips the root path where it is present, so a proxy may strip it or not.

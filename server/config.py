@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 from dataclasses import dataclass
+from urllib.parse import urlsplit
 
 from cpuinfer.config import EngineConfig, setting
 from cpuinfer.errors import CpuinferError
@@ -33,7 +35,13 @@ class ServerConfig(ApiConfig):
     api_key: tuple[str, ...] = setting(
         (),
         "Keys, one of which every route but /health and / requires as a bearer token. "
+        "Each has its own prefix cache and stored responses. "
         "Default: $CPUINFER_API_KEY, or else $VLLM_API_KEY.",
+    )
+    allowed_hosts: tuple[str, ...] = setting(
+        (),
+        "Names that requests may give as Host, beside localhost and IP addresses; * is any. "
+        "Default: none on loopback without a key or TLS, and otherwise any.",
     )
     allowed_origins: tuple[str, ...] = setting(
         (), "Web origins whose pages may call the server, as words or a JSON list; * is any."
@@ -71,6 +79,8 @@ class ServerConfig(ApiConfig):
             raise CpuinferError("--ssl-cert-reqs needs --ssl-ca-certs")
         origins = tuple(origin for word in self.allowed_origins for origin in _origins(word))
         object.__setattr__(self, "allowed_origins", origins)
+        hosts = tuple(host for word in self.allowed_hosts for host in _hosts(word))
+        object.__setattr__(self, "allowed_hosts", hosts)
         object.__setattr__(self, "root_path", f"/{self.root_path.strip('/')}".rstrip("/"))
 
     def keys(self) -> tuple[str, ...]:
@@ -79,13 +89,34 @@ class ServerConfig(ApiConfig):
         return tuple(key.strip() for key in self.api_key or inherited[:1])
 
 
-def _origins(word: str) -> list[str]:
-    """The origins in one word of the flag, spelled as browsers send them."""
+def host_name(address: str) -> str:
+    """The name in a Host header or a URL, in lower case and without a port; empty if malformed."""
+    try:
+        name = urlsplit(address if "://" in address else f"//{address}").hostname
+    except ValueError:
+        return ""
+    return (name or "").removesuffix(".")
+
+
+def _listed(flag: str, word: str) -> list[str]:
+    """The entries in one word of a flag, which may be a JSON list or have commas."""
     try:
         listed = json.loads(word) if word.lstrip().startswith("[") else word.split(",")
-        origins = [origin.strip().rstrip("/").lower() for origin in listed]
+        return [entry.strip() for entry in listed]
     except (ValueError, AttributeError):
-        raise CpuinferError(f"--allowed-origins: {word!r} is not a JSON list of strings") from None
+        raise CpuinferError(f"{flag}: {word!r} is not a JSON list of strings") from None
+
+
+def _hosts(word: str) -> list[str]:
+    names = [host_name(entry) for entry in _listed("--allowed-hosts", word)]
+    if not all(re.fullmatch(r"\*|[a-z0-9_.-]+", name) for name in names):
+        raise CpuinferError(f"--allowed-hosts: {word!r} is not a name such as llm.example.com")
+    return names
+
+
+def _origins(word: str) -> list[str]:
+    """The origins in one word of the flag, spelled as browsers send them."""
+    origins = [entry.rstrip("/").lower() for entry in _listed("--allowed-origins", word)]
     for origin in origins:
         if origin not in ("*", "null") and "://" not in origin:
             raise CpuinferError(

@@ -1,22 +1,32 @@
-"""Who may call the server: browser origins and API keys. They act before a body is read."""
+"""Who may call the server: host names, browser origins and API keys, before a body is read."""
 
 import hashlib
 import hmac
 import ipaddress
 import os
+import socket
 from collections.abc import Callable, Collection, Sequence
-from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from cpuinfer.errors import Kind, RequestError
-from cpuinfer.server.apis.route import Route
-from cpuinfer.server.config import ServerConfig
+from cpuinfer.server.apis.route import Caller, Route
+from cpuinfer.server.config import ServerConfig, host_name
 
 Check = Callable[[Scope], RequestError | None]
 Refuse = Callable[[Scope, Exception], ASGIApp]
+
+_KEY_DIGEST = "cpuinfer.key_digest"  # Where the key check leaves it in a request's scope.
+# No web site can own these names. By the last two, a container reaches its host.
+_LOCAL_NAMES = ("localhost", "host.docker.internal", "host.containers.internal")
+
+
+def caller_of(scope: Scope) -> Caller:
+    """The sender of a request that has passed the guards."""
+    address, _ = scope.get("client") or ("", 0)
+    return Caller(scope.get(_KEY_DIGEST, ""), address)
 
 
 def guarded(
@@ -25,8 +35,10 @@ def guarded(
     routes: Sequence[Route],
     is_public: Callable[[Scope], bool],
     refuse: Refuse,
+    *,
+    on_loopback: bool,
 ) -> ASGIApp:
-    """Origins are checked first, and keys last, because a browser's preflight carries no key."""
+    """Put the guards before `app`. Keys come last, because a browser's preflight carries none."""
     origins = config.allowed_origins
     if keys := config.keys():
         headers = {route.dialect.key_header for route in routes if route.dialect.key_header}
@@ -39,7 +51,12 @@ def guarded(
             allow_headers=("*",),
             expose_headers=("Retry-After",),
         )
-    return app if "*" in origins else _behind(_origin_check(config), refuse, app)
+    if "*" not in origins:
+        app = _behind(_origin_check(config), refuse, app)
+    # A site that points its name at this server (DNS rebinding) has no key and no certificate.
+    if config.allowed_hosts or (on_loopback and not keys and not config.ssl_certfile):
+        app = _behind(_host_check(config), refuse, app)
+    return app
 
 
 def _behind(check: Check, refuse: Refuse, app: ASGIApp) -> ASGIApp:
@@ -54,10 +71,9 @@ def _key_check(
     keys: Sequence[str], key_headers: Collection[str], is_public: Callable[[Scope], bool]
 ) -> Check:
     # Digests have one length, so a comparison's time tells nothing about a key, not even its size.
-    digests = [hashlib.sha256(os.fsencode(key)).digest() for key in keys]
+    digests = [hashlib.sha256(os.fsencode(key)).hexdigest() for key in keys]
 
-    def is_key(token: str) -> bool:
-        shown = hashlib.sha256(token.encode("latin-1").strip()).digest()
+    def is_key(shown: str) -> bool:
         return sum(hmac.compare_digest(shown, digest) for digest in digests) > 0
 
     def check(scope: Scope) -> RequestError | None:
@@ -65,7 +81,12 @@ def _key_check(
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         shown = [headers.get(name, "") for name in key_headers]
         shown += [bearer] if scheme.lower() == "bearer" else []
-        if any(map(is_key, shown)) or is_public(scope):
+        for token in shown:
+            digest = hashlib.sha256(token.encode("latin-1").strip()).hexdigest()
+            if is_key(digest):
+                scope[_KEY_DIGEST] = digest
+                return None
+        if is_public(scope):
             return None
         message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
         return RequestError(message, kind=Kind.UNAUTHENTICATED)
@@ -73,8 +94,22 @@ def _key_check(
     return check
 
 
+def _host_check(config: ServerConfig) -> Check:
+    # The pages of an allowed origin may read replies anyway.
+    names = _own_names(config) | {host_name(origin) for origin in config.allowed_origins}
+
+    def check(scope: Scope) -> RequestError | None:
+        host = Headers(scope=scope).get("host")  # Health probes over HTTP/1.0 send none.
+        if not host or "*" in config.allowed_hosts or _is_trusted(host_name(host), names):
+            return None
+        message = f"The host {host} is not among the server's --allowed-hosts."
+        return RequestError(message, kind=Kind.FORBIDDEN)
+
+    return check
+
+
 def _origin_check(config: ServerConfig) -> Check:
-    keyed = bool(config.keys())
+    keyed, names = bool(config.keys()), _own_names(config)
 
     # CORS alone only hides the reply: any web page could still make a local server work.
     def check(scope: Scope) -> RequestError | None:
@@ -82,7 +117,9 @@ def _origin_check(config: ServerConfig) -> Check:
         origin = headers.get("origin")
         if origin is None or origin in config.allowed_origins:
             return None
-        if _is_own(origin, headers) and (keyed or _cannot_be_rebound(origin, config.host)):
+        # A site that points its own name at this server has the same origin as our page.
+        genuine = keyed or origin.startswith("https://") or _is_trusted(host_name(origin), names)
+        if genuine and _is_own(origin, headers):
             return None
         message = f"The origin {origin} is not among the server's --allowed-origins."
         return RequestError(message, kind=Kind.FORBIDDEN)
@@ -97,12 +134,16 @@ def _is_own(origin: str, headers: Headers) -> bool:
     return origin.partition("://")[2] == headers.get("host")
 
 
-def _cannot_be_rebound(origin: str, listening_on: str) -> bool:
-    """A site that points its own name at this server would have the same origin as its page."""
+def _own_names(config: ServerConfig) -> set[str]:
+    return {*_LOCAL_NAMES, socket.gethostname().lower(), config.host.lower(), *config.allowed_hosts}
+
+
+def _is_trusted(name: str, names: Collection[str]) -> bool:
+    """Whether a host name is one of `names`, under .localhost, or an IP address."""
+    if name and (name in names or name.endswith(".localhost")):
+        return True
     try:
-        url = urlsplit(origin)
-        if url.scheme != "https" and url.hostname not in ("localhost", listening_on.lower()):
-            ipaddress.ip_address(url.hostname or "")
+        ipaddress.ip_address(name)
     except ValueError:
         return False
     return True

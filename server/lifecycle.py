@@ -54,7 +54,9 @@ class HttpServer:
         self._context = Context.open(config, models)
         capacity = self._context.max_sequences + config.max_queued_seqs
         self._client = Client(self.engine_loop, capacity)
-        self._app = App(config, self._context, self._client, self._metrics)
+        self._app = App(
+            config, self._context, self._client, self._metrics, on_loopback=listener.on_loopback
+        )
         self._server = uvicorn.Server(
             uvicorn.Config(
                 self._app,

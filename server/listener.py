@@ -25,9 +25,13 @@ class Listener:
         host, port = self.socket.getsockname()[:2]
         return f"{'https' if self.tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
 
+    @property
+    def on_loopback(self) -> bool:
+        return ipaddress.ip_address(self.socket.getsockname()[0]).is_loopback
+
     def exposure(self) -> str | None:
         """The warning for a server without a key, if other machines may reach it."""
-        if ipaddress.ip_address(self.socket.getsockname()[0]).is_loopback:
+        if self.on_loopback:
             return None
         return f"Warning: there is no --api-key, so anyone who can reach {self.url} can use it."
 

@@ -19,6 +19,7 @@ from cpuinfer.generation.client import Client, Stream
 from cpuinfer.server.apis.body import RequestBody
 from cpuinfer.server.apis.route import Context, Encodes, Route
 from cpuinfer.server.apis.writer import Writer
+from cpuinfer.server.guards import caller_of
 from cpuinfer.server.metrics import Metrics, Stopwatch
 from cpuinfer.server.service import WORKER
 from cpuinfer.server.wire import parse_object, to_json
@@ -75,8 +76,9 @@ class Exchanges:
 
     async def serve(self, route: Route, scope: Scope, receive: Receive, send: Send) -> None:
         arrived_at, path = time.monotonic(), scope["path_params"]
+        context = replace(self._context, caller=caller_of(scope))
         if route.body is None:
-            await _response(route.handler(self._context, **path))(scope, receive, send)
+            await _response(route.handler(context, **path))(scope, receive, send)
             return
         if route.stream_type:  # It generates, so a full queue need not wait for the body.
             self._client.check_room()
@@ -84,8 +86,8 @@ class Exchanges:
         gone = threading.Event()
 
         def handle(body: RequestBody) -> Writer | Encodes | Response:
-            self._context.check_model(body)
-            result = route.handler(replace(self._context, gone=gone), body, **path)
+            context.check_model(body)
+            result = route.handler(replace(context, gone=gone), body, **path)
             return result if isinstance(result, Writer | Encodes) else _response(result)
 
         async def answer(kind: type[RequestBody]) -> None:

@@ -27,6 +27,19 @@ M = TypeVar("M", bound=Loaded | Encoder)
 _LONGEST_MESSAGE = 2000  # A message may quote the request.
 
 
+class Caller(NamedTuple):
+    """Who sent a request. Callers with different keys share no cache and no stored response."""
+
+    key: str = ""  # The digest of the API key, in hex; empty on a server without keys.
+    address: str = ""
+
+    def cache_salt(self, chosen: str | None) -> str | None:
+        """The request's salt within its key. Digests have one length, so none can be forged."""
+        if not self.key:
+            return chosen
+        return self.key if chosen is None else f"{self.key}:{chosen}"
+
+
 @dataclass(frozen=True)
 class Context:
     """The served models, as one request sees them."""
@@ -36,6 +49,7 @@ class Context:
     generator_preparer: Preparer | None
     started_at: int = field(default_factory=lambda: int(time.time()))
     gone: threading.Event | None = None  # Set once the client has left.
+    caller: Caller = field(default_factory=Caller)
 
     @classmethod
     def open(cls, config: ApiConfig, models: Models) -> Self:
@@ -98,7 +112,8 @@ class Context:
             self.pick(body.model, [self.loaded])
 
     def prepare(self, request: GenerationRequest) -> Generation:
-        request = replace(request, max_prompt_tokens=self.most_tokens)
+        salt = self.caller.cache_salt(request.cache_salt)
+        request = replace(request, max_prompt_tokens=self.most_tokens, cache_salt=salt)
         return self.preparer.prepare(request, self.gone)
 
 

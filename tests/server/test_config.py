@@ -82,6 +82,7 @@ def test_origins_may_be_words_or_a_list(words):
         ("a --model b", "two models"),
         ("--port 65536", "--port"),
         ("--api-key=", "--api-key is empty"),
+        ("--allowed-hosts *.example.com", "not a name"),
         ("--allowed-origins localhost", "not an origin"),
         ("--allowed-origins [1]", "not a JSON list of strings"),
         ("--shutdown-timeout nan", "--shutdown-timeout"),

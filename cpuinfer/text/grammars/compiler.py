@@ -4,7 +4,7 @@ import re
 import threading
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 from cpuinfer.engine.request import Constraint
@@ -89,7 +89,6 @@ class Grammars:
             return self._trie
 
 
-@lru_cache(256)
 def fault(source: str) -> str:
     """Why a grammar of one shallow rule does not compile; empty if it does."""
     from llguidance import LLMatcher

@@ -6,7 +6,7 @@ from cpuinfer.errors import RequestError
 from cpuinfer.server.apis.openai import OPENAI
 from cpuinfer.server.apis.responses.body import ResponsesBody
 from cpuinfer.server.apis.responses.items import conversation, instructed
-from cpuinfer.server.apis.responses.store import Store
+from cpuinfer.server.apis.responses.store import Store, StoreView, check_repeated
 from cpuinfer.server.apis.responses.writer import ResponseWriter
 from cpuinfer.server.apis.route import Context, Route, renamed
 from cpuinfer.server.apis.writer import EVENT_STREAM, Writer
@@ -18,11 +18,17 @@ def routes() -> list[Route]:
 
     def create_response(context: Context, body: ResponsesBody) -> Writer:
         """Answer input items, perhaps after those of a stored response."""
-        earlier = store.conversation(body.previous_response_id) if body.previous_response_id else []
-        messages = [*earlier, *conversation(body.input or (), store)]
+        view, previous = StoreView(store, context.caller), None
+        if body.previous_response_id:
+            previous = view.find(body.previous_response_id, "previous_response_id")
+        earlier = previous.conversation() if previous else []
+        messages = [*earlier, *conversation(body.input or (), view)]
         if not (messages or body.instructions):
             raise RequestError("input must have at least one item.", "input")
-        keep = None if body.store is False else store.keeper(messages)
+        keep = None
+        if body.store is not False:
+            check_repeated(body.repeated())
+            keep = view.keeper(messages, previous)
         names = {"max_tokens": "max_output_tokens", "reasoning_effort": "reasoning.effort"}
         with renamed(prompt="input", messages="input", **names):
             generation = body.prepare(
@@ -35,11 +41,12 @@ def routes() -> list[Route]:
 
     def get_response(context: Context, response_id: str) -> Response:
         """A stored response."""
-        return Response(store.find(response_id).reply, media_type="application/json")
+        stored = StoreView(store, context.caller).find(response_id)
+        return Response(stored.reply, media_type="application/json")
 
     def delete_response(context: Context, response_id: str) -> Json:
         """Forget a stored response."""
-        store.delete(response_id)
+        StoreView(store, context.caller).delete(response_id)
         return {"id": response_id, "object": "response.deleted", "deleted": True}
 
     return [

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from cpuinfer.server.apis.body import Body
 from cpuinfer.server.apis.parts import assistant_message, by_type, message, text_as
-from cpuinfer.server.apis.responses.store import Store, check_size
+from cpuinfer.server.apis.responses.store import StoreView, check_size
 from cpuinfer.server.wire import Json
 from cpuinfer.text.events import Call, Event, Reasoning, Text
 from cpuinfer.text.fields import FAIL_FAST
@@ -66,7 +66,7 @@ Item = Annotated[
 ]
 
 
-def conversation(items: Iterable[Item], store: Store) -> list[Json]:
+def conversation(items: Iterable[Item], store: StoreView) -> list[Json]:
     """A thought, a text and calls that come together are one message; two texts are two."""
     turns: list[Json | list[Event]] = []
     for said in _said(items, store):
@@ -89,7 +89,7 @@ def instructed(instructions: str | None, messages: Sequence[Json]) -> list[Json]
     return [*([message("system", texts)] if texts else []), *messages[len(leading) :]]
 
 
-def _said(items: Iterable[Item], store: Store) -> Iterator[Json | Event]:
+def _said(items: Iterable[Item], store: StoreView) -> Iterator[Json | Event]:
     """A message for each item, or else a part of the assistant's."""
     referred = 0
     for item in items:

@@ -3,26 +3,28 @@
 import secrets
 import sys
 import threading
-from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import pydantic_core
 
 from cpuinfer.errors import Kind, RequestError
 from cpuinfer.server import limits
 from cpuinfer.server.apis.parts import assistant_message
+from cpuinfer.server.apis.responses.shares import Shares
+from cpuinfer.server.apis.route import Caller
 from cpuinfer.server.wire import Json, parse_object, to_json
 from cpuinfer.text.events import Call, Event, Reasoning, Text
 
 Keep = Callable[[Json, Sequence[Event]], None]  # Takes a response, and the parts of its output.
 
 _PREFIXES = {Text: "msg", Reasoning: "rs", Call: "fc"}
+_LONG_CONVERSATION_SHARE = 16  # A conversation is long once it holds a sixteenth of the store.
 
 
 def new_id() -> str:
-    """It cannot be guessed, which is all that keeps one client from another's responses."""
+    """An id that cannot be guessed. Among clients with one key or none, it is the only secret."""
     return f"resp_{secrets.token_hex(16)}"
 
 
@@ -39,72 +41,129 @@ def check_size(size: int) -> None:
         )
 
 
+def check_repeated(fields: Json) -> None:
+    """Refuse a request whose fields, which its stored response repeats, are too large to keep."""
+    sizes = {name: len(to_json(value)) for name, value in fields.items()}
+    if sum(sizes.values()) > limits.STORED_CONVERSATION_BYTES:
+        largest = max(sizes, key=lambda name: sizes[name])
+        raise RequestError(
+            f"A stored response may repeat at most {limits.STORED_CONVERSATION_BYTES} bytes of its "
+            f"request; shorten `{largest}`, or set store false.",
+            largest,
+        )
+
+
 @dataclass(frozen=True)
 class Stored:
-    """It holds its whole conversation, and so outlives the responses before it."""
+    """A response with its whole conversation, so that it outlives the responses before it."""
 
     reply: bytes
     asked: bytes  # The messages, without the instructions.
     output: dict[str, Event]  # By item id.
+    caller: Caller
+    conversation_id: str  # The id of the conversation's first response.
 
-    @cached_property
+    @property
     def size(self) -> int:
+        """The bytes that it counts for. The minimum bounds the number of responses."""
         output = sum(sys.getsizeof(part.text) for part in self.output.values())
-        return len(self.reply) + len(self.asked) + output
+        minimum = limits.STORE_BYTES // limits.STORE_RESPONSES
+        return max(len(self.reply) + len(self.asked) + output, minimum)
+
+    def conversation(self) -> list[Json]:
+        """The messages up to the end of this response."""
+        asked = parse_object(self.asked, "stored conversation")["messages"]
+        return [*asked, assistant_message([*self.output.values()])]
 
 
 class Store:
-    """What was used longest ago makes room. Any thread may use it."""
+    """All callers' responses, in bounded memory. Any thread may use it.
+
+    Whoever holds most makes room: the API key, within it the client's address, and within that
+    the long conversations or the responses of one size, to a power of two. The last level parts
+    clients that look alike, as all do behind a proxy or on loopback.
+    """
 
     def __init__(self) -> None:
-        self._stored: OrderedDict[str, Stored] = OrderedDict()
-        self._size = 0
-        self._lock = threading.RLock()
+        self._stored: dict[str, Stored] = {}
+        self._shares = Shares()
+        self._paths: dict[str, tuple[Hashable, ...]] = {}  # Each response's place in the shares.
+        self._conversation_sizes: Counter[str] = Counter()
+        self._lock = threading.Lock()
 
-    def keeper(self, messages: Sequence[Json]) -> Keep:
-        """For the response to `messages`. Too many are refused now, before it is generated."""
+    def get(self, response_id: str, key: str) -> Stored | None:
+        """The response, if it is stored under this API key. It counts as used."""
+        with self._lock:
+            stored = self._stored.get(response_id)
+            if stored is None or stored.caller.key != key:
+                return None
+            self._shares.touch(self._paths[response_id], response_id)
+            return stored
+
+    def add(self, response_id: str, stored: Stored) -> None:
+        size = stored.size
+        with self._lock:
+            while self._stored and self._shares.size + size > limits.STORE_BYTES:
+                self._remove(self._shares.next_to_evict())
+            held = self._conversation_sizes[stored.conversation_id]
+            is_long = held * _LONG_CONVERSATION_SHARE >= limits.STORE_BYTES
+            group = "long conversations" if is_long else size.bit_length()
+            self._stored[response_id] = stored
+            self._paths[response_id] = (stored.caller.key, stored.caller.address, group)
+            self._shares.add(self._paths[response_id], response_id, size)
+            self._conversation_sizes[stored.conversation_id] += size
+
+    def discard(self, response_id: str) -> None:
+        with self._lock:
+            if response_id in self._stored:
+                self._remove(response_id)
+
+    def _remove(self, response_id: str) -> None:
+        stored = self._stored.pop(response_id)
+        self._shares.remove(self._paths.pop(response_id), response_id, stored.size)
+        self._conversation_sizes[stored.conversation_id] -= stored.size
+        if not self._conversation_sizes[stored.conversation_id]:
+            del self._conversation_sizes[stored.conversation_id]
+
+
+class StoreView:
+    """The store as one caller sees it. Another key's response is missing, like an unknown one."""
+
+    def __init__(self, store: Store, caller: Caller) -> None:
+        self._store = store
+        self._caller = caller
+
+    def keeper(self, messages: Sequence[Json], previous: Stored | None = None) -> Keep:
+        """What stores the response to `messages`. Too many are refused before it is generated."""
         asked = pydantic_core.to_json({"messages": messages})
         check_size(len(asked))
+        conversation_id = previous.conversation_id if previous else None
 
         def keep(response: Json, parts: Sequence[Event]) -> None:
             output = {
                 item["id"]: part for item, part in zip(response["output"], parts, strict=True)
             }
-            self._add(response["id"], Stored(to_json(response), asked, output))
+            first_id = conversation_id or response["id"]
+            stored = Stored(to_json(response), asked, output, self._caller, first_id)
+            self._store.add(response["id"], stored)
 
         return keep
 
     def find(self, response_id: str, param: str | None = None) -> Stored:
-        with self._lock:
-            if response_id not in self._stored:
-                raise _missing("response", response_id, param)
-            self._stored.move_to_end(response_id)
-            return self._stored[response_id]
-
-    def conversation(self, response_id: str) -> list[Json]:
-        """Up to the end of this response."""
-        stored = self.find(response_id, "previous_response_id")
-        asked = parse_object(stored.asked, "stored conversation")["messages"]
-        return [*asked, assistant_message([*stored.output.values()])]
+        if stored := self._store.get(response_id, self._caller.key):
+            return stored
+        raise _missing("response", response_id, param)
 
     def item(self, item_id: str) -> Event:
         response_id = f"resp_{item_id.partition('_')[2].partition('_')[0]}"
-        with self._lock:
-            if response_id not in self._stored or item_id not in self.find(response_id).output:
-                raise _missing("item", item_id, "input")
-            return self._stored[response_id].output[item_id]
+        stored = self._store.get(response_id, self._caller.key)
+        if stored is None or item_id not in stored.output:
+            raise _missing("item", item_id, "input")
+        return stored.output[item_id]
 
     def delete(self, response_id: str) -> None:
-        with self._lock:
-            self._size -= self.find(response_id).size
-            del self._stored[response_id]
-
-    def _add(self, response_id: str, stored: Stored) -> None:
-        with self._lock:
-            self._stored[response_id] = stored
-            self._size += stored.size
-            while self._size > limits.STORE_BYTES or len(self._stored) > limits.STORE_RESPONSES:
-                self.delete(next(iter(self._stored)))
+        self.find(response_id)
+        self._store.discard(response_id)
 
 
 def _missing(what: str, name: str, param: str | None) -> RequestError:

@@ -148,8 +148,7 @@ def test_on_a_phone_an_answer_is_stopped_and_replayed_as_far_as_it_came(visit, s
 
 def test_a_rebound_name_cannot_use_a_server_without_a_key(visit, server):
     page = visit(server.url.replace("127.0.0.1", "rebound.test"))
-    say(page, GREETING)
-    expect(page.get_by_role("alert")).to_contain_text("--allowed-origins")
+    expect(page.locator("body")).to_contain_text("--allowed-hosts")
 
 
 def test_an_embedder_says_that_it_does_not_chat(visit):

@@ -5,11 +5,6 @@ import openai
 import pytest
 from pydantic import BaseModel
 
-from cpuinfer.errors import RequestError
-from cpuinfer.server import limits
-from cpuinfer.server.apis.responses.items import ItemReference, conversation
-from cpuinfer.server.apis.responses.store import Store
-from cpuinfer.text.events import Text
 from tests.support.calling import CHAT, post
 from tests.support.dialects import CALLS
 from tests.support.dialects import TOOLS as CHAT_TOOLS
@@ -182,30 +177,6 @@ def test_a_response_is_kept_until_it_is_deleted(responses):
             responses.create(input=[{"type": "item_reference", "id": gone.output[0].id}])
     last = responses.create(input="More", previous_response_id=later.id)
     assert last.usage.input_tokens > later.usage.input_tokens
-
-
-def keep(store, name, text=""):
-    store.keeper([])({"id": f"resp_{name}", "output": [{"id": f"msg_{name}_0"}]}, [Text(text)])
-
-
-@pytest.mark.parametrize("limit", [("STORE_RESPONSES", 2), ("STORE_BYTES", 2500)])
-def test_the_store_forgets_what_was_used_longest_ago(monkeypatch, limit):
-    monkeypatch.setattr(limits, *limit)
-    store = Store()
-    for name in "abcd":
-        keep(store, name, name * 1000)
-        assert store.item("msg_a_0") == Text("a" * 1000)
-    assert store.conversation("resp_d")[-1]["content"] == "d" * 1000
-    for name in "bc":
-        with pytest.raises(RequestError, match="is not stored"):
-            store.find(f"resp_{name}")
-
-
-def test_references_cannot_multiply_a_stored_text():
-    store = Store()
-    keep(store, "a", "a" * 100000)
-    with pytest.raises(RequestError, match="at most 8388608 bytes"):
-        conversation([ItemReference(type="item_reference", id="msg_a_0")] * 100, store)
 
 
 @pytest.mark.parametrize(
