@@ -27,7 +27,7 @@ from cpuinfer.kernels.simd import target
 from cpuinfer.model import selftest
 from cpuinfer.model.builder import Builder
 from cpuinfer.model.decoder import Network, emit_decoder
-from cpuinfer.model.encoder import EncoderSpec, emit_encoder, encoder_limits
+from cpuinfer.model.encoder import EncoderSpec, emit_encoder, emit_lanes, encoder_limits
 from cpuinfer.model.link import connect
 from cpuinfer.model.loader import Loader
 from cpuinfer.model.runner import Runner
@@ -83,11 +83,12 @@ class Assembly:
 
             network = self._first_roomy(choices, lay_down, config, world)
             limits, loader = network.builder.limits, network.builder.loader
+            lanes = emit_lanes(network.builder, world) if encoder else []
             # Ranks name operations by their index, and would hang if these differed.
             assert len(set(world.share(len(network.builder.operations)))) == 1
             affordable = affordable_pool(limits, config, network.footprint, self._memory)
             pages, slots = map(min, zip(*world.share(affordable), strict=True))
-            runner = Runner(network, pages, pool, world, slots)
+            runner = Runner(network, pages, pool, world, slots, lanes)
             selftest.check(checkpoint.spec, loader.dots, limits.kv_element, pool)
         for notes in world.share(report.notes):
             for note in notes if world.rank == 0 else []:

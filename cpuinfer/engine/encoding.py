@@ -1,18 +1,25 @@
 """Runs an encoder's requests in packed batches, a short stretch of time at a go."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from cpuinfer.kernels.runtime.slicing import PARTS
 from cpuinfer.model.encoder import BATCH_PASSAGES, BATCH_TOKENS, Passage, spans_of
 
 if TYPE_CHECKING:
     from cpuinfer.model.runner import Runner
+
+_QUERY_TOKENS = BATCH_TOKENS // 4  # A request with no more in all its texts is a query.
+_SLICE_FLOPS = 2e8  # No operation is cut into smaller slices.
+_FIRST_FLOPS_PER_SECOND = 2e10  # Until a turn has been timed.
+_DECAY = 0.9  # Of earlier turns' weight in the measured speed.
 
 
 class Encoding:
@@ -21,8 +28,13 @@ class Encoding:
     def __init__(self, passages: Sequence[Passage]) -> None:
         self.passages = passages
         self.done: Future[np.ndarray] = Future()
-        self.taken = 0
-        self.rows: list[np.ndarray] = []
+        self.rows: dict[int, np.ndarray] = {}  # By the passage's index.
+
+    def deliver(self, index: int, row: np.ndarray) -> None:
+        self.rows[index] = row
+        if len(self.rows) == len(self.passages):
+            with suppress(InvalidStateError):  # It has ended meanwhile.
+                self.done.set_result(np.stack([self.rows[i] for i in range(len(self.rows))]))
 
     def fail(self, error: BaseException) -> None:
         with suppress(InvalidStateError):  # It has ended meanwhile.
@@ -30,72 +42,126 @@ class Encoding:
 
 
 class EncodingQueue:
-    """Requests give a batch their passages in turn, so a query never waits for a whole index.
+    """Sorts passages into the runner's lanes by length, and gives each busy lane a share of a turn.
 
-    A batch has buffers of its own, so other models may step between two of its operations.
+    Queries have the last lane to themselves, so they wait neither for a long text nor for an index.
     """
 
     def __init__(self, runner: "Runner") -> None:
-        self._runner = runner
-        self._waiting: deque[Encoding] = deque()
-        self._batch: list[tuple[Encoding, Passage]] = []
-        self._operations_done = 0
-        self._pace = 0.0  # Seconds for a row in an average operation.
+        self._lanes = [_LaneQueue(runner, lane) for lane in range(len(runner.lanes))]
 
     @property
     def busy(self) -> bool:
-        return bool(self._waiting or self._batch)
+        return any(lane.busy for lane in self._lanes)
 
     def add(self, encoding: Encoding) -> None:
-        self._waiting.append(encoding)
+        lengths = [len(passage.tokens) for passage in encoding.passages]
+        shortest_first = self._lanes[::-1] if sum(lengths) <= _QUERY_TOKENS else self._lanes[-2::-1]
+        indices: dict[_LaneQueue, deque[int]] = {}
+        for index, length in enumerate(lengths):
+            lane = next(lane for lane in shortest_first if length <= lane.max_rows)
+            indices.setdefault(lane, deque()).append(index)
+        for lane, waiting in indices.items():
+            lane.waiting.append((encoding, waiting))
 
     def abort(self, error: BaseException) -> None:
-        for encoding in {*self._waiting, *(encoding for encoding, _ in self._batch)}:
-            encoding.fail(error)
-        self._waiting.clear()
-        self._batch = []
+        for lane in self._lanes:
+            lane.abort(error)
 
     def step(self, seconds: float) -> None:
-        """Work for about this long, and for one operation at least."""
-        runner = self._runner
-        if all(encoding.done.done() for encoding, _ in self._batch):
-            self._batch, self._operations_done = self._next_batch(), 0
-        if not self._batch:
-            return
-        passages = [passage for _, passage in self._batch]
-        rows, first = sum(len(tokens) for tokens, _ in passages), self._operations_done
-        count = max(1, int(seconds / (self._pace * rows))) if self._pace else 1
-        stop, started = min(first + count, len(runner.plan.operations)), time.perf_counter()
-        runner.run_part(spans_of(passages) if first == 0 else (), first, stop)
-        # Operations differ much, so a few of them move the estimate little.
-        weight = (stop - first) / len(runner.plan.operations) if self._pace else 1
-        pace = (time.perf_counter() - started) / rows / (stop - first)
-        self._pace += weight * (pace - self._pace)
-        self._operations_done = stop
-        if stop == len(runner.plan.operations):
-            self._deliver(runner.outputs.copy())
+        """Work for about this long, and for one operation or slice of each busy lane at least."""
+        busy = [lane for lane in reversed(self._lanes) if lane.busy]
+        for lane in busy:
+            lane.step(seconds / len(busy))
 
-    def _next_batch(self) -> list[tuple[Encoding, Passage]]:
-        batch: list[tuple[Encoding, Passage]] = []
-        room = BATCH_TOKENS
-        while self._waiting and len(batch) < BATCH_PASSAGES:
-            encoding = self._waiting[0]
-            passage = encoding.passages[encoding.taken]
-            if batch and len(passage.tokens) > room:
+
+class _Entry(NamedTuple):
+    """A passage of a batch."""
+
+    encoding: Encoding
+    number: int  # Its index in the request.
+
+
+class _LaneQueue:
+    """One lane's batches, to which requests give their passages in rotation."""
+
+    def __init__(self, runner: "Runner", number: int) -> None:
+        self._runner = runner
+        self._number = number
+        self._lane = runner.lanes[number]
+        self.max_rows = self._lane.max_rows
+        self.waiting: deque[tuple[Encoding, deque[int]]] = deque()
+        self._batch: list[_Entry] = []
+        self._position = 0
+        # The batch's estimated flops before each operation, and after the last.
+        self._flops_before = np.zeros(1)
+        self._timed_seconds = 0.001
+        self._timed_flops = self._timed_seconds * _FIRST_FLOPS_PER_SECOND
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.waiting or self._batch)
+
+    def abort(self, error: BaseException) -> None:
+        for encoding, _ in (*self.waiting, *self._batch):
+            encoding.fail(error)
+        self.waiting.clear()
+        self._batch = []
+        self._position = 0
+
+    def step(self, seconds: float) -> None:
+        first, spans = self._position, []
+        abandoned = all(entry.encoding.done.done() for entry in self._batch)
+        if abandoned and first % PARTS == 0:
+            first = self._position = 0
+            if not (passages := self._start_batch()):
+                return
+            spans = spans_of(passages)
+        stop = self._stop_after(seconds * self._timed_flops / self._timed_seconds)
+        if abandoned and first:
+            # An operation that has begun must end: attention would keep counts for the next batch.
+            stop = min(stop, first - first % PARTS + PARTS)
+
+        started = time.perf_counter()
+        self._runner.run_part(self._number, spans, first, stop)
+        self._timed_seconds = _DECAY * self._timed_seconds + time.perf_counter() - started
+        self._timed_flops = _DECAY * self._timed_flops + self._flops(stop) - self._flops(first)
+        self._position = stop
+        if stop == self._lane.end:
+            batch, self._batch = self._batch, []
+            for entry, row in zip(batch, self._lane.outputs.copy(), strict=True):
+                entry.encoding.deliver(entry.number, row)
+
+    def _start_batch(self) -> list[Passage]:
+        self._batch = []
+        passages: list[Passage] = []
+        rows = 0
+        while self.waiting and len(passages) < BATCH_PASSAGES:
+            encoding, indices = self.waiting[0]
+            passage = encoding.passages[indices[0]]
+            if passages and rows + len(passage.tokens) > BATCH_TOKENS:
                 break
-            self._waiting.popleft()
+            self.waiting.popleft()
             if not encoding.done.done():
-                batch.append((encoding, passage))
-                room -= len(passage.tokens)
-                encoding.taken += 1
-                if encoding.taken < len(encoding.passages):
-                    self._waiting.append(encoding)
-        return batch
+                self._batch.append(_Entry(encoding, indices.popleft()))
+                passages.append(passage)
+                rows += len(passage.tokens)
+                if indices:
+                    self.waiting.append((encoding, indices))
+        if passages:
+            self._flops_before = np.append(0, self._lane.work(len(passages), rows).cumsum())
+        return passages
 
-    def _deliver(self, rows: np.ndarray) -> None:
-        batch, self._batch = self._batch, []
-        for (encoding, _), row in zip(batch, rows, strict=True):
-            encoding.rows.append(row)
-            if len(encoding.rows) == len(encoding.passages):
-                with suppress(InvalidStateError):  # It has ended meanwhile.
-                    encoding.done.set_result(np.stack(encoding.rows))
+    def _flops(self, position: int) -> float:
+        """The batch's estimated flops up to a position."""
+        before = self._flops_before
+        return float(np.interp(position / PARTS, np.arange(len(before)), before))
+
+    def _stop_after(self, flops: float) -> int:
+        """The position after this much more work, moved on to the end of a slice."""
+        before = self._flops_before
+        reached = np.interp(self._flops(self._position) + flops, before, np.arange(len(before)))
+        position = max(self._position + 1, int(reached * PARTS))
+        operation, part = divmod(position - 1, PARTS)
+        slice_parts = math.ceil(PARTS * _SLICE_FLOPS / (before[operation + 1] - before[operation]))
+        return operation * PARTS + min(PARTS, (part // slice_parts + 1) * slice_parts)

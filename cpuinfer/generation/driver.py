@@ -6,7 +6,7 @@ import threading
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from types import FrameType
@@ -40,6 +40,7 @@ class Driver:
     def __init__(self, engine: Engine | None) -> None:
         self._engine, self._closed = engine, False
         self._lock = threading.Lock()
+        self._next_in_line = threading.Lock()
         self._inboxes: dict[Request, tuple[Generation, list[Outcome]]] = {}
         # The garbage collector may close a run in the middle of a step, so it only leaves word.
         self._abandoned: deque[Generation] = deque()
@@ -47,7 +48,7 @@ class Driver:
 
     def close(self) -> None:
         """Wait for the current step; no other follows."""
-        with self._lock:
+        with self._turn():
             self._engine, self._closed = None, True
         self._stepper.shutdown(wait=False)
 
@@ -89,7 +90,7 @@ class Driver:
             self.cancel(*run.running)
 
     def begin(self, queue: EncodingQueue, passages: Sequence[Passage]) -> Encoding:
-        with self._lock:
+        with self._turn():
             queue.add(encoding := Encoding(passages))
         return encoding
 
@@ -103,7 +104,7 @@ class Driver:
         reported = 0
         try:
             while not encoding.done.done():
-                with self._lock, _whole():
+                with self._turn():
                     if self._closed:
                         raise CpuinferError("This LLM is closed")
                     queue.step(_TURN_SECONDS)
@@ -122,6 +123,14 @@ class Driver:
             finally:
                 self._lock.release()
 
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Hold the lock, after any thread that waits for it. A plain lock lets a loop keep it."""
+        with _whole(), ExitStack() as stack:
+            with self._next_in_line:
+                stack.enter_context(self._lock)
+            yield
+
     def _open(self) -> Engine:
         if self._engine is None:
             raise CpuinferError("This LLM is closed")
@@ -129,7 +138,7 @@ class Driver:
 
     def _step(self, run: _Run, arrivals: list[Generation]) -> list[Outcome]:
         """Empty the run's inbox, after a step unless another run has filled it."""
-        with self._lock, _whole():
+        with self._turn():
             engine = self._open()
             self._sweep()
             for generation in arrivals:

@@ -13,13 +13,19 @@ from cpuinfer.model.batch import Span, StateGroup
 from cpuinfer.model.blocks.passages import Pooling
 from cpuinfer.model.builder import Builder
 from cpuinfer.model.decoder import Network, emit_layers
+from cpuinfer.model.lane import Lane
+from cpuinfer.model.link import connect
+from cpuinfer.model.message import Messages
+from cpuinfer.model.projection import Projection
 from cpuinfer.model.sizing import Limits, pages_for
 from cpuinfer.model.spec import Block, ModelSpec
 from cpuinfer.model.state import Receiver, States
 from cpuinfer.model.tensors import ArraySpec, Table
+from cpuinfer.mpi.world import World
 
 BATCH_TOKENS = 768  # Larger batches are no faster. A longer text is a batch of its own.
 BATCH_PASSAGES = 256
+_LANE_RATIO = 4  # Of the lengths of two texts that share a lane, at most.
 
 
 @dataclass(frozen=True)
@@ -67,19 +73,57 @@ def emit_encoder(b: Builder) -> Network:
     return Network(b, b.residual, logits=False)
 
 
+def emit_lanes(main: Builder, world: World) -> list[Lane]:
+    """Collective. Further lanes, for ever shorter texts, which share the weights of `main`.
+
+    The last two, counting `main`, hold `BATCH_TOKENS`. Their memory is added to that of `main`.
+    """
+    sizes = [main.limits.max_rows]
+    while sizes[-1] > BATCH_TOKENS:
+        sizes.append(max(BATCH_TOKENS, sizes[-1] // _LANE_RATIO))
+    lanes = []
+    for rows in [*sizes[1:], BATCH_TOKENS]:
+        b, pages = _LaneBuilder(main, rows, world), _pages(rows)
+        network = emit_encoder(b)
+        b.states.allocate(pages, 0)
+        main.buffer_bytes += network.footprint.buffers + b.states.bytes(pages, 0)
+        lanes.append(Lane(network, Messages(b.step, b.limits, b.states.groups(pages, 0))))
+    return lanes
+
+
 def encoder_limits(context: int) -> tuple[Limits, int]:
     """With the pages that any batch fits in."""
     rows = max(BATCH_TOKENS, context)
-    limits = Limits(rows, BATCH_PASSAGES, BATCH_PASSAGES, context, Element.FP16)
-    return limits, pages_for(rows) + BATCH_PASSAGES
+    return Limits(rows, BATCH_PASSAGES, BATCH_PASSAGES, context, Element.FP16), _pages(rows)
 
 
 def spans_of(passages: Sequence[Passage]) -> list[Span]:
     spans, page = [], 0
     for tokens, marks in passages:
-        pages = range(page, page := page + pages_for(len(tokens)))
+        pages = range(page, page + pages_for(len(tokens)))
+        page = pages.stop
         spans.append(Span(tokens, 0, (pages, marks), 1))
     return spans
+
+
+def _pages(rows: int) -> int:
+    return pages_for(rows) + BATCH_PASSAGES
+
+
+class _LaneBuilder(Builder):
+    """Lays a model's plan down again, over new buffers and the same weights."""
+
+    def __init__(self, main: Builder, rows: int, world: World) -> None:
+        self._main = main
+        limits = replace(main.limits, max_rows=rows)
+        super().__init__(main.spec, main._tensors, main._dtype, limits, main.loader, connect(world))
+
+    def enter(self, layer: int | None) -> None:
+        super().enter(layer)
+        self._main.enter(layer)
+
+    def projection(self, *roles: str, gated: bool = False) -> Projection:
+        return self._main.projection(*roles, gated=gated)
 
 
 class _PassingStates(States):

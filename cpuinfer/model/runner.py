@@ -9,11 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from cpuinfer.kernels.layout import PAGE_TOKENS
-from cpuinfer.kernels.runtime.plan import Plan
 from cpuinfer.kernels.runtime.pool import Pool
+from cpuinfer.kernels.runtime.slicing import PARTS
 from cpuinfer.model.batch import Draw, Failure, Score, Span, Token
 from cpuinfer.model.cost import Load, Negligible
 from cpuinfer.model.decoder import Network
+from cpuinfer.model.lane import Lane
 from cpuinfer.model.message import Messages
 from cpuinfer.model.sampler import Sampler
 from cpuinfer.mpi.world import World
@@ -26,7 +27,8 @@ class _Order(NamedTuple):
 
     runner: int
     threads: int
-    first: int  # Operations.
+    lane: int
+    first: int  # Positions in the lane's plan.
     stop: int
 
 
@@ -37,7 +39,13 @@ class Runner:
     """Rank 0 calls `run`; the other ranks are inside `follow`."""
 
     def __init__(
-        self, network: Network, pages: int, pool: Pool, world: World, slots: int = 1
+        self,
+        network: Network,
+        pages: int,
+        pool: Pool,
+        world: World,
+        slots: int = 1,
+        more_lanes: Sequence[Lane] = (),
     ) -> None:
         """`pages` is how much context the pool holds. No sequence is longer, so none can block."""
         b, limits = network.builder, network.builder.limits
@@ -54,15 +62,15 @@ class Runner:
         self._world, self._threads = world, _OWN_THREADS
 
         within = replace(limits, context_length=self.context_length)
-        self._messages = Messages(b.step, within, self.groups)
         self._disk_tables = b.disk_tables
-        self._outputs, sampling = network.outputs, []
+        sampling = []
         if network.logits:
             self._sampler = Sampler(network.outputs)
             sampling = self._sampler.operations
-        self.plan = Plan([*b.operations, *sampling])
+        self.lanes = [Lane(network, Messages(b.step, within, self.groups), sampling), *more_lanes]
+        self.plan = self.lanes[0].plan
         self.costs = b.costs + [Negligible(type(op).__name__) for op in sampling]
-        self._shared_operations = len(b.operations)  # Only rank 0 samples.
+        self._sampling_parts = len(sampling) * PARTS
         self._distinct_costs = Counter(c for c in b.costs if not isinstance(c, Negligible))
         self._row_flops = self._flops(0, 2) - self._flops(0, 1) or 1.0
 
@@ -81,8 +89,7 @@ class Runner:
     @property
     def outputs(self) -> np.ndarray:
         """The last step's rows. The next step overwrites them."""
-        outputs = self._outputs
-        return outputs.data[: outputs.count[0], : outputs.width]
+        return self.lanes[0].outputs
 
     logits = outputs  # What a decoder's are.
 
@@ -93,37 +100,40 @@ class Runner:
         assert len(picks) in (0, sum([span.outputs for span in spans]))
         if picks:
             self._sampler.ask(picks)
-        self.run_part(spans, 0, len(self.plan.operations) if picks else self._shared_operations)
+        self.run_part(0, spans, 0, self.lanes[0].end - (0 if picks else self._sampling_parts))
         return self._sampler.answers() if picks else []
 
-    def run_part(self, spans: Sequence[Span], first: int, stop: int) -> None:
-        """Some of the plan's operations. Only a step's first part has its spans."""
-        order = _Order(self.number, self._threads, first, min(stop, self._shared_operations))
-        message = np.array([*order, *self._messages.encode(spans)], np.int32)
+    def run_part(self, lane: int, spans: Sequence[Span], first: int, stop: int) -> None:
+        """Run a lane from one position to another. Only a step's first part has its spans."""
+        shared_stop = min(stop, self.lanes[lane].end - self._sampling_parts)  # Only rank 0 samples.
+        order = _Order(self.number, self._threads, lane, first, shared_stop)
+        message = np.array([*order, *self.lanes[lane].messages.encode(spans)], np.int32)
         self._world.send(message)
-        self._step(message, first, stop)
+        self._step(self.lanes[lane], message, first, stop)
 
     def follow(self, *others: "Runner") -> None:
         """Do this rank's part of every step that rank 0 runs, of this model or of `others`."""
         runners = {runner.number: runner for runner in (self, *others)}
         while (message := self._world.receive()) is not None:
             order = _Order(*message[:_ORDER_WORDS].tolist())
-            runners[order.runner]._use_threads(order.threads)
-            runners[order.runner]._step(message, order.first, order.stop)
+            runner = runners[order.runner]
+            runner._use_threads(order.threads)
+            runner._step(runner.lanes[order.lane], message, order.first, order.stop)
 
     def close(self) -> None:
         self._use_threads(_OWN_THREADS)
 
-    def _step(self, message: np.ndarray, first: int, stop: int) -> None:
+    def _step(self, lane: Lane, message: np.ndarray, first: int, stop: int) -> None:
         if first == 0:
-            self._messages.words[: len(message) - _ORDER_WORDS] = message[_ORDER_WORDS:]
+            lane.messages.words[: len(message) - _ORDER_WORDS] = message[_ORDER_WORDS:]
         with self._world.stepping():
             # Another host has its own files, whose rows must be checked before rank 0 gets logits.
-            if self._world.rank > 0 and first < (reads_end := self._disk_tables.reads_end) < stop:
-                self.pool.run(self.plan, first, reads_end)
+            reads_end = self._disk_tables.reads_end * PARTS
+            if self._world.rank > 0 and first < reads_end <= stop:
+                lane.run(self.pool, first, reads_end)
                 self._disk_tables.check()
                 first = reads_end
-            self.pool.run(self.plan, first, stop)
+            lane.run(self.pool, first, stop)
         if self._world.rank == 0:
             self._disk_tables.check()
 

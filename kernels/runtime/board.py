@@ -70,7 +70,7 @@ def walk(board: Board, entries: Entry, count: int, scratch: Bytes, profile: bool
     for index in range(count):
         entry = entries + index
         start = now() if timed else 0
-        tasks = _count_tasks(entry.tasks, entry.arguments, board.split)
+        tasks = count_tasks(entry.tasks, entry.arguments, board.split)
         if present(board.log):
             board.log[0], board.log[1] = tasks, now() - start
         if tasks == 1:
@@ -170,7 +170,7 @@ def _wake(board: Board) -> None:
 
 
 @primitive(types.int64, types.int64, types.int64, types.int64)
-def _count_tasks(builder: ir.IRBuilder, function: ir.Value, *arguments: ir.Value) -> ir.Value:
+def count_tasks(builder: ir.IRBuilder, function: ir.Value, *arguments: ir.Value) -> ir.Value:
     return call_address(builder, function, I64, *arguments)
 
 
