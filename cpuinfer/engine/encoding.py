@@ -68,11 +68,13 @@ class EncodingQueue:
         for lane in self._lanes:
             lane.abort(error)
 
-    def step(self, seconds: float) -> None:
-        """Work for about this long, and for one operation or slice of each busy lane at least."""
+    def step(self, seconds: float) -> int:
+        """Work for about this long, and for one operation or slice of each busy lane at least.
+
+        Returns the most passages that were in one batch.
+        """
         busy = [lane for lane in reversed(self._lanes) if lane.busy]
-        for lane in busy:
-            lane.step(seconds / len(busy))
+        return max([lane.step(seconds / len(busy)) for lane in busy], default=0)
 
 
 class _Entry(NamedTuple):
@@ -109,13 +111,14 @@ class _LaneQueue:
         self._batch = []
         self._position = 0
 
-    def step(self, seconds: float) -> None:
+    def step(self, seconds: float) -> int:
+        """Returns the size of the batch."""
         first, spans = self._position, []
         abandoned = all(entry.encoding.done.done() for entry in self._batch)
         if abandoned and first % PARTS == 0:
             first = self._position = 0
             if not (passages := self._start_batch()):
-                return
+                return 0
             spans = spans_of(passages)
         stop = self._stop_after(seconds * self._timed_flops / self._timed_seconds)
         if abandoned and first:
@@ -127,10 +130,12 @@ class _LaneQueue:
         self._timed_seconds = _DECAY * self._timed_seconds + time.perf_counter() - started
         self._timed_flops = _DECAY * self._timed_flops + self._flops(stop) - self._flops(first)
         self._position = stop
+        batch = self._batch
         if stop == self._lane.end:
-            batch, self._batch = self._batch, []
+            self._batch = []
             for entry, row in zip(batch, self._lane.outputs.copy(), strict=True):
                 entry.encoding.deliver(entry.number, row)
+        return len(batch)
 
     def _start_batch(self) -> list[Passage]:
         self._batch = []

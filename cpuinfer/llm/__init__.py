@@ -175,6 +175,7 @@ class LLM:
         dimensions: int | None = None,
         prompt_name: str | None = None,
         truncate_prompt_tokens: int | None = None,
+        add_special_tokens: bool = True,
         use_tqdm: bool = True,
     ) -> list[EmbeddingRequestOutput]:
         """A vector for each text or list of token ids. Arguments are as in the HTTP API."""
@@ -182,7 +183,9 @@ class LLM:
         (encoder,) = self._open().encoders_of("embedder")
         encoder.check_dimensions(dimensions)
         texts = arguments.listed_prompts(prompts)
-        passages = encoder.texts(texts, prompt_name, truncate_prompt_tokens)
+        passages = encoder.texts(
+            texts, prompt_name, truncate_prompt_tokens, add_special_tokens=add_special_tokens
+        )
         vectors = encoder.vectors(self._encode(encoder, passages, use_tqdm), dimensions)
         return [
             EmbeddingRequestOutput(list(passage.tokens), EmbeddingOutput(vector))
@@ -207,7 +210,7 @@ class LLM:
         return [RerankOutput(i, scores[i], texts[i]) for i in ranking(scores, top_n)]
 
     def get_default_sampling_params(self) -> SamplingParams:
-        """What `generate` takes without `sampling_params`."""
+        """The values of the fields that a call to `generate` leaves unset."""
         return self._intake.default_params()
 
     def close(self) -> None:

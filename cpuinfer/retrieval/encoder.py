@@ -22,6 +22,7 @@ from cpuinfer.text.passages import PassageTokenizer
 
 Text = str | Sequence[int]
 FLAGS = {"embedder": "--embedding-model", "reranker": "--rerank-model"}
+_LANGCHAIN = "LangChain sends OpenAI's ids unless check_embedding_ctx_length=False."
 
 
 @dataclass(frozen=True)
@@ -59,17 +60,26 @@ class Encoder:
         prompt_name: str | None = None,
         truncate: int | None = None,
         check: Callable[[int], None] = lambda tokens: None,
+        add_special_tokens: bool = True,
     ) -> list[Passage]:
+        """A passage for each text or list of ids.
+
+        Ids must have the model's special tokens, unless `add_special_tokens` is off.
+        """
         prompt, limit, passages = self._prompt(prompt_name), self._limit(truncate, 1), []
         skipped = 0 if self.recipe.pools_prompt else self.tokenizer.prompt_tokens(prompt)
         read = 0
         for index, text in enumerate(inputs):
             name = f"input[{index}]"
-            if isinstance(text, str):
+            if not isinstance(text, str):
+                part = text
+                passages.append(self._given_ids(text, limit, truncate, name, add_special_tokens))
+            elif add_special_tokens:
                 part = self._read(prompt + text, truncate, name)
                 passages.append(self._passage([part], limit, truncate, name, skipped))
             else:
-                passages.append(self._given_ids(part := text, limit, truncate, name))
+                message = f"add_special_tokens may be false only for token ids; {name} is text."
+                raise RequestError(message, "add_special_tokens")
             check(read := read + len(part))
         return passages
 
@@ -153,20 +163,32 @@ class Encoder:
         return Passage(array("i", ids), Marks(second, min(skipped, len(ids) - 1)))
 
     def _given_ids(
-        self, ids: Sequence[int], limit: int, truncate: int | None, name: str
+        self, ids: Sequence[int], limit: int, truncate: int | None, name: str, framed: bool
     ) -> Passage:
         vocabulary = self.runner.spec.vocab_size
         if not isinstance(ids, list) or not all(map(is_integer, ids)):
             raise RequestError(f"{name} must be text or a list of token ids.", "input")
-        if len(ids) > limit and truncate is None:
-            raise self._too_long(name, f"{len(ids)} tokens")
-        if not len(ids) or not 0 <= min(ids) <= max(ids) < vocabulary:
-            raise RequestError(
-                f"{name} must be text, or this model's token ids from 0 to {vocabulary - 1}. "
-                "LangChain sends OpenAI's ids unless check_embedding_ctx_length=False.",
-                "input",
-            )
-        return Passage(array("i", ids[:limit]), Marks(limit, 0))
+        if not ids or not 0 <= min(ids) <= max(ids) < vocabulary:
+            wanted = f"text, or this model's token ids from 0 to {vocabulary - 1}"
+            raise RequestError(f"{name} must be {wanted}. {_LANGCHAIN}", "input")
+        if framed and not self.tokenizer.is_framed(ids):
+            raise self._foreign_ids(name)
+        if len(ids) > limit:
+            if truncate is None:
+                raise self._too_long(name, f"{len(ids)} tokens")
+            suffix = self.tokenizer.suffix if framed else []
+            ids = ids[: limit - len(suffix)] + suffix
+        return Passage(array("i", ids), Marks(limit, 0))
+
+    def _foreign_ids(self, name: str) -> RequestError:
+        prefix, suffix = self.tokenizer.prefix, self.tokenizer.suffix
+        shape = ", ".join(map(str, [*prefix, "...", *suffix]))
+        why = f"which gives [{shape}]" if prefix or suffix else "which adds no special tokens"
+        return RequestError(
+            f"{name} has token ids that may not be from this model's tokenizer, {why}. Send text. "
+            f"{_LANGCHAIN} To have ids taken as they are, set add_special_tokens to false.",
+            "input",
+        )
 
     def _too_long(self, name: str, size: str) -> RequestError:
         return RequestError(

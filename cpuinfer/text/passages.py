@@ -14,6 +14,7 @@ from cpuinfer.text.vocabulary.tokenizer_json import open_library
 
 # No text is read further than this many characters for each token of the limit, or the least.
 _CHARACTERS_A_TOKEN, _LEAST_CHARACTERS = 32, 2**16
+_OPENAI_TOKENS = 100_256  # Ids below this stand for text in cl100k_base, OpenAI's vocabulary.
 
 
 class PassageTokenizer:
@@ -25,6 +26,7 @@ class PassageTokenizer:
         self._library = open_library(path, text)
         self._lowercase, self._vocab_size = lowercase, vocab_size
         self.digest = hashlib.sha256(text.encode()).hexdigest()
+        self.prefix, self.suffix = self._frame()
 
     def most_characters(self, limit: int) -> int:
         return max(_LEAST_CHARACTERS, limit * _CHARACTERS_A_TOKEN)
@@ -39,6 +41,18 @@ class PassageTokenizer:
     def frame_tokens(self, texts: int) -> int:
         """How many special tokens go around this many texts."""
         return int(self._library.num_special_tokens_to_add(texts == 2))
+
+    def is_framed(self, ids: list[int]) -> bool:
+        """Whether the special tokens around these ids show that this tokenizer made them."""
+        frame, end = self.prefix + self.suffix, len(ids) - len(self.suffix)
+        if not frame or end < len(self.prefix) or ids[: len(self.prefix)] + ids[end:] != frame:
+            return False
+        if len(frame) > 1 or frame[0] >= _OPENAI_TOKENS:
+            return True
+        # One token may match by chance: Gemma's <bos> is OpenAI's "#".
+        inner = ids[len(self.prefix) : end]
+        (text,) = self._library.decode_batch([inner], skip_special_tokens=False)
+        return bool(self.read(text, "input").ids == inner)
 
     def join(self, parts: Sequence[Any], room: int, param: str) -> tuple[list[int], int]:
         """The ids of one or two encodings, and where the second type starts.
@@ -63,6 +77,14 @@ class PassageTokenizer:
         """With the special tokens before it."""
         special = self._library.post_process(self.read(prompt, "prompt")).special_tokens_mask
         return len(special) - special[-1] if prompt and special else 0
+
+    def _frame(self) -> tuple[list[int], list[int]]:
+        """The special tokens that go before a text, and those that go after it."""
+        text = tokenizers.Encoding.merge([])
+        text.pad(1, pad_id=self._vocab_size)  # Unlike any special token.
+        ids = self._library.post_process(text).ids
+        place = ids.index(self._vocab_size)
+        return ids[:place], ids[place + 1 :]
 
 
 def _first(encoding: Any, count: int) -> Any:

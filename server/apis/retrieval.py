@@ -31,7 +31,10 @@ class EncoderBody(RequestBody):
     GENERATES: ClassVar[bool] = False
     UNSUPPORTED: ClassVar = {
         **dict.fromkeys(("normalize", "use_activation", "add_special_tokens"), (True,)),
-        **dict.fromkeys(("messages", "max_tokens_per_doc", "max_chunks_per_doc"), ()),
+        **dict.fromkeys(
+            ("messages", "instruction", "max_tokens_per_doc", "max_chunks_per_doc"), ()
+        ),
+        "rank_fields": (["text"],),
         "truncation_side": ("right",),
         "embed_dtype": ("float32",),
         "endianness": ("native", "little"),
@@ -44,11 +47,15 @@ class EncoderBody(RequestBody):
 
 class EmbeddingsBody(EncoderBody):
     model_config = ConfigDict(json_schema_extra={"examples": [{"input": ["Hello"]}]})
+    UNSUPPORTED: ClassVar = {**EncoderBody.UNSUPPORTED, "add_special_tokens": (True, False)}
 
     input: str | list[Any]
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: int | None = option("Keep the first so many. Default: all.")
     prompt_name: str | None = option("One of the model's prompts, such as query.")
+    add_special_tokens: bool | None = option(
+        "False takes token ids as they are. Default: they must have the model's special tokens."
+    )
 
 
 class RerankBody(EncoderBody):
@@ -74,7 +81,13 @@ def embeddings(context: Context, body: EmbeddingsBody) -> Encodes:
     encoder = context.pick(body.model, context.models.encoders_of("embedder"))
     encoder.check_dimensions(body.dimensions)
     inputs, check = _inputs(body.input), _budget(context)
-    passages = encoder.texts(inputs, body.prompt_name, body.truncate_prompt_tokens, check)
+    passages = encoder.texts(
+        inputs,
+        body.prompt_name,
+        body.truncate_prompt_tokens,
+        check,
+        body.add_special_tokens is not False,
+    )
 
     def spelled(vector: np.ndarray) -> object:
         if body.encoding_format == "base64":

@@ -56,6 +56,11 @@ def test_ids_give_the_vector_of_their_text(server, llm):
         assert own == {"object": "embedding", "index": 0, "embedding": expected.outputs.embedding}
 
 
+def test_a_request_may_vouch_for_ids_without_special_tokens(server, llm):
+    (own,) = post(server, "/v1/embeddings", input=[[99, 19]], add_special_tokens=False)["data"]
+    assert own["embedding"] == llm.embed([99, 19], add_special_tokens=False)[0].outputs.embedding
+
+
 @pytest.mark.parametrize("path", ["/rerank", "/v1/rerank", "/v2/rerank"])
 def test_documents_come_back_best_first(server, llm, path):
     documents = [{"text": TEXTS[0]}, *TEXTS[1:]]
@@ -123,13 +128,18 @@ def test_a_client_that_leaves_disturbs_nobody(server):
     [
         ("/v1/embeddings", {"input": ["a", "a " * 400]}, f"{LIMIT} tokens, and input[1] has 402"),
         ("/v1/embeddings", {"input": "a" * 10**6}, "1000000 characters"),
-        ("/v1/embeddings", {"input": [[1] * 301]}, "has 301 tokens"),
+        ("/v1/embeddings", {"input": [[0] + [2] * 300]}, "has 301 tokens"),
         ("/v1/embeddings", {"input": [99_000]}, "check_embedding_ctx_length"),
+        ("/v1/embeddings", {"input": [[99, 19]]}, "check_embedding_ctx_length=False"),
+        ("/v1/embeddings", {"input": "a", "add_special_tokens": False}, "only for token ids"),
+        ("/rerank", {"query": "a", "documents": ["a"], "add_special_tokens": False}, "add_special"),
+        ("/rerank", {"query": "a", "documents": ["a"], "rank_fields": ["title"]}, "rank_fields"),
+        ("/rerank", {"query": "a", "documents": ["a"], "instruction": "b"}, "instruction"),
         ("/v1/embeddings", {"input": ["a", 1.5]}, "input[1] must be text"),
         ("/v1/embeddings", {"input": [[1, True]]}, "input[0] must be text"),
         ("/v1/embeddings", {"input": []}, "from 1 to 2048"),
         ("/v1/embeddings", {"input": ["a"] * 2049}, "from 1 to 2048"),
-        ("/v1/embeddings", {"input": [[1] * 300] * 2000}, "split it"),
+        ("/v1/embeddings", {"input": [[0] + [2] * 299] * 2000}, "split it"),
         ("/v1/embeddings", {"input": "a", "dimensions": 25}, "this model's 24"),
         ("/v1/embeddings", {"input": "a", "prompt_name": "x"}, "query"),
         ("/v1/embeddings", {"input": "a", "truncate_prompt_tokens": 301}, "from 3 to"),

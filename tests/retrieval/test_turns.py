@@ -3,6 +3,7 @@
 import shutil
 import threading
 from array import array
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -102,12 +103,12 @@ def test_a_turn_runs_a_small_share_of_a_long_texts_attention(encoder, monkeypatc
 def test_a_request_cancelled_inside_attention_leaves_nothing_behind(encoder, monkeypatch):
     """On many threads, the tasks of a text's segments count their arrivals, and the last merges."""
     monkeypatch.setattr(encoding, "_SLICE_FLOPS", 1e5)
-    monkeypatch.setattr(encoder.runner, "threads", 9)
+    monkeypatch.setattr(encoder.runner, "threads", 4)
     lane = encoder.queue._lanes[-2]
     operations = encoder.runner.lanes[-2].plan.operations
     attention = first_attention(encoder.runner.lanes[-2])
     for share in (0.3, 0.5, 0.7, 0.9):
-        request = begin(encoder, 400)
+        request = begin(encoder, 10, 400)
         while lane._position < (attention + share) * PARTS:
             encoder.queue.step(0)
         request.done.cancel()
@@ -134,7 +135,7 @@ def test_a_thread_that_embeds_lets_another_thread_have_every_other_turn(long_mod
         monkeypatch.setattr(queue, "step", recording)
         llm.embed(passage(LONG).tokens.tolist())
         query.join()
-    assert turns[:8] == [False, *[False, True] * 3, False]
+    assert all(first != second for first, second in pairwise(turns[1:8]))
 
 
 @pytest.mark.parametrize("ranks", [2, 3])

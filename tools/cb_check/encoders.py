@@ -42,9 +42,8 @@ class EncoderRig:
         for turn in cycle(seconds):
             if not queue.busy:
                 break
-            queue.step(turn)
+            self.largest_batch = max(self.largest_batch, queue.step(turn))
             self.turns += 1
-            self.largest_batch = max(self.largest_batch, len(self._encoder.runner.outputs))
         return [_trace(row) for encoding in encodings for row in encoding.done.result()]
 
     def differences(self, order: Sequence[Sequence[int]], *seconds: float) -> list[Difference]:
@@ -94,7 +93,8 @@ class EncoderRig:
         return self.run([list(map(self._passage, record.sequences))], [_WHOLE])
 
     def _passage(self, recorded: RecordedPassage) -> Passage:
-        (passage,), marks = self._encoder.texts([recorded.prompt]), Marks(*recorded.marks)
+        (passage,) = self._encoder.texts([recorded.prompt], add_special_tokens=False)
+        marks = Marks(*recorded.marks)
         if marks.pooled >= len(passage.tokens):
             raise RequestError(f"The record's {recorded.name} are pooled from past their end.")
         return passage._replace(marks=marks)
