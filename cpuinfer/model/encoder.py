@@ -117,6 +117,7 @@ class _LaneBuilder(Builder):
         self._main = main
         limits = replace(main.limits, max_rows=rows)
         super().__init__(main.spec, main._tensors, main._dtype, limits, main.loader, connect(world))
+        self.disk_tables = main.disk_tables
 
     def enter(self, layer: int | None) -> None:
         super().enter(layer)
