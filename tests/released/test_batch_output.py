@@ -1,6 +1,8 @@
-"""`batch/out.jsonl` is what release 0.1.0 left when its disk filled up. It is never renewed.
+"""`batch/out.jsonl` is what release 0.2.0 left when its disk filled up. It is never renewed.
 
-The command was `cpuinfer run-batch`, with `models.FLAGS`, on `batch/in.jsonl`.
+The command was `cpuinfer run-batch`, with `models.FLAGS`, on `batch/in.jsonl`. For
+`batch/dated.jsonl` it ran the lines `slow` and `chat` under `DATED_TEMPLATE`, with its clock set
+to March 2024.
 """
 
 import json
@@ -14,7 +16,13 @@ import pytest
 
 from cpuinfer.errors import CpuinferError
 from cpuinfer.model.synthetic import noise
-from tests.released.batch.models import FLAGS, write_chat, write_embedder, write_models
+from tests.released.batch.models import (
+    DATED_TEMPLATE,
+    FLAGS,
+    write_chat,
+    write_embedder,
+    write_models,
+)
 from tests.support.batches import batch_context, read, run_batch
 
 FILES = Path(__file__).with_name("batch")
@@ -102,6 +110,21 @@ def test_a_changed_request_is_refused(context, target, tmp_path):
     source.write_text(SOURCE.read_text().replace("Grüße", "Viele Grüße"))
     target.write_bytes(SAVED["chat"])  # Its id also covers the encoders, which it does not name.
     assert_refused(context, source, target, "has changed there")
+
+
+def test_results_of_another_day_resume_under_a_template_that_shows_the_date(folder, target):
+    target.write_bytes(dated := (FILES / "dated.jsonl").read_bytes())
+    with batch_context(folder / "chat", dtype="bf16", chat_template=DATED_TEMPLATE) as context:
+        run_batch(context, SOURCE, target)
+    assert target.read_bytes().startswith(dated)
+
+
+def test_a_renamed_model_resumes_only_on_enough_tokens(folder, target):
+    with chdir(folder), batch_context("chat", served_model_name=("new",), **SETTINGS) as renamed:
+        run_batch(renamed, SOURCE, target)
+        assert unchanged(target) == SUCCEEDED.keys()
+        target.write_bytes(SAVED["chat"])
+        assert_refused(renamed, SOURCE, target, "another model's result")
 
 
 def tune(tensors):

@@ -4,10 +4,11 @@ import json
 
 import ml_dtypes
 
-from tests.support.tiny import write_llama
+from tests.support.tiny import TEMPLATE, write_llama
 
 FLAGS = ["chat", "--embedding-model", "embedder", "--rerank-model", "reranker"]
 FLAGS += ["--max-model-len", "256"]
+DATED_TEMPLATE = "{{ strftime_now('%Y-%m') }}" + TEMPLATE
 
 
 def write_models(folder):
