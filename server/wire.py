@@ -1,6 +1,6 @@
 """JSON as it is received and sent."""
 
-import codecs
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -24,48 +24,72 @@ def event(value: Any, name: str | None = None) -> bytes:
 
 
 def parse_object(data: bytes, what: str = "body") -> Json:
-    """Strict JSON: no NaN, no lone surrogates, and bounded nesting and size."""
-    data = data.removeprefix(codecs.BOM_UTF8)
-    if _is_crowded(data):
-        raise RequestError(
-            f"The {what} may have at most {limits.JSON_VALUES} JSON values, "
-            f"{limits.JSON_KEYS} keys, and {limits.JSON_CONTAINERS} arrays and objects."
-        )
+    """Parse strict JSON in UTF-8: no NaN, no lone surrogates, and bounded nesting and size."""
+    _check_size([data], what)
     try:
-        value = pydantic_core.from_json(data, allow_inf_nan=False, cache_strings=False)
+        text = data.decode("utf-8-sig")
+        value = pydantic_core.from_json(text, allow_inf_nan=False, cache_strings=False)
     except ValueError as error:
-        raise RequestError(f"The {what} {_fault(data, str(error))}.") from None
+        raise RequestError(f"The {what} {_fault(error)}.") from None
     if not isinstance(value, dict):
         raise RequestError(f"The {what} must be a JSON object.")
     return value
 
 
-def _is_crowded(data: bytes) -> bool:
-    """Counts without parsing, since a parsed value can take thirty times its bytes."""
+def check_embedded_json(texts: Sequence[str], what: str, param: str) -> None:
+    """Hold the JSON in some strings of a request, together, to the limits of a body."""
+    documents = [text.encode() for text in texts]
+    _check_size(documents, what, param)
+    for document in documents:
+        if _containers(document) > limits.JSON_DEPTH and _depth(document) > limits.JSON_DEPTH:
+            message = f"The {what} may be nested at most {limits.JSON_DEPTH} levels deep."
+            raise RequestError(message, param)
+
+
+def _check_size(documents: Sequence[bytes], what: str, param: str | None = None) -> None:
+    """Count without parsing, since a parsed value can take thirty times its bytes."""
 
     def too_many(text: bytes) -> bool:
-        return (
-            text.count(b"[") + text.count(b"{") > limits.JSON_CONTAINERS
+        return len(text) > limits.JSON_CONTAINERS and (
+            _containers(text) > limits.JSON_CONTAINERS
             or text.count(b",") >= limits.JSON_VALUES
             or text.count(b":") > limits.JSON_KEYS
         )
 
-    if len(data) <= limits.JSON_CONTAINERS or not too_many(data):
-        return False
-    letters = np.frombuffer(data.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
+    if too_many(b"".join(documents)) and too_many(b"".join(map(_outside_strings, documents))):
+        raise RequestError(
+            f"The {what} may have at most {limits.JSON_VALUES} JSON values, "
+            f"{limits.JSON_KEYS} keys, and {limits.JSON_CONTAINERS} arrays and objects.",
+            param,
+        )
+
+
+def _containers(document: bytes) -> int:
+    return document.count(b"[") + document.count(b"{")
+
+
+def _outside_strings(document: bytes) -> bytes:
+    """The document with zeros in place of its strings."""
+    letters = np.frombuffer(document.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
     quoted = np.logical_xor.accumulate(letters == ord('"'))
-    return too_many(np.where(quoted, 0, letters).tobytes())
+    return np.where(quoted, 0, letters).tobytes()
 
 
-def _fault(data: bytes, reported: str) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "is UTF-16; send it as UTF-8"
-    try:
-        data.decode()
-    except UnicodeDecodeError as error:
-        return f"is not valid UTF-8, at byte {error.start}"
-    if "hex escape" in reported:
-        return f"holds a lone surrogate ({reported})"
-    if "recursion limit" in reported:
+def _depth(document: bytes) -> int:
+    """The deepest nesting of a document that has passed `_check_size`."""
+    letters = np.frombuffer(_outside_strings(document), np.uint8)
+    opens = (letters == ord("[")) | (letters == ord("{"))
+    closes = (letters == ord("]")) | (letters == ord("}"))
+    # Only in text that is no JSON could there be more brackets than these.
+    brackets = opens[opens | closes][: 2 * limits.JSON_CONTAINERS]
+    return int(np.where(brackets, 1, -1).cumsum().max(initial=0))
+
+
+def _fault(error: ValueError) -> str:
+    if isinstance(error, UnicodeDecodeError):
+        return f"is not valid UTF-8, at byte {error.start}; send it as UTF-8"
+    if "hex escape" in str(error):
+        return f"holds a lone surrogate ({error})"
+    if "recursion limit" in str(error):
         return f"is nested more than {limits.JSON_DEPTH} levels deep"
-    return f"is not valid JSON: {reported}"
+    return f"is not valid JSON: {error}"

@@ -99,6 +99,10 @@ def cases() -> list[Case]:
     def blocks(size: int) -> list[Json]:
         return [message, {"role": "assistant", "content": [empty] * size}, message]
 
+    def called(size: int) -> Json:
+        call = {"function": {"name": "f", "arguments": '{"a": [' + "[]," * size + "0]}"}}
+        return {"messages": [message, {"role": "assistant", "tool_calls": [call]}]}
+
     def biases(size: int) -> Json:
         return {str(token): 0.5 for token in range(size)}
 
@@ -178,6 +182,7 @@ def cases() -> list[Case]:
         Case("item parts", RESPONSES, item_parts, 130000, 140000, True),
         Case("blocks", MESSAGES, lambda n: chat(messages=blocks(n)), 130000, 140000, True),
         Case("count tokens", f"{MESSAGES}/count_tokens", lambda n: chat(prose(n)), 10**6, BODY),
+        Case("arguments", "/tokenize", called, 100000, BODY // 3),
         Case("ignored keys", CHAT, lambda n: chat(x=biases(n)), 299000, 10**6),
         Case("ignored arrays", CHAT, lambda n: chat(x=[[]] * n), 131000, BODY // 3),
         Case("ignored values", CHAT, lambda n: chat(x=["ab"] * n), values - 10, BODY // 5),

@@ -40,6 +40,7 @@ class Request:
     rules: Rules = field(default_factory=lambda: Rules(SamplingParams()))
     keys: tuple[bytes, ...] = ()  # The prompt's in the prefix cache, if it is to be cached.
     tally: Tally | None = None  # The prompt's, under penalties.
+    open_ended: bool = False  # Its constraint can go on after EOS, as a budget for thoughts can.
 
 
 class Update(NamedTuple):

@@ -45,7 +45,9 @@ class Job:
         self.generates = self.max_length > prompt_length
 
         # Nothing can follow the EOS that completes a constraint.
-        heeds_eos = not params.ignore_eos or request.constraint is not None
+        heeds_eos = not params.ignore_eos or (
+            request.constraint is not None and not request.open_ended
+        )
         self.end_ids = request.rules.end_ids if heeds_eos else request.rules.stop_ids
 
         self.scores: list[Token] = []  # scores[i] is of prompt[i + 1], from the row at position i.

@@ -53,6 +53,7 @@ class Preparer:
                 )
             except RequestError as error:
                 raise about_prompt(error, number, len(request.prompts)) from None
+            checked = replace(checked, open_ended=not plan.constrained)
             tokens += len(checked.prompt)
             if number and request.max_prompt_tokens and tokens > request.max_prompt_tokens:
                 raise RequestError(
@@ -107,7 +108,8 @@ class Preparer:
             tools=chat.tools,
             tool_choice=chat.tool_choice,
             parallel_tool_calls=chat.parallel_tool_calls,
-            thinking_budget=chat.thinking_budget,
+            # Not every template has a switch, so a thought that still begins is closed at once.
+            thinking_budget=0 if chat.reasoning_effort == "none" else chat.thinking_budget,
             inline_thoughts=chat.inline_thoughts,
         )
 

@@ -12,6 +12,7 @@ from cpuinfer.sampling_params import expects
 from cpuinfer.text.fields import FAIL_FAST, Fields
 
 MAX_MESSAGES = 10_000
+_NotContinued = Annotated[Literal[False] | None, expects("false; use `continue_final_message`")]
 
 
 class TextPart(Fields):
@@ -49,6 +50,10 @@ class Message(Fields):
     name: StrictStr | None = None
     tool_call_id: StrictStr | None = None
     tool_calls: Annotated[list[MessageCall], FAIL_FAST] | None = None
+    thinking: StrictStr | None = None
+    images: Annotated[tuple[()] | None, expects("empty; only text is served")] = None
+    prefix: _NotContinued = None
+    partial: _NotContinued = None
     audio: None = None
     function_call: None = None
 
@@ -82,7 +87,7 @@ def _plain(sent: Mapping[str, Any], checked: Message) -> dict[str, Any]:
         message["role"] = "system"
     if calls := message.pop("tool_calls", None):
         message["tool_calls"] = [{**call, "function": _called(call["function"])} for call in calls]
-    if thought := checked.reasoning_content or checked.reasoning:
+    if thought := checked.reasoning_content or checked.reasoning or checked.thinking:
         message |= {"reasoning": thought, "reasoning_content": thought}
     content = checked.content or checked.refusal or ""
     if isinstance(content, str):

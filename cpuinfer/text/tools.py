@@ -18,7 +18,7 @@ from pydantic import (
 from cpuinfer.errors import RequestError
 from cpuinfer.sampling_params import expects
 from cpuinfer.text.fields import FAIL_FAST, Fields
-from cpuinfer.text.keywords import Json
+from cpuinfer.text.keywords import Json, keywords
 
 MAX_TOOLS = 512
 MAX_CHOICES = 10_000
@@ -36,6 +36,16 @@ class Function(Fields):
     description: StrictStr | None = None
     parameters: Json | None = Field(None, description="A JSON schema for the arguments.")
     strict: StrictBool | None = Field(None, description="Hold every call to the whole schema.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_no_misnamed_schema(cls, sent: Any) -> Any:
+        expected = cls.model_fields["parameters"].alias or "parameters"
+        if isinstance(sent, dict) and not sent.get(expected):
+            for name in ("parameters", "input_schema", "inputSchema"):
+                if sent.get(name):
+                    raise ValueError(f"must have its schema in `{expected}`, not in `{name}`")
+        return sent
 
     @field_validator("parameters")
     @classmethod
@@ -57,6 +67,13 @@ class Function(Fields):
 class Tool(Fields):
     type: Literal["function"] | None = None
     function: Function
+    strict: StrictBool | None = Field(None, description="As if it were in `function`.")
+
+    @model_validator(mode="after")
+    def _pass_on_strict(self) -> Self:
+        if self.strict:
+            self.function.strict = True
+        return self
 
 
 class FunctionName(Fields):
@@ -92,16 +109,28 @@ class JsonSchema(Fields):
     definition: Json | None = Field(None, alias="schema", description="Default: any object.")
     strict: StrictBool | None = Field(None, description="Refuse what cannot be enforced.")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _is_no_bare_schema(cls, sent: Any) -> Any:
+        if isinstance(sent, dict) and sent.get("schema") is None and keywords(sent) - {"type"}:
+            raise ValueError("must have the schema in `schema`")
+        return sent
+
 
 class ResponseFormat(Fields):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
     definition: Json | None = Field(None, alias="schema", description="As llama.cpp takes it.")
+    strict: StrictBool | None = Field(None, description="As if it were in `json_schema`.")
 
     @model_validator(mode="after")
     def _is_described(self) -> Self:
         if self.type == "json_schema" and self.json_schema is None and self.definition is None:
             raise ValueError("must have `json_schema`")
+        if self.type == "text" and (
+            self.definition or (self.json_schema and self.json_schema.definition)
+        ):
+            raise ValueError("must have the type json_schema, since it has a schema")
         return self
 
 
@@ -166,13 +195,18 @@ class ReplyOptions(Fields):
         return self.content_param is not None and not other
 
     def content_schema(self) -> tuple[Json, bool]:
-        """For content in JSON: its schema, and whether that is strict."""
-        described = self.response_format and self.response_format.json_schema
-        if self.response_format and self.response_format.type != "json_schema":
-            described = None
-        holders = (self.structured_outputs, described, self.response_format)
-        schemas = [each.definition for each in holders if each and each.definition is not None]
-        return schemas[0] if schemas else {"type": "object"}, bool(described and described.strict)
+        """For content in JSON: its schema, and whether what cannot be enforced is an error.
+
+        Only OpenAI's `json_schema` is lenient by default, since only it has a `strict` to set.
+        """
+        if self.structured_outputs and self.structured_outputs.definition is not None:
+            return self.structured_outputs.definition, True
+        asked = self.response_format
+        if asked and asked.json_schema and asked.json_schema.definition is not None:
+            return asked.json_schema.definition, bool(asked.json_schema.strict or asked.strict)
+        if asked and asked.definition is not None:
+            return asked.definition, asked.strict is not False
+        return {"type": "object"}, False
 
     def callable(self) -> tuple[str, dict[str, Function]]:
         """The mode (auto, required or named), and the tools that may be called."""

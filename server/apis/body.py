@@ -1,11 +1,14 @@
-"""The base of every request model. Null means a field's default; unknown fields are dropped."""
+"""The base of every request model.
 
-from collections.abc import Mapping
+Null means a field's default. A field that is neither declared nor `UNSUPPORTED` is dropped.
+"""
+
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from cpuinfer.errors import RequestError
+from cpuinfer.server.apis.unsupported import NeutralValues
 from cpuinfer.server.wire import Json
 from cpuinfer.text.fields import FAIL_FAST, refusal
 
@@ -22,6 +25,22 @@ class Body(BaseModel):
     """An object in a request."""
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False, defer_build=True)
+    # Fields that would change the answer. Those not declared may have only a neutral value.
+    UNSUPPORTED: ClassVar[NeutralValues] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unsupported(cls, sent: Any) -> Any:
+        if isinstance(sent, dict) and (name := cls._find_unsupported(sent)):
+            raise ValueError(f"{name} is not supported here; leave it out")
+        return sent
+
+    @classmethod
+    def _find_unsupported(cls, sent: Json) -> str | None:
+        for name, neutral in cls.UNSUPPORTED.items():
+            if sent.get(name) not in (None, *neutral) and name not in cls.model_fields:
+                return name
+        return None
 
     @model_validator(mode="before")
     @classmethod
@@ -35,8 +54,6 @@ class Body(BaseModel):
 
 
 class RequestBody(Body):
-    # Other servers' options that would change the answer, with the values that ask for nothing.
-    UNSUPPORTED: ClassVar[Mapping[str, tuple[Any, ...]]] = {"chat_template": ()}
     GENERATES: ClassVar[bool] = True  # Whether it is for the model that generates.
 
     model: str | None = option("One of the served names. Default: the model for this route.")
@@ -48,9 +65,8 @@ class RequestBody(Body):
 
     @classmethod
     def checked(cls, sent: Json) -> Self:
-        for name, neutral in cls.UNSUPPORTED.items():
-            if sent.get(name) not in (None, *neutral):
-                raise RequestError(f"{name} is not supported by this server; leave it out.", name)
+        if name := cls._find_unsupported(sent):
+            raise RequestError(f"{name} is not supported on this route; leave it out.", name)
         try:
             return cls.model_validate(sent)
         except ValidationError as error:

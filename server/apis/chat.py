@@ -1,8 +1,8 @@
 """/v1/chat/completions."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, cast
+from typing import Annotated, Any, cast
 
 from pydantic import ConfigDict, SkipValidation
 
@@ -11,9 +11,10 @@ from cpuinfer.generation.deltas import Answer, Delta, Finish
 from cpuinfer.generation.generation import Generation
 from cpuinfer.generation.request import ChatOptions
 from cpuinfer.model.batch import Token
-from cpuinfer.sampling_params import Alternatives, TokenCount, expects
-from cpuinfer.server.apis.body import Body, RequestBody, option
+from cpuinfer.sampling_params import Alternatives, expects
+from cpuinfer.server.apis.body import option
 from cpuinfer.server.apis.openai import OPENAI, ChoicesWriter, finish_fields, scored
+from cpuinfer.server.apis.reasoning import ReasoningBody
 from cpuinfer.server.apis.route import Context, Route, renamed
 from cpuinfer.server.apis.sampling import MaxTokens, SamplingBody
 from cpuinfer.server.apis.writer import EVENT_STREAM, Writer
@@ -32,41 +33,25 @@ def routes() -> list[Route]:
     return [Route("POST", "/v1/chat/completions", chat_completions, OPENAI, ChatBody, EVENT_STREAM)]
 
 
-class TemplateBody(RequestBody):
+class TemplateBody(ReasoningBody):
     tools: SkipValidation[list[Tool] | None] = None
     add_generation_prompt: bool | None = option("Default: true, unless continuing a message.")
     continue_final_message: bool | None = option("Leave the last message open, and go on in it.")
     chat_template_kwargs: Json | None = option("Further variables for the template.")
-    reasoning_effort: str | None = option("From none to max; it sets the template's switch.")
 
-    def options(self, **own: Any) -> ChatOptions:
+    def template_options(self, **own: Any) -> ChatOptions:
         shared: dict[str, Any] = {
             "tools": self.tools,
             "continue_final_message": bool(self.continue_final_message),
             "add_generation_prompt": self.add_generation_prompt,
             "template_kwargs": self.chat_template_kwargs,
-            "reasoning_effort": self.reasoning_effort,
+            "reasoning_effort": self.effort(),
+            "thinking_budget": self.budget(),
         }
         return ChatOptions(**shared | own)
 
 
-class ReasoningOptions(Body):
-    """As OpenRouter and Ollama take them."""
-
-    effort: str | None = None
-    max_tokens: TokenCount | None = None
-    enabled: bool | None = None
-    exclude: bool | None = None
-
-
 class ChatBody(SamplingBody, TemplateBody):
-    UNSUPPORTED: ClassVar[Mapping[str, tuple[Any, ...]]] = {
-        **SamplingBody.UNSUPPORTED,
-        **dict.fromkeys(("audio", "web_search_options"), ()),
-        **dict.fromkeys(("add_special_tokens", "echo"), (False,)),
-        "documents": ([],),
-        "modalities": (["text"],),
-    }
     model_config = ConfigDict(
         json_schema_extra={
             "examples": [{"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 8}]
@@ -79,12 +64,8 @@ class ChatBody(SamplingBody, TemplateBody):
     top_logprobs: Alternatives | None = None
     tool_choice: SkipValidation[ToolChoice | None] = option("Default: auto.")
     parallel_tool_calls: bool | None = option("Allow several calls in one answer. Default: true.")
-    thinking_token_budget: int | None = option(
-        "Close a thought after this many; -1 is never.", ge=-1
-    )
     include_reasoning: bool | None = option("Give the thoughts. Default: true.")
     separate_reasoning: bool | None = option("False leaves them in the content.")
-    reasoning: ReasoningOptions | None = None
     functions: Annotated[list[Json], FAIL_FAST] | None = option("The older form of tools.")
     function_call: Annotated[str | Json | None, expects("none, auto or an object")] = None
 
@@ -94,17 +75,17 @@ class ChatBody(SamplingBody, TemplateBody):
 
     @property
     def uses_functions(self) -> bool:
-        return bool(self.functions and not self.tools)
+        return bool(self.functions or self.function_call) and not self.tools
 
     def chat_options(self) -> ChatOptions:
-        asked = self.reasoning or ReasoningOptions()
-        switch = None if asked.enabled is None else "medium" if asked.enabled else "none"
-        budget = self.thinking_token_budget
-        options = self.options(
+        if (self.functions or self.function_call not in (None, "auto")) and self.tools:
+            name = "functions" if self.functions else "function_call"
+            raise RequestError(f"{name} cannot be combined with tools.", name)
+        if self.functions and self.tool_choice not in (None, "auto"):
+            raise RequestError("tool_choice cannot be combined with functions.", "tool_choice")
+        options = self.template_options(
             tool_choice=self.tool_choice,
             parallel_tool_calls=self.parallel_tool_calls is not False,
-            reasoning_effort=self.reasoning_effort or asked.effort or switch,
-            thinking_budget=asked.max_tokens if budget in (None, -1) else budget,
             inline_thoughts=self.separate_reasoning is False,
         )
         if not self.uses_functions:
@@ -145,7 +126,7 @@ def _in_todays_form(message: Any) -> Any:
         return message | {"role": "tool", "tool_call_id": _OLD_CALL_ID, "content": result}
     if isinstance(message, dict) and message.get("function_call"):
         call = {"id": _OLD_CALL_ID, "type": "function", "function": message["function_call"]}
-        return message | {"function_call": None, "tool_calls": [call]}
+        return message | {"function_call": None, "tool_calls": message.get("tool_calls") or [call]}
     return message
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import ConfigDict
 
@@ -16,6 +16,7 @@ from cpuinfer.server.apis.body import Ids, Texts, option
 from cpuinfer.server.apis.openai import OPENAI, ChoicesWriter, finish_fields, floored
 from cpuinfer.server.apis.route import Context, Route, renamed
 from cpuinfer.server.apis.sampling import SamplingBody
+from cpuinfer.server.apis.unsupported import NeutralValues
 from cpuinfer.server.apis.writer import EVENT_STREAM, Writer
 from cpuinfer.server.wire import Json, to_json
 from cpuinfer.text.events import Text, joined
@@ -33,6 +34,11 @@ def routes() -> list[Route]:
 
 
 class PromptBody(SamplingBody):
+    UNSUPPORTED: ClassVar[NeutralValues] = {
+        **SamplingBody.UNSUPPORTED,
+        # No template is applied here, and /generate always echoes.
+        **dict.fromkeys(("raw", "echo"), (False, True)),
+    }
     model_config = ConfigDict(
         json_schema_extra={"examples": [{"prompt": "Once upon a time", "max_tokens": 8}]}
     )

@@ -5,11 +5,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BaseModel, BeforeValidator, WrapValidator
+from pydantic import BaseModel, BeforeValidator, WrapValidator, field_validator
 
 from cpuinfer.generation.deltas import Delta
 from cpuinfer.generation.generation import Generation
 from cpuinfer.server.apis.body import option
+from cpuinfer.server.apis.reasoning import ReasoningBody, ReasoningOptions
 from cpuinfer.server.apis.route import Context
 from cpuinfer.server.apis.sampling import SamplingBody
 from cpuinfer.server.apis.writer import Writer
@@ -71,10 +72,17 @@ def chat_tools(tools: Sequence[Function] | None) -> list[Json] | None:
     return [{"type": "function", "function": function} for function in given] or None
 
 
-class PartsBody(SamplingBody):
+class PartsBody(SamplingBody, ReasoningBody):
     n: Literal[1] | None = None
     n_cmpl: Literal[1] | None = None
     chat_template_kwargs: Json | None = option("Further variables for the template.")
+
+    @field_validator("reasoning")
+    @classmethod
+    def _shows_thoughts(cls, reasoning: ReasoningOptions | None) -> ReasoningOptions | None:
+        if reasoning and reasoning.exclude:
+            raise ValueError("exclude is supported only in Chat Completions")
+        return reasoning
 
 
 class PartsWriter(Writer):

@@ -1,10 +1,9 @@
-"""The fields that Completions and Chat Completions share: OpenAI's, vLLM's and llama.cpp's."""
+"""The fields that every route that generates takes: OpenAI's, and those of other servers."""
 
-from collections.abc import Mapping
 from dataclasses import fields
 from typing import Annotated, Any, ClassVar, Self, cast
 
-from pydantic import Field, SkipValidation, model_validator
+from pydantic import BeforeValidator, Field, SkipValidation, model_validator
 
 from cpuinfer import sampling_params as ranges
 from cpuinfer.errors import RequestError
@@ -12,9 +11,11 @@ from cpuinfer.generation.generation import Generation
 from cpuinfer.generation.request import GenerationRequest
 from cpuinfer.sampling_params import SamplingParams, expects
 from cpuinfer.server import limits
+from cpuinfer.server.apis.arguments import check_arguments
 from cpuinfer.server.apis.body import Body, Ids, RequestBody, Texts, option
 from cpuinfer.server.apis.route import Context, renamed
-from cpuinfer.server.wire import Json
+from cpuinfer.server.apis.unsupported import DECODING_FIELDS, PROMPT_FIELDS, NeutralValues
+from cpuinfer.server.wire import Json, check_embedded_json
 from cpuinfer.text.tools import ResponseFormat, StructuredOutputs
 
 MaxTokens = Annotated[int, Field(ge=-1, description="Per choice; -1 is the rest of the context.")]
@@ -30,8 +31,18 @@ _CONSTRAINTS = {
     "regex": "regex",
     "ebnf": "grammar",
 }
-# llama.cpp's names, which count where ours are absent.
-_SYNONYMS = {"n_predict": "max_tokens", "repeat_penalty": "repetition_penalty", "n_cmpl": "n"}
+# Other servers' and APIs' names, which count where ours are absent.
+_SYNONYMS = {
+    **dict.fromkeys(("max_completion_tokens", "max_output_tokens", "max_new_tokens"), "max_tokens"),
+    **dict.fromkeys(("n_predict", "num_predict"), "max_tokens"),
+    **dict.fromkeys(("sampling_seed", "random_seed"), "seed"),
+    "min_new_tokens": "min_tokens",
+    "repeat_penalty": "repetition_penalty",
+    "n_cmpl": "n",
+    "extra_key": "cache_salt",
+}
+# Those of Ollama's `options` that say only how to load a model.
+_LOAD_OPTIONS = {"num_ctx", "num_batch", "num_gpu", "main_gpu", "num_thread", "use_mmap"}
 
 
 def sampling_params(
@@ -58,34 +69,20 @@ def sampling_params(
     )
 
 
+def _only_load_options(sent: Any) -> Any:
+    for name in sent if isinstance(sent, dict) else ():
+        if name not in _LOAD_OPTIONS and sent[name] is not None:
+            raise ValueError(f"{name[:64]} is not read here; give it at the top of the request")
+    return sent
+
+
 class StreamOptions(Body):
     include_usage: bool | None = option("End with a chunk that has the usage and no choices.")
     continuous_usage_stats: bool | None = option("With include_usage: usage in every chunk.")
 
 
 class SamplingBody(RequestBody):
-    UNSUPPORTED: ClassVar[Mapping[str, tuple[Any, ...]]] = {
-        **RequestBody.UNSUPPORTED,
-        # vLLM's
-        **dict.fromkeys(("prompt_embeds", "prompt_logprobs", "truncate_prompt_tokens"), ()),
-        **dict.fromkeys(("structural_tag", "guided_whitespace_pattern"), ()),
-        **dict.fromkeys(("allowed_token_ids", "bad_words", "logits_processors"), ([],)),
-        **dict.fromkeys(("use_beam_search", "return_tokens_as_token_ids"), (False,)),
-        "logprob_token_ids": ([],),
-        "repetition_detection": ({},),
-        "skip_special_tokens": (True,),
-        "suffix": ("",),
-        # llama.cpp's
-        **dict.fromkeys(("typical_p", "typ_p", "tfs_z"), (1,)),
-        **dict.fromkeys(("mirostat", "mirostat_mode", "dynatemp_range", "top_a"), (0,)),
-        **dict.fromkeys(("dry_multiplier", "xtc_probability", "n_indent", "n_probs"), (0,)),
-        **dict.fromkeys(("top_n_sigma", "t_max_predict_ms"), (0, -1)),
-        **dict.fromkeys(("grammar_lazy", "post_sampling_probs"), (False,)),
-        **dict.fromkeys(("lora", "samplers"), ([],)),
-        # SGLang's
-        **dict.fromkeys(("lora_path", "custom_logit_processor", "stop_regex"), ()),
-        "no_stop_trim": (False,),
-    }
+    UNSUPPORTED: ClassVar[NeutralValues] = {**PROMPT_FIELDS, **DECODING_FIELDS}
 
     n: ranges.Choices | None = None
     best_of: int | None = option("At most n.", ge=0)
@@ -124,7 +121,18 @@ class SamplingBody(RequestBody):
     grammar: str | None = option("In GBNF or Lark.")
     regex: str | None = None
     ebnf: str | None = None
+    max_completion_tokens: MaxTokens | None = None
+    max_output_tokens: MaxTokens | None = None
+    max_new_tokens: MaxTokens | None = None
     n_predict: MaxTokens | None = None
+    num_predict: MaxTokens | None = None
+    min_new_tokens: ranges.TokenCount | None = None
+    sampling_seed: ranges.Seed | None = None
+    random_seed: ranges.Seed | None = None
+    do_sample: bool | None = option("False is temperature 0.")
+    stop_sequences: Texts | None = option("Added to stop.")
+    extra_key: str | None = option("SGLang's cache_salt.", max_length=limits.SALT_CHARACTERS)
+    options: Annotated[Json | None, BeforeValidator(_only_load_options)] = option("Not used.")
     n_cmpl: ranges.Choices | None = None
     repeat_penalty: ranges.RepetitionPenalty | None = None
     repeat_last_n: int | None = option("Only -1, the whole context, goes with a penalty.")
@@ -135,7 +143,20 @@ class SamplingBody(RequestBody):
         for synonym, name in _SYNONYMS.items():
             if getattr(self, name) is None:
                 setattr(self, name, getattr(self, synonym))
+        if self.do_sample is False:
+            self.temperature = 0
+        if self.stop_sequences:
+            stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
+            self.stop = [*stops, *self.stop_sequences]
         return self
+
+    def set_format(self, name: str, response_format: Json) -> None:
+        """Take the answer's format from an API's own field `name`."""
+        if self.response_format:
+            message = f"{name} cannot be combined with response_format."
+            raise RequestError(message, "response_format")
+        self._format_field = name
+        self.response_format = cast(Any, response_format)
 
     @property
     def has_grammar(self) -> bool:
@@ -146,12 +167,16 @@ class SamplingBody(RequestBody):
         (name, constraint), *others = self._constraints() or [("structured_outputs", None)]
         if others:
             raise RequestError(f"{name} cannot be combined with {others[0][0]}.", name)
+        if isinstance(constraint, dict) and isinstance(constraint.get("json"), str):
+            check_embedded_json([constraint["json"]], name, name)
         request = GenerationRequest(
             response_format=cast(Json | None, self.response_format),
             structured_outputs=constraint,
             cache_salt=self.cache_salt,
             **own,
         )
+        if request.chat:
+            check_arguments(request.prompts[0])
         with renamed(structured_outputs=name, response_format=self._format_field):
             generation = context.prepare(request)
         repeated = generation.repeated_tokens

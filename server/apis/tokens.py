@@ -1,15 +1,17 @@
 """vLLM's routes to the tokenizer."""
 
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 from pydantic import ConfigDict
 
 from cpuinfer.errors import RequestError
 from cpuinfer.server import limits
+from cpuinfer.server.apis.arguments import check_arguments
 from cpuinfer.server.apis.body import Ids, RequestBody, option
 from cpuinfer.server.apis.chat import Messages, TemplateBody
 from cpuinfer.server.apis.openai import OPENAI
 from cpuinfer.server.apis.route import Context, Route
+from cpuinfer.server.apis.unsupported import PROMPT_FIELDS, NeutralValues
 from cpuinfer.server.wire import Json
 
 
@@ -22,6 +24,12 @@ def routes() -> list[Route]:
 
 
 class TokenizeBody(TemplateBody):
+    UNSUPPORTED: ClassVar[NeutralValues] = {
+        **PROMPT_FIELDS,
+        # llama.cpp's
+        **dict.fromkeys(("add_special", "parse_special"), (True,)),
+        "with_pieces": (False,),
+    }
     model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "Hello"}]})
 
     prompt: str | None = option("Give this or messages.")
@@ -31,6 +39,8 @@ class TokenizeBody(TemplateBody):
 
 
 class DetokenizeBody(RequestBody):
+    UNSUPPORTED: ClassVar[NeutralValues] = {"skip_special_tokens": (False,)}
+
     tokens: Ids
 
 
@@ -38,7 +48,11 @@ def tokenize(context: Context, body: TokenizeBody) -> Json:
     """The token ids of a text or a conversation."""
     tokenizer, most = context.loaded.tokenizer, context.most_tokens
     if body.messages is not None and body.prompt is None:
-        ids = context.preparer.render(cast(Any, body.messages), body.options(), most)
+        if body.add_special_tokens:
+            message = "add_special_tokens goes with prompt; the template writes those of messages."
+            raise RequestError(message, "add_special_tokens")
+        check_arguments(body.messages)
+        ids = context.preparer.render(cast(Any, body.messages), body.template_options(), most)
     elif body.messages is None and body.prompt is not None:
         longest = max(limits.TOKENIZE_CHARACTERS, 8 * context.loaded.engine.max_model_len)
         if len(body.prompt) > longest:

@@ -12,7 +12,6 @@ def long_model(tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def server(long_model):
-    flags = ("--served-model-name", "tiny", "org/alias", "--kv-cache-tokens", 65536)
-    with serving(long_model, *flags) as running:
+    with serving(long_model, "--served-model-name", "tiny", "org/alias") as running:
         yield running
         assert "Traceback" not in running.log()

@@ -107,7 +107,7 @@ def test_a_bad_field_is_refused_by_name(server, path, field, value):
         (b'{"prompt": "Hi", "temperature": 1e999}', "temperature"),
         (b'["Hi"]', "JSON object"),
         (b'{"prompt": "\xe9"}', "not valid UTF-8"),
-        ('{"prompt": "Hi"}'.encode("utf-16"), "UTF-16"),
+        ('{"prompt": "Hi"}'.encode("utf-16"), "send it as UTF-8"),
         (b'{"prompt": "\\ud800"}', "lone surrogate"),
         (b'{"prompt": "Hi", "stop": "\\udc00"}', "lone surrogate"),
         (b'{"prompt": "Hi", "x": ' + b"[" * 10**5, f"{limits.JSON_DEPTH} levels"),
@@ -116,6 +116,12 @@ def test_a_bad_field_is_refused_by_name(server, path, field, value):
 )
 def test_a_bad_body_is_refused_with_its_cause(server, data, cause):
     assert cause in refusal(server.http.post(COMPLETIONS, content=data))["message"]
+
+
+def test_a_byte_order_mark_changes_nothing(server):
+    body = json.dumps({"prompt": "Hé"}, ensure_ascii=False)
+    marked = server.http.post("/tokenize", content=body.encode("utf-8-sig"))
+    assert marked.json() == post(server, "/tokenize", prompt="Hé")
 
 
 def test_requests_at_the_limits_are_served(server):

@@ -29,7 +29,8 @@ OPENAI_EXPIRED = OPENAI_ERROR | {"response": None, "error": {"code": "batch_expi
 
 
 def line(custom_id, url=COMPLETIONS, **body):
-    body = {"prompt": f"Grüße {custom_id}", "seed": 1, "max_tokens": 4} | body
+    prompt = {} if "messages" in body else {"prompt": f"Grüße {custom_id}"}
+    body = prompt | {"seed": 1, "max_tokens": 4} | body
     request = {"custom_id": custom_id, "method": "POST", "url": url, "body": body}
     return json.dumps(request, ensure_ascii=False)
 
@@ -98,7 +99,7 @@ def test_a_file_reads_the_same_however_it_was_saved(run, newline):
     ("data", "cause"),
     [
         (b"\n", "no requests"),
-        (line("a").encode("utf-16"), "UTF-16"),
+        (line("a").encode("utf-16"), "not valid UTF-8"),
         (json.dumps([json.loads(line("a"))], indent=1).encode(), "one JSON object a line"),
     ],
 )

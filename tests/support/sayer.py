@@ -30,5 +30,6 @@ def write_agent(folder):
     answers = {
         len(encode(chat, tools=tools)): tokenizer.encode(text) for chat, tools, text in script
     }
+    answers[len(encode(told, tools=TOOLS, call_or_json=True))] = tokenizer.encode(ANSWER)
     write_sayer(folder, size, answers)
     return folder

@@ -81,6 +81,66 @@ def test_the_rest_is_an_error_only_under_strict_which_names_tool_and_keyword(
     assert refusal.value.param == "tools"
 
 
+FAMILIES = ["qwen3", "qwen3_5", "gemma4", "lfm2"]  # One for each way of writing arguments.
+LETTER = {"enum": ["a", "b"]}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("keyword", "schema"),
+    [
+        ("not", STRING | {"not": {"const": ""}}),
+        ("not", LETTER | {"not": {"const": "a"}}),
+        ("not", {"type": "array", "items": {"type": "boolean", "not": {"const": True}}}),
+        ("if", LETTER | {"if": {"const": "a"}, "then": False}),
+        ("oneOf", {"oneOf": [LETTER, {"const": "a"}]}),
+        ("uniqueItems", of(set[str])),
+        ("minProperties", {"type": "object", "minProperties": 2}),
+    ],
+)
+def test_a_strict_tool_is_refused_alike_in_every_format(speaker, family, keyword, schema):
+    with pytest.raises(RequestError, match=f"The tool `f0` cannot be enforced: .*{keyword}"):
+        speaker(family).constraint(**tools({"properties": {"k": schema}}, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("keyword", "schema"),
+    [
+        ("minLength", {"enum": ["a", "bb"], "minLength": 2}),
+        ("allOf", STRING | {"maxLength": 3, "allOf": [{"const": "a"}]}),
+        ("anyOf", {"type": "integer", "anyOf": [{"const": "a"}, {"const": 1}]}),
+    ],
+)
+def test_what_only_json_can_enforce_is_refused_between_tags(speaker, keyword, schema):
+    asked = tools({"properties": {"k": schema}}, strict=True)
+    assert speaker("qwen3").constraint(**asked)
+    with pytest.raises(RequestError, match=keyword):
+        speaker("qwen3_5").constraint(**asked)
+
+
+def test_a_strict_tool_cannot_drop_a_property_that_is_required_and_forbidden(speaker):
+    schema = {"type": "object", "required": ["a"], "additionalProperties": False}
+    with pytest.raises(RequestError, match="required"):
+        speaker("gemma4").constraint(**tools({"properties": {"k": schema}}, strict=True))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_strict_tools_as_sdks_write_them_are_served_in_every_format(speaker, family):
+    class Cat(pydantic.BaseModel):
+        kind: Literal["cat"]
+
+    class Dog(pydantic.BaseModel):
+        kind: Literal["dog"]
+
+    class Home(pydantic.BaseModel):
+        pet: Cat | Dog = pydantic.Field(discriminator="kind")
+        name: str | None = pydantic.Field(max_length=9)
+
+    nullable = {"a": {"type": ["string", "null"], "maxLength": 5}}
+    nullable["b"] = {"type": ["array", "null"], "items": STRING}
+    assert speaker(family).constraint(**tools(of(Home), {"properties": nullable}, strict=True))
+
+
 @pytest.mark.parametrize(
     ("parameters", "is_closed"),
     [

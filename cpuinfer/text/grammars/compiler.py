@@ -24,6 +24,7 @@ class Grammar:
     source: str  # As llguidance reads one.
     param: str  # The request's field to blame,
     subjects: Mapping[int, str] = field(default_factory=dict)  # or what a line's schema belongs to.
+    checks: tuple["Grammar", ...] = ()  # Grammars that must compile too, but constrain nothing.
 
 
 class Grammars:
@@ -49,6 +50,8 @@ class Grammars:
             raise RequestError(
                 f"`{grammar.param}` needs a model that has an EOS token.", grammar.param
             )
+        for check in grammar.checks:
+            self.compile(check, gone)
         build = partial(self._matcher, grammar.source)
         job = self._compilers.submit(partial(Compiled, build, self._recompilers, self._maskers))
         while not (self._closed or (gone and gone.is_set())):

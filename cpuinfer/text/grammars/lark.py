@@ -34,6 +34,7 @@ class Lark:
         self._lines: list[str] = []
         self._subjects: dict[int, str] = {}
         self._given: list[dict[str, str]] = []
+        self._checked: list[Schema] = []
         self._characters = 0
         self._as_sent, self._compiled = Allowance(), Allowance()
 
@@ -42,7 +43,16 @@ class Lark:
         check_unicode(source, self._param)
         if self._given:
             source = json.dumps({"grammars": [{"lark_grammar": source}, *self._given]})
-        return Grammar(source, self._param, {} if self._given else self._subjects)
+        checks: tuple[Grammar, ...] = ()
+        if self._checked:
+            as_json = Lark(self._param)
+            rules = [as_json.json(schema, schema.root) for schema in self._checked]
+            checks = (as_json.grammar(as_json.either(rules)),)
+        return Grammar(source, self._param, {} if self._given else self._subjects, checks)
+
+    def check(self, schema: Schema) -> None:
+        """Refuse this grammar if `schema` could not be enforced on JSON."""
+        self._checked.append(schema)
 
     def rule(self, body: str, name: str = "", prefix: str = "rule") -> str:
         """A `name` is for a rule that refers to itself."""

@@ -98,6 +98,10 @@ class Schema:
         if isinstance(reference, str) and "#" not in reference[:1] and "$id" not in self.root:
             self.unenforceable("$ref", "it is to another document")
             del part["$ref"]
+        least = part.get("minProperties")
+        is_open = part.get("additionalProperties") is not False or "patternProperties" in part
+        if is_open and isinstance(least, int | float) and least > size(part.get("required")) + 1:
+            self.unenforceable("minProperties", "a grammar cannot keep a name from being repeated")
         trials = {}
         if isinstance(part.get("pattern"), str):
             trials["pattern"] = {"type": "string", "pattern": part["pattern"]}

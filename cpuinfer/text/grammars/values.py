@@ -35,6 +35,7 @@ _FORMATS = {
 }
 _TYPES = ("string", "number", "integer", "boolean", "null", "array", "object")
 _ANYTHING = {"type": list(_TYPES)}
+_COMBINING = {"allOf", "anyOf", "oneOf", "$ref"}
 _OF_STRINGS = {"type", "minLength", "maxLength", "pattern", "format"}
 _OF_ARRAYS = {"type", "items", "minItems", "maxItems"}
 _OF_OBJECTS = {"type", "properties", "required", "additionalProperties"}
@@ -47,6 +48,8 @@ class Values:
         self._lark, self._schema = lark, schema
         self._prefix = f"value_{number}"
         self._named: dict[int, str] = {}
+        if schema.strict:
+            lark.check(schema)
 
     def tagged(self, tags: Tags) -> str:
         def pair(name: str, part: Any) -> str:
@@ -63,8 +66,7 @@ class Values:
 
     def _objects(self) -> Iterator[Json]:
         for option in self._options(self._schema.root):
-            for keyword in sorted(keywords(option) - _OF_OBJECTS):
-                self._schema.unenforceable(keyword)
+            self._leave_out(keywords(option) - _OF_OBJECTS)
             yield option
 
     def _options(self, part: Any) -> list[Json]:
@@ -77,7 +79,11 @@ class Values:
             seen.add(id(each))
             each = each if isinstance(each, dict) else {}
             union = each.get("anyOf") or each.get("oneOf")
-            if isinstance(union, list) and len(keywords(each) - {"type"}) == 1:
+            if (
+                isinstance(union, list)
+                and len(keywords(each) - {"type"}) == 1
+                and self._splits(each, union)
+            ):
                 waiting += union
             elif isinstance(each.get("type"), list):
                 rules = {keyword: each[keyword] for keyword in sorted(keywords(each))}
@@ -86,17 +92,30 @@ class Values:
                 found.append(each)
         return found or [{"enum": []}]
 
+    def _splits(self, part: Json, union: list[Any]) -> bool:
+        """Whether a union may be read branch by branch, which leaves out the `type` beside it."""
+        root = self._schema.root
+        if not self._schema.strict or "type" not in part or part is self._schema.resolve(root):
+            return True
+        allowed = value_types(root, {"type": part["type"]})
+        branch_types = (value_types(root, branch) for branch in union)
+        return all(types and types <= allowed for types in branch_types)
+
+    def _leave_out(self, unenforced: set[str]) -> None:
+        for keyword in sorted(unenforced):
+            self._schema.unenforceable(keyword)
+
     def _tagged_value(self, tags: Tags, part: Json) -> str:
         lark, types = self._lark, value_types(self._schema.root, part)
         padding, end = literal(tags.padding), tags.padding + tags.end
         if constants := _constants(part):
+            self._leave_out(_beside_constants(part))
             texts = [text for value in constants for text in _spellings(value)]
             return lark.ended(f"{padding} ({' | '.join(map(literal, texts))})", end)
         if "string" not in types and keywords(part):
             return f"{padding} {lark.json(self._schema, part)} {lark.text(end)}"
-        if part.get("type") != "string":
-            for keyword in sorted(keywords(part)):
-                self._schema.unenforceable(keyword)
+        is_string = part.get("type") == "string"
+        self._leave_out(keywords(part) & _COMBINING if is_string else keywords(part))
         return lark.ended(f"{padding} {self._text(part, without([tags.end]))}", end)
 
     def _literal(self, style: Literals, part: Any, depth: int) -> str:
@@ -116,6 +135,7 @@ class Values:
     def _option(self, style: Literals, part: Json, depth: int) -> str:
         lark, kind, rules = self._lark, part.get("type"), keywords(part)
         if constants := _constants(part):
+            self._leave_out(_beside_constants(part))
             return lark.either(text for value in constants for text in self._constant(style, value))
         if kind == "string" and rules <= _OF_STRINGS:
             if style.quote:
@@ -171,6 +191,8 @@ class Values:
                 one, optional = lark.rule(pair(name, values[name])), name not in required
                 first = lark.rule(f"{one} {later}" + f" | {first}" * optional)
                 later = lark.rule(f"({comma} {one}){'?' * optional} {later}")
+            elif name in required:
+                self._schema.unenforceable("required", f"{name[:64]!r} is also forbidden")
         return first
 
     def _text(self, part: Json, within: str) -> str:
@@ -199,6 +221,13 @@ def _constants(part: Json) -> list[Any]:
         return [True, False] if kind == "boolean" else [None] if kind == "null" else []
     kinds = ("integer", "number") if kind == "number" else (kind,)
     return [value for value in values if kind is None or json_type(value) in kinds]
+
+
+def _beside_constants(part: Json) -> set[str]:
+    """The keywords that may rule out some of a part's `_constants`."""
+    if part.get("type") in ("null", "boolean"):
+        return keywords(part) & _COMBINING
+    return keywords(part) - {"type", "enum", "const"}
 
 
 def _spellings(value: Any) -> list[str]:

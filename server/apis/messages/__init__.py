@@ -18,7 +18,7 @@ def messages(context: Context, body: MessagesBody) -> Writer:
     """Answer a conversation, or go on in its last message if that is the assistant's."""
     # Clients must send max_tokens, and many send the most that Anthropic's models allow.
     most = body.max_tokens and min(body.max_tokens, context.loaded.engine.max_model_len)
-    params = body.params(context, 1, max_tokens=most, stop=body.stop_sequences or body.stop)
+    params = body.params(context, 1, max_tokens=most)
     generation = body.prepare(
         context, prompts=[body.conversation()], params=params, chat=body.chat_options()
     )

@@ -1,15 +1,14 @@
 """The request of /v1/messages, and its fields in the shapes of Chat Completions."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from itertools import groupby
-from typing import Annotated, Any, ClassVar, Literal, Self, cast
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
 from cpuinfer.generation.request import ChatOptions
-from cpuinfer.sampling_params import TokenCount
-from cpuinfer.server.apis.body import Body, RequestBody, Texts, option
+from cpuinfer.server.apis.body import Body, option
 from cpuinfer.server.apis.parts import (
     PartsBody,
     assistant_message,
@@ -18,6 +17,8 @@ from cpuinfer.server.apis.parts import (
     message,
     text_as,
 )
+from cpuinfer.server.apis.reasoning import ReasoningBody
+from cpuinfer.server.apis.unsupported import MESSAGE_FIELDS, PROMPT_FIELDS, NeutralValues
 from cpuinfer.server.wire import Json
 from cpuinfer.text.events import Call, Event, Reasoning, Text
 from cpuinfer.text.fields import FAIL_FAST
@@ -74,8 +75,11 @@ _BLOCKS_OF = {
 
 
 class Turn(Body):
+    UNSUPPORTED: ClassVar[NeutralValues] = {**MESSAGE_FIELDS, "output_config": ({},)}
+
     role: Literal["user", "assistant", "system"]
     content: Annotated[list[_Block], FAIL_FAST, text_as(_Block, "text")]
+    clear_at: Literal["next_user_message", "never"] | None = option("When it leaves the prompt.")
 
     @model_validator(mode="after")
     def _has_its_own_blocks(self) -> Self:
@@ -88,6 +92,13 @@ class Turn(Body):
 class ClientTool(Function):
     type: Literal["custom"] = "custom"
     parameters: Json | None = Field(None, alias="input_schema")
+    input_examples: Annotated[list[Json], FAIL_FAST] | None = option("Shown in the schema.")
+
+    @model_validator(mode="after")
+    def _show_examples(self) -> Self:
+        if self.input_examples:
+            self.parameters = (self.parameters or {}) | {"examples": self.input_examples}
+        return self
 
 
 class ToolMode(Body):
@@ -107,27 +118,32 @@ class OneTool(Body):
         return {"function": {"name": self.name}}
 
 
-class Thinking(Body):
-    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
-    budget_tokens: TokenCount | None = option("Close a thought after this many.")
-
-
 class OutputFormat(Body):
     type: Literal["json_schema"]
     definition: Json = Field(alias="schema")
 
 
 class OutputConfig(Body):
+    UNSUPPORTED: ClassVar[NeutralValues] = {"task_budget": ()}
+
     effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
     format: OutputFormat | None = option("Enforced while decoding.")
 
 
-class ConversationBody(RequestBody):
-    UNSUPPORTED: ClassVar[Mapping[str, tuple[Any, ...]]] = {
-        **RequestBody.UNSUPPORTED,
-        "container": (),
-        "mcp_servers": ([],),
-    }
+class ClearThinking(Body):
+    """An edit that needs no work: the chat template decides which earlier thoughts are shown."""
+
+    type: Literal["clear_thinking_20251015"]
+
+
+class ContextManagement(Body):
+    edits: Annotated[list[Annotated[ClearThinking, by_type(ClearThinking)]], FAIL_FAST] | None = (
+        None
+    )
+
+
+class ConversationBody(ReasoningBody):
+    UNSUPPORTED: ClassVar[NeutralValues] = PROMPT_FIELDS
     model_config = ConfigDict(
         json_schema_extra={
             "examples": [{"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 8}]
@@ -140,55 +156,61 @@ class ConversationBody(RequestBody):
         None, max_length=MAX_TOOLS
     )
     tool_choice: Annotated[ToolMode | OneTool, by_type(ToolMode, OneTool)] | None = None
-    thinking: Thinking | None = option("Default: as the model's template has it.")
+    context_management: ContextManagement | None = None
     output_config: OutputConfig | None = None
     output_format: OutputFormat | None = option("The older place of output_config.format.")
     chat_template_kwargs: Json | None = option("Further variables for the template.")
 
     def formats(self) -> dict[str, Json]:
-        """The answer's format, if it has one, under the name of its field."""
+        """The answer's format, if it has one, under the name of its field. It is always strict."""
         newer = self.output_config and self.output_config.format
         if not (asked := newer or self.output_format):
             return {}
         name = "output_config.format" if newer else "output_format"
-        return {name: {"type": asked.type, "schema": asked.definition}}
+        return {
+            name: {"type": asked.type, "json_schema": {"schema": asked.definition, "strict": True}}
+        }
 
     def conversation(self) -> list[Json]:
         """Messages of one role that follow each other are one turn."""
         system = [block.text for block in self.system or () if block.text]
         written = [message("system", system)] if system else []
-        for role, turns in groupby(self.messages, lambda turn: turn.role):
+        last_user = max(
+            (i for i, turn in enumerate(self.messages) if turn.role == "user"), default=0
+        )
+        shown = (
+            turn
+            for index, turn in enumerate(self.messages)
+            if turn.clear_at != "next_user_message" or index >= last_user
+        )
+        for role, turns in groupby(shown, lambda turn: turn.role):
             written += _messages(role, [block for turn in turns for block in turn.content])
         return written
 
+    def effort_fields(self) -> dict[str, str | None]:
+        effort = self.output_config.effort if self.output_config else None
+        return super().effort_fields() | {"output_config.effort": effort}
+
     def chat_options(self) -> ChatOptions:
-        choice, thinking = self.tool_choice, self.thinking
-        effort: str | None = self.output_config.effort if self.output_config else None
-        if thinking:
-            effort = "none" if thinking.type == "disabled" else effort or "medium"
+        choice = self.tool_choice
         return ChatOptions(
             tools=chat_tools(self.tools),
             tool_choice=choice.for_chat() if choice else None,
             parallel_tool_calls=not (choice and choice.disable_parallel_tool_use),
             continue_final_message=self.messages[-1].role == "assistant",
             template_kwargs=self.chat_template_kwargs,
-            reasoning_effort=effort,
-            thinking_budget=thinking.budget_tokens if thinking else None,
+            reasoning_effort=self.effort(),
+            thinking_budget=self.budget(),
         )
 
 
 class MessagesBody(PartsBody, ConversationBody):
-    UNSUPPORTED: ClassVar[Mapping[str, tuple[Any, ...]]] = {
-        **PartsBody.UNSUPPORTED,
-        **ConversationBody.UNSUPPORTED,
-    }
-
-    stop_sequences: Texts | None = None
+    UNSUPPORTED: ClassVar[NeutralValues] = PartsBody.UNSUPPORTED
 
     @model_validator(mode="after")
     def _fill_shared_fields(self) -> Self:
         for name, asked in self.formats().items():
-            self._format_field, self.response_format = name, cast(Any, asked)
+            self.set_format(name, asked)
         return self
 
     @property

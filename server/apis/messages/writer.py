@@ -57,7 +57,9 @@ class MessageWriter(PartsWriter):
         self._max_model_len = context.loaded.engine.max_model_len
 
     def whole(self) -> Json:
-        return self._message() | {"content": map(_block, self.parts), **self._stop()}
+        stop = self._stop()
+        cut = stop["stop_reason"] != "tool_use"
+        return self._message() | {"content": (_block(part, cut) for part in self.parts), **stop}
 
     def events(self, delta: Delta) -> Events:
         if delta.first:  # Only now is it known how much of the prompt was cached.
@@ -68,7 +70,7 @@ class MessageWriter(PartsWriter):
             yield {"type": "message_delta", **stop}
 
     def opened(self, index: int, part: Event) -> Events:
-        block = _block(part) | ({"signature": ""} if isinstance(part, Reasoning) else {})
+        block = _block(part, cut=True) | ({"signature": ""} if isinstance(part, Reasoning) else {})
         yield {"type": "content_block_start", "index": index, "content_block": block}
 
     def grown(self, index: int, piece: Event) -> Events:
@@ -126,18 +128,22 @@ def _delta(index: int, delta: Json) -> Json:
     return {"type": "content_block_delta", "index": index, "delta": delta}
 
 
-def _block(part: Event) -> Json:
+def _block(part: Event, cut: bool) -> Json:
     if isinstance(part, Call):
-        return {"type": "tool_use", "id": part.id, "name": part.name, "input": _input(part.text)}
+        arguments = _input(part.text, cut)
+        return {"type": "tool_use", "id": part.id, "name": part.name, "input": arguments}
     if isinstance(part, Reasoning):
         return {"type": "thinking", "thinking": part.text, "signature": _SIGNATURE}
     return {"type": "text", "text": part.text}
 
 
-def _input(arguments: str) -> Json:
-    """Of a call that was cut short, the arguments so far; of a malformed one, none."""
+def _input(arguments: str, cut: bool) -> Json:
+    """A call's arguments as an object, or those so far if the answer was `cut` short.
+
+    Malformed ones are kept as text, so that the client does not run the tool on its defaults.
+    """
     try:
-        parsed = pydantic_core.from_json(arguments, allow_partial=True)
+        parsed = pydantic_core.from_json(arguments or "{}", allow_inf_nan=False, allow_partial=cut)
     except ValueError:
-        return {}
-    return parsed if isinstance(parsed, dict) else {}
+        parsed = None
+    return parsed if isinstance(parsed, dict) else {"INVALID_JSON": arguments}

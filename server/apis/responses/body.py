@@ -1,7 +1,6 @@
 """The request of /v1/responses, and its fields in the shapes of Chat Completions."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self, cast
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
@@ -10,6 +9,7 @@ from cpuinfer.sampling_params import Alternatives
 from cpuinfer.server.apis.body import Body, Texts, option
 from cpuinfer.server.apis.parts import PartsBody, by_type, chat_tools, text_as
 from cpuinfer.server.apis.responses.items import Item
+from cpuinfer.server.apis.unsupported import NeutralValues
 from cpuinfer.server.wire import Json
 from cpuinfer.text.fields import FAIL_FAST
 from cpuinfer.text.messages import MAX_MESSAGES
@@ -63,6 +63,8 @@ _Input = Annotated[
 
 
 class PlainFormat(Body):
+    UNSUPPORTED: ClassVar[NeutralValues] = {"schema": (), "json_schema": ()}
+
     type: Literal["text", "json_object"]
 
 
@@ -74,20 +76,12 @@ class SchemaFormat(Body):
 
 
 class TextOptions(Body):
+    UNSUPPORTED: ClassVar[NeutralValues] = {"verbosity": ("medium",)}
+
     format: Annotated[PlainFormat | SchemaFormat, by_type(PlainFormat, SchemaFormat)] | None = None
 
 
-class Effort(Body):
-    effort: str | None = option("From none to max; it sets the template's switch.")
-
-
 class ResponsesBody(PartsBody):
-    UNSUPPORTED: ClassVar[Mapping[str, tuple[Any, ...]]] = {
-        **PartsBody.UNSUPPORTED,
-        **dict.fromkeys(("conversation", "moderation", "prompt"), ()),
-        "background": (False,),
-        "context_management": ([],),
-    }
     model_config = ConfigDict(
         json_schema_extra={"examples": [{"input": "Hello", "max_output_tokens": 8}]}
     )
@@ -103,7 +97,6 @@ class ResponsesBody(PartsBody):
     tool_choice: _Choice | None = option("Default: auto.")
     parallel_tool_calls: bool | None = option("Allow several calls in one answer. Default: true.")
     text: TextOptions | None = None
-    reasoning: Effort | None = None
     include: Texts | None = option("Only message.output_text.logprobs adds anything.")
     top_logprobs: Alternatives | None = None
     metadata: Annotated[dict[str, str], FAIL_FAST] | None = option("Given back.", max_length=16)
@@ -112,8 +105,7 @@ class ResponsesBody(PartsBody):
     def _fill_shared_fields(self) -> Self:
         self.max_tokens = self.max_output_tokens or self.max_tokens
         if (asked := self._format())["type"] != "text":
-            self.response_format = cast(Any, {"type": asked["type"], "json_schema": asked})
-            self._format_field = "text.format"
+            self.set_format("text.format", {"type": asked["type"], "json_schema": asked})
         return self
 
     @property
@@ -134,7 +126,8 @@ class ResponsesBody(PartsBody):
             tool_choice=self.tool_choice.for_chat() if self.tool_choice else None,
             parallel_tool_calls=self.parallel_tool_calls is not False,
             template_kwargs=self.chat_template_kwargs,
-            reasoning_effort=self.reasoning.effort if self.reasoning else None,
+            reasoning_effort=self.effort(),
+            thinking_budget=self.budget(),
         )
 
     def repeated(self) -> Json:
@@ -146,7 +139,7 @@ class ResponsesBody(PartsBody):
             "metadata": self.metadata or {},
             "parallel_tool_calls": self.parallel_tool_calls is not False,
             "previous_response_id": self.previous_response_id,
-            "reasoning": {"effort": self.reasoning and self.reasoning.effort, "summary": None},
+            "reasoning": {"effort": self.effort(), "summary": None},
             "store": self.store is not False,
             "text": {"format": self._format()},
             "tool_choice": choice.type if isinstance(choice, ModeChoice) else choice.model_dump(),

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import takewhile
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from cpuinfer.server.apis.body import Body
 from cpuinfer.server.apis.parts import assistant_message, by_type, message, text_as
 from cpuinfer.server.apis.responses.store import StoreView, check_size
+from cpuinfer.server.apis.unsupported import MESSAGE_FIELDS, NeutralValues
 from cpuinfer.server.wire import Json
 from cpuinfer.text.events import Call, Event, Reasoning, Text
 from cpuinfer.text.fields import FAIL_FAST
@@ -31,6 +32,8 @@ _Content = Annotated[list[_Part], FAIL_FAST, text_as(_Part, "text")]
 
 
 class MessageItem(Body):
+    UNSUPPORTED: ClassVar[NeutralValues] = MESSAGE_FIELDS
+
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
     content: _Content
@@ -50,6 +53,8 @@ class CallItem(Body):
 
 
 class CallOutputItem(Body):
+    UNSUPPORTED: ClassVar[NeutralValues] = MESSAGE_FIELDS
+
     type: Literal["function_call_output"]
     call_id: str
     output: _Content

@@ -23,8 +23,8 @@ def stuck(folder):
 @pytest.fixture(scope="package")
 def agent(folder):
     """A server with a key, whose model says what `tests.support.sayer` has it say."""
-    flags = "--served-model-name", "agent", "--api-key", KEY, "--reasoning-parser", "auto"
-    with serving(folder, *flags, "--root-path", "/llm", "--threads", 1) as running:
+    flags = "--served-model-name", "agent", "--api-key", KEY
+    with serving(folder, *flags, "--root-path", "/llm") as running:
         running.http.headers["Authorization"] = f"Bearer {KEY}"
         yield running
         assert "Traceback" not in running.log()
