@@ -58,9 +58,7 @@ PARTS = (
 
 
 def fingerprint_of(parts: Mapping[str, str]) -> str:
-    return "fp_" + _digest(
-        {index: parts[name] for index, name in enumerate(PARTS) if name in parts}
-    )
+    return "fp_" + _digest(sorted((PARTS.index(name), value) for name, value in parts.items()))
 
 
 @dataclass(frozen=True)

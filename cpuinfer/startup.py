@@ -220,15 +220,15 @@ def _generator(opened: Opened, world: World, quiet: bool) -> _Text:
     config, checkpoint = opened.config, opened.checkpoint
     defaults = sampling_defaults(checkpoint.folder, config)
     tokenizer = open_tokenizer(config, quiet, checkpoint.folder, checkpoint.spec.vocab_size)
+    eos_ids = checkpoint.eos_ids | ({tokenizer.eos_id} if tokenizer.eos_id is not None else set())
     template = load_template(
         tokenizer,
         config.chat_template,
-        eos_ids=checkpoint.eos_ids,
+        eos_ids=eos_ids,
         default_kwargs=config.default_chat_template_kwargs,
         reasoning_parser=config.reasoning_parser,
         tool_call_parser=config.tool_call_parser,
     )
-    eos_ids = checkpoint.eos_ids | ({tokenizer.eos_id} if tokenizer.eos_id is not None else set())
 
     def finish(runner: Runner, numerics: Numerics, draft: Runner | None) -> Loaded:
         parts = numerics.parts() | generator_parts(config, tokenizer, template, eos_ids, defaults)

@@ -20,7 +20,7 @@ from cpuinfer.checkpoint.hub import commit_of
 from cpuinfer.checkpoint.open import Checkpoint
 from cpuinfer.config import EngineConfig
 from cpuinfer.errors import CpuinferError, RequestError
-from cpuinfer.fingerprint import LOGIT_PARTS, fingerprint_of
+from cpuinfer.fingerprint import LOGIT_PARTS, PARTS, fingerprint_of
 from cpuinfer.retrieval.encoder import Encoder
 from cpuinfer.sampling_params import SamplingParams
 from cpuinfer.startup import Loaded
@@ -109,7 +109,9 @@ class Record(_Strict):
 
     def has_comparable_parts(self) -> bool:
         """False for an older record, whose fingerprint is not the hash of its parts."""
-        return self.parts is not None and fingerprint_of(self.parts) == self.fingerprint
+        if self.parts is None or not self.parts.keys() <= set(PARTS):
+            return False
+        return fingerprint_of(self.parts) == self.fingerprint
 
 
 class EncoderRecord(Record):
