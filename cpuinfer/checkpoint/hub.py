@@ -84,12 +84,17 @@ def commit_of(folder: Path) -> str | None:
 
 
 def _bar_class(stack: ExitStack, shown: bool) -> type[Bar]:
-    """A progress bar that closes with `stack`, since huggingface_hub leaves some open."""
+    """Shows one of huggingface_hub's three bars, the bytes written, and closes it with `stack`."""
 
     class DownloadBar(Bar):
         def __init__(self, *arguments: Any, **options: Any) -> None:
-            super().__init__(*arguments, **options | {"disable": not shown})
+            is_written = options.get("unit") == "B" and options.get("desc") != "Downloading bytes"
+            options |= {"desc": "Downloading", "disable": not (shown and is_written)}
+            super().__init__(*arguments, **options)
             stack.callback(self.close)
+
+        def set_description(self, *arguments: Any, **options: Any) -> None:
+            """Keeps the description, which the library changes to its own terms."""
 
     return DownloadBar
 

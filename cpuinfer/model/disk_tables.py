@@ -1,7 +1,5 @@
 """The tables that a plan reads from their files at every step."""
 
-import numpy as np
-
 from cpuinfer.errors import CpuinferError
 from cpuinfer.kernels.ops.lookup import Lookup, make_lookup
 from cpuinfer.model.tensors import DiskTable, TableFile
@@ -28,7 +26,7 @@ class DiskTables:
             file.check()
         for table, lookup in self._tables:
             if lookup.failed.any():
-                path = table.parts[np.argmax(lookup.failed)].file.path
+                path = table.parts[int(lookup.failed.argmax())].file.path
                 raise CpuinferError(
                     f"cannot read {path} any longer; check its disk and start again"
                 )

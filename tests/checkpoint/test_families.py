@@ -20,6 +20,9 @@ from tests.checkpoint.xft_folder import write_xft
 # The largest error of any logit, in standard deviations of the logits. It comes from the fp16 KV
 # cache, which transformers does not have.
 TOLERANCE = 0.02
+# The same for the median row on the default type, which for bf16 checkpoints rounds activations.
+# In a few rows, that rounding may pick another expert or key.
+DEFAULT_TOLERANCE = 0.1
 # These run on several ranks too. The rest differ from one of them only in how they are read.
 MODELS = [*(name for name in CASES if not name.endswith(("-vision", "-stacked"))), *PACKED, "xft"]
 UP = "model.layers.0.mlp.up_proj"
@@ -31,6 +34,11 @@ DAMAGED = {
     "fp8-nan": ("compressed-fp8", f"{UP}.weight"),
     "plain-nan": ("qwen2", f"{UP}.weight"),
 }
+
+
+def is_bf16(name):
+    case = MISREADINGS[name][0] if name in MISREADINGS else name
+    return case in CASES and CASES[case].dtype == "bfloat16"
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +58,7 @@ def jobs(request, models, tiny_model, tmp_path_factory):
         folders[name] = shutil.copytree(models[source], root / name)
         with edited_tensors(folders[name]) as tensors:
             tensors[tensor][-1, -1] = float("nan")
-    return {
+    defaults = {
         name: {
             "model": str(folder),
             "tokenizer": str(tiny_model),
@@ -58,6 +66,11 @@ def jobs(request, models, tiny_model, tmp_path_factory):
         }
         for name, folder in folders.items()
     }
+    unrounded = {
+        f"{name}-bf16": job | {"dtype": "bf16"} for name, job in defaults.items() if is_bf16(name)
+    }
+    unneeded = set(filter(is_bf16, MISREADINGS))
+    return {name: job for name, job in defaults.items() if name not in unneeded} | unrounded
 
 
 @pytest.fixture(scope="module")
@@ -83,15 +96,21 @@ def run(jobs, tmp_path_factory):
     return result
 
 
+def row_errors(run, job, expected):
+    digests, folder = run(job)
+    assert isinstance(digests, list) and len(set(digests)) == 1, digests
+    return np.abs(np.load(folder / f"{job}.npy") - expected).max(axis=1) / expected.std()
+
+
 def error_of(run, name, expected):
-    digests, folder = run(name)
-    assert isinstance(digests, list), digests
-    return np.abs(np.load(folder / f"{name}.npy") - expected).max() / expected.std()
+    """With fp32 activations, whose errors are too small to hide a misread setting."""
+    return row_errors(run, f"{name}-bf16" if is_bf16(name) else name, expected).max()
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_logits_agree_with_transformers(run, models, name):
     assert error_of(run, name, models.logits[name]) < TOLERANCE
+    assert np.median(row_errors(run, name, models.logits[name])) < DEFAULT_TOLERANCE
 
 
 @pytest.mark.parametrize("name", PACKED)

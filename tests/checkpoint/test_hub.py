@@ -95,7 +95,8 @@ def test_only_the_files_that_serving_needs_are_downloaded(hub, capfd):
     assert len(open_checkpoint(folder).weight_files) > 1
     unneeded = {name for name, content in hub.files.items() if content == b"no"}
     assert {path.name for path in folder.iterdir()} == set(hub.files) - unneeded
-    assert "100%" in capfd.readouterr().err
+    shown = capfd.readouterr().err
+    assert "Downloading: 100%" in shown and "\x1b" not in shown
 
 
 def test_a_cached_model_needs_no_network(hub, capfd):
