@@ -79,7 +79,7 @@ def test_a_snapshot_that_is_slightly_wrong_is_caught_where_it_is_resumed(models,
         (slots,) = (group.size for group in runner.groups if group.recurrent)
         state = [array for array in runner.states if len(array) == slots][-1].view(np.float32)
         while resumed:
-            state[resumed.pop()] *= 1.0001
+            state[resumed.pop()] *= 1.01  # A smaller error can vanish as activations are rounded.
         return run(runner, *batch)
 
     monkeypatch.setattr(SlotTable, "start", noting)
