@@ -2,10 +2,12 @@
 
 import math
 import time
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
+from itertools import accumulate
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -96,7 +98,7 @@ class _LaneQueue:
         self._batch: list[_Entry] = []
         self._position = 0
         # The batch's estimated flops before each operation, and after the last.
-        self._flops_before = np.zeros(1)
+        self._flops_before = [0.0]
         self._timed_seconds = 0.001
         self._timed_flops = self._timed_seconds * _FIRST_FLOPS_PER_SECOND
 
@@ -154,19 +156,25 @@ class _LaneQueue:
                 if indices:
                     self.waiting.append((encoding, indices))
         if passages:
-            self._flops_before = np.append(0, self._lane.work(len(passages), rows).cumsum())
+            self._flops_before = [0.0, *accumulate(self._lane.work(len(passages), rows))]
         return passages
 
     def _flops(self, position: int) -> float:
         """The batch's estimated flops up to a position."""
-        before = self._flops_before
-        return float(np.interp(position / PARTS, np.arange(len(before)), before))
+        operation, part = divmod(position, PARTS)
+        ends = self._flops_before[operation : operation + 2]
+        return ends[0] + (ends[-1] - ends[0]) * part / PARTS
 
     def _stop_after(self, flops: float) -> int:
         """The position after this much more work, moved on to the end of a slice."""
         before = self._flops_before
-        reached = np.interp(self._flops(self._position) + flops, before, np.arange(len(before)))
-        position = max(self._position + 1, int(reached * PARTS))
-        operation, part = divmod(position - 1, PARTS)
-        slice_parts = math.ceil(PARTS * _SLICE_FLOPS / (before[operation + 1] - before[operation]))
+        target = self._flops(self._position) + flops
+        if target >= before[-1]:
+            return self._lane.end
+        operation = bisect_right(before, target) - 1
+        work = before[operation + 1] - before[operation]
+        part = max(
+            int(PARTS * (target - before[operation]) / work), self._position - operation * PARTS
+        )
+        slice_parts = math.ceil(PARTS * _SLICE_FLOPS / work)
         return operation * PARTS + min(PARTS, (part // slice_parts + 1) * slice_parts)

@@ -31,7 +31,9 @@ class Lane:
         self.end = len(self.plan.operations) * PARTS
         self._outputs = network.outputs
         self._hidden_size = b.spec.hidden_size
-        self._costs = b.costs
+        indices = {cost: index for index, cost in enumerate(dict.fromkeys(b.costs))}
+        self._distinct_costs = list(indices)
+        self._cost_indices = [indices[cost] for cost in b.costs]
         if not network.logits:
             self._slice = Slice(entry=Entry.array(self.plan.entries))
             self._slice_plan = Plan([self._slice])
@@ -42,15 +44,13 @@ class Lane:
         outputs = self._outputs
         return outputs.data[: outputs.count[0], : outputs.width]
 
-    def work(self, sequences: int, rows: int) -> np.ndarray:
+    def work(self, sequences: int, rows: int) -> list[float]:
         """An estimate of each operation's time for a batch, in flops."""
         load = Load(sequences, rows // sequences, 0)
         one_pass = rows * self._hidden_size * _VALUE_FLOPS
-        flops = {}
-        for cost in set(self._costs):
-            work = cost.work(load)
-            flops[cost] = max(one_pass, work.flops, work.bytes * _BYTE_FLOPS)
-        return np.array([flops[cost] for cost in self._costs], np.float64)
+        works = (cost.work(load) for cost in self._distinct_costs)
+        flops = [max(one_pass, work.flops, work.bytes * _BYTE_FLOPS) for work in works]
+        return [flops[index] for index in self._cost_indices]
 
     def run(self, pool: Pool, first: int, stop: int) -> None:
         """Run the plan from one position to another."""
