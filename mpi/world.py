@@ -185,7 +185,7 @@ class World:
         if self._channel:
             self._channel.send(DISMISSAL, np.empty(0, np.int32))
 
-    def idle(self) -> None:
+    def watch_engine(self) -> None:
         """Rank 0: promise that this thread runs at least once a second, until `dismiss`."""
         if self._watchdog:
             self._watchdog.serving = True

@@ -11,7 +11,7 @@ from starlette.routing import Match
 from starlette.types import Receive, Scope, Send
 
 from cpuinfer.errors import CpuinferError, Kind, RequestError
-from cpuinfer.generation.client import Client
+from cpuinfer.generation.client import EngineClient
 from cpuinfer.server import apis
 from cpuinfer.server.apis.openai import OPENAI
 from cpuinfer.server.apis.route import Context, Route, for_client
@@ -34,7 +34,7 @@ class App:
         self,
         config: ServerConfig,
         context: Context,
-        client: Client,
+        client: EngineClient,
         figures: Metrics,
         *,
         on_loopback: bool,

@@ -11,9 +11,8 @@ from typing import Any
 import uvicorn
 import uvloop
 
-from cpuinfer.engine.loop import EngineLoop
-from cpuinfer.engine.request import Stats, Update
-from cpuinfer.generation.client import Client
+from cpuinfer.engine.request import Stats
+from cpuinfer.generation.client import AsyncClient
 from cpuinfer.server.apis.route import Context
 from cpuinfer.server.app import App
 from cpuinfer.server.config import ServerConfig
@@ -41,19 +40,18 @@ class HttpServer:
     """
 
     def __init__(self, config: ServerConfig, listener: Listener, models: Models) -> None:
-        engine, tls = models.generator.engine if models.generator else None, listener.tls
+        tls = listener.tls
         self._config = config
         self._listener = listener
         self._events = uvloop.new_event_loop()
-        self.engine_loop = EngineLoop(
-            engine, models.world, self._on_step, [e.queue for e in models.encoders]
-        )
-        self._metrics = Metrics(
-            config.model_names()[0], models.main.runner.context_length, self.engine_loop.stats()
-        )
+        stats = models.generator.engine.stats() if models.generator else Stats(pages_total=1)
+        self._metrics = Metrics(config.model_names()[0], models.main.runner.context_length, stats)
         self._context = Context.open(config, models)
         capacity = self._context.max_sequences + config.max_queued_seqs
-        self._client = Client(self.engine_loop, capacity)
+        self._client = AsyncClient(
+            models, capacity, self._events, self._metrics.record, self._crashed
+        )
+        self.engine_loop = self._client.loop
         self._app = App(
             config, self._context, self._client, self._metrics, on_loopback=listener.on_loopback
         )
@@ -106,16 +104,6 @@ class HttpServer:
     def _post(self, call: Callable[..., None], *args: Any) -> None:
         if not self._ended.is_set():
             self._events.call_soon_threadsafe(call, *args)
-
-    def _on_step(self, updates: list[Update], stats: Stats) -> None:
-        self._post(self._deliver, updates, stats, time.monotonic())
-
-    def _deliver(self, updates: list[Update], stats: Stats, now: float) -> None:
-        try:
-            self._metrics.record(stats)
-            self._client.deliver(updates, now)
-        except Exception as error:  # Updates were lost, so their clients would wait for ever.
-            self._crashed(error)
 
     def _crashed(self, error: BaseException) -> None:
         self.crash = self.crash or error

@@ -76,7 +76,7 @@ class Service:
         self._work.put(http.serve)
         notice(f"Serving {config.model_names()[0]} at {listener.url}")
         try:
-            http.engine_loop.run()
+            http.engine_loop.run(models.world)
         finally:
             http.fail("The engine has stopped.")
         if http.crash is not None:

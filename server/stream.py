@@ -15,7 +15,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from cpuinfer.errors import CpuinferError, Kind, RequestError
-from cpuinfer.generation.client import Client, Stream
+from cpuinfer.generation.client import EngineClient, Stream
 from cpuinfer.server.apis.body import RequestBody
 from cpuinfer.server.apis.route import Context, Encodes, Route
 from cpuinfer.server.apis.writer import Writer
@@ -64,7 +64,9 @@ class Workers:
 class Exchanges:
     """Serves any route. A refusal before the reply has begun is raised."""
 
-    def __init__(self, context: Context, client: Client, metrics: Metrics, body_bytes: int) -> None:
+    def __init__(
+        self, context: Context, client: EngineClient, metrics: Metrics, body_bytes: int
+    ) -> None:
         self._context = context
         self._client = client
         self._metrics = metrics
@@ -141,7 +143,8 @@ class Exchanges:
         await reply(scope, receive, send)
 
     async def _encode(self, reply: Encodes) -> Response:
-        rows = await self._client.encode(reply.encoder.queue, reply.passages)
+        encoding = self._client.submit_encoding(reply.encoder, reply.passages)
+        rows = await asyncio.wrap_future(encoding.done)  # Cancelling this task stops the work.
         return await self._workers.run(rows.nbytes, lambda: _response(reply.write(rows)))
 
     async def _stream(self, writer: Writer, stream: Stream, send: Send) -> None:

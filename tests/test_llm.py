@@ -46,7 +46,7 @@ def answers(results):
 
 
 def assert_idle(llm):
-    engine = llm._loaded.engine
+    engine = llm._models.generator.engine
     assert not engine.busy and engine.stats().pages_used == 0
 
 
@@ -130,7 +130,7 @@ def test_tasks_share_batches_and_a_cancelled_one_stops(llm):
         return [streamed, *generated, *chatted]
 
     results = asyncio.run(ask())
-    wait_until(lambda: not llm._loaded.engine.busy, 10)
+    wait_until(lambda: not llm._models.generator.engine.busy, 10)
     assert answers(results) == answers(llm.generate(PROMPTS, long) + llm.chat(QUESTION, long))
 
 
@@ -173,17 +173,17 @@ def test_a_program_written_for_vllm_runs(llm, tiny_model, capsys):
     ],
 )
 def test_a_wrong_argument_is_refused_before_anything_runs(llm, call, cause):
-    steps = llm._loaded.engine.stats().steps
+    steps = llm._models.generator.engine.stats().steps
     with pytest.raises(CpuinferError, match=cause):
         call(llm)
-    assert llm._loaded.engine.stats().steps == steps
+    assert llm._models.generator.engine.stats().steps == steps
     assert_idle(llm)
 
 
 @pytest.mark.parametrize("fault", [KeyboardInterrupt, CpuinferError])
 def test_an_interrupted_or_failed_batch_leaves_the_engine_clean(llm, monkeypatch, fault):
     expected = answers(llm.generate(PROMPTS, GREEDY))
-    runner, finished = llm._loaded.runner, []
+    runner, finished = llm._models.generator.runner, []
     run = runner.run
 
     def third_step_goes_wrong(spans, picks):

@@ -61,7 +61,7 @@ def measure(sequences: int, depth: int, steps: int) -> list[float]:
         if len(marks) > steps:
             loop.stop()
 
-    loop = EngineLoop(engine, world, on_step)
+    loop = EngineLoop(engine, on_step)
     prompt = random.Random(0).choices(range(SPEC.vocab_size), k=depth)
     for seed in range(sequences):
         params = SamplingParams(seed=seed, max_tokens=None, **PENALTIES)  # type: ignore[arg-type]
@@ -69,7 +69,7 @@ def measure(sequences: int, depth: int, steps: int) -> list[float]:
         loop.submit([engine.request(prompt[: depth - seed % 16], params)])
     gc.set_threshold(YOUNG_OBJECTS)  # Both as the server does.
     gc.freeze()
-    loop.run()
+    loop.run(world)
     return [after - before for before, after in pairwise(marks[: steps + 1])]
 
 

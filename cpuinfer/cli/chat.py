@@ -66,11 +66,13 @@ class _Chat:
     """Answers go to stdout and all else to stderr, so that a pipe gets only the answers."""
 
     def __init__(self, loaded: "Loaded", given: dict[str, Any], system: str | None) -> None:
-        from cpuinfer.generation.driver import Driver
+        from cpuinfer.generation.inproc import InprocClient
         from cpuinfer.generation.prepare import Preparer
+        from cpuinfer.startup import Models
 
         self._loaded = loaded
-        self._preparer, self._driver = Preparer(loaded), Driver(loaded.engine)
+        self._preparer = Preparer(loaded)
+        self._client = InprocClient(Models(loaded.world, loaded))
         self._params = self._preparer.params(given, temperature=0.7, top_p=0.9)
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self._messages = list(self._opening)
@@ -143,7 +145,7 @@ class _Chat:
         answer, first = Answer(), 0.0  # When the first token came.
         shown: object = None
         try:
-            with closing(self._driver.deltas(self._preparer.prepare(request))) as steps:
+            with closing(self._client.deltas(self._preparer.prepare(request))) as steps:
                 for delta in chain.from_iterable(steps):
                     first = first or time.monotonic()
                     answer.add(delta)

@@ -1,41 +1,57 @@
-"""Runs generations on an engine that has a thread of its own, for callers on an event loop."""
+"""The one piece that submits requests to the engine, and delivers, stops and cancels them.
+
+Its two subclasses differ only in who runs the engine's loop: `AsyncClient` for the server, and
+`InprocClient` for `LLM`, `cpuinfer chat` and `cpuinfer run-batch`.
+"""
 
 import asyncio
+import math
+import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
 
-import numpy as np
-
-from cpuinfer.engine.encoding import Encoding, EncodingQueue
+from cpuinfer.engine.encoding import Encoding
 from cpuinfer.engine.loop import EngineLoop
-from cpuinfer.engine.request import Request, Update
+from cpuinfer.engine.request import Request, Stats, Update
+from cpuinfer.engine.sequence import Party
 from cpuinfer.errors import Kind, RequestError
 from cpuinfer.generation.deltas import Delta
 from cpuinfer.generation.generation import Generation
 from cpuinfer.model.encoder import Passage
+from cpuinfer.retrieval.encoder import Encoder
+from cpuinfer.startup import Models
 
-UNREAD_TOKENS = 65536  # How far a reader may fall behind before its stream is ended.
-_BATCH = 256  # The most deltas that a reader gets at once.
+_DELTAS_PER_READ = 256
 
 # Sees each delta as it is made, with its update and the time of its step.
 Observer = Callable[[Delta, Update, float], None]
 
 
 class Stream:
-    """Iterating gives a generation's deltas, several at a time, and then raises its failure."""
+    """A submitted generation, with the deltas that its caller has not read yet."""
 
     def __init__(self, generation: Generation, observer: Observer | None) -> None:
         self.generation = generation
         self.observer = observer
         self.unread: deque[Delta] = deque()
-        self.ended = False
+        self.ended = not generation.unfinished  # No more deltas will come.
         self.error: RequestError | None = None
         self.changed = asyncio.Event()
 
+    @property
+    def exhausted(self) -> bool:
+        return self.ended and not self.unread
+
+    def read(self) -> list[Delta]:
+        """Take the next deltas, if there are any."""
+        count = min(len(self.unread), _DELTAS_PER_READ)
+        return [self.unread.popleft() for _ in range(count)]
+
     async def __aiter__(self) -> AsyncIterator[list[Delta]]:
-        while not self.ended or self.unread:
+        """Wait for an `AsyncClient`'s deltas, and then raise the stream's error, if it has one."""
+        while not self.exhausted:
             if self.unread:
-                yield [self.unread.popleft() for _ in range(min(_BATCH, len(self.unread)))]
+                yield self.read()
             else:
                 self.changed.clear()
                 await self.changed.wait()
@@ -43,14 +59,17 @@ class Stream:
             raise self.error
 
 
-class Client:
-    """It belongs to the event loop's thread, to which its owner brings the engine's updates.
+class EngineClient:
+    """Turns the engine's updates into the deltas of streams. One thread at a time may use it.
 
-    They are read as they come, not as the caller reads, so a stop string always stops.
+    Updates are read as they come, not as the caller reads, so a stop string always stops.
     """
 
-    def __init__(self, engine_loop: EngineLoop, capacity: float) -> None:
-        self._loop = engine_loop
+    max_unread_tokens = math.inf  # A stream whose reader falls further behind is ended.
+
+    def __init__(self, models: Models, capacity: float = math.inf) -> None:
+        engine = models.generator.engine if models.generator else None
+        self.loop = EngineLoop(engine, self.on_step, [each.queue for each in models.encoders])
         self._capacity = capacity
         self._streams: dict[Request, Stream] = {}
         self._encodings: set[Encoding] = set()
@@ -58,7 +77,7 @@ class Client:
         self._closed_because: str | None = None
 
     def check_health(self) -> None:
-        if self._closed_because or not self._loop.alive:
+        if self._closed_because or not self.loop.alive:
             why = self._closed_because or "The engine has stopped."
             raise RequestError(why, kind=Kind.UNAVAILABLE)
 
@@ -68,38 +87,40 @@ class Client:
             message = "The queue is full (--max-queued-seqs); try again later."
             raise RequestError(message, kind=Kind.OVERLOADED)
 
-    def submit(self, generation: Generation, observer: Observer | None = None) -> Stream:
-        """The caller must `end` the stream, however it stops reading."""
+    def submit(
+        self, generation: Generation, observer: Observer | None = None, party: Party | None = None
+    ) -> Stream:
+        """Start a generation. The caller must `end` the stream, however it stops reading."""
         self.check_room()
-        self._loop.submit(generation.requests)
         stream = Stream(generation, observer)
-        stream.ended = not generation.unfinished
-        self._streams.update(dict.fromkeys(generation.requests, stream))
-        self._open_choices += len(generation.unfinished)
+        if not stream.ended:
+            self.loop.submit(generation.requests, party)
+            self._streams.update(dict.fromkeys(generation.requests, stream))
+            self._open_choices += len(generation.unfinished)
         return stream
 
+    def submit_encoding(self, encoder: Encoder, passages: Sequence[Passage]) -> Encoding:
+        """Start an encoder's request. Cancelling its future stops the work."""
+        self.check_room()
+        encoding = Encoding(passages)
+        self.loop.encode(encoder.queue, encoding)
+        self._encodings.add(encoding)
+        encoding.done.add_done_callback(lambda _: self._encodings.discard(encoding))
+        return encoding
+
     def end(self, stream: Stream, error: RequestError | None = None) -> None:
-        """Stop what is left of a stream, if anything is."""
+        """Cancel what is left of a stream, if anything is."""
         if stream.ended:
             return
         generation = stream.generation
         for prompt in generation.prompts:
             del self._streams[prompt.request]
             if not generation.unfinished.isdisjoint(prompt.choices):
-                self._loop.cancel(prompt.request)
+                self.loop.cancel(prompt.request)
         self._open_choices -= len(generation.unfinished)
-        stream.ended, stream.error = True, error
+        stream.error = error
+        stream.ended = True
         stream.changed.set()
-
-    async def encode(self, queue: EncodingQueue, passages: Sequence[Passage]) -> np.ndarray:
-        """An encoder's row for each passage. Cancelling the task stops the work."""
-        self.check_room()
-        self._encodings.add(encoding := Encoding(passages))
-        try:
-            self._loop.encode(queue, encoding)
-            return await asyncio.wrap_future(encoding.done)
-        finally:
-            self._encodings.remove(encoding)
 
     def refuse_new(self, why: str) -> None:
         self._closed_because = why
@@ -108,21 +129,26 @@ class Client:
         self.refuse_new(why)
         for stream in set(self._streams.values()):
             self.end(stream, RequestError(why, kind=Kind.UNAVAILABLE))
-        for encoding in self._encodings:
+        for encoding in self._encodings.copy():
             encoding.fail(RequestError(why, kind=Kind.UNAVAILABLE))
 
+    def on_step(self, updates: list[Update], stats: Stats) -> None:
+        """Called by the loop, on the thread that runs it."""
+        self.deliver(updates, time.monotonic())
+
     def deliver(self, updates: Sequence[Update], now: float) -> None:
-        """Take what a step made at the time `now`."""
+        """Give the streams what a step made at the time `now`."""
         for update in updates:
             # Updates keep coming until the engine has seen a cancellation.
             if stream := self._streams.get(update.request):
                 try:
-                    self._read(stream, update, now)
+                    self._deliver_to(stream, update, now)
                 except RequestError as error:
                     self.end(stream, error)
 
-    def _read(self, stream: Stream, update: Update, now: float) -> None:
-        if (delta := stream.generation.read(update)) is None:
+    def _deliver_to(self, stream: Stream, update: Update, now: float) -> None:
+        delta = stream.generation.read(update)
+        if delta is None:
             return
         if stream.observer:
             stream.observer(delta, update, now)
@@ -130,10 +156,42 @@ class Client:
         stream.changed.set()
         if delta.finish:
             self._open_choices -= 1
-            if not update.finish_reason:
-                self._loop.cancel(update.request, update.choice)
+            if not update.finish_reason:  # A stop string matched, which the engine cannot know.
+                self.loop.cancel(update.request, update.choice)
         if delta.last:
             self.end(stream)
-        elif len(stream.unread) > UNREAD_TOKENS:
+        elif len(stream.unread) > self.max_unread_tokens:
             stream.unread.clear()
-            raise RequestError(f"The stream's reader fell {UNREAD_TOKENS} tokens behind.")
+            raise RequestError(f"The stream's reader fell {self.max_unread_tokens} tokens behind.")
+
+
+class AsyncClient(EngineClient):
+    """The client for callers on an event loop, while another thread runs the engine's loop.
+
+    `on_stats` and `on_crash` are called on the event loop.
+    """
+
+    max_unread_tokens = 65536
+
+    def __init__(
+        self,
+        models: Models,
+        capacity: int,
+        events: asyncio.AbstractEventLoop,
+        on_stats: Callable[[Stats], None],
+        on_crash: Callable[[Exception], None],
+    ) -> None:
+        super().__init__(models, capacity)
+        self._events = events
+        self._on_stats = on_stats
+        self._on_crash = on_crash
+
+    def on_step(self, updates: list[Update], stats: Stats) -> None:
+        self._events.call_soon_threadsafe(self._receive, updates, stats, time.monotonic())
+
+    def _receive(self, updates: list[Update], stats: Stats, now: float) -> None:
+        try:
+            self._on_stats(stats)
+            self.deliver(updates, now)
+        except Exception as error:  # Updates were lost, so their clients would wait for ever.
+            self._on_crash(error)

@@ -27,7 +27,7 @@ class PreparedPrompt:
 
 
 class Generation:
-    """It runs once. `Driver` and `Client` bring it the engine's updates."""
+    """A request that is ready to run, once. `EngineClient` brings it the engine's updates."""
 
     def __init__(
         self, prompts: Sequence[PreparedPrompt], plan: ReplyPlan, tokenizer: Tokenizer

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
-from typing import Any
+from typing import Any, TypedDict
 
 from pydantic import BaseModel
 
@@ -20,6 +20,26 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 ResponseFormat = Mapping[str, Any] | type[BaseModel] | None
 
 _ACCEPTED = (*IGNORED, *ALWAYS_TRUE, "--disable-log-stats")
+
+
+class FormatArguments(TypedDict, total=False):
+    """The keyword arguments of `LLM.generate` that shape the answer."""
+
+    response_format: ResponseFormat
+    structured_outputs: Mapping[str, Any] | None
+
+
+class ChatArguments(FormatArguments, total=False):
+    """The keyword arguments of `LLM.chat` that shape the prompt and the answer."""
+
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool
+    add_generation_prompt: bool | None
+    continue_final_message: bool
+    chat_template_kwargs: Mapping[str, Any] | None
+    reasoning_effort: str | None
+    thinking_token_budget: int | None
 
 
 def engine_config(settings: dict[str, Any], quiet: bool) -> EngineConfig:

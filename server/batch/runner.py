@@ -1,11 +1,13 @@
 """Takes a batch's lines through the APIs' handlers to the engine."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from cpuinfer.engine.sequence import Party
 from cpuinfer.errors import CpuinferError, Kind, RequestError
-from cpuinfer.generation.driver import Driver
-from cpuinfer.generation.generation import Generation
+from cpuinfer.generation.client import Stream
+from cpuinfer.generation.inproc import InprocClient
 from cpuinfer.server import apis
 from cpuinfer.server.apis.openai import OPENAI
 from cpuinfer.server.apis.route import Context, Encodes
@@ -25,8 +27,7 @@ class BatchRunner:
     def __init__(self, context: Context) -> None:
         self.context = context
         self._routes = {route.path: route for route in apis.routes() if route.body}
-        generator = context.models.generator
-        self._driver = Driver(generator.engine if generator else None)
+        self._client = InprocClient(context.models)
 
     def is_for_encoder(self, line: Line) -> bool:
         route = self._routes.get(line.url)
@@ -56,16 +57,17 @@ class BatchRunner:
 
     def run_beginnings(self, lengths: dict[Writer, int]) -> None:
         """Let each writer collect its first choice, up to so many tokens or to a failure."""
-        writers = {writer.generation: writer for writer in lengths}
-        for outcomes in self._driver.run(list(writers), self.context.max_sequences):
-            for generation, outcome in outcomes:
-                writer = writers.get(generation)
-                if writer is None or isinstance(outcome, RequestError) or outcome.choice:
-                    continue
-                writer.collect([outcome])
-                if outcome.finish or writer.usage.completion_tokens >= lengths[writer]:
-                    self._driver.cancel(generation)
-                    del writers[generation]
+        streams = {writer: self._client.submit(writer.generation) for writer in lengths}
+        while streams:
+            self._client.turn()
+            for writer, stream in list(streams.items()):
+                for delta in stream.read():
+                    if delta.choice == 0 and writer.usage.completion_tokens < lengths[writer]:
+                        writer.collect([delta])
+                enough = writer.usage.completion_tokens >= lengths[writer]
+                if enough or writer.answers[0].finish or stream.exhausted:
+                    self._client.end(streams.pop(writer))
+        self._client.loop.obey()
 
     def _encoded(self, lines: list[Line]) -> Results:
         """Run a few lines at a time, whose texts share batches."""
@@ -74,57 +76,56 @@ class BatchRunner:
             for line in lines[start : start + _ENCODED_LINES]:
                 try:
                     reply: Encodes = self.handle(line)
-                    encoding = self._driver.begin(reply.encoder.queue, reply.passages)
+                    encoding = self._client.submit_encoding(reply.encoder, reply.passages)
                     begun.append((line, reply, encoding))
                 except CpuinferError as error:
                     yield line, self._failure(line, error)
             for line, reply, encoding in begun:
+                while not encoding.done.done():
+                    self._client.turn()
                 encoder = reply.encoder
                 cut_off = any(len(passage.tokens) >= encoder.limit for passage in reply.passages)
                 try:
-                    body = reply.write(self._driver.finish(encoder.queue, encoding))
-                    yield line, success(line, body, encoder, cut_off)
+                    yield line, success(line, reply.write(encoding.done.result()), encoder, cut_off)
                 except RequestError as error:
                     yield line, self._failure(line, error)
 
     def _generated(self, lines: list[Line]) -> Results:
-        writers: dict[Generation, tuple[Line, Writer]] = {}
-        ready: list[tuple[Line, Json]] = []
-
-        def generations() -> Iterator[Generation]:
-            for line in lines:
+        """Keep as many lines running as the engine has room for."""
+        waiting = deque(lines)
+        running: dict[Stream, tuple[Line, Writer]] = {}
+        party = Party()
+        while waiting or running:
+            while waiting and len(running) < self.context.max_sequences:
+                line = waiting.popleft()
                 try:
                     reply = self.handle(line)
                 except CpuinferError as error:
-                    ready.append((line, self._failure(line, error)))
+                    yield line, self._failure(line, error)
                     continue
                 if isinstance(reply, Writer):
-                    writers[reply.generation] = line, reply
-                    yield reply.generation
+                    running[self._client.submit(reply.generation, party=party)] = line, reply
                 else:
-                    ready.append((line, success(line, reply, self.context.loaded, cut_off=False)))
+                    yield line, success(line, reply, self.context.loaded, cut_off=False)
+            self._client.turn()
+            for stream, (line, writer) in list(running.items()):
+                if result := self._collect(line, writer, stream):
+                    self._client.end(stream)
+                    del running[stream]
+                    yield line, result
 
-        for outcomes in self._driver.run(generations(), self.context.max_sequences):
-            for generation, outcome in outcomes:
-                if generation not in writers:
-                    continue
-                line, writer = writers[generation]
-                try:
-                    if isinstance(outcome, RequestError):
-                        raise outcome
-                    writer.collect([outcome])
-                    if not outcome.last:
-                        continue
-                    cut_off = self._is_cut_off(writer)
-                    result = success(line, writer.whole(), self.context.loaded, cut_off)
-                except RequestError as error:
-                    result = self._failure(line, error)
-                    self._driver.cancel(generation)
-                ready.append((line, result))
-                del writers[generation]
-            yield from ready
-            ready.clear()
-        yield from ready
+    def _collect(self, line: Line, writer: Writer, stream: Stream) -> Json | None:
+        """Give the writer the stream's new deltas. Return the line's result once it has one."""
+        try:
+            while stream.unread:
+                writer.collect(stream.read())
+            if stream.error:
+                raise stream.error
+            if not stream.ended:
+                return None
+            return success(line, writer.whole(), self.context.loaded, self._is_cut_off(writer))
+        except RequestError as error:
+            return self._failure(line, error)
 
     def _is_cut_off(self, writer: Writer) -> bool:
         """Whether the context ended a choice before its `max_tokens` did."""

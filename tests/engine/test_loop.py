@@ -20,14 +20,14 @@ class Harness:
     def __init__(self):
         self.ledger = Ledger()
         self.engine = Engine(self.ledger, EngineConfig(), [EOS])
-        self.idled = threading.Event()
+        self.watched = threading.Event()
         self.steps = queue.SimpleQueue()
-        world = SimpleNamespace(idle=self.idled.set)
-        self.loop = EngineLoop(self.engine, world, lambda *step: self.steps.put(step))
+        self.world = SimpleNamespace(watch_engine=self.watched.set)
+        self.loop = EngineLoop(self.engine, lambda *step: self.steps.put(step))
 
     @contextmanager
     def running(self):
-        thread = threading.Thread(target=self.loop.run)
+        thread = threading.Thread(target=self.loop.run, args=[self.world])
         thread.start()
         try:
             yield
@@ -75,7 +75,7 @@ def test_a_cancellation_is_reported_although_no_step_follows(harness):
 def test_the_world_is_tended_while_no_step_runs(harness, stuck):
     with harness.running():
         harness.loop.submit([harness.stuck()] * stuck)
-        assert harness.idled.wait(30)
+        assert harness.watched.wait(30)
 
 
 def test_a_signal_handler_can_stop_it_and_open_choices_are_failed(harness):
@@ -83,7 +83,7 @@ def test_a_signal_handler_can_stop_it_and_open_choices_are_failed(harness):
     previous = signal.signal(signal.SIGUSR1, lambda *_: harness.loop.stop())
     try:
         threading.Timer(0.05, signal.raise_signal, [signal.SIGUSR1]).start()
-        harness.loop.run()
+        harness.loop.run(harness.world)
     finally:
         signal.signal(signal.SIGUSR1, previous)
     (update,) = harness.until(lambda stats: not stats.running and not stats.waiting)
@@ -95,7 +95,7 @@ def test_after_a_crash_nobody_is_left_waiting(harness):
     harness.ledger.fault = RuntimeError("a bug")
     harness.loop.submit([request])
     with pytest.raises(RuntimeError, match="a bug"):
-        harness.loop.run()
+        harness.loop.run(harness.world)
     (update,) = harness.until(lambda stats: not stats.waiting)
     assert (update.finish_reason, harness.loop.alive) == ("error", False)
     assert update.error.kind == Kind.UNAVAILABLE

@@ -4,7 +4,7 @@ import pytest
 
 from cpuinfer.engine.request import Update
 from cpuinfer.errors import Kind, RequestError
-from cpuinfer.generation.client import UNREAD_TOKENS, Client
+from cpuinfer.generation.client import AsyncClient
 from cpuinfer.generation.generation import Generation, PreparedPrompt
 from cpuinfer.model.batch import Token
 from cpuinfer.sampling_params import SamplingParams
@@ -20,7 +20,9 @@ def loop():
 
 @pytest.fixture
 def client(loop):
-    return Client(loop, capacity=4)
+    client = AsyncClient(Mock(encoders=()), 4, events=Mock(), on_stats=Mock(), on_crash=Mock())
+    client.loop = loop
+    return client
 
 
 @pytest.fixture
@@ -32,8 +34,8 @@ def stream(tiny_model, client):
 
 def test_a_stream_that_falls_too_far_behind_is_ended_and_dropped(loop, client, stream):
     update = Update(*stream.generation.requests, 0, (Token(70),))
-    client.deliver([update] * UNREAD_TOKENS, 0.0)
-    assert (stream.error, len(stream.unread)) == (None, UNREAD_TOKENS)
+    client.deliver([update] * AsyncClient.max_unread_tokens, 0.0)
+    assert (stream.error, len(stream.unread)) == (None, AsyncClient.max_unread_tokens)
     client.deliver([update] * 2, 0.0)
     assert "behind" in str(stream.error)
     assert not stream.unread

@@ -61,7 +61,7 @@ def test_scores_agree_with_sentence_transformers_where_either_text_is_cut_too(en
 def test_threads_and_the_length_of_turns_change_no_bit(encoders, dtype, monkeypatch):
     results = []
     for threads, seconds in ((1, 60.0), (3, 0.0)):
-        monkeypatch.setattr("cpuinfer.generation.driver._TURN_SECONDS", seconds)
+        monkeypatch.setattr("cpuinfer.engine.loop._ENCODER_SECONDS_ALONE", seconds)
         with LLM(encoders("modernbert")[0], quiet=True, threads=threads, dtype=dtype) as llm:
             results.append((llm.fingerprint, vectors(llm, TEXTS * 3).tobytes()))
     assert results[0] == results[1]

@@ -118,9 +118,9 @@ def test_a_request_cancelled_inside_attention_leaves_nothing_behind(encoder, mon
 
 
 def test_a_thread_that_embeds_lets_another_thread_have_every_other_turn(long_model, monkeypatch):
-    monkeypatch.setattr("cpuinfer.generation.driver._TURN_SECONDS", 0)
+    monkeypatch.setattr("cpuinfer.engine.loop._ENCODER_SECONDS_ALONE", 0)
     with LLM(long_model("qwen3"), quiet=True) as llm:
-        driver, queue = llm._driver, llm._open().main.queue
+        client, queue = llm._client, llm._open().main.queue
         query = threading.Thread(target=llm.embed, args=("the",))
         step, turns = queue.step, []
 
@@ -128,7 +128,7 @@ def test_a_thread_that_embeds_lets_another_thread_have_every_other_turn(long_mod
             if not turns:
                 query.start()
             turns.append(threading.current_thread() is query)
-            while query.is_alive() and len(turns) < 8 and not driver._next_in_line.locked():
+            while query.is_alive() and len(turns) < 8 and not client._next_in_line.locked():
                 pass
             step(seconds)
 

@@ -111,7 +111,7 @@ def idle(world):
     def batches():
         signal.signal(signal.SIGTERM, lambda *_: stopping.set())
         while not stopping.wait(0.2):
-            world.idle()
+            world.watch_engine()
         yield np.zeros(4, np.int32)
 
     list(steps(world, batches()))
@@ -187,7 +187,7 @@ SCENES = {
     "refuse_in_step": lambda world: walk(world, on_last(world, refuse)),
     "crash_in_step": lambda world: walk(world, on_last(world, lambda: 1 / 0)),
     "hang_in_step": lambda world: walk(world, on_last(world, threading.Event().wait)),
-    "hang_when_idle": lambda world: (world.idle(), threading.Event().wait()),
+    "hang_when_idle": lambda world: (world.watch_engine(), threading.Event().wait()),
     "lose_data": lambda world: walk(world, lambda: gather(world, 0, lose=True)),
     "nothing": lambda world: None,
 }
