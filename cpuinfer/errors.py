@@ -3,7 +3,7 @@
 from enum import IntEnum
 
 
-class Kind(IntEnum):
+class ErrorKind(IntEnum):
     """Why a request failed, numbered as in HTTP."""
 
     INVALID = 400
@@ -24,7 +24,9 @@ class CpuinferError(Exception):
 class RequestError(CpuinferError, ValueError):
     """A request that cannot be served; `param` is the field at fault."""
 
-    def __init__(self, message: str, param: str | None = None, kind: Kind = Kind.INVALID) -> None:
+    def __init__(
+        self, message: str, param: str | None = None, kind: ErrorKind = ErrorKind.INVALID
+    ) -> None:
         super().__init__(message)
         self.param = param
         self.kind = kind

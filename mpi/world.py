@@ -19,8 +19,8 @@ from cpuinfer.mpi.channel import BATCH, CLOSE, DISMISSAL, Channel
 from cpuinfer.mpi.host.confinement import Confinement, untouched_pages_count
 from cpuinfer.mpi.host.placement import Placement
 from cpuinfer.mpi.launcher import Launcher, detect
+from cpuinfer.mpi.shared_memory import SharedMemory, open_window
 from cpuinfer.mpi.watchdog import TICK_SECONDS, Heartbeat, Watchdog
-from cpuinfer.mpi.window import Window, open_window
 
 __all__ = ["Native", "Placement", "World"]
 
@@ -149,7 +149,7 @@ class World:
             with suppress(OSError):  # The process has lost these cores, or a sandbox forbids it.
                 os.sched_setaffinity(thread.native_id, self._spare)
 
-    def window(self) -> Window | None:
+    def window(self) -> SharedMemory | None:
         """Collective. New memory that every rank can read, if all can have it."""
         assert self._channel
         obstacle = None

@@ -10,22 +10,22 @@ from starlette.responses import Response
 from starlette.routing import Match
 from starlette.types import Receive, Scope, Send
 
-from cpuinfer.errors import CpuinferError, Kind, RequestError
+from cpuinfer.errors import CpuinferError, ErrorKind, RequestError
 from cpuinfer.generation.client import EngineClient
 from cpuinfer.server import apis
 from cpuinfer.server.apis.openai import OPENAI
 from cpuinfer.server.apis.route import Context, Route, for_client
 from cpuinfer.server.config import ServerConfig
 from cpuinfer.server.guards import guarded
+from cpuinfer.server.handler import RequestHandler
 from cpuinfer.server.metrics import CONTENT_TYPE, Metrics
 from cpuinfer.server.openapi import describe
 from cpuinfer.server.page import page
-from cpuinfer.server.stream import Exchanges
 from cpuinfer.server.wire import Json, to_json
 
 _HEADERS = {
-    Kind.UNAUTHENTICATED: {"WWW-Authenticate": "Bearer"},
-    Kind.OVERLOADED: {"Retry-After": "1"},
+    ErrorKind.UNAUTHENTICATED: {"WWW-Authenticate": "Bearer"},
+    ErrorKind.OVERLOADED: {"Retry-After": "1"},
 }
 
 
@@ -64,9 +64,9 @@ class App:
             Route("GET", "/openapi.json", openapi, OPENAI),
         ]
         self._root_path = config.root_path
-        self._exchanges = Exchanges(context, client, figures, config.max_body_bytes)
+        self._handler = RequestHandler(context, client, figures, config.max_body_bytes)
         self._paths = [
-            (routing.Route(r.path, _Endpoint(self._exchanges, r), methods=[r.method]), r)
+            (routing.Route(r.path, _Endpoint(self._handler, r), methods=[r.method]), r)
             for r in routes
         ]
         app = Starlette(
@@ -83,7 +83,7 @@ class App:
         await self._app({**scope, "path": path, "root_path": self._root_path}, receive, send)
 
     def close(self) -> None:
-        self._exchanges.close()
+        self._handler.close()
 
     def _route(self, scope: Scope, least: Match) -> Route | None:
         found = (r for path, r in self._paths if path.matches(scope)[0].value >= least.value)
@@ -96,7 +96,7 @@ class App:
     def _refuse(self, scope: Scope, fault: Exception) -> Response:
         """In the dialect of the route that was asked for."""
         route, error = self._route(scope, Match.PARTIAL), for_client(fault)
-        body = (route.dialect if route else OPENAI).write_error(error)
+        body = (route.error_style if route else OPENAI).write_error(error)
         return Response(
             to_json(body), int(error.kind), _HEADERS.get(error.kind), "application/json"
         )
@@ -105,7 +105,9 @@ class App:
         if not isinstance(fault, HTTPException):
             return self._refuse(request.scope, fault)
         message = f"{fault.detail}: {request.method} {request.scope['path']}"
-        response = self._refuse(request.scope, RequestError(message, kind=Kind(fault.status_code)))
+        response = self._refuse(
+            request.scope, RequestError(message, kind=ErrorKind(fault.status_code))
+        )
         response.headers.update(fault.headers or {})
         return response
 
@@ -113,9 +115,9 @@ class App:
 class _Endpoint:
     """Starlette gives the bare connection only to an endpoint that is no function."""
 
-    def __init__(self, exchanges: Exchanges, route: Route) -> None:
-        self._exchanges = exchanges
+    def __init__(self, handler: RequestHandler, route: Route) -> None:
+        self._handler = handler
         self._route = route
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._exchanges.serve(self._route, scope, receive, send)
+        await self._handler.serve(self._route, scope, receive, send)

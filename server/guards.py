@@ -11,8 +11,8 @@ from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from cpuinfer.errors import Kind, RequestError
-from cpuinfer.server.apis.route import Caller, Route
+from cpuinfer.errors import ErrorKind, RequestError
+from cpuinfer.server.apis.route import ClientIdentity, Route
 from cpuinfer.server.config import ServerConfig, host_name
 
 Check = Callable[[Scope], RequestError | None]
@@ -23,10 +23,10 @@ _KEY_DIGEST = "cpuinfer.key_digest"  # Where the key check leaves it in a reques
 _LOCAL_NAMES = ("localhost", "host.docker.internal", "host.containers.internal")
 
 
-def caller_of(scope: Scope) -> Caller:
+def caller_of(scope: Scope) -> ClientIdentity:
     """The sender of a request that has passed the guards."""
     address, _ = scope.get("client") or ("", 0)
-    return Caller(scope.get(_KEY_DIGEST, ""), address)
+    return ClientIdentity(scope.get(_KEY_DIGEST, ""), address)
 
 
 def guarded(
@@ -41,7 +41,7 @@ def guarded(
     """Put the guards before `app`. Keys come last, because a browser's preflight carries none."""
     origins = config.allowed_origins
     if keys := config.keys():
-        headers = {route.dialect.key_header for route in routes if route.dialect.key_header}
+        headers = {route.error_style.key_header for route in routes if route.error_style.key_header}
         app = _behind(_key_check(keys, headers, is_public), refuse, app)
     if origins:
         app = CORSMiddleware(
@@ -89,7 +89,7 @@ def _key_check(
         if is_public(scope):
             return None
         message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
-        return RequestError(message, kind=Kind.UNAUTHENTICATED)
+        return RequestError(message, kind=ErrorKind.UNAUTHENTICATED)
 
     return check
 
@@ -103,7 +103,7 @@ def _host_check(config: ServerConfig) -> Check:
         if not host or "*" in config.allowed_hosts or _is_trusted(host_name(host), names):
             return None
         message = f"The host {host} is not among the server's --allowed-hosts."
-        return RequestError(message, kind=Kind.FORBIDDEN)
+        return RequestError(message, kind=ErrorKind.FORBIDDEN)
 
     return check
 
@@ -122,7 +122,7 @@ def _origin_check(config: ServerConfig) -> Check:
         if genuine and _is_own(origin, headers):
             return None
         message = f"The origin {origin} is not among the server's --allowed-origins."
-        return RequestError(message, kind=Kind.FORBIDDEN)
+        return RequestError(message, kind=ErrorKind.FORBIDDEN)
 
     return check
 

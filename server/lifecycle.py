@@ -13,13 +13,13 @@ import uvloop
 
 from cpuinfer.engine.request import Stats
 from cpuinfer.generation.client import AsyncClient
+from cpuinfer.loading.start import ModelRegistry
 from cpuinfer.server.apis.route import Context
 from cpuinfer.server.app import App
 from cpuinfer.server.config import ServerConfig
 from cpuinfer.server.connection import Connection
 from cpuinfer.server.listener import BACKLOG, Listener
 from cpuinfer.server.metrics import Metrics, log_activity
-from cpuinfer.startup import Models
 from cpuinfer.terminal import notice
 
 FLUSH_SECONDS = 1.0  # For last words to reach the clients, before their connections are cut.
@@ -39,7 +39,7 @@ class HttpServer:
     `drain` and `fail` may be called from any thread, and `drain` from a signal handler too.
     """
 
-    def __init__(self, config: ServerConfig, listener: Listener, models: Models) -> None:
+    def __init__(self, config: ServerConfig, listener: Listener, models: ModelRegistry) -> None:
         tls = listener.tls
         self._config = config
         self._listener = listener

@@ -15,7 +15,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.exposition import generate_latest
 
 from cpuinfer.engine.request import Stats, Update
-from cpuinfer.errors import Kind, RequestError
+from cpuinfer.errors import ErrorKind, RequestError
 from cpuinfer.generation.deltas import Delta
 from cpuinfer.generation.generation import Generation, PreparedPrompt
 from cpuinfer.terminal import notice
@@ -150,7 +150,7 @@ class Stopwatch:
 
     def stop(self, error: RequestError | None) -> None:
         """Count the choices that did not finish."""
-        failed = error is not None and error.kind != Kind.UNAVAILABLE
+        failed = error is not None and error.kind != ErrorKind.UNAVAILABLE
         self._metrics.finished["error" if failed else "abort"].inc(len(self._generation.unfinished))
 
     def _finish(self, prompt: PreparedPrompt, lap: _Lap, scheduled_at: float) -> None:

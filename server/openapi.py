@@ -14,7 +14,7 @@ from cpuinfer.server.wire import Json
 
 
 def describe(routes: Sequence[Route], config: ServerConfig) -> Json:
-    kinds = dict.fromkeys(k for r in routes for k in (r.body, r.dialect.error_schema) if k)
+    kinds = dict.fromkeys(k for r in routes for k in (r.body, r.error_style.error_schema) if k)
     references, schemas = models_json_schema(
         [(kind, "validation") for kind in kinds], ref_template="#/components/schemas/{model}"
     )
@@ -27,7 +27,7 @@ def describe(routes: Sequence[Route], config: ServerConfig) -> Json:
     for route in routes:
         _, path, parameters = compile_path(route.path)
         media: Json = {kind: {} for kind in (route.media_type, route.stream_type) if kind}
-        refusal = {"description": "An error", "content": content(route.dialect.error_schema)}
+        refusal = {"description": "An error", "content": content(route.error_style.error_schema)}
         success = {"description": "The reply", "content": media}
         operation: Json = {
             "operationId": route.handler.__name__,

@@ -15,7 +15,7 @@ from cpuinfer.server.listener import listen
 from cpuinfer.terminal import notice
 
 if TYPE_CHECKING:
-    from cpuinfer.startup import Models
+    from cpuinfer.loading.start import ModelRegistry
 
 # How long the engine waits for the GIL behind a busy thread. It is longer than the engine's work
 # between two steps, so that the HTTP thread does not cut in there.
@@ -59,7 +59,7 @@ class Service:
             import_module(name)
         self._work.get()()
 
-    def run(self, models: "Models") -> None:
+    def run(self, models: "ModelRegistry") -> None:
         """Serve until a signal has drained the server. A fault on either thread is raised."""
         from cpuinfer.server.lifecycle import HttpServer
 

@@ -14,7 +14,7 @@ import pydantic
 import pytest
 
 from cpuinfer import LLM, CpuinferError, SamplingParams
-from cpuinfer.model.batch import Failure
+from cpuinfer.model.run.batch import Failure
 from cpuinfer.mpi.launcher import launcher_command
 from tests.support.models import SMOL
 from tests.support.serving import wait_until

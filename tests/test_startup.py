@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import pytest
 
-from cpuinfer import fingerprint
 from cpuinfer.config import EngineConfig
 from cpuinfer.errors import CpuinferError
+from cpuinfer.loading import fingerprint
+from cpuinfer.loading.start import start
 from cpuinfer.mpi.world import World
 from cpuinfer.sampling_params import SamplingParams
-from cpuinfer.startup import start
 from tests.support.models import SMOL
 from tests.support.serving import serving
 from tests.support.tiny import write_llama

@@ -19,9 +19,9 @@ from statistics import median
 from cpuinfer.config import DEFAULT_MODEL, EngineConfig
 from cpuinfer.engine.engine import Engine
 from cpuinfer.engine.request import Update
+from cpuinfer.loading.start import start
 from cpuinfer.mpi.world import World
 from cpuinfer.sampling_params import SamplingParams
-from cpuinfer.startup import start
 
 CHUNK = b'"text_completion"'  # Once in each chunk, and a chunk is a token.
 READ_BYTES = 2**16

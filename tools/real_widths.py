@@ -16,10 +16,10 @@ import ml_dtypes
 import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from cpuinfer.checkpoint.description import describe
-from cpuinfer.checkpoint.fields import Fields
+from cpuinfer.checkpoint.config.description import describe
+from cpuinfer.checkpoint.config.fields import ConfigFields
 from cpuinfer.checkpoint.roles import module_rows
-from cpuinfer.model.tensors import MatrixSpec
+from cpuinfer.model.weights.tensors import MatrixSpec
 
 
 class Release(NamedTuple):
@@ -74,7 +74,7 @@ def _pools() -> dict[str, np.ndarray]:
 
 def _tensors(config: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
     """Each role, in the first place that its family names."""
-    model = describe(Fields(config, "config.json"), None)
+    model = describe(ConfigFields(config, "config.json"), None)
     spec = model.blueprint.spec
     for layer in (None, *range(len(spec.layers))):
         table = spec.tensors(layer)

@@ -12,10 +12,10 @@ from statistics import median
 from cpuinfer.bench.workloads import Workloads
 from cpuinfer.config import DEFAULT_MODEL, EngineConfig
 from cpuinfer.engine.engine import Engine
-from cpuinfer.model.batch import Token
+from cpuinfer.loading.start import ChatModel, start
+from cpuinfer.model.run.batch import Token
 from cpuinfer.mpi.world import World
 from cpuinfer.sampling_params import SamplingParams
-from cpuinfer.startup import Loaded, start
 
 QUESTIONS = (
     "Why is the sky blue?",
@@ -73,7 +73,7 @@ def answer(
     return time.perf_counter() - began, list(tokens.values())
 
 
-def speculation_ratios(loaded: Loaded, name: str) -> list[float]:
+def speculation_ratios(loaded: ChatModel, name: str) -> list[float]:
     engine, (batches, params) = loaded.engine, WORKLOADS[name]
     drafter, ratios = engine.drafter, []
     for index, questions in enumerate(batches):
@@ -89,7 +89,7 @@ def speculation_ratios(loaded: Loaded, name: str) -> list[float]:
     return ratios
 
 
-def top_p_ratios(loaded: Loaded) -> list[float]:
+def top_p_ratios(loaded: ChatModel) -> list[float]:
     workloads = Workloads(loaded)
     return [workloads.decode(1, top_p=0.9) / workloads.decode(1) for _ in range(31)]
 

@@ -22,11 +22,11 @@ from cpuinfer.model.blocks.attention import Attention
 from cpuinfer.model.blocks.mlp import Mlp
 from cpuinfer.model.builder import Builder
 from cpuinfer.model.decoder import emit_decoder
-from cpuinfer.model.loader import Loader
-from cpuinfer.model.runner import Runner
-from cpuinfer.model.sizing import pages_for, wanted_limits
+from cpuinfer.model.run.runner import Runner
+from cpuinfer.model.run.sizing import pages_for, wanted_limits
 from cpuinfer.model.spec import ModelSpec
-from cpuinfer.model.synthetic import SyntheticTensors
+from cpuinfer.model.weights.loader import Loader
+from cpuinfer.model.weights.synthetic import SyntheticTensors
 from cpuinfer.mpi.world import World
 from cpuinfer.sampling_params import SamplingParams
 from cpuinfer.server.service import YOUNG_OBJECTS

@@ -8,9 +8,9 @@ from typing import Any
 
 from cpuinfer.bench.machine import FMA, Machine, Rates, instruction
 from cpuinfer.bench.workloads import Workloads
+from cpuinfer.loading.start import ChatModel
 from cpuinfer.model.cost import Cost, Load
-from cpuinfer.model.projection import ProductCost
-from cpuinfer.startup import Loaded
+from cpuinfer.model.weights.projection import ProductCost
 
 STEPS = 16
 SHORT = 8
@@ -32,7 +32,7 @@ def standard_cells(prompt: int, batches: Sequence[int], depth: int) -> list[Cell
 
 
 def measure(
-    loaded: Loaded, cells: list[Cell], rounds: int, advance: Callable[[float], None]
+    loaded: ChatModel, cells: list[Cell], rounds: int, advance: Callable[[float], None]
 ) -> None:
     runner, workloads = loaded.runner, Workloads(loaded)
     machine = Machine(runner.pool, (c.method for c in runner.costs if isinstance(c, ProductCost)))
@@ -67,7 +67,7 @@ def _least_seconds(costs: Iterable[Cost], load: Load, rates: Rates) -> float:
     return max(limits.pop(_BANDWIDTH, 0), sum(limits.values()))
 
 
-def summary(loaded: Loaded, cell: Cell) -> dict[str, Any]:
+def summary(loaded: ChatModel, cell: Cell) -> dict[str, Any]:
     """Medians over rounds. Under mpirun the limits are rank 0's: its work on its cores."""
     costs, load, tokens = loaded.runner.costs, cell.load, cell.load.sequences * cell.load.tokens
     speeds, measured = zip(*cell.rounds, strict=True)

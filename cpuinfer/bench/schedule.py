@@ -1,4 +1,4 @@
-"""Replays how the pool shares tasks (`kernels/runtime/board.py`), on any number of threads."""
+"""Replays the work stealing of the thread pool, on any number of threads."""
 
 import heapq
 import math

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from cpuinfer.bench.schedule import Charges, replay
-from cpuinfer.model.batch import Draw, Span
 from cpuinfer.model.cost import Load
-from cpuinfer.model.runner import Runner
-from cpuinfer.model.sizing import pages_for
+from cpuinfer.model.run.batch import Draw, Span
+from cpuinfer.model.run.runner import Runner
+from cpuinfer.model.run.sizing import pages_for
 from cpuinfer.sampling_params import SamplingParams
 
 

@@ -9,16 +9,16 @@ from itertools import count
 from typing import Any
 
 from cpuinfer.engine.engine import Engine
-from cpuinfer.engine.request import Request
+from cpuinfer.engine.request import EngineRequest
 from cpuinfer.errors import CpuinferError
+from cpuinfer.loading.start import ChatModel
 from cpuinfer.sampling_params import SamplingParams
-from cpuinfer.startup import Loaded
 
 
 class Workloads:
     """After each call, the plan's entries hold the time of the timed part, if the pool profiles."""
 
-    def __init__(self, loaded: Loaded) -> None:
+    def __init__(self, loaded: ChatModel) -> None:
         self._runner = loaded.runner
         self._engine = Engine(loaded.runner, replace(loaded.config, speculate="off"), ())
         self._engine.ignore_timing()
@@ -42,7 +42,7 @@ class Workloads:
         requests = [engine.request(self._prompt(i, depth + 1), params) for i in range(batch)]
         for request in requests:
             engine.add(request)
-        started: set[Request] = set()
+        started: set[EngineRequest] = set()
         while len(started) < batch:
             started.update(update.request for update in engine.step())
         with self._timed() as seconds:

@@ -19,7 +19,7 @@ import huggingface_hub
 from huggingface_hub import constants, errors
 
 from cpuinfer.checkpoint.adapters import ADAPTER_CONFIG, adapter_error
-from cpuinfer.checkpoint.description import describe, read_config
+from cpuinfer.checkpoint.config.description import describe, read_config
 from cpuinfer.checkpoint.encoders.description import describe_encoder, only_encodes
 from cpuinfer.checkpoint.files import shards
 from cpuinfer.checkpoint.gguf.choice import check_architecture, choose, models_among

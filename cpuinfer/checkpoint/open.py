@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from cpuinfer.checkpoint.adapters import ADAPTER_CONFIG, adapter_error, refuse_adapter_tensors
-from cpuinfer.checkpoint.description import Description, describe, read_config, read_eos_ids
+from cpuinfer.checkpoint.config.description import Description, describe, read_config, read_eos_ids
+from cpuinfer.checkpoint.config.fields import read_optional
 from cpuinfer.checkpoint.encoders.description import describe_encoder, encoder_tensors, only_encodes
-from cpuinfer.checkpoint.encoders.pipeline import MODULE_WEIGHTS, Recipe
-from cpuinfer.checkpoint.fields import read_optional
+from cpuinfer.checkpoint.encoders.pipeline import MODULE_WEIGHTS, PoolingConfig
 from cpuinfer.checkpoint.files.safetensors import read_headers
 from cpuinfer.checkpoint.files.shards import is_spare, weight_files
-from cpuinfer.checkpoint.files.stored import FLOATS, Store
+from cpuinfer.checkpoint.files.stored import FLOATS, TensorFiles
 from cpuinfer.checkpoint.files.versions import FileVersion, Snapshot
 from cpuinfer.checkpoint.files.xft import read_xft
 from cpuinfer.checkpoint.gguf.choice import gguf_hint
@@ -25,7 +25,7 @@ from cpuinfer.checkpoint.roles import StoredTensors
 from cpuinfer.checkpoint.side_files import MODEL_FILES
 from cpuinfer.errors import CpuinferError
 from cpuinfer.model.spec import ModelSpec
-from cpuinfer.model.tensors import Matrix, Tensors
+from cpuinfer.model.weights.tensors import Matrix, Tensors
 
 # Tensors that follow from the config, and the scales of quantised activations and KV caches.
 _SPARE = re.compile(
@@ -48,7 +48,7 @@ class Checkpoint:
     notices: tuple[str, ...]
     weight_versions: tuple[FileVersion, ...]  # Of the files from which `tensors` read.
     side_files: Snapshot  # Taken before any of them was read.
-    recipe: Recipe | None  # An encoder's.
+    pooling_config: PoolingConfig | None  # An encoder's.
 
     @property
     def weight_files(self) -> tuple[Path, ...]:
@@ -105,15 +105,17 @@ def open_checkpoint(
         files = tuple(map(FileVersion.of, weight_files(folder, config)))
         stored = {n: t for n, t in read_headers(files).items() if not is_spare(n, config)}
         refuse_adapter_tensors(folder, stored)
-        if recipe := description.recipe:
-            files += tuple(FileVersion.of(folder / own / MODULE_WEIGHTS) for own in recipe.folders)
-            stored = encoder_tensors(folder, stored, recipe)
+        if pooling_config := description.pooling_config:
+            files += tuple(
+                FileVersion.of(folder / own / MODULE_WEIGHTS) for own in pooling_config.folders
+            )
+            stored = encoder_tensors(folder, stored, pooling_config)
     else:
         hint = gguf_hint([path.name for path in folder.glob("*.gguf")])
         raise CpuinferError(f"{folder} is not a model's folder: it has no config.json{hint}")
     check_scheme(scheme, quantization)
     _check_length(description, max_model_len)
-    store = Store(stored, str(folder))
+    store = TensorFiles(stored, str(folder))
     tensors = StoredTensors(store, description.blueprint.spec, description.names, scheme)
     unused = _unused_tensors(description, store, tensors)
     if unused and own_code:
@@ -162,7 +164,7 @@ def _checkpoint(
         notices=description.blueprint.notices + notices,
         weight_versions=files,
         side_files=side_files,
-        recipe=description.recipe,
+        pooling_config=description.pooling_config,
     )
 
 
@@ -174,14 +176,16 @@ def _commonest_dtype(tensors: StoredTensors) -> str:
     return max(FLOATS, key=lambda name: counts[FLOATS[name]])
 
 
-def _is_implied(store: Store, name: str) -> bool:
+def _is_implied(store: TensorFiles, name: str) -> bool:
     if _SPARE.search(name):
         return True
     # Quantisers save zeros for the biases and zero points that a model does not have.
     return name.endswith((".bias", "_zero_point")) and not store[name].whole().any()
 
 
-def _unused_tensors(description: Description, store: Store, tensors: StoredTensors) -> list[str]:
+def _unused_tensors(
+    description: Description, store: TensorFiles, tensors: StoredTensors
+) -> list[str]:
     unused = sorted(name for name in tuple(store.unused) if not _is_implied(store, name))
     if description.vision:
         return [name for name in unused if name.startswith(tensors.prefix + "layers.")]

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from cpuinfer.checkpoint.files.stored import LEAST_COLUMNS, Store, Stored
+from cpuinfer.checkpoint.config.names import HEADS, PREFIXES, Names, Place
+from cpuinfer.checkpoint.files.stored import LEAST_COLUMNS, DiskArray, TensorFiles
 from cpuinfer.checkpoint.files.tables import find_table
-from cpuinfer.checkpoint.names import HEADS, PREFIXES, Names, Place
 from cpuinfer.checkpoint.quantized.schemes import Scheme
 from cpuinfer.model.spec import ModelSpec
-from cpuinfer.model.tensors import (
+from cpuinfer.model.weights.tensors import (
     AnyMatrix,
     ArraySpec,
     DiskTable,
@@ -27,7 +27,7 @@ class StoredTensors:
     """The `Tensors` of a checkpoint. `spec` is the one given, with `tied` settled by the files."""
 
     def __init__(
-        self, store: Store, spec: ModelSpec, names: Names, scheme: Scheme | None = None
+        self, store: TensorFiles, spec: ModelSpec, names: Names, scheme: Scheme | None = None
     ) -> None:
         self._store, self.spec, self._names, self._scheme = store, spec, names, scheme
         embedding = names["embedding"][0].module
@@ -35,7 +35,7 @@ class StoredTensors:
         self._matrices: dict[tuple[str, int | None, int | None], AnyMatrix] = {}
         self._arrays: dict[tuple[str, int | None], Callable[[], np.ndarray]] = {}
         self._disk_tables: dict[tuple[str, int | None], Callable[[], DiskTable]] = {}
-        self._biases: dict[tuple[str, int | None], tuple[Stored, range | np.ndarray]] = {}
+        self._biases: dict[tuple[str, int | None], tuple[DiskArray, range | np.ndarray]] = {}
 
         for layer in (None, *range(len(spec.layers))):
             table = spec.tensors(layer)
@@ -101,7 +101,7 @@ class StoredTensors:
             self._biases[role, layer] = bias, rows
 
     def _module(
-        self, store: Store, module: str, shape: tuple[int, int], transposed: bool = False
+        self, store: TensorFiles, module: str, shape: tuple[int, int], transposed: bool = False
     ) -> AnyMatrix:
         quantized = self._scheme.matrix(store, module, shape) if self._scheme else None
         return quantized or _plain(store.weight(module), shape, transposed)
@@ -150,7 +150,7 @@ def _head_size(matrix: MatrixSpec) -> int:
     return matrix.split.unit if matrix.split else matrix.outputs
 
 
-def _plain(stored: Stored, shape: tuple[int, int], transposed: bool = False) -> Matrix:
+def _plain(stored: DiskArray, shape: tuple[int, int], transposed: bool = False) -> Matrix:
     stored.expect(shape[::-1] if transposed else shape)
     if transposed:
         return Matrix(stored.name, shape, stored.dtype, stored.transposed, LEAST_COLUMNS)

@@ -14,7 +14,7 @@ from cpuinfer.mpi.world import World
 from cpuinfer.terminal import notice, progress
 
 if TYPE_CHECKING:
-    from cpuinfer.startup import Loaded
+    from cpuinfer.loading.start import ChatModel
 
 _LOSERS = 5
 
@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace, world: World) -> int:
-    from cpuinfer.startup import start
+    from cpuinfer.loading.start import start
 
     config = replace(read_settings(arguments, BenchConfig), speculate="off")
     if not all(0 < batch <= min(config.batch_limits()) for batch in config.batches):
@@ -61,7 +61,7 @@ def run(arguments: argparse.Namespace, world: World) -> int:
     return 0
 
 
-def _measure(loaded: "Loaded", config: BenchConfig) -> list[dict[str, Any]]:
+def _measure(loaded: "ChatModel", config: BenchConfig) -> list[dict[str, Any]]:
     from cpuinfer.bench.report import STEPS, measure, standard_cells, summary
 
     cells = []
@@ -75,7 +75,7 @@ def _measure(loaded: "Loaded", config: BenchConfig) -> list[dict[str, Any]]:
     return [summary(loaded, cell) for cell in cells]
 
 
-def _simulate(loaded: "Loaded", config: BenchConfig) -> list[dict[str, Any]]:
+def _simulate(loaded: "ChatModel", config: BenchConfig) -> list[dict[str, Any]]:
     from cpuinfer.bench.report import SHORT
     from cpuinfer.bench.simulation import fits, simulate, standard_loads
 

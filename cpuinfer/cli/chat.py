@@ -21,7 +21,7 @@ from cpuinfer.sampling_params import SamplingParams
 from cpuinfer.terminal import notice
 
 if TYPE_CHECKING:
-    from cpuinfer.startup import Loaded
+    from cpuinfer.loading.start import ChatModel
 
 _HELP = "/clear starts again, /exit or Ctrl-D leaves, Ctrl-C stops an answer, \\ continues a line."
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # A model must not steer the terminal.
@@ -56,7 +56,7 @@ def run(arguments: argparse.Namespace, world: World) -> int:
         given = {name: value for name, value in flags.items() if value is not None}
         SamplingParams(**given)  # A wrong value is refused before the model loads.
 
-    from cpuinfer.startup import start
+    from cpuinfer.loading.start import start
 
     with start(config, world) as loaded:
         return 0 if loaded is None else _Chat(loaded, given, config.system_prompt).run()
@@ -65,14 +65,14 @@ def run(arguments: argparse.Namespace, world: World) -> int:
 class _Chat:
     """Answers go to stdout and all else to stderr, so that a pipe gets only the answers."""
 
-    def __init__(self, loaded: "Loaded", given: dict[str, Any], system: str | None) -> None:
+    def __init__(self, loaded: "ChatModel", given: dict[str, Any], system: str | None) -> None:
         from cpuinfer.generation.inproc import InprocClient
         from cpuinfer.generation.prepare import Preparer
-        from cpuinfer.startup import Models
+        from cpuinfer.loading.start import ModelRegistry
 
         self._loaded = loaded
         self._preparer = Preparer(loaded)
-        self._client = InprocClient(Models(loaded.world, loaded))
+        self._client = InprocClient(ModelRegistry(loaded.world, loaded))
         self._params = self._preparer.params(given, temperature=0.7, top_p=0.9)
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self._messages = list(self._opening)
@@ -138,7 +138,7 @@ class _Chat:
 
     def _answer(self, question: dict[str, str]) -> None:
         from cpuinfer.generation.deltas import Answer
-        from cpuinfer.text.events import Reasoning
+        from cpuinfer.text.output.events import Reasoning
 
         messages = [*self._messages, question]
         request = GenerationRequest(prompts=[messages], params=self._params, chat=ChatOptions())

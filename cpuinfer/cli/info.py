@@ -50,7 +50,7 @@ def _library(world: World) -> str:
 
 def _host_lines() -> list[str]:
     from cpuinfer.kernels.simd.target import cpu_name, instruction_set
-    from cpuinfer.model.trials import describe
+    from cpuinfer.model.checks.autotune import describe
 
     try:
         lines = [f"Instruction set: {instruction_set()} ({cpu_name()})"]

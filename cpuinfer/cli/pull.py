@@ -18,7 +18,7 @@ def run(arguments: argparse.Namespace, world: World) -> int:
 
     from cpuinfer.kernels.runtime.cache import cache_folder, is_writable
     from cpuinfer.kernels.simd.target import cpu_name
-    from cpuinfer.startup import pull
+    from cpuinfer.loading.start import pull
 
     with world.together():
         if not is_writable():

@@ -30,9 +30,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace, world: World) -> int:
+    from cpuinfer.loading.start import start_models
     from cpuinfer.server.apis.route import Context
     from cpuinfer.server.batch.job import BatchJob
-    from cpuinfer.startup import start_models
 
     job = None
     with ExitStack() as stack:
@@ -54,9 +54,9 @@ def run(arguments: argparse.Namespace, world: World) -> int:
 
 def _replay_under_earlier_type(job: "BatchJob | None", config: ApiConfig, world: World) -> None:
     """Collective. Checks the job's results in a start of its own, if they need another type."""
+    from cpuinfer.loading.start import start_models
     from cpuinfer.server.apis.route import Context
     from cpuinfer.server.batch.replay import earlier_config
-    from cpuinfer.startup import start_models
 
     with world.together():
         if (earlier := earlier_config(config, world)) is None:

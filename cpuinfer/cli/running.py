@@ -16,7 +16,7 @@ from cpuinfer.errors import CpuinferError
 from cpuinfer.mpi.launcher import detect, launcher_command
 from cpuinfer.mpi.world import World
 
-Run = Callable[[argparse.Namespace, World], int]
+Command = Callable[[argparse.Namespace, World], int]
 
 
 class _Usage(NamedTuple):
@@ -39,7 +39,7 @@ def add_rank_flags(parser: argparse.ArgumentParser) -> None:
 def run_command(
     parser: argparse.ArgumentParser,
     words: Sequence[str],
-    run: Run,
+    run: Command,
     relaunch: list[str],
     *,
     error_status: int = 1,
@@ -84,7 +84,7 @@ def run_command(
     return status
 
 
-def _run(parsed: argparse.Namespace | _Usage, ranks: int | None, run: Run, world: World) -> int:
+def _run(parsed: argparse.Namespace | _Usage, ranks: int | None, run: Command, world: World) -> int:
     # Ranks may have different command lines, so any of them may be the wrong one.
     usages = [
         usage for usage in world.share(parsed if isinstance(parsed, _Usage) else None) if usage

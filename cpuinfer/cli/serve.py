@@ -45,7 +45,7 @@ def run(arguments: argparse.Namespace, world: World) -> int:
         if world.rank == 0:
             mention_vllm_flags(arguments)
 
-        from cpuinfer.startup import start_models
+        from cpuinfer.loading.start import start_models
 
         with start_models(config, world, meanwhile=partial(_import_http, world)) as models:
             if models is not None:

@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from cpuinfer.kernels.runtime.slicing import PARTS
-from cpuinfer.model.encoder import BATCH_PASSAGES, BATCH_TOKENS, Passage, spans_of
+from cpuinfer.model.encoder import BATCH_INPUTS, BATCH_TOKENS, EncoderInput, spans_of
 
 if TYPE_CHECKING:
-    from cpuinfer.model.runner import Runner
+    from cpuinfer.model.run.runner import Runner
 
 _QUERY_TOKENS = BATCH_TOKENS // 4  # A request with no more in all its texts is a query.
 _SLICE_FLOPS = 2e8  # No operation is cut into smaller slices.
@@ -27,7 +27,7 @@ _DECAY = 0.9  # Of earlier turns' weight in the measured speed.
 class Encoding:
     """A request. `done` gets a row for each passage; cancel it to drop what has not run."""
 
-    def __init__(self, passages: Sequence[Passage]) -> None:
+    def __init__(self, passages: Sequence[EncoderInput]) -> None:
         self.passages = passages
         self.done: Future[np.ndarray] = Future()
         self.rows: dict[int, np.ndarray] = {}  # By the passage's index.
@@ -139,11 +139,11 @@ class _LaneQueue:
                 entry.encoding.deliver(entry.number, row)
         return len(batch)
 
-    def _start_batch(self) -> list[Passage]:
+    def _start_batch(self) -> list[EncoderInput]:
         self._batch = []
-        passages: list[Passage] = []
+        passages: list[EncoderInput] = []
         rows = 0
-        while self.waiting and len(passages) < BATCH_PASSAGES:
+        while self.waiting and len(passages) < BATCH_INPUTS:
             encoding, indices = self.waiting[0]
             passage = encoding.passages[indices[0]]
             if passages and rows + len(passage.tokens) > BATCH_TOKENS:

@@ -9,21 +9,21 @@ import numpy as np
 
 from cpuinfer.config import EngineConfig
 from cpuinfer.engine.cache.states import StateCache
-from cpuinfer.engine.reception import Reception
-from cpuinfer.engine.request import Request, Stats, Update
+from cpuinfer.engine.request import EngineRequest, Stats, Update
 from cpuinfer.engine.scheduler import Budget, Scheduler
-from cpuinfer.engine.sequence import Choice, Job, Party, Portion
+from cpuinfer.engine.sequence import Caller, ScheduledChunk, Seq, SequenceGroup
 from cpuinfer.engine.speculation.draft_model import ModelDrafter
 from cpuinfer.engine.speculation.drafts import Drafter, add_drafts
 from cpuinfer.engine.speculation.ngram import NgramDrafter
 from cpuinfer.engine.speculation.pacer import Pacer
 from cpuinfer.engine.throttle import Throttle
-from cpuinfer.errors import CpuinferError, Kind, RequestError
+from cpuinfer.engine.validator import RequestValidator
+from cpuinfer.errors import CpuinferError, ErrorKind, RequestError
 from cpuinfer.kernels.layout import PAGE_TOKENS
-from cpuinfer.model.batch import Failure, Token
+from cpuinfer.model.run.batch import Failure, Token
 
 if TYPE_CHECKING:
-    from cpuinfer.model.runner import Runner
+    from cpuinfer.model.run.runner import Runner
 
 # A pool sized from free memory is an upper bound, not a wish to fill it with old prompts. What no
 # sequence holds may take up this share of it, or this many tokens if that is more.
@@ -33,7 +33,7 @@ IDLE_CACHE_TOKENS = 160 * 1024
 _NAPS = (0.0002, 0.005)
 
 # Sees (request, choice, position, logits) for every row that scores or chooses a token.
-Watcher = Callable[[Request, int, int, np.ndarray], None]
+LogitsObserver = Callable[[EngineRequest, int, int, np.ndarray], None]
 
 
 class Engine:
@@ -51,15 +51,15 @@ class Engine:
         *,
         pages: int | None = None,
         draft: "Runner | None" = None,
-        watcher: Watcher | None = None,
+        watcher: LogitsObserver | None = None,
     ) -> None:
         pages = runner.pages if pages is None else min(pages, runner.pages)
         self.max_model_len = min(runner.context_length, pages * PAGE_TOKENS)
         self.vocab_size = runner.spec.vocab_size
         self.eos_ids = frozenset(token for token in eos_ids if 0 <= token < self.vocab_size)
 
-        reception = Reception(config, self.vocab_size, self.max_model_len, self.eos_ids)
-        self.request = reception.request
+        validator = RequestValidator(config, self.vocab_size, self.max_model_len, self.eos_ids)
+        self.request = validator.request
 
         idle_pages = max(int(pages * IDLE_CACHE_SHARE), IDLE_CACHE_TOKENS // PAGE_TOKENS)
         if not config.enable_prefix_caching:
@@ -82,7 +82,7 @@ class Engine:
         self._watcher = watcher
         self._caching = config.enable_prefix_caching
         self._numbers = count()
-        self._jobs: dict[Request, Job] = {}
+        self._jobs: dict[EngineRequest, SequenceGroup] = {}
         self._updates: list[Update] = []
         self._nap = _NAPS[0]
         self.steps = self._last_step_tokens = self._largest_batch = 0
@@ -93,18 +93,18 @@ class Engine:
         """Verify every guess and throttle no prompt, so that a schedule can be repeated."""
         self.pacer = self.scheduler.throttle = None
 
-    def add(self, *requests: Request, party: Party | None = None) -> None:
-        """They take turns with others as one, with any earlier ones that were given `party`."""
-        party = party or Party()
+    def add(self, *requests: EngineRequest, caller: Caller | None = None) -> None:
+        """They take turns with others as one, with any earlier ones that were given `caller`."""
+        caller = caller or Caller()
         for request in requests:
-            job = Job(request, next(self._numbers), party, self.max_model_len)
+            job = SequenceGroup(request, next(self._numbers), caller, self.max_model_len)
             self._jobs[request] = job
             self.scheduler.add(job)
             if not (job.generates or job.unscored):
                 job.scheduled_at = time.monotonic()
                 self._finish_prompt(job)
 
-    def cancel(self, request: Request, choice: int | None = None) -> None:
+    def cancel(self, request: EngineRequest, choice: int | None = None) -> None:
         """Drop one choice or all, without a last update. One that has ended is ignored."""
         if job := self._jobs.get(request):
             for index in list(job.choices) if choice is None else [choice]:
@@ -119,7 +119,7 @@ class Engine:
     def abort(self, message: str) -> list[Update]:
         """Fail every request."""
         for job in list(self._jobs.values()):
-            self._end(job, RequestError(message, kind=Kind.UNAVAILABLE))
+            self._end(job, RequestError(message, kind=ErrorKind.UNAVAILABLE))
         return self._take_updates()
 
     @property
@@ -150,15 +150,15 @@ class Engine:
         """Run one batch. If all that remains is waiting for masks, sleep briefly instead."""
         self._poll_constraints()
         try:
-            portions = self.scheduler.schedule()
-            if portions:
+            chunks = self.scheduler.schedule()
+            if chunks:
                 if self.drafter:
-                    add_drafts(portions, self.drafter, self.pacer, self.scheduler)
-                self._commit(portions, self._execute(portions))
+                    add_drafts(chunks, self.drafter, self.pacer, self.scheduler)
+                self._commit(chunks, self._execute(chunks))
         except BaseException:  # Such as Ctrl-C, after which a Python caller may go on.
             self.scheduler.restart()
             raise
-        if portions:
+        if chunks:
             self._nap = _NAPS[0]
         elif self._jobs and not self._updates:
             time.sleep(self._nap)
@@ -177,47 +177,43 @@ class Engine:
                 except CpuinferError as error:
                     self._end(job, error)
 
-    def _execute(self, portions: list[Portion]) -> list[Token | Failure]:
-        spans = [portion.span() for portion in portions]
-        picks = [pick for portion in portions for pick in portion.picks()]
+    def _execute(self, chunks: list[ScheduledChunk]) -> list[Token | Failure]:
+        spans = [chunk.span() for chunk in chunks]
+        picks = [pick for chunk in chunks for pick in chunk.picks()]
         started = time.perf_counter()
         results = self._runner.run(spans, picks)
         seconds, rows = time.perf_counter() - started, sum([len(span.tokens) for span in spans])
         if throttle := self.scheduler.throttle:
-            throttle.observe(
-                [(portion.start, portion.end - portion.start) for portion in portions], seconds
-            )
+            throttle.observe([(chunk.start, chunk.end - chunk.start) for chunk in chunks], seconds)
         if self.drafter and self.pacer:
-            decodes = len(portions) if self.scheduler.scheduled_rows == len(portions) else 0
+            decodes = len(chunks) if self.scheduler.scheduled_rows == len(chunks) else 0
             self.pacer.observe(decodes, rows, seconds)
         self.steps += 1
         self._last_step_tokens = rows
-        self._largest_batch = max(self._largest_batch, len(portions))
+        self._largest_batch = max(self._largest_batch, len(chunks))
         return results
 
-    def _commit(self, portions: list[Portion], results: list[Token | Failure]) -> None:
+    def _commit(self, chunks: list[ScheduledChunk], results: list[Token | Failure]) -> None:
         next_row = 0
-        for portion in portions:
-            choice, job, row = portion.choice, portion.choice.job, next_row
-            next_row += portion.scores + portion.draws + len(portion.drafts)
+        for chunk in chunks:
+            choice, job, row = chunk.choice, chunk.choice.job, next_row
+            next_row += chunk.scores + chunk.draws + len(chunk.drafts)
             if not job.choices:  # Another of its choices has just failed.
                 continue
             try:
-                for index in range(row, row + portion.scores):
+                for index in range(row, row + chunk.scores):
                     job.scores.append(self._read(choice, len(job.scores), results, index))
                     job.unscored -= 1
-                if not portion.draws:
-                    portion.state.commit(portion.end)
-                if not job.prompt_counted and portion.end >= job.prompt_length - 1:
+                if not chunk.draws:
+                    chunk.state.commit(chunk.end)
+                if not job.prompt_counted and chunk.end >= job.prompt_length - 1:
                     self._finish_prompt(job)
-                if portion.draws:
-                    self._append(portion, results, row + portion.scores)
+                if chunk.draws:
+                    self._append(chunk, results, row + chunk.scores)
             except CpuinferError as error:
                 self._end(job, error)
 
-    def _read(
-        self, choice: Choice, position: int, results: list[Token | Failure], row: int
-    ) -> Token:
+    def _read(self, choice: Seq, position: int, results: list[Token | Failure], row: int) -> Token:
         if self._watcher:
             self._watcher(choice.job.request, choice.index, position, self._runner.logits[row])
         result = results[row]
@@ -225,7 +221,7 @@ class Engine:
             raise RequestError(result.message, kind=result.kind)
         return result
 
-    def _finish_prompt(self, job: Job) -> None:
+    def _finish_prompt(self, job: SequenceGroup) -> None:
         job.prompt_counted = True
         if job.request.params.prompt_logprobs is not None:
             job.prompt_logprobs = tuple(job.scores)
@@ -234,12 +230,12 @@ class Engine:
         if not job.generates:
             self._end(job)
 
-    def _append(self, portion: Portion, results: list[Token | Failure], row: int) -> None:
+    def _append(self, chunk: ScheduledChunk, results: list[Token | Failure], row: int) -> None:
         """Take a token from each row, for as long as the guess that led to the row was right.
 
         Each token is an update of its own, so that readers see no sign of speculation.
         """
-        choice, drafts = portion.choice, portion.drafts
+        choice, drafts = chunk.choice, chunk.drafts
         job, tokens = choice.job, choice.tokens
         if drafts:
             self._drafts += 1
@@ -265,19 +261,19 @@ class Engine:
                 if choice.mask is None:
                     break
             self._accepted_tokens += 1
-        portion.state.commit(len(tokens) - 1)
+        chunk.state.commit(len(tokens) - 1)
         if reason:
             self._remove(choice)
 
-    def _end(self, job: Job, cause: CpuinferError | None = None) -> None:
+    def _end(self, job: SequenceGroup, cause: CpuinferError | None = None) -> None:
         """Without a cause, the job had no tokens to generate."""
-        kind = cause.kind if isinstance(cause, RequestError) else Kind.INVALID
+        kind = cause.kind if isinstance(cause, RequestError) else ErrorKind.INVALID
         error = RequestError(str(cause), kind=kind) if cause else None
         for choice in list(job.choices.values()):
             self._updates.append(choice.update((), "error" if error else "length", error))
             self._remove(choice)
 
-    def _remove(self, choice: Choice) -> None:
+    def _remove(self, choice: Seq) -> None:
         self.scheduler.remove(choice)
         if self.drafter:
             self.drafter.forget(choice)

@@ -7,9 +7,9 @@ from queue import Empty, SimpleQueue
 
 from cpuinfer.engine.encoding import Encoding, EncodingQueue
 from cpuinfer.engine.engine import Engine
-from cpuinfer.engine.request import Request, Stats, Update
-from cpuinfer.engine.sequence import Party
-from cpuinfer.errors import Kind, RequestError
+from cpuinfer.engine.request import EngineRequest, Stats, Update
+from cpuinfer.engine.sequence import Caller
+from cpuinfer.errors import ErrorKind, RequestError
 from cpuinfer.mpi.world import World
 
 _IDLE_SECONDS = 0.5
@@ -41,16 +41,16 @@ class EngineLoop:
         # Unlike a lock or an Event, a SimpleQueue may be used from a signal handler.
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
 
-    def submit(self, requests: Iterable[Request], party: Party | None = None) -> None:
+    def submit(self, requests: Iterable[EngineRequest], caller: Caller | None = None) -> None:
         """Add requests as one party. Raises CpuinferError once the loop has ended."""
         assert self._engine
-        self._submit(partial(self._engine.add, *requests, party=party))
+        self._submit(partial(self._engine.add, *requests, caller=caller))
 
     def encode(self, queue: EncodingQueue, encoding: Encoding) -> None:
         """Add a request to one of the loop's `queues`. Raises as `submit` does."""
         self._submit(partial(queue.add, encoding))
 
-    def cancel(self, request: Request, choice: int | None = None) -> None:
+    def cancel(self, request: EngineRequest, choice: int | None = None) -> None:
         assert self._engine
         self._commands.put(partial(self._engine.cancel, request, choice))
 
@@ -74,7 +74,7 @@ class EngineLoop:
             self.alive = False
             self.obey()
             for queue in self._queues:
-                queue.abort(RequestError(_STOPPED, kind=Kind.UNAVAILABLE))
+                queue.abort(RequestError(_STOPPED, kind=ErrorKind.UNAVAILABLE))
             self._on_step(self._engine.abort(_STOPPED) if self._engine else [], self.stats())
 
     def turn(self) -> None:
@@ -104,7 +104,7 @@ class EngineLoop:
     def _submit(self, command: Callable[[], None]) -> None:
         self._commands.put(command)
         if not self.alive:  # Read after the put: `run` clears it before its last look at the queue.
-            raise RequestError(_STOPPED, kind=Kind.UNAVAILABLE)
+            raise RequestError(_STOPPED, kind=ErrorKind.UNAVAILABLE)
 
     def _wait(self) -> None:
         """Sleep until a command comes, and obey it. The watchdog must see this thread wake."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from cpuinfer.engine.rules import Rules
 from cpuinfer.errors import RequestError
-from cpuinfer.model.batch import Tally, Token
+from cpuinfer.model.run.batch import Tally, Token
 from cpuinfer.sampling_params import SamplingParams
 
 
@@ -30,7 +30,7 @@ class Constraint(Protocol):
 
 
 @dataclass(frozen=True, eq=False)
-class Request:
+class EngineRequest:
     """One prompt and its `params.n` choices. Made and checked by `Engine.request`."""
 
     prompt: tuple[int, ...]
@@ -46,7 +46,7 @@ class Request:
 class Update(NamedTuple):
     """What a step did for one choice. A choice's last update has a `finish_reason`."""
 
-    request: Request
+    request: EngineRequest
     choice: int
     tokens: tuple[Token, ...] = ()  # A final EOS or stop token is among them.
     # On each choice's first update, if asked for: every prompt token but the first.

@@ -3,7 +3,7 @@
 import numpy as np
 
 from cpuinfer.engine.cache.prefix import root_key
-from cpuinfer.model.batch import Biases
+from cpuinfer.model.run.batch import Biases
 from cpuinfer.sampling_params import SamplingParams
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from cpuinfer.engine.cache.states import State, StateCache
 from cpuinfer.engine.queue import Queue
-from cpuinfer.engine.sequence import Choice, Job, Portion
+from cpuinfer.engine.sequence import ScheduledChunk, Seq, SequenceGroup
 from cpuinfer.engine.throttle import Throttle
 
 _OVERTAKING_RATIO = 4
@@ -43,26 +43,26 @@ class Scheduler:
         self.cache = cache
         self.throttle = throttle
         self.queue = Queue()
-        self.running: list[Choice] = []  # The last is the first to be preempted.
+        self.running: list[Seq] = []  # The last is the first to be preempted.
         self.waiting = 0  # Choices in the queue, and followers.
         self.preemptions = 0
         self.admitted_tokens = self.cached_tokens = 0  # Of prompts, when they first ran.
         self._budget = self._left = budget
-        self._seats = min(budget.tokens, budget.outputs, sequences)
-        self._portions: list[Portion] = []
+        self._table_indices = min(budget.tokens, budget.outputs, sequences)
+        self._chunks: list[ScheduledChunk] = []
 
-    def add(self, job: Job) -> None:
+    def add(self, job: SequenceGroup) -> None:
         first, *others = job.choices.values()
         job.followers = {choice.index: choice for choice in others}
         self.waiting += len(job.choices)
         self.queue.push(first)
 
-    def release_followers(self, job: Job) -> None:
+    def release_followers(self, job: SequenceGroup) -> None:
         for follower in job.followers.values():
             self.queue.push(follower)
         job.followers = {}
 
-    def remove(self, choice: Choice) -> None:
+    def remove(self, choice: Seq) -> None:
         """End a choice at any stage. If others were following it, one of them takes over."""
         job = choice.job
         del job.choices[choice.index]
@@ -82,9 +82,9 @@ class Scheduler:
         for choice in list(self.running):
             self._requeue(choice)
 
-    def schedule(self) -> list[Portion]:
+    def schedule(self) -> list[ScheduledChunk]:
         self._make_way()
-        self._left, self._portions = Budget(self._budget.tokens, self._budget.outputs), []
+        self._left, self._chunks = Budget(self._budget.tokens, self._budget.outputs), []
         preemptions = self.preemptions
         prompts, streams = [], []
         # Preemption shortens the list from its end, so it never takes a choice that has a portion.
@@ -97,19 +97,19 @@ class Scheduler:
             streams.append(state.computed)
             if choice.may_draw:  # One row, which scores nothing.
                 end = state.grow(state.computed + 1)
-                self._portions.append(Portion(choice, state, end - 1, end, 0, True))
-        self._left.tokens -= len(self._portions)
-        self._left.outputs -= len(self._portions)
+                self._chunks.append(ScheduledChunk(choice, state, end - 1, end, 0, True))
+        self._left.tokens -= len(self._chunks)
+        self._left.outputs -= len(self._chunks)
         admitting = preemptions == self.preemptions
         if self.throttle and (prompts or self.waiting) and self._is_shared():
-            self._left.cost = self.throttle.allowance(streams, bool(self._portions))
+            self._left.cost = self.throttle.allowance(streams, bool(self._chunks))
         if prompts and self._outlasts_step(prompts[0]):
             prompts = self._overtake(prompts, admitting)
         for choice in prompts:
             self._chunk(choice)
         while admitting and (heads := self.queue.heads(1)) and self._admit(heads[0]):
             self._chunk(heads[0])
-        return self._portions
+        return self._chunks
 
     @property
     def scheduled_rows(self) -> int:
@@ -124,19 +124,19 @@ class Scheduler:
         """Free room for the head of the queue, at the cost of parties that have more running."""
         for head in self.queue.heads(1):
             while self.running:
-                last = max(self.running, key=lambda choice: (choice.job.party.running, choice))
-                if last.job.party.running < head.job.party.running + 2 or self._match(head):
+                last = max(self.running, key=lambda choice: (choice.job.caller.running, choice))
+                if last.job.caller.running < head.job.caller.running + 2 or self._match(head):
                     break
                 self._preempt(last)
 
     def _is_shared(self) -> bool:
-        return len({choice.job.party for choice in [*self.running, *self.queue.heads(2)]}) > 1
+        return len({choice.job.caller for choice in [*self.running, *self.queue.heads(2)]}) > 1
 
-    def _outlasts_step(self, choice: Choice) -> bool:
+    def _outlasts_step(self, choice: Seq) -> bool:
         cost = self.throttle.cost(choice.computed, choice.remaining) if self.throttle else 0
         return choice.remaining > self._left.tokens or cost > self._left.cost
 
-    def _overtake(self, prompts: list[Choice], admitting: bool) -> list[Choice]:
+    def _overtake(self, prompts: list[Seq], admitting: bool) -> list[Seq]:
         """Give up to half the budget to prompts much shorter than the first; return the others."""
         longest, whole = prompts[0].remaining // _OVERTAKING_RATIO, self._left
         half = Budget(whole.tokens // 2, whole.outputs // 2, whole.cost / 2)
@@ -150,7 +150,7 @@ class Scheduler:
         left.cost += half.cost
         return others
 
-    def _chunk(self, choice: Choice) -> bool:
+    def _chunk(self, choice: Seq) -> bool:
         """Give a choice as much of what it has not computed as the budget allows, if any."""
         left, start, throttle = self._left, choice.computed, self.throttle
         end = len(choice.tokens) - (not choice.may_draw)
@@ -165,28 +165,30 @@ class Scheduler:
         self._give(choice, end)
         return True
 
-    def _give(self, choice: Choice, end: int) -> None:
+    def _give(self, choice: Seq, end: int) -> None:
         assert choice.state
         start, end = choice.state.computed, choice.state.grow(end)
         outputs, draws = max(end - choice.first_output, 0), end == len(choice.tokens)
         self._left.tokens -= end - start
         self._left.outputs -= outputs
-        self._portions.append(Portion(choice, choice.state, start, end, outputs - draws, draws))
+        self._chunks.append(
+            ScheduledChunk(choice, choice.state, start, end, outputs - draws, draws)
+        )
 
-    def _reserve(self, choice: Choice) -> State | None:
+    def _reserve(self, choice: Seq) -> State | None:
         """Room for one more token, preempting the last choices; None if that includes this one."""
         while choice.state and not choice.state.reserve():
             self._preempt(self.running[-1])
         return choice.state
 
-    def _match(self, choice: Choice) -> State | None:
-        if len(self.running) >= self._seats:
+    def _match(self, choice: Seq) -> State | None:
+        if len(self.running) >= self._table_indices:
             return None
         chain = choice.open()
         # A position whose logits are wanted must be computed, cached or not.
         return self.cache.match(chain, choice.first_output, len(self.running))
 
-    def _admit(self, choice: Choice) -> bool:
+    def _admit(self, choice: Seq) -> bool:
         """Start a choice of the queue, if there is room."""
         if self._left.spent or not (state := self._match(choice)):
             return False
@@ -194,8 +196,8 @@ class Scheduler:
         state.start()
         self.queue.remove(choice)
         self.waiting -= 1
-        choice.state, choice.rank = state, job.party.running
-        self.queue.count_running(job.party, 1)
+        choice.state, choice.rank = state, job.caller.running
+        self.queue.count_running(job.caller, 1)
         insort(self.running, choice)
         if job.scheduled_at is None:
             job.scheduled_at, job.cached_tokens = time.monotonic(), state.computed
@@ -203,19 +205,19 @@ class Scheduler:
             self.cached_tokens += state.computed
         return True
 
-    def _stop(self, choice: Choice, served: bool = False) -> State:
+    def _stop(self, choice: Seq, served: bool = False) -> State:
         state, choice.state, choice.rank = choice.state, None, 0
         assert state
         self.running.remove(choice)
-        self.queue.count_running(choice.job.party, -1, served)
+        self.queue.count_running(choice.job.caller, -1, served)
         return state
 
-    def _requeue(self, choice: Choice) -> State:
+    def _requeue(self, choice: Seq) -> State:
         state = self._stop(choice)
         self.queue.push(choice)
         self.waiting += 1
         return state
 
-    def _preempt(self, choice: Choice) -> None:
+    def _preempt(self, choice: Seq) -> None:
         self._requeue(choice).release()
         self.preemptions += 1

@@ -9,35 +9,37 @@ import numpy as np
 
 from cpuinfer.engine.cache.prefix import Chain
 from cpuinfer.engine.cache.states import State
-from cpuinfer.engine.request import Constraint, Request, Update
+from cpuinfer.engine.request import Constraint, EngineRequest, Update
 from cpuinfer.errors import RequestError
-from cpuinfer.model.batch import Draw, Score, Span, Tally, Token
+from cpuinfer.model.run.batch import Draw, Score, Span, Tally, Token
 
 
-class Party:
+class Caller:
     """Requests of one caller. All their choices share one place in the queue."""
 
     def __init__(self) -> None:
         self.turn = 0  # From 1 on, once it has queued.
         self.running = 0
-        self.waiting: list[Choice] = []  # Oldest first.
+        self.waiting: list[Seq] = []  # Oldest first.
 
-    def __lt__(self, other: "Party") -> bool:
+    def __lt__(self, other: "Caller") -> bool:
         return (self.running, self.turn) < (other.running, other.turn)
 
 
-class Job:
+class SequenceGroup:
     """What the choices of one request have in common.
 
     One choice runs the prompt, and scores it if asked. The others follow once it is through, and
     find its state in the prefix cache.
     """
 
-    def __init__(self, request: Request, number: int, party: Party, max_model_len: int) -> None:
+    def __init__(
+        self, request: EngineRequest, number: int, caller: Caller, max_model_len: int
+    ) -> None:
         params, prompt_length = request.params, len(request.prompt)
         self.request = request
         self.number = number  # In order of arrival.
-        self.party = party
+        self.caller = caller
         self.prompt_length = prompt_length
         self.max_length = max_model_len
         if params.max_tokens is not None:
@@ -53,21 +55,21 @@ class Job:
         self.scores: list[Token] = []  # scores[i] is of prompt[i + 1], from the row at position i.
         self.unscored = 0 if params.prompt_logprobs is None else prompt_length - 1
         self.prompt_logprobs: tuple[Token, ...] | None = None  # The scores, once all are there.
-        self.choices = {index: Choice(self, index) for index in range(params.n)}  # Those not ended.
-        self.followers: dict[int, Choice] = {}
+        self.choices = {index: Seq(self, index) for index in range(params.n)}  # Those not ended.
+        self.followers: dict[int, Seq] = {}
         self.cached_tokens = 0
         self.scheduled_at: float | None = None
         self.prompt_counted = False
 
 
-class Choice:
+class Seq:
     """One sequence. It has a `state` while it runs."""
 
     __slots__ = (
         *("_chain", "_tally", "constraint", "index", "job", "mask", "rank", "state", "tokens"),
     )
 
-    def __init__(self, job: Job, index: int) -> None:
+    def __init__(self, job: SequenceGroup, index: int) -> None:
         self.job = job
         self.index = index
         self.rank = 0  # While it runs: how many of its party were running when it started.
@@ -78,7 +80,7 @@ class Choice:
         self._chain: Chain | None = None
         self._tally: Tally | None = None
 
-    def __lt__(self, other: "Choice") -> bool:
+    def __lt__(self, other: "Seq") -> bool:
         return (self.rank, self.job.number, self.index) < (
             other.rank,
             other.job.number,
@@ -150,10 +152,10 @@ class Choice:
         )
 
 
-class Portion(NamedTuple):
+class ScheduledChunk(NamedTuple):
     """A choice's part of a step: its tokens from `start` up to `end`, then any `drafts`."""
 
-    choice: Choice
+    choice: Seq
     state: State
     start: int
     end: int

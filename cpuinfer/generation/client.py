@@ -12,14 +12,14 @@ from collections.abc import AsyncIterator, Callable, Sequence
 
 from cpuinfer.engine.encoding import Encoding
 from cpuinfer.engine.loop import EngineLoop
-from cpuinfer.engine.request import Request, Stats, Update
-from cpuinfer.engine.sequence import Party
-from cpuinfer.errors import Kind, RequestError
+from cpuinfer.engine.request import EngineRequest, Stats, Update
+from cpuinfer.engine.sequence import Caller
+from cpuinfer.errors import ErrorKind, RequestError
 from cpuinfer.generation.deltas import Delta
 from cpuinfer.generation.generation import Generation
-from cpuinfer.model.encoder import Passage
+from cpuinfer.loading.start import ModelRegistry
+from cpuinfer.model.encoder import EncoderInput
 from cpuinfer.retrieval.encoder import Encoder
-from cpuinfer.startup import Models
 
 _DELTAS_PER_READ = 256
 
@@ -67,11 +67,11 @@ class EngineClient:
 
     max_unread_tokens = math.inf  # A stream whose reader falls further behind is ended.
 
-    def __init__(self, models: Models, capacity: float = math.inf) -> None:
+    def __init__(self, models: ModelRegistry, capacity: float = math.inf) -> None:
         engine = models.generator.engine if models.generator else None
         self.loop = EngineLoop(engine, self.on_step, [each.queue for each in models.encoders])
         self._capacity = capacity
-        self._streams: dict[Request, Stream] = {}
+        self._streams: dict[EngineRequest, Stream] = {}
         self._encodings: set[Encoding] = set()
         self._open_choices = 0
         self._closed_because: str | None = None
@@ -79,27 +79,27 @@ class EngineClient:
     def check_health(self) -> None:
         if self._closed_because or not self.loop.alive:
             why = self._closed_because or "The engine has stopped."
-            raise RequestError(why, kind=Kind.UNAVAILABLE)
+            raise RequestError(why, kind=ErrorKind.UNAVAILABLE)
 
     def check_room(self) -> None:
         self.check_health()
         if self._open_choices + len(self._encodings) >= self._capacity:
             message = "The queue is full (--max-queued-seqs); try again later."
-            raise RequestError(message, kind=Kind.OVERLOADED)
+            raise RequestError(message, kind=ErrorKind.OVERLOADED)
 
     def submit(
-        self, generation: Generation, observer: Observer | None = None, party: Party | None = None
+        self, generation: Generation, observer: Observer | None = None, caller: Caller | None = None
     ) -> Stream:
         """Start a generation. The caller must `end` the stream, however it stops reading."""
         self.check_room()
         stream = Stream(generation, observer)
         if not stream.ended:
-            self.loop.submit(generation.requests, party)
+            self.loop.submit(generation.requests, caller)
             self._streams.update(dict.fromkeys(generation.requests, stream))
             self._open_choices += len(generation.unfinished)
         return stream
 
-    def submit_encoding(self, encoder: Encoder, passages: Sequence[Passage]) -> Encoding:
+    def submit_encoding(self, encoder: Encoder, passages: Sequence[EncoderInput]) -> Encoding:
         """Start an encoder's request. Cancelling its future stops the work."""
         self.check_room()
         encoding = Encoding(passages)
@@ -128,9 +128,9 @@ class EngineClient:
     def end_all(self, why: str) -> None:
         self.refuse_new(why)
         for stream in set(self._streams.values()):
-            self.end(stream, RequestError(why, kind=Kind.UNAVAILABLE))
+            self.end(stream, RequestError(why, kind=ErrorKind.UNAVAILABLE))
         for encoding in self._encodings.copy():
-            encoding.fail(RequestError(why, kind=Kind.UNAVAILABLE))
+            encoding.fail(RequestError(why, kind=ErrorKind.UNAVAILABLE))
 
     def on_step(self, updates: list[Update], stats: Stats) -> None:
         """Called by the loop, on the thread that runs it."""
@@ -175,7 +175,7 @@ class AsyncClient(EngineClient):
 
     def __init__(
         self,
-        models: Models,
+        models: ModelRegistry,
         capacity: int,
         events: asyncio.AbstractEventLoop,
         on_stats: Callable[[Stats], None],

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from io import StringIO
 
-from cpuinfer.model.batch import Token
-from cpuinfer.text.events import Call, Event, Reasoning, Text, continues, joined
+from cpuinfer.model.run.batch import Token
+from cpuinfer.text.output.events import Call, Event, Reasoning, Text, continues, joined
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,20 +3,20 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from cpuinfer.engine.request import Request, Update
+from cpuinfer.engine.request import EngineRequest, Update
 from cpuinfer.errors import RequestError
 from cpuinfer.generation.deltas import Delta, Finish
-from cpuinfer.generation.reader import ChoiceReader
-from cpuinfer.model.batch import Token
-from cpuinfer.text.calls.parser import ReplyParser
-from cpuinfer.text.reply import ReplyPlan
-from cpuinfer.text.stops import StopStrings
-from cpuinfer.text.tokenizer import Tokenizer
+from cpuinfer.generation.reader import Detokenizer
+from cpuinfer.model.run.batch import Token
+from cpuinfer.text.output.parser import ReplyParser
+from cpuinfer.text.output.plan import ReplyPlan
+from cpuinfer.text.output.stops import StopStrings
+from cpuinfer.text.tokenizer.tokenizer import Tokenizer
 
 
 @dataclass(eq=False, slots=True)
 class PreparedPrompt:
-    request: Request
+    request: EngineRequest
     stops: StopStrings
     choices: range
     echo: str = ""
@@ -40,10 +40,10 @@ class Generation:
         self._numbers = {prompt.request: number for number, prompt in enumerate(prompts)}
         self._plan = plan
         self._tokenizer = tokenizer
-        self._running: dict[int, tuple[ChoiceReader, ReplyParser]] = {}
+        self._running: dict[int, tuple[Detokenizer, ReplyParser]] = {}
 
     @property
-    def requests(self) -> list[Request]:
+    def requests(self) -> list[EngineRequest]:
         return list(self._numbers)
 
     @property
@@ -87,7 +87,7 @@ class Generation:
     def _begin(self, prompt: PreparedPrompt, choice: int, update: Update) -> None:
         self.cached_tokens += update.cached_tokens - prompt.cached_tokens
         prompt.scores, prompt.cached_tokens = update.prompt_logprobs, update.cached_tokens
-        reader = ChoiceReader(
+        reader = Detokenizer(
             self._tokenizer,
             prompt.request,
             prompt.stops,

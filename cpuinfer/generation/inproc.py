@@ -14,9 +14,9 @@ import numpy as np
 from cpuinfer.generation.client import EngineClient, Stream
 from cpuinfer.generation.deltas import Delta
 from cpuinfer.generation.generation import Generation
-from cpuinfer.model.encoder import Passage
+from cpuinfer.loading.start import ModelRegistry
+from cpuinfer.model.encoder import EncoderInput
 from cpuinfer.retrieval.encoder import Encoder
-from cpuinfer.startup import Models
 
 
 class InprocClient(EngineClient):
@@ -25,7 +25,7 @@ class InprocClient(EngineClient):
     Any thread may call the methods that this class adds.
     """
 
-    def __init__(self, models: Models) -> None:
+    def __init__(self, models: ModelRegistry) -> None:
         super().__init__(models)
         self._lock = threading.Lock()
         self._next_in_line = threading.Lock()
@@ -77,7 +77,7 @@ class InprocClient(EngineClient):
                 self._stepper.submit(steps.close)
 
     def encode(
-        self, encoder: Encoder, passages: Sequence[Passage], advance: Callable[[int], object]
+        self, encoder: Encoder, passages: Sequence[EncoderInput], advance: Callable[[int], object]
     ) -> np.ndarray:
         """Return an encoder's row for each passage. `advance` is told of rows as they come."""
         with self._locked():

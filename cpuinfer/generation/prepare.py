@@ -9,17 +9,17 @@ from typing import Any
 from cpuinfer.errors import RequestError
 from cpuinfer.generation.generation import Generation, PreparedPrompt, about_prompt
 from cpuinfer.generation.request import ChatOptions, Conversation, GenerationRequest
+from cpuinfer.loading.start import ChatModel
 from cpuinfer.sampling_params import SamplingParams
-from cpuinfer.startup import Loaded
 from cpuinfer.text.grammars.compiler import Grammars
-from cpuinfer.text.reply import ReplyPlan, plan_reply, plan_text
-from cpuinfer.text.stops import StopStrings
+from cpuinfer.text.output.plan import ReplyPlan, plan_reply, plan_text
+from cpuinfer.text.output.stops import StopStrings
 
 
 class Preparer:
     """Any thread may use it. Whatever a request can be refused for beforehand, it is here."""
 
-    def __init__(self, loaded: Loaded) -> None:
+    def __init__(self, loaded: ChatModel) -> None:
         self._loaded = loaded
         self._grammars = Grammars(loaded.tokenizer, loaded.engine.eos_ids)
 
@@ -92,7 +92,7 @@ class Preparer:
             kwargs=chat.template_kwargs,
             reasoning_effort=chat.reasoning_effort,
             call_or_json=bool(plan and plan.call_or_json),
-            inline_thoughts=chat.inline_thoughts,
+            inline_reasoning=chat.inline_reasoning,
             limit=limit,
         )
 
@@ -110,7 +110,7 @@ class Preparer:
             parallel_tool_calls=chat.parallel_tool_calls,
             # Not every template has a switch, so a thought that still begins is closed at once.
             thinking_budget=0 if chat.reasoning_effort == "none" else chat.thinking_budget,
-            inline_thoughts=chat.inline_thoughts,
+            inline_reasoning=chat.inline_reasoning,
         )
 
     def _encode(self, source: Any, request: GenerationRequest, plan: ReplyPlan) -> Sequence[int]:

@@ -4,14 +4,14 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Literal
 
-from cpuinfer.engine.request import Request, Update
-from cpuinfer.model.batch import Token
-from cpuinfer.text.stops import StopStrings
-from cpuinfer.text.tokenizer import Tokenizer, utf8_decoder
+from cpuinfer.engine.request import EngineRequest, Update
+from cpuinfer.model.run.batch import Token
+from cpuinfer.text.output.stops import StopStrings
+from cpuinfer.text.tokenizer.tokenizer import Tokenizer, utf8_decoder
 
 
 @dataclass(frozen=True, slots=True)
-class Piece:
+class DecodedText:
     text: str = ""
     tokens: tuple[Token, ...] = ()  # Up to the one that ended the choice. Their text may lag.
     offsets: tuple[int, ...] = ()  # The character at which each of them starts.
@@ -19,7 +19,7 @@ class Piece:
     stop_reason: str | int | None = None
 
 
-class ChoiceReader:
+class Detokenizer:
     """Decides token by token, so the result is the same however updates group the tokens.
 
     When a piece has a `finish_reason` and its update has none, a stop string matched, and the
@@ -30,7 +30,7 @@ class ChoiceReader:
     def __init__(
         self,
         tokenizer: Tokenizer,
-        request: Request,
+        request: EngineRequest,
         stops: StopStrings,
         *,
         markers: frozenset[int] = frozenset(),
@@ -47,9 +47,9 @@ class ChoiceReader:
         self._count = 0
         self.finished = False
 
-    def read(self, update: Update) -> Piece:
+    def read(self, update: Update) -> DecodedText:
         if self.finished:
-            return Piece()
+            return DecodedText()
         offsets = []
         stop = None
         for number, token in enumerate(update.tokens, 1):
@@ -69,8 +69,8 @@ class ChoiceReader:
         text = "".join(self._held.popleft() for _ in range(ready))
         tokens = update.tokens[: len(offsets)]
         if stop is not None:
-            return Piece(text, tokens, tuple(offsets), "stop", stop)
-        return Piece(text, tokens, tuple(offsets), update.finish_reason, update.stop_token)
+            return DecodedText(text, tokens, tuple(offsets), "stop", stop)
+        return DecodedText(text, tokens, tuple(offsets), update.finish_reason, update.stop_token)
 
     def _add(self, text: str) -> str | None:
         """Hold `text`. If it completes a stop string, cut the held text there and return that."""

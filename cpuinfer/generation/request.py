@@ -22,7 +22,7 @@ class ChatOptions:
     template_kwargs: Mapping[str, Any] | None = None
     reasoning_effort: str | None = None
     thinking_budget: int | None = None  # Tokens, after which a thought is closed.
-    inline_thoughts: bool = False  # Answers, new and earlier, hold their thoughts in the text.
+    inline_reasoning: bool = False  # Answers, new and earlier, hold their thoughts in the text.
 
 
 @dataclass(frozen=True, kw_only=True)

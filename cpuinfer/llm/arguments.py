@@ -13,11 +13,11 @@ from cpuinfer.errors import CpuinferError, RequestError
 from cpuinfer.generation.request import Conversation, Prompt
 from cpuinfer.mpi.launcher import detect
 from cpuinfer.sampling_params import SamplingParams, is_integer
-from cpuinfer.text.tokenizer import Tokenizer
+from cpuinfer.text.tokenizer.tokenizer import Tokenizer
 from cpuinfer.vllm_options import ALWAYS_TRUE, IGNORED
 
 Params = SamplingParams | Sequence[SamplingParams] | None
-ResponseFormat = Mapping[str, Any] | type[BaseModel] | None
+FormatOrModel = Mapping[str, Any] | type[BaseModel] | None
 
 _ACCEPTED = (*IGNORED, *ALWAYS_TRUE, "--disable-log-stats")
 
@@ -25,7 +25,7 @@ _ACCEPTED = (*IGNORED, *ALWAYS_TRUE, "--disable-log-stats")
 class FormatArguments(TypedDict, total=False):
     """The keyword arguments of `LLM.generate` that shape the answer."""
 
-    response_format: ResponseFormat
+    response_format: FormatOrModel
     structured_outputs: Mapping[str, Any] | None
 
 

@@ -12,7 +12,7 @@ from cpuinfer.generation.inproc import InprocClient
 from cpuinfer.generation.prepare import Preparer
 from cpuinfer.llm import arguments
 from cpuinfer.llm.ranks import program_world
-from cpuinfer.startup import Models, start_models
+from cpuinfer.loading.start import ModelRegistry, start_models
 
 
 class LLMBase:
@@ -30,7 +30,7 @@ class LLMBase:
                 self._release = weakref.finalize(self, stack.pop_all().close)
         if models is None:  # This is not rank 0, and rank 0 has closed its LLM.
             raise SystemExit(0)
-        self._models: Models | None = models
+        self._models: ModelRegistry | None = models
         self._quiet = quiet
         self._thread = threading.get_ident() if world.size > 1 else None
         self.fingerprint: str = models.main.fingerprint
@@ -52,7 +52,7 @@ class LLMBase:
         if self._thread not in (None, threading.get_ident()):
             raise CpuinferError("Under mpirun, only the thread that made an LLM may use it")
 
-    def _open(self) -> Models:
+    def _open(self) -> ModelRegistry:
         if self._models is None:
             raise CpuinferError("This LLM is closed")
         return self._models

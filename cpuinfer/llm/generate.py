@@ -10,9 +10,9 @@ from cpuinfer.errors import RequestError
 from cpuinfer.generation.deltas import logprob_of
 from cpuinfer.generation.request import ChatOptions, Conversation, GenerationRequest, Prompt
 from cpuinfer.llm import arguments
-from cpuinfer.llm.arguments import ChatArguments, FormatArguments, Params, ResponseFormat
+from cpuinfer.llm.arguments import ChatArguments, FormatArguments, FormatOrModel, Params
 from cpuinfer.llm.base import LLMBase
-from cpuinfer.llm.outputs import RequestOutput, Results, ScoreOutput, StreamOutput
+from cpuinfer.llm.outputs import OutputCollector, RequestOutput, ScoreOutput, StreamOutput
 from cpuinfer.sampling_params import SamplingParams
 
 
@@ -22,7 +22,7 @@ class GenerateMixin(LLMBase):
         prompts: Prompt | Sequence[Prompt],
         sampling_params: Params = None,
         *,
-        response_format: ResponseFormat = None,
+        response_format: FormatOrModel = None,
         structured_outputs: Mapping[str, Any] | None = None,
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
@@ -36,7 +36,7 @@ class GenerateMixin(LLMBase):
         messages: Conversation | Sequence[Conversation],
         sampling_params: Params = None,
         *,
-        response_format: ResponseFormat = None,
+        response_format: FormatOrModel = None,
         structured_outputs: Mapping[str, Any] | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         tool_choice: str | Mapping[str, Any] | None = None,
@@ -152,9 +152,9 @@ class GenerateMixin(LLMBase):
         self,
         prompts: Any,
         params: Params,
-        response_format: ResponseFormat = None,
+        response_format: FormatOrModel = None,
         structured_outputs: Mapping[str, Any] | None = None,
-    ) -> Results:
+    ) -> OutputCollector:
         params = params or self.get_default_sampling_params()
         listed = arguments.listed_prompts(prompts)
         return self._results(listed, params, None, response_format, structured_outputs)
@@ -163,12 +163,12 @@ class GenerateMixin(LLMBase):
         self,
         messages: Any,
         params: Params,
-        response_format: ResponseFormat = None,
+        response_format: FormatOrModel = None,
         structured_outputs: Mapping[str, Any] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         thinking_token_budget: int | None = None,
         **options: Any,
-    ) -> Results:
+    ) -> OutputCollector:
         self._open().generating()
         params = params or self._preparer.params({})
         chat = ChatOptions(
@@ -177,7 +177,7 @@ class GenerateMixin(LLMBase):
         listed = arguments.listed_conversations(messages)
         return self._results(listed, params, chat, response_format, structured_outputs)
 
-    def _single(self, prompt: Any, params: Params, options: Mapping[str, Any]) -> Results:
+    def _single(self, prompt: Any, params: Params, options: Mapping[str, Any]) -> OutputCollector:
         if arguments.is_conversation(prompt):
             results = self._chats(prompt, params, **options)
         else:
@@ -191,9 +191,9 @@ class GenerateMixin(LLMBase):
         prompts: Sequence[Any],
         params: Params,
         chat: ChatOptions | None,
-        response_format: ResponseFormat,
+        response_format: FormatOrModel,
         structured_outputs: Mapping[str, Any] | None,
-    ) -> Results:
+    ) -> OutputCollector:
         """Prepare a generation, and the collector of its results."""
         model = self._open().generating()
         served = self._preparer.params({})
@@ -206,9 +206,11 @@ class GenerateMixin(LLMBase):
             structured_outputs=structured_outputs,
         )
         generation = self._preparer.prepare(request)
-        return Results(generation, prompts, model.tokenizer, arguments.model_class(response_format))
+        return OutputCollector(
+            generation, prompts, model.tokenizer, arguments.model_class(response_format)
+        )
 
-    def _run(self, results: Results, activity: str, shown: bool) -> Results:
+    def _run(self, results: OutputCollector, activity: str, shown: bool) -> OutputCollector:
         choices = len(results.generation.prompt_of)
         shown = shown and choices > 1 and not self._quiet
         with (
@@ -220,7 +222,7 @@ class GenerateMixin(LLMBase):
                 advance(sum(delta.finish is not None for delta in deltas))
         return results
 
-    async def _arun(self, results: Results) -> list[RequestOutput]:
+    async def _arun(self, results: OutputCollector) -> list[RequestOutput]:
         async with aclosing(self._client.deltas_async(results.generation)) as steps:
             async for deltas in steps:
                 results.add(deltas)

@@ -10,9 +10,9 @@ from pydantic import BaseModel
 from cpuinfer.errors import CpuinferError
 from cpuinfer.generation.deltas import Answer, Delta, logprob_of
 from cpuinfer.generation.generation import Generation
-from cpuinfer.model.batch import Token
-from cpuinfer.text.events import Reasoning, Text, joined
-from cpuinfer.text.tokenizer import Tokenizer
+from cpuinfer.model.run.batch import Token
+from cpuinfer.text.output.events import Reasoning, Text, joined
+from cpuinfer.text.tokenizer.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,7 +84,7 @@ class ScoreOutput:
             return math.inf
 
 
-class Results:
+class OutputCollector:
     """Collects a generation's deltas. `given` are its prompts as they came."""
 
     def __init__(

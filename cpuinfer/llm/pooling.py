@@ -8,7 +8,7 @@ from cpuinfer import terminal
 from cpuinfer.generation.request import Prompt
 from cpuinfer.llm import arguments
 from cpuinfer.llm.base import LLMBase
-from cpuinfer.model.encoder import Passage
+from cpuinfer.model.encoder import EncoderInput
 from cpuinfer.retrieval.encoder import Encoder, ranking
 from cpuinfer.retrieval.outputs import EmbeddingOutput, EmbeddingRequestOutput, RerankOutput
 
@@ -55,7 +55,7 @@ class PoolingMixin(LLMBase):
         scores = encoder.scores(self._encode(encoder, passages, use_tqdm), 1)
         return [RerankOutput(i, scores[i], texts[i]) for i in ranking(scores, top_n)]
 
-    def _encode(self, encoder: Encoder, passages: list[Passage], shown: bool) -> np.ndarray:
+    def _encode(self, encoder: Encoder, passages: list[EncoderInput], shown: bool) -> np.ndarray:
         if not passages:
             return np.empty((0, encoder.dimensions), np.float32)
         shown = shown and len(passages) > 1 and not self._quiet

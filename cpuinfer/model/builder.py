@@ -7,21 +7,21 @@ import numpy as np
 
 from cpuinfer.kernels.layout import LANES
 from cpuinfer.kernels.matmul.prepare import NormAndPrepare, Prepare
-from cpuinfer.kernels.ops.lookup import Lookup
+from cpuinfer.kernels.ops.embeddings.lookup import Lookup
 from cpuinfer.kernels.ops.norm import Norm, NormWeights
 from cpuinfer.kernels.ops.step import KeepOutputs, ReadMessage, make_step
 from cpuinfer.kernels.runtime.plan import Operation, Rows, make_rows
 from cpuinfer.kernels.simd.native import Null
 from cpuinfer.model.cost import Cost, Negligible
-from cpuinfer.model.disk_tables import DiskTables
-from cpuinfer.model.link import Link
-from cpuinfer.model.loader import CAREFUL_DTYPES, Loader, Part
-from cpuinfer.model.projection import Projection, Reach, whole_vectors
-from cpuinfer.model.shard import Shard
-from cpuinfer.model.sizing import Limits
+from cpuinfer.model.run.link import Link
+from cpuinfer.model.run.sizing import Limits
+from cpuinfer.model.run.state import States
 from cpuinfer.model.spec import ModelSpec
-from cpuinfer.model.state import States
-from cpuinfer.model.tensors import AnyMatrix, MatrixSpec, Tensors
+from cpuinfer.model.weights.disk_tables import DiskTables
+from cpuinfer.model.weights.loader import HIGH_PRECISION_DTYPES, Loader, MatrixSlice
+from cpuinfer.model.weights.projection import Projection, Reach, whole_vectors
+from cpuinfer.model.weights.shard import Shard
+from cpuinfer.model.weights.tensors import AnyMatrix, MatrixSpec, Tensors
 
 T = TypeVar("T")
 
@@ -152,8 +152,8 @@ class Builder:
 
     def derived(self, x: Rows, matrices: Sequence[AnyMatrix], out: Rows, **then: Any) -> Rows:
         """out = x @ W, for careful matrices that a block has made of `stored` ones."""
-        parts = [[Part(matrix, range(matrix.shape[0]))] for matrix in matrices]
-        dtype = CAREFUL_DTYPES.get(self._dtype, self._dtype)
+        parts = [[MatrixSlice(matrix, range(matrix.shape[0]))] for matrix in matrices]
+        dtype = HIGH_PRECISION_DTYPES.get(self._dtype, self._dtype)
         projection = Projection(self.loader, parts, [None], dtype, gated=False, gain=None)
         return self._multiply(x, projection, out, **then)
 
@@ -212,14 +212,16 @@ class Builder:
     def _reserve(self, roles: Sequence[str], gated: bool) -> Projection:
         first, matrix = self.matrix(roles[0]), self._tensors.matrix
         experts = [
-            [Part(matrix(role, self.layer, expert), self.columns(role)) for role in roles]
+            [MatrixSlice(matrix(role, self.layer, expert), self.columns(role)) for role in roles]
             for expert in range(first.experts) or [None]
         ]
         return Projection(
             self.loader,
             experts,
             [self.bias(role) for role in roles],
-            CAREFUL_DTYPES.get(self._dtype, self._dtype) if first.careful else self._dtype,
+            HIGH_PRECISION_DTYPES.get(self._dtype, self._dtype)
+            if first.high_precision
+            else self._dtype,
             gated=gated,
             gain=self.norm_weight(first.after) if first.after else None,
         )

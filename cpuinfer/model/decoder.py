@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from cpuinfer.kernels.matmul.matrix import row_reader
-from cpuinfer.kernels.ops.embedding import Embed, LookUp
+from cpuinfer.kernels.ops.embeddings.embedding import Embed, LookUp
 from cpuinfer.kernels.runtime.plan import Rows
 from cpuinfer.model.builder import Builder
-from cpuinfer.model.sizing import Footprint
+from cpuinfer.model.run.sizing import Footprint
 
 
 class Network(NamedTuple):

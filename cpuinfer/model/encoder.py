@@ -7,24 +7,24 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from cpuinfer.kernels.layout import Element
-from cpuinfer.kernels.ops.passages import Marks, PickFirst
+from cpuinfer.kernels.ops.pooling import Marks, PickFirst
 from cpuinfer.kernels.runtime.memory import allocate
-from cpuinfer.model.batch import Span, StateGroup
-from cpuinfer.model.blocks.passages import Pooling
+from cpuinfer.model.blocks.pooling import Pooling
 from cpuinfer.model.builder import Builder
 from cpuinfer.model.decoder import Network, emit_layers
-from cpuinfer.model.lane import Lane
-from cpuinfer.model.link import connect
-from cpuinfer.model.message import Messages
-from cpuinfer.model.projection import Projection
-from cpuinfer.model.sizing import Limits, pages_for
+from cpuinfer.model.run.batch import Span, StateGroup
+from cpuinfer.model.run.lane import Lane
+from cpuinfer.model.run.link import connect
+from cpuinfer.model.run.message import StepMessageWriter
+from cpuinfer.model.run.sizing import Limits, pages_for
+from cpuinfer.model.run.state import Receiver, States
 from cpuinfer.model.spec import Block, ModelSpec
-from cpuinfer.model.state import Receiver, States
-from cpuinfer.model.tensors import ArraySpec, Table
+from cpuinfer.model.weights.projection import Projection
+from cpuinfer.model.weights.tensors import ArraySpec, Table
 from cpuinfer.mpi.world import World
 
 BATCH_TOKENS = 768  # Larger batches are no faster. A longer text is a batch of its own.
-BATCH_PASSAGES = 256
+BATCH_INPUTS = 256
 _LANE_RATIO = 4  # Of the lengths of two texts that share a lane, at most.
 
 
@@ -57,7 +57,7 @@ class EncoderSpec(ModelSpec):
         return table
 
 
-class Passage(NamedTuple):
+class EncoderInput(NamedTuple):
     """A text, or a pair of them."""
 
     tokens: Sequence[int]
@@ -87,17 +87,17 @@ def emit_lanes(main: Builder, world: World) -> list[Lane]:
         network = emit_encoder(b)
         b.states.allocate(pages, 0)
         main.buffer_bytes += network.footprint.buffers + b.states.bytes(pages, 0)
-        lanes.append(Lane(network, Messages(b.step, b.limits, b.states.groups(pages, 0))))
+        lanes.append(Lane(network, StepMessageWriter(b.step, b.limits, b.states.groups(pages, 0))))
     return lanes
 
 
 def encoder_limits(context: int) -> tuple[Limits, int]:
     """With the pages that any batch fits in."""
     rows = max(BATCH_TOKENS, context)
-    return Limits(rows, BATCH_PASSAGES, BATCH_PASSAGES, context, Element.FP16), _pages(rows)
+    return Limits(rows, BATCH_INPUTS, BATCH_INPUTS, context, Element.FP16), _pages(rows)
 
 
-def spans_of(passages: Sequence[Passage]) -> list[Span]:
+def spans_of(passages: Sequence[EncoderInput]) -> list[Span]:
     spans, page = [], 0
     for tokens, marks in passages:
         pages = range(page, page + pages_for(len(tokens)))
@@ -107,7 +107,7 @@ def spans_of(passages: Sequence[Passage]) -> list[Span]:
 
 
 def _pages(rows: int) -> int:
-    return pages_for(rows) + BATCH_PASSAGES
+    return pages_for(rows) + BATCH_INPUTS
 
 
 class _LaneBuilder(Builder):

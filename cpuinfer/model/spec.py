@@ -7,10 +7,10 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, Literal, TypeVar
 
-from cpuinfer.model.tensors import ArraySpec, MatrixSpec, Table
+from cpuinfer.model.weights.tensors import ArraySpec, MatrixSpec, Table
 
 if TYPE_CHECKING:
-    from cpuinfer.model.blocks.streams import Streams
+    from cpuinfer.model.blocks.hyper_connections import HyperConnections
     from cpuinfer.model.builder import Builder
 
 
@@ -54,7 +54,7 @@ class ModelSpec:
     logit_scale: float = 1.0  # Multiplies logits, before soft-capping.
     logit_softcap: float = 0.0  # cap * tanh(x / cap); 0 is off.
     tied: bool = False  # The embedding is the output head too.
-    streams: "Streams | None" = None  # Several residuals.
+    streams: "HyperConnections | None" = None  # Several residuals.
 
     def blocks(self, kind: type[B]) -> list[B]:
         return [block for layer in self.layers for block in layer if isinstance(block, kind)]
@@ -71,7 +71,7 @@ class ModelSpec:
         if layer is not None:
             tables = (block.tensors(self) for block in self.layers[layer])
             return {role: tensor for table in tables for role, tensor in table.items()}
-        vocabulary = MatrixSpec(self.vocab_size, self.hidden_size, careful=True)
+        vocabulary = MatrixSpec(self.vocab_size, self.hidden_size, high_precision=True)
         positions = ArraySpec((self.positions, self.hidden_size))
         return {
             "embedding": vocabulary,

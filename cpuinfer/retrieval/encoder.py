@@ -10,17 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from cpuinfer.checkpoint.encoders.pipeline import Recipe
+from cpuinfer.checkpoint.encoders.pipeline import PoolingConfig
 from cpuinfer.checkpoint.open import Checkpoint
 from cpuinfer.engine.encoding import EncodingQueue
-from cpuinfer.errors import Kind, RequestError
-from cpuinfer.kernels.ops.passages import Marks
-from cpuinfer.model.encoder import Passage
-from cpuinfer.model.runner import Runner
+from cpuinfer.errors import ErrorKind, RequestError
+from cpuinfer.kernels.ops.pooling import Marks
+from cpuinfer.model.encoder import EncoderInput
+from cpuinfer.model.run.runner import Runner
 from cpuinfer.sampling_params import is_integer
-from cpuinfer.text.passages import PassageTokenizer
+from cpuinfer.text.tokenizer.encoder_tokenizer import EncoderTokenizer
 
-Text = str | Sequence[int]
+TextOrIds = str | Sequence[int]
 FLAGS = {"embedder": "--embedding-model", "reranker": "--rerank-model"}
 _LANGCHAIN = "LangChain sends OpenAI's ids unless check_embedding_ctx_length=False."
 
@@ -37,14 +37,14 @@ class Encoder:
     checkpoint: Checkpoint
     runner: Runner
     queue: EncodingQueue
-    tokenizer: PassageTokenizer
-    recipe: Recipe
+    tokenizer: EncoderTokenizer
+    pooling_config: PoolingConfig
     fingerprint: str
     fingerprint_parts: dict[str, str]
 
     @property
     def kind(self) -> str:
-        return "reranker" if self.recipe.scores else "embedder"
+        return "reranker" if self.pooling_config.scores else "embedder"
 
     @property
     def limit(self) -> int:
@@ -56,18 +56,18 @@ class Encoder:
 
     def texts(
         self,
-        inputs: Sequence[Text],
+        inputs: Sequence[TextOrIds],
         prompt_name: str | None = None,
         truncate: int | None = None,
         check: Callable[[int], None] = lambda tokens: None,
         add_special_tokens: bool = True,
-    ) -> list[Passage]:
+    ) -> list[EncoderInput]:
         """A passage for each text or list of ids.
 
         Ids must have the model's special tokens, unless `add_special_tokens` is off.
         """
         prompt, limit, passages = self._prompt(prompt_name), self._limit(truncate, 1), []
-        skipped = 0 if self.recipe.pools_prompt else self.tokenizer.prompt_tokens(prompt)
+        skipped = 0 if self.pooling_config.pools_prompt else self.tokenizer.prompt_tokens(prompt)
         read = 0
         for index, text in enumerate(inputs):
             name = f"input[{index}]"
@@ -89,18 +89,20 @@ class Encoder:
         documents: Sequence[str],
         truncate: int | None = None,
         check: Callable[[int], None] = lambda tokens: None,
-    ) -> list[Passage]:
+    ) -> list[EncoderInput]:
         """Each document with its query, or with the only one. An embedder reads them apart."""
         for name, texts in (("query", queries), ("documents", documents)):
             for index, text in enumerate(texts):
                 if not isinstance(text, str):
                     raise RequestError(f"{name}[{index}] must be text.", name)
-        if not self.recipe.scores:
+        if not self.pooling_config.scores:
             return self.texts([*queries, *documents], None, truncate, check)
         limit, passages, read = self._limit(truncate, 2), [], 0
         for index, document in enumerate(documents):
             if index < len(queries):
-                query = self._read(self.recipe.default_prompt + queries[index], truncate, "query")
+                query = self._read(
+                    self.pooling_config.default_prompt + queries[index], truncate, "query"
+                )
             name = f"documents[{index}]"
             parts = [query, self._read(document, truncate, name)]
             passages.append(self._passage(parts, limit, truncate, name, 0))
@@ -115,26 +117,26 @@ class Encoder:
     def vectors(self, rows: np.ndarray, dimensions: int | None = None) -> np.ndarray:
         """The first `dimensions` of each row, at length one if the model normalises."""
         rows = _finite(rows)[:, :dimensions]
-        if not self.recipe.normalize:
+        if not self.pooling_config.normalize:
             return rows
         lengths = [max(math.sqrt(_dot(row, row)), 1e-12) for row in rows]
         return (rows / np.array(lengths)[:, None]).astype(np.float32)
 
     def scores(self, rows: np.ndarray, queries: int) -> list[float]:
         """Of `pairs`. An embedder's are cosines."""
-        if not self.recipe.scores:
+        if not self.pooling_config.scores:
             vectors = _finite(rows)
             return [_cosine(vectors[i % queries], v) for i, v in enumerate(vectors[queries:])]
         logits = _finite(rows)[:, 0].tolist()
-        return list(map(_sigmoid, logits)) if self.recipe.sigmoid else logits
+        return list(map(_sigmoid, logits)) if self.pooling_config.sigmoid else logits
 
     def _prompt(self, name: str | None) -> str:
-        prompts = self.recipe.prompts
+        prompts = self.pooling_config.prompts
         if name is not None and name not in prompts:
             known = ", ".join(prompts) or "none"
             message = f"The model has no prompt named {reprlib.repr(name)}; it has {known}."
             raise RequestError(message, "prompt_name")
-        return self.recipe.default_prompt if name is None else prompts[name]
+        return self.pooling_config.default_prompt if name is None else prompts[name]
 
     def _limit(self, truncate: int | None, texts: int) -> int:
         if truncate is None or truncate == -1:
@@ -153,18 +155,18 @@ class Encoder:
 
     def _passage(
         self, parts: Sequence[Any], limit: int, truncate: int | None, name: str, skipped: int
-    ) -> Passage:
+    ) -> EncoderInput:
         frame = self.tokenizer.frame_tokens(len(parts))
         if (length := frame + sum(map(len, parts))) > limit and truncate is None:
             raise self._too_long(name, f"{length} tokens" + " with the query" * (len(parts) - 1))
         ids, second = self.tokenizer.join(parts, limit - frame, _param(name))
         if not ids:
             raise RequestError(f"{name} has no tokens.", _param(name))
-        return Passage(array("i", ids), Marks(second, min(skipped, len(ids) - 1)))
+        return EncoderInput(array("i", ids), Marks(second, min(skipped, len(ids) - 1)))
 
     def _given_ids(
         self, ids: Sequence[int], limit: int, truncate: int | None, name: str, framed: bool
-    ) -> Passage:
+    ) -> EncoderInput:
         vocabulary = self.runner.spec.vocab_size
         if not isinstance(ids, list) or not all(map(is_integer, ids)):
             raise RequestError(f"{name} must be text or a list of token ids.", "input")
@@ -178,7 +180,7 @@ class Encoder:
                 raise self._too_long(name, f"{len(ids)} tokens")
             suffix = self.tokenizer.suffix if framed else []
             ids = ids[: limit - len(suffix)] + suffix
-        return Passage(array("i", ids), Marks(limit, 0))
+        return EncoderInput(array("i", ids), Marks(limit, 0))
 
     def _foreign_ids(self, name: str) -> RequestError:
         prefix, suffix = self.tokenizer.prefix, self.tokenizer.suffix
@@ -220,7 +222,7 @@ def _param(name: str) -> str:
 
 def _finite(rows: np.ndarray) -> np.ndarray:
     if not np.isfinite(rows).all():
-        raise RequestError("The model produced non-finite values.", kind=Kind.INTERNAL)
+        raise RequestError("The model produced non-finite values.", kind=ErrorKind.INTERNAL)
     return rows
 
 

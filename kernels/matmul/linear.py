@@ -30,7 +30,7 @@ _ROWS_AHEAD = 8  # That `out` is prefetched by.
 _SUMS_STRIDE = (_MOST_PANELS + 1) * LANES
 
 
-class Blocks(Struct):
+class ExpertRows(Struct):
     """Runs of at most ROW_BLOCK rows that share an expert."""
 
     expert: Ints
@@ -59,7 +59,7 @@ class Linear(Operation):
     scale: float = 1.0
     cap: float = 0.0
     add: bool = False
-    experts: Blocks = Null
+    experts: ExpertRows = Null
     task_panels: int = 0
     panel_tasks: int = 0
     blocks: int = 0

@@ -7,8 +7,8 @@ import numpy as np
 from numba import types
 
 from cpuinfer.kernels.layout import LANES
-from cpuinfer.kernels.matmul.block_formats import BlockFormat
 from cpuinfer.kernels.matmul.formats import Format
+from cpuinfer.kernels.matmul.gguf.formats import BlockFormat
 from cpuinfer.kernels.matmul.product import product, widens
 from cpuinfer.kernels.matmul.tile import Method
 from cpuinfer.kernels.runtime.compiler import specialised

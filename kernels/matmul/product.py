@@ -10,10 +10,10 @@ from numba import types
 from numba.core import cgutils
 
 from cpuinfer.kernels.layout import LANES, PAGE_TOKENS, Element
-from cpuinfer.kernels.matmul.block_tiles import emit_block_product
 from cpuinfer.kernels.matmul.dots import basic_dot
 from cpuinfer.kernels.matmul.float_dots import Shapes
 from cpuinfer.kernels.matmul.formats import Format
+from cpuinfer.kernels.matmul.gguf.tiles import emit_block_product
 from cpuinfer.kernels.matmul.matrix_tiles import thread_set_up, tile_class
 from cpuinfer.kernels.matmul.tile import CACHE_LINE, FEW_ROWS, Arguments, Method, Walk
 from cpuinfer.kernels.runtime.compiler import specialised

@@ -11,7 +11,7 @@ from cpuinfer.kernels.simd.native import Bytes, Ints, Longs, Struct, copy, helpe
 SPAN_WORDS = 5
 
 
-class Run(Struct):
+class SeqRows(Struct):
     """The rows of one sequence."""
 
     row: int
@@ -22,14 +22,16 @@ class Run(Struct):
 
 class Step(Struct):
     message: Ints
-    seats: Ints = None  # [seat][group][1 + table_room]: tables that stay, laid out as a message's
+    kept_tables: Ints = (
+        None  # [seat][group][1 + table_room]: tables that stay, laid out as a message's
+    )
     table_room: int = 0
     rows: Longs  # [1]
     outputs: Longs  # [1]
     tokens: Ints  # [rows], as are the positions
     positions: Ints
     output_rows: Ints  # [outputs]
-    runs: Run
+    runs: SeqRows
     run_count: int = 0
 
 
@@ -43,12 +45,12 @@ def make_step(max_rows: int) -> Step:
         tokens=tokens,
         positions=positions,
         output_rows=output_rows,
-        runs=Run.array(allocate(max_rows, Run.dtype)),
+        runs=SeqRows.array(allocate(max_rows, SeqRows.dtype)),
     )
 
 
 @helper
-def table(run: Run, group: int) -> Ints:
+def table(run: SeqRows, group: int) -> Ints:
     """The sequence's table for one group of state."""
     words = run.tables
     for _ in range(group):
@@ -79,18 +81,18 @@ class ReadMessage(Operation):
                 step.output_rows[outputs + index] = rows + count - wanted + index
             rows += count
             outputs += wanted
-            groups, seat = words[3], words[4]
+            groups, table_index = words[3], words[4]
             words = table(run, groups) + -1
-            if seat >= 0:
-                _seat(step, run, groups, seat)
+            if table_index >= 0:
+                _table_index(step, run, groups, table_index)
         step.rows[0], step.outputs[0] = rows, outputs
 
 
 @helper
-def _seat(step: Step, run: Run, groups: int, seat: int) -> None:
+def _table_index(step: Step, run: SeqRows, groups: int, table_index: int) -> None:
     """Write the run's changes into the seat's tables, which become its own."""
     stride = 1 + step.table_room
-    kept = step.seats + seat * groups * stride
+    kept = step.kept_tables + table_index * groups * stride
     for group in range(groups):
         change = table(run, group)
         kept[group * stride] = step.table_room

@@ -22,7 +22,7 @@ _ROOT = Path(__file__).parents[1]
 _IMPORT = re.compile(r"^from cpuinfer\.kernels\.([\w.]+) import (\([^)]*|.*)", re.MULTILINE)
 
 
-class Watcher:
+class CompileObserver:
     """Is told what makes a start slow. This one keeps silent."""
 
     processes = 1  # How many may compile at once.
@@ -34,11 +34,11 @@ class Watcher:
         """The cache cannot be written."""
 
 
-_watcher: ContextVar[Watcher] = ContextVar("watcher")
+_watcher: ContextVar[CompileObserver] = ContextVar("watcher")
 
 
 @contextmanager
-def watched_by(watcher: Watcher) -> Iterator[None]:
+def watched_by(watcher: CompileObserver) -> Iterator[None]:
     token = _watcher.set(watcher)
     try:
         yield
@@ -46,11 +46,11 @@ def watched_by(watcher: Watcher) -> Iterator[None]:
         _watcher.reset(token)
 
 
-def watcher() -> Watcher:
-    return _watcher.get(Watcher())
+def watcher() -> CompileObserver:
+    return _watcher.get(CompileObserver())
 
 
-class Source(NamedTuple):
+class KernelSource(NamedTuple):
     """A function that is typed by its annotations."""
 
     function: Function
@@ -89,7 +89,7 @@ def compiled(
     function: Function, owner: type | None = None, made_for: tuple[Any, ...] = ()
 ) -> Kernel:
     target.instruction_set()
-    source = Source(function, owner, made_for)
+    source = KernelSource(function, owner, made_for)
     with cache.alone(name := source.file):
         code = cache.read(name) or source.build()
     engine = binding.create_mcjit_compiler(binding.parse_assembly(""), target.machine())

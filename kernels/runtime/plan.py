@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 
 from cpuinfer.kernels.layout import LANES, padded
-from cpuinfer.kernels.runtime.compiler import Source
+from cpuinfer.kernels.runtime.compiler import KernelSource
 from cpuinfer.kernels.runtime.memory import allocate
 from cpuinfer.kernels.runtime.workers import compiled_together
 from cpuinfer.kernels.simd.native import Bytes, Floats, Longs, Struct, helper
@@ -45,8 +45,8 @@ class Plan:
         self.address: int = self.entries.ctypes.data
 
 
-def sources_of(kinds: Iterable[type[Operation]]) -> list[Source]:
-    return [Source(method, kind) for kind in kinds for method in (kind.tasks, kind.run)]
+def sources_of(kinds: Iterable[type[Operation]]) -> list[KernelSource]:
+    return [KernelSource(method, kind) for kind in kinds for method in (kind.tasks, kind.run)]
 
 
 @cache

@@ -9,10 +9,10 @@ from contextlib import contextmanager, suppress
 
 import numpy as np
 
-from cpuinfer.kernels.runtime.board import Board, close, make_board, walk, work
 from cpuinfer.kernels.runtime.compiler import compiled
 from cpuinfer.kernels.runtime.memory import allocate
 from cpuinfer.kernels.runtime.plan import Plan
+from cpuinfer.kernels.runtime.work_stealing import TaskRanges, close, make_board, walk, work
 from cpuinfer.kernels.simd.native import Function
 
 _SCRATCH_LIMIT = 64 << 20  # Address space; only what kernels use is touched.
@@ -31,7 +31,7 @@ class Pool:
         self._scratch, self._scratch_address = scratch[0], scratch[0].ctypes.data
         native_work = _callable(work)
 
-        def serve(board: Board, thread: int) -> None:
+        def serve(board: TaskRanges, thread: int) -> None:
             if pinned:
                 _pin({cores[thread]})
             native_work(board.address, thread, scratch[thread].ctypes.data)
@@ -88,7 +88,7 @@ def _callable(function: Function) -> Function:
     return ctypes.CFUNCTYPE(None, *words)(compiled(function).address)
 
 
-def _dismiss(end: Function, board: Board, workers: list[threading.Thread]) -> None:
+def _dismiss(end: Function, board: TaskRanges, workers: list[threading.Thread]) -> None:
     end(board.address)
     for worker in workers:
         worker.join()

@@ -1,7 +1,7 @@
 """Runs a long operation in slices, so that the threads can do other work between them."""
 
-from cpuinfer.kernels.runtime.board import count_tasks
 from cpuinfer.kernels.runtime.plan import Entry, Operation
+from cpuinfer.kernels.runtime.work_stealing import count_tasks
 from cpuinfer.kernels.simd.native import Bytes, call
 
 PARTS = 4096  # A slice is a range of these parts of an operation.

@@ -14,20 +14,22 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
 from cpuinfer.kernels.runtime import cache
-from cpuinfer.kernels.runtime.compiler import Kernel, Source, compiled, watcher
+from cpuinfer.kernels.runtime.compiler import Kernel, KernelSource, compiled, watcher
 
 _KERNELS_A_WORKER = 6  # Fewer would not repay its imports.
 _workers: set[subprocess.Popen[bytes]] = set()
 
 
-def compiled_together(sources: Sequence[Source]) -> list[Kernel]:
+def compiled_together(sources: Sequence[KernelSource]) -> list[Kernel]:
     with compiling_aside(sources, watcher().processes) as missing:
         _build_unclaimed(missing)
         return [compiled(*source) for source in sources]
 
 
 @contextmanager
-def compiling_aside(sources: Sequence[Source], processes: int) -> Iterator[list[Source]]:
+def compiling_aside(
+    sources: Sequence[KernelSource], processes: int
+) -> Iterator[list[KernelSource]]:
     """Workers compile what the cache lacks, which it yields. This process counts as one."""
     missing = [source for source in sources if cache.read(source.file) is None]
     if missing and not cache.is_writable():
@@ -47,7 +49,7 @@ def python_environment() -> dict[str, str]:
     return os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
 
 
-def _start_worker(sources: list[Source], stack: ExitStack) -> None:
+def _start_worker(sources: list[KernelSource], stack: ExitStack) -> None:
     worker = subprocess.Popen(
         [sys.executable, "-P", "-m", __name__],
         bufsize=0,
@@ -65,7 +67,7 @@ def _start_worker(sources: list[Source], stack: ExitStack) -> None:
         pickle.dump(sources, worker.stdin)
 
 
-def _build_unclaimed(sources: list[Source]) -> None:
+def _build_unclaimed(sources: list[KernelSource]) -> None:
     for source in sources:
         with cache.alone(source.file, wait=False) as mine:
             if mine and cache.read(source.file) is None:

@@ -38,7 +38,7 @@ class Pick(Struct):
     allowed: Ints  # A bit a token, or none.
 
 
-class Block(Struct):
+class LogitSlice(Struct):
     """What one block of one row holds."""
 
     finite: bool
@@ -53,7 +53,7 @@ class Sampling(Struct):
     adjusted: Rows  # Used for the rows that have bias, penalties or masks.
     masses: Rows  # A token's weight as a share of 2**40, the best one's; fractions do not count.
     picks: Pick
-    blocks: Block  # [row][block]
+    blocks: LogitSlice  # [row][block]
     row_blocks: int
     tokens: Ints  # [row][1 + MAX_ALTERNATIVES]: the token, then the best ones
     logprobs: Floats  # Likewise.
@@ -66,7 +66,7 @@ def make_sampling(logits: Rows, picks: np.ndarray) -> Sampling:
         adjusted=make_rows(rows, logits.width, logits.count),
         masses=make_rows(rows, logits.width, logits.count),
         picks=Pick.array(picks),
-        blocks=Block.array(allocate((rows, row_blocks), Block.dtype)),
+        blocks=LogitSlice.array(allocate((rows, row_blocks), LogitSlice.dtype)),
         row_blocks=row_blocks,
         tokens=allocate((rows, 1 + MAX_ALTERNATIVES), np.int32),
         logprobs=allocate((rows, 1 + MAX_ALTERNATIVES), np.float32),

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from cpuinfer.errors import CpuinferError
 from cpuinfer.mpi.host.cgroups import cpu_limits, memory_limits
-from cpuinfer.mpi.host.placement import Allowance, Placement, place
+from cpuinfer.mpi.host.placement import Placement, Resources, place
 from cpuinfer.mpi.host.topology import parse_list, read, read_counters, read_topology
 from cpuinfer.mpi.launcher import Launcher, binds_to_one_core, usable_cpus
 
@@ -33,10 +33,10 @@ class Confinement:
         self._policy = _policy_nodes(_ROOT)
         self._stranded = binds_to_one_core(launcher) and not (launcher and launcher.one_host)
 
-    def allowance(self, threads: int | None) -> Allowance:
+    def allowance(self, threads: int | None) -> Resources:
         return replace(read_allowance(_ROOT, self._cpus, threads), preferred_nodes=self._policy)
 
-    def apply(self, ranks: Sequence[Allowance], own: int) -> Placement:
+    def apply(self, ranks: Sequence[Resources], own: int) -> Placement:
         """Place the ranks that share this kernel, of which this process is number `own`."""
         topology = read_topology(_ROOT, self._cpus)
         placement = place(topology, ranks)[own]
@@ -51,10 +51,10 @@ class Confinement:
         return replace(placement, warnings=warnings)
 
 
-def read_allowance(root: Path, cpus: frozenset[int], threads: int | None) -> Allowance:
+def read_allowance(root: Path, cpus: frozenset[int], threads: int | None) -> Resources:
     """What the process under `root`/proc/self may use, given its affinity and --threads."""
     status = re.search(r"^Mems_allowed_list:(.*)", read(root / "proc/self/status"), re.MULTILINE)
-    return Allowance(
+    return Resources(
         host=socket.gethostname(),
         cpus=cpus,
         threads=threads or _omp_threads(),

@@ -18,7 +18,7 @@ _THREAD_ADDRESSES, _OTHER_ADDRESSES = 72 << 20, 1 << 30
 
 
 @dataclass(frozen=True)
-class Allowance:
+class Resources:
     """What the user, the launcher and the kernel let one rank use."""
 
     host: str
@@ -46,7 +46,7 @@ class Placement:
     spare: tuple[int, ...] = ()  # the CPUs of the cores that pinned threads leave to the others
 
 
-def place(topology: Topology, ranks: Sequence[Allowance]) -> list[Placement]:
+def place(topology: Topology, ranks: Sequence[Resources]) -> list[Placement]:
     """Place all the ranks of one host."""
     shares = _share_cores(topology, ranks)
     homes = [_memory_nodes(topology, *pair) for pair in zip(ranks, shares, strict=True)]
@@ -89,7 +89,7 @@ def place(topology: Topology, ranks: Sequence[Allowance]) -> list[Placement]:
     return placements
 
 
-def _share_cores(topology: Topology, ranks: Sequence[Allowance]) -> list[list[Core]]:
+def _share_cores(topology: Topology, ranks: Sequence[Resources]) -> list[list[Core]]:
     """Ranks that may use the same cores divide them; those with the least choice go first."""
     groups: dict[tuple[Core, ...], list[int]] = {}
     for index, rank in enumerate(ranks):
@@ -120,11 +120,11 @@ def _divide(cores: Sequence[Core], count: int) -> list[list[Core]]:
     nodes = [list(group) for _, group in groupby(cores, key=lambda core: core.node)]
     if count <= len(nodes):
         return [[core for node in run for core in node] for run in _runs(nodes, count)]
-    seats = [1] * len(nodes)
+    kept_tables = [1] * len(nodes)
     for _ in range(count - len(nodes)):
-        seats[max(range(len(nodes)), key=lambda i: len(nodes[i]) / (seats[i] + 1))] += 1
+        kept_tables[max(range(len(nodes)), key=lambda i: len(nodes[i]) / (kept_tables[i] + 1))] += 1
     shares = []
-    for node, ranks in zip(nodes, seats, strict=True):
+    for node, ranks in zip(nodes, kept_tables, strict=True):
         if ranks <= len(node):
             shares += _runs(node, ranks)
         else:
@@ -138,7 +138,7 @@ def _runs(items: Sequence[T], count: int) -> list[list[T]]:
     return [list(items[edges[i] : edges[i + 1]]) for i in range(count)]
 
 
-def _memory_nodes(topology: Topology, rank: Allowance, share: list[Core]) -> tuple[int, ...]:
+def _memory_nodes(topology: Topology, rank: Resources, share: list[Core]) -> tuple[int, ...]:
     present = set(topology.node_memory)
     allowed = present & rank.memory_nodes or present
     local = {core.node for core in share}
@@ -147,7 +147,7 @@ def _memory_nodes(topology: Topology, rank: Allowance, share: list[Core]) -> tup
 
 def _advice(
     topology: Topology,
-    ranks: Sequence[Allowance],
+    ranks: Sequence[Resources],
     share: list[Core],
     threads: int,
     usable: float,

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from cpuinfer.errors import RequestError
 from cpuinfer.server.apis.unsupported import NeutralValues
 from cpuinfer.server.wire import Json
-from cpuinfer.text.fields import FAIL_FAST, refusal
+from cpuinfer.text.chat.validation import FAIL_FAST, refusal
 
 Ids = Annotated[list[int], FAIL_FAST]
 Texts = Annotated[list[str], FAIL_FAST]

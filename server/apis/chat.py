@@ -10,7 +10,7 @@ from cpuinfer.errors import RequestError
 from cpuinfer.generation.deltas import Answer, Delta, Finish
 from cpuinfer.generation.generation import Generation
 from cpuinfer.generation.request import ChatOptions
-from cpuinfer.model.batch import Token
+from cpuinfer.model.run.batch import Token
 from cpuinfer.sampling_params import Alternatives, expects
 from cpuinfer.server.apis.body import option
 from cpuinfer.server.apis.openai import OPENAI, ChoicesWriter, finish_fields, scored
@@ -19,13 +19,13 @@ from cpuinfer.server.apis.route import Context, Route, renamed
 from cpuinfer.server.apis.sampling import MaxTokens, SamplingBody
 from cpuinfer.server.apis.writer import EVENT_STREAM, Writer
 from cpuinfer.server.wire import Json
-from cpuinfer.text.events import Call, Event, Reasoning, Text, joined
-from cpuinfer.text.fields import FAIL_FAST
-from cpuinfer.text.messages import Message
-from cpuinfer.text.tools import Tool, ToolChoice
+from cpuinfer.text.chat.messages import Message
+from cpuinfer.text.chat.tools import Tool, ToolChoice
+from cpuinfer.text.chat.validation import FAIL_FAST
+from cpuinfer.text.output.events import Call, Event, Reasoning, Text, joined
 
 # `cpuinfer.text` checks what is declared with SkipValidation, and needs it as it was sent.
-Messages = SkipValidation[list[Message]]
+ChatMessages = SkipValidation[list[Message]]
 _OLD_CALL_ID = "function0"
 
 
@@ -58,7 +58,7 @@ class ChatBody(SamplingBody, TemplateBody):
         }
     )
 
-    messages: Messages
+    messages: ChatMessages
     max_completion_tokens: MaxTokens | None = option("Wins over max_tokens.")
     logprobs: bool | None = option("Give each token's logprob.")
     top_logprobs: Alternatives | None = None
@@ -86,7 +86,7 @@ class ChatBody(SamplingBody, TemplateBody):
         options = self.template_options(
             tool_choice=self.tool_choice,
             parallel_tool_calls=self.parallel_tool_calls is not False,
-            inline_thoughts=self.separate_reasoning is False,
+            inline_reasoning=self.separate_reasoning is False,
         )
         if not self.uses_functions:
             return options

@@ -9,7 +9,7 @@ from pydantic import ConfigDict
 from cpuinfer.errors import RequestError
 from cpuinfer.generation.deltas import Answer, Delta, logprob_of
 from cpuinfer.generation.generation import Generation, PreparedPrompt
-from cpuinfer.model.batch import Token
+from cpuinfer.model.run.batch import Token
 from cpuinfer.sampling_params import Alternatives, expects
 from cpuinfer.server import limits
 from cpuinfer.server.apis.body import Ids, Texts, option
@@ -19,8 +19,8 @@ from cpuinfer.server.apis.sampling import SamplingBody
 from cpuinfer.server.apis.unsupported import NeutralValues
 from cpuinfer.server.apis.writer import EVENT_STREAM, Writer
 from cpuinfer.server.wire import Json, to_json
-from cpuinfer.text.events import Text, joined
-from cpuinfer.text.fields import FAIL_FAST
+from cpuinfer.text.chat.validation import FAIL_FAST
+from cpuinfer.text.output.events import Text, joined
 
 _DEFAULT_MAX_TOKENS = 16
 _LINES = "application/x-ndjson"

@@ -8,28 +8,28 @@ from typing import ClassVar
 
 from pydantic import Field
 
-from cpuinfer.errors import Kind, RequestError
+from cpuinfer.errors import ErrorKind, RequestError
 from cpuinfer.generation.deltas import Delta, Finish
 from cpuinfer.generation.generation import Generation
-from cpuinfer.model.batch import Token
+from cpuinfer.model.run.batch import Token
 from cpuinfer.server.apis.body import Body
-from cpuinfer.server.apis.route import Context, Dialect
+from cpuinfer.server.apis.route import Context, ErrorStyle
 from cpuinfer.server.apis.sampling import SamplingBody
 from cpuinfer.server.apis.writer import Writer
 from cpuinfer.server.wire import Json, event, to_json
-from cpuinfer.text.tokenizer import Tokenizer
+from cpuinfer.text.tokenizer.tokenizer import Tokenizer
 
 _LOWEST_LOGPROB = -9999.0
 _ERROR_TYPES = {
-    Kind.INVALID: "BadRequestError",
-    Kind.UNAUTHENTICATED: "AuthenticationError",
-    Kind.FORBIDDEN: "PermissionDeniedError",
-    Kind.NOT_FOUND: "NotFoundError",
-    Kind.WRONG_METHOD: "MethodNotAllowedError",
-    Kind.TOO_LARGE: "ContentTooLargeError",
-    Kind.OVERLOADED: "RateLimitError",
-    Kind.INTERNAL: "InternalServerError",
-    Kind.UNAVAILABLE: "ServiceUnavailableError",
+    ErrorKind.INVALID: "BadRequestError",
+    ErrorKind.UNAUTHENTICATED: "AuthenticationError",
+    ErrorKind.FORBIDDEN: "PermissionDeniedError",
+    ErrorKind.NOT_FOUND: "NotFoundError",
+    ErrorKind.WRONG_METHOD: "MethodNotAllowedError",
+    ErrorKind.TOO_LARGE: "ContentTooLargeError",
+    ErrorKind.OVERLOADED: "RateLimitError",
+    ErrorKind.INTERNAL: "InternalServerError",
+    ErrorKind.UNAVAILABLE: "ServiceUnavailableError",
 }
 
 
@@ -49,7 +49,7 @@ def _write_error(error: RequestError) -> Json:
     return {"error": {"message": str(error), "type": name, "param": error.param, "code": status}}
 
 
-OPENAI = Dialect(_write_error, ErrorBody)
+OPENAI = ErrorStyle(_write_error, ErrorBody)
 
 
 def floored(logprob: float | None) -> float | None:

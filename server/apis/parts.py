@@ -15,9 +15,9 @@ from cpuinfer.server.apis.route import Context
 from cpuinfer.server.apis.sampling import SamplingBody
 from cpuinfer.server.apis.writer import Writer
 from cpuinfer.server.wire import Json, event
-from cpuinfer.text.events import Call, Event, Reasoning, Text, continues, joined
-from cpuinfer.text.fields import FAIL_FAST
-from cpuinfer.text.tools import Function
+from cpuinfer.text.chat.tools import ToolFunction
+from cpuinfer.text.chat.validation import FAIL_FAST
+from cpuinfer.text.output.events import Call, Event, Reasoning, Text, continues, joined
 
 Events = Iterable[Json]  # Of a stream. Each has its name as its `type`.
 
@@ -64,9 +64,9 @@ def assistant_message(parts: Sequence[Event]) -> Json:
     }
 
 
-def chat_tools(tools: Sequence[Function] | None) -> list[Json] | None:
+def chat_tools(tools: Sequence[ToolFunction] | None) -> list[Json] | None:
     described = (
-        {name: getattr(tool, name) for name in Function.model_fields} for tool in tools or ()
+        {name: getattr(tool, name) for name in ToolFunction.model_fields} for tool in tools or ()
     )
     given = ({name: x for name, x in each.items() if x is not None} for each in described)
     return [{"type": "function", "function": function} for function in given] or None

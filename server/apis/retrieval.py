@@ -10,12 +10,12 @@ import numpy as np
 from pydantic import ConfigDict
 
 from cpuinfer.errors import RequestError
-from cpuinfer.model.encoder import Passage
-from cpuinfer.retrieval.encoder import Encoder, Text, ranking
+from cpuinfer.model.encoder import EncoderInput
+from cpuinfer.retrieval.encoder import Encoder, TextOrIds, ranking
 from cpuinfer.server import limits
 from cpuinfer.server.apis.body import RequestBody, option
 from cpuinfer.server.apis.openai import OPENAI
-from cpuinfer.server.apis.route import Context, Encodes, Route
+from cpuinfer.server.apis.route import Context, EncoderReply, Route
 from cpuinfer.server.wire import Json
 
 
@@ -76,7 +76,7 @@ class ScoreBody(EncoderBody):
     documents: str | list[Any] | None = option("Another name for text_2.")
 
 
-def embeddings(context: Context, body: EmbeddingsBody) -> Encodes:
+def embeddings(context: Context, body: EmbeddingsBody) -> EncoderReply:
     """A vector for each text or list of token ids."""
     encoder = context.pick(body.model, context.models.encoders_of("embedder"))
     encoder.check_dimensions(body.dimensions)
@@ -99,10 +99,10 @@ def embeddings(context: Context, body: EmbeddingsBody) -> Encodes:
         data = ({"object": "embedding", "index": i, "embedding": spelled(v)} for i, v in vectors)
         return _envelope("embd", context, encoder, passages) | {"object": "list", "data": data}
 
-    return Encodes(encoder, passages, write)
+    return EncoderReply(encoder, passages, write)
 
 
-def rerank(context: Context, body: RerankBody) -> Encodes:
+def rerank(context: Context, body: RerankBody) -> EncoderReply:
     """The documents by their relevance to the query, ties in the order given."""
     documents = _texts(body.documents, "documents")
     encoder, passages = _scoring(context, body, [body.query], documents)
@@ -116,10 +116,10 @@ def rerank(context: Context, body: RerankBody) -> Encodes:
         ]
         return _envelope("rerank", context, encoder, passages) | {"results": results}
 
-    return Encodes(encoder, passages, write)
+    return EncoderReply(encoder, passages, write)
 
 
-def score(context: Context, body: ScoreBody) -> Encodes:
+def score(context: Context, body: ScoreBody) -> EncoderReply:
     """A score for each pair of texts."""
     firsts = _texts(body.queries if body.text_1 is None else body.text_1, "text_1")
     seconds = _texts(body.documents if body.text_2 is None else body.text_2, "text_2")
@@ -132,19 +132,19 @@ def score(context: Context, body: ScoreBody) -> Encodes:
         data = [{"object": "score", "index": index, "score": own} for index, own in scores]
         return _envelope("score", context, encoder, passages) | {"object": "list", "data": data}
 
-    return Encodes(encoder, passages, write)
+    return EncoderReply(encoder, passages, write)
 
 
 def _scoring(
     context: Context, body: EncoderBody, firsts: list[str], seconds: list[str]
-) -> tuple[Encoder, list[Passage]]:
+) -> tuple[Encoder, list[EncoderInput]]:
     """By the reranker, or by the cosines of the embedder's vectors if it is named or alone."""
     encoder = context.pick(body.model, context.models.encoders_of("reranker", "embedder"))
     passages = encoder.pairs(firsts, seconds, body.truncate_prompt_tokens, _budget(context))
     return encoder, passages
 
 
-def _inputs(given: str | list[Any]) -> list[Text]:
+def _inputs(given: str | list[Any]) -> list[TextOrIds]:
     """One text or list of ids, or several."""
     several = isinstance(given, list) and not (given and type(given[0]) is int)
     return _counted(list(given) if several else [given], "input")
@@ -175,7 +175,9 @@ def _budget(context: Context) -> Callable[[int], None]:
     return check
 
 
-def _envelope(prefix: str, context: Context, encoder: Encoder, passages: Sequence[Passage]) -> Json:
+def _envelope(
+    prefix: str, context: Context, encoder: Encoder, passages: Sequence[EncoderInput]
+) -> Json:
     tokens = sum(len(passage.tokens) for passage in passages)
     return {
         "id": f"{prefix}-{secrets.token_hex(16)}",

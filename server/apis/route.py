@@ -10,24 +10,24 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from cpuinfer.errors import CpuinferError, Kind, RequestError
+from cpuinfer.errors import CpuinferError, ErrorKind, RequestError
 from cpuinfer.generation.generation import Generation
 from cpuinfer.generation.prepare import Preparer
 from cpuinfer.generation.request import GenerationRequest
-from cpuinfer.model.encoder import Passage
+from cpuinfer.loading.start import ChatModel, ModelRegistry
+from cpuinfer.model.encoder import EncoderInput
 from cpuinfer.retrieval.encoder import Encoder
 from cpuinfer.server import limits
 from cpuinfer.server.apis.body import Body, RequestBody
 from cpuinfer.server.config import ApiConfig
 from cpuinfer.server.wire import Json
-from cpuinfer.startup import Loaded, Models
 
-M = TypeVar("M", bound=Loaded | Encoder)
+M = TypeVar("M", bound=ChatModel | Encoder)
 
 _LONGEST_MESSAGE = 2000  # A message may quote the request.
 
 
-class Caller(NamedTuple):
+class ClientIdentity(NamedTuple):
     """Who sent a request. Callers with different keys share no cache and no stored response."""
 
     key: str = ""  # The digest of the API key, in hex; empty on a server without keys.
@@ -45,14 +45,14 @@ class Context:
     """The served models, as one request sees them."""
 
     config: ApiConfig
-    models: Models
+    models: ModelRegistry
     generator_preparer: Preparer | None
     started_at: int = field(default_factory=lambda: int(time.time()))
     gone: threading.Event | None = None  # Set once the client has left.
-    caller: Caller = field(default_factory=Caller)
+    caller: ClientIdentity = field(default_factory=ClientIdentity)
 
     @classmethod
-    def open(cls, config: ApiConfig, models: Models) -> Self:
+    def open(cls, config: ApiConfig, models: ModelRegistry) -> Self:
         return cls(config, models, Preparer(models.generator) if models.generator else None)
 
     def close(self) -> None:
@@ -65,7 +65,7 @@ class Context:
         return (self.models.generator or self).config.batch_limits().sequences
 
     @property
-    def loaded(self) -> Loaded:
+    def loaded(self) -> ChatModel:
         return self.models.generating()
 
     @property
@@ -82,14 +82,14 @@ class Context:
         """That one request may have tokenised."""
         return max(limits.PROMPT_TOKENS, self.loaded.engine.max_model_len)
 
-    def names_of(self, model: Loaded | Encoder) -> Sequence[str]:
+    def names_of(self, model: ChatModel | Encoder) -> Sequence[str]:
         if isinstance(model, Encoder) and model.name != self.config.model:
             return [model.name]
         return self.config.model_names()
 
-    def served(self) -> dict[str, Loaded | Encoder]:
+    def served(self) -> dict[str, ChatModel | Encoder]:
         """By name, the main model first."""
-        served: dict[str, Loaded | Encoder] = {}
+        served: dict[str, ChatModel | Encoder] = {}
         for model in (self.models.main, *self.models.encoders):
             for name in self.names_of(model):
                 served.setdefault(name, model)
@@ -105,7 +105,7 @@ class Context:
             raise RequestError(message, "model")
         served = ", ".join(f"`{each}`" for each in self.served())
         message = f"The model `{name}` does not exist. This server has {served}."
-        raise RequestError(message, "model", Kind.NOT_FOUND)
+        raise RequestError(message, "model", ErrorKind.NOT_FOUND)
 
     def check_model(self, body: RequestBody) -> None:
         if body.GENERATES:
@@ -117,16 +117,16 @@ class Context:
         return self.preparer.prepare(request, self.gone)
 
 
-class Encodes(NamedTuple):
+class EncoderReply(NamedTuple):
     """A reply that waits for an encoder's rows, one for each passage."""
 
     encoder: Encoder
-    passages: Sequence[Passage]
+    passages: Sequence[EncoderInput]
     write: Callable[[np.ndarray], Json]
 
 
 @dataclass(frozen=True)
-class Dialect:
+class ErrorStyle:
     """What a family of routes has in common."""
 
     write_error: Callable[[RequestError], Json]
@@ -139,7 +139,7 @@ class Dialect:
 
 @dataclass(frozen=True)
 class Route:
-    """`handler(context, body, **path_fields)` gives a `Writer`, `Encodes`, JSON or a `Response`.
+    """`handler(context, body, **path)` gives a `Writer`, an `EncoderReply`, JSON or a `Response`.
 
     With a `body` it may run on a worker thread; without, it gets none, and runs on the event loop.
     Its name and docstring go into the OpenAPI spec.
@@ -148,7 +148,7 @@ class Route:
     method: str
     path: str
     handler: Callable[..., Any]
-    dialect: Dialect
+    error_style: ErrorStyle
     body: type[RequestBody] | None = None
     stream_type: str | None = None  # Its writer's, if it generates.
     media_type: str | None = "application/json"
@@ -159,7 +159,7 @@ def for_client(error: Exception) -> RequestError:
     """Any fault, as a client may see it."""
     if not isinstance(error, CpuinferError):
         message = "Internal error; the server's log has the traceback."
-        return RequestError(message, kind=Kind.INTERNAL)
+        return RequestError(message, kind=ErrorKind.INTERNAL)
     message, half = str(error), _LONGEST_MESSAGE // 2
     if len(message) > _LONGEST_MESSAGE:
         message = f"{message[:half]} ... {message[-half:]}"

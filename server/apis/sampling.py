@@ -16,10 +16,12 @@ from cpuinfer.server.apis.body import Body, Ids, RequestBody, Texts, option
 from cpuinfer.server.apis.route import Context, renamed
 from cpuinfer.server.apis.unsupported import DECODING_FIELDS, PROMPT_FIELDS, NeutralValues
 from cpuinfer.server.wire import Json, check_embedded_json
-from cpuinfer.text.tools import ResponseFormat, StructuredOutputs
+from cpuinfer.text.chat.tools import ResponseFormat, StructuredOutputs
 
 MaxTokens = Annotated[int, Field(ge=-1, description="Per choice; -1 is the rest of the context.")]
-TopP = Annotated[float, Field(ge=0, le=0, description="Only the likeliest token.")] | ranges.TopP
+TopPField = (
+    Annotated[float, Field(ge=0, le=0, description="Only the likeliest token.")] | ranges.TopP
+)
 _Schema = Annotated[Json | str | None, expects("a JSON schema")]
 Stops = Annotated[str | Texts | None, expects("a string or a list of strings")]
 
@@ -89,7 +91,7 @@ class SamplingBody(RequestBody):
     max_tokens: MaxTokens | None = None
     min_tokens: ranges.TokenCount | None = option("EOS is masked until then.")
     temperature: ranges.Temperature | None = None
-    top_p: Annotated[TopP | None, expects("from 0 to 1")] = None
+    top_p: Annotated[TopPField | None, expects("from 0 to 1")] = None
     top_k: ranges.TopK | None = None
     min_p: ranges.MinP | None = None
     seed: ranges.Seed | None = None

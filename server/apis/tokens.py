@@ -8,7 +8,7 @@ from cpuinfer.errors import RequestError
 from cpuinfer.server import limits
 from cpuinfer.server.apis.arguments import check_arguments
 from cpuinfer.server.apis.body import Ids, RequestBody, option
-from cpuinfer.server.apis.chat import Messages, TemplateBody
+from cpuinfer.server.apis.chat import ChatMessages, TemplateBody
 from cpuinfer.server.apis.openai import OPENAI
 from cpuinfer.server.apis.route import Context, Route
 from cpuinfer.server.apis.unsupported import PROMPT_FIELDS, NeutralValues
@@ -33,7 +33,7 @@ class TokenizeBody(TemplateBody):
     model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "Hello"}]})
 
     prompt: str | None = option("Give this or messages.")
-    messages: Messages | None = None
+    messages: ChatMessages | None = None
     add_special_tokens: bool | None = option("Add the tokenizer's BOS to a prompt. Default: true.")
     return_token_strs: bool | None = option("Also give each token's name in the vocabulary.")
 

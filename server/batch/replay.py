@@ -12,10 +12,10 @@ from datetime import datetime
 from itertools import permutations
 from pathlib import PurePath
 
-from cpuinfer.checkpoint.sampling import sampling_defaults
+from cpuinfer.checkpoint.config.generation_config import sampling_defaults
 from cpuinfer.errors import CpuinferError
+from cpuinfer.loading.resolve import open_models
 from cpuinfer.mpi.world import World
-from cpuinfer.opening import open_models
 from cpuinfer.server.apis.route import Context
 from cpuinfer.server.apis.writer import Writer
 from cpuinfer.server.batch import replies

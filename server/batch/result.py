@@ -11,13 +11,13 @@ from typing import Any, Self
 from pydantic import TypeAdapter
 
 from cpuinfer.errors import CpuinferError
+from cpuinfer.loading.start import ChatModel
 from cpuinfer.retrieval.encoder import Encoder
-from cpuinfer.server.apis.route import Dialect, for_client
+from cpuinfer.server.apis.route import ErrorStyle, for_client
 from cpuinfer.server.batch.input import Line
 from cpuinfer.server.wire import Json
-from cpuinfer.startup import Loaded
 
-Model = Loaded | Encoder
+Model = ChatModel | Encoder
 
 _ID_PREFIX = "batch_req_"
 _ID = re.compile(_ID_PREFIX + "[0-9a-f]{32}")
@@ -91,11 +91,13 @@ def success(line: Line, body: Json, model: Model, cut_off: bool) -> Json:
     return result | {"cpuinfer": recorded}
 
 
-def failure(line: Line, error: CpuinferError, dialect: Dialect) -> Json:
+def failure(line: Line, error: CpuinferError, error_style: ErrorStyle) -> Json:
     fault = for_client(error)
     message = f"Line {line.number}: {fault}"
     summary = {"code": fault.kind.name.lower(), "message": message, "line": line.number}
-    return _result(line, result_id(line, ""), int(fault.kind), dialect.write_error(fault), summary)
+    return _result(
+        line, result_id(line, ""), int(fault.kind), error_style.write_error(fault), summary
+    )
 
 
 def _result(line: Line, identifier: str, status: int, body: Json, error: Json | None) -> Json:

@@ -4,13 +4,13 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from cpuinfer.engine.sequence import Party
-from cpuinfer.errors import CpuinferError, Kind, RequestError
+from cpuinfer.engine.sequence import Caller
+from cpuinfer.errors import CpuinferError, ErrorKind, RequestError
 from cpuinfer.generation.client import Stream
 from cpuinfer.generation.inproc import InprocClient
 from cpuinfer.server import apis
 from cpuinfer.server.apis.openai import OPENAI
-from cpuinfer.server.apis.route import Context, Encodes
+from cpuinfer.server.apis.route import Context, EncoderReply
 from cpuinfer.server.apis.writer import Writer
 from cpuinfer.server.batch.input import Line
 from cpuinfer.server.batch.result import failure, success
@@ -18,7 +18,7 @@ from cpuinfer.server.wire import Json, parse_object
 
 _ENCODED_LINES = 64
 
-Results = Iterator[tuple[Line, Json]]
+LineResults = Iterator[tuple[Line, Json]]
 
 
 class BatchRunner:
@@ -34,23 +34,23 @@ class BatchRunner:
         return bool(route and route.body and not route.body.GENERATES)
 
     def handle(self, line: Line) -> Any:
-        """What the line's route gives: a `Writer` or `Encodes` that has yet to run, or JSON."""
+        """Call the route of a line. It gives JSON, or a `Writer` or `EncoderReply` to run."""
         if line.fault:
             raise line.fault
         sent = parse_object(line.data)
         body = sent.get("body")
         if (route := self._routes.get(line.url)) is None or route.body is None:
             message = f"`url` must be one of {', '.join(self._routes)}."
-            raise RequestError(message, "url", Kind.NOT_FOUND)
+            raise RequestError(message, "url", ErrorKind.NOT_FOUND)
         if str(sent.get("method") or "POST").upper() != "POST":
-            raise RequestError("`method` must be POST.", "method", Kind.WRONG_METHOD)
+            raise RequestError("`method` must be POST.", "method", ErrorKind.WRONG_METHOD)
         if not isinstance(body, dict):
             raise RequestError("`body` must be the request, as a JSON object.", "body")
         checked = route.body.checked(body | {"stream": None})
         self.context.check_model(checked)
         return route.handler(self.context, checked)
 
-    def results(self, lines: Sequence[Line]) -> Results:
+    def results(self, lines: Sequence[Line]) -> LineResults:
         """Run the lines as one continuous batch, and give each result as soon as it is whole."""
         yield from self._encoded([line for line in lines if self.is_for_encoder(line)])
         yield from self._generated([line for line in lines if not self.is_for_encoder(line)])
@@ -69,13 +69,13 @@ class BatchRunner:
                     self._client.end(streams.pop(writer))
         self._client.loop.obey()
 
-    def _encoded(self, lines: list[Line]) -> Results:
+    def _encoded(self, lines: list[Line]) -> LineResults:
         """Run a few lines at a time, whose texts share batches."""
         for start in range(0, len(lines), _ENCODED_LINES):
             begun = []
             for line in lines[start : start + _ENCODED_LINES]:
                 try:
-                    reply: Encodes = self.handle(line)
+                    reply: EncoderReply = self.handle(line)
                     encoding = self._client.submit_encoding(reply.encoder, reply.passages)
                     begun.append((line, reply, encoding))
                 except CpuinferError as error:
@@ -90,11 +90,11 @@ class BatchRunner:
                 except RequestError as error:
                     yield line, self._failure(line, error)
 
-    def _generated(self, lines: list[Line]) -> Results:
+    def _generated(self, lines: list[Line]) -> LineResults:
         """Keep as many lines running as the engine has room for."""
         waiting = deque(lines)
         running: dict[Stream, tuple[Line, Writer]] = {}
-        party = Party()
+        caller = Caller()
         while waiting or running:
             while waiting and len(running) < self.context.max_sequences:
                 line = waiting.popleft()
@@ -104,7 +104,7 @@ class BatchRunner:
                     yield line, self._failure(line, error)
                     continue
                 if isinstance(reply, Writer):
-                    running[self._client.submit(reply.generation, party=party)] = line, reply
+                    running[self._client.submit(reply.generation, caller=caller)] = line, reply
                 else:
                     yield line, success(line, reply, self.context.loaded, cut_off=False)
             self._client.turn()
@@ -138,4 +138,4 @@ class BatchRunner:
 
     def _failure(self, line: Line, error: CpuinferError) -> Json:
         route = self._routes.get(line.url)
-        return failure(line, error, route.dialect if route else OPENAI)
+        return failure(line, error, route.error_style if route else OPENAI)

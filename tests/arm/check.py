@@ -16,7 +16,7 @@ import numpy as np
 
 from cpuinfer.config import EngineConfig
 from cpuinfer.kernels.matmul.formats import FORMATS
-from cpuinfer.model.selftest import ANSWERS
+from cpuinfer.model.checks.selftest import ANSWERS
 from tests.arm import emulator
 from tests.arm.emulator import CPUS
 from tests.support.checking import printed

@@ -7,14 +7,14 @@ from pathlib import Path
 from cpuinfer.cb_check.record import compare, read_record
 from cpuinfer.cb_check.rig import Rig
 from cpuinfer.config import EngineConfig
-from cpuinfer.kernels.matmul.block_types import BLOCK_FORMATS
 from cpuinfer.kernels.matmul.formats import FORMATS
+from cpuinfer.kernels.matmul.gguf.layouts import BLOCK_FORMATS
 from cpuinfer.kernels.runtime.cache import cache_folder
 from cpuinfer.kernels.simd import target
-from cpuinfer.model import selftest
-from cpuinfer.model.trials import choose
+from cpuinfer.loading.start import start
+from cpuinfer.model.checks import selftest
+from cpuinfer.model.checks.autotune import choose
 from cpuinfer.mpi.world import World
-from cpuinfer.startup import start
 from tests.support.runners import pool
 
 

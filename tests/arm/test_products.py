@@ -6,7 +6,7 @@ import subprocess
 
 from cpuinfer.kernels.matmul.dots import usable_dots
 from cpuinfer.kernels.matmul.formats import FORMATS
-from cpuinfer.model.synthetic import noise
+from cpuinfer.model.weights.synthetic import noise
 from tests.support.products import multiply, pack
 
 

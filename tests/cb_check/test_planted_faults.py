@@ -12,8 +12,8 @@ from cpuinfer.cb_check.structured import exhausted_grammar, structured_output
 from cpuinfer.engine.cache.prefix import PrefixCache
 from cpuinfer.engine.cache.tables import PageTable
 from cpuinfer.engine.engine import Engine
-from cpuinfer.model.batch import Draw, Failure
-from cpuinfer.model.runner import Runner
+from cpuinfer.model.run.batch import Draw, Failure
+from cpuinfer.model.run.runner import Runner
 from cpuinfer.text.grammars.matcher import Compiled
 from tests.support.checking import check, printed
 

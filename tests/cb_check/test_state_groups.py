@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from cpuinfer.engine.cache.tables import PageTable, SlotTable
-from cpuinfer.model.runner import Runner
+from cpuinfer.model.run.runner import Runner
 from tests.checkpoint.cases import CASES
 from tests.checkpoint.cases.plain import Case
 from tests.checkpoint.reference import write_case

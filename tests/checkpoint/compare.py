@@ -7,8 +7,8 @@ import torch
 import transformers
 
 from cpuinfer.config import EngineConfig
+from cpuinfer.loading.start import start
 from cpuinfer.mpi.world import World
-from cpuinfer.startup import start
 from tests.checkpoint.run_models import logits_in_chunks
 from tests.support.prose import PROSE
 

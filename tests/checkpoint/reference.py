@@ -13,7 +13,7 @@ import transformers
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from cpuinfer.model.tensors import Matrix
+from cpuinfer.model.weights.tensors import Matrix
 from tests.checkpoint.cases import TOKENS
 
 PACKED = {path.stem: path for path in sorted(Path(__file__).parent.glob("packed/*.safetensors"))}

@@ -14,9 +14,9 @@ import numpy as np
 from cpuinfer.config import EngineConfig
 from cpuinfer.errors import CpuinferError
 from cpuinfer.kernels.layout import PAGE_TOKENS
-from cpuinfer.model.batch import Span
+from cpuinfer.loading.start import start
+from cpuinfer.model.run.batch import Span
 from cpuinfer.mpi.world import World
-from cpuinfer.startup import start
 
 
 def logits_in_chunks(runner, tokens, sizes, company=0):

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from cpuinfer.config import EngineConfig
-from cpuinfer.model.projection import formats_of
+from cpuinfer.loading.resolve import open_models
+from cpuinfer.loading.start import start
+from cpuinfer.model.weights.projection import formats_of
 from cpuinfer.mpi.world import World
-from cpuinfer.opening import open_models
-from cpuinfer.startup import start
 from tests.checkpoint.checks import edited_tensors
 from tests.checkpoint.gguf.tiny import SPLIT
 from tests.support.tiny import write_llama

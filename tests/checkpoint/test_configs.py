@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from cpuinfer.checkpoint.description import describe
+from cpuinfer.checkpoint.config.description import describe
+from cpuinfer.checkpoint.config.fields import ConfigFields
 from cpuinfer.checkpoint.families import families
-from cpuinfer.checkpoint.fields import Fields
 from cpuinfer.checkpoint.open import open_checkpoint
 from cpuinfer.errors import CpuinferError
 from cpuinfer.model.blocks.attention import Attention
@@ -24,7 +24,7 @@ from tests.checkpoint.reference import hf_config
 
 
 def read(config, max_model_len=None):
-    return describe(Fields(config, "config.json"), max_model_len)
+    return describe(ConfigFields(config, "config.json"), max_model_len)
 
 
 def resaved(config):

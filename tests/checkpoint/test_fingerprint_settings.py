@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import pytest
 
-from cpuinfer import fingerprint
 from cpuinfer.checkpoint.families import families
 from cpuinfer.checkpoint.open import open_checkpoint
+from cpuinfer.loading import fingerprint
+from cpuinfer.loading.stable_form import stable_form
 from cpuinfer.model.blocks.attention import Attention
-from cpuinfer.model.stable_form import stable_form
 from tests.checkpoint.cases import CASES, TOKENS
 from tests.checkpoint.reference import PACKED, dequantized
 from tests.support.config_changes import sweep

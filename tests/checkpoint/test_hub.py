@@ -15,8 +15,8 @@ from cpuinfer import LLM
 from cpuinfer.checkpoint.hub import commit_of, locate
 from cpuinfer.checkpoint.open import open_checkpoint
 from cpuinfer.config import EngineConfig
+from cpuinfer.loading.start import pull
 from cpuinfer.mpi.world import World
-from cpuinfer.startup import pull
 from tests.checkpoint.checks import refused
 
 NAME, COMMIT = "maker/tiny", "c0" * 20

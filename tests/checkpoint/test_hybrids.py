@@ -8,8 +8,8 @@ import torch
 from cpuinfer.checkpoint.open import open_checkpoint
 from cpuinfer.config import EngineConfig
 from cpuinfer.errors import CpuinferError
-from cpuinfer.model.batch import Span
-from cpuinfer.model.sizing import Footprint, affordable_pool, wanted_limits
+from cpuinfer.model.run.batch import Span
+from cpuinfer.model.run.sizing import Footprint, affordable_pool, wanted_limits
 from tests.checkpoint.cases import CASES, TOKENS
 from tests.checkpoint.checks import edited_tensors
 from tests.checkpoint.test_configs import read

@@ -5,7 +5,7 @@ import pytest
 
 from cpuinfer.config import EngineConfig
 from cpuinfer.engine.engine import Engine
-from cpuinfer.errors import Kind, RequestError
+from cpuinfer.errors import ErrorKind, RequestError
 from cpuinfer.sampling_params import SamplingParams
 from tests.support.ledger import (
     EOS,
@@ -171,7 +171,7 @@ def test_a_constraint_that_breaks_fails_its_request_alone():
     bad, good = add(engine, [1], constraint=Parity(breaks_after=3)), add(engine, [2])
     updates = drain(engine)
     error = [u.error for u in updates if u.request is bad][-1]
-    assert (str(error), error.kind) == ("the grammar is stuck", Kind.INVALID)
+    assert (str(error), error.kind) == ("the grammar is stuck", ErrorKind.INVALID)
     assert (len(tokens_of(updates, bad)), len(tokens_of(updates, good))) == (3, 16)
 
 

@@ -9,7 +9,7 @@ import pytest
 from cpuinfer.config import EngineConfig
 from cpuinfer.engine.engine import Engine
 from cpuinfer.engine.loop import EngineLoop
-from cpuinfer.errors import CpuinferError, Kind
+from cpuinfer.errors import CpuinferError, ErrorKind
 from cpuinfer.sampling_params import SamplingParams
 from tests.support.ledger import EOS, Ledger, Parity, expected, tokens_of
 
@@ -98,6 +98,6 @@ def test_after_a_crash_nobody_is_left_waiting(harness):
         harness.loop.run(harness.world)
     (update,) = harness.until(lambda stats: not stats.waiting)
     assert (update.finish_reason, harness.loop.alive) == ("error", False)
-    assert update.error.kind == Kind.UNAVAILABLE
+    assert update.error.kind == ErrorKind.UNAVAILABLE
     with pytest.raises(CpuinferError, match="stopped"):
         harness.loop.submit([request])

@@ -10,10 +10,10 @@ import pytest
 
 from cpuinfer.config import EngineConfig
 from cpuinfer.engine.engine import Engine
-from cpuinfer.errors import Kind
+from cpuinfer.errors import ErrorKind
+from cpuinfer.loading.start import start
 from cpuinfer.mpi.world import World
 from cpuinfer.sampling_params import SamplingParams
-from cpuinfer.startup import start
 from cpuinfer.text.grammars.compiler import Grammar, Grammars
 from tests.support.ledger import drain, tokens_of
 
@@ -145,6 +145,6 @@ def test_non_finite_logits_fail_that_request_alone(loaded):
     updates += drain(engine)
     last = [update for update in updates if update.request is bad][-1]
     assert last.finish_reason == "error" and "finite" in str(last.error)
-    assert last.error.kind == Kind.INTERNAL
+    assert last.error.kind == ErrorKind.INTERNAL
     assert tokens_of(updates, good) == alone
     assert engine.stats().pages_used == 0

@@ -9,10 +9,10 @@ import pytest
 from cpuinfer.config import EngineConfig
 from cpuinfer.engine import engine as engine_module
 from cpuinfer.engine.engine import Engine
-from cpuinfer.engine.request import Request
-from cpuinfer.engine.sequence import Job, Party
+from cpuinfer.engine.request import EngineRequest
+from cpuinfer.engine.sequence import Caller, SequenceGroup
 from cpuinfer.engine.speculation import draft_model
-from cpuinfer.engine.speculation.drafts import Guess, Wish
+from cpuinfer.engine.speculation.drafts import DraftRequest, DraftToken
 from cpuinfer.engine.speculation.ngram import NgramDrafter
 from cpuinfer.engine.speculation.pacer import Pacer
 from cpuinfer.errors import CpuinferError
@@ -32,7 +32,7 @@ class Oracle:
     def guesses(self, choice, length):
         answer = [token.id for token in expected(choice.job.request, choice.index, 1024)[0]]
         ahead = self.spoil(answer[len(choice.tokens) - choice.job.prompt_length :][:length])
-        return [Guess(token, self.chance**i) for i, token in enumerate(ahead, 1)]
+        return [DraftToken(token, self.chance**i) for i, token in enumerate(ahead, 1)]
 
     def forget(self, choice):
         pass
@@ -136,19 +136,23 @@ def test_speculation_is_on_by_default_and_can_be_switched_off():
     ],
 )
 def test_ngrams_continue_an_earlier_copy_of_the_ending(text, guesses):
-    choice = Job(Request(tuple(text), SamplingParams(), 0), 0, Party(), 99).choices[0]
+    choice = SequenceGroup(
+        EngineRequest(tuple(text), SamplingParams(), 0), 0, Caller(), 99
+    ).choices[0]
     choice.tokens = text
-    (draft,) = NgramDrafter().propose([Wish(choice, 4)], None)
+    (draft,) = NgramDrafter().propose([DraftRequest(choice, 4)], None)
     assert [guess.token for guess in draft] == guesses
     assert all(a.chance > b.chance for a, b in pairwise(draft))
 
 
 def test_ngrams_that_keep_missing_lose_their_chance():
-    choice = Job(Request((1,), SamplingParams(), 0), 0, Party(), 99).choices[0]
+    choice = SequenceGroup(EngineRequest((1,), SamplingParams(), 0), 0, Caller(), 99).choices[0]
     drafter, chances = NgramDrafter(), []
     for other in range(10, 90, 2):
         choice.tokens.extend([other, other + 1, 1, 2])
-        chances += [draft[0].chance for draft in drafter.propose([Wish(choice, 1)], None) if draft]
+        chances += [
+            draft[0].chance for draft in drafter.propose([DraftRequest(choice, 1)], None) if draft
+        ]
     assert chances[0] > 0.3 and chances[-1] < 0.05
 
 

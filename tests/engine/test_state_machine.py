@@ -12,7 +12,7 @@ from cpuinfer.engine.cache.pages import PagePool
 from cpuinfer.engine.engine import Engine
 from cpuinfer.engine.throttle import Throttle
 from cpuinfer.kernels.layout import PAGE_TOKENS
-from cpuinfer.model.batch import StateGroup
+from cpuinfer.model.run.batch import StateGroup
 from cpuinfer.sampling_params import SamplingParams
 from tests.support.ledger import EOS, POISON, Ledger, Parity, expected, expected_scores
 

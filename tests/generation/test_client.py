@@ -3,14 +3,14 @@ from unittest.mock import Mock
 import pytest
 
 from cpuinfer.engine.request import Update
-from cpuinfer.errors import Kind, RequestError
+from cpuinfer.errors import ErrorKind, RequestError
 from cpuinfer.generation.client import AsyncClient
 from cpuinfer.generation.generation import Generation, PreparedPrompt
-from cpuinfer.model.batch import Token
+from cpuinfer.model.run.batch import Token
 from cpuinfer.sampling_params import SamplingParams
-from cpuinfer.text.reply import plan_text
-from cpuinfer.text.stops import StopStrings
-from cpuinfer.text.tokenizer import load_tokenizer
+from cpuinfer.text.output.plan import plan_text
+from cpuinfer.text.output.stops import StopStrings
+from cpuinfer.text.tokenizer.tokenizer import load_tokenizer
 
 
 @pytest.fixture
@@ -43,10 +43,10 @@ def test_a_stream_that_falls_too_far_behind_is_ended_and_dropped(loop, client, s
 
 
 def test_logits_that_are_not_finite_are_the_servers_fault(client, stream):
-    error = RequestError("not finite", kind=Kind.INTERNAL)
+    error = RequestError("not finite", kind=ErrorKind.INTERNAL)
     failed = Update(*stream.generation.requests, 0, finish_reason="error", error=error)
     client.deliver([failed], 0.0)
-    assert stream.error.kind == Kind.INTERNAL == 500
+    assert stream.error.kind == ErrorKind.INTERNAL == 500
 
 
 def test_a_dead_engine_is_not_healthy(loop, client):

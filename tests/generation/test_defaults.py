@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from cpuinfer import LLM, CpuinferError, SamplingParams
-from cpuinfer.checkpoint.sampling import sampling_defaults, sampling_notices
+from cpuinfer.checkpoint.config.generation_config import sampling_defaults, sampling_notices
 from cpuinfer.config import EngineConfig
 from tests.support.tiny import write_llama
 

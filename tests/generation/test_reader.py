@@ -1,17 +1,17 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cpuinfer.engine.request import Request, Update
-from cpuinfer.generation.reader import ChoiceReader, Piece
-from cpuinfer.model.batch import Token
+from cpuinfer.engine.request import EngineRequest, Update
+from cpuinfer.generation.reader import DecodedText, Detokenizer
+from cpuinfer.model.run.batch import Token
 from cpuinfer.sampling_params import SamplingParams
-from cpuinfer.text.stops import StopStrings
+from cpuinfer.text.output.stops import StopStrings
 
 
 def read(tokenizer, ids, *, size=1, ending="length", stop_token=None, reader=None, **options):
     """The pieces for `ids`, given `size` tokens an update."""
-    request = Request((1,), SamplingParams(max_tokens=None, **options), 0)
-    choice = ChoiceReader(tokenizer, request, StopStrings(request.params.stop), **reader or {})
+    request = EngineRequest((1,), SamplingParams(max_tokens=None, **options), 0)
+    choice = Detokenizer(tokenizer, request, StopStrings(request.params.stop), **reader or {})
     pieces = []
     for start in range(0, len(ids), size):
         tokens = tuple(map(Token, ids[start : start + size]))
@@ -24,7 +24,7 @@ def joined(pieces):
     (last,) = [piece for piece in pieces if piece.finish_reason]
     tokens, offsets = sum((p.tokens for p in pieces), ()), sum((p.offsets for p in pieces), ())
     text = "".join(piece.text for piece in pieces)
-    return Piece(text, tokens, offsets, last.finish_reason, last.stop_reason)
+    return DecodedText(text, tokens, offsets, last.finish_reason, last.stop_reason)
 
 
 def test_a_character_split_over_tokens_is_held_back_until_whole(pieces):
@@ -46,7 +46,7 @@ def test_the_start_of_a_stop_string_is_held_back_then_released(smol):
 def test_a_stop_string_cuts_the_text_and_drops_later_tokens(smol):
     ids = smol.encode("one two three four")
     whole = joined(read(smol, ids, size=4, stop=["thr", "wo th"]))
-    assert whole == Piece("one t", tuple(map(Token, ids[:3])), (0, 3, 7), "stop", "wo th")
+    assert whole == DecodedText("one t", tuple(map(Token, ids[:3])), (0, 3, 7), "stop", "wo th")
     kept = read(smol, ids, stop="wo th", include_stop_str_in_output=True)
     assert joined(kept).text == "one two th"
 
@@ -59,7 +59,7 @@ def test_stop_strings_wait_for_min_tokens(smol):
 def test_a_stop_token_counts_but_has_no_text(smol):
     ids = smol.encode("one two")
     whole = joined(read(smol, ids, ending="stop", stop_token=ids[1], reader={"offset": 10}))
-    assert whole == Piece("one", tuple(map(Token, ids)), (10, 13), "stop", ids[1])
+    assert whole == DecodedText("one", tuple(map(Token, ids)), (10, 13), "stop", ids[1])
 
 
 def test_special_tokens_have_no_text_unless_they_are_markers(smol):

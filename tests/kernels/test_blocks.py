@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 from cpuinfer.errors import CpuinferError
-from cpuinfer.kernels.matmul.block_rows import decoded
-from cpuinfer.kernels.matmul.block_types import BLOCK_FORMATS
 from cpuinfer.kernels.matmul.dots import DOTS, usable_dots
-from cpuinfer.model.synthetic import random_blocks
-from cpuinfer.model.tensors import BlockMatrix
+from cpuinfer.kernels.matmul.gguf.dequantize import decoded
+from cpuinfer.kernels.matmul.gguf.layouts import BLOCK_FORMATS
+from cpuinfer.model.weights.synthetic import random_blocks
+from cpuinfer.model.weights.tensors import BlockMatrix
 from tests.kernels.test_dots import fma, runnable
 from tests.support.products import multiply, pack, read_back
 from tests.support.runners import same_bits

@@ -8,12 +8,12 @@ import time
 import pytest
 
 from cpuinfer.kernels.runtime import cache, compiler, workers
-from cpuinfer.kernels.runtime.compiler import Source, Watcher, watched_by
+from cpuinfer.kernels.runtime.compiler import CompileObserver, KernelSource, watched_by
 from tests.support.kernel_cache import python
 from tests.support.serving import wait_until
 
 
-class Log(Watcher):
+class Log(CompileObserver):
     def __init__(self):
         self.events = []
 
@@ -109,7 +109,7 @@ def together(log, tmp_path, monkeypatch):
     monkeypatch.setattr(workers, "_KERNELS_A_WORKER", 1)
     log.processes = 2
     with watched_by(log):
-        kernels = workers.compiled_together([Source(negate), Source(square)])
+        kernels = workers.compiled_together([KernelSource(negate), KernelSource(square)])
     return [ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(own.address)(5) for own in kernels]
 
 
@@ -117,7 +117,7 @@ def test_a_worker_compiles_one_kernel_while_this_process_is_at_another(tmp_path,
     class Slow(Log):
         def compiling(self):
             super().compiling()
-            wait_until(lambda: cache.read(Source(square).file))
+            wait_until(lambda: cache.read(KernelSource(square).file))
 
     assert together(log := Slow(), tmp_path, monkeypatch) == [-5, 25]
     assert log.events == ["compiling"]

@@ -8,7 +8,7 @@ from cpuinfer.kernels.matmul.dots import DOTS
 from cpuinfer.kernels.matmul.formats import FORMATS
 from cpuinfer.kernels.matmul.integer_dots import WideningBytes
 from cpuinfer.kernels.matmul.rotation import signs
-from cpuinfer.model.tensors import Codes, QuantizedMatrix
+from cpuinfer.model.weights.tensors import Codes, QuantizedMatrix
 from tests.support.instructions import modelled
 from tests.support.products import multiply, pack, read_back
 from tests.support.runners import same_bits

@@ -5,7 +5,7 @@ from scipy.special import erf, expit
 
 from cpuinfer.errors import CpuinferError
 from cpuinfer.kernels.matmul.linear import ACTIVATIONS
-from cpuinfer.model.tensors import Codes, QuantizedMatrix
+from cpuinfer.model.weights.tensors import Codes, QuantizedMatrix
 from tests.support.products import multiply, pack, read_back
 from tests.support.runners import same_bits
 

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from cpuinfer.kernels.layout import Element
-from cpuinfer.kernels.ops.convolution import Convolve
-from cpuinfer.kernels.ops.recurrence import STRIP, Decay, Recur, Slots
+from cpuinfer.kernels.ops.recurrent.convolution import Convolve
+from cpuinfer.kernels.ops.recurrent.recurrence import STRIP, Decay, Recur, Slots
 from cpuinfer.kernels.ops.step import ReadMessage, make_step
-from cpuinfer.model.batch import Span, StateGroup
-from cpuinfer.model.message import Messages
-from cpuinfer.model.sizing import Limits
+from cpuinfer.model.run.batch import Span, StateGroup
+from cpuinfer.model.run.message import StepMessageWriter
+from cpuinfer.model.run.sizing import Limits
 from tests.support.runners import rows_of, run, same_bits
 
 TOKENS, SLOTS = 40, 6
@@ -96,7 +96,7 @@ class Sequences:
         """Each span is a position and a table. Gives their outputs."""
         tokens = [range(position, position + len(table) - 1) for position, table in spans]
         step, groups = make_step(2 * TOKENS), [StateGroup(1), StateGroup(1, recurrent=True)]
-        messages = Messages(step, Limits(2 * TOKENS, 1, 1, 1024, Element.FP16), groups)
+        messages = StepMessageWriter(step, Limits(2 * TOKENS, 1, 1, 1024, Element.FP16), groups)
         words = messages.encode(
             [Span(t, t.start, [range(64), s[1]], 0) for t, s in zip(tokens, spans, strict=True)]
         )

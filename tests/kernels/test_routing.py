@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from cpuinfer.kernels.ops.experts import make_routes
-from cpuinfer.kernels.ops.routing import Route
-from cpuinfer.model.projection import whole_vectors
+from cpuinfer.kernels.ops.experts.dispatch import make_routes
+from cpuinfer.kernels.ops.experts.routing import SelectExperts
+from cpuinfer.model.weights.projection import whole_vectors
 from tests.support.runners import rows_of, run
 
 PLAIN = {"normalize": False, "epsilon": 0, "sigmoid": False, "correction": None}
@@ -14,7 +14,7 @@ def route(logits, chosen, **fields):
     count, experts = logits.shape
     routes = make_routes(count, experts, chosen)
     fields = PLAIN | {"factors": np.ones(experts, np.float32)} | fields
-    run(Route(logits=rows_of(logits), routes=routes, **fields))
+    run(SelectExperts(logits=rows_of(logits), routes=routes, **fields))
     return routes.expert.reshape(count, chosen), routes.weight.reshape(count, chosen)
 
 

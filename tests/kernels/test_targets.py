@@ -5,10 +5,10 @@ import re
 
 import pytest
 
-from cpuinfer.kernels.matmul.block_tiles import COPY_TILES, CopyTile, PackedTile
-from cpuinfer.kernels.matmul.block_types import BLOCK_FORMATS
 from cpuinfer.kernels.matmul.dots import DOTS, basic_dot
 from cpuinfer.kernels.matmul.formats import FORMATS
+from cpuinfer.kernels.matmul.gguf.layouts import BLOCK_FORMATS
+from cpuinfer.kernels.matmul.gguf.tiles import COPY_TILES, CopyTile, PackedTile
 from cpuinfer.kernels.matmul.tile import Method, unrolled_lines
 from cpuinfer.kernels.ops.probes import round_flops
 from tests.support.assembly import assembly, chains_assembly, inner_loop, spills
@@ -100,7 +100,7 @@ from cpuinfer.kernels.matmul import dots, formats, product, tile
 from cpuinfer.kernels.runtime import compiler
 from cpuinfer.kernels.simd import target
 (amx,) = (dot for dot in dots.DOTS if dot.name == "amx")
-product.specialised = lambda cover, *_: print(compiler.Source(cover).optimised().get_asm_str())
+product.specialised = lambda f, *_: print(compiler.KernelSource(f).optimised().get_asm_str())
 print(target.instruction_set())
 product.product(tile.Method(formats.FORMATS["w8a8"], amx))
 """

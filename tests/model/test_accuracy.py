@@ -3,8 +3,8 @@ import pytest
 from scipy.special import log_softmax
 
 from cpuinfer.config import EngineConfig
+from cpuinfer.loading.start import start
 from cpuinfer.mpi.world import World
-from cpuinfer.startup import start
 from tests.support.models import SMOL
 from tests.support.prose import PROSE
 from tests.support.runners import all_logits

@@ -7,15 +7,15 @@ import pytest
 from scipy.special import softmax
 
 from cpuinfer.kernels.layout import Element
-from cpuinfer.model.batch import Span
 from cpuinfer.model.blocks.attention import Attention
-from cpuinfer.model.blocks.borrowed import BorrowedAttention
 from cpuinfer.model.blocks.latent import LatentAttention
 from cpuinfer.model.blocks.layer_inputs import AddInput, LayerInputs
+from cpuinfer.model.blocks.shared_kv import SharedKVAttention
 from cpuinfer.model.blocks.sparse import Indexer, SparseAttention
 from cpuinfer.model.cost import Load
+from cpuinfer.model.run.batch import Span
 from cpuinfer.model.spec import ModelSpec, Rope
-from cpuinfer.model.synthetic import SyntheticTensors
+from cpuinfer.model.weights.synthetic import SyntheticTensors
 from tests.checkpoint.reference import dequantized
 from tests.support.runners import all_logits, make_runner, same_bits
 
@@ -156,8 +156,8 @@ def test_layers_that_borrow_keys_skip_the_rows_without_logits():
     layers = [
         (DENSE,),
         (sliding,),
-        (BorrowedAttention(DENSE, 0),),
-        (BorrowedAttention(sliding, 1),),
+        (SharedKVAttention(DENSE, 0),),
+        (SharedKVAttention(sliding, 1),),
     ]
     layers = [(*layer, AddInput(24, "silu")) for layer in layers]
     spec = replace(model(), layers=((LayerInputs(24), *layers[0]), *layers[1:]))

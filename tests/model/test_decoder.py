@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 from cpuinfer.kernels.layout import Element
-from cpuinfer.model.batch import Span
 from cpuinfer.model.blocks.attention import Attention
 from cpuinfer.model.blocks.experts import Experts
 from cpuinfer.model.blocks.mlp import Mlp
+from cpuinfer.model.run.batch import Span
 from cpuinfer.model.spec import ModelSpec, Rope
-from cpuinfer.model.synthetic import SyntheticTensors
+from cpuinfer.model.weights.synthetic import SyntheticTensors
 from tests.support.numpy_decoder import reference_logits
 from tests.support.runners import all_logits, make_runner, same_bits
 

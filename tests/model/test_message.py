@@ -4,8 +4,8 @@ import pytest
 
 from cpuinfer.config import EngineConfig
 from cpuinfer.engine.engine import Engine
-from cpuinfer.model.batch import Span
 from cpuinfer.model.blocks.attention import Attention
+from cpuinfer.model.run.batch import Span
 from cpuinfer.model.spec import ModelSpec
 from cpuinfer.mpi.world import World
 from tests.support.ledger import add
@@ -41,7 +41,7 @@ def test_the_words_sent_a_step_do_not_grow_with_depth(runner, monkeypatch):
 def test_a_seat_keeps_the_entries_that_later_spans_leave_out(runner):
     pages = list(range(63, 0, -1))
     expected = all_logits(runner, TOKENS[:100], pages=pages)[-1:]
-    runner.run([Span(TOKENS[:99], 0, [pages[:7]] * 2, 0, seat=5)])
-    runner.run([Span([1] * 40, 0, [[100, 101, 102]] * 2, 0, seat=4)])
-    runner.run([Span(TOKENS[99:100], 99, [[100] * 6 + pages[6:7]] * 2, 1, seat=5, kept=6)])
+    runner.run([Span(TOKENS[:99], 0, [pages[:7]] * 2, 0, table_index=5)])
+    runner.run([Span([1] * 40, 0, [[100, 101, 102]] * 2, 0, table_index=4)])
+    runner.run([Span(TOKENS[99:100], 99, [[100] * 6 + pages[6:7]] * 2, 1, table_index=5, kept=6)])
     assert same_bits(runner.logits, expected)

@@ -1,9 +1,9 @@
 import numpy as np
 
 from cpuinfer.kernels.layout import PAGE_TOKENS, SEGMENT_TOKENS
-from cpuinfer.kernels.ops.paging import PARTIALS
-from cpuinfer.model.batch import Span
+from cpuinfer.kernels.ops.attention.paging import PARTIALS
 from cpuinfer.model.blocks.attention import Attention
+from cpuinfer.model.run.batch import Span
 from cpuinfer.model.spec import ModelSpec
 from tests.support.runners import all_logits, make_runner, same_bits
 

@@ -11,7 +11,7 @@ from cpuinfer.model.blocks.attention import Attention
 from cpuinfer.model.blocks.experts import Experts
 from cpuinfer.model.blocks.mlp import Mlp
 from cpuinfer.model.spec import ModelSpec
-from cpuinfer.model.synthetic import SyntheticTensors
+from cpuinfer.model.weights.synthetic import SyntheticTensors
 from tests.support.products import matrix_of
 from tests.support.runners import all_logits, make_runner, same_bits
 

@@ -3,9 +3,9 @@ import pytest
 from scipy.special import log_softmax, softmax
 from scipy.stats import chisquare
 
-from cpuinfer.errors import Kind
-from cpuinfer.model.batch import Biases, Draw, Failure, Score, Tally
-from cpuinfer.model.sampler import Sampler
+from cpuinfer.errors import ErrorKind
+from cpuinfer.model.run.batch import Biases, Draw, Failure, Score, Tally
+from cpuinfer.model.run.sampler import Sampler
 from cpuinfer.sampling_params import SamplingParams
 from tests.support.runners import rows_of, run
 
@@ -149,7 +149,7 @@ def test_masks_and_bans_exclude_tokens():
     assert set(draws(LOGITS, 200, banned=[32], allowed=words, temperature=1e3)) == {31, 4096, 9000}
     nothing = Draw(SamplingParams(), 0, 0, (), None, None, np.int32([31, 32, 4096, 9000]), words)
     (failure,) = answers(LOGITS, [nothing])
-    assert "No token is allowed" in failure.message and failure.kind == Kind.INVALID
+    assert "No token is allowed" in failure.message and failure.kind == ErrorKind.INVALID
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])

@@ -5,8 +5,8 @@ from cpuinfer.kernels.layout import Element
 from cpuinfer.kernels.matmul.dots import basic_dot, usable_dots
 from cpuinfer.kernels.matmul.formats import FORMATS
 from cpuinfer.kernels.simd import target
-from cpuinfer.model import selftest
-from cpuinfer.model.selftest import ANSWERS, answer
+from cpuinfer.model.checks import selftest
+from cpuinfer.model.checks.selftest import ANSWERS, answer
 from tests.model.test_decoder import SPEC
 from tests.support.instructions import modelled
 from tests.support.runners import pool

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from cpuinfer.checkpoint.description import describe
-from cpuinfer.checkpoint.fields import Fields
+from cpuinfer.checkpoint.config.description import describe
+from cpuinfer.checkpoint.config.fields import ConfigFields
+from cpuinfer.loading.stable_form import TAGS, default_of, numbered_fields, stable_form
 from cpuinfer.model.blocks.attention import Attention
 from cpuinfer.model.spec import Block, Rope
-from cpuinfer.model.stable_form import TAGS, default_of, numbered_fields, stable_form
 from tests.checkpoint.cases import CASES
 
 # A new case adds its line. A released line never changes.
@@ -20,7 +20,7 @@ ATTENTION = Attention(2, 1, 16, scale=0.25, rope=Rope((1.0, 0.5), 2.0), window=7
 
 
 def form_digest(name):
-    spec = describe(Fields(CASES[name].config, ""), CASES[name].max_model_len).blueprint.spec
+    spec = describe(ConfigFields(CASES[name].config, ""), CASES[name].max_model_len).blueprint.spec
     return hashlib.sha256(json.dumps(stable_form(spec)).encode()).hexdigest()[:16]
 
 

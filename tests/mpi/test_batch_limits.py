@@ -15,7 +15,7 @@ from dataclasses import replace
 from cpuinfer import SamplingParams
 from cpuinfer.config import EngineConfig
 from cpuinfer.mpi.world import World
-from cpuinfer.startup import start
+from cpuinfer.loading.start import start
 
 world = World.join()
 place, memory = world.place, (1 << 33, int(sys.argv[2]))[world.rank]

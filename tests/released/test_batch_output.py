@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 from cpuinfer.errors import CpuinferError
-from cpuinfer.model.synthetic import noise
+from cpuinfer.model.weights.synthetic import noise
 from tests.released.batch.models import (
     DATED_TEMPLATE,
     FLAGS,

@@ -2,7 +2,8 @@
 
 import pytest
 
-from cpuinfer import LLM, fingerprint
+from cpuinfer import LLM
+from cpuinfer.loading import fingerprint
 from tests.released.tiny_models import tiny_checkpoint
 
 EVERY_TEXT_SETTING = {

@@ -10,7 +10,7 @@ from pathlib import Path
 import ml_dtypes
 from safetensors.numpy import save_file
 
-from cpuinfer.model.synthetic import noise
+from cpuinfer.model.weights.synthetic import noise
 from tests.support.tiny import byte_tokenizer
 
 MODELS = Path(__file__).with_name("models")

@@ -4,13 +4,13 @@ import shutil
 
 import pytest
 
-from cpuinfer import fingerprint
 from cpuinfer.checkpoint.open import open_checkpoint
 from cpuinfer.config import EngineConfig
 from cpuinfer.engine.encoding import Encoding
+from cpuinfer.loading import fingerprint
+from cpuinfer.loading.start import start_models
 from cpuinfer.mpi.world import World
-from cpuinfer.startup import start_models
-from cpuinfer.text.passages import PassageTokenizer
+from cpuinfer.text.tokenizer.encoder_tokenizer import EncoderTokenizer
 from tests.retrieval.tiny_encoders import QUERY, TEXTS
 from tests.support.config_changes import sweep
 
@@ -25,10 +25,10 @@ RELEASED = {
 
 def parts(folder):
     checkpoint = open_checkpoint(folder, encoder=True)
-    recipe, length = checkpoint.recipe, checkpoint.context_length
-    tokenizer = PassageTokenizer(folder, recipe.lowercase, checkpoint.spec.vocab_size)
+    pooling_config, length = checkpoint.pooling_config, checkpoint.context_length
+    tokenizer = EncoderTokenizer(folder, pooling_config.lowercase, checkpoint.spec.vocab_size)
     numerics = fingerprint.Numerics.of(checkpoint, [], "fp16", "fp16")
-    return numerics.parts() | fingerprint.encoder_parts(tokenizer, recipe, length)
+    return numerics.parts() | fingerprint.encoder_parts(tokenizer, pooling_config, length)
 
 
 def results(folder):
@@ -53,7 +53,7 @@ def test_no_setting_changes_results_under_the_same_fingerprint(encoders, name, t
 
 
 def test_a_fingerprint_that_leaves_out_the_pooling_is_caught(encoders, tmp_path, monkeypatch):
-    monkeypatch.setattr(fingerprint, "numbered_fields", lambda recipe: None)
+    monkeypatch.setattr(fingerprint, "numbered_fields", lambda pooling_config: None)
     folder = shutil.copytree(encoders("bert")[0], tmp_path / "bert")
     _, missed = sweep(folder, parts, results, seed=0)
     assert "do_lower_case" in {key for _, key, _ in missed}

@@ -6,7 +6,7 @@ import pytest
 import tokenizers
 
 from cpuinfer import LLM
-from cpuinfer.text.passages import PassageTokenizer
+from cpuinfer.text.tokenizer.encoder_tokenizer import EncoderTokenizer
 from tests.checkpoint.checks import refused
 from tests.retrieval.tiny_encoders import LIMIT, QUERY, edit_json
 from tests.support.prose import PROSE
@@ -53,7 +53,7 @@ def test_a_large_vocabulary_with_one_special_token_tells_its_ids(tmp_path, templ
         single=template, special_tokens=[("<x>", special)]
     )
     made.save(str(tmp_path / "tokenizer.json"))
-    tokenizer = PassageTokenizer(tmp_path, False, 200_000)
+    tokenizer = EncoderTokenizer(tmp_path, False, 200_000)
     assert tokenizer.is_framed(made.encode("baba").ids)
     assert not tokenizer.is_framed(HELLO_WORLD)
     assert not tokenizer.is_framed([2, *HELLO_WORLD])  # After OpenAI's "#".

@@ -11,10 +11,10 @@ import pytest
 from cpuinfer import LLM
 from cpuinfer.engine import encoding
 from cpuinfer.engine.encoding import Encoding
-from cpuinfer.kernels.ops.attention import Attend
-from cpuinfer.kernels.ops.passages import Marks
+from cpuinfer.kernels.ops.attention.attend import Attend
+from cpuinfer.kernels.ops.pooling import Marks
 from cpuinfer.kernels.runtime.slicing import PARTS
-from cpuinfer.model.encoder import Passage, spans_of
+from cpuinfer.model.encoder import EncoderInput, spans_of
 from tests.retrieval.tiny_encoders import edit_json
 from tests.support.serving import serving
 
@@ -23,7 +23,7 @@ LONG = 4000
 
 def passage(length):
     tokens = np.random.default_rng(length).integers(4, 400, length).tolist()
-    return Passage(array("i", [0, *tokens[2:], 2]), Marks(length, 0))
+    return EncoderInput(array("i", [0, *tokens[2:], 2]), Marks(length, 0))
 
 
 @pytest.fixture(scope="module")

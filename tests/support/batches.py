@@ -3,11 +3,11 @@
 import json
 from contextlib import closing, contextmanager
 
+from cpuinfer.loading.start import start_models
 from cpuinfer.mpi.world import World
 from cpuinfer.server.apis.route import Context
 from cpuinfer.server.batch.job import BatchJob
 from cpuinfer.server.config import ApiConfig
-from cpuinfer.startup import start_models
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from collections import Counter
 from functools import reduce
 from unittest.mock import patch
 
-from cpuinfer.checkpoint.fields import Fields
+from cpuinfer.checkpoint.config.fields import ConfigFields
 from cpuinfer.errors import CpuinferError
 
 
@@ -38,7 +38,7 @@ def sweep(folder, fingerprint, outputs, seed):
 def _settings_read(folder, fingerprint):
     """The fingerprint, and each setting that was asked for, even if its file omits it."""
     settings = {}
-    get, choice = Fields.get, Fields.choice
+    get, choice = ConfigFields.get, ConfigFields.choice
 
     def note(fields, key, default, choices=()):
         path = folder / fields.file
@@ -56,7 +56,7 @@ def _settings_read(folder, fingerprint):
         note(fields, key, default, supported)
         return choice(fields, key, *supported, default=default)
 
-    with patch.multiple(Fields, get=noting_get, choice=noting_choice):
+    with patch.multiple(ConfigFields, get=noting_get, choice=noting_choice):
         return fingerprint(folder), settings
 
 

@@ -8,10 +8,10 @@ import sys
 
 import numpy as np
 
-from cpuinfer.kernels.ops.layer_inputs import Multiply
+from cpuinfer.kernels.ops.embeddings.layer_inputs import Multiply
 from cpuinfer.kernels.runtime.plan import Plan, make_rows
 from cpuinfer.kernels.runtime.pool import Pool
-from cpuinfer.model.link import connect
+from cpuinfer.model.run.link import connect
 from cpuinfer.mpi.world import World
 
 

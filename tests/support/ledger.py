@@ -9,7 +9,7 @@ from cpuinfer.config import EngineConfig
 from cpuinfer.engine.engine import Engine
 from cpuinfer.errors import CpuinferError
 from cpuinfer.kernels.layout import PAGE_TOKENS
-from cpuinfer.model.batch import NO_SEAT, Failure, Score, StateGroup, Token
+from cpuinfer.model.run.batch import NO_TABLE_INDEX, Failure, Score, StateGroup, Token
 from cpuinfer.sampling_params import SamplingParams
 
 VOCAB = 8
@@ -44,7 +44,7 @@ class Ledger:
         self.max_rows, self.max_outputs = max_rows, max_outputs
         self.blunders = blunders  # As a draft model, it is wrong at every so many positions.
         self.cells = [{} for _ in self.groups]
-        self.seats = {}  # By seat and group, the table of pages that ranks would have.
+        self.kept_tables = {}  # By seat and group, the table of pages that ranks would have.
         self.batches = []  # For each step, (position, tokens, outputs) of each span.
         self.fault = None  # Raised by the next step, before it stores anything.
 
@@ -66,8 +66,10 @@ class Ledger:
             assert span.position + len(span.tokens) <= self.context_length
         self.batches.append([(span.position, len(span.tokens), span.outputs) for span in spans])
 
-        seats = [span.seat for span in spans if span.seat != NO_SEAT]
-        assert len(set(seats)) == len(seats) and all(0 <= s < self.max_outputs for s in seats)
+        kept_tables = [span.table_index for span in spans if span.table_index != NO_TABLE_INDEX]
+        assert len(set(kept_tables)) == len(kept_tables) and all(
+            0 <= s < self.max_outputs for s in kept_tables
+        )
         seen = []
         for index, (group, cells) in enumerate(zip(self.groups, self.cells, strict=True)):
             parts = [(span.position, span.tokens, self._table(span, index)) for span in spans]
@@ -82,10 +84,10 @@ class Ledger:
 
     def _table(self, span, group):
         table = span.tables[group]
-        if span.seat != NO_SEAT and not self.groups[group].recurrent:
-            kept = self.seats.get((span.seat, group), [])[: span.kept]
+        if span.table_index != NO_TABLE_INDEX and not self.groups[group].recurrent:
+            kept = self.kept_tables.get((span.table_index, group), [])[: span.kept]
             assert len(kept) == span.kept
-            table = self.seats[span.seat, group] = kept + table[span.kept :]
+            table = self.kept_tables[span.table_index, group] = kept + table[span.kept :]
         return table
 
     def _pick(self, history, pick):

@@ -5,9 +5,9 @@ import time
 
 import numpy as np
 
-from cpuinfer.engine.request import Request
+from cpuinfer.engine.request import EngineRequest
 from cpuinfer.sampling_params import SamplingParams
-from cpuinfer.text.events import Call, Reasoning, Text, joined
+from cpuinfer.text.output.events import Call, Reasoning, Text, joined
 
 
 def allowed_ids(constraint):
@@ -41,7 +41,7 @@ def random_answer(constraint, tokenizer, seed):
 
 def read(plan, chunks, prompt=(1, 2), cut=False):
     """The reasoning, the content, and each call's id, name and arguments."""
-    parser = plan.parser(Request(tuple(prompt), SamplingParams(), 0), 0)
+    parser = plan.parser(EngineRequest(tuple(prompt), SamplingParams(), 0), 0)
     parts = [part for chunk in chunks for part in parser.feed(chunk)]
     parts += parser.feed("", final=True, cut=cut)
     deltas = [part for part in parts if isinstance(part, Call)]

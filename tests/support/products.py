@@ -9,8 +9,8 @@ from cpuinfer.kernels.matmul.matrix import row_reader
 from cpuinfer.kernels.matmul.prepare import prepare, prepared_width
 from cpuinfer.kernels.runtime.plan import Plan
 from cpuinfer.kernels.simd import target
-from cpuinfer.model.loader import Loader, Part
-from cpuinfer.model.tensors import Matrix
+from cpuinfer.model.weights.loader import Loader, MatrixSlice
+from cpuinfer.model.weights.tensors import Matrix
 from tests.support.runners import pool, rows_of
 
 
@@ -21,7 +21,7 @@ def matrix_of(values):
 def pack(matrix, dtype="fp16", dot=None):
     matrix = matrix_of(matrix) if isinstance(matrix, np.ndarray) else matrix
     loader = Loader(target.instruction_set(), dot and (lambda _: dot))
-    weights = loader.reserve([[Part(matrix, range(matrix.shape[0]))]], dtype)
+    weights = loader.reserve([[MatrixSlice(matrix, range(matrix.shape[0]))]], dtype)
     loader.fill(pool(), lambda _: None)
     return weights
 

@@ -8,13 +8,13 @@ from cpuinfer.kernels.layout import Element
 from cpuinfer.kernels.runtime.plan import Plan, make_rows
 from cpuinfer.kernels.runtime.pool import Pool
 from cpuinfer.kernels.simd import target
-from cpuinfer.model.batch import Span
 from cpuinfer.model.builder import Builder
 from cpuinfer.model.decoder import emit_decoder
-from cpuinfer.model.loader import Loader
-from cpuinfer.model.runner import Runner
-from cpuinfer.model.sizing import Limits
-from cpuinfer.model.synthetic import SyntheticTensors
+from cpuinfer.model.run.batch import Span
+from cpuinfer.model.run.runner import Runner
+from cpuinfer.model.run.sizing import Limits
+from cpuinfer.model.weights.loader import Loader
+from cpuinfer.model.weights.synthetic import SyntheticTensors
 from cpuinfer.mpi.world import World
 
 

@@ -1,8 +1,8 @@
 """A checkpoint that plays an agent: it thinks, calls two tools, and answers from their results."""
 
-from cpuinfer.text.template import load_template
-from cpuinfer.text.tokenizer import load_tokenizer
-from tests.support.dialects import ARGUMENTS, TOOLS, WRITTEN, write_sayer, write_tokenizer
+from cpuinfer.text.chat.template import load_template
+from cpuinfer.text.tokenizer.tokenizer import load_tokenizer
+from tests.support.output_formats import ARGUMENTS, TOOLS, WRITTEN, write_sayer, write_tokenizer
 
 KEY = "sesame"
 GREETING, REPLY = "Hi", "Hej <b>då</b> <img src=x onerror=alert(1)>"  # After the thought `Greet.`

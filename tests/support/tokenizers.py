@@ -8,7 +8,7 @@ import tokenizers
 
 from cpuinfer.checkpoint.hub import locate
 from cpuinfer.text.grammars.compiler import Grammars
-from cpuinfer.text.tokenizer import load_tokenizer
+from cpuinfer.text.tokenizer.tokenizer import load_tokenizer
 from tests.support.models import SMOL
 
 CORPUS = [

@@ -3,12 +3,12 @@ from types import SimpleNamespace
 
 import pytest
 
+from cpuinfer.text.chat.template import load_template
 from cpuinfer.text.grammars.compiler import Grammars
-from cpuinfer.text.reply import plan_reply
-from cpuinfer.text.template import load_template
-from cpuinfer.text.tokenizer import load_tokenizer
-from tests.support.dialects import TOOLS, write_tokenizer
+from cpuinfer.text.output.plan import plan_reply
+from cpuinfer.text.tokenizer.tokenizer import load_tokenizer
 from tests.support.masks import allowed_ids, split
+from tests.support.output_formats import TOOLS, write_tokenizer
 
 
 class Speaker(SimpleNamespace):

@@ -11,11 +11,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cpuinfer.engine.request import Request
+from cpuinfer.engine.request import EngineRequest
 from cpuinfer.errors import RequestError
 from cpuinfer.sampling_params import SamplingParams
-from tests.support.dialects import ARGUMENTS, THINKING, TOOLS, WRITTEN, calls_of
 from tests.support.masks import random_answer
+from tests.support.output_formats import ARGUMENTS, THINKING, TOOLS, WRITTEN, calls_of
 
 STRICT = [tool | {"function": tool["function"] | {"strict": True}} for tool in TOOLS]
 NOT_JSON = ["qwen3_5", "glm", "gemma4", "lfm2"]
@@ -204,7 +204,7 @@ def test_python_literals_become_json(speaker):
 def test_a_call_that_is_cut_short_has_streamed_the_start_of_its_arguments(speaker, family):
     model, text = speaker(family), after_thought(family, WRITTEN[family])
     whole = json.dumps(ARGUMENTS, ensure_ascii=False)
-    parser = model.plan().parser(Request(model.prompt, SamplingParams(), 0), 0)
+    parser = model.plan().parser(EngineRequest(model.prompt, SamplingParams(), 0), 0)
     assert parser.feed(text[: text.index("sø")])[-1].text == '{"city": "Trom'
     for end in range(text.index("sø"), text.index("9008"), 7):
         _, content, ((_, arguments),) = model.split(text[:end], cut=True)
@@ -243,7 +243,7 @@ def test_allowed_tools_narrows_the_calls(speaker):
 
 def test_call_ids_follow_the_seed_whether_it_was_drawn_or_given(speaker):
     def call_id(seed, given, choice=0):
-        request = Request((1, 2), SamplingParams(seed=given), seed)
+        request = EngineRequest((1, 2), SamplingParams(seed=given), seed)
         return speaker("qwen3").plan().parser(request, choice).feed(WRITTEN["qwen3"])[0].id
 
     assert call_id(5, None) == call_id(5, 5)

@@ -5,9 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cpuinfer.errors import RequestError
-from cpuinfer.text.escaping import ESCAPE
-from cpuinfer.text.template import load_template
-from tests.support.dialects import TEMPLATES
+from cpuinfer.text.chat.escaping import ESCAPE
+from cpuinfer.text.chat.template import load_template
+from tests.support.output_formats import TEMPLATES
 
 FAMILIES = sorted(path.stem for path in TEMPLATES.iterdir())
 QUESTION = {"role": "user", "content": "Weather?"}
@@ -122,7 +122,7 @@ def test_a_token_that_ends_answers_marks_a_turn(smol):
 def test_a_template_finds_only_the_thought_that_begins_an_answer(speaker, content, inline, shown):
     model = speaker("deepseek_r1")
     chat = [QUESTION, {"role": "assistant", "content": content}]
-    ids = model.template.encode(chat, add_generation_prompt=False, inline_thoughts=inline)
+    ids = model.template.encode(chat, add_generation_prompt=False, inline_reasoning=inline)
     assert model.tokenizer.decode(ids).endswith(f"Assistant\uff5c>{shown}")
 
 

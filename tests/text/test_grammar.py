@@ -13,7 +13,7 @@ import pytest
 from cpuinfer.errors import CpuinferError, RequestError
 from cpuinfer.text.grammars import matcher
 from cpuinfer.text.grammars.compiler import Grammars
-from cpuinfer.text.reply import plan_text
+from cpuinfer.text.output.plan import plan_text
 from tests.support.masks import accepts, allowed_ids, random_answer
 
 

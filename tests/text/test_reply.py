@@ -1,7 +1,7 @@
 import pytest
 
-from cpuinfer.text.template import REMINDER
-from tests.support.dialects import TOOLS
+from cpuinfer.text.chat.template import REMINDER
+from tests.support.output_formats import TOOLS
 
 JSON = {"response_format": {"type": "json_object"}}
 QUESTION = {"role": "user", "content": "Weather?"}

@@ -7,9 +7,9 @@ import openai
 import pytest
 
 from cpuinfer import LLM
-from cpuinfer.text.template import load_template
-from cpuinfer.text.tokenizer import load_tokenizer
-from tests.support.dialects import (
+from cpuinfer.text.chat.template import load_template
+from cpuinfer.text.tokenizer.tokenizer import load_tokenizer
+from tests.support.output_formats import (
     THINKING,
     TOOLS,
     WRITTEN,

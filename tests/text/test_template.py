@@ -7,8 +7,8 @@ import tokenizers
 from transformers import AutoTokenizer
 
 from cpuinfer.errors import CpuinferError, RequestError
-from cpuinfer.text.template import load_template
-from cpuinfer.text.tokenizer import load_tokenizer
+from cpuinfer.text.chat.template import load_template
+from cpuinfer.text.tokenizer.tokenizer import load_tokenizer
 from tests.support.tokenizers import write_llama_json
 
 CHAT = [

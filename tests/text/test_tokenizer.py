@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cpuinfer.errors import CpuinferError, RequestError
-from cpuinfer.text.tokenizer import load_tokenizer
+from cpuinfer.text.tokenizer.tokenizer import load_tokenizer
 
 FRAGMENTS = [*"a é😀\n\t1<>|\0", "  ", "the", " world", "漢字", "<|im_end|>", "<|im_", "end|>"]
 texts = st.lists(st.sampled_from(FRAGMENTS), max_size=12).map("".join)

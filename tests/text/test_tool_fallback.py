@@ -5,10 +5,10 @@ import json
 import pytest
 
 from cpuinfer.text.calls.writer import write_calls
-from cpuinfer.text.reply import plan_reply
-from cpuinfer.text.template import load_template
-from tests.support.dialects import CALLS, TEMPLATES, TOOLS, WRITTEN, calls_of
+from cpuinfer.text.chat.template import load_template
+from cpuinfer.text.output.plan import plan_reply
 from tests.support.masks import parse
+from tests.support.output_formats import CALLS, TEMPLATES, TOOLS, WRITTEN, calls_of
 
 QUESTION = {"role": "user", "content": "Weather?"}
 FUNCTIONS = [{"name": name, "arguments": arguments} for name, arguments in CALLS]

@@ -4,13 +4,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cpuinfer.engine.request import Request
+from cpuinfer.engine.request import EngineRequest
 from cpuinfer.errors import RequestError
 from cpuinfer.sampling_params import SamplingParams
-from cpuinfer.text.events import Call, Text
+from cpuinfer.text.chat.template import ChatTemplate
 from cpuinfer.text.grammars.compiler import Grammars
-from cpuinfer.text.reply import plan_reply
-from cpuinfer.text.template import ChatTemplate
+from cpuinfer.text.output.events import Call, Text
+from cpuinfer.text.output.plan import plan_reply
 from tests.support.masks import accepts, parse, random_answer
 
 # What gives each family's template away.
@@ -35,7 +35,7 @@ OSLO = ("weather", '{"city": "Oslo"}')
 CALL = '{"name": "weather", "arguments": {"city": "Oslo"}}'
 NOW = '{"name": "now", "arguments": {}}'
 BOTH = [OSLO, ("now", "{}")]
-REQUEST = Request((1, 2), SamplingParams(), 0)
+REQUEST = EngineRequest((1, 2), SamplingParams(), 0)
 
 
 @pytest.fixture(scope="module")

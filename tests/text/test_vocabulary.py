@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 from transformers.integrations.mistral.tokenizer import MistralConverter
 
 from cpuinfer.errors import CpuinferError
-from cpuinfer.text.tokenizer import load_tokenizer
+from cpuinfer.text.tokenizer.tokenizer import load_tokenizer
 from tests.support.tokenizers import write_llama_json
 
 TEXTS = ["Hello world", " It's  2024,\n\n  cafe\u0301 😀<|endoftext|>x", "the</s>the <s> fox", ""]

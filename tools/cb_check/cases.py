@@ -9,7 +9,7 @@ from cpuinfer.engine.request import Constraint
 from cpuinfer.errors import CpuinferError
 from cpuinfer.kernels.layout import PAGE_TOKENS, ROW_BLOCK, SEGMENT_TOKENS
 from cpuinfer.sampling_params import SamplingParams
-from cpuinfer.text.tokenizer import Tokenizer
+from cpuinfer.text.tokenizer.tokenizer import Tokenizer
 
 ALTERNATIVES = 2
 _SHORTEST_CONTEXT = 8 * PAGE_TOKENS

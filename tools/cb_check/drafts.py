@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 
 from cpuinfer.cb_check.cases import Case
 from cpuinfer.cb_check.rig import Rig
-from cpuinfer.engine.sequence import Choice
-from cpuinfer.engine.speculation.drafts import Guess, Wish
+from cpuinfer.engine.sequence import Seq
+from cpuinfer.engine.speculation.drafts import DraftRequest, DraftToken
 from cpuinfer.engine.speculation.pacer import Pacer
 
 _LONGEST = 6
@@ -21,19 +21,21 @@ class ScriptedDrafter:
         self._vocab_size = rig.runner.spec.vocab_size
         self._rng = random.Random(seed)
 
-    def propose(self, wishes: Sequence[Wish], pacer: Pacer | None) -> list[list[Guess]]:
+    def propose(
+        self, wishes: Sequence[DraftRequest], pacer: Pacer | None
+    ) -> list[list[DraftToken]]:
         return [self._draft(*wish) for wish in wishes]
 
-    def forget(self, choice: Choice) -> None:
+    def forget(self, choice: Seq) -> None:
         pass
 
-    def _draft(self, choice: Choice, length: int) -> list[Guess]:
+    def _draft(self, choice: Seq, length: int) -> list[DraftToken]:
         request, rng = choice.job.request, self._rng
         answers = self._answers.get((request.prompt, request.params.seed), [])
         if choice.index >= len(answers):
             return []
         ahead = answers[choice.index][len(choice.tokens) - len(request.prompt) :]
         return [
-            Guess((token + (rng.random() < _WRONG)) % self._vocab_size, (1 - _WRONG) ** count)
+            DraftToken((token + (rng.random() < _WRONG)) % self._vocab_size, (1 - _WRONG) ** count)
             for count, token in enumerate(ahead[: min(length, rng.randint(1, _LONGEST))], 1)
         ]

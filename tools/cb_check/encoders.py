@@ -8,12 +8,12 @@ from itertools import cycle
 import numpy as np
 
 from cpuinfer.cb_check.prompts import PROSE
-from cpuinfer.cb_check.record import EncoderRecord, RecordedPassage
+from cpuinfer.cb_check.record import EncoderRecord, RecordedInput
 from cpuinfer.cb_check.results import Difference, Result, Row, Trace, first_difference, judge
 from cpuinfer.engine.encoding import Encoding
 from cpuinfer.errors import RequestError
-from cpuinfer.kernels.ops.passages import Marks
-from cpuinfer.model.encoder import Passage
+from cpuinfer.kernels.ops.pooling import Marks
+from cpuinfer.model.encoder import EncoderInput
 from cpuinfer.retrieval.encoder import Encoder
 
 _LENGTHS = (1, 9, 40, 200, 700)  # In words.
@@ -26,14 +26,16 @@ class EncoderRig:
         words, limit = PROSE.split() * 4, min(encoder.limit, _LONGEST)
         texts = [*texts, *(" ".join(words[:count]) for count in _LENGTHS)]
         self._encoder = encoder
-        if encoder.recipe.scores:
+        if encoder.pooling_config.scores:
             self.passages = encoder.pairs(texts[:1], texts, limit)
         else:
             self.passages = encoder.texts(texts, None, limit)
         self.solo = [self.run([[passage]], [_WHOLE])[0] for passage in self.passages]
         self.turns = self.largest_batch = 0
 
-    def run(self, requests: Sequence[Sequence[Passage]], seconds: Sequence[float]) -> list[Trace]:
+    def run(
+        self, requests: Sequence[Sequence[EncoderInput]], seconds: Sequence[float]
+    ) -> list[Trace]:
         """A trace of one row for each passage. The lengths of the turns repeat."""
         queue, encodings = self._encoder.queue, [Encoding(passages) for passages in requests]
         for encoding in encodings:
@@ -92,7 +94,7 @@ class EncoderRig:
     def replay(self, record: EncoderRecord) -> list[Trace]:
         return self.run([list(map(self._passage, record.sequences))], [_WHOLE])
 
-    def _passage(self, recorded: RecordedPassage) -> Passage:
+    def _passage(self, recorded: RecordedInput) -> EncoderInput:
         (passage,) = self._encoder.texts([recorded.prompt], add_special_tokens=False)
         marks = Marks(*recorded.marks)
         if marks.pooled >= len(passage.tokens):

@@ -19,9 +19,9 @@ from cpuinfer.cb_check.scenarios import SCENARIOS, demonstration
 from cpuinfer.config import EngineConfig
 from cpuinfer.errors import CpuinferError
 from cpuinfer.kernels.simd.target import cpu_name, instruction_set
+from cpuinfer.loading.start import ChatModel, ModelRegistry, start_models
 from cpuinfer.mpi.world import World
 from cpuinfer.retrieval.encoder import Encoder
-from cpuinfer.startup import Loaded, Models, start_models
 from cpuinfer.terminal import progress
 
 
@@ -94,7 +94,7 @@ class _Subject(NamedTuple):
 
 
 def _generator(
-    loaded: Loaded,
+    loaded: ChatModel,
     config: EngineConfig,
     arguments: argparse.Namespace,
     prompts: Sequence[str],
@@ -168,7 +168,7 @@ def _as_recorded(
     return replace(config, **{name: supplied[name] for name in unset})
 
 
-def _settings(config: EngineConfig, models: Models) -> dict[str, Any]:
+def _settings(config: EngineConfig, models: ModelRegistry) -> dict[str, Any]:
     model = models.main
     return {
         "model": config.model,

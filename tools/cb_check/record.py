@@ -13,17 +13,17 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from cpuinfer.cb_check.cases import Case, Cases
 from cpuinfer.cb_check.results import Result, Row, Trace, first_difference, judge
 from cpuinfer.cb_check.rig import Rig
-from cpuinfer.checkpoint.fields import read_optional
+from cpuinfer.checkpoint.config.fields import read_optional
 from cpuinfer.checkpoint.files.shards import INDEX
 from cpuinfer.checkpoint.files.text import read_json
 from cpuinfer.checkpoint.hub import commit_of
 from cpuinfer.checkpoint.open import Checkpoint
 from cpuinfer.config import EngineConfig
 from cpuinfer.errors import CpuinferError, RequestError
-from cpuinfer.fingerprint import LOGIT_PARTS, PARTS, fingerprint_of
+from cpuinfer.loading.fingerprint import LOGIT_PARTS, PARTS, fingerprint_of
+from cpuinfer.loading.start import ChatModel
 from cpuinfer.retrieval.encoder import Encoder
 from cpuinfer.sampling_params import SamplingParams
-from cpuinfer.startup import Loaded
 
 FORMAT = "cb_check record"
 VERSION = 1  # Raise it when a field is removed or changes its meaning.
@@ -33,7 +33,7 @@ class _Strict(BaseModel):
     model_config = ConfigDict(strict=True, frozen=True, allow_inf_nan=False)
 
 
-class Sampling(_Strict):
+class RecordedSampling(_Strict):
     model_config = ConfigDict(extra="forbid")  # An unknown setting would change the tokens.
 
     temperature: float
@@ -52,7 +52,7 @@ Digest = Annotated[str, Field(pattern="^[0-9a-f]{16}$")]
 class Recorded(_Strict):
     name: str
     prompt: list[int] = Field(min_length=1)
-    sampling: Sampling
+    sampling: RecordedSampling
     tokens: list[int] = Field(min_length=1)
     logprobs: list[float]
     digests: list[Digest]
@@ -79,7 +79,7 @@ class Recorded(_Strict):
         }
 
 
-class RecordedPassage(_Strict):
+class RecordedInput(_Strict):
     name: str
     prompt: list[int] = Field(min_length=1)
     marks: list[Annotated[int, Field(ge=0, lt=2**31)]] = Field(min_length=2, max_length=2)
@@ -116,7 +116,7 @@ class Record(_Strict):
 
 class EncoderRecord(Record):
     encoder: Literal[True] = True
-    sequences: list[RecordedPassage] = Field(min_length=1)  # type: ignore[assignment]
+    sequences: list[RecordedInput] = Field(min_length=1)  # type: ignore[assignment]
 
 
 def recorded_sequences(rig: Rig, cases: Cases) -> list[dict]:
@@ -127,7 +127,9 @@ def recorded_sequences(rig: Rig, cases: Cases) -> list[dict]:
             {
                 "name": case.name,
                 "prompt": list(case.prompt),
-                "sampling": {name: getattr(case.params, name) for name in Sampling.model_fields},
+                "sampling": {
+                    name: getattr(case.params, name) for name in RecordedSampling.model_fields
+                },
                 "tokens": [row.token for row in rows],
                 "logprobs": [row.logprob for row in rows],
                 "digests": [row.digest for row in rows],
@@ -137,7 +139,7 @@ def recorded_sequences(rig: Rig, cases: Cases) -> list[dict]:
 
 
 def make_record(
-    sequences: list[dict], settings: dict, config: EngineConfig, model: Loaded | Encoder
+    sequences: list[dict], settings: dict, config: EngineConfig, model: ChatModel | Encoder
 ) -> Record:
     is_folder = Path(settings["model"]).expanduser().exists()
     origin = {
@@ -152,7 +154,9 @@ def make_record(
     return kind.model_validate({**settings, **origin, "sequences": sequences})
 
 
-def verify(replay: Callable[[Any], list[Trace]], record: Record, model: Loaded | Encoder) -> Result:
+def verify(
+    replay: Callable[[Any], list[Trace]], record: Record, model: ChatModel | Encoder
+) -> Result:
     """Equal bits pass under any fingerprint. Its parts only explain bits that differ."""
     causes = ", ".join(_changed_parts(record, model))
     other_model = CpuinferError(
@@ -171,7 +175,7 @@ def verify(replay: Callable[[Any], list[Trace]], record: Record, model: Loaded |
     return result
 
 
-def _changed_parts(record: Record, model: Loaded | Encoder) -> list[str]:
+def _changed_parts(record: Record, model: ChatModel | Encoder) -> list[str]:
     """A clause for each part that decides logits, and is known to be another here."""
     here = model.fingerprint_parts
     there = {"dtype": record.dtype, "kv_cache_dtype": record.kv_cache_dtype, **(record.parts or {})}

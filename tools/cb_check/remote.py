@@ -36,7 +36,7 @@ class _CutOffError(CpuinferError):
     """A request got no answer, and another try may."""
 
 
-class Answer(NamedTuple):
+class RemoteAnswer(NamedTuple):
     trace: Trace  # Positions count from the answer's start.
     has_logprobs: bool
     cached_tokens: int | None
@@ -77,7 +77,7 @@ class Server:
     def close(self) -> None:
         self._client.close()
 
-    def ask(self, text: str) -> Answer:
+    def ask(self, text: str) -> RemoteAnswer:
         """A server that has answered before may go away for a while."""
         once = self._embed if self.embeds else self._complete
         for pause in _PAUSES if self._has_answered else ():
@@ -89,7 +89,7 @@ class Server:
         answer, self._has_answered = once(text), True
         return answer
 
-    def _complete(self, prompt: str) -> Answer:
+    def _complete(self, prompt: str) -> RemoteAnswer:
         body = {
             "model": self.model,
             "prompt": prompt,
@@ -115,9 +115,9 @@ class Server:
             raise CpuinferError(
                 f"{self.url}/completions did not answer with a completion."
             ) from None
-        return Answer(trace, bool(rows), cached, _fingerprint(reply), sent, time.monotonic())
+        return RemoteAnswer(trace, bool(rows), cached, _fingerprint(reply), sent, time.monotonic())
 
-    def _embed(self, text: str) -> Answer:
+    def _embed(self, text: str) -> RemoteAnswer:
         """Each component stands as a token."""
         sent = time.monotonic()
         reply = self._call("embeddings", {"model": self.model, "input": text})
@@ -126,7 +126,7 @@ class Server:
         except (LookupError, TypeError, ValueError, OverflowError):
             raise CpuinferError(f"{self.url}/embeddings did not answer with a vector.") from None
         trace = dict(enumerate(rows))
-        return Answer(trace, False, None, _fingerprint(reply), sent, time.monotonic())
+        return RemoteAnswer(trace, False, None, _fingerprint(reply), sent, time.monotonic())
 
     def _first_model(self) -> str:
         try:
@@ -161,7 +161,7 @@ def check_server(server: Server, prompts: Sequence[str], quiet: bool) -> list[Re
     crowd = [index % len(prompts) for index in range(max(len(prompts), _CONCURRENCY))]
     with progress("Checking", 2 * len(prompts) + len(crowd), enabled=not quiet) as advance:
 
-        def ask(prompt: str) -> Answer:
+        def ask(prompt: str) -> RemoteAnswer:
             answer = server.ask(prompt)
             advance(1)
             return answer
@@ -174,7 +174,7 @@ def check_server(server: Server, prompts: Sequence[str], quiet: bool) -> list[Re
 
     unlike: set[str | None] = set()  # The fingerprints of answers that differ from each other's.
 
-    def differences(indices: Sequence[int], answers: list[Answer]) -> list[Difference]:
+    def differences(indices: Sequence[int], answers: list[RemoteAnswer]) -> list[Difference]:
         """Those under one fingerprint."""
         found = []
         for index, answer in zip(indices, answers, strict=True):

@@ -11,13 +11,13 @@ import numpy as np
 from cpuinfer.cb_check.cases import Case
 from cpuinfer.cb_check.results import Difference, Row, Trace, first_difference
 from cpuinfer.config import EngineConfig
-from cpuinfer.engine.engine import Engine, Watcher
-from cpuinfer.engine.request import Request, Stats, Update
+from cpuinfer.engine.engine import Engine, LogitsObserver
+from cpuinfer.engine.request import EngineRequest, Stats, Update
 from cpuinfer.engine.speculation.drafts import Drafter
 from cpuinfer.errors import CpuinferError
 
 if TYPE_CHECKING:
-    from cpuinfer.model.runner import Runner
+    from cpuinfer.model.run.runner import Runner
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Schedule:
 class Run:
     """What one arrival got."""
 
-    def __init__(self, arrival: Arrival, request: Request, expected: Sequence[Trace]) -> None:
+    def __init__(self, arrival: Arrival, request: EngineRequest, expected: Sequence[Trace]) -> None:
         self.arrival = arrival
         self.request = request
         self.expected = expected  # These lists have an entry a choice.
@@ -159,7 +159,7 @@ class Rig:
             for trace in self.solo(case).traces
         ]
 
-    def _engine(self, schedule: Schedule, watcher: Watcher) -> Engine:
+    def _engine(self, schedule: Schedule, watcher: LogitsObserver) -> Engine:
         plain = EngineConfig(enable_prefix_caching=False, speculate="off")
         config = replace(plain, **schedule.settings)
         draft = self.draft if config.draft_model else None
@@ -172,7 +172,7 @@ class Rig:
             engine.ignore_timing()
         return engine
 
-    def _request(self, engine: Engine, arrival: Arrival) -> Request:
+    def _request(self, engine: Engine, arrival: Arrival) -> EngineRequest:
         prompt, params = arrival.case.prompt, arrival.case.params
         tokens = arrival.case.tokens if arrival.tokens is None else arrival.tokens
         if arrival.echo:
@@ -188,9 +188,9 @@ class Rig:
         return engine.request(prompt, params, cache_salt=arrival.salt, constraint=constraint)
 
     def _run(self, schedule: Schedule, expected: Sequence[Sequence[Trace]]) -> Outcome:
-        runs: dict[Request, Run] = {}
+        runs: dict[EngineRequest, Run] = {}
 
-        def watch(request: Request, choice: int, position: int, logits: np.ndarray) -> None:
+        def watch(request: EngineRequest, choice: int, position: int, logits: np.ndarray) -> None:
             runs[request].see(choice, position + 1, logits)
 
         engine = self._engine(schedule, watch)

@@ -14,7 +14,7 @@ from cpuinfer.cb_check.results import Result, judge
 from cpuinfer.cb_check.rig import Arrival, Outcome, Rig, Schedule
 from cpuinfer.engine.request import Constraint
 from cpuinfer.text.grammars.compiler import LEXER_STATES, Grammars
-from cpuinfer.text.reply import plan_text
+from cpuinfer.text.output.plan import plan_text
 
 _WORDS = {"type": "array", "items": {"enum": ["ab", "ba"]}, "minItems": 100}
 _FEW_STATES = 56  # The second grammar needs one for each letter.

@@ -11,7 +11,7 @@ from cpuinfer.checkpoint.hub import locate
 from cpuinfer.checkpoint.open import open_checkpoint
 from cpuinfer.errors import CpuinferError
 from cpuinfer.terminal import notice
-from cpuinfer.text.tokenizer import Tokenizer, load_tokenizer
+from cpuinfer.text.tokenizer.tokenizer import Tokenizer, load_tokenizer
 
 from . import random_model
 from .cells import Cell, arrivals

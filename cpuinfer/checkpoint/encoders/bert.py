@@ -2,18 +2,18 @@
 
 from dataclasses import replace
 
-from cpuinfer.checkpoint.blueprint import (
+from cpuinfer.checkpoint.config.blueprint import (
     Blueprint,
     Family,
     read_activation,
     read_layer_count,
     read_plain_attention,
 )
-from cpuinfer.checkpoint.fields import Fields
-from cpuinfer.checkpoint.names import Names, Place
+from cpuinfer.checkpoint.config.fields import ConfigFields
+from cpuinfer.checkpoint.config.names import Names, Place
 from cpuinfer.model.blocks.mlp import Mlp
-from cpuinfer.model.blocks.norms import Bare, Normalize
-from cpuinfer.model.blocks.passages import Dense, TokenTypes
+from cpuinfer.model.blocks.norms import NoPreNorm, Normalize
+from cpuinfer.model.blocks.pooling import Dense, TokenTypes
 from cpuinfer.model.encoder import EncoderSpec
 
 
@@ -58,13 +58,13 @@ _DEFAULTS = {
 }
 
 
-def scores(config: Fields) -> bool:
+def scores(config: ConfigFields) -> bool:
     """Whether the model has a head that scores a pair."""
     return any(a.endswith("ForSequenceClassification") for a in config.items("architectures", str))
 
 
 def _read(
-    config: Fields, first_position: int, types: int, distance_bias: bool = False
+    config: ConfigFields, first_position: int, types: int, distance_bias: bool = False
 ) -> Blueprint:
     config.refuse("is_decoder", "add_cross_attention", "pruned_heads")
     config.choice("position_embedding_type", "absolute", default="absolute")
@@ -73,7 +73,12 @@ def _read(
     hidden = config.integer("hidden_size")
     activation = read_activation(config, "hidden_act")
     mlp = Mlp(config.integer("intermediate_size"), activation, gated=False, bias=True)
-    layer = (Bare(attention), Normalize("after_attention"), Bare(mlp), Normalize("after_mlp"))
+    layer = (
+        NoPreNorm(attention),
+        Normalize("after_attention"),
+        NoPreNorm(mlp),
+        Normalize("after_mlp"),
+    )
     positions = config.integer("max_position_embeddings", minimum=first_position + 2)
     spec = EncoderSpec(
         vocab_size=config.integer("vocab_size"),
@@ -91,16 +96,16 @@ def _read(
     return Blueprint(spec, positions - first_position, positions - first_position)
 
 
-def _bert(config: Fields, length: int | None) -> Blueprint:
+def _bert(config: ConfigFields, length: int | None) -> Blueprint:
     return _read(config, 0, config.integer("type_vocab_size"))
 
 
-def _roberta(config: Fields, length: int | None) -> Blueprint:
+def _roberta(config: ConfigFields, length: int | None) -> Blueprint:
     first = config.integer("pad_token_id", 1, minimum=0) + 1
     return _read(config, first, config.integer("type_vocab_size"))
 
 
-def _mpnet(config: Fields, length: int | None) -> Blueprint:
+def _mpnet(config: ConfigFields, length: int | None) -> Blueprint:
     config.choice("relative_attention_num_buckets", 32, default=32)
     return _read(config, 2, 0, distance_bias=True)
 

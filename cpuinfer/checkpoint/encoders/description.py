@@ -4,26 +4,26 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from cpuinfer.checkpoint.blueprint import Blueprint
-from cpuinfer.checkpoint.description import Description, describe
+from cpuinfer.checkpoint.config.blueprint import Blueprint
+from cpuinfer.checkpoint.config.description import Description, describe
+from cpuinfer.checkpoint.config.fields import ConfigFields
+from cpuinfer.checkpoint.config.names import Names, Place
 from cpuinfer.checkpoint.encoders import bert, modernbert
 from cpuinfer.checkpoint.encoders.bert import scores
 from cpuinfer.checkpoint.encoders.pipeline import (
     MODULE_WEIGHTS,
     MODULES,
-    Recipe,
+    PoolingConfig,
     read_length,
     read_pipeline,
-    read_recipe,
+    read_pooling_config,
 )
-from cpuinfer.checkpoint.fields import Fields
 from cpuinfer.checkpoint.files.safetensors import read_headers
-from cpuinfer.checkpoint.files.stored import Stored
-from cpuinfer.checkpoint.names import Names, Place
+from cpuinfer.checkpoint.files.stored import DiskArray
 from cpuinfer.errors import CpuinferError
 from cpuinfer.model.blocks.attention import Attention
 from cpuinfer.model.blocks.norms import Normalize
-from cpuinfer.model.blocks.passages import Dense
+from cpuinfer.model.blocks.pooling import Dense
 from cpuinfer.model.encoder import EncoderSpec
 
 FAMILIES = {**bert.FAMILIES, **modernbert.FAMILIES}
@@ -31,13 +31,13 @@ _TRAINING_HEADS = "cls|lm_head|position_ids"
 _BIDIRECTIONAL = "use_bidirectional_attention"
 
 
-def only_encodes(config: Fields) -> bool:
+def only_encodes(config: ConfigFields) -> bool:
     """Whether it can embed or rerank, and not generate."""
     known = config.get("model_type") in list(FAMILIES)
     return known or scores(config) or config.get(_BIDIRECTIONAL) is True
 
 
-def describe_encoder(folder: Path, config: Fields, max_model_len: int | None) -> Description:
+def describe_encoder(folder: Path, config: ConfigFields, max_model_len: int | None) -> Description:
     architecture = (config.items("architectures", str) or [str(config.get("model_type"))])[0]
     if scores(config) and len(config.section("id2label").values or "01") != 1:
         raise config.unsupported("architectures", "it classifies; a reranker has one label")
@@ -69,25 +69,27 @@ def describe_encoder(folder: Path, config: Fields, max_model_len: int | None) ->
         blueprint._replace(spec=replace(spec, tied=True), context_length=max_model_len or length),
         names,
         frozenset(),
-        recipe=read_recipe(folder, config, pipeline, scores(config)),
+        pooling_config=read_pooling_config(folder, config, pipeline, scores(config)),
     )
 
 
-def encoder_tensors(folder: Path, stored: dict[str, Stored], recipe: Recipe) -> dict[str, Stored]:
+def encoder_tensors(
+    folder: Path, stored: dict[str, DiskArray], pooling_config: PoolingConfig
+) -> dict[str, DiskArray]:
     """With those of its modules, without the heads that it was trained with, by today's names."""
-    unused = _TRAINING_HEADS + "|pooler" * (not recipe.scores)
+    unused = _TRAINING_HEADS + "|pooler" * (not pooling_config.scores)
     tensors = {
         name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias"): tensor
         for name, tensor in stored.items()
         if not re.search(rf"(^|\.)({unused})(\.|$)", name)
     }
-    for own in recipe.folders:
+    for own in pooling_config.folders:
         found = read_headers([folder / own / MODULE_WEIGHTS])
         tensors |= {f"{own}/{name}": tensor for name, tensor in found.items()}
     return tensors
 
 
-def _from_decoder(config: Fields, max_model_len: int | None) -> tuple[Blueprint, Names]:
+def _from_decoder(config: ConfigFields, max_model_len: int | None) -> tuple[Blueprint, Names]:
     plain = config.changed({"architectures": None, _BIDIRECTIONAL: None})
     description = describe(plain, max_model_len)
     blueprint = description.blueprint

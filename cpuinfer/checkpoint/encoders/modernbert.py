@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from cpuinfer.checkpoint.blueprint import (
+from cpuinfer.checkpoint.config.blueprint import (
     Blueprint,
     Family,
     layer_types,
@@ -10,13 +10,13 @@ from cpuinfer.checkpoint.blueprint import (
     read_attention,
     read_layer_count,
 )
+from cpuinfer.checkpoint.config.fields import ConfigFields
+from cpuinfer.checkpoint.config.names import GATE_UP, QKV, Names, Place, in_layer
 from cpuinfer.checkpoint.encoders.bert import scores
-from cpuinfer.checkpoint.fields import Fields
-from cpuinfer.checkpoint.names import GATE_UP, QKV, Names, Place, in_layer
 from cpuinfer.model.blocks.attention import Attention
 from cpuinfer.model.blocks.mlp import Mlp
-from cpuinfer.model.blocks.norms import Bare, Normalize
-from cpuinfer.model.blocks.passages import Dense
+from cpuinfer.model.blocks.norms import NoPreNorm, Normalize
+from cpuinfer.model.blocks.pooling import Dense
 from cpuinfer.model.encoder import EncoderSpec
 
 _NAMES: Names = {
@@ -51,14 +51,16 @@ _DEFAULTS = {
 }
 
 
-def _attention(config: Fields, length: int | None, kind: str, theta: str, window: int) -> Attention:
+def _attention(
+    config: ConfigFields, length: int | None, kind: str, theta: str, window: int
+) -> Attention:
     rope = config.section("rope_parameters").section(kind).over({"rope_theta": config.get(theta)})
     bias = config.flag("attention_bias")
     attention = read_attention(config, length, rope)
     return replace(attention, bidirectional=True, window=window, qkv_bias=bias, output_bias=bias)
 
 
-def _read(config: Fields, length: int | None) -> Blueprint:
+def _read(config: ConfigFields, length: int | None) -> Blueprint:
     config.refuse("rope_scaling")
     count, hidden = read_layer_count(config, "num_hidden_layers"), config.integer("hidden_size")
     window = config.integer("local_attention") // 2 + 1
@@ -73,7 +75,10 @@ def _read(config: Fields, length: int | None) -> Blueprint:
     spec = EncoderSpec(
         vocab_size=config.integer("vocab_size"),
         hidden_size=hidden,
-        layers=((Normalize("embedding_norm"), Bare(first), mlp), *((own, mlp) for own in others)),
+        layers=(
+            (Normalize("embedding_norm"), NoPreNorm(first), mlp),
+            *((own, mlp) for own in others),
+        ),
         norm_eps=config.number("norm_eps"),
         norm="layer",
         norm_bias=config.flag("norm_bias"),

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from cpuinfer.checkpoint.fields import Fields, read_fields, read_optional
+from cpuinfer.checkpoint.config.fields import ConfigFields, read_fields, read_optional
 from cpuinfer.checkpoint.files.text import read_json
-from cpuinfer.model.blocks.passages import Dense
+from cpuinfer.model.blocks.pooling import Dense
 
 MODULES, MODULE_WEIGHTS = "modules.json", "model.safetensors"
 # As patterns, for a download.
@@ -25,7 +25,7 @@ _ACTIVATIONS = {"Identity": None, "Tanh": "tanh", "GELU": "gelu", "SiLU": "silu"
 
 
 @dataclass(frozen=True)
-class Recipe:
+class PoolingConfig:
     """What happens to a text before the model, and to its row after it."""
 
     scores: bool  # Whether it takes pairs and gives scores.
@@ -51,8 +51,10 @@ class Pipeline:
 def read_pipeline(folder: Path) -> Pipeline:
     pipeline, path = Pipeline(), folder / MODULES
     listed = read_json(path, list) if os.path.lexists(path) else []
-    for index, values in enumerate(Fields({"modules": listed}, str(path)).items("modules", dict)):
-        module = Fields(values, str(path), f"[{index}].")
+    for index, values in enumerate(
+        ConfigFields({"modules": listed}, str(path)).items("modules", dict)
+    ):
+        module = ConfigFields(values, str(path), f"[{index}].")
         kind, name = _class_name(module, "type"), str(module.get("path", ""))
         if name != Path(name).name or name == "..":
             raise module.invalid("path", "a folder beside it")
@@ -72,11 +74,13 @@ def read_pipeline(folder: Path) -> Pipeline:
     return pipeline
 
 
-def read_recipe(folder: Path, config: Fields, pipeline: Pipeline, scores: bool) -> Recipe:
+def read_pooling_config(
+    folder: Path, config: ConfigFields, pipeline: Pipeline, scores: bool
+) -> PoolingConfig:
     general = read_optional(folder / "config_sentence_transformers.json")
     prompts = general.section("prompts")
     texts = {name: str(prompts.get(name, "")) for name in prompts.values}
-    return Recipe(
+    return PoolingConfig(
         scores=scores,
         lowercase=read_optional(folder / "sentence_bert_config.json").flag("do_lower_case"),
         prompts=texts,
@@ -97,7 +101,7 @@ def read_length(folder: Path, positions: int) -> int:
     return max(2, int(min(tokenizer.number("model_max_length", positions), positions)))
 
 
-def _pooling(config: Fields) -> str:
+def _pooling(config: ConfigFields) -> str:
     if config.get("pooling_mode") is not None:
         return str(config.choice("pooling_mode", *_POOLINGS.values()))
     chosen = [key for key in config.values if key.startswith("pooling_mode") and config.flag(key)]
@@ -106,7 +110,7 @@ def _pooling(config: Fields) -> str:
     return _POOLINGS[chosen[0]] if chosen else "mean"
 
 
-def _dense(config: Fields, role: str) -> Dense:
+def _dense(config: ConfigFields, role: str) -> Dense:
     config.refuse("use_residual")
     config.choice("module_input_name", "sentence_embedding", default="sentence_embedding")
     if (activation := _class_name(config, "activation_function", "Tanh")) not in _ACTIVATIONS:
@@ -115,7 +119,7 @@ def _dense(config: Fields, role: str) -> Dense:
     return Dense(role, *sizes, config.flag("bias", True), _ACTIVATIONS[activation])
 
 
-def _has_sigmoid(general: Fields, config: Fields) -> bool:
+def _has_sigmoid(general: ConfigFields, config: ConfigFields) -> bool:
     """Three generations of files name a cross-encoder's activation in three places."""
     for fields, key in (
         (general, "activation_fn"),
@@ -129,5 +133,5 @@ def _has_sigmoid(general: Fields, config: Fields) -> bool:
     return True
 
 
-def _class_name(fields: Fields, key: str, default: str = "") -> str:
+def _class_name(fields: ConfigFields, key: str, default: str = "") -> str:
     return str(fields.get(key, default)).rpartition(".")[2]

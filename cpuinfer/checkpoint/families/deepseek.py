@@ -2,24 +2,24 @@
 
 import math
 
-from cpuinfer.checkpoint.blueprint import (
+from cpuinfer.checkpoint.config.blueprint import (
     Blueprint,
     Family,
     read_decoder,
     rope_fields,
 )
-from cpuinfer.checkpoint.families import llama
-from cpuinfer.checkpoint.fields import Fields
-from cpuinfer.checkpoint.mixtures import (
+from cpuinfer.checkpoint.config.fields import ConfigFields
+from cpuinfer.checkpoint.config.mixtures import (
     DEEPSEEK_NAMES,
     read_groups,
     sigmoid_router,
     with_deepseek_experts,
 )
-from cpuinfer.checkpoint.names import Names, in_layer
-from cpuinfer.checkpoint.rope import gain, rope_type
+from cpuinfer.checkpoint.config.names import Names, in_layer
+from cpuinfer.checkpoint.config.rope import gain, rope_type
+from cpuinfer.checkpoint.families import llama
 from cpuinfer.model.blocks.attention import Attention
-from cpuinfer.model.blocks.experts import Groups, Router
+from cpuinfer.model.blocks.experts import ExpertGroups, Router
 from cpuinfer.model.blocks.latent import LatentAttention
 
 LATENT_AND_KEY = ("latent", "rope_key")
@@ -85,7 +85,7 @@ _GLM = _V3 | {
 }
 
 
-def _dense(config: Fields, length: int | None) -> Blueprint:
+def _dense(config: ConfigFields, length: int | None) -> Blueprint:
     config.refuse("mlp_bias", "index_topk")
     config.choice("moe_layer_freq", 1, default=1)
     config.choice("rope_interleave", True, default=True)
@@ -115,20 +115,20 @@ def _dense(config: Fields, length: int | None) -> Blueprint:
     return model.swap_blocks(Attention, latent)
 
 
-def _v2(config: Fields, length: int | None) -> Blueprint:
+def _v2(config: ConfigFields, length: int | None) -> Blueprint:
     config.refuse("norm_topk_prob")  # transformers reads it, and does not apply it.
     config.choice("scoring_func", "softmax", default="softmax")
     method = config.choice("topk_method", "greedy", "group_limited_greedy", default="greedy")
-    groups = Groups() if method == "greedy" else read_groups(config, best=1)
+    groups = ExpertGroups() if method == "greedy" else read_groups(config, best=1)
     router = Router(groups=groups, scale=config.number("routed_scaling_factor"))
     return with_deepseek_experts(_dense(config, length), config, router)
 
 
-def _v3(config: Fields, length: int | None) -> Blueprint:
+def _v3(config: ConfigFields, length: int | None) -> Blueprint:
     return with_deepseek_experts(_dense(config, length), config, sigmoid_router(config))
 
 
-def _glm(config: Fields, length: int | None) -> Blueprint:
+def _glm(config: ConfigFields, length: int | None) -> Blueprint:
     model = _dense(config, length)
     count = len(model.spec.layers)
     kinds = config.items("mlp_layer_types", str) or ["dense"] + ["sparse"] * (count - 1)

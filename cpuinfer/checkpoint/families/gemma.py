@@ -2,7 +2,7 @@
 
 import math
 
-from cpuinfer.checkpoint.blueprint import (
+from cpuinfer.checkpoint.config.blueprint import (
     Blueprint,
     Family,
     Tower,
@@ -13,9 +13,9 @@ from cpuinfer.checkpoint.blueprint import (
     with_attention_bias,
     with_windows,
 )
+from cpuinfer.checkpoint.config.fields import ConfigFields
+from cpuinfer.checkpoint.config.names import Names, in_layer
 from cpuinfer.checkpoint.families import llama
-from cpuinfer.checkpoint.fields import Fields
-from cpuinfer.checkpoint.names import Names, in_layer
 from cpuinfer.model.blocks.attention import Attention
 from cpuinfer.model.blocks.mlp import Mlp
 
@@ -57,19 +57,19 @@ _GEMMA3 = _LATER | {
 }
 
 
-def _as_gemma(model: Blueprint, config: Fields) -> Blueprint:
+def _as_gemma(model: Blueprint, config: ConfigFields) -> Blueprint:
     scale = math.sqrt(model.spec.hidden_size)
     return with_attention_bias(model, config).amend(norm_offset=1.0, embedding_scale=scale)
 
 
-def _gemma(config: Fields, length: int | None) -> Blueprint:
+def _gemma(config: ConfigFields, length: int | None) -> Blueprint:
     model = _as_gemma(read_decoder(config, length), config)
     if config.get("hidden_act") == "gelu":  # The releases say so, but were trained with tanh.
         return model.amend_blocks(Mlp, activation="gelu_tanh")
     return model
 
 
-def _later(config: Fields, length: int | None, rope: Fields) -> Blueprint:
+def _later(config: ConfigFields, length: int | None, rope: ConfigFields) -> Blueprint:
     model = read_decoder(config, length, rope=rope, activation_key="hidden_activation")
     model = _as_gemma(model, config).amend_blocks(
         Attention,
@@ -81,12 +81,12 @@ def _later(config: Fields, length: int | None, rope: Fields) -> Blueprint:
     return model.amend_blocks(Mlp, output_norm=True).amend(logit_softcap=cap)
 
 
-def _gemma2(config: Fields, length: int | None) -> Blueprint:
+def _gemma2(config: ConfigFields, length: int | None) -> Blueprint:
     model = _later(config, length, rope_fields(config))
     return with_windows(model, config, lambda layer: layer % 2 == 0)
 
 
-def _gemma3(config: Fields, length: int | None) -> Blueprint:
+def _gemma3(config: ConfigFields, length: int | None) -> Blueprint:
     config.refuse("attn_logit_softcapping")  # transformers reads it, and does not apply it.
     kinds = config.section("rope_parameters")
     for key in kinds.values.keys() - {"full_attention", "sliding_attention"}:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from cpuinfer.checkpoint.blueprint import (
+from cpuinfer.checkpoint.config.blueprint import (
     Blueprint,
     Family,
     Tower,
@@ -11,16 +11,16 @@ from cpuinfer.checkpoint.blueprint import (
     read_decoder,
     sliding_layers,
 )
+from cpuinfer.checkpoint.config.fields import ConfigFields
+from cpuinfer.checkpoint.config.mixtures import EXPERT_GATE_UP, read_experts
+from cpuinfer.checkpoint.config.names import Names, Place, in_layer
 from cpuinfer.checkpoint.families import gemma, llama
-from cpuinfer.checkpoint.fields import Fields
-from cpuinfer.checkpoint.mixtures import EXPERT_GATE_UP, read_experts
-from cpuinfer.checkpoint.names import Names, Place, in_layer
-from cpuinfer.model.blocks.attention import Attention, Values
-from cpuinfer.model.blocks.borrowed import BorrowedAttention
-from cpuinfer.model.blocks.dual import Dual
+from cpuinfer.model.blocks.attention import Attention, ValueSpec
 from cpuinfer.model.blocks.experts import Router
 from cpuinfer.model.blocks.layer_inputs import AddInput, LayerInputs, Rescale
 from cpuinfer.model.blocks.mlp import Mlp
+from cpuinfer.model.blocks.mlp_with_experts import MlpWithExperts
+from cpuinfer.model.blocks.shared_kv import SharedKVAttention
 from cpuinfer.model.spec import Block
 
 _NAMES: Names = {
@@ -72,7 +72,7 @@ _UNIFIED = _SHARED | {"max_position_embeddings": 262144, "sliding_window": 1024}
 _HEAD_KEYS = ("head_dim", "num_key_value_heads")
 
 
-def _read(config: Fields, length: int | None) -> Blueprint:
+def _read(config: ConfigFields, length: int | None) -> Blueprint:
     config.choice("use_bidirectional_attention", "vision", default="vision")  # Text is causal.
     rope = config.section("rope_parameters").section("full_attention")
     model = read_decoder(config, length, rope=rope, activation_key="hidden_activation")
@@ -91,7 +91,7 @@ def _read(config: Fields, length: int | None) -> Blueprint:
         if borrows := layer >= owners:
             if attention != attentions[lenders[kinds[layer]]]:
                 raise config.unsupported("per_layer_config", "shared keys need equal heads")
-            attention = BorrowedAttention(attentions[layer], lenders[kinds[layer]])
+            attention = SharedKVAttention(attentions[layer], lenders[kinds[layer]])
         wide = borrows and config.flag("use_double_wide_mlp")
         return (
             *[LayerInputs(inputs)] * (inputs > 0 and layer == 0),
@@ -108,7 +108,7 @@ def _read(config: Fields, length: int | None) -> Blueprint:
     )
 
 
-def _attentions(config: Fields, length: int | None, sliding: list[bool]) -> list[Attention]:
+def _attentions(config: ConfigFields, length: int | None, sliding: list[bool]) -> list[Attention]:
     bias, one_matrix = config.flag("attention_bias"), config.flag("attention_k_eq_v")
     made: dict[object, Attention] = {}
     layers = []
@@ -123,13 +123,13 @@ def _attentions(config: Fields, length: int | None, sliding: list[bool]) -> list
                 output_bias=bias,
                 head_norms=True,
                 output_norm=True,
-                values=Values(normed=True, from_keys=one_matrix and not slides),
+                values=ValueSpec(normed=True, from_keys=one_matrix and not slides),
             )
         layers.append(made[key])
     return layers
 
 
-def _layer_configs(config: Fields, sliding: list[bool]) -> list[Fields]:
+def _layer_configs(config: ConfigFields, sliding: list[bool]) -> list[ConfigFields]:
     """Releases give the full layers' heads in two keys; transformers saves `per_layer_config`."""
     if "per_layer_config" not in config.values:
         full = {"head_dim": config.integer("global_head_dim", 512)}
@@ -148,18 +148,18 @@ def _layer_configs(config: Fields, sliding: list[bool]) -> list[Fields]:
     return layers
 
 
-def _input_size(config: Fields) -> int:
+def _input_size(config: ConfigFields) -> int:
     size, vocab = config.integer("hidden_size_per_layer_input", 0, minimum=0), "vocab_size"
     if size and config.integer("vocab_size_per_layer_input", 0) != config.integer(vocab):
         raise config.invalid("vocab_size_per_layer_input", f"equal to {vocab}")
     return size
 
 
-def _feed_forward(config: Fields, mlp: Mlp) -> Block:
+def _feed_forward(config: ConfigFields, mlp: Mlp) -> Block:
     if not config.flag("enable_moe_block"):
         return replace(mlp, output_norm=True)
     size, router = config.integer("moe_intermediate_size"), Router(expert_scales=True)
-    return Dual(
+    return MlpWithExperts(
         mlp, read_experts(config, "num_experts", mlp, "top_k_experts", size=size, router=router)
     )
 

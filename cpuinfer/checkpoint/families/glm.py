@@ -1,9 +1,9 @@
 """GLM-4: RoPE on adjacent pairs of half a head, and a fused MLP; from 0414 on, output norms."""
 
-from cpuinfer.checkpoint.blueprint import Blueprint, Family, read_decoder
+from cpuinfer.checkpoint.config.blueprint import Blueprint, Family, read_decoder
+from cpuinfer.checkpoint.config.fields import ConfigFields
+from cpuinfer.checkpoint.config.names import GATE_UP, Names, in_layer
 from cpuinfer.checkpoint.families import llama
-from cpuinfer.checkpoint.fields import Fields
-from cpuinfer.checkpoint.names import GATE_UP, Names, in_layer
 from cpuinfer.model.blocks.attention import Attention
 from cpuinfer.model.blocks.mlp import Mlp
 
@@ -28,12 +28,12 @@ _DEFAULTS = llama.DEFAULTS | {
 }
 
 
-def _glm(config: Fields, length: int | None) -> Blueprint:
+def _glm(config: ConfigFields, length: int | None) -> Blueprint:
     model = read_decoder(config, length, partial_rotary=True)
     return model.amend_blocks(Attention, qkv_bias=config.flag("attention_bias"))
 
 
-def _glm4(config: Fields, length: int | None) -> Blueprint:
+def _glm4(config: ConfigFields, length: int | None) -> Blueprint:
     model = _glm(config, length).amend_blocks(Attention, output_norm=True)
     return model.amend_blocks(Mlp, output_norm=True)
 

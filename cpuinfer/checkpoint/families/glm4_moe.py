@@ -1,9 +1,13 @@
 """GLM-4.5 and later: RoPE on half of each head, and DeepSeek V3's experts."""
 
-from cpuinfer.checkpoint.blueprint import Blueprint, Family, read_decoder
+from cpuinfer.checkpoint.config.blueprint import Blueprint, Family, read_decoder
+from cpuinfer.checkpoint.config.fields import ConfigFields
+from cpuinfer.checkpoint.config.mixtures import (
+    DEEPSEEK_NAMES,
+    sigmoid_router,
+    with_deepseek_experts,
+)
 from cpuinfer.checkpoint.families import llama
-from cpuinfer.checkpoint.fields import Fields
-from cpuinfer.checkpoint.mixtures import DEEPSEEK_NAMES, sigmoid_router, with_deepseek_experts
 from cpuinfer.model.blocks.attention import Attention
 
 _DEFAULTS = llama.DEFAULTS | {
@@ -26,7 +30,7 @@ _DEFAULTS = llama.DEFAULTS | {
 }
 
 
-def _read(config: Fields, length: int | None) -> Blueprint:
+def _read(config: ConfigFields, length: int | None) -> Blueprint:
     model = read_decoder(config, length, partial_rotary=True).amend_blocks(
         Attention, qkv_bias=config.flag("attention_bias"), head_norms=config.flag("use_qk_norm")
     )

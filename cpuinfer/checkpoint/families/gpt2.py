@@ -2,15 +2,15 @@
 
 from dataclasses import replace
 
-from cpuinfer.checkpoint.blueprint import (
+from cpuinfer.checkpoint.config.blueprint import (
     Blueprint,
     Family,
     read_activation,
     read_layer_count,
     read_plain_attention,
 )
-from cpuinfer.checkpoint.fields import Fields
-from cpuinfer.checkpoint.names import QKV, Names, Place
+from cpuinfer.checkpoint.config.fields import ConfigFields
+from cpuinfer.checkpoint.config.names import QKV, Names, Place
 from cpuinfer.model.blocks.mlp import Mlp
 from cpuinfer.model.spec import ModelSpec
 
@@ -39,7 +39,7 @@ _DEFAULTS = {
 }
 
 
-def _read(config: Fields, length: int | None) -> Blueprint:
+def _read(config: ConfigFields, length: int | None) -> Blueprint:
     config.refuse("scale_attn_by_inverse_layer_idx")
     hidden, positions = config.integer("n_embd"), config.integer("n_positions", minimum=2)
     attention = read_plain_attention(config, "n_embd", "n_head", bias=True)

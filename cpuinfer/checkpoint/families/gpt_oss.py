@@ -1,16 +1,16 @@
 """gpt-oss: attention sinks, alternating windows, and experts with biases and a clamped gate."""
 
-from cpuinfer.checkpoint.blueprint import (
+from cpuinfer.checkpoint.config.blueprint import (
     Blueprint,
     Family,
     read_decoder,
     with_attention_bias,
     with_windows,
 )
+from cpuinfer.checkpoint.config.fields import ConfigFields
+from cpuinfer.checkpoint.config.mixtures import EXPERT_GATE_UP, with_experts
+from cpuinfer.checkpoint.config.names import Names, in_layer
 from cpuinfer.checkpoint.families import llama
-from cpuinfer.checkpoint.fields import Fields
-from cpuinfer.checkpoint.mixtures import EXPERT_GATE_UP, with_experts
-from cpuinfer.checkpoint.names import Names, in_layer
 from cpuinfer.model.blocks.attention import Attention
 from cpuinfer.model.blocks.experts import Clamp, Router
 
@@ -51,7 +51,7 @@ _YARN = {
 }
 
 
-def _read(config: Fields, length: int | None) -> Blueprint:
+def _read(config: ConfigFields, length: int | None) -> Blueprint:
     if config.get("rope_parameters") is None:
         config = config.changed({"rope_parameters": _YARN})
     model = with_attention_bias(read_decoder(config, length), config)

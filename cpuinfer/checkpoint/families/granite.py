@@ -1,10 +1,10 @@
 """Granite 3: a Llama with four multipliers, dense or with experts."""
 
-from cpuinfer.checkpoint.blueprint import Blueprint, Family
+from cpuinfer.checkpoint.config.blueprint import Blueprint, Family
+from cpuinfer.checkpoint.config.fields import ConfigFields
+from cpuinfer.checkpoint.config.mixtures import EXPERT_GATE_UP, with_experts
+from cpuinfer.checkpoint.config.names import Names, in_layer
 from cpuinfer.checkpoint.families import llama
-from cpuinfer.checkpoint.fields import Fields
-from cpuinfer.checkpoint.mixtures import EXPERT_GATE_UP, with_experts
-from cpuinfer.checkpoint.names import Names, in_layer
 from cpuinfer.model.blocks.attention import Attention
 
 _MOE_NAMES: Names = {
@@ -21,7 +21,7 @@ _MOE_NAMES: Names = {
 _MOE_DEFAULTS = llama.DEFAULTS | {"num_local_experts": 8, "num_experts_per_tok": 2}
 
 
-def _dense(config: Fields, length: int | None) -> Blueprint:
+def _dense(config: ConfigFields, length: int | None) -> Blueprint:
     model = llama.read(config, length).amend(
         embedding_scale=config.number("embedding_multiplier", 1),
         residual_scale=config.number("residual_multiplier", 1),
@@ -30,7 +30,7 @@ def _dense(config: Fields, length: int | None) -> Blueprint:
     return model.amend_blocks(Attention, scale=config.number("attention_multiplier", 1))
 
 
-def _moe(config: Fields, length: int | None) -> Blueprint:
+def _moe(config: ConfigFields, length: int | None) -> Blueprint:
     config.refuse("mlp_bias", "shared_intermediate_size")
     return with_experts(_dense(config, length), config, "num_local_experts")
 

@@ -2,13 +2,13 @@
 
 import math
 
-from cpuinfer.checkpoint.blueprint import Blueprint, Family, layer_types
+from cpuinfer.checkpoint.config.blueprint import Blueprint, Family, layer_types
+from cpuinfer.checkpoint.config.fields import ConfigFields
+from cpuinfer.checkpoint.config.mixtures import SHARED_GATE_UP, with_experts
+from cpuinfer.checkpoint.config.names import GATE_UP, Names, in_layer
 from cpuinfer.checkpoint.families import granite
-from cpuinfer.checkpoint.fields import Fields
-from cpuinfer.checkpoint.mixtures import SHARED_GATE_UP, with_experts
-from cpuinfer.checkpoint.names import GATE_UP, Names, in_layer
 from cpuinfer.model.blocks.attention import Attention
-from cpuinfer.model.blocks.experts import Shared
+from cpuinfer.model.blocks.experts import SharedExpert
 from cpuinfer.model.blocks.mamba import MAMBA_INPUTS, Mamba
 from cpuinfer.model.blocks.mlp import Mlp
 
@@ -49,18 +49,18 @@ _DEFAULTS = {
 }
 
 
-def read_mamba_groups(config: Fields, key: str, heads: int) -> int:
+def read_mamba_groups(config: ConfigFields, key: str, heads: int) -> int:
     if heads % (groups := config.integer(key)):
         raise config.invalid(key, f"a divisor of the {heads} Mamba heads")
     return groups
 
 
-def refuse_step_limit(config: Fields, key: str) -> None:
+def refuse_step_limit(config: ConfigFields, key: str) -> None:
     if config.get(key) not in (None, *_UNLIMITED):
         raise config.unsupported(key, "transformers applies it to prompts and not to answers")
 
 
-def _mamba(config: Fields) -> Mamba:
+def _mamba(config: ConfigFields) -> Mamba:
     config.choice("hidden_act", "silu", "swish")  # The convolution has it too.
     refuse_step_limit(config, "time_step_limit")
     inner = config.integer("mamba_expand") * config.integer("hidden_size")
@@ -78,7 +78,7 @@ def _mamba(config: Fields) -> Mamba:
     )
 
 
-def _read(config: Fields, length: int | None) -> Blueprint:
+def _read(config: ConfigFields, length: int | None) -> Blueprint:
     config.refuse("mlp_bias")
     model = granite.FAMILIES["granite"].read(config, length)
     if config.choice("position_embedding_type", "rope", "nope", default="nope") == "nope":
@@ -90,7 +90,7 @@ def _read(config: Fields, length: int | None) -> Blueprint:
     )
     shared = config.integer("shared_intermediate_size")
     if config.integer("num_local_experts", minimum=0):
-        return with_experts(model, config, "num_local_experts", shared=Shared(shared))
+        return with_experts(model, config, "num_local_experts", shared=SharedExpert(shared))
     return model.amend_blocks(Mlp, size=shared)
 
 

@@ -1,6 +1,6 @@
 """LFM2 and LFM3: short convolutions in most layers, and attention in the rest."""
 
-from cpuinfer.checkpoint.blueprint import (
+from cpuinfer.checkpoint.config.blueprint import (
     Blueprint,
     Family,
     Tower,
@@ -10,11 +10,11 @@ from cpuinfer.checkpoint.blueprint import (
     rope_fields,
     rotary,
 )
+from cpuinfer.checkpoint.config.fields import ConfigFields
+from cpuinfer.checkpoint.config.mixtures import EXPERT_GATE_UP, with_experts
+from cpuinfer.checkpoint.config.names import Names, Place, in_layer
+from cpuinfer.checkpoint.config.rope import rope_type
 from cpuinfer.checkpoint.families import llama
-from cpuinfer.checkpoint.fields import Fields
-from cpuinfer.checkpoint.mixtures import EXPERT_GATE_UP, with_experts
-from cpuinfer.checkpoint.names import Names, Place, in_layer
-from cpuinfer.checkpoint.rope import rope_type
 from cpuinfer.model.blocks.attention import Attention
 from cpuinfer.model.blocks.experts import Router
 from cpuinfer.model.blocks.mlp import Mlp
@@ -98,7 +98,9 @@ _LFM3_ROPES = {
 }
 
 
-def _read(config: Fields, length: int | None, kinds: list[str], rope: Fields) -> Blueprint:
+def _read(
+    config: ConfigFields, length: int | None, kinds: list[str], rope: ConfigFields
+) -> Blueprint:
     values = {"rms_norm_eps": config.number("norm_eps"), "hidden_act": "silu"}
     config = config.changed(values)
     model = read_decoder(
@@ -109,7 +111,7 @@ def _read(config: Fields, length: int | None, kinds: list[str], rope: Fields) ->
     return model.amend_blocks(Attention, head_norms=True)
 
 
-def _lfm2_layers(config: Fields, length: int | None) -> Blueprint:
+def _lfm2_layers(config: ConfigFields, length: int | None) -> Blueprint:
     count = read_layer_count(config, "num_hidden_layers")
     listed = config.get("full_attn_idxs") is not None
     full = config.items("full_attn_idxs", int) if listed else range(count)
@@ -119,7 +121,7 @@ def _lfm2_layers(config: Fields, length: int | None) -> Blueprint:
     return model.amend(tied=config.flag("tie_embedding", model.spec.tied))
 
 
-def _lfm2(config: Fields, length: int | None) -> Blueprint:
+def _lfm2(config: ConfigFields, length: int | None) -> Blueprint:
     size = config.integer("block_ff_dim", config.integer("intermediate_size"))
     if config.flag("block_auto_adjust_ff_dim"):
         size = int(2 * size / 3)
@@ -129,7 +131,7 @@ def _lfm2(config: Fields, length: int | None) -> Blueprint:
     return _lfm2_layers(config, length).amend_blocks(Mlp, size=size)
 
 
-def _lfm2_moe(config: Fields, length: int | None) -> Blueprint:
+def _lfm2_moe(config: ConfigFields, length: int | None) -> Blueprint:
     dense = config.integer("num_dense_layers", minimum=0)
     corrected, scale = config.flag("use_expert_bias"), config.number("routed_scaling_factor")
     return with_experts(
@@ -143,7 +145,7 @@ def _lfm2_moe(config: Fields, length: int | None) -> Blueprint:
     )
 
 
-def _lfm3_rope(config: Fields, kind: str) -> Fields:
+def _lfm3_rope(config: ConfigFields, kind: str) -> ConfigFields:
     rope = config.section("rope_parameters").over(_LFM3_ROPES).section(kind)
     if rope_type(rope) == "default" and rope.get("partial_rotary_factor", 1) != 1:
         # What the first releases' own code makes of it. transformers ignores the factor.
@@ -151,7 +153,7 @@ def _lfm3_rope(config: Fields, kind: str) -> Fields:
     return rope
 
 
-def _lfm3(config: Fields, length: int | None) -> Blueprint:
+def _lfm3(config: ConfigFields, length: int | None) -> Blueprint:
     count = read_layer_count(config, "num_hidden_layers")
     usual = ["conv", *["conv", "full_attention", "conv", "sliding_attention"] * count][:count]
     kinds = layer_types(config, count, "conv", *_LFM3_ROPES) or usual

@@ -1,14 +1,14 @@
 """Llama, from which the other families differ."""
 
-from cpuinfer.checkpoint.blueprint import (
+from cpuinfer.checkpoint.config.blueprint import (
     Blueprint,
     Family,
     Tower,
     read_decoder,
     with_attention_bias,
 )
-from cpuinfer.checkpoint.fields import Fields
-from cpuinfer.checkpoint.names import GATE_UP, QKV, Names, Place, in_layer
+from cpuinfer.checkpoint.config.fields import ConfigFields
+from cpuinfer.checkpoint.config.names import GATE_UP, QKV, Names, Place, in_layer
 from cpuinfer.model.blocks.mlp import Mlp
 
 NAMES: Names = {
@@ -34,7 +34,7 @@ DEFAULTS = {
 }
 
 
-def read(config: Fields, length: int | None) -> Blueprint:
+def read(config: ConfigFields, length: int | None) -> Blueprint:
     model = with_attention_bias(read_decoder(config, length), config)
     return model.amend_blocks(Mlp, bias=config.flag("mlp_bias"))
 

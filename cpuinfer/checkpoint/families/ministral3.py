@@ -1,8 +1,8 @@
 """Ministral 3: a Mistral whose queries grow with each length of the context it was trained on."""
 
-from cpuinfer.checkpoint.blueprint import Blueprint, Family, read_decoder, rope_fields
+from cpuinfer.checkpoint.config.blueprint import Blueprint, Family, read_decoder, rope_fields
+from cpuinfer.checkpoint.config.fields import ConfigFields
 from cpuinfer.checkpoint.families import llama
-from cpuinfer.checkpoint.fields import Fields
 from cpuinfer.model.blocks.attention import Attention, QueryGrowth
 
 _GROWTH = "llama_4_scaling_beta"
@@ -27,7 +27,7 @@ _DEFAULTS = llama.DEFAULTS | {
 }
 
 
-def _read(config: Fields, length: int | None) -> Blueprint:
+def _read(config: ConfigFields, length: int | None) -> Blueprint:
     rope = rope_fields(config)
     growth = QueryGrowth(
         rope.number(_GROWTH, zero=True), rope.integer("original_max_position_embeddings")

@@ -1,15 +1,15 @@
 """Mistral, a Llama with windows, and Mixtral, which adds experts."""
 
-from cpuinfer.checkpoint.blueprint import (
+from cpuinfer.checkpoint.config.blueprint import (
     Blueprint,
     Family,
     Tower,
     read_decoder,
     with_windows,
 )
+from cpuinfer.checkpoint.config.fields import ConfigFields
+from cpuinfer.checkpoint.config.mixtures import expert_names, with_experts
 from cpuinfer.checkpoint.families import llama
-from cpuinfer.checkpoint.fields import Fields
-from cpuinfer.checkpoint.mixtures import expert_names, with_experts
 
 _DEFAULTS = llama.DEFAULTS | {
     "intermediate_size": 14336,
@@ -26,11 +26,11 @@ _MIXTRAL = _DEFAULTS | {
 _MIXTRAL_NAMES = {**llama.NAMES, **expert_names("block_sparse_moe", "w1", "w3", "w2")}
 
 
-def _mistral(config: Fields, length: int | None) -> Blueprint:
+def _mistral(config: ConfigFields, length: int | None) -> Blueprint:
     return with_windows(read_decoder(config, length), config)
 
 
-def _mixtral(config: Fields, length: int | None) -> Blueprint:
+def _mixtral(config: ConfigFields, length: int | None) -> Blueprint:
     return with_experts(_mistral(config, length), config, "num_local_experts")
 
 

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from cpuinfer.checkpoint.blueprint import Blueprint, Family, read_activation, read_attention
+from cpuinfer.checkpoint.config.blueprint import Blueprint, Family, read_activation, read_attention
+from cpuinfer.checkpoint.config.fields import ConfigFields
+from cpuinfer.checkpoint.config.mixtures import read_experts, shared_names, sigmoid_router
+from cpuinfer.checkpoint.config.names import QKV, Names, Place, in_layer
 from cpuinfer.checkpoint.families import granite4
-from cpuinfer.checkpoint.fields import Fields
-from cpuinfer.checkpoint.mixtures import read_experts, shared_names, sigmoid_router
-from cpuinfer.checkpoint.names import QKV, Names, Place, in_layer
 from cpuinfer.model.blocks.attention import Attention
-from cpuinfer.model.blocks.experts import Experts, Shared
+from cpuinfer.model.blocks.experts import Experts, SharedExpert
 from cpuinfer.model.blocks.mamba import Mamba
 from cpuinfer.model.blocks.mlp import Mlp
 from cpuinfer.model.spec import Block, ModelSpec
@@ -58,7 +58,7 @@ _DEFAULTS = {
 }
 
 
-def _mamba(config: Fields) -> Mamba:
+def _mamba(config: ConfigFields) -> Mamba:
     def key(older: str, newer: str) -> str:
         return older if older in config.values else newer
 
@@ -76,13 +76,13 @@ def _mamba(config: Fields) -> Mamba:
     )
 
 
-def _attention(config: Fields) -> Attention:
+def _attention(config: ConfigFields) -> Attention:
     config.refuse("attention_bias", "sliding_window")  # transformers does not apply them.
     unused_rope = replace(config, values={"rope_theta": 1e4})
     return replace(read_attention(config, None, unused_rope), rope=None)
 
 
-def _mlp(config: Fields) -> Mlp:
+def _mlp(config: ConfigFields) -> Mlp:
     size, activation = (
         config.integer("intermediate_size"),
         read_activation(config, "mlp_hidden_act"),
@@ -90,7 +90,7 @@ def _mlp(config: Fields) -> Mlp:
     return Mlp(size, activation, gated=False, bias=config.flag("mlp_bias"))
 
 
-def _experts(config: Fields) -> Experts:
+def _experts(config: ConfigFields) -> Experts:
     config.refuse("mlp_bias")
     return read_experts(
         config,
@@ -99,13 +99,13 @@ def _experts(config: Fields) -> Experts:
         size=config.integer("moe_intermediate_size"),
         normalize=config.flag("norm_topk_prob"),
         router=sigmoid_router(config),
-        shared=Shared(config.integer("moe_shared_expert_intermediate_size")),
+        shared=SharedExpert(config.integer("moe_shared_expert_intermediate_size")),
         latent=config.integer("moe_latent_size", 0, minimum=0),
     )
 
 
 # By a layer's letter in the pattern, or its name in the list.
-_READERS: dict[str, Callable[[Fields], Block]] = {
+_READERS: dict[str, Callable[[ConfigFields], Block]] = {
     **dict.fromkeys(("M", *granite4.MAMBA_TYPES), _mamba),
     **dict.fromkeys(("*", *granite4.ATTENTION_TYPES), _attention),
     **dict.fromkeys(("-", "mlp"), _mlp),
@@ -113,7 +113,7 @@ _READERS: dict[str, Callable[[Fields], Block]] = {
 }
 
 
-def _read(config: Fields, length: int | None) -> Blueprint:
+def _read(config: ConfigFields, length: int | None) -> Blueprint:
     key = next(filter(config.get, ("layers_block_type", "layer_types")), "hybrid_override_pattern")
     kinds = config.get(key) if type(config.get(key)) is str else config.items(key, str)
     if set(kinds) - _READERS.keys():

@@ -1,14 +1,14 @@
 """OPT: GPT-2's arithmetic with ReLU, and two unused positions at the start of its table."""
 
-from cpuinfer.checkpoint.blueprint import (
+from cpuinfer.checkpoint.config.blueprint import (
     Blueprint,
     Family,
     read_activation,
     read_layer_count,
     read_plain_attention,
 )
-from cpuinfer.checkpoint.fields import Fields
-from cpuinfer.checkpoint.names import QKV, Names, Place
+from cpuinfer.checkpoint.config.fields import ConfigFields
+from cpuinfer.checkpoint.config.names import QKV, Names, Place
 from cpuinfer.model.blocks.mlp import Mlp
 from cpuinfer.model.spec import ModelSpec
 
@@ -37,7 +37,7 @@ _DEFAULTS = {
 }
 
 
-def _read(config: Fields, length: int | None) -> Blueprint:
+def _read(config: ConfigFields, length: int | None) -> Blueprint:
     hidden, bias = config.integer("hidden_size"), config.flag("enable_bias", True)
     config.refuse("_remove_final_layer_norm")
     config.choice("do_layer_norm_before", True, default=True)

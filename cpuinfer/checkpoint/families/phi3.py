@@ -1,9 +1,15 @@
 """Phi-3: a Mistral with fused matrices, whose RoPE may turn a part of each head."""
 
-from cpuinfer.checkpoint.blueprint import Blueprint, Family, read_decoder, rope_fields, with_windows
+from cpuinfer.checkpoint.config.blueprint import (
+    Blueprint,
+    Family,
+    read_decoder,
+    rope_fields,
+    with_windows,
+)
+from cpuinfer.checkpoint.config.fields import ConfigFields
+from cpuinfer.checkpoint.config.names import GATE_UP, QKV, Names, in_layer
 from cpuinfer.checkpoint.families import llama
-from cpuinfer.checkpoint.fields import Fields
-from cpuinfer.checkpoint.names import GATE_UP, QKV, Names, in_layer
 
 _NAMES: Names = {
     **llama.NAMES,
@@ -21,7 +27,7 @@ _DEFAULTS = llama.DEFAULTS | {
 }
 
 
-def _read(config: Fields, length: int | None) -> Blueprint:
+def _read(config: ConfigFields, length: int | None) -> Blueprint:
     rope = rope_fields(config)
     if rope.get("rope_type", rope.get("type")) in ("su", "yarn"):  # longrope's earlier names
         rope = rope.changed({"rope_type": "longrope"})

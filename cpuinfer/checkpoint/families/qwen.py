@@ -1,6 +1,6 @@
 """Qwen2, with biases on queries, keys and values, and Qwen3, with norms on its heads."""
 
-from cpuinfer.checkpoint.blueprint import (
+from cpuinfer.checkpoint.config.blueprint import (
     Blueprint,
     Family,
     Tower,
@@ -9,9 +9,9 @@ from cpuinfer.checkpoint.blueprint import (
     with_attention_bias,
     with_optional_windows,
 )
+from cpuinfer.checkpoint.config.fields import ConfigFields
+from cpuinfer.checkpoint.config.mixtures import QWEN_NAMES, with_qwen_experts
 from cpuinfer.checkpoint.families import llama
-from cpuinfer.checkpoint.fields import Fields
-from cpuinfer.checkpoint.mixtures import QWEN_NAMES, with_qwen_experts
 from cpuinfer.model.blocks.attention import Attention
 
 _MOE_NAMES = {**llama.NAMES, **QWEN_NAMES}
@@ -64,32 +64,32 @@ _QWEN2_TOWERS = {
 _QWEN3_VL = Tower(defaults={"max_position_embeddings": 128000, "rope_theta": 5e5})
 
 
-def _dense(config: Fields, length: int | None) -> Blueprint:
+def _dense(config: ConfigFields, length: int | None) -> Blueprint:
     first = config.integer("max_window_layers", 0, minimum=0)
     return with_optional_windows(read_decoder(config, length), config, lambda layer: layer >= first)
 
 
-def _qwen2(config: Fields, length: int | None) -> Blueprint:
+def _qwen2(config: ConfigFields, length: int | None) -> Blueprint:
     return _dense(config, length).amend_blocks(Attention, qkv_bias=True)
 
 
-def _qwen2_moe(config: Fields, length: int | None) -> Blueprint:
+def _qwen2_moe(config: ConfigFields, length: int | None) -> Blueprint:
     model, stop = read_decoder(config, length), config.integer("max_window_layers", 0, minimum=0)
     model = with_optional_windows(model, config, lambda layer: layer % 2 == 0 and layer < stop)
     model = model.amend_blocks(Attention, qkv_bias=config.flag("qkv_bias", True))
     return with_qwen_experts(model, config)
 
 
-def _qwen3(config: Fields, length: int | None) -> Blueprint:
+def _qwen3(config: ConfigFields, length: int | None) -> Blueprint:
     return _with_head_norms(_dense(config, length), config)
 
 
-def _qwen3_moe(config: Fields, length: int | None) -> Blueprint:
+def _qwen3_moe(config: ConfigFields, length: int | None) -> Blueprint:
     model = with_optional_windows(read_decoder(config, length), config, everywhere)
     return with_qwen_experts(_with_head_norms(model, config), config, shared=False)
 
 
-def _with_head_norms(model: Blueprint, config: Fields) -> Blueprint:
+def _with_head_norms(model: Blueprint, config: ConfigFields) -> Blueprint:
     return with_attention_bias(model, config).amend_blocks(Attention, head_norms=True)
 
 

@@ -1,6 +1,6 @@
 """Qwen3-Next and Qwen3.5: Gated DeltaNet in three layers of four, and attention with a gate."""
 
-from cpuinfer.checkpoint.blueprint import (
+from cpuinfer.checkpoint.config.blueprint import (
     Blueprint,
     Family,
     Tower,
@@ -8,10 +8,10 @@ from cpuinfer.checkpoint.blueprint import (
     read_decoder,
     with_attention_bias,
 )
+from cpuinfer.checkpoint.config.fields import ConfigFields
+from cpuinfer.checkpoint.config.mixtures import QWEN_NAMES, with_qwen_experts
+from cpuinfer.checkpoint.config.names import Names, in_layer
 from cpuinfer.checkpoint.families import llama
-from cpuinfer.checkpoint.fields import Fields
-from cpuinfer.checkpoint.mixtures import QWEN_NAMES, with_qwen_experts
-from cpuinfer.checkpoint.names import Names, in_layer
 from cpuinfer.model.blocks.attention import Attention
 from cpuinfer.model.blocks.delta_net import DELTA_QKV, DeltaNet
 
@@ -71,7 +71,7 @@ _NEXT = MOE_DEFAULTS | {
 }
 
 
-def read_hybrid(config: Fields, length: int | None, *attention_types: str) -> Blueprint:
+def read_hybrid(config: ConfigFields, length: int | None, *attention_types: str) -> Blueprint:
     config.choice("hidden_act", "silu", "swish")  # The convolution has it too.
     config.choice("attn_output_gate", True, default=True)
     model = read_decoder(config, length, partial_rotary=True).amend(norm_offset=1.0)
@@ -92,16 +92,16 @@ def read_hybrid(config: Fields, length: int | None, *attention_types: str) -> Bl
     )
 
 
-def _dense(config: Fields, length: int | None) -> Blueprint:
+def _dense(config: ConfigFields, length: int | None) -> Blueprint:
     config.choice("output_gate_type", "silu", "swish", default="silu")
     return read_hybrid(config, length, "full_attention")
 
 
-def _next(config: Fields, length: int | None) -> Blueprint:
+def _next(config: ConfigFields, length: int | None) -> Blueprint:
     return with_qwen_experts(_dense(config, length), config)
 
 
-def _moe(config: Fields, length: int | None) -> Blueprint:
+def _moe(config: ConfigFields, length: int | None) -> Blueprint:
     return _next(config.changed({"norm_topk_prob": True}), length)
 
 

@@ -1,15 +1,15 @@
 """Qwen4: a Qwen3.5 with residual streams, sparse attention and, beside experts, n-gram tables."""
 
-from cpuinfer.checkpoint.blueprint import Blueprint, Family, Tower
+from cpuinfer.checkpoint.config.blueprint import Blueprint, Family, Tower
+from cpuinfer.checkpoint.config.fields import ConfigFields
+from cpuinfer.checkpoint.config.mixtures import with_qwen_experts
+from cpuinfer.checkpoint.config.names import Names, Place, in_layer
 from cpuinfer.checkpoint.families import qwen3_5
-from cpuinfer.checkpoint.fields import Fields
-from cpuinfer.checkpoint.mixtures import with_qwen_experts
-from cpuinfer.checkpoint.names import Names, Place, in_layer
 from cpuinfer.model.blocks.attention import Attention
 from cpuinfer.model.blocks.delta_net import DeltaNet
+from cpuinfer.model.blocks.hyper_connections import HyperConnections
 from cpuinfer.model.blocks.ngrams import NGrams
 from cpuinfer.model.blocks.sparse import BUNDLES, Indexer, SparseAttention
-from cpuinfer.model.blocks.streams import Streams
 
 _READS = {
     **dict.fromkeys(("attention_norm", "mixer_norm"), "layers.{layer}.attn_hyper_connection"),
@@ -60,7 +60,7 @@ _MOE = _DEFAULTS | {
 }
 
 
-def _sparse(config: Fields, attention: Attention) -> SparseAttention:
+def _sparse(config: ConfigFields, attention: Attention) -> SparseAttention:
     assert attention.rope
     config.choice("indexer_kv_heads", 1, default=1)
     bundle = int(config.choice("indexer_compress_ratio", *BUNDLES, default=4))
@@ -71,7 +71,7 @@ def _sparse(config: Fields, attention: Attention) -> SparseAttention:
     return SparseAttention(attention, Indexer(heads, size, budget, bundle))
 
 
-def _ngrams(config: Fields) -> NGrams:
+def _ngrams(config: ConfigFields) -> NGrams:
     longest, heads = config.integer("ngram_size", minimum=2), config.integer("heads_per_ngram")
     size, rest = divmod(
         config.integer("ple_embed_dim", config.integer("hidden_size")), (longest - 1) * heads
@@ -84,17 +84,17 @@ def _ngrams(config: Fields) -> NGrams:
     return NGrams(longest, heads, size, config.integer("ple_conv_kernel_size"), separator)
 
 
-def _dense(config: Fields, length: int | None) -> Blueprint:
+def _dense(config: ConfigFields, length: int | None) -> Blueprint:
     kinds = ("full_attention", "indexed_attention", "qwen_sparse_attention")
     model = qwen3_5.read_hybrid(config, length, *kinds)
     gate = config.choice("output_gate_type", "silu", "sigmoid", default="silu")
     model = model.amend_blocks(DeltaNet, sigmoid_gate=gate == "sigmoid")
     model = model.swap_blocks(Attention, lambda attention: _sparse(config, attention))
-    streams = Streams(config.integer("hc_count", minimum=2), config.integer("hc_lowrank"))
+    streams = HyperConnections(config.integer("hc_count", minimum=2), config.integer("hc_lowrank"))
     return model.amend(streams=streams)
 
 
-def _moe(config: Fields, length: int | None) -> Blueprint:
+def _moe(config: ConfigFields, length: int | None) -> Blueprint:
     model = with_qwen_experts(_dense(config, length), config)
     layers = list(model.spec.layers)
     for number in set(config.items("ple_layer_ids", int)):

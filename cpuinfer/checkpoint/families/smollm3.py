@@ -1,8 +1,8 @@
 """SmolLM3: a Llama without RoPE in every fourth layer."""
 
-from cpuinfer.checkpoint.blueprint import Blueprint, Family, with_optional_windows
+from cpuinfer.checkpoint.config.blueprint import Blueprint, Family, with_optional_windows
+from cpuinfer.checkpoint.config.fields import ConfigFields
 from cpuinfer.checkpoint.families import llama
-from cpuinfer.checkpoint.fields import Fields
 from cpuinfer.model.blocks.attention import Attention
 
 _DEFAULTS = llama.DEFAULTS | {
@@ -19,7 +19,7 @@ _DEFAULTS = llama.DEFAULTS | {
 }
 
 
-def _read(config: Fields, length: int | None) -> Blueprint:
+def _read(config: ConfigFields, length: int | None) -> Blueprint:
     model = llama.read(config, length)
     count, period = len(model.spec.layers), config.integer("no_rope_layer_interval")
     # Despite its name, the list has a 1 for each layer that has RoPE.

@@ -12,7 +12,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from cpuinfer.checkpoint.files.stored import Stored
+from cpuinfer.checkpoint.files.stored import DiskArray
 from cpuinfer.checkpoint.files.text import refuse_pointer, require_size
 from cpuinfer.checkpoint.files.versions import FileVersion
 from cpuinfer.errors import CpuinferError
@@ -30,13 +30,13 @@ _DTYPES: dict[str, Any] = {
 }
 
 
-def read_headers(files: Iterable[Path | FileVersion]) -> dict[str, Stored]:
+def read_headers(files: Iterable[Path | FileVersion]) -> dict[str, DiskArray]:
     """As in transformers, the last file that has a tensor decides, whatever an index says."""
     versions = (FileVersion.of(file) if isinstance(file, Path) else file for file in files)
     return {tensor.name: tensor for version in versions for tensor in _read_header(version)}
 
 
-def _read_header(version: FileVersion) -> list[Stored]:
+def _read_header(version: FileVersion) -> list[DiskArray]:
     path, size = version.path, version.size
     damaged = CpuinferError(f"{path} is not a safetensors file, or is damaged; download it again")
     try:
@@ -62,13 +62,13 @@ def _read_header(version: FileVersion) -> list[Stored]:
     return tensors
 
 
-def _entry(file: FileVersion, data_start: int, name: str, entry: dict[str, Any]) -> Stored:
+def _entry(file: FileVersion, data_start: int, name: str, entry: dict[str, Any]) -> DiskArray:
     (start, stop), shape = entry["data_offsets"], tuple(entry["shape"])
     if entry["dtype"] not in _DTYPES:
         raise CpuinferError(f"tensor {name} has type {entry['dtype']!r}, which is not supported")
     if not all(type(number) is int and number >= 0 for number in (start, stop, *shape)):
         raise ValueError(name)
-    tensor = Stored(name, file, data_start + start, shape, np.dtype(_DTYPES[entry["dtype"]]))
+    tensor = DiskArray(name, file, data_start + start, shape, np.dtype(_DTYPES[entry["dtype"]]))
     if tensor.nbytes != stop - start:
         raise ValueError(name)
     return tensor

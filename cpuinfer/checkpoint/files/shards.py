@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
-from cpuinfer.checkpoint.fields import Fields
+from cpuinfer.checkpoint.config.fields import ConfigFields
 from cpuinfer.checkpoint.files.safetensors import read_headers
 from cpuinfer.checkpoint.files.text import read_json, unreadable
 from cpuinfer.checkpoint.gguf.choice import gguf_hint
@@ -27,7 +27,7 @@ _CONVERT = (
 )
 
 
-def weight_files(folder: Path, config: Fields) -> tuple[Path, ...]:
+def weight_files(folder: Path, config: ConfigFields) -> tuple[Path, ...]:
     def find(wanted: Sequence[str]) -> tuple[Path, ...]:
         for name in wanted:
             if not os.path.isfile(folder / name):
@@ -45,7 +45,7 @@ def gather(
     folder: Path,
     names: Collection[str],
     source: str,
-    config: Fields,
+    config: ConfigFields,
     fetch: Callable[[Sequence[str]], tuple[Path, ...]],
 ) -> tuple[Path, ...]:
     """`fetch` the weight files among `names`, the files of `source`. An index is in `folder`."""
@@ -63,7 +63,7 @@ def gather(
     return files
 
 
-def is_spare(tensor: str, config: Fields) -> bool:
+def is_spare(tensor: str, config: ConfigFields) -> bool:
     """Whether it is of a tower, of a layer that predicts ahead, or for keys that are borrowed."""
     text = config.section("text_config") if config.get("text_config") else config
     borrowing = text.integer("num_kv_shared_layers", 0, minimum=0) if _KEYS.search(tensor) else 0

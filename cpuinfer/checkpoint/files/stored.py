@@ -24,7 +24,7 @@ _TURNED_ROWS = 64  # Few enough to stay in the cache while they are transposed.
 
 
 @dataclass(frozen=True)
-class Stored:
+class DiskArray:
     """A row-major, little-endian array at `offset` in a file."""
 
     name: str
@@ -41,7 +41,7 @@ class Stored:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    def expect(self, shape: tuple[int, ...], *dtypes: np.dtype) -> "Stored":
+    def expect(self, shape: tuple[int, ...], *dtypes: np.dtype) -> "DiskArray":
         """Itself, if it has this shape and one of these types (by default, a float's)."""
         if self.dtype not in (dtypes := dtypes or tuple(FLOATS.values())):
             wanted = " or ".join(dtype.name for dtype in dtypes)
@@ -53,7 +53,7 @@ class Stored:
             )
         return self
 
-    def at(self, index: int) -> "Stored":
+    def at(self, index: int) -> "DiskArray":
         """One entry of the first axis."""
         offset = self.offset + index * (self.nbytes // self.shape[0])
         return replace(self, name=f"{self.name}[{index}]", offset=offset, shape=self.shape[1:])
@@ -106,39 +106,39 @@ class Stored:
             view, offset = view[count:], offset + count
 
 
-class Store:
+class TensorFiles:
     """A checkpoint's tensors by name. It notes which were asked for."""
 
-    def __init__(self, tensors: Mapping[str, Stored], source: str) -> None:
+    def __init__(self, tensors: Mapping[str, DiskArray], source: str) -> None:
         self._tensors, self._source = tensors, source
         self.unused = set(tensors)
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
-    def __getitem__(self, name: str) -> Stored:
+    def __getitem__(self, name: str) -> DiskArray:
         if name not in self._tensors:
             raise CpuinferError(f"{self._source} has no tensor {name}, which its config calls for")
         self.unused.discard(name)
         return self._tensors[name]
 
-    def weight(self, module: str) -> Stored:
+    def weight(self, module: str) -> DiskArray:
         return self[module if module in self else module + ".weight"]
 
     def has_module(self, module: str) -> bool:
         return any(module + suffix in self for suffix in _WEIGHT_SUFFIXES)
 
-    def entry(self, index: int, count: int) -> "Store":
+    def entry(self, index: int, count: int) -> "TensorFiles":
         """Each tensor's entry `index`, where the first axis runs over `count` experts."""
         return _Entry(self, index, count)
 
 
-class _Entry(Store):
-    def __init__(self, whole: Store, index: int, count: int) -> None:
+class _Entry(TensorFiles):
+    def __init__(self, whole: TensorFiles, index: int, count: int) -> None:
         vars(self).update(vars(whole))
         self._index, self._count = index, count
 
-    def __getitem__(self, name: str) -> Stored:
+    def __getitem__(self, name: str) -> DiskArray:
         stack = super().__getitem__(name)
         return stack.expect((self._count, *stack.shape[1:]), stack.dtype).at(self._index)
 

@@ -6,14 +6,14 @@ from itertools import count, takewhile
 import ml_dtypes
 import numpy as np
 
-from cpuinfer.checkpoint.files.stored import FLOATS, Store, Stored
+from cpuinfer.checkpoint.files.stored import FLOATS, DiskArray, TensorFiles
 from cpuinfer.checkpoint.files.versions import HeldFile
-from cpuinfer.model.tensors import DiskTable, TablePart
+from cpuinfer.model.weights.tensors import DiskTable, TablePart
 
 _FP8 = np.dtype(ml_dtypes.float8_e4m3fn)
 
 
-def find_table(store: Store, module: str, shape: tuple[int, ...]) -> Callable[[], DiskTable]:
+def find_table(store: TensorFiles, module: str, shape: tuple[int, ...]) -> Callable[[], DiskTable]:
     """Checks its tensors, and returns what opens them. A shape of -1 rows takes any number."""
     names = takewhile(store.has_module, (f"{module}.shard_{index}" for index in count()))
     parts = [store.weight(name) for name in list(names) or [module]]
@@ -27,7 +27,7 @@ def find_table(store: Store, module: str, shape: tuple[int, ...]) -> Callable[[]
     return lambda: open_table(parts, float(scale))
 
 
-def open_table(parts: Sequence[Stored], scale: float = 1.0) -> DiskTable:
+def open_table(parts: Sequence[DiskArray], scale: float = 1.0) -> DiskTable:
     files = {version: HeldFile(version) for version in {part.file for part in parts}}
     opened = [TablePart(files[part.file], part.offset, part.shape[0]) for part in parts]
     return DiskTable(opened, parts[0].dtype, parts[0].shape[1], scale)

@@ -7,18 +7,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from cpuinfer.checkpoint.blueprint import read_activation, read_layer_count
-from cpuinfer.checkpoint.description import Description, describe, read_eos_ids
+from cpuinfer.checkpoint.config.blueprint import read_activation, read_layer_count
+from cpuinfer.checkpoint.config.description import Description, describe, read_eos_ids
+from cpuinfer.checkpoint.config.fields import ConfigFields
+from cpuinfer.checkpoint.config.names import GATE_UP, QKV, Names, Place, in_layer
 from cpuinfer.checkpoint.families import llama
-from cpuinfer.checkpoint.fields import Fields
-from cpuinfer.checkpoint.files.stored import FLOATS, Stored
+from cpuinfer.checkpoint.files.stored import FLOATS, DiskArray
 from cpuinfer.checkpoint.files.text import read_text, refuse_pointer
 from cpuinfer.checkpoint.files.versions import FileVersion
-from cpuinfer.checkpoint.names import GATE_UP, QKV, Names, Place, in_layer
 from cpuinfer.checkpoint.roles import module_rows
 from cpuinfer.errors import CpuinferError
 from cpuinfer.model.spec import ModelSpec
-from cpuinfer.model.tensors import ArraySpec
+from cpuinfer.model.weights.tensors import ArraySpec
 
 _NAMES: Names = {
     **llama.NAMES,
@@ -30,7 +30,7 @@ _NAMES: Names = {
 }
 
 
-def read_xft(folder: Path, max_model_len: int | None) -> tuple[Description, dict[str, Stored]]:
+def read_xft(folder: Path, max_model_len: int | None) -> tuple[Description, dict[str, DiskArray]]:
     ini = _read_ini(folder / "config.ini")
     ini.refuse("quant_qweight_data_type")
     ini.choice("layernorm_type", "pre_layernorm", default="pre_layernorm")
@@ -38,7 +38,7 @@ def read_xft(folder: Path, max_model_len: int | None) -> tuple[Description, dict
     dtype = FLOATS[ini.choice("weight_data_type", *FLOATS)]
     description = describe(replace(ini, values=_as_config(ini)), max_model_len)
     tensors = {
-        name: _checked(Stored(file, FileVersion.of(folder / file), 0, shape, dtype))
+        name: _checked(DiskArray(file, FileVersion.of(folder / file), 0, shape, dtype))
         for name, file, shape in _files(description.blueprint.spec)
     }
     if bias := min(folder.glob("model.layers.*.bias*.bin"), default=None):
@@ -49,7 +49,7 @@ def read_xft(folder: Path, max_model_len: int | None) -> tuple[Description, dict
     ), tensors
 
 
-def _read_ini(path: Path) -> Fields:
+def _read_ini(path: Path) -> ConfigFields:
     parser = configparser.ConfigParser(interpolation=None)
     try:
         parser.read_string(read_text(path), path.name)
@@ -62,7 +62,7 @@ def _read_ini(path: Path) -> Fields:
             f"{path} describes {parser.sections()}; of xFasterTransformer's folders only [llama] "
             "is supported, so give the Hugging Face folder that it was converted from"
         )
-    return Fields({key: _value(text) for key, text in parser["llama"].items()}, str(path))
+    return ConfigFields({key: _value(text) for key, text in parser["llama"].items()}, str(path))
 
 
 def _value(text: str) -> Any:
@@ -73,7 +73,7 @@ def _value(text: str) -> Any:
         return None if text == "None" else text
 
 
-def _as_config(ini: Fields) -> dict[str, Any]:
+def _as_config(ini: ConfigFields) -> dict[str, Any]:
     heads, head_size = ini.integer("head_num"), ini.integer("size_per_head")
     ini = ini.over({"activation_type": "silu"})
     read_activation(ini, "activation_type")
@@ -116,7 +116,7 @@ def _files(spec: ModelSpec) -> Iterator[tuple[str, str, tuple[int, ...]]]:
                     yield name, f"{name}.0.bin", (tensor.inputs, module_rows(place, role, table))
 
 
-def _checked(stored: Stored) -> Stored:
+def _checked(stored: DiskArray) -> DiskArray:
     with stored.file.open() as file:
         refuse_pointer(stored.path, file.read(64))
     if (size := stored.file.size) != stored.nbytes:

@@ -6,15 +6,15 @@ A setting that the converter drops is what llama.cpp assumes for it.
 from collections.abc import Callable
 from typing import NamedTuple
 
+from cpuinfer.checkpoint.config.names import Names
 from cpuinfer.checkpoint.gguf import decoders, hybrids, names
-from cpuinfer.checkpoint.gguf.config import Config, Source
-from cpuinfer.checkpoint.names import Names
+from cpuinfer.checkpoint.gguf.config import Config, ConfigReader
 
 
 class Architecture(NamedTuple):
     model_type: str
     names: Names = names.PLAIN
-    read: Callable[[Source], Config] = lambda _: {}  # Its own keys, `model_type` among them.
+    read: Callable[[ConfigReader], Config] = lambda _: {}  # Its own keys, `model_type` among them.
     tiled: bool = False  # See `DeltaNet.tiled`.
 
 

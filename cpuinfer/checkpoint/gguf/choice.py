@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from cpuinfer.checkpoint.fields import Fields
+from cpuinfer.checkpoint.config.fields import ConfigFields
 from cpuinfer.checkpoint.gguf.architectures import ARCHITECTURES
 from cpuinfer.checkpoint.gguf.header import parts_of
 from cpuinfer.errors import CpuinferError
@@ -48,4 +48,4 @@ def check_architecture(repository: str, files: Collection[str], summary: Mapping
     names = (file.rpartition("/")[2].upper() for file in files if file.endswith(".gguf"))
     models = {_LABEL.split(name)[0].rstrip("-_.") for name in names if not _AID.search(name)}
     if len(models) == 1 and summary.get("architecture") not in (None, "clip"):  # A tower's.
-        Fields(summary, repository).choice("architecture", *ARCHITECTURES)
+        ConfigFields(summary, repository).choice("architecture", *ARCHITECTURES)

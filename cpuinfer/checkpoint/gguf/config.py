@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from cpuinfer.checkpoint.blueprint import read_layer_count
-from cpuinfer.checkpoint.fields import Fields
-from cpuinfer.checkpoint.files.stored import Store
+from cpuinfer.checkpoint.config.blueprint import read_layer_count
+from cpuinfer.checkpoint.config.fields import ConfigFields
+from cpuinfer.checkpoint.files.stored import TensorFiles
 
 Config = dict[str, Any]
 
@@ -14,15 +14,15 @@ _LARGEST = 1 << 20
 _YARN = ("beta_fast", "beta_slow", "truncate")
 
 
-class Source:
+class ConfigReader:
     """What a file says of its model. `keys` are those below the architecture's name."""
 
-    def __init__(self, metadata: Fields, architecture: str, store: Store) -> None:
+    def __init__(self, metadata: ConfigFields, architecture: str, store: TensorFiles) -> None:
         prefix, self.store = f"{architecture}.", store
         own = {
             k.removeprefix(prefix): v for k, v in metadata.values.items() if k.startswith(prefix)
         }
-        self.keys = Fields(own, metadata.file, prefix)
+        self.keys = ConfigFields(own, metadata.file, prefix)
         self.blocks = read_layer_count(self.keys, "block_count")
         # The last ones may predict further tokens.
         self.layers = self.blocks - self.keys.integer("nextn_predict_layers", 0, minimum=0)
@@ -58,7 +58,7 @@ class Source:
         return list(self.store.weight(module).expect((count,)).finite().tolist())
 
 
-def shared_config(source: Source, own: Mapping[str, Any]) -> Config:
+def shared_config(source: ConfigReader, own: Mapping[str, Any]) -> Config:
     """Whatever an architecture's `own` keys leave open."""
     keys, hidden = source.keys, source.size("embedding_length")
     keys.refuse("attention.max_alibi_bias", "attention.clamp_kqv", "pooling_type")
@@ -92,7 +92,7 @@ def shared_config(source: Source, own: Mapping[str, Any]) -> Config:
     return {**config, **own, "rope_scaling": config.get("rope_scaling")}
 
 
-def rope_scaling(source: Source, pairs: int) -> Config:
+def rope_scaling(source: ConfigReader, pairs: int) -> Config:
     keys = source.keys
     kind = keys.choice("rope.scaling.type", "none", "linear", "yarn", "longrope", default="linear")
     factor = keys.number("rope.scaling.factor", keys.get("rope.scale_linear", 1), zero=True) or 1
@@ -123,12 +123,12 @@ def rope_scaling(source: Source, pairs: int) -> Config:
     }
 
 
-def original_length(source: Source) -> int:
+def original_length(source: ConfigReader) -> int:
     usual = source.keys.integer("context_length")
     return source.keys.integer("rope.scaling.original_context_length", usual, minimum=2)
 
 
-def experts(s: Source) -> Config:
+def experts(s: ConfigReader) -> Config:
     """Under the keys of every family."""
     if not (count := s.size("expert_count", 0)):
         return {"num_local_experts": 0}
@@ -144,7 +144,7 @@ def experts(s: Source) -> Config:
     }
 
 
-def windows(s: Source, period: int) -> Config:
+def windows(s: ConfigReader, period: int) -> Config:
     """The last layer of each period sees everything, unless the file lists the layers."""
     key = "attention.sliding_window_pattern"
     sliding = s.sizes(key, period)
@@ -153,7 +153,7 @@ def windows(s: Source, period: int) -> Config:
     return {"layer_types": [SLIDING if slides else FULL for slides in sliding]}
 
 
-def ropes_by_kind(s: Source) -> Config:
+def ropes_by_kind(s: ConfigReader) -> Config:
     """Proportional in the layers that see everything, and plain in the others."""
     size = s.size("attention.key_length")
     divisors = s.divisors("rope_freqs", size // 2)  # 1 for the pairs that turn, else 1e30.

@@ -4,7 +4,7 @@ from cpuinfer.checkpoint.gguf.config import (
     FULL,
     SLIDING,
     Config,
-    Source,
+    ConfigReader,
     experts,
     original_length,
     rope_scaling,
@@ -13,13 +13,13 @@ from cpuinfer.checkpoint.gguf.config import (
 )
 
 
-def llama(s: Source) -> Config:
+def llama(s: ConfigReader) -> Config:
     if s.size("expert_count", 0):
         return {"model_type": "mixtral", **experts(s)}
     return {"mlp_bias": s.has("ffn_up.bias")}
 
 
-def mistral3(s: Source) -> Config:
+def mistral3(s: ConfigReader) -> Config:
     if not s.keys.get("attention.temperature_scale"):
         return {"model_type": "llama"}
     rope = s.given(
@@ -30,16 +30,16 @@ def mistral3(s: Source) -> Config:
     return {"rope_scaling": rope}
 
 
-def smollm3(s: Source) -> Config:
+def smollm3(s: ConfigReader) -> Config:
     key = "attention.rope_pattern"
     return {"no_rope_layers": s.sizes(key)} if s.keys.get(key) else {}
 
 
-def phi3(s: Source) -> Config:
+def phi3(s: ConfigReader) -> Config:
     return {"original_max_position_embeddings": original_length(s)}
 
 
-def gpt2(s: Source) -> Config:
+def gpt2(s: ConfigReader) -> Config:
     return s.given(
         n_positions="context_length",
         n_embd="embedding_length",
@@ -50,16 +50,16 @@ def gpt2(s: Source) -> Config:
     )
 
 
-def qwen_moe(s: Source) -> Config:
+def qwen_moe(s: ConfigReader) -> Config:
     shared = s.size("expert_shared_feed_forward_length", 0) or s.size("feed_forward_length", 0)
     return {**experts(s), "shared_expert_intermediate_size": shared}
 
 
-def qwen2_moe(s: Source) -> Config:
+def qwen2_moe(s: ConfigReader) -> Config:
     return {**qwen_moe(s), "norm_topk_prob": False}
 
 
-def _gemma(s: Source, period: int, largest: int) -> Config:
+def _gemma(s: ConfigReader, period: int, largest: int) -> Config:
     """The 27B models, which have `largest` layers, scale their queries in their own way."""
     usual = s.size("embedding_length") // s.size("attention.head_count")
     return {
@@ -70,15 +70,15 @@ def _gemma(s: Source, period: int, largest: int) -> Config:
     }
 
 
-def gemma2(s: Source) -> Config:
+def gemma2(s: ConfigReader) -> Config:
     return {**_gemma(s, 2, 46), "sliding_window": s.size("attention.sliding_window", 4096)}
 
 
-def gemma3(s: Source) -> Config:
+def gemma3(s: ConfigReader) -> Config:
     return _gemma(s, 6, 62)
 
 
-def gemma4(s: Source) -> Config:
+def gemma4(s: ConfigReader) -> Config:
     kinds = windows(s, 6)
     sizes = {FULL: s.size("attention.key_length"), SLIDING: s.size("attention.key_length_swa")}
     heads, widths = s.sizes("attention.head_count_kv"), s.sizes("feed_forward_length")
@@ -105,14 +105,14 @@ def gemma4(s: Source) -> Config:
     }
 
 
-def gpt_oss(s: Source) -> Config:
+def gpt_oss(s: ConfigReader) -> Config:
     config = {**experts(s), **windows(s, 2)}
     if rope_scaling(s, s.size("attention.key_length") // 2)["rope_type"] == "yarn":
         config["rope_scaling"] = {"truncate": s.keys.flag("rope.scaling.yarn_truncate")}
     return config
 
 
-def granite(s: Source) -> Config:
+def granite(s: ConfigReader) -> Config:
     multipliers = s.given(
         attention_multiplier="attention.scale",
         embedding_multiplier="embedding_scale",
@@ -123,12 +123,12 @@ def granite(s: Source) -> Config:
     return {**multipliers, **experts(s), "mlp_bias": s.has("ffn_up.bias")}
 
 
-def glm4(s: Source) -> Config:
+def glm4(s: ConfigReader) -> Config:
     s.keys.refuse("rope.dimension_sections")  # The converter orders such models' rows otherwise.
     return {}
 
 
-def _deepseek_experts(s: Source) -> Config:
+def _deepseek_experts(s: ConfigReader) -> Config:
     """Only a router with a sigmoid has corrections, and older files say no more."""
     usual = 2 if s.has("exp_probs_b.bias") else 1
     scoring = s.keys.choice("expert_gating_func", 1, 2, default=usual)
@@ -140,11 +140,11 @@ def _deepseek_experts(s: Source) -> Config:
     }
 
 
-def glm4_moe(s: Source) -> Config:
+def glm4_moe(s: ConfigReader) -> Config:
     return {**_deepseek_experts(s), "use_qk_norm": s.has("attn_q_norm.weight")}
 
 
-def deepseek(s: Source) -> Config:
+def deepseek(s: ConfigReader) -> Config:
     s.keys.refuse("attention.temperature_scale")
     suffix = "_mla" if s.has("attn_k_b.weight") else ""  # Older files have whole heads.
     turned, config = s.size("rope.dimension_count"), _deepseek_experts(s)

@@ -11,12 +11,12 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from cpuinfer.checkpoint.fields import Fields
-from cpuinfer.checkpoint.files.stored import FLOATS, Stored
+from cpuinfer.checkpoint.config.fields import ConfigFields
+from cpuinfer.checkpoint.files.stored import FLOATS, DiskArray
 from cpuinfer.checkpoint.files.text import refuse_pointer, require_size
 from cpuinfer.checkpoint.files.versions import FileVersion
 from cpuinfer.errors import CpuinferError
-from cpuinfer.kernels.matmul.block_types import BLOCK_FORMATS
+from cpuinfer.kernels.matmul.gguf.layouts import BLOCK_FORMATS
 
 _MAGIC = b"GGUF"
 _PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf", re.DOTALL)
@@ -38,8 +38,8 @@ _MOST_BYTES, _MOST_VALUES, _MOST_ENTRIES = 1 << 27, 1 << 22, 1 << 16
 class Gguf(NamedTuple):
     """A quantised tensor's elements are its blocks: records whose one field names their type."""
 
-    metadata: Fields
-    tensors: dict[str, Stored]
+    metadata: ConfigFields
+    tensors: dict[str, DiskArray]
     files: tuple[FileVersion, ...]
 
 
@@ -58,7 +58,7 @@ def parts_of(name: str) -> list[str]:
     return [f"{part[1]}-{index + 1:05}-of-{part[2]}.gguf" for index in range(int(part[2]))]
 
 
-def read_metadata(path: Path) -> Fields:
+def read_metadata(path: Path) -> ConfigFields:
     first_part = path.with_name(parts_of(path.name)[0])
     return _read(FileVersion.of(first_part), with_tensors=False)[0]
 
@@ -83,7 +83,7 @@ def _damaged(path: Path, cause: str) -> CpuinferError:
     return CpuinferError(f"{path} is damaged: {cause}; download it again")
 
 
-def _read(source: FileVersion, with_tensors: bool = True) -> tuple[Fields, list[Stored]]:
+def _read(source: FileVersion, with_tensors: bool = True) -> tuple[ConfigFields, list[DiskArray]]:
     path = source.path
     with source.open(buffering=-1) as file:
         refuse_pointer(path, first := file.read(64))
@@ -96,7 +96,7 @@ def _read(source: FileVersion, with_tensors: bool = True) -> tuple[Fields, list[
             raise CpuinferError(f"{path} is a GGUF file {kind}, which is not supported")
         tensors, keys = (reader.count("Q", _MOST_ENTRIES, kind) for kind in ("tensors", "keys"))
         values = {reader.name(): reader.value(reader.number("I")) for _ in range(keys)}
-        metadata = Fields(values, str(path))
+        metadata = ConfigFields(values, str(path))
         alignment = metadata.integer("general.alignment", 32)
         return metadata, reader.tensors(tensors, alignment) if with_tensors else []
 
@@ -146,7 +146,7 @@ class _Reader:
         form = struct.Struct(f"<{count}{_NUMBERS[kind]}")
         return list(form.unpack(self.take(form.size)))
 
-    def tensors(self, count: int, alignment: int) -> list[Stored]:
+    def tensors(self, count: int, alignment: int) -> list[DiskArray]:
         entries = [(self.name(), *self._layout(), self.number("Q")) for _ in range(count)]
         start = end = self._at + -self._at % alignment
         tensors = []
@@ -162,9 +162,9 @@ class _Reader:
         sizes = [self.number("Q") for _ in range(self.count("I", 4, "dimensions"))]
         return tuple(sizes[::-1]) or (1,), self.number("I")
 
-    def _tensor(self, name: str, offset: int, shape: tuple[int, ...], kind: int) -> Stored:
+    def _tensor(self, name: str, offset: int, shape: tuple[int, ...], kind: int) -> DiskArray:
         if kind in _FLOAT_TYPES:
-            return Stored(name, self._source, offset, shape, _FLOAT_TYPES[kind])
+            return DiskArray(name, self._source, offset, shape, _FLOAT_TYPES[kind])
         if (label := _TYPE_NAMES.get(kind, str(kind))) not in BLOCK_FORMATS:
             raise CpuinferError(
                 f"{self._path}: tensor {name} has type {label}, which is not supported; "
@@ -174,4 +174,4 @@ class _Reader:
         if shape[-1] % block.inputs:
             raise _damaged(self._path, f"the rows of tensor {name} are not whole {label} blocks")
         shape = (*shape[:-1], shape[-1] // block.inputs)
-        return Stored(name, self._source, offset, shape, np.dtype([(label, "u1", block.bytes)]))
+        return DiskArray(name, self._source, offset, shape, np.dtype([(label, "u1", block.bytes)]))

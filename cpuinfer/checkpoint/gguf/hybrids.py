@@ -1,15 +1,22 @@
 """The metadata of architectures with recurrent layers, under their families' keys."""
 
-from cpuinfer.checkpoint.gguf.config import FULL, Config, Source, experts, ropes_by_kind, windows
+from cpuinfer.checkpoint.gguf.config import (
+    FULL,
+    Config,
+    ConfigReader,
+    experts,
+    ropes_by_kind,
+    windows,
+)
 from cpuinfer.checkpoint.gguf.decoders import granite, qwen_moe
 
 
-def _mixers(s: Source, other: str) -> Config:
+def _mixers(s: ConfigReader, other: str) -> Config:
     """A layer without KV heads has the `other` kind."""
     return {"layer_types": [FULL if n else other for n in s.sizes("attention.head_count_kv")]}
 
 
-def qwen3_5(s: Source) -> Config:
+def qwen3_5(s: ConfigReader) -> Config:
     heads, key = s.size("ssm.time_step_rank"), "attention.recurrent_layers"
     listed = s.sizes(key) if s.keys.get(key) else []
     return {
@@ -24,7 +31,7 @@ def qwen3_5(s: Source) -> Config:
     }
 
 
-def qwen4(s: Source) -> Config:
+def qwen4(s: ConfigReader) -> Config:
     config = {
         **qwen3_5(s),
         "output_gate_type": "sigmoid",
@@ -51,7 +58,7 @@ def qwen4(s: Source) -> Config:
     }
 
 
-def granite_hybrid(s: Source) -> Config:
+def granite_hybrid(s: ConfigReader) -> Config:
     return {
         **granite(s),
         **_mixers(s, "mamba"),
@@ -66,7 +73,7 @@ def granite_hybrid(s: Source) -> Config:
     }
 
 
-def nemotron(s: Source) -> Config:
+def nemotron(s: ConfigReader) -> Config:
     other = "moe" if s.size("expert_count", 0) else "mlp"
     sizes = zip(s.sizes("feed_forward_length"), _mixers(s, "mamba")["layer_types"], strict=True)
     heads = s.size("ssm.time_step_rank")
@@ -86,7 +93,7 @@ def nemotron(s: Source) -> Config:
     }
 
 
-def _lfm(s: Source) -> Config:
+def _lfm(s: ConfigReader) -> Config:
     return {
         **_mixers(s, "conv"),
         "norm_eps": s.keys.number("attention.layer_norm_rms_epsilon"),
@@ -94,7 +101,7 @@ def _lfm(s: Source) -> Config:
     }
 
 
-def lfm2(s: Source) -> Config:
+def lfm2(s: ConfigReader) -> Config:
     s.keys.refuse("attention.sliding_window")
     return {
         **experts(s),
@@ -105,12 +112,12 @@ def lfm2(s: Source) -> Config:
     }
 
 
-def lfm3(s: Source) -> Config:
+def lfm3(s: ConfigReader) -> Config:
     config = _lfm(s)
     kinds = zip(config["layer_types"], windows(s, 1)["layer_types"], strict=True)
     return {
         **config,
-        "layer_types": [sight if kind == FULL else kind for kind, sight in kinds],
+        "layer_types": [mask if kind == FULL else kind for kind, mask in kinds],
         "rope_parameters": ropes_by_kind(s),
         "use_sandwich_norm": s.has("post_ffw_norm.weight"),
     }

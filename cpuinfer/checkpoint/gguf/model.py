@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from cpuinfer.checkpoint.description import Description, describe
-from cpuinfer.checkpoint.fields import Fields
-from cpuinfer.checkpoint.files.stored import Store
+from cpuinfer.checkpoint.config.description import Description, describe
+from cpuinfer.checkpoint.config.fields import ConfigFields
+from cpuinfer.checkpoint.files.stored import TensorFiles
 from cpuinfer.checkpoint.files.versions import FileVersion
 from cpuinfer.checkpoint.gguf.architectures import ARCHITECTURES
-from cpuinfer.checkpoint.gguf.config import Source, shared_config
+from cpuinfer.checkpoint.gguf.config import ConfigReader, shared_config
 from cpuinfer.checkpoint.gguf.header import read_gguf
 from cpuinfer.checkpoint.gguf.tensors import GgufTensors, usual_name
 from cpuinfer.checkpoint.gguf.tokens import end_ids
@@ -39,12 +39,12 @@ def open_gguf(path: Path, max_model_len: int | None, overrides: Mapping[str, Any
     name = metadata.choice("general.architecture", *ARCHITECTURES)
     metadata.refuse(*(key for key in metadata.values if "hadamard" in key))  # Turned weights.
     architecture = ARCHITECTURES[name]
-    store = Store({usual_name(key): tensor for key, tensor in stored.items()}, str(path))
-    source = Source(metadata, name, store)
+    store = TensorFiles({usual_name(key): tensor for key, tensor in stored.items()}, str(path))
+    source = ConfigReader(metadata, name, store)
     config = shared_config(
         source, {"model_type": architecture.model_type} | architecture.read(source)
     )
-    description = describe(Fields({**config, **overrides}, str(path)), max_model_len)
+    description = describe(ConfigFields({**config, **overrides}, str(path)), max_model_len)
 
     model = description.blueprint.amend(norm_offset=0.0)  # The converter has added it.
     if architecture.tiled and config["linear_num_value_heads"] != config["linear_num_key_heads"]:
@@ -59,7 +59,7 @@ def open_gguf(path: Path, max_model_len: int | None, overrides: Mapping[str, Any
     return GgufModel(description, tensors, files, "GGUF " + ", ".join(kinds) if kinds else None)
 
 
-def _refuse_unused(source: Source) -> None:
+def _refuse_unused(source: ConfigReader) -> None:
     """A file shows some features only by their tensors, so none may be passed over."""
     borrowing = source.size("attention.shared_kv_layers", 0)
     for name in sorted(source.store.unused):

@@ -1,9 +1,9 @@
 """Where GGUF files keep the tensor of each role."""
 
+from cpuinfer.checkpoint.config.mixtures import EXPERT_GATE_UP
+from cpuinfer.checkpoint.config.names import GATE_UP, QKV, Names, Place
 from cpuinfer.checkpoint.families.deepseek import LATENT_AND_KEY
 from cpuinfer.checkpoint.families.qwen3_5 import BETA_DT, GATED_Q, QKVZ
-from cpuinfer.checkpoint.mixtures import EXPERT_GATE_UP
-from cpuinfer.checkpoint.names import GATE_UP, QKV, Names, Place
 from cpuinfer.model.blocks.delta_net import DELTA_QKV
 from cpuinfer.model.blocks.mamba import MAMBA_INPUTS
 from cpuinfer.model.blocks.short_conv import CONV_INPUTS

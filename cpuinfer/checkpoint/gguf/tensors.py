@@ -5,17 +5,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from cpuinfer.checkpoint.files.stored import Store, Stored
+from cpuinfer.checkpoint.config.names import Names
+from cpuinfer.checkpoint.config.rope import exact_log
+from cpuinfer.checkpoint.files.stored import DiskArray, TensorFiles
 from cpuinfer.checkpoint.files.tables import open_table
-from cpuinfer.checkpoint.gguf.config import Source
-from cpuinfer.checkpoint.names import Names
+from cpuinfer.checkpoint.gguf.config import ConfigReader
 from cpuinfer.checkpoint.roles import StoredTensors
-from cpuinfer.checkpoint.rope import exact_log
 from cpuinfer.errors import CpuinferError
-from cpuinfer.kernels.matmul.block_types import BLOCK_FORMATS
+from cpuinfer.kernels.matmul.gguf.layouts import BLOCK_FORMATS
 from cpuinfer.model.blocks.delta_net import DeltaNet
 from cpuinfer.model.spec import ModelSpec
-from cpuinfer.model.tensors import (
+from cpuinfer.model.weights.tensors import (
     AnyMatrix,
     ArraySpec,
     BlockMatrix,
@@ -34,17 +34,17 @@ def usual_name(name: str) -> str:
 
 
 class GgufTensors(StoredTensors):
-    def __init__(self, source: Source, spec: ModelSpec, names: Names) -> None:
+    def __init__(self, source: ConfigReader, spec: ModelSpec, names: Names) -> None:
         self._keys = source.keys
         super().__init__(source.store, spec, names)
 
     def _module(
-        self, store: Store, module: str, shape: tuple[int, int], transposed: bool = False
+        self, store: TensorFiles, module: str, shape: tuple[int, int], transposed: bool = False
     ) -> AnyMatrix:
         stored = store.weight(module)
         stored = replace(stored, shape=(math.prod(stored.shape[:-1]), *stored.shape[-1:]))
         if not stored.dtype.names:
-            return super()._module(Store({module: stored}, ""), module, shape)
+            return super()._module(TensorFiles({module: stored}, ""), module, shape)
         kind = _expect_blocks(stored, shape)
         return BlockMatrix(stored.name, shape, kind, lambda *r: stored.rows(*r).view(np.uint8))
 
@@ -98,7 +98,7 @@ class GgufTensors(StoredTensors):
         return np.concatenate([np.arange(first), heads.swapaxes(0, 1).ravel()])
 
 
-def _expect_blocks(stored: Stored, shape: tuple[int, int]) -> str:
+def _expect_blocks(stored: DiskArray, shape: tuple[int, int]) -> str:
     """Returns their type."""
     (kind,) = stored.dtype.names or ()
     inputs = stored.shape[-1] * BLOCK_FORMATS[kind].block.inputs
@@ -106,13 +106,13 @@ def _expect_blocks(stored: Stored, shape: tuple[int, int]) -> str:
     return kind
 
 
-def _reshaped(stored: Stored, shape: tuple[int, ...]) -> Stored:
+def _reshaped(stored: DiskArray, shape: tuple[int, ...]) -> DiskArray:
     """The converter adds and drops axes of small tensors."""
     fits = stored.nbytes == replace(stored, shape=shape).nbytes
     return replace(stored, shape=shape) if fits else stored
 
 
-def _log_rates(stored: Stored) -> np.ndarray:
+def _log_rates(stored: DiskArray) -> np.ndarray:
     """The file has -exp of each."""
     if (values := stored.finite()).max() >= 0:
         raise CpuinferError(f"tensor {stored.name} must be negative; the file is damaged")

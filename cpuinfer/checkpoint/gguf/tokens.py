@@ -1,6 +1,6 @@
 """The tokens that a GGUF file lists, and those that end an answer."""
 
-from cpuinfer.checkpoint.fields import Fields
+from cpuinfer.checkpoint.config.fields import ConfigFields
 
 PREFIX = "tokenizer.ggml."
 NORMAL, UNKNOWN, CONTROL, ADDED, UNUSED, BYTE = range(1, 7)
@@ -13,7 +13,7 @@ _ENDS = {
 }
 
 
-def typed_tokens(metadata: Fields) -> list[tuple[str, int]]:
+def typed_tokens(metadata: ConfigFields) -> list[tuple[str, int]]:
     tokens = metadata.items(PREFIX + "tokens", str)
     kinds = metadata.items(PREFIX + "token_type", int) or [NORMAL] * len(tokens)
     if len(kinds) != len(tokens):
@@ -23,7 +23,7 @@ def typed_tokens(metadata: Fields) -> list[tuple[str, int]]:
     return list(zip(tokens, kinds, strict=True))
 
 
-def end_ids(metadata: Fields) -> frozenset[int]:
+def end_ids(metadata: ConfigFields) -> frozenset[int]:
     ends = {
         name: token
         for token, (name, kind) in enumerate(typed_tokens(metadata))

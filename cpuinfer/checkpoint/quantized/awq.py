@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cpuinfer.checkpoint.fields import Fields
-from cpuinfer.checkpoint.files.stored import LEAST_COLUMNS, Store, Stored
+from cpuinfer.checkpoint.config.fields import ConfigFields
+from cpuinfer.checkpoint.files.stored import LEAST_COLUMNS, DiskArray, TensorFiles
 from cpuinfer.checkpoint.quantized.words import (
     WORD,
     blocks,
@@ -18,7 +18,7 @@ from cpuinfer.checkpoint.quantized.words import (
     read_group,
     with_zero_points,
 )
-from cpuinfer.model.tensors import Codes, QuantizedMatrix
+from cpuinfer.model.weights.tensors import Codes, QuantizedMatrix
 
 _NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # Where in a word each of its eight outputs is.
 
@@ -30,7 +30,7 @@ class Awq:
     notices = ()
 
     @classmethod
-    def read(cls, config: Fields) -> "Awq":
+    def read(cls, config: ConfigFields) -> "Awq":
         older = config.get("w_bit") is not None  # The keys of quant_config.json.
         config.choice("w_bit" if older else "bits", 4, default=4)
         for key in ("version", "format", "checkpoint_format"):
@@ -45,7 +45,9 @@ class Awq:
     def __str__(self) -> str:
         return f"awq int4 group={describe_group(self.group)}"
 
-    def matrix(self, store: Store, module: str, shape: tuple[int, int]) -> QuantizedMatrix | None:
+    def matrix(
+        self, store: TensorFiles, module: str, shape: tuple[int, int]
+    ) -> QuantizedMatrix | None:
         if module + ".qweight" not in store:
             return None
         outputs, inputs = shape
@@ -67,7 +69,7 @@ class Awq:
         )
 
 
-def _outputs(packed: Stored, start: int, stop: int) -> np.ndarray:
+def _outputs(packed: DiskArray, start: int, stop: int) -> np.ndarray:
     """uint8 [stop - start, rows of `packed`]"""
     words = packed.transposed(start // 8, blocks(stop, 8))
     values = np.empty((len(words), 8, packed.shape[0]), np.uint8)

@@ -12,8 +12,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from cpuinfer.checkpoint.fields import Fields
-from cpuinfer.checkpoint.files.stored import Store, Stored
+from cpuinfer.checkpoint.config.fields import ConfigFields
+from cpuinfer.checkpoint.files.stored import DiskArray, TensorFiles
 from cpuinfer.checkpoint.quantized.words import (
     FP8,
     UNUSED_ACTIVATION_SCALES,
@@ -29,7 +29,7 @@ from cpuinfer.checkpoint.quantized.words import (
     with_zero_points,
 )
 from cpuinfer.errors import CpuinferError
-from cpuinfer.model.tensors import Codes, QuantizedMatrix
+from cpuinfer.model.weights.tensors import Codes, QuantizedMatrix
 
 _FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
 _INT8 = np.dtype(np.int8)
@@ -57,7 +57,7 @@ class CompressedTensors:
     notices: tuple[str, ...]
 
     @classmethod
-    def read(cls, config: Fields) -> "CompressedTensors":
+    def read(cls, config: ConfigFields) -> "CompressedTensors":
         config.refuse("transform_config", "moe_sparsity_config")
         config.section("sparsity_config").choice("format", "dense", default="dense")
         config.choice("format", *_FORMATS, "mixed-precision")
@@ -83,7 +83,9 @@ class CompressedTensors:
     def __str__(self) -> str:
         return "compressed-tensors " + ", ".join(map(str, self.layouts))
 
-    def matrix(self, store: Store, module: str, shape: tuple[int, int]) -> QuantizedMatrix | None:
+    def matrix(
+        self, store: TensorFiles, module: str, shape: tuple[int, int]
+    ) -> QuantizedMatrix | None:
         """Targets name modules as they are in memory, so shapes and types pick the layout."""
         if module + ".weight_scale" not in store and module + ".weight_packed" not in store:
             return None
@@ -93,7 +95,7 @@ class CompressedTensors:
         return _matrix(self.layouts[-1], store, module, shape)
 
 
-def _read_layout(group: Fields) -> _Layout:
+def _read_layout(group: ConfigFields) -> _Layout:
     group.choice("format", *_FORMATS, default=_FORMATS[0])
     weights = group.section("weights")
     weights.refuse("dynamic", "sub_block_structure")
@@ -115,7 +117,9 @@ def _read_layout(group: Fields) -> _Layout:
     return _Layout(symmetric, code, WHOLE_ROW if strategy == "tensor" else 1, size)
 
 
-def _matrix(layout: _Layout, store: Store, module: str, shape: tuple[int, int]) -> QuantizedMatrix:
+def _matrix(
+    layout: _Layout, store: TensorFiles, module: str, shape: tuple[int, int]
+) -> QuantizedMatrix:
     outputs, inputs = shape
     grid = (blocks(outputs, layout.rows), blocks(inputs, layout.group))
     per_word, middle = 32 // layout.bits, 2 ** (layout.bits - 1)
@@ -149,7 +153,7 @@ def _matrix(layout: _Layout, store: Store, module: str, shape: tuple[int, int]) 
     return QuantizedMatrix(codes.name, shape, layout.code, min(layout.group, inputs), read)
 
 
-def _unsigned(codes: Stored, start: int, stop: int, bits: int) -> np.ndarray:
+def _unsigned(codes: DiskArray, start: int, stop: int, bits: int) -> np.ndarray:
     if codes.dtype == FP8:
         return fp8_codes(codes, start, stop)
     if codes.dtype == WORD:

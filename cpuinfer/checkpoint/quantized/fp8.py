@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 import ml_dtypes
 import numpy as np
 
-from cpuinfer.checkpoint.fields import Fields
-from cpuinfer.checkpoint.files.stored import FLOATS, Store
+from cpuinfer.checkpoint.config.fields import ConfigFields
+from cpuinfer.checkpoint.files.stored import FLOATS, TensorFiles
 from cpuinfer.checkpoint.quantized.words import (
     FP8,
     UNUSED_ACTIVATION_SCALES,
@@ -21,7 +21,7 @@ from cpuinfer.checkpoint.quantized.words import (
     read_block,
     with_zero_points,
 )
-from cpuinfer.model.tensors import Codes, QuantizedMatrix
+from cpuinfer.model.weights.tensors import Codes, QuantizedMatrix
 
 _UE8M0 = np.dtype(ml_dtypes.float8_e8m0fnu)
 # After a module's name: as transformers, its stacks of experts, vLLM, DeepSeek and Mistral save it.
@@ -35,7 +35,7 @@ class Fp8:
     notices = (UNUSED_ACTIVATION_SCALES,)
 
     @classmethod
-    def read(cls, config: Fields) -> "Fp8":
+    def read(cls, config: ConfigFields) -> "Fp8":
         config.choice("fmt", "e4m3", default="e4m3")
         config.choice("scale_fmt", "float", "ue8m0", default="float")
         config.choice("expert_dtype", "fp8", default="fp8")
@@ -46,7 +46,9 @@ class Fp8:
     def __str__(self) -> str:
         return "fp8 block={}x{}".format(*self.block) if self.block else "fp8 by tensor"
 
-    def matrix(self, store: Store, module: str, shape: tuple[int, int]) -> QuantizedMatrix | None:
+    def matrix(
+        self, store: TensorFiles, module: str, shape: tuple[int, int]
+    ) -> QuantizedMatrix | None:
         """The tensors' types show which modules were left out, whatever the config lists."""
         if store.weight(module).dtype in FLOATS.values():
             return None

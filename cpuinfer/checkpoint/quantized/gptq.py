@@ -11,8 +11,8 @@ from typing import Literal
 
 import numpy as np
 
-from cpuinfer.checkpoint.fields import Fields
-from cpuinfer.checkpoint.files.stored import LEAST_COLUMNS, Store
+from cpuinfer.checkpoint.config.fields import ConfigFields
+from cpuinfer.checkpoint.files.stored import LEAST_COLUMNS, TensorFiles
 from cpuinfer.checkpoint.quantized.words import (
     WHOLE_ROW,
     WORD,
@@ -23,7 +23,7 @@ from cpuinfer.checkpoint.quantized.words import (
     with_zero_points,
 )
 from cpuinfer.errors import CpuinferError
-from cpuinfer.model.tensors import Codes, QuantizedMatrix
+from cpuinfer.model.weights.tensors import Codes, QuantizedMatrix
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Gptq:
     notices = ()
 
     @classmethod
-    def read(cls, config: Fields) -> "Gptq":
+    def read(cls, config: ConfigFields) -> "Gptq":
         config.refuse("is_marlin_format", "adapter", "rotation")
         config.choice("pack_dtype", "int32", default="int32")
         # Entries that start with "-:" only leave modules unquantised, which the tensors show.
@@ -51,7 +51,9 @@ class Gptq:
     def __str__(self) -> str:
         return f"gptq int{self.bits} group={describe_group(self.group)} v{self.version}"
 
-    def matrix(self, store: Store, module: str, shape: tuple[int, int]) -> QuantizedMatrix | None:
+    def matrix(
+        self, store: TensorFiles, module: str, shape: tuple[int, int]
+    ) -> QuantizedMatrix | None:
         if module + ".qweight" not in store:
             return None
         outputs, inputs = shape

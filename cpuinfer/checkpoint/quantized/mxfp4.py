@@ -8,9 +8,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from cpuinfer.checkpoint.files.stored import Store
+from cpuinfer.checkpoint.files.stored import TensorFiles
 from cpuinfer.errors import CpuinferError
-from cpuinfer.model.tensors import BlockMatrix
+from cpuinfer.model.weights.tensors import BlockMatrix
 
 _BYTE = np.dtype(np.uint8)
 _GROUP = 32
@@ -23,7 +23,7 @@ class Mxfp4:
     def __str__(self) -> str:
         return "mxfp4"
 
-    def matrix(self, store: Store, module: str, shape: tuple[int, int]) -> BlockMatrix | None:
+    def matrix(self, store: TensorFiles, module: str, shape: tuple[int, int]) -> BlockMatrix | None:
         if module + "_blocks" not in store:
             return None
         codes, scales = store[module + "_blocks"], store[module + "_scales"]

@@ -5,15 +5,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
-from cpuinfer.checkpoint.fields import Fields, read_fields
-from cpuinfer.checkpoint.files.stored import Store
+from cpuinfer.checkpoint.config.fields import ConfigFields, read_fields
+from cpuinfer.checkpoint.files.stored import TensorFiles
 from cpuinfer.checkpoint.quantized.awq import Awq
 from cpuinfer.checkpoint.quantized.compressed import CompressedTensors
 from cpuinfer.checkpoint.quantized.fp8 import Fp8
 from cpuinfer.checkpoint.quantized.gptq import Gptq
 from cpuinfer.checkpoint.quantized.mxfp4 import Mxfp4
 from cpuinfer.errors import CpuinferError
-from cpuinfer.model.tensors import BlockMatrix, QuantizedMatrix
+from cpuinfer.model.weights.tensors import BlockMatrix, QuantizedMatrix
 
 
 class Scheme(Protocol):
@@ -27,12 +27,12 @@ class Scheme(Protocol):
     def notices(self) -> tuple[str, ...]: ...
 
     def matrix(
-        self, store: Store, module: str, shape: tuple[int, int]
+        self, store: TensorFiles, module: str, shape: tuple[int, int]
     ) -> QuantizedMatrix | BlockMatrix | None:
         """The module's weight, or None if it was left unquantised."""
 
 
-_METHODS: dict[str, Callable[[Fields], Scheme]] = {
+_METHODS: dict[str, Callable[[ConfigFields], Scheme]] = {
     "awq": Awq.read,
     "gptq": Gptq.read,
     "compressed-tensors": CompressedTensors.read,
@@ -43,7 +43,7 @@ _METHODS: dict[str, Callable[[Fields], Scheme]] = {
 SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 
 
-def read_scheme(folder: Path, config: Fields) -> Scheme | None:
+def read_scheme(folder: Path, config: ConfigFields) -> Scheme | None:
     for holder in (config, config.section("text_config")):
         for key in ("quantization_config", "compression_config", "quantization"):
             if holder.get(key):
@@ -54,7 +54,7 @@ def read_scheme(folder: Path, config: Fields) -> Scheme | None:
     return None
 
 
-def _read(settings: Fields, method: str | None) -> Scheme:
+def _read(settings: ConfigFields, method: str | None) -> Scheme:
     if method is None and settings.get("quant_method") is None:
         raise settings.invalid("quant_method", "one of " + ", ".join(_METHODS))
     return _METHODS[settings.choice("quant_method", *_METHODS, default=method)](settings)

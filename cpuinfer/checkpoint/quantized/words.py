@@ -6,10 +6,10 @@ from dataclasses import replace
 import ml_dtypes
 import numpy as np
 
-from cpuinfer.checkpoint.fields import Fields
-from cpuinfer.checkpoint.files.stored import Stored
+from cpuinfer.checkpoint.config.fields import ConfigFields
+from cpuinfer.checkpoint.files.stored import DiskArray
 from cpuinfer.errors import CpuinferError
-from cpuinfer.model.tensors import Codes
+from cpuinfer.model.weights.tensors import Codes
 
 WORD, FP8 = np.dtype(np.int32), np.dtype(ml_dtypes.float8_e4m3fn)
 WHOLE_ROW = 2**31  # A group size that no row reaches.
@@ -20,7 +20,7 @@ def blocks(count: int, size: int) -> int:
     return -(-count // size)
 
 
-def read_group(config: Fields, key: str, default: int | None = None) -> int:
+def read_group(config: ConfigFields, key: str, default: int | None = None) -> int:
     if config.get(key, default) == -1:
         return WHOLE_ROW
     if (group := config.integer(key, default)) % 16:
@@ -28,7 +28,7 @@ def read_group(config: Fields, key: str, default: int | None = None) -> int:
     return group
 
 
-def read_block(config: Fields, key: str) -> tuple[int, int]:
+def read_block(config: ConfigFields, key: str) -> tuple[int, int]:
     block = config.items(key, int)
     if len(block) != 2 or min(block) < 1 or block[1] % 16:
         raise config.unsupported(key, "its width must be a multiple of 16")
@@ -39,12 +39,12 @@ def describe_group(group: int) -> str:
     return "row" if group == WHOLE_ROW else str(group)
 
 
-def as_matrix(stored: Stored) -> Stored:
+def as_matrix(stored: DiskArray) -> DiskArray:
     """A single number may be stored with any number of axes."""
     return replace(stored, shape=(1, 1)) if math.prod(stored.shape) == 1 else stored
 
 
-def fp8_codes(codes: Stored, start: int, stop: int) -> np.ndarray:
+def fp8_codes(codes: DiskArray, start: int, stop: int) -> np.ndarray:
     octets = codes.rows(start, stop).view(np.uint8)
     if (octets & 0x7F).max(initial=0) == 0x7F:
         raise CpuinferError(f"tensor {codes.name} holds NaN; the file is damaged")
@@ -63,7 +63,7 @@ def unpack(words: np.ndarray, bits: int) -> np.ndarray:
 
 
 def with_zero_points(
-    codes: np.ndarray, scales: np.ndarray, zeros: np.ndarray | int, source: Stored
+    codes: np.ndarray, scales: np.ndarray, zeros: np.ndarray | int, source: DiskArray
 ) -> Codes:
     """The rows (codes - zeros) * scales; `source` is where the scales were read."""
     scales = np.ascontiguousarray(scales, np.float32)

@@ -6,27 +6,27 @@ from cpuinfer.engine.cache.pages import PagePool
 from cpuinfer.engine.cache.prefix import Chain
 from cpuinfer.engine.cache.tables import PageTable, SlotTable
 from cpuinfer.kernels.layout import PAGE_TOKENS
-from cpuinfer.model.batch import NO_SEAT, Span, StateGroup
+from cpuinfer.model.run.batch import NO_TABLE_INDEX, Span, StateGroup
 
 
 class State:
     """What a running sequence holds. Its first `computed` tokens have left their state there."""
 
     def __init__(
-        self, tables: Sequence[PageTable | SlotTable], point: int, seats: list[int]
+        self, tables: Sequence[PageTable | SlotTable], point: int, kept_tables: list[int]
     ) -> None:
         self.tables = tables
         # Most steps stay within a page, and then only these tables have anything to do.
         self._slot_tables = [table for table in tables if isinstance(table, SlotTable)]
         self.computed = self._matched = point * PAGE_TOKENS
-        self._free_seats, self._seat = seats, NO_SEAT
+        self._free_table_indices, self._table_index = kept_tables, NO_TABLE_INDEX
 
     def start(self) -> None:
         """Hold what was matched, and room for all tokens or a whole window."""
         for table in self.tables:
             table.start(self.computed // PAGE_TOKENS)
-        if self._free_seats:
-            self._seat = self._free_seats.pop()
+        if self._free_table_indices:
+            self._table_index = self._free_table_indices.pop()
 
     def reserve(self) -> bool:
         """Hold room for the next token, if there is any."""
@@ -61,7 +61,7 @@ class State:
         """The first starts where the match ended, and brings whole tables to the seat."""
         tables = [table.entries(start, start + len(tokens)) for table in self.tables]
         kept = start // PAGE_TOKENS if start > self._matched else 0
-        return Span(tokens, start, tables, outputs, self._seat, kept)
+        return Span(tokens, start, tables, outputs, self._table_index, kept)
 
     def commit(self, end: int) -> None:
         """Keep what the first `end` tokens left, and rewind the guesses behind them."""
@@ -72,22 +72,25 @@ class State:
     def release(self) -> None:
         for table in self.tables:
             table.release()
-        if self._seat != NO_SEAT:
-            self._free_seats.append(self._seat)
+        if self._table_index != NO_TABLE_INDEX:
+            self._free_table_indices.append(self._table_index)
 
 
 class StateCache:
     """A pool for each group, cut down to `pages` of context.
 
     Past `idle_pages` that no sequence holds, cached pages are evicted before new ones are touched.
-    A state takes one of the runner's `seats` while any is free.
+    A state takes one of the runner's `kept_tables` while any is free.
     """
 
     def __init__(
-        self, groups: Sequence[StateGroup], pages: int, idle_pages: int, seats: int
+        self, groups: Sequence[StateGroup], pages: int, idle_pages: int, kept_tables: int
     ) -> None:
         self.pages = pages
-        self._seats, self._free_seats = seats, list(reversed(range(seats)))
+        self._table_indices, self._free_table_indices = (
+            kept_tables,
+            list(reversed(range(kept_tables))),
+        )
         self._groups = groups
         # A group that keeps all pages shows where prompts part, so windows need not keep the rest.
         self._frugal = any(not (group.window or group.recurrent) for group in groups)
@@ -106,7 +109,7 @@ class StateCache:
     def clear(self) -> None:
         """Forget everything. States that were started must be dropped, not released."""
         self.pools = [PagePool(pool.size, pool.idle_limit) for pool in self.pools]
-        self._free_seats = list(reversed(range(self._seats)))
+        self._free_table_indices = list(reversed(range(self._table_indices)))
 
     def match(self, chain: Chain, reusable: int, running: int) -> State | None:
         """The longest cached prefix within `reusable` tokens, or None if there is no room to go on.
@@ -125,4 +128,4 @@ class StateCache:
             return None
         # Where some group could have gone on, prompts part: the next one shall find all it needs.
         chain.marks |= {point, max(map(max, points))}
-        return State(tables, point, self._free_seats)
+        return State(tables, point, self._free_table_indices)

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 
 from cpuinfer.engine.cache.prefix import Chain
 from cpuinfer.engine.cache.states import State, StateCache
-from cpuinfer.engine.sequence import Choice
-from cpuinfer.engine.speculation.drafts import Guess, Rate, Wish
+from cpuinfer.engine.sequence import Seq
+from cpuinfer.engine.speculation.drafts import DraftRequest, DraftToken, Rate
 from cpuinfer.engine.speculation.pacer import Pacer
-from cpuinfer.model.batch import Token
+from cpuinfer.model.run.batch import Token
 
 if TYPE_CHECKING:
-    from cpuinfer.model.runner import Runner
+    from cpuinfer.model.run.runner import Runner
 
 _GRADES = 5  # Of the small model's confidence in a token.
 _SHARED_ROWS = 64  # Of a prompt that the small model takes in at once, while others wait for it.
@@ -39,14 +39,16 @@ class ModelDrafter:
         self._runner = runner
         self._vocab_size = min(vocab_size, runner.spec.vocab_size)  # Either may be padded.
         self._cache = StateCache(runner.groups, runner.pages, 0, runner.max_outputs)
-        self._shadows: dict[Choice, _Shadow] = {}
+        self._shadows: dict[Seq, _Shadow] = {}
         self._rates = [Rate((grade + 1) / (_GRADES + 0.5)) for grade in range(_GRADES)]
         self._overall = Rate(0.7)
         self._round_seconds = 0.0  # Of a step of the small model, for one sequence.
         self._rests = 0
 
-    def propose(self, wishes: Sequence[Wish], pacer: Pacer | None) -> list[list[Guess]]:
-        drafts: list[list[Guess]] = [[] for _ in wishes]
+    def propose(
+        self, wishes: Sequence[DraftRequest], pacer: Pacer | None
+    ) -> list[list[DraftToken]]:
+        drafts: list[list[DraftToken]] = [[] for _ in wishes]
         active = list(zip(wishes, drafts, strict=True))[: self._runner.max_outputs]
         self._rests += 1
         spent = 0.0
@@ -62,11 +64,13 @@ class ModelDrafter:
             active = self._round(active)
         return drafts
 
-    def forget(self, choice: Choice) -> None:
+    def forget(self, choice: Seq) -> None:
         if shadow := self._shadows.pop(choice, None):
             shadow.state.release()
 
-    def _round(self, active: list[tuple[Wish, list[Guess]]]) -> list[tuple[Wish, list[Guess]]]:
+    def _round(
+        self, active: list[tuple[DraftRequest, list[DraftToken]]]
+    ) -> list[tuple[DraftRequest, list[DraftToken]]]:
         """Add a guess to each draft, and return those that may go on."""
         spans, draws, fed, drawn, room = [], [], [], [], self._runner.max_rows
         most = room if len(active) == 1 else _SHARED_ROWS
@@ -98,14 +102,14 @@ class ModelDrafter:
             if isinstance(result, Token) and result.id < self._vocab_size:
                 grade = min(int(math.exp(result.logprob or 0) * _GRADES), _GRADES - 1)
                 chance = self._rates[grade].value * (draft[-1].chance if draft else 1)
-                draft.append(Guess(result.id, chance))
+                draft.append(DraftToken(result.id, chance))
                 shadow.tokens.append(result.id)
                 shadow.grades.append(grade)
                 if len(draft) < wish.length and result.id not in wish.choice.job.end_ids:
                     going_on.append((wish, draft))
         return going_on
 
-    def _catch_up(self, choice: Choice) -> _Shadow | None:
+    def _catch_up(self, choice: Seq) -> _Shadow | None:
         """Learn from the last draft, and keep the state of what was right."""
         shadow, tokens = self._shadows.get(choice), choice.tokens
         if shadow and shadow.fed >= len(tokens) == len(shadow.tokens) - len(shadow.grades):

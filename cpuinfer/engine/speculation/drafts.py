@@ -11,29 +11,31 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from cpuinfer.engine.scheduler import Scheduler
-from cpuinfer.engine.sequence import Choice, Portion
+from cpuinfer.engine.sequence import ScheduledChunk, Seq
 from cpuinfer.engine.speculation.pacer import Pacer
 from cpuinfer.errors import CpuinferError
-from cpuinfer.model.batch import Draw
+from cpuinfer.model.run.batch import Draw
 
 MAX_DRAFT = 11  # Less than a page.
 
 
-class Guess(NamedTuple):
+class DraftToken(NamedTuple):
     token: int
     chance: float  # That this guess and all before it are right.
 
 
-class Wish(NamedTuple):
-    choice: Choice
+class DraftRequest(NamedTuple):
+    choice: Seq
     length: int  # The most guesses that are of use; at least one.
 
 
 class Drafter(Protocol):
-    def propose(self, wishes: Sequence[Wish], pacer: Pacer | None) -> list[list[Guess]]:
+    def propose(
+        self, wishes: Sequence[DraftRequest], pacer: Pacer | None
+    ) -> list[list[DraftToken]]:
         """A continuation, perhaps empty, for each wish. Without a pacer, time is no object."""
 
-    def forget(self, choice: Choice) -> None:
+    def forget(self, choice: Seq) -> None:
         """The choice has ended."""
 
 
@@ -50,18 +52,18 @@ class Rate:
 
 
 def add_drafts(
-    portions: list[Portion], drafter: Drafter, pacer: Pacer | None, scheduler: Scheduler
+    chunks: list[ScheduledChunk], drafter: Drafter, pacer: Pacer | None, scheduler: Scheduler
 ) -> None:
     """Extend decodes with the guesses that pay, from what the step's budget has left."""
     room = scheduler.spare_rows
     if pacer and not pacer.begin(scheduler.scheduled_rows):
         return
     indices, wishes = [], []
-    for index, portion in enumerate(portions):
-        length = min(MAX_DRAFT, room, portion.choice.job.max_length - portion.end - 1)
-        if portion.draws and portion.end == portion.start + 1 and length > 0:
+    for index, chunk in enumerate(chunks):
+        length = min(MAX_DRAFT, room, chunk.choice.job.max_length - chunk.end - 1)
+        if chunk.draws and chunk.end == chunk.start + 1 and length > 0:
             indices.append(index)
-            wishes.append(Wish(portion.choice, length))
+            wishes.append(DraftRequest(chunk.choice, length))
     if not wishes:
         return
     proposals = drafter.propose(wishes, pacer)
@@ -69,27 +71,27 @@ def add_drafts(
     # The likeliest first. Chances fall along a draft, so each draft is taken from its start.
     ranked = sorted((-g.chance, i) for i, guesses in enumerate(proposals) for g in guesses)[:room]
     if pacer:
-        worth = _evenness(proposals, len(portions))
+        worth = _evenness(proposals, len(chunks))
         del ranked[pacer.rows_that_pay([-chance * worth for chance, _ in ranked]) :]
     lengths = [0] * len(wishes)
     for _, which in ranked:
         lengths[which] += 1
     for index, guesses, length in zip(indices, proposals, lengths, strict=True):
         if length:
-            portion = portions[index]
-            room = portion.state.guess_room(portion.end, len(scheduler.running))
-            drafts = _draws(portion.choice, guesses[: min(length, room)])
-            portion.state.guess(portion.end, portion.end + len(drafts))
-            portions[index] = portion._replace(drafts=drafts)
+            chunk = chunks[index]
+            room = chunk.state.guess_room(chunk.end, len(scheduler.running))
+            drafts = _draws(chunk.choice, guesses[: min(length, room)])
+            chunk.state.guess(chunk.end, chunk.end + len(drafts))
+            chunks[index] = chunk._replace(drafts=drafts)
 
 
-def _evenness(proposals: Sequence[Sequence[Guess]], sequences: int) -> float:
+def _evenness(proposals: Sequence[Sequence[DraftToken]], sequences: int) -> float:
     """A guess delays every sequence and helps one, so it is worth less where few have any."""
     chances = [guesses[0].chance for guesses in proposals if guesses]
     return sum(chances) / (max(chances) * sequences) if any(chances) else 0.0
 
 
-def _draws(choice: Choice, guesses: Sequence[Guess]) -> tuple[Draw, ...]:
+def _draws(choice: Seq, guesses: Sequence[DraftToken]) -> tuple[Draw, ...]:
     """For each guess that could be kept and followed, the draw of the token after it."""
     history, mask, constraint = choice.tokens, choice.mask, None
     draws = []

@@ -4,8 +4,8 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from cpuinfer.engine.sequence import Choice
-from cpuinfer.engine.speculation.drafts import Guess, Rate, Wish
+from cpuinfer.engine.sequence import Seq
+from cpuinfer.engine.speculation.drafts import DraftRequest, DraftToken, Rate
 from cpuinfer.engine.speculation.pacer import Pacer
 
 _LENGTHS = (2, 3, 4, 6, 8, 12, 16)  # Of the endings that are looked for.
@@ -21,17 +21,19 @@ class _Text:
 
 class NgramDrafter:
     def __init__(self) -> None:
-        self._texts: dict[Choice, _Text] = {}
+        self._texts: dict[Seq, _Text] = {}
         # By a match's length, how often it goes on. Guesses that were not run are counted too.
         self._rates = [Rate(length / (length + 4)) for length in range(_LENGTHS[-1] + 1)]
 
-    def propose(self, wishes: Sequence[Wish], pacer: Pacer | None) -> list[list[Guess]]:
+    def propose(
+        self, wishes: Sequence[DraftRequest], pacer: Pacer | None
+    ) -> list[list[DraftToken]]:
         return [self._continue(*wish) for wish in wishes]
 
-    def forget(self, choice: Choice) -> None:
+    def forget(self, choice: Seq) -> None:
         self._texts.pop(choice, None)
 
-    def _continue(self, choice: Choice, length: int) -> list[Guess]:
+    def _continue(self, choice: Seq, length: int) -> list[DraftToken]:
         text = self._texts.get(choice) or self._texts.setdefault(choice, _Text())
         tokens = choice.tokens
         new = tokens[len(text.characters) :]
@@ -45,7 +47,7 @@ class NgramDrafter:
         guesses, chance, period = [], 1.0, len(tokens) - source
         for ahead in range(length):
             chance *= self._rates[_class(text.matched + ahead)].value
-            guesses.append(Guess(tokens[source + ahead % period], chance))
+            guesses.append(DraftToken(tokens[source + ahead % period], chance))
         text.guess = guesses[0].token
         return guesses
 

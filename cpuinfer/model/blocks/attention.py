@@ -6,21 +6,21 @@ from typing import Any
 import numpy as np
 
 from cpuinfer.kernels.layout import LANES, padded
-from cpuinfer.kernels.ops.heads import GateHeads, Heads
-from cpuinfer.kernels.ops.kv import BY_DIMENSION, StoreKV
+from cpuinfer.kernels.ops.attention.heads import GateHeads, Heads
+from cpuinfer.kernels.ops.attention.kv_cache import BY_DIMENSION, StoreKV
+from cpuinfer.kernels.ops.attention.paging import AttentionMask
 from cpuinfer.kernels.ops.norm import NormWeights
-from cpuinfer.kernels.ops.paging import Sight
 from cpuinfer.kernels.runtime.plan import Rows
 from cpuinfer.kernels.simd.native import Null
 from cpuinfer.model.blocks.paged import KeyPages, angles
 from cpuinfer.model.builder import Builder
-from cpuinfer.model.shard import Split
 from cpuinfer.model.spec import Block, ModelSpec, Rope
-from cpuinfer.model.tensors import ArraySpec, MatrixSpec, Table
+from cpuinfer.model.weights.shard import Split
+from cpuinfer.model.weights.tensors import ArraySpec, MatrixSpec, Table
 
 
 @dataclass(frozen=True)
-class Values:
+class ValueSpec:
     normed: bool = False  # By their root mean square, without a weight.
     from_keys: bool = False  # They are the keys before their norm and RoPE, and have no matrix.
 
@@ -46,7 +46,7 @@ class Attention(Block):
     output_bias: bool = False
     head_norms: bool = False  # Each query and key is normalised, before RoPE.
     output_norm: bool = False
-    values: Values = Values()
+    values: ValueSpec = ValueSpec()
     query_growth: QueryGrowth | None = None
     sinks: bool = False  # Each head has a learned score, which takes its share of the softmax.
     # A head's output is multiplied by the sigmoids of 1 or `head_size` more outputs of the input.
@@ -82,14 +82,14 @@ class Attention(Block):
     def emit(self, b: Builder) -> None:
         x, pages = b.normed("attention_norm"), self.pages(b, b.layer)
         ahead = (self.window or b.limits.context_length) - 1 if self.bidirectional else 0
-        sight = Sight(self.window, ahead)
-        queries = self.store(b, x, pages, sight)
-        self.add_back(b, b.mixed(self.attend(b, x, queries, pages, sight)))
+        mask = AttentionMask(self.window, ahead)
+        queries = self.store(b, x, pages, mask)
+        self.add_back(b, b.mixed(self.attend(b, x, queries, pages, mask)))
 
     def pages(self, b: Builder, layer: int | None, layout: int = BY_DIMENSION) -> KeyPages:
         return b.once(("pages", layer), lambda: KeyPages(b, self._heads(b), self.window, layout))
 
-    def store(self, b: Builder, x: Rows, pages: KeyPages, sight: Sight) -> Rows:
+    def store(self, b: Builder, x: Rows, pages: KeyPages, mask: AttentionMask) -> Rows:
         """Write the keys and values of x to their pages, and return its queries."""
         heads, growth = pages.heads, self.query_growth or QueryGrowth(0, 1)
         qkv = b.side_by_side(x, *(("q", "k") if self.values.from_keys else ("q", "k", "v")))
@@ -99,7 +99,7 @@ class Attention(Block):
         plain = NormWeights(weight=ones, bias=None, eps=b.spec.norm_eps, centered=False)
         b.add(
             StoreKV(
-                step=b.step, pages=pages.paging(sight).pages, qkv=qkv, key_column=keys,
+                step=b.step, pages=pages.paging(mask).pages, qkv=qkv, key_column=keys,
                 value_column=values, heads=heads, cache=pages.cache, angles=angles(b, self.rope),
                 q_norm=b.norm("q_norm"), k_norm=b.norm("k_norm"),
                 v_norm=plain if self.values.normed else Null,
@@ -109,13 +109,19 @@ class Attention(Block):
         return qkv
 
     def attend(
-        self, b: Builder, x: Rows, queries: Rows, pages: KeyPages, sight: Sight, **fields: Any
+        self,
+        b: Builder,
+        x: Rows,
+        queries: Rows,
+        pages: KeyPages,
+        mask: AttentionMask,
+        **fields: Any,
     ) -> Rows:
         """This rank's heads, gated by x. `fields` are further fields of `Attend`."""
         out = b.rows("attended", self.heads * self.head_size)
         sinks = b.array("sinks") if self.sinks else None
         fields |= _distance_bias(b) if self.distance_bias else {}
-        pages.attend(sight, queries, out, sinks, scale=self.scale, cap=self.softcap, **fields)
+        pages.attend(mask, queries, out, sinks, scale=self.scale, cap=self.softcap, **fields)
         if self.gate_size:
             gates = b.side_by_side(x, "attention_gate")
             b.add(GateHeads(x=out, heads=pages.heads, gates=gates, gate_size=self.gate_size))

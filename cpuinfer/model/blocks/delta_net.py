@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cpuinfer.kernels.ops.gates import Gate
-from cpuinfer.kernels.ops.tiling import TileHeads
+from cpuinfer.kernels.ops.recurrent.head_order import TileHeads
 from cpuinfer.model.blocks.recurrent import (
     columns_of,
     convolve,
@@ -17,9 +17,9 @@ from cpuinfer.model.blocks.recurrent import (
     recur,
 )
 from cpuinfer.model.builder import Builder
-from cpuinfer.model.shard import Split
 from cpuinfer.model.spec import Block, ModelSpec
-from cpuinfer.model.tensors import ArraySpec, MatrixSpec, Table
+from cpuinfer.model.weights.shard import Split
+from cpuinfer.model.weights.tensors import ArraySpec, MatrixSpec, Table
 
 DELTA_QKV = ("delta_q", "delta_k", "delta_v")
 _LENGTH_EPS = 1e-6  # Added to the squared length of a query or key.
@@ -48,7 +48,7 @@ class DeltaNet(Block):
             "mixer_norm": model.norm_over(hidden),
             **dict(zip(DELTA_QKV, (keys, keys, values), strict=True)),
             "z": values,
-            **dict.fromkeys(("beta", "dt"), outputs(per_key)._replace(careful=True)),
+            **dict.fromkeys(("beta", "dt"), outputs(per_key)._replace(high_precision=True)),
             "convolution": ArraySpec((2 * keys.outputs + values.outputs, 1, self.taps)),
             **decay_tensors(self.value_heads),
             "state_norm": ArraySpec((self.value_size,)),

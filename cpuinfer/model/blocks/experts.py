@@ -7,17 +7,17 @@ import numpy as np
 
 from cpuinfer.kernels.layout import padded
 from cpuinfer.kernels.matmul.linear import ACTIVATIONS
-from cpuinfer.kernels.ops.experts import Combine, Damp, Group, Routes, make_routes
-from cpuinfer.kernels.ops.routing import Route
+from cpuinfer.kernels.ops.experts.dispatch import Combine, Damp, GroupByExpert, Routes, make_routes
+from cpuinfer.kernels.ops.experts.routing import SelectExperts
 from cpuinfer.kernels.runtime.plan import Rows
 from cpuinfer.model.builder import Builder
-from cpuinfer.model.projection import whole_vectors
 from cpuinfer.model.spec import Block, ModelSpec
-from cpuinfer.model.tensors import ArraySpec, MatrixSpec, Table
+from cpuinfer.model.weights.projection import whole_vectors
+from cpuinfer.model.weights.tensors import ArraySpec, MatrixSpec, Table
 
 
 @dataclass(frozen=True)
-class Groups:
+class ExpertGroups:
     """Experts form `count` equal runs, and only those of the `chosen` best may be picked."""
 
     count: int = 1
@@ -32,14 +32,14 @@ class Router:
     sigmoid: bool = False  # Or else the scores are a softmax.
     bias: bool = False  # On the logits.
     corrected: bool = False  # A learned term joins a sigmoid's score, for choosing only.
-    groups: Groups = Groups()
+    groups: ExpertGroups = ExpertGroups()
     epsilon: float = 0.0  # Joins the sum that normalises.
     scale: float = 1.0
     expert_scales: bool = False  # A learned scale for each expert.
 
 
 @dataclass(frozen=True)
-class Shared:
+class SharedExpert:
     """An expert that every token goes to."""
 
     size: int
@@ -65,7 +65,7 @@ class Experts(Block):
     bias: bool = False  # Of the routed experts.
     clamp: Clamp | None = None  # In place of the activation.
     router: Router = Router()
-    shared: Shared | None = None
+    shared: SharedExpert | None = None
     latent: int = 0  # If any, routed experts work at this width, between two projections.
 
     def tensors(self, model: ModelSpec) -> Table:
@@ -81,7 +81,9 @@ class Experts(Block):
             table |= dict.fromkeys(self._up("shared"), MatrixSpec(shared.size, hidden, after=norm))
             table["shared_down"] = MatrixSpec(hidden, shared.size)
             if shared.weighted:
-                table["shared_weight"] = MatrixSpec(1, hidden, None, after=norm, careful=True)
+                table["shared_weight"] = MatrixSpec(
+                    1, hidden, None, after=norm, high_precision=True
+                )
         return table
 
     def routed_tensors(self, hidden: int, router_norm: str, norm: str | None) -> Table:
@@ -90,7 +92,7 @@ class Experts(Block):
         up = MatrixSpec(self.size, width, bias=self.bias, experts=self.count, after=norm)
         return {
             "router": MatrixSpec(
-                self.count, hidden, None, router.bias, after=router_norm, careful=True
+                self.count, hidden, None, router.bias, after=router_norm, high_precision=True
             ),
             **({"router_correction": each} if router.corrected else {}),
             **({"expert_scales": each} if router.expert_scales else {}),
@@ -120,7 +122,7 @@ class Experts(Block):
         own, each = b.columns("expert_down"), routes.blocks
 
         b.add(self._route(b, logits, routes))
-        b.add(Group(x=x, routes=routes, out=grouped))
+        b.add(GroupByExpert(x=x, routes=routes, out=grouped))
         b.gather(b.linear(grouped, self._up("expert"), inner, experts=each, **self._activation))
         b.linear(inner, ["expert_down"], results, experts=each)
         b.add(
@@ -128,17 +130,17 @@ class Experts(Block):
         )
         return out
 
-    def _shared_inner(self, b: Builder, x: Rows, logits: Rows, shared: Shared) -> Rows:
+    def _shared_inner(self, b: Builder, x: Rows, logits: Rows, shared: SharedExpert) -> Rows:
         inner = b.linear(x, self._up("shared"), b.rows("inner", shared.size), **self._activation)
         if shared.weighted:
             own, column = b.columns("shared_up"), padded(self.count)
             b.add(Damp(x=inner, start=own.start, stop=own.stop, logits=logits, column=column))
         return b.gather(inner)
 
-    def _route(self, b: Builder, logits: Rows, routes: Routes) -> Route:
+    def _route(self, b: Builder, logits: Rows, routes: Routes) -> SelectExperts:
         router = self.router
         factors = np.full(self.count, router.scale, np.float32)
-        return Route(
+        return SelectExperts(
             logits=logits,
             routes=routes,
             normalize=self.normalize,

@@ -11,18 +11,18 @@ import ml_dtypes
 import numpy as np
 
 from cpuinfer.kernels.layout import padded
-from cpuinfer.kernels.matmul.block_rows import decoded
-from cpuinfer.kernels.ops.heads import Heads
-from cpuinfer.kernels.ops.kv import LATENT
-from cpuinfer.kernels.ops.latent import JoinHeads, StackHeads, StoreLatent, make_blocks
+from cpuinfer.kernels.matmul.gguf.dequantize import decoded
+from cpuinfer.kernels.ops.attention.heads import Heads
+from cpuinfer.kernels.ops.attention.kv_cache import LATENT
+from cpuinfer.kernels.ops.attention.latent import JoinHeads, StackHeads, StoreLatent, make_blocks
+from cpuinfer.kernels.ops.attention.paging import AttentionMask
 from cpuinfer.kernels.ops.norm import Norm, NormWeights
-from cpuinfer.kernels.ops.paging import Sight
 from cpuinfer.kernels.runtime.plan import Rows
 from cpuinfer.model.blocks.paged import KeyPages, angles
 from cpuinfer.model.builder import Builder
-from cpuinfer.model.shard import Split
 from cpuinfer.model.spec import Block, ModelSpec, Rope
-from cpuinfer.model.tensors import AnyMatrix, BlockMatrix, Matrix, MatrixSpec, Table, picked
+from cpuinfer.model.weights.shard import Split
+from cpuinfer.model.weights.tensors import AnyMatrix, BlockMatrix, Matrix, MatrixSpec, Table, picked
 
 _TASK_HEADS = 32  # More heads are shared out among tasks, which each read the latents.
 
@@ -80,7 +80,7 @@ class LatentAttention(Block):
         x = b.normed("attention_norm")
         b.add(
             StoreLatent(
-                step=b.step, pages=pages.paging(Sight()).pages,
+                step=b.step, pages=pages.paging(AttentionMask()).pages,
                 x=b.side_by_side(x, "latent", "rope_key"), heads=pages.heads, cache=pages.cache,
                 norm=self._norm(b, "latent_norm"), angles=angles(b, self.rope),
             )
@@ -114,7 +114,7 @@ class LatentAttention(Block):
             StackHeads(x=x, heads=heads, angles=turns, plain=plain, queries=queries, blocks=blocks)
         )
         b.derived(plain, to_latents, queries, experts=blocks)
-        pages.attend(Sight(), queries, latents, scale=self.scale)
+        pages.attend(AttentionMask(), queries, latents, scale=self.scale)
         return b.derived(latents, to_values, b.rows("own", self.value_size, plain), experts=blocks)
 
     def _head_matrices(self, b: Builder, head: int) -> tuple[AnyMatrix, AnyMatrix]:

@@ -4,11 +4,11 @@ import math
 from dataclasses import dataclass
 
 from cpuinfer.kernels.matmul.linear import ACTIVATIONS
-from cpuinfer.kernels.ops.layer_inputs import MixInputs, Multiply
+from cpuinfer.kernels.ops.embeddings.layer_inputs import MixInputs, Multiply
 from cpuinfer.kernels.runtime.plan import Rows
 from cpuinfer.model.builder import Builder
 from cpuinfer.model.spec import Block, ModelSpec
-from cpuinfer.model.tensors import ArraySpec, MatrixSpec, Table
+from cpuinfer.model.weights.tensors import ArraySpec, MatrixSpec, Table
 
 
 @dataclass(frozen=True)

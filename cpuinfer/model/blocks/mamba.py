@@ -13,9 +13,9 @@ from cpuinfer.model.blocks.recurrent import (
     recur,
 )
 from cpuinfer.model.builder import Builder
-from cpuinfer.model.shard import Split
 from cpuinfer.model.spec import Block, ModelSpec
-from cpuinfer.model.tensors import ArraySpec, MatrixSpec, Table
+from cpuinfer.model.weights.shard import Split
+from cpuinfer.model.weights.tensors import ArraySpec, MatrixSpec, Table
 
 _XBC = ("mamba_x", "mamba_b", "mamba_c")
 MAMBA_INPUTS = ("z", *_XBC, "dt")

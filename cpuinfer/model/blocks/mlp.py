@@ -6,7 +6,7 @@ from cpuinfer.kernels.matmul.linear import ACTIVATIONS
 from cpuinfer.kernels.runtime.plan import Rows
 from cpuinfer.model.builder import Builder
 from cpuinfer.model.spec import Block, ModelSpec
-from cpuinfer.model.tensors import MatrixSpec, Table
+from cpuinfer.model.weights.tensors import MatrixSpec, Table
 
 
 @dataclass(frozen=True)

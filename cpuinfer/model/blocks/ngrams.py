@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from cpuinfer.errors import CpuinferError
-from cpuinfer.kernels.ops.ngrams import Admit, HashNGrams, ReadNGrams
+from cpuinfer.kernels.ops.embeddings.ngrams import Admit, HashNGrams, ReadNGrams
 from cpuinfer.model.blocks.recurrent import claim_slots, convolve, norm_parts, products
 from cpuinfer.model.builder import Builder
 from cpuinfer.model.spec import Block, ModelSpec
-from cpuinfer.model.tensors import ArraySpec, MatrixSpec, Table
+from cpuinfer.model.weights.tensors import ArraySpec, MatrixSpec, Table
 
 _NORMS = ("ngram_key_norm", "ngram_query_norm", "ngram_value_norm")
 

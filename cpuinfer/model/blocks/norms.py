@@ -1,11 +1,11 @@
-"""Norms in other places than before a block: post-norm is `Bare(block)`, then `Normalize`."""
+"""Norms in other places than before a block: post-norm is `NoPreNorm(block)`, then `Normalize`."""
 
 from dataclasses import dataclass
 
 from cpuinfer.kernels.ops.norm import Norm
 from cpuinfer.model.builder import Builder
 from cpuinfer.model.spec import Block, ModelSpec
-from cpuinfer.model.tensors import MatrixSpec, Table
+from cpuinfer.model.weights.tensors import MatrixSpec, Table
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Normalize(Block):
 
 
 @dataclass(frozen=True)
-class Bare(Block):
+class NoPreNorm(Block):
     """A block that reads the residual as it is."""
 
     block: Block

@@ -5,11 +5,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cpuinfer.kernels.layout import PAGE_TOKENS
-from cpuinfer.kernels.ops.attention import Attend, piece_tokens
-from cpuinfer.kernels.ops.heads import Angles, Heads
-from cpuinfer.kernels.ops.kv import make_cache
-from cpuinfer.kernels.ops.merge import Partials, make_partials
-from cpuinfer.kernels.ops.paging import Cut, Paging, Sight, make_paging
+from cpuinfer.kernels.ops.attention.attend import Attend, piece_tokens
+from cpuinfer.kernels.ops.attention.heads import Angles, Heads
+from cpuinfer.kernels.ops.attention.kv_cache import make_cache
+from cpuinfer.kernels.ops.attention.merge import Partials, make_partials
+from cpuinfer.kernels.ops.attention.paging import (
+    AttentionMask,
+    Paging,
+    PartitionAttention,
+    make_paging,
+)
 from cpuinfer.kernels.runtime.plan import Rows
 from cpuinfer.kernels.simd.native import Null
 from cpuinfer.model.builder import Builder
@@ -27,20 +32,25 @@ class KeyPages:
         )
         self.group = b.states.claim_pages(window, cache.page_bytes, lambda own: cache.set(data=own))
 
-    def paging(self, sight: Sight) -> Paging:
-        return paging(self._b, self.group, self.heads.per_kv, self.heads.kv_count, sight)
+    def paging(self, mask: AttentionMask) -> Paging:
+        return paging(self._b, self.group, self.heads.per_kv, self.heads.kv_count, mask)
 
     def attend(
-        self, sight: Sight, queries: Rows, out: Rows, sinks: np.ndarray | None = None, **fields: Any
+        self,
+        mask: AttentionMask,
+        queries: Rows,
+        out: Rows,
+        sinks: np.ndarray | None = None,
+        **fields: Any,
     ) -> Rows:
         """Write this rank's heads of `out`. `fields` are further fields of `Attend`."""
         b, heads = self._b, self.heads
         shape = (heads.count, heads.kv_count, heads.padded_size)
         fields |= {"partials": b.once(("partials", shape), self._partials), "sinks": sinks}
-        fields |= {"paging": self.paging(sight), "heads": heads, "cache": self.cache}
+        fields |= {"paging": self.paging(mask), "heads": heads, "cache": self.cache}
         flops = 2 * heads.count * (heads.key_size + heads.size)
         key_bytes = self.cache.page_bytes / PAGE_TOKENS
-        cost = KeysCost("Attend", sight, key_bytes, flops)
+        cost = KeysCost("Attend", mask, key_bytes, flops)
         b.add(Attend(queries=queries, out=out, **fields), cost)
         return out
 
@@ -52,28 +62,30 @@ class KeyPages:
 
 class KeysCost(NamedTuple):
     name: str
-    sight: Sight
+    mask: AttentionMask
     key_bytes: float  # With its value.
     key_flops: float  # For each token that sees it.
 
     def work(self, load: Load) -> Work:
-        stop, tokens = load.depth + load.tokens, 1 if self.sight.outputs_only else load.tokens
-        most = min(stop, self.sight.window or self.sight.budget or stop)
+        stop, tokens = load.depth + load.tokens, 1 if self.mask.outputs_only else load.tokens
+        most = min(stop, self.mask.window or self.mask.budget or stop)
         rising = range(stop - tokens + 1, most + 1)  # What tokens see until the window is full.
         seen = len(rising) * (rising.start + most) / 2 + (tokens - len(rising)) * most
         return Work(load.sequences * most * self.key_bytes, load.sequences * seen * self.key_flops)
 
 
-def paging(b: Builder, group: int, heads_per_key: int, key_heads: int, sight: Sight) -> Paging:
+def paging(
+    b: Builder, group: int, heads_per_key: int, key_heads: int, mask: AttentionMask
+) -> Paging:
     # Where tokens see ahead, a piece's tokens share their keys, so longer pieces waste nothing.
-    tokens = piece_tokens(heads_per_key) * (4 if sight.ahead else 1)
+    tokens = piece_tokens(heads_per_key) * (4 if mask.ahead else 1)
 
     def cut() -> Paging:
-        made = make_paging(group, b.limits.max_rows, tokens, key_heads, sight)
-        b.add(Cut(step=b.step, paging=made))
+        made = make_paging(group, b.limits.max_rows, tokens, key_heads, mask)
+        b.add(PartitionAttention(step=b.step, paging=made))
         return made
 
-    return b.once(("paging", group, tokens, sight), cut)
+    return b.once(("paging", group, tokens, mask), cut)
 
 
 def angles(b: Builder, rope: Rope | None, period: int = 1) -> Rows:

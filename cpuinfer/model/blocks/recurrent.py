@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cpuinfer.kernels.layout import LANES, padded
-from cpuinfer.kernels.ops.convolution import Convolve
 from cpuinfer.kernels.ops.gates import NormParts
-from cpuinfer.kernels.ops.recurrence import STRIP, Decay, Recur, Slots
+from cpuinfer.kernels.ops.recurrent.convolution import Convolve
+from cpuinfer.kernels.ops.recurrent.recurrence import STRIP, Decay, Recur, Slots
 from cpuinfer.kernels.runtime.plan import Rows
 from cpuinfer.kernels.simd.native import Null
 from cpuinfer.model.builder import Builder
 from cpuinfer.model.cost import Load, Work
-from cpuinfer.model.projection import whole_vectors
-from cpuinfer.model.tensors import ArraySpec, Table
+from cpuinfer.model.weights.projection import whole_vectors
+from cpuinfer.model.weights.tensors import ArraySpec, Table
 
 
 class _Cost(NamedTuple):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from cpuinfer.model.blocks.recurrent import columns_of, convolve, products
 from cpuinfer.model.builder import Builder
 from cpuinfer.model.spec import Block, ModelSpec
-from cpuinfer.model.tensors import ArraySpec, MatrixSpec, Table
+from cpuinfer.model.weights.tensors import ArraySpec, MatrixSpec, Table
 
 CONV_INPUTS = ("conv_b", "conv_c", "conv_x")
 

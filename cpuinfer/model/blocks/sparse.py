@@ -3,16 +3,22 @@
 from dataclasses import dataclass
 
 from cpuinfer.kernels.layout import padded
-from cpuinfer.kernels.ops.heads import TurnHeads
-from cpuinfer.kernels.ops.kv import BY_TOKEN
-from cpuinfer.kernels.ops.paging import Sight
-from cpuinfer.kernels.ops.sparse import Bundle, Choose, ScoreBundles, StoreIndex, make_index
+from cpuinfer.kernels.ops.attention.heads import RotateHeads
+from cpuinfer.kernels.ops.attention.kv_cache import BY_TOKEN
+from cpuinfer.kernels.ops.attention.paging import AttentionMask
+from cpuinfer.kernels.ops.attention.sparse import (
+    Bundle,
+    Choose,
+    ScoreBundles,
+    StoreIndex,
+    make_index,
+)
 from cpuinfer.kernels.runtime.plan import Rows
 from cpuinfer.model.blocks.attention import Attention
 from cpuinfer.model.blocks.paged import KeysCost, angles, paging
 from cpuinfer.model.builder import Builder
 from cpuinfer.model.spec import Block, ModelSpec
-from cpuinfer.model.tensors import MatrixSpec, Table
+from cpuinfer.model.weights.tensors import MatrixSpec, Table
 
 BUNDLES = (4, 8, 16)  # The sizes that the kernels take.
 
@@ -36,7 +42,7 @@ class SparseAttention(Block):
 
     def tensors(self, model: ModelSpec) -> Table:
         size = self.indexer.size
-        key = MatrixSpec(size, model.hidden_size, None, after="attention_norm", careful=True)
+        key = MatrixSpec(size, model.hidden_size, None, after="attention_norm", high_precision=True)
         return {
             **self.attention.tensors(model),
             "index_q": key._replace(outputs=self.indexer.heads * size),
@@ -47,24 +53,24 @@ class SparseAttention(Block):
     def emit(self, b: Builder) -> None:
         own, x = self.attention, b.normed("attention_norm")
         pages = own.pages(b, b.layer, BY_TOKEN)
-        sight = Sight(budget=self.indexer.budget, bundle=self.indexer.bundle)
-        queries = own.store(b, x, pages, sight)
-        own.add_back(b, b.mixed(own.attend(b, x, queries, pages, sight, chosen=self._choose(b, x))))
+        mask = AttentionMask(budget=self.indexer.budget, bundle=self.indexer.bundle)
+        queries = own.store(b, x, pages, mask)
+        own.add_back(b, b.mixed(own.attend(b, x, queries, pages, mask, chosen=self._choose(b, x))))
 
     def _choose(self, b: Builder, x: Rows) -> Rows:
         heads, size, bundle = self.indexer.heads, self.indexer.size, self.indexer.bundle
         index = make_index(size, bundle, self.indexer.budget, b.loader.instruction_set)
         group = b.states.claim_pages(0, index.page_bytes, lambda data: index.set(data=data))
-        cut, rope = paging(b, group, heads, 1, Sight()), self.attention.rope
+        cut, rope = paging(b, group, heads, 1, AttentionMask()), self.attention.rope
         scores = b.rows("index scores", b.limits.context_length // bundle)
         chosen = b.rows("chosen", index.most + 1)
         cost = KeysCost(
-            "ScoreBundles", Sight(), index.key_bytes / bundle, 2 * heads * size / bundle
+            "ScoreBundles", AttentionMask(), index.key_bytes / bundle, 2 * heads * size / bundle
         )
 
         qk = b.side_by_side(x, "index_q", "index_k")
         q_norm, k_norm = b.norm("index_q_norm"), b.norm("index_k_norm")
-        b.add(TurnHeads(x=qk, count=heads, size=size, norm=q_norm, angles=angles(b, rope)))
+        b.add(RotateHeads(x=qk, count=heads, size=size, norm=q_norm, angles=angles(b, rope)))
         b.add(
             StoreIndex(step=b.step, pages=cut.pages, x=qk, column=padded(heads * size), index=index)
         )

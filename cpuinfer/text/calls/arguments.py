@@ -9,8 +9,8 @@ from contextlib import suppress
 from typing import Any
 
 from cpuinfer.text.calls.formats import Literals, Tags
-from cpuinfer.text.calls.scanner import Scanner, Sink, Step
-from cpuinfer.text.keywords import json_type, property_types
+from cpuinfer.text.calls.scanner import Scanner, ScanStep, Sink
+from cpuinfer.text.grammars.keywords import json_type, property_types
 
 _DEPTH = 64
 _CONSTANTS = {"True": "true", "False": "false", "None": "null"}
@@ -19,7 +19,7 @@ _DIGITS = {"x": 2, "u": 4, "U": 8}
 _SCALAR = re.compile(r"true|false|null|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 
 
-def read_tags(source: Scanner, tags: Tags, schema: Mapping[str, Any], sink: Sink) -> Step[bool]:
+def read_tags(source: Scanner, tags: Tags, schema: Mapping[str, Any], sink: Sink) -> ScanStep[bool]:
     ends, comma = (tags.padding + tags.end, tags.end), ""
     sink("{")
     while (key := (yield from source.pattern(tags.key))) is not None:
@@ -47,7 +47,7 @@ def read_tags(source: Scanner, tags: Tags, schema: Mapping[str, Any], sink: Sink
     return not source.cut_off
 
 
-def read_literals(source: Scanner, style: Literals, sink: Sink) -> Step[bool]:
+def read_literals(source: Scanner, style: Literals, sink: Sink) -> ScanStep[bool]:
     source.take()
     return _items(source, style, sink, style.brackets[1], True, 1)
 
@@ -67,7 +67,7 @@ def _typed(text: str, types: set[str]) -> str:
 
 def _items(
     source: Scanner, style: Literals, sink: Sink, end: str, keyed: bool, depth: int
-) -> Step[bool]:
+) -> ScanStep[bool]:
     sink("{" if keyed else "[")
     comma = ""
     while not (yield from source.symbol(end)):
@@ -89,7 +89,7 @@ def _items(
     return True
 
 
-def _literal(source: Scanner, style: Literals, sink: Sink, depth: int) -> Step[bool]:
+def _literal(source: Scanner, style: Literals, sink: Sink, depth: int) -> ScanStep[bool]:
     for opening, end in "{}", "[]", "()":
         if (yield from source.symbol(opening)):
             return (yield from _items(source, style, sink, end, opening == "{", depth + 1))
@@ -102,7 +102,7 @@ def _literal(source: Scanner, style: Literals, sink: Sink, depth: int) -> Step[b
     return bool(word)
 
 
-def _string(source: Scanner, style: Literals, sink: Sink) -> Step[bool]:
+def _string(source: Scanner, style: Literals, sink: Sink) -> ScanStep[bool]:
     """True if a string came next, even one that is cut off: then nothing follows it."""
     if (yield from source.skip(style.quote)):
         yield from _bare_string(source, (style.quote,), sink)
@@ -121,7 +121,7 @@ def _string(source: Scanner, style: Literals, sink: Sink) -> Step[bool]:
     return True
 
 
-def _escape(source: Scanner) -> Step[str]:
+def _escape(source: Scanner) -> ScanStep[str]:
     """What follows a backslash, as JSON writes it. As in Python, an unknown escape stays."""
     letter, start = (yield from source.peek()), source.mark()
     if letter in _ESCAPES:
@@ -136,7 +136,7 @@ def _escape(source: Scanner) -> Step[str]:
     return "\\\\"
 
 
-def _bare_string(source: Scanner, ends: tuple[str, ...], sink: Sink) -> Step[bool]:
+def _bare_string(source: Scanner, ends: tuple[str, ...], sink: Sink) -> ScanStep[bool]:
     sink('"')
     while not (yield from source.skip_any(ends)):
         if not (yield from source.peek()):

@@ -6,8 +6,8 @@ from contextlib import suppress
 
 from cpuinfer.text.calls.arguments import read_literals, read_tags
 from cpuinfer.text.calls.formats import CallFormat, Tags
-from cpuinfer.text.calls.scanner import Scanner, Sink, Step
-from cpuinfer.text.tools import Function
+from cpuinfer.text.calls.scanner import Scanner, ScanStep, Sink
+from cpuinfer.text.chat.tools import ToolFunction
 
 ARGUMENT_KEYS = ("arguments", "parameters")
 
@@ -22,7 +22,7 @@ class CallReader:
         self,
         source: Scanner,
         form: CallFormat,
-        functions: Mapping[str, Function],
+        functions: Mapping[str, ToolFunction],
         begin: Callable[[str], Sink],
     ) -> None:
         self.form = form
@@ -31,7 +31,7 @@ class CallReader:
         self._begin = begin
         self._begun = False
 
-    def group(self) -> Step[bool]:
+    def group(self) -> ScanStep[bool]:
         """True if it ends with a call. Text that is no part of a call is left unreleased."""
         source, form = self._source, self.form
         listed = (form.listed or not form.head) and (yield from source.symbol("["))
@@ -50,7 +50,7 @@ class CallReader:
             if not more:
                 return True
 
-    def _headed_call(self) -> Step[bool]:
+    def _headed_call(self) -> ScanStep[bool]:
         source, style = self._source, self.form.arguments
         name = yield from source.pattern(self.form.head, self._functions)
         if name is None:
@@ -69,7 +69,7 @@ class CallReader:
         yield from source.pattern(self.form.tail)
         return whole
 
-    def _object_call(self) -> Step[bool]:
+    def _object_call(self) -> ScanStep[bool]:
         """One object with a name and arguments, in either order; true if it is whole."""
         source = self._source
         if not (yield from source.symbol("{")):
@@ -104,7 +104,7 @@ class CallReader:
         self._begun = True
         return self._begin(name)
 
-    def _value(self) -> Step[str | None]:
+    def _value(self) -> ScanStep[str | None]:
         parts: list[str] = []
         whole = yield from self._source.json_value(parts.append)
         return "".join(parts) if whole else None

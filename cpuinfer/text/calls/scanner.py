@@ -7,7 +7,7 @@ from typing import TypeVar
 from cpuinfer.text.calls.formats import Word, words
 
 T = TypeVar("T")
-Step = Generator[None, None, T]
+ScanStep = Generator[None, None, T]
 Sink = Callable[[str], None]
 
 
@@ -24,7 +24,7 @@ class Scanner:
         self._waiting.extend(text)
         self._ended, self._cut = final, cut
 
-    def peek(self, ahead: int = 0) -> Step[str]:
+    def peek(self, ahead: int = 0) -> ScanStep[str]:
         """A coming character; empty past the end."""
         while len(self._waiting) <= ahead:
             if self._ended:
@@ -52,40 +52,40 @@ class Scanner:
         self._waiting.extendleft(reversed(self._taken[mark:]))
         del self._taken[mark:]
 
-    def sees(self, word: str) -> Step[bool]:
+    def sees(self, word: str) -> ScanStep[bool]:
         """Whether `word` comes next and is not empty."""
         for ahead, letter in enumerate(word):
             if (yield from self.peek(ahead)) != letter:
                 return False
         return bool(word)
 
-    def skip(self, word: str) -> Step[bool]:
+    def skip(self, word: str) -> ScanStep[bool]:
         seen = yield from self.sees(word)
         for _ in word if seen else ():
             self.take()
         return seen
 
-    def skip_any(self, choices: Iterable[str]) -> Step[bool]:
+    def skip_any(self, choices: Iterable[str]) -> ScanStep[bool]:
         for word in choices:
             if (yield from self.skip(word)):
                 return True
         return False
 
-    def run(self, belongs: Callable[[str], bool]) -> Step[str]:
+    def run(self, belongs: Callable[[str], bool]) -> ScanStep[str]:
         letters = []
         while (letter := (yield from self.peek())) and belongs(letter):
             letters.append(self.take())
         return "".join(letters)
 
-    def spaces(self) -> Step[str]:
+    def spaces(self) -> ScanStep[str]:
         return self.run(str.isspace)
 
-    def symbol(self, word: str) -> Step[bool]:
+    def symbol(self, word: str) -> ScanStep[bool]:
         """Like `skip`, after any whitespace."""
         yield from self.spaces()
         return (yield from self.skip(word))
 
-    def pattern(self, pattern: str, names: Collection[str] = ()) -> Step[str | None]:
+    def pattern(self, pattern: str, names: Collection[str] = ()) -> ScanStep[str | None]:
         """Take a `CallFormat`'s pattern, or nothing. Gives its KEY, or its NAME among `names`."""
         start, found = self.mark(), ""
         for word in words(pattern):
@@ -100,7 +100,7 @@ class Scanner:
                 found += filled
         return found
 
-    def _word(self, word: Word, names: Collection[str]) -> Step[str | None]:
+    def _word(self, word: Word, names: Collection[str]) -> ScanStep[str | None]:
         yield from self.spaces()
         if word.before and not (yield from self.skip(word.before)):
             return None
@@ -117,7 +117,7 @@ class Scanner:
             return None
         return filled
 
-    def json_value(self, sink: Sink) -> Step[bool]:
+    def json_value(self, sink: Sink) -> ScanStep[bool]:
         """Pass on one value by its quotes and brackets, unchecked; false if it is cut off."""
         yield from self.spaces()
         if (yield from self.peek()) not in ('"', "{", "["):

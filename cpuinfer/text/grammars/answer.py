@@ -1,13 +1,13 @@
 """The grammar of a whole answer: perhaps a thought, and then content or calls."""
 
 from cpuinfer.text.calls.formats import CallFormat
-from cpuinfer.text.calls.parser import Expected
+from cpuinfer.text.chat.tools import ReplyOptions
 from cpuinfer.text.grammars.calls import CallRules
 from cpuinfer.text.grammars.compiler import Grammar
 from cpuinfer.text.grammars.lark import ANY, Lark, literal, regex, without
-from cpuinfer.text.thoughts import Start, ThoughtFormat
-from cpuinfer.text.tokenizer import Tokenizer
-from cpuinfer.text.tools import ReplyOptions
+from cpuinfer.text.output.parser import Expected
+from cpuinfer.text.output.reasoning import ReasoningFormat, Start
+from cpuinfer.text.tokenizer.tokenizer import Tokenizer
 
 _NEWLINES = r"/\n{1,2}/?"
 
@@ -31,7 +31,7 @@ def answer_grammar(
     return lark.grammar(f"{thought} {lark.either(answers)}")
 
 
-def _thought(lark: Lark, form: ThoughtFormat, start: Start) -> str:
+def _thought(lark: Lark, form: ReasoningFormat, start: Start) -> str:
     text, close = lark.terminal(without([form.closer])), form.closer + form.resume
     if start == "inside":
         return f"{lark.ended(text, close)} {_NEWLINES}"

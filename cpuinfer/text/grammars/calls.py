@@ -6,7 +6,7 @@ from cpuinfer.text.calls.formats import CallFormat, Tags
 from cpuinfer.text.calls.reader import ARGUMENT_KEYS
 from cpuinfer.text.grammars.lark import GAP, Lark, literal
 from cpuinfer.text.grammars.schema import Schema
-from cpuinfer.text.grammars.values import Values
+from cpuinfer.text.grammars.values import ValueRules
 
 # Until a call names its tool, every tool is in play. With more than these, the name comes early.
 _FEW_TOOLS = 32
@@ -95,7 +95,7 @@ class CallRules:
         return f"{self._lark.rule(key)} {arguments} {self._lark.rule(end)}"
 
     def _arguments_rule(self, schema: Schema, number: int) -> str:
-        style, values = self._form.arguments, Values(self._lark, schema, number)
+        style, values = self._form.arguments, ValueRules(self._lark, schema, number)
         if style is None:
             return self._lark.json(schema, schema.root)
         return values.tagged(style) if isinstance(style, Tags) else values.literals(style)

@@ -10,7 +10,7 @@ from typing import Any
 from cpuinfer.engine.request import Constraint
 from cpuinfer.errors import CpuinferError, RequestError
 from cpuinfer.text.grammars.matcher import Compiled, Threads, first_line
-from cpuinfer.text.tokenizer import Tokenizer
+from cpuinfer.text.tokenizer.tokenizer import Tokenizer
 
 LEXER_STATES = 50_000  # For each choice, of about 500 bytes each.
 # Bytes, touched only as used. Overflowing the stack would end the process, and the usual 8 MB hold

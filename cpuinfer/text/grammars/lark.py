@@ -12,10 +12,10 @@ from typing import Any
 
 from cpuinfer.errors import RequestError
 from cpuinfer.text.calls.formats import words
-from cpuinfer.text.grammars.allowance import Allowance
 from cpuinfer.text.grammars.compiler import Grammar
+from cpuinfer.text.grammars.limits import SchemaLimits
 from cpuinfer.text.grammars.schema import Schema
-from cpuinfer.text.tokenizer import Tokenizer, check_unicode
+from cpuinfer.text.tokenizer.tokenizer import Tokenizer, check_unicode
 
 MAX_CHARACTERS = 1_000_000
 MAX_GBNF_RULES = 500  # Converting them takes quadratic time.
@@ -36,7 +36,7 @@ class Lark:
         self._given: list[dict[str, str]] = []
         self._checked: list[Schema] = []
         self._characters = 0
-        self._as_sent, self._compiled = Allowance(), Allowance()
+        self._as_sent, self._compiled = SchemaLimits(), SchemaLimits()
 
     def grammar(self, start: str) -> Grammar:
         source = "\n".join([*self._lines, f"start: {start}", ""])

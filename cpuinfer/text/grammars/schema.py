@@ -6,9 +6,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from cpuinfer.errors import RequestError
-from cpuinfer.text.grammars.allowance import MAX_DEPTH
 from cpuinfer.text.grammars.compiler import fault
-from cpuinfer.text.keywords import Json, intersects, keywords, referent, size, subschemas
+from cpuinfer.text.grammars.keywords import (
+    JsonObject,
+    intersects,
+    keywords,
+    referent,
+    size,
+    subschemas,
+)
+from cpuinfer.text.grammars.limits import MAX_DEPTH
 
 FORMATS = (
     *("date", "date-time", "duration", "time"),
@@ -25,7 +32,7 @@ class Schema:
     def __init__(self, given: Mapping[str, Any], strict: bool, subject: str, param: str) -> None:
         self.strict, self.subject, self.param = strict, subject, param
         try:
-            self.root: Json = json.loads(json.dumps(given, allow_nan=False))
+            self.root: JsonObject = json.loads(json.dumps(given, allow_nan=False))
         except (TypeError, ValueError) as error:
             raise RequestError(f"The schema of {subject} is not JSON: {error}", param) from None
         parts = list(subschemas(self.root))
@@ -45,7 +52,7 @@ class Schema:
                 f"{self.subject} cannot be enforced: `{keyword}`{cause and ': '}{cause}", self.param
             )
 
-    def document(self, part: Any) -> Json:
+    def document(self, part: Any) -> JsonObject:
         """One part as a schema of its own, with all that it refers to."""
         if part is self.root or not isinstance(part, dict):
             return part if isinstance(part, dict) else {} if part else {"enum": []}
@@ -73,7 +80,7 @@ class Schema:
                 break
         return part
 
-    def _name_properties(self, part: Json) -> None:
+    def _name_properties(self, part: JsonObject) -> None:
         """Say `propertyNames` with keywords that the compiler knows, where that is possible."""
         names = self.resolve(part.get("propertyNames"))
         if not isinstance(names, dict):
@@ -92,7 +99,7 @@ class Schema:
         if rules:
             part["additionalProperties"] = False
 
-    def _drop_unenforceable(self, part: Json) -> None:
+    def _drop_unenforceable(self, part: JsonObject) -> None:
         """What would stop even a lenient compiler."""
         reference = part.get("$ref")
         if isinstance(reference, str) and "#" not in reference[:1] and "$id" not in self.root:
@@ -115,7 +122,7 @@ class Schema:
                     part.pop("additionalProperties", None)
 
 
-def _tidy(part: Json) -> None:
+def _tidy(part: JsonObject) -> None:
     """Drop what says nothing."""
     for keyword, value in list(part.items()):
         if (
@@ -134,7 +141,7 @@ def _tidy(part: Json) -> None:
                 part[keyword] = sign * _LARGEST
 
 
-def _lists_its_properties(schema: Json) -> bool:
+def _lists_its_properties(schema: JsonObject) -> bool:
     listed, required = schema.get("properties"), schema.get("required", [])
     return (
         isinstance(listed, dict)

@@ -7,9 +7,9 @@ from typing import Any
 
 from cpuinfer.text.calls.formats import Literals, Tags
 from cpuinfer.text.grammars.compiler import fault
+from cpuinfer.text.grammars.keywords import JsonObject, json_type, keywords, value_types
 from cpuinfer.text.grammars.lark import ANY, GAP, Lark, literal, regex, without
 from cpuinfer.text.grammars.schema import Schema
-from cpuinfer.text.keywords import Json, json_type, keywords, value_types
 
 _DEPTH = 12  # Deeper values are JSON.
 _ANY_KEY = "/[0-9A-Za-z_.-]{1,64}/"
@@ -41,7 +41,7 @@ _OF_ARRAYS = {"type", "items", "minItems", "maxItems"}
 _OF_OBJECTS = {"type", "properties", "required", "additionalProperties"}
 
 
-class Values:
+class ValueRules:
     """The arguments of one tool, as one style writes them."""
 
     def __init__(self, lark: Lark, schema: Schema, number: int) -> None:
@@ -64,12 +64,12 @@ class Values:
             self._keyed(style, each, style.brackets, style.assign, 0) for each in self._objects()
         )
 
-    def _objects(self) -> Iterator[Json]:
+    def _objects(self) -> Iterator[JsonObject]:
         for option in self._options(self._schema.root):
             self._leave_out(keywords(option) - _OF_OBJECTS)
             yield option
 
-    def _options(self, part: Any) -> list[Json]:
+    def _options(self, part: Any) -> list[JsonObject]:
         """The alternatives of a part, each of at most one type."""
         found, waiting, seen = [], [part], set()
         for each in waiting:
@@ -92,7 +92,7 @@ class Values:
                 found.append(each)
         return found or [{"enum": []}]
 
-    def _splits(self, part: Json, union: list[Any]) -> bool:
+    def _splits(self, part: JsonObject, union: list[Any]) -> bool:
         """Whether a union may be read branch by branch, which leaves out the `type` beside it."""
         root = self._schema.root
         if not self._schema.strict or "type" not in part or part is self._schema.resolve(root):
@@ -105,7 +105,7 @@ class Values:
         for keyword in sorted(unenforced):
             self._schema.unenforceable(keyword)
 
-    def _tagged_value(self, tags: Tags, part: Json) -> str:
+    def _tagged_value(self, tags: Tags, part: JsonObject) -> str:
         lark, types = self._lark, value_types(self._schema.root, part)
         padding, end = literal(tags.padding), tags.padding + tags.end
         if constants := _constants(part):
@@ -132,7 +132,7 @@ class Values:
             self._lark.rule(" | ".join(options), name)
         return self._named[id(part)]
 
-    def _option(self, style: Literals, part: Json, depth: int) -> str:
+    def _option(self, style: Literals, part: JsonObject, depth: int) -> str:
         lark, kind, rules = self._lark, part.get("type"), keywords(part)
         if constants := _constants(part):
             self._leave_out(_beside_constants(part))
@@ -166,7 +166,9 @@ class Values:
             if isinstance(value, str):
                 yield literal(repr(value))
 
-    def _keyed(self, style: Literals, part: Json, brackets: str, assign: str, depth: int) -> str:
+    def _keyed(
+        self, style: Literals, part: JsonObject, brackets: str, assign: str, depth: int
+    ) -> str:
         def pair(name: str, value: Any) -> str:
             key = literal(name if re.fullmatch(r"[\w$.-]+", name) else literal(name))
             key = key if name else _ANY_KEY
@@ -175,7 +177,9 @@ class Values:
         pairs = self._pairs(part, pair, f'"," {GAP}', style.sorts)
         return f"{literal(brackets[0])} {pairs} {literal(brackets[1])}"
 
-    def _pairs(self, part: Json, pair: Callable[[str, Any], str], comma: str, sorts: bool) -> str:
+    def _pairs(
+        self, part: JsonObject, pair: Callable[[str, Any], str], comma: str, sorts: bool
+    ) -> str:
         """An object's properties, in order. An empty name asks `pair` for any."""
         lark, others = self._lark, part.get("additionalProperties", True)
         listed, required = part.get("properties"), part.get("required")
@@ -195,7 +199,7 @@ class Values:
                 self._schema.unenforceable("required", f"{name[:64]!r} is also forbidden")
         return first
 
-    def _text(self, part: Json, within: str) -> str:
+    def _text(self, part: JsonObject, within: str) -> str:
         """A terminal for a string's own characters."""
         rules = [self._lark.terminal(within)]
         if keywords(part) & {"minLength", "maxLength"}:
@@ -213,7 +217,7 @@ class Values:
         return self._lark.terminal(" & ".join(rules))
 
 
-def _constants(part: Json) -> list[Any]:
+def _constants(part: JsonObject) -> list[Any]:
     """All the values of a part that has few."""
     values = [part["const"]] if "const" in part else part.get("enum")
     kind = part.get("type")
@@ -223,7 +227,7 @@ def _constants(part: Json) -> list[Any]:
     return [value for value in values if kind is None or json_type(value) in kinds]
 
 
-def _beside_constants(part: Json) -> set[str]:
+def _beside_constants(part: JsonObject) -> set[str]:
     """The keywords that may rule out some of a part's `_constants`."""
     if part.get("type") in ("null", "boolean"):
         return keywords(part) & _COMBINING

@@ -20,10 +20,10 @@ from cpuinfer.server.apis.parts import (
 from cpuinfer.server.apis.reasoning import ReasoningBody
 from cpuinfer.server.apis.unsupported import MESSAGE_FIELDS, PROMPT_FIELDS, NeutralValues
 from cpuinfer.server.wire import Json
-from cpuinfer.text.events import Call, Event, Reasoning, Text
-from cpuinfer.text.fields import FAIL_FAST
-from cpuinfer.text.messages import MAX_MESSAGES
-from cpuinfer.text.tools import MAX_TOOLS, Function
+from cpuinfer.text.chat.messages import MAX_MESSAGES
+from cpuinfer.text.chat.tools import MAX_TOOLS, ToolFunction
+from cpuinfer.text.chat.validation import FAIL_FAST
+from cpuinfer.text.output.events import Call, Event, Reasoning, Text
 
 
 class TextBlock(Body):
@@ -89,7 +89,7 @@ class Turn(Body):
         return self
 
 
-class ClientTool(Function):
+class ClientTool(ToolFunction):
     type: Literal["custom"] = "custom"
     parameters: Json | None = Field(None, alias="input_schema")
     input_examples: Annotated[list[Json], FAIL_FAST] | None = option("Shown in the schema.")
@@ -118,7 +118,7 @@ class OneTool(Body):
         return {"function": {"name": self.name}}
 
 
-class OutputFormat(Body):
+class JsonOutputFormat(Body):
     type: Literal["json_schema"]
     definition: Json = Field(alias="schema")
 
@@ -127,7 +127,7 @@ class OutputConfig(Body):
     UNSUPPORTED: ClassVar[NeutralValues] = {"task_budget": ()}
 
     effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
-    format: OutputFormat | None = option("Enforced while decoding.")
+    format: JsonOutputFormat | None = option("Enforced while decoding.")
 
 
 class ClearThinking(Body):
@@ -158,7 +158,7 @@ class ConversationBody(ReasoningBody):
     tool_choice: Annotated[ToolMode | OneTool, by_type(ToolMode, OneTool)] | None = None
     context_management: ContextManagement | None = None
     output_config: OutputConfig | None = None
-    output_format: OutputFormat | None = option("The older place of output_config.format.")
+    output_format: JsonOutputFormat | None = option("The older place of output_config.format.")
     chat_template_kwargs: Json | None = option("Further variables for the template.")
 
     def formats(self) -> dict[str, Json]:

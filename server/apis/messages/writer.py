@@ -5,26 +5,26 @@ from typing import Literal
 
 import pydantic_core
 
-from cpuinfer.errors import Kind, RequestError
+from cpuinfer.errors import ErrorKind, RequestError
 from cpuinfer.generation.deltas import Delta
 from cpuinfer.generation.generation import Generation
 from cpuinfer.server.apis.body import Body
 from cpuinfer.server.apis.messages.body import MessagesBody
 from cpuinfer.server.apis.parts import Events, PartsWriter
-from cpuinfer.server.apis.route import Context, Dialect
+from cpuinfer.server.apis.route import Context, ErrorStyle
 from cpuinfer.server.wire import Json
-from cpuinfer.text.events import Call, Event, Reasoning, Text
+from cpuinfer.text.output.events import Call, Event, Reasoning, Text
 
 _ERROR_TYPES = {
-    Kind.INVALID: "invalid_request_error",
-    Kind.UNAUTHENTICATED: "authentication_error",
-    Kind.FORBIDDEN: "permission_error",
-    Kind.NOT_FOUND: "not_found_error",
-    Kind.WRONG_METHOD: "invalid_request_error",
-    Kind.TOO_LARGE: "request_too_large",
-    Kind.OVERLOADED: "rate_limit_error",
-    Kind.INTERNAL: "api_error",
-    Kind.UNAVAILABLE: "overloaded_error",
+    ErrorKind.INVALID: "invalid_request_error",
+    ErrorKind.UNAUTHENTICATED: "authentication_error",
+    ErrorKind.FORBIDDEN: "permission_error",
+    ErrorKind.NOT_FOUND: "not_found_error",
+    ErrorKind.WRONG_METHOD: "invalid_request_error",
+    ErrorKind.TOO_LARGE: "request_too_large",
+    ErrorKind.OVERLOADED: "rate_limit_error",
+    ErrorKind.INTERNAL: "api_error",
+    ErrorKind.UNAVAILABLE: "overloaded_error",
 }
 _DELTAS = {
     Text: ("text_delta", "text"),
@@ -48,7 +48,7 @@ def _write_error(error: RequestError) -> Json:
     return {"type": "error", "error": {"type": _ERROR_TYPES[error.kind], "message": str(error)}}
 
 
-ANTHROPIC = Dialect(_write_error, AnthropicErrorBody, key_header="x-api-key")
+ANTHROPIC = ErrorStyle(_write_error, AnthropicErrorBody, key_header="x-api-key")
 
 
 class MessageWriter(PartsWriter):

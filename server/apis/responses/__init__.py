@@ -6,7 +6,7 @@ from cpuinfer.errors import RequestError
 from cpuinfer.server.apis.openai import OPENAI
 from cpuinfer.server.apis.responses.body import ResponsesBody
 from cpuinfer.server.apis.responses.items import conversation, instructed
-from cpuinfer.server.apis.responses.store import Store, StoreView, check_repeated
+from cpuinfer.server.apis.responses.store import ResponseStore, StoreView, check_repeated
 from cpuinfer.server.apis.responses.writer import ResponseWriter
 from cpuinfer.server.apis.route import Context, Route, renamed
 from cpuinfer.server.apis.writer import EVENT_STREAM, Writer
@@ -14,7 +14,7 @@ from cpuinfer.server.wire import Json
 
 
 def routes() -> list[Route]:
-    store = Store()
+    store = ResponseStore()
 
     def create_response(context: Context, body: ResponsesBody) -> Writer:
         """Answer input items, perhaps after those of a stored response."""

@@ -11,12 +11,12 @@ from cpuinfer.server.apis.parts import PartsBody, by_type, chat_tools, text_as
 from cpuinfer.server.apis.responses.items import Item
 from cpuinfer.server.apis.unsupported import NeutralValues
 from cpuinfer.server.wire import Json
-from cpuinfer.text.fields import FAIL_FAST
-from cpuinfer.text.messages import MAX_MESSAGES
-from cpuinfer.text.tools import MAX_TOOLS, Function
+from cpuinfer.text.chat.messages import MAX_MESSAGES
+from cpuinfer.text.chat.tools import MAX_TOOLS, ToolFunction
+from cpuinfer.text.chat.validation import FAIL_FAST
 
 
-class FunctionTool(Function):
+class FunctionTool(ToolFunction):
     type: Literal["function"]
 
 

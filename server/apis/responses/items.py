@@ -9,8 +9,8 @@ from cpuinfer.server.apis.parts import assistant_message, by_type, message, text
 from cpuinfer.server.apis.responses.store import StoreView, check_size
 from cpuinfer.server.apis.unsupported import MESSAGE_FIELDS, NeutralValues
 from cpuinfer.server.wire import Json
-from cpuinfer.text.events import Call, Event, Reasoning, Text
-from cpuinfer.text.fields import FAIL_FAST
+from cpuinfer.text.chat.validation import FAIL_FAST
+from cpuinfer.text.output.events import Call, Event, Reasoning, Text
 
 
 class ItemText(Body):

@@ -5,11 +5,11 @@ from collections import defaultdict
 from itertools import accumulate
 
 from cpuinfer.generation.deltas import Delta
-from cpuinfer.model.batch import Token
+from cpuinfer.model.run.batch import Token
 from cpuinfer.server.apis.openai import scored
 from cpuinfer.server.wire import Json
-from cpuinfer.text.events import Event, Text, continues
-from cpuinfer.text.tokenizer import Tokenizer
+from cpuinfer.text.output.events import Event, Text, continues
+from cpuinfer.text.tokenizer.tokenizer import Tokenizer
 
 
 class TextLogprobs:

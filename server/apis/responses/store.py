@@ -9,13 +9,13 @@ from dataclasses import dataclass
 
 import pydantic_core
 
-from cpuinfer.errors import Kind, RequestError
+from cpuinfer.errors import ErrorKind, RequestError
 from cpuinfer.server import limits
 from cpuinfer.server.apis.parts import assistant_message
 from cpuinfer.server.apis.responses.shares import Shares
-from cpuinfer.server.apis.route import Caller
+from cpuinfer.server.apis.route import ClientIdentity
 from cpuinfer.server.wire import Json, parse_object, to_json
-from cpuinfer.text.events import Call, Event, Reasoning, Text
+from cpuinfer.text.output.events import Call, Event, Reasoning, Text
 
 Keep = Callable[[Json, Sequence[Event]], None]  # Takes a response, and the parts of its output.
 
@@ -54,13 +54,13 @@ def check_repeated(fields: Json) -> None:
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredResponse:
     """A response with its whole conversation, so that it outlives the responses before it."""
 
     reply: bytes
     asked: bytes  # The messages, without the instructions.
     output: dict[str, Event]  # By item id.
-    caller: Caller
+    caller: ClientIdentity
     conversation_id: str  # The id of the conversation's first response.
 
     @property
@@ -76,7 +76,7 @@ class Stored:
         return [*asked, assistant_message([*self.output.values()])]
 
 
-class Store:
+class ResponseStore:
     """All callers' responses, in bounded memory. Any thread may use it.
 
     Whoever holds most makes room: the API key, within it the client's address, and within that
@@ -85,13 +85,13 @@ class Store:
     """
 
     def __init__(self) -> None:
-        self._stored: dict[str, Stored] = {}
+        self._stored: dict[str, StoredResponse] = {}
         self._shares = Shares()
         self._paths: dict[str, tuple[Hashable, ...]] = {}  # Each response's place in the shares.
         self._conversation_sizes: Counter[str] = Counter()
         self._lock = threading.Lock()
 
-    def get(self, response_id: str, key: str) -> Stored | None:
+    def get(self, response_id: str, key: str) -> StoredResponse | None:
         """The response, if it is stored under this API key. It counts as used."""
         with self._lock:
             stored = self._stored.get(response_id)
@@ -100,7 +100,7 @@ class Store:
             self._shares.touch(self._paths[response_id], response_id)
             return stored
 
-    def add(self, response_id: str, stored: Stored) -> None:
+    def add(self, response_id: str, stored: StoredResponse) -> None:
         size = stored.size
         with self._lock:
             while self._stored and self._shares.size + size > limits.STORE_BYTES:
@@ -129,11 +129,11 @@ class Store:
 class StoreView:
     """The store as one caller sees it. Another key's response is missing, like an unknown one."""
 
-    def __init__(self, store: Store, caller: Caller) -> None:
+    def __init__(self, store: ResponseStore, caller: ClientIdentity) -> None:
         self._store = store
         self._caller = caller
 
-    def keeper(self, messages: Sequence[Json], previous: Stored | None = None) -> Keep:
+    def keeper(self, messages: Sequence[Json], previous: StoredResponse | None = None) -> Keep:
         """What stores the response to `messages`. Too many are refused before it is generated."""
         asked = pydantic_core.to_json({"messages": messages})
         check_size(len(asked))
@@ -144,12 +144,12 @@ class StoreView:
                 item["id"]: part for item, part in zip(response["output"], parts, strict=True)
             }
             first_id = conversation_id or response["id"]
-            stored = Stored(to_json(response), asked, output, self._caller, first_id)
+            stored = StoredResponse(to_json(response), asked, output, self._caller, first_id)
             self._store.add(response["id"], stored)
 
         return keep
 
-    def find(self, response_id: str, param: str | None = None) -> Stored:
+    def find(self, response_id: str, param: str | None = None) -> StoredResponse:
         if stored := self._store.get(response_id, self._caller.key):
             return stored
         raise _missing("response", response_id, param)
@@ -170,5 +170,5 @@ def _missing(what: str, name: str, param: str | None) -> RequestError:
     return RequestError(
         f"The {what} {name!r:.80} is not stored. Only the latest are, until the server stops.",
         param,
-        Kind.NOT_FOUND,
+        ErrorKind.NOT_FOUND,
     )

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from itertools import count
 
-from cpuinfer.errors import Kind
+from cpuinfer.errors import ErrorKind
 from cpuinfer.generation.deltas import Delta
 from cpuinfer.generation.generation import Generation
 from cpuinfer.server.apis.openai import OPENAI
@@ -14,7 +14,7 @@ from cpuinfer.server.apis.responses.logprobs import TextLogprobs
 from cpuinfer.server.apis.responses.store import Keep, item_id, new_id
 from cpuinfer.server.apis.route import Context
 from cpuinfer.server.wire import Json
-from cpuinfer.text.events import Call, Event, Reasoning, Text
+from cpuinfer.text.output.events import Call, Event, Reasoning, Text
 
 _EVENT_NAMES = {Text: "output_text", Reasoning: "reasoning_text", Call: "function_call_arguments"}
 
@@ -97,7 +97,7 @@ class ResponseWriter(PartsWriter):
         else:
             body = OPENAI.error_body(error)
             fault = body["error"]
-            code = "invalid_prompt" if fault["code"] == Kind.INVALID else "server_error"
+            code = "invalid_prompt" if fault["code"] == ErrorKind.INVALID else "server_error"
             told = {"code": code, "message": fault["message"]}
             # OpenAI's types have the fields flat, and its SDK raises only for a nested `error`.
             yield {"type": "error", **told, "param": fault["param"], **body}

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from cpuinfer.checkpoint.fields import Fields
+from cpuinfer.checkpoint.config.fields import ConfigFields
 from cpuinfer.checkpoint.files.safetensors import read_headers
 from cpuinfer.checkpoint.files.shards import INDEX, weight_files
 from tests.checkpoint.checks import refused
@@ -22,7 +22,7 @@ def write(folder, files, index=None):
 
 
 def chosen(folder, config=NEW):
-    return [path.name for path in weight_files(folder, Fields(config, "config.json"))]
+    return [path.name for path in weight_files(folder, ConfigFields(config, "config.json"))]
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from cpuinfer import LLM
-from cpuinfer.model import loader
+from cpuinfer.model.weights import loader
 from tests.checkpoint.gguf.tiny import SPLIT
 from tests.support.tiny import write_llama
 

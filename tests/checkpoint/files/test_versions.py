@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from cpuinfer import LLM
-from cpuinfer.assembly import Assembly
 from cpuinfer.checkpoint.files.versions import HeldFile
 from cpuinfer.checkpoint.open import open_checkpoint
+from cpuinfer.loading.build import RunnerBuilder
 from cpuinfer.mpi.launcher import launcher_command
 from tests.checkpoint.cases import TOKENS
 from tests.checkpoint.checks import refused
@@ -47,10 +47,10 @@ def cut_short(path):
 
 @pytest.fixture
 def during_start(monkeypatch):
-    """Has an action run just before one of `Assembly`'s methods, or just after it."""
+    """Has an action run just before one of `RunnerBuilder`'s methods, or just after it."""
 
     def arrange(action, method="load", after=False):
-        original = getattr(Assembly, method)
+        original = getattr(RunnerBuilder, method)
 
         def wrapped(*arguments):
             if not after:
@@ -60,7 +60,7 @@ def during_start(monkeypatch):
                 action()
             return result
 
-        monkeypatch.setattr(Assembly, method, wrapped)
+        monkeypatch.setattr(RunnerBuilder, method, wrapped)
 
     return arrange
 

@@ -13,7 +13,7 @@ import conversion
 import gguf
 import llama_cpp
 
-from cpuinfer.text.vocabulary.byte_level import byte_alphabet
+from cpuinfer.text.tokenizer.byte_level import byte_alphabet
 from tests.checkpoint.gguf.tiny import CONFIGS, FILES, SPLIT, WIDE, rounded_model
 from tests.checkpoint.reference import random_model
 

@@ -9,7 +9,7 @@ import llama_cpp
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 from cpuinfer.checkpoint.gguf.header import read_metadata
-from cpuinfer.text.vocabulary.gguf import PRE_TOKENIZERS
+from cpuinfer.text.tokenizer.gguf import PRE_TOKENIZERS
 from tests.checkpoint.gguf.tiny import FILES, edited, write_metadata
 
 TEXTS = [

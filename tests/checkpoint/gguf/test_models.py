@@ -11,12 +11,12 @@ import numpy as np
 import pytest
 
 from cpuinfer import LLM, SamplingParams
+from cpuinfer.checkpoint.config.generation_config import sampling_defaults
 from cpuinfer.checkpoint.open import open_checkpoint
-from cpuinfer.checkpoint.sampling import sampling_defaults
 from cpuinfer.config import EngineConfig
+from cpuinfer.loading.start import start
 from cpuinfer.mpi.launcher import launcher_command
 from cpuinfer.mpi.world import World
-from cpuinfer.startup import start
 from tests.checkpoint import run_models
 from tests.checkpoint.cases import TOKENS
 from tests.checkpoint.gguf.tiny import CONFIGS, FILES, SPLIT, WIDE, edited, rounded_model

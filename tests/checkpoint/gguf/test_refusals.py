@@ -8,7 +8,7 @@ import pytest
 
 from cpuinfer.checkpoint.open import open_checkpoint
 from cpuinfer.errors import CpuinferError
-from cpuinfer.text.tokenizer import load_tokenizer
+from cpuinfer.text.tokenizer.tokenizer import load_tokenizer
 from tests.checkpoint.checks import refused
 from tests.checkpoint.gguf.tiny import FILES, SPLIT, edited
 

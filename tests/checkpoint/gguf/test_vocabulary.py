@@ -4,8 +4,8 @@ import pytest
 
 from cpuinfer.checkpoint.gguf.header import read_metadata
 from cpuinfer.checkpoint.gguf.tokens import end_ids
-from cpuinfer.text.tokenizer import load_tokenizer
-from cpuinfer.text.vocabulary.gguf import PRE_TOKENIZERS
+from cpuinfer.text.tokenizer.gguf import PRE_TOKENIZERS
+from cpuinfer.text.tokenizer.tokenizer import load_tokenizer
 from tests.checkpoint.checks import refused
 from tests.checkpoint.gguf.tiny import FILES, edited
 

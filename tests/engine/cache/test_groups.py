@@ -4,7 +4,7 @@ import pytest
 
 from cpuinfer.config import EngineConfig
 from cpuinfer.engine.engine import Engine
-from cpuinfer.model.batch import StateGroup
+from cpuinfer.model.run.batch import StateGroup
 from tests.support.ledger import (
     EOS,
     TEXT,

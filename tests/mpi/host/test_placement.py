@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from cpuinfer.errors import CpuinferError
 from cpuinfer.mpi.host.cgroups import Limit
 from cpuinfer.mpi.host.confinement import read_allowance
-from cpuinfer.mpi.host.placement import Allowance, place
+from cpuinfer.mpi.host.placement import Resources, place
 from cpuinfer.mpi.host.topology import format_list, parse_list, read_topology
 from tests.support.machines import GIB, machine, write
 
@@ -34,7 +34,7 @@ def no_omp_threads(monkeypatch):
 
 
 def rank(cpus="0-31", **more):
-    return Allowance("host", parse_list(cpus), **more)
+    return Resources("host", parse_list(cpus), **more)
 
 
 def summary(placements):
@@ -188,7 +188,7 @@ def test_a_bad_omp_num_threads_is_named(tmp_path, monkeypatch, text):
     copies=st.integers(1, 7),
 )
 def test_every_rank_stays_within_what_it_was_given(machines, name, masks, copies):
-    ranks = [Allowance("host", mask) for mask in masks * copies]
+    ranks = [Resources("host", mask) for mask in masks * copies]
     placements = place(machines[name], ranks)
     assert sum(p.memory for p in placements) <= machines[name].memory
     for allowance, placement in zip(ranks, placements, strict=True):

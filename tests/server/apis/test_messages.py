@@ -5,7 +5,7 @@ import pytest
 from pydantic import BaseModel
 
 from tests.support.calling import CHAT, post
-from tests.support.dialects import CALLS, PARAMETERS
+from tests.support.output_formats import CALLS, PARAMETERS
 from tests.support.sayer import ANSWER, GREETING, QUESTION, REMARK, REPLY, RESULTS, THOUGHT
 
 PATH = "/v1/messages"

@@ -6,8 +6,8 @@ import pytest
 from pydantic import BaseModel
 
 from tests.support.calling import CHAT, post
-from tests.support.dialects import CALLS
-from tests.support.dialects import TOOLS as CHAT_TOOLS
+from tests.support.output_formats import CALLS
+from tests.support.output_formats import TOOLS as CHAT_TOOLS
 from tests.support.sayer import ANSWER, GREETING, QUESTION, REMARK, REPLY, RESULTS, THOUGHT
 
 PATH = "/v1/responses"

@@ -5,9 +5,9 @@ import sys
 import pytest
 
 from cpuinfer import LLM, SamplingParams
-from cpuinfer.text.template import REMINDER
+from cpuinfer.text.chat.template import REMINDER
 from tests.support.calling import CHAT, COMPLETIONS, post
-from tests.support.dialects import PARAMETERS, write_tokenizer
+from tests.support.output_formats import PARAMETERS, write_tokenizer
 from tests.support.sayer import GREETING
 from tests.support.serving import serving
 from tests.support.tiny import write_llama

@@ -7,9 +7,9 @@ import pytest
 from cpuinfer.errors import RequestError
 from cpuinfer.server import limits
 from cpuinfer.server.apis.responses.items import ItemReference, conversation
-from cpuinfer.server.apis.responses.store import Store, StoreView
-from cpuinfer.server.apis.route import Caller
-from cpuinfer.text.events import Text
+from cpuinfer.server.apis.responses.store import ResponseStore, StoreView
+from cpuinfer.server.apis.route import ClientIdentity
+from cpuinfer.text.output.events import Text
 
 MB = 10**6
 _NUMBERS = count()
@@ -28,27 +28,29 @@ def kept(store, ids, key=""):
 
 
 def test_among_equals_what_was_used_longest_ago_is_evicted():
-    store = Store()
-    view = StoreView(store, Caller())
+    store = ResponseStore()
+    view = StoreView(store, ClientIdentity())
     ids = [keep(view) for _ in range(limits.STORE_RESPONSES)]
     view.find(ids[0])
     ids += [keep(view), keep(view)]
     assert kept(store, ids) == [ids[0], *ids[3:]]
 
 
-@pytest.mark.parametrize("other", [Caller("b", "10.0.0.1"), Caller("a", "10.0.0.2")])
+@pytest.mark.parametrize(
+    "other", [ClientIdentity("b", "10.0.0.1"), ClientIdentity("a", "10.0.0.2")]
+)
 @pytest.mark.parametrize(("size", "times"), [(0, limits.STORE_RESPONSES + 1), (8 * MB, 20)])
 def test_the_key_or_address_that_holds_most_makes_room(other, size, times):
-    store = Store()
-    first = keep(StoreView(store, Caller("a", "10.0.0.1")), size)
+    store = ResponseStore()
+    first = keep(StoreView(store, ClientIdentity("a", "10.0.0.1")), size)
     flood = [keep(StoreView(store, other), size) for _ in range(times)]
     assert store.get(first, "a") and store.get(flood[-1], other.key)
     assert not store.get(flood[0], other.key)
 
 
 def test_large_responses_make_room_for_each_other_when_callers_look_alike():
-    store = Store()
-    view = StoreView(store, Caller())
+    store = ResponseStore()
+    view = StoreView(store, ClientIdentity())
     small = [keep(view, size) for size in (0, 20000, MB) for _ in range(10)]
     large = [keep(view, 8 * MB) for _ in range(40)]
     assert kept(store, small) == small
@@ -56,8 +58,8 @@ def test_large_responses_make_room_for_each_other_when_callers_look_alike():
 
 
 def test_a_long_conversation_makes_room_for_itself():
-    store = Store()
-    view = StoreView(store, Caller())
+    store = ResponseStore()
+    view = StoreView(store, ClientIdentity())
     other, turns = keep(view, 3 * MB), [keep(view, 3 * MB)]
     for _ in range(60):
         turns.append(keep(view, 3 * MB, turns[-1]))
@@ -66,8 +68,8 @@ def test_a_long_conversation_makes_room_for_itself():
 
 
 def test_a_store_full_of_small_responses_still_takes_a_large_conversation():
-    store = Store()
-    view = StoreView(store, Caller())
+    store = ResponseStore()
+    view = StoreView(store, ClientIdentity())
     for _ in range(limits.STORE_RESPONSES):
         keep(view)
     large = keep(view, MB)
@@ -77,7 +79,7 @@ def test_a_store_full_of_small_responses_still_takes_a_large_conversation():
 
 
 def test_references_cannot_multiply_a_stored_text():
-    view = StoreView(Store(), Caller())
+    view = StoreView(ResponseStore(), ClientIdentity())
     item_id = keep(view, 100000).replace("resp", "msg") + "_0"
     with pytest.raises(RequestError, match="at most 8388608 bytes"):
         conversation([ItemReference(type="item_reference", id=item_id)] * 100, view)

@@ -10,19 +10,19 @@ from cpuinfer.bench.workloads import Workloads
 from cpuinfer.cli.running import run_command
 from cpuinfer.config import EngineConfig
 from cpuinfer.engine.engine import Engine
-from cpuinfer.engine.request import Request
+from cpuinfer.engine.request import EngineRequest
 from cpuinfer.errors import CpuinferError
 from cpuinfer.kernels.simd.target import instruction_set
+from cpuinfer.loading.start import ChatModel, start
 from cpuinfer.mpi.world import World
 from cpuinfer.sampling_params import SamplingParams
-from cpuinfer.startup import Loaded, start
 
 from .protocol import Setup, answer, read_setup
 from .replay import replay
 
 
 class Own:
-    def __init__(self, setup: Setup, loaded: Loaded) -> None:
+    def __init__(self, setup: Setup, loaded: ChatModel) -> None:
         self._setup, self._loaded = setup, loaded
         self._workloads: Workloads | None = None
 
@@ -50,7 +50,7 @@ class Own:
 
     def serve(self, arrivals: list[list[Any]]) -> list[list[float]]:
         engine = self._new_engine()
-        indices: dict[Request, int] = {}
+        indices: dict[EngineRequest, int] = {}
 
         def add(index: int, prompt: int, output: int) -> None:
             request = engine.request(self._setup.prompt(index, prompt), _greedy(output))

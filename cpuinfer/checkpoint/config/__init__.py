@@ -1,0 +1,1 @@
+"""Reading `config.json` and `generation_config.json`: what all families share."""

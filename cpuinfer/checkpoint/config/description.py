@@ -1,0 +1,95 @@
+"""What `config.json` says: the family, the model, and whether a vision tower sits on it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from cpuinfer.checkpoint.config.blueprint import Blueprint, Tower
+from cpuinfer.checkpoint.config.fields import ConfigFields
+from cpuinfer.checkpoint.config.names import Names
+from cpuinfer.checkpoint.encoders.pipeline import PoolingConfig
+from cpuinfer.checkpoint.families import families
+from cpuinfer.checkpoint.files.text import read_json
+from cpuinfer.errors import CpuinferError
+
+# Settings of any family that change the arithmetic when they are on.
+_UNIMPLEMENTED = (
+    "add_cross_attention",
+    "alibi",
+    "attention_chunk_size",
+    "clip_qkv",
+    "dual_chunk_attention_config",
+    "is_encoder_decoder",
+    "per_layer_config",
+    "pruned_heads",
+    "rope_interleaved",
+    "use_bidirectional_attention",
+)
+_GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "Model")
+
+
+class Description(NamedTuple):
+    architecture: str
+    family: str  # The `model_type` of its text.
+    blueprint: Blueprint
+    names: Names
+    eos_ids: frozenset[int]
+    vision: bool = False
+    pooling_config: PoolingConfig | None = None  # An encoder's.
+
+
+def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> ConfigFields:
+    path = folder / "config.json"
+    return ConfigFields(_overridden(read_json(path), overrides or {}), str(path))
+
+
+def _overridden(config: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """A nested config, such as `text_config`, is changed key by key. Other values are replaced."""
+    nested = {
+        key: _overridden(config[key], value)
+        for key, value in overrides.items()
+        if key.endswith("_config") and isinstance(config.get(key), dict) and isinstance(value, dict)
+    }
+    return {**config, **overrides, **nested}
+
+
+def describe(config: ConfigFields, max_model_len: int | None) -> Description:
+    model_type = config.get("model_type")
+    architecture = (config.items("architectures", str) or [str(model_type)])[0]
+    known = families()
+    towers = {name: (own, t) for own, family in known.items() for name, t in family.towers.items()}
+    if model_type not in (*known, *towers):
+        raise CpuinferError(
+            f"{config.file}: architecture {architecture!r} (model_type {model_type!r}) is not "
+            f"supported; supported: {', '.join(known)}"
+        )
+    if config.get("architectures") and not architecture.endswith(_GENERATORS):
+        raise config.unsupported("architectures", "it does not generate text")
+    vision = model_type in towers
+    text = _text_config(config, *towers[model_type]) if vision else config
+    name = text.choice("model_type", *known)
+    family = known[name]
+    text = text.over(family.defaults)
+    text.refuse(*(key for key in _UNIMPLEMENTED if key not in family.judges))
+    if not text.flag("is_causal", True):
+        raise text.unsupported("is_causal")
+    blueprint = family.read(text, max_model_len)
+    if vision and config.flag("tie_word_embeddings", towers[model_type][1].tied):
+        blueprint = blueprint.amend(tied=True)
+    eos_ids = read_eos_ids(config) or read_eos_ids(text)
+    return Description(architecture, name, blueprint, family.names, eos_ids, vision)
+
+
+def _text_config(config: ConfigFields, family: str, tower: Tower) -> ConfigFields:
+    name = config.get("model_type")
+    # Qwen2-VL releases keep the decoder's keys at the top.
+    text = config.section("text_config") if config.get("text_config") is not None else config
+    if text.get("model_type") in (None, name, f"{name}_text"):
+        return text.changed({"model_type": family}).over(tower.defaults)
+    return text
+
+
+def read_eos_ids(config: ConfigFields, key: str = "eos_token_id") -> frozenset[int]:
+    if type(value := config.get(key)) is int:
+        return frozenset([value])
+    return frozenset(config.items(key, int))

@@ -1,0 +1,119 @@
+"""The config keys and tensor names that mixtures of experts share."""
+
+from dataclasses import replace
+from typing import Any
+
+from cpuinfer.checkpoint.config.blueprint import Blueprint, Where, everywhere
+from cpuinfer.checkpoint.config.fields import ConfigFields
+from cpuinfer.checkpoint.config.names import Names, in_layer
+from cpuinfer.model.blocks.experts import ExpertGroups, Experts, Router, SharedExpert
+from cpuinfer.model.blocks.mlp import Mlp
+
+EXPERT_GATE_UP = ("expert_gate", "expert_up")
+SHARED_GATE_UP = ("shared_gate", "shared_up")
+
+
+def expert_names(
+    block: str = "mlp", gate: str = "gate_proj", up: str = "up_proj", down: str = "down_proj"
+) -> Names:
+    """One module an expert, as releases have them, or transformers 5's stacks."""
+    gate_up = in_layer("mlp.experts.gate_up_proj", EXPERT_GATE_UP, stacked=True)
+    return {
+        "router": in_layer(f"{block}.gate") + in_layer("mlp.gate"),
+        "expert_gate": in_layer(f"{block}.experts.{{expert}}.{gate}") + gate_up,
+        "expert_up": in_layer(f"{block}.experts.{{expert}}.{up}") + gate_up,
+        "expert_down": in_layer(f"{block}.experts.{{expert}}.{down}")
+        + in_layer("mlp.experts.down_proj", stacked=True),
+    }
+
+
+def shared_names(module: str) -> Names:
+    return {f"shared_{part}": in_layer(f"{module}.{part}_proj") for part in ("gate", "up", "down")}
+
+
+QWEN_NAMES: Names = {
+    **expert_names(),
+    **shared_names("mlp.shared_expert"),
+    "shared_weight": in_layer("mlp.shared_expert_gate"),
+}
+DEEPSEEK_NAMES: Names = {
+    **expert_names(),
+    **shared_names("mlp.shared_experts"),
+    "router_correction": in_layer("mlp.gate.e_score_correction_bias"),
+}
+
+
+def read_experts(
+    config: ConfigFields,
+    count_key: str,
+    mlp: Mlp,
+    chosen_key: str = "num_experts_per_tok",
+    **fields: Any,
+) -> Experts:
+    """Experts like this MLP, with normalised weights, unless `fields` say otherwise."""
+    count, chosen = config.integer(count_key), config.integer(chosen_key)
+    experts = replace(Experts(mlp.size, count, chosen, True, mlp.activation, mlp.gated), **fields)
+    groups = experts.router.groups
+    if count % groups.count or count // groups.count < groups.best:
+        raise config.invalid(
+            "n_group", f"a divisor of the {count} experts that leaves {groups.best} to a group"
+        )
+    if chosen > (most := count // groups.count * groups.chosen):
+        raise config.invalid(chosen_key, f"at most the {most} experts")
+    return experts
+
+
+def with_experts(
+    model: Blueprint, config: ConfigFields, count_key: str, where: Where = everywhere, **fields: Any
+) -> Blueprint:
+    """Experts in place of MLPs."""
+    return model.swap_blocks(Mlp, lambda mlp: read_experts(config, count_key, mlp, **fields), where)
+
+
+def with_qwen_experts(model: Blueprint, config: ConfigFields, *, shared: bool = True) -> Blueprint:
+    dense, step = config.items("mlp_only_layers", int), config.integer("decoder_sparse_step", 1)
+    return with_experts(
+        model,
+        config,
+        "num_local_experts" if config.get("num_local_experts") else "num_experts",
+        lambda layer: layer not in dense and (layer + 1) % step == 0,
+        size=config.integer("moe_intermediate_size"),
+        normalize=config.flag("norm_topk_prob"),
+        shared=SharedExpert(config.integer("shared_expert_intermediate_size"), True)
+        if shared
+        else None,
+    )
+
+
+def read_groups(config: ConfigFields, best: int) -> ExpertGroups:
+    count, chosen = config.integer("n_group", 1), config.integer("topk_group", 1)
+    if chosen > count:
+        raise config.invalid("topk_group", f"at most the {count} groups")
+    return ExpertGroups(count, chosen, best) if chosen < count else ExpertGroups()
+
+
+def sigmoid_router(config: ConfigFields) -> Router:
+    """DeepSeek V3's, which GLM and Nemotron have too."""
+    config.choice("scoring_func", "sigmoid", default="sigmoid")
+    config.choice("topk_method", "noaux_tc", default="noaux_tc")
+    groups, scale = read_groups(config, best=2), config.number("routed_scaling_factor")
+    return Router(sigmoid=True, corrected=True, groups=groups, epsilon=1e-20, scale=scale)
+
+
+def with_deepseek_experts(
+    model: Blueprint, config: ConfigFields, router: Router, where: Where | None = None
+) -> Blueprint:
+    """After the first few layers, unless `where` says otherwise."""
+    first = config.integer("first_k_dense_replace", 0, minimum=0)
+    size = config.integer("moe_intermediate_size")
+    shared = size * config.integer("n_shared_experts", 0, minimum=0)
+    return with_experts(
+        model,
+        config,
+        "n_routed_experts",
+        where or (lambda layer: layer >= first),
+        size=size,
+        router=router,
+        shared=SharedExpert(shared) if shared else None,
+        normalize=config.flag("norm_topk_prob"),
+    )

@@ -1,0 +1,194 @@
+"""RoPE frequencies that are equal on every machine.
+
+The steps and their fp32 roundings follow transformers, since models were trained with those.
+Powers and logarithms come from `decimal`; every other operation is rounded exactly by IEEE 754.
+"""
+
+import math
+from collections.abc import Callable
+from decimal import ROUND_HALF_EVEN, Context, Decimal
+from typing import NamedTuple
+
+import numpy as np
+
+from cpuinfer.checkpoint.config.fields import ConfigFields
+from cpuinfer.model.spec import Rope
+
+_ORIGINAL = "original_max_position_embeddings"
+
+
+class _Setting(NamedTuple):
+    fields: ConfigFields
+    theta: float
+    size: int  # How many of a head's dimensions turn.
+    positions: int  # max_position_embeddings
+    length: int  # The length that variants which depend on one are fixed at.
+
+    @property
+    def original(self) -> int:
+        return self.fields.integer(_ORIGINAL, self.positions, minimum=2)
+
+
+def rope_type(fields: ConfigFields) -> str:
+    key = "rope_type" if fields.get("rope_type") is not None else "type"
+    return str(fields.choice(key, *_VARIANTS, default="default"))
+
+
+def read_rope(fields: ConfigFields, head_size: int, positions: int, length: int) -> Rope:
+    """`fields` are in the form of transformers 5's `rope_parameters`."""
+    variant, keys = _VARIANTS[rope_type(fields)]
+    part = 1.0 if variant is _proportional else fields.number("partial_rotary_factor", 1.0)
+    for key, value in fields.values.items():
+        if value is not None and key not in keys and key not in _COMMON_KEYS:
+            raise fields.unsupported(key)
+    size = int(head_size * part)
+    if size % 2 or not 2 < size <= head_size:
+        raise fields.invalid(
+            "partial_rotary_factor", f"such that RoPE turns an even part of a head of {head_size}"
+        )
+    if (theta := fields.number("rope_theta")) <= 1:
+        raise fields.invalid("rope_theta", "above 1")
+    with np.errstate(all="ignore"):
+        frequencies, amplitude = variant(_Setting(fields, theta, size, positions, length))
+    if not np.isfinite(frequencies).all():
+        raise fields.invalid("factor", "such that RoPE's frequencies are finite")
+    return Rope(tuple(frequencies.tolist()), float(np.float32(amplitude)))
+
+
+def context_lengths(fields: ConfigFields, positions: int) -> tuple[int, int]:
+    """The context to serve by default, and the longest that may be asked for.
+
+    Under linear and dynamic scaling, configs disagree on whether `positions` includes the factor.
+    """
+    kind = rope_type(fields)
+    if kind == "yarn" and fields.get("factor") is not None:
+        stretched = int(fields.integer(_ORIGINAL, positions) * fields.number("factor"))
+        return max(positions, stretched), max(positions, stretched)
+    if kind in ("linear", "dynamic"):
+        return positions, max(positions, int(positions * fields.number("factor")))
+    return positions, positions
+
+
+def length_notices(fields: ConfigFields, positions: int, length: int) -> tuple[str, ...]:
+    """transformers switches these frequencies as a sequence grows, which would change its past."""
+    trained = {"longrope": fields.integer(_ORIGINAL, positions), "dynamic": positions}
+    if length <= (limit := trained.get(rope_type(fields), length)):
+        return ()
+    return (
+        f"RoPE uses its long-context frequencies at every position; for texts of up to {limit} "
+        f"tokens, --max-model-len {limit} gives the short ones, as transformers does",
+    )
+
+
+def gain(factor: float, weight: float) -> float:
+    """YaRN's for a context that is stretched by `factor`."""
+    return 0.1 * weight * exact_log(factor) + 1 if factor > 1 else 1.0
+
+
+def _context() -> Context:
+    return Context(prec=34, rounding=ROUND_HALF_EVEN, traps=[])
+
+
+def exact_log(value: float) -> float:
+    return float(_context().ln(Decimal.from_float(value)))
+
+
+def _power(base: float, exponent: float) -> float:
+    return float(_context().power(Decimal.from_float(base), Decimal.from_float(exponent)))
+
+
+def _periods(theta: float, size: int) -> np.ndarray:
+    """Positions per radian, for each pair of dimensions."""
+    exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
+    base = float(np.float32(theta))
+    return np.array([_power(base, exponent) for exponent in exponents.tolist()], np.float32)
+
+
+def _default(s: _Setting) -> tuple[np.ndarray, float]:
+    return 1 / _periods(s.theta, s.size), 1.0
+
+
+def _linear(s: _Setting) -> tuple[np.ndarray, float]:
+    return 1 / _periods(s.theta, s.size) / s.fields.number("factor"), 1.0
+
+
+def _proportional(s: _Setting) -> tuple[np.ndarray, float]:
+    """A whole head's pairs and frequencies, of which only the fastest turn."""
+    if (part := s.fields.number("partial_rotary_factor", 1.0)) > 1:
+        raise s.fields.invalid("partial_rotary_factor", "at most 1")
+    frequencies = 1 / _periods(s.theta, s.size) / s.fields.number("factor", 1.0)
+    frequencies[int(part * s.size // 2) :] = 0
+    return frequencies, 1.0
+
+
+def _dynamic(s: _Setting) -> tuple[np.ndarray, float]:
+    factor = s.fields.number("factor")
+    stretch = factor * max(s.length, s.positions) / s.positions - (factor - 1)
+    return 1 / _periods(s.theta * _power(stretch, s.size / (s.size - 2)), s.size), 1.0
+
+
+def _llama3(s: _Setting) -> tuple[np.ndarray, float]:
+    factor = s.fields.number("factor")
+    low, high = s.fields.number("low_freq_factor"), s.fields.number("high_freq_factor")
+    if high < low:
+        raise s.fields.invalid("high_freq_factor", "at least low_freq_factor")
+    plain = 1 / _periods(s.theta, s.size)
+    wavelengths = 1 / plain * math.tau
+    kept = (1 / wavelengths * s.original - low) / (high - low)
+    blended = (1 - kept) * plain / factor + kept * plain
+    bands = [wavelengths > s.original / low, wavelengths < s.original / high]
+    return np.select(bands, [plain / factor, plain], blended), 1.0
+
+
+def _yarn(s: _Setting) -> tuple[np.ndarray, float]:
+    factor = s.fields.number("factor", s.positions / s.original)
+
+    def pair_that_turns(key: str, default: float) -> float:
+        turns = s.fields.number(key, default, zero=True) or default
+        return s.size * exact_log(s.original / (turns * math.tau)) / (2 * exact_log(s.theta))
+
+    low, high = pair_that_turns("beta_fast", 32), pair_that_turns("beta_slow", 1)
+    if s.fields.flag("truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, s.size - 1)
+    ramp = (np.arange(s.size // 2, dtype=np.float32) - low) / (high - low or 0.001)
+    kept = 1 - np.clip(ramp, 0, 1)
+    periods = _periods(s.theta, s.size)
+    some, every = (s.fields.number(key, 0, zero=True) for key in ("mscale", "mscale_all_dim"))
+    amplitude = gain(factor, some) / gain(factor, every) if some and every else gain(factor, 1)
+    return (
+        1 / (factor * periods) * (1 - kept) + 1 / periods * kept,
+        s.fields.number("attention_factor", amplitude),
+    )
+
+
+def _longrope(s: _Setting) -> tuple[np.ndarray, float]:
+    factor = s.fields.number("factor", s.positions / s.original)
+    amplitude = math.sqrt(1 + exact_log(factor) / exact_log(s.original)) if factor > 1 else 1.0
+    key = "long_factor" if s.length > s.original else "short_factor"
+    stretches = np.array(s.fields.numbers(key, s.size // 2), np.float32)
+    return (
+        1 / (stretches * _periods(s.theta, s.size)),
+        s.fields.number("attention_factor", amplitude),
+    )
+
+
+# The mrope keys say which dimensions follow an image's axes. In text, all axes are the position.
+_COMMON_KEYS = (
+    *("rope_type", "type", "rope_theta", "partial_rotary_factor", _ORIGINAL),
+    *("mrope_section", "mrope_interleaved"),
+)
+_YARN_KEYS = (
+    *("beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
+    *("finetuned", "attn_factor"),  # transformers ignores these.
+)
+_VARIANTS: dict[str, tuple[Callable[[_Setting], tuple[np.ndarray, float]], tuple[str, ...]]] = {
+    "default": (_default, ()),
+    "mrope": (_default, ()),
+    "linear": (_linear, ("factor",)),
+    "proportional": (_proportional, ("factor",)),
+    "dynamic": (_dynamic, ("factor",)),
+    "llama3": (_llama3, ("factor", "low_freq_factor", "high_freq_factor")),
+    "yarn": (_yarn, ("factor", "attention_factor", *_YARN_KEYS)),
+    "longrope": (_longrope, ("factor", "attention_factor", "short_factor", "long_factor")),
+}

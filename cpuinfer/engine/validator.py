@@ -1,0 +1,92 @@
+"""Checks requests against a model and prepares them, on any thread."""
+
+import random
+import reprlib
+import secrets
+from collections.abc import Iterable, Sequence
+from typing import Any
+from weakref import WeakValueDictionary
+
+from cpuinfer.config import EngineConfig
+from cpuinfer.engine.cache.prefix import prompt_keys
+from cpuinfer.engine.request import Constraint, EngineRequest
+from cpuinfer.engine.rules import Rules
+from cpuinfer.errors import RequestError
+from cpuinfer.model.run.batch import Tally
+from cpuinfer.sampling_params import SamplingParams, is_integer
+
+
+class RequestValidator:
+    def __init__(
+        self, config: EngineConfig, vocab_size: int, max_model_len: int, eos_ids: frozenset[int]
+    ) -> None:
+        self._vocab_size, self._max_model_len, self._eos_ids = vocab_size, max_model_len, eos_ids
+        self._caching = config.enable_prefix_caching
+        self._seeds = random.Random(config.seed)
+        # By the salt and the identity of the params, which their rules keep alive.
+        self._rules: WeakValueDictionary[tuple[int, str | None], Rules] = WeakValueDictionary()
+
+    def request(
+        self,
+        prompt: Iterable[int],
+        params: SamplingParams,
+        *,
+        cache_salt: str | None = None,
+        constraint: Constraint | None = None,
+    ) -> EngineRequest:
+        """Raises `RequestError` for what the model cannot serve. Draws a seed if there is none."""
+        tokens = tuple(prompt)
+        if not tokens:
+            raise RequestError("The prompt is empty; it needs at least one token.", "prompt")
+        _check_lengths(len(tokens), params.max_tokens, self._max_model_len)
+        if set(map(type, tokens)) != {int}:
+            tokens = tuple(map(_token_id, tokens))
+        _check_vocabulary("prompt", tokens, self._vocab_size)
+        rules = self._shared_rules(params, cache_salt)
+        keys: tuple[bytes, ...] = ()
+        if self._caching or params.n > 1:  # Choices share their prompt, under a root of their own.
+            keys = prompt_keys(rules.root_key if self._caching else secrets.token_bytes(32), tokens)
+        # 53 bits pass unharmed through clients that hold every JSON number as a double.
+        seed = self._seeds.getrandbits(53) if params.seed is None else params.seed
+        penalties = (params.presence_penalty, params.frequency_penalty, params.repetition_penalty)
+        tally = None if penalties == (0, 0, 1) else Tally.of(tokens)
+        return EngineRequest(tokens, params, seed, constraint, rules, keys, tally)
+
+    def _shared_rules(self, params: SamplingParams, salt: str | None) -> Rules:
+        if not isinstance(salt, str | None):
+            raise RequestError("cache_salt must be a string.", "cache_salt")
+        if (rules := self._rules.get((id(params), salt))) is None:
+            _check_vocabulary("logit_bias", list(params.logit_bias), self._vocab_size)
+            _check_vocabulary("stop_token_ids", params.stop_token_ids, self._vocab_size)
+            rules = self._rules[id(params), salt] = Rules(params, salt, self._eos_ids)
+        return rules
+
+
+def _check_lengths(prompt_length: int, max_tokens: int | None, max_model_len: int) -> None:
+    # Clients recognise the error by these first words, or by "prompt is too long".
+    context = f"This model's maximum context length is {max_model_len} tokens."
+    if prompt_length + (max_tokens != 0) > max_model_len:
+        room = ", which leaves no room for an answer" if prompt_length == max_model_len else ""
+        raise RequestError(
+            f"{context} The prompt is too long: it has {prompt_length} tokens{room}.", "prompt"
+        )
+    if max_tokens is not None and max_tokens > max_model_len:
+        raise RequestError(
+            f"{context} However, max_tokens asks for {reprlib.repr(max_tokens)}.", "max_tokens"
+        )
+
+
+def _token_id(value: Any) -> int:
+    if not is_integer(value):
+        raise RequestError(f"Token ids must be integers, not {type(value).__name__}.", "prompt")
+    return int(value)
+
+
+def _check_vocabulary(param: str, tokens: Sequence[int], vocab_size: int) -> None:
+    for token in (min(tokens), max(tokens)) if tokens else ():
+        if not 0 <= token < vocab_size:
+            raise RequestError(
+                f"Token id {reprlib.repr(token)} in {param} is out of vocabulary: "
+                f"ids run from 0 to {vocab_size - 1}.",
+                param,
+            )

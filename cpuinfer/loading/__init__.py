@@ -1,0 +1,1 @@
+"""From settings to running models: `resolve`, then `build`, then `start`."""

@@ -1,0 +1,1 @@
+"""What is tried at start: known answers, and the fastest instruction."""

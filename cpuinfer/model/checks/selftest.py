@@ -1,0 +1,212 @@
+"""A quick test of freshly compiled kernels against answers that every CPU must give."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from cpuinfer.errors import CpuinferError
+from cpuinfer.kernels.layout import Element
+from cpuinfer.kernels.matmul.dots import Dot, basic_dot
+from cpuinfer.kernels.matmul.formats import FORMATS, Format
+from cpuinfer.kernels.matmul.gguf.layouts import BLOCK_FORMATS
+from cpuinfer.kernels.ops.pooling import Marks
+from cpuinfer.kernels.runtime import cache
+from cpuinfer.kernels.runtime.compiler import keep, sources_digest
+from cpuinfer.kernels.runtime.pool import Pool
+from cpuinfer.kernels.simd import target
+from cpuinfer.model.blocks.attention import Attention, QueryGrowth, ValueSpec
+from cpuinfer.model.blocks.delta_net import DeltaNet
+from cpuinfer.model.blocks.experts import Clamp, ExpertGroups, Experts, Router, SharedExpert
+from cpuinfer.model.blocks.hyper_connections import HyperConnections
+from cpuinfer.model.blocks.latent import LatentAttention
+from cpuinfer.model.blocks.layer_inputs import AddInput, LayerInputs, Rescale
+from cpuinfer.model.blocks.mamba import Mamba
+from cpuinfer.model.blocks.mlp import Mlp
+from cpuinfer.model.blocks.mlp_with_experts import MlpWithExperts
+from cpuinfer.model.blocks.ngrams import NGrams
+from cpuinfer.model.blocks.norms import NoPreNorm, Normalize
+from cpuinfer.model.blocks.pooling import Dense, Pooling, TokenTypes
+from cpuinfer.model.blocks.shared_kv import SharedKVAttention
+from cpuinfer.model.blocks.short_conv import ShortConv
+from cpuinfer.model.blocks.sparse import Indexer, SparseAttention
+from cpuinfer.model.builder import Builder
+from cpuinfer.model.decoder import emit_decoder
+from cpuinfer.model.encoder import EncoderInput, EncoderSpec, emit_encoder, encoder_limits, spans_of
+from cpuinfer.model.run.batch import Draw, Span
+from cpuinfer.model.run.runner import Runner
+from cpuinfer.model.run.sizing import Limits
+from cpuinfer.model.spec import Layer, ModelSpec, Rope
+from cpuinfer.model.weights.loader import Loader
+from cpuinfer.model.weights.synthetic import SyntheticTensors
+from cpuinfer.mpi.world import World
+from cpuinfer.sampling_params import SamplingParams
+
+# `python -m cpuinfer.model.checks.selftest` prints these. A released one never changes.
+ANSWERS = {
+    "fp16": "7aff0e7b3a81a12d",
+    "bf16": "7aff0e7b3a81a12d",
+    "int8": "9578e866268720b0",
+    "int4": "3a31429d5fa3445c",
+    "w16a16": "f0b245f0a8de000c",
+    "w8a8": "d09d2182b6b12438",
+    "given-int8": "5273a0c0ac561f56",
+    "given-int4": "53921c13f5eadf3d",
+    "given-fp8": "0621513a994c6c9e",
+    "given-int8-a8": "b72c62674e360bbc",
+    "given-int4-a8": "dbcf30251aee8f5b",
+    "Q4_0": "f3f319ded843c212",
+    "Q4_1": "771ec48ad54ebef9",
+    "Q5_0": "f081068c3a27f850",
+    "Q5_1": "12a6a241428da92a",
+    "Q8_0": "e3c47e5981763241",
+    "Q2_K": "7d9560c7020b82e0",
+    "Q3_K": "c9cfc90d00c9f350",
+    "Q4_K": "5ebd6b0dfa851df4",
+    "Q5_K": "f9df34d94cf0db1f",
+    "Q6_K": "b3d8d99bc8ea4cad",
+    "IQ4_NL": "5911b313ee7383b0",
+    "IQ4_XS": "62e580b81d4643f3",
+    "MXFP4": "e8443be61870641a",
+    "kv-int8": "108bd96cdeecdb15",
+    "experts": "79c106584c420b34",
+    "routers": "03029eb20c38f703",
+    "recurrent": "e5068a4982cc40fe",
+    "encoder": "43d6c6680a219dbd",
+    "streams": "d3c8e091fb27312b",
+    "gates": "d63efe8b79a485af",
+    "borrowed": "8ae60fbc44f0597f",
+    "latent": "02c05caf788b1b0a",
+    "latent-kv-int8": "5f34c049653f2e8c",
+    "sparse": "e14f4581f98084cd",
+    "sparse-kv-int8": "1ca195479ce8a880",
+}
+_SIGMOID = Router(
+    True, True, True, ExpertGroups(4, 2, 2), epsilon=0.25, scale=2.5, expert_scales=True
+)
+# What follows attention in each of the two layers, unless it is a plain MLP.
+_FEED_FORWARD = {
+    "experts": (Experts(300, 5, 2, normalize=True), Mlp(72)),
+    "routers": (
+        Experts(24, 20, 3, True, "relu2", False, router=_SIGMOID, shared=SharedExpert(40, True)),
+        Experts(40, 4, 2, normalize=False, bias=True, clamp=Clamp(1.5, 1.75)),
+    ),
+}
+_RECURRENT = (DeltaNet(2, 4, 24, 40, taps=4), Mamba(6, 2, 24, 20, taps=4), ShortConv(3, bias=True))
+_ROPE = Rope(tuple(1 / 2**index for index in range(16)))
+_ATTENTION = Attention(2, 1, 64, scale=0.125, rope=_ROPE)
+_LENDER = replace(_ATTENTION, head_norms=True, values=ValueSpec(normed=True, from_keys=True))
+# The cases that have other layers altogether.
+_LAYERS: dict[str, tuple[Layer, ...]] = {
+    "recurrent": tuple((block,) for block in _RECURRENT),
+    "gates": (
+        (replace(_ATTENTION, sinks=True, gate_size=1),),
+        (replace(_ATTENTION, query_growth=QueryGrowth(0.25, 40), gate_size=64),),
+    ),
+    "borrowed": (
+        (LayerInputs(24), _LENDER, Rescale()),
+        (SharedKVAttention(_LENDER, 0), AddInput(24, "gelu_tanh")),
+    ),
+    "latent": ((LatentAttention(3, 72, 24, 40, 0.125, _ROPE, 1e-5, query_latent_size=40),),),
+    "sparse": ((SparseAttention(_ATTENTION, Indexer(2, 40, budget=272, bundle=4)),),),
+}
+_CHUNKS = (*range(1, 14), 100, 100, 1, 3)  # Every tile height, several row blocks, two segments.
+
+
+def check(spec: ModelSpec, dots: Mapping[Format, Dot], kv: Element, pool: Pool) -> None:
+    """Run, once per compilation, the cases that cover a model's kernels."""
+    cases: dict[str, Dot | None] = {format.name: dot for format, dot in dots.items()}
+    cases |= {"kv-int8": None} if kv == Element.INT8 else {}
+    routed = bool(spec.blocks(Experts)) or bool(spec.blocks(MlpWithExperts))
+    cases |= dict.fromkeys(_FEED_FORWARD) if routed else {}
+    cases |= {"recurrent": None} if any(spec.blocks(type(own)) for own in _RECURRENT) else {}
+    cases |= {"streams": None} if spec.streams else {}
+    cases |= {"encoder": None} if isinstance(spec, EncoderSpec) else {}
+    cases |= dict.fromkeys(_attention_cases(spec, "-kv-int8" if kv == Element.INT8 else ""))
+    for case, dot in cases.items():
+        passed = f"{case}-{dot and dot.key}-{ANSWERS[case]}-{sources_digest()}.passed"
+        with cache.alone(passed):
+            if cache.read(passed) is None:
+                _check_case(case, dot, pool)
+                keep(passed, b"")
+
+
+def _attention_cases(spec: ModelSpec, kv: str) -> list[str]:
+    sparse = spec.blocks(SparseAttention)
+    attentions = spec.blocks(Attention) + [block.attention for block in sparse]
+    needed = {
+        "gates": any(own.sinks or own.gate_size or own.query_growth for own in attentions),
+        "borrowed": spec.blocks(Rescale),
+        f"latent{kv}": spec.blocks(LatentAttention),
+        f"sparse{kv}": sparse,
+    }
+    return [case for case in needed if needed[case]]
+
+
+def _check_case(case: str, dot: Dot | None, pool: Pool) -> None:
+    if answer(case, pool, dot) != ANSWERS[case]:
+        cure = " Try NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES= for the AVX2 target."
+        raise CpuinferError(
+            f"The kernels compiled for {target.cpu_name()} fail their known-answer test "
+            f"({case}), and would not give the same bits as other machines."
+            + (cure if target.instruction_set() != "neon" else "")
+        )
+
+
+def answer(case: str, pool: Pool, dot: Dot | None = None) -> str:
+    """A digest of a tiny model's logits, samples and logprobs, with `dot` wherever it serves."""
+    if case == "encoder":
+        return _encoder_answer(pool)
+    first, second = _FEED_FORWARD.get(case, (Mlp(300), Mlp(72)))
+    usual = ((_ATTENTION, first), (replace(_ATTENTION, window=40), second))
+    layers = _LAYERS.get(case.removesuffix("-kv-int8"), usual)
+    spec = ModelSpec(83, 80, layers, norm_eps=1e-5, logit_softcap=9)
+    if case == "streams":
+        ngrams = NGrams(3, 2, 10, taps=4, separator=1)
+        spec = replace(spec, layers=((ngrams, _ATTENTION, first),), streams=HyperConnections(3, 20))
+    given = re.fullmatch(r"given-(\w+)(-a8)?", case)
+    code: Any = given and given[1]
+    if case in BLOCK_FORMATS:  # Rows are whole blocks, and some are too long for one copy.
+        code, spec = case, replace(spec, hidden_size=256, layers=((_ATTENTION, Mlp(1280)),))
+    dtype = "w8a8" if given and given[2] else case if case in FORMATS and not given else "fp16"
+    here = target.instruction_set()
+    loader = Loader(
+        dot.instruction_set if dot else here,
+        lambda format: dot if dot and dot.takes(format) else basic_dot(format, here),
+    )
+    limits = Limits(100, 100, 100, 320, Element.INT8 if case.endswith("kv-int8") else Element.FP16)
+    decoder = emit_decoder(Builder(spec, SyntheticTensors(spec, code), dtype, limits, loader))
+    loader.fill(pool, lambda _: None)
+    runner = Runner(decoder, 20, pool, World.solo())
+
+    params = SamplingParams(temperature=0.75, top_k=40, top_p=0.875, logprobs=2)
+    digest = hashlib.sha256()
+    tokens: list[int] = []
+    for size in _CHUNKS:
+        chunk = [(len(tokens) + index) ** 2 % spec.vocab_size for index in range(size)]
+        draws = [Draw(params, 1, index, tokens) for index in range(size)]
+        picked = runner.run([Span.plain(chunk, len(tokens), runner.groups, range(20))], draws)
+        digest.update(runner.logits.tobytes() + repr([tuple(p) for p in picked]).encode())
+        tokens += chunk
+    return digest.hexdigest()[:16]
+
+
+def _encoder_answer(pool: Pool) -> str:
+    whole = replace(_ATTENTION, bidirectional=True, distance_bias=True)
+    first = (TokenTypes(2), NoPreNorm(whole), Normalize("after"), Mlp(72, "gelu", gated=False))
+    last = (replace(whole, window=40), Pooling(mean=True), Dense("out", 80, 20, True, "tanh"))
+    spec = EncoderSpec(83, 80, (first, last), norm_eps=1e-5, norm="layer", norm_bias=True)
+    here, (limits, pages) = target.instruction_set(), encoder_limits(320)
+    loader = Loader(here, lambda format: basic_dot(format, here))
+    network = emit_encoder(Builder(spec, SyntheticTensors(spec), "fp16", limits, loader))
+    loader.fill(pool, lambda _: None)
+    runner = Runner(network, pages, pool, World.solo())
+    texts = [[index**2 % spec.vocab_size for index in range(size)] for size in (2, 29, 300)]
+    runner.run(spans_of([EncoderInput(tokens, Marks(9, 1)) for tokens in texts]))
+    return hashlib.sha256(runner.outputs.tobytes()).hexdigest()[:16]
+
+
+if __name__ == "__main__":
+    for name in ANSWERS:
+        print(f'    "{name}": "{answer(name, Pool([0], False))}",')

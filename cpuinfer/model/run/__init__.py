@@ -1,0 +1,1 @@
+"""Running a built model: batches, their state, and sampling."""

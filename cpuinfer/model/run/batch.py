@@ -1,0 +1,132 @@
+"""One step's work and its results, as the engine and the runner exchange them."""
+
+from array import array
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from cpuinfer.errors import ErrorKind
+from cpuinfer.sampling_params import SamplingParams
+
+NO_TABLE_INDEX = -1
+
+
+class StateGroup(NamedTuple):
+    """The layers that keep a sequence's state in one way, and so share its table."""
+
+    size: int  # How many pages there are, or slots if it is recurrent.
+    window: int = 0  # A token reads this many tokens' state, its own included; 0 is all.
+    recurrent: bool = False  # One slot holds the state that all of a sequence's tokens led to.
+
+
+class Span(NamedTuple):
+    """Consecutive tokens of one sequence, whose earlier tokens have left their state.
+
+    A table of pages has the page of every 16 positions, up to the last token at least. An entry
+    behind the first token's window may be -1, and is not read. All spans store their keys and
+    values before any span attends, so a span may read pages that another of the batch fills.
+
+    A recurrent table has the slot to start from (-1 at position 0, for a state of zeros), then for
+    each token the slot that takes the state after it, or -1. The last token has one. A step writes
+    no slot twice, nor one that another span starts from. A span may write the one it starts from.
+
+    Every rank keeps the tables of a span that has a seat, so that later ones send only the changes.
+    """
+
+    tokens: Sequence[int]
+    position: int  # Of the first of them.
+    tables: Sequence[Sequence[int]]  # One for each of the runner's `groups`.
+    outputs: int  # How many of the last tokens get a row of logits.
+    table_index: int = (
+        NO_TABLE_INDEX  # Below the runner's `max_outputs`, and no other span's of the batch.
+    )
+    kept: int = 0  # The seat has this many entries of each table of pages already.
+
+    @classmethod
+    def plain(
+        cls,
+        tokens: Sequence[int],
+        position: int,
+        groups: Sequence[StateGroup],
+        pages: Sequence[int],
+        slot: int = 0,
+    ) -> "Span":
+        """Of a sequence that has these pages or this slot in every group, and wants all logits."""
+        slots = [slot if position else -1, *[-1] * (len(tokens) - 1), slot]
+        tables = [slots if group.recurrent else pages for group in groups]
+        return cls(tokens, position, tables, len(tokens))
+
+
+class Biases(NamedTuple):
+    """A `logit_bias`, as the sampler reads it."""
+
+    tokens: np.ndarray  # int32, ascending
+    values: np.ndarray  # float32
+
+    @classmethod
+    def of(cls, biases: Mapping[int, float]) -> "Biases":
+        tokens = sorted(biases)
+        return cls(np.array(tokens, np.int32), np.array([biases[t] for t in tokens], np.float32))
+
+
+class Tally(NamedTuple):
+    """What penalties need of a history. A sequence keeps its own up to date, token by token."""
+
+    prompted: "array[int]"  # The prompt's distinct tokens, ascending. Choices share them.
+    answered: "array[int]"  # Likewise the answer's,
+    counts: "array[int]"  # and how often it has each.
+
+    @classmethod
+    def of(cls, prompt: Sequence[int]) -> "Tally":
+        return cls(array("i", sorted(set(prompt))), array("i"), array("i"))
+
+    def add(self, token: int) -> None:
+        _, answered, counts = self
+        place = bisect_left(answered, token)
+        if place < len(answered) and answered[place] == token:
+            counts[place] += 1
+        else:
+            answered.insert(place, token)
+            counts.insert(place, 1)
+
+    def plus(self, tokens: Sequence[int]) -> "Tally":
+        tally = Tally(self.prompted, self.answered[:], self.counts[:])
+        for token in tokens:
+            tally.add(token)
+        return tally
+
+
+class Draw(NamedTuple):
+    """Choose a token from a row of logits. The random number is f(seed, choice, len(history))."""
+
+    params: SamplingParams
+    seed: int  # int64
+    choice: int
+    history: Sequence[int]  # The prompt and the tokens since.
+    tally: Tally | None = None  # The history's. Without it, no penalty applies.
+    biases: Biases | None = None  # In place of those in `params`.
+    banned: np.ndarray | None = None  # int32, ascending
+    allowed: np.ndarray | None = None  # 32-bit words, bit i set where token i may be chosen.
+    scored: bool = False  # Give the token's logprob even if `params` ask for none.
+
+
+class Score(NamedTuple):
+    """Give the logprob of a known token under a row of logits."""
+
+    token: int
+    alternatives: int
+
+
+class Token(NamedTuple):
+    id: int
+    logprob: float | None = None  # The raw model's; None where none was asked for.
+    top: tuple[tuple[int, float], ...] = ()  # (id, logprob), best first, ties to the lowest id.
+
+
+class Failure(NamedTuple):
+    """A row that gave no token: its logits are not finite, or no token is allowed."""
+
+    message: str
+    kind: ErrorKind = ErrorKind.INTERNAL

@@ -1,0 +1,1 @@
+"""Tensors by role, and how each rank packs its share of them."""

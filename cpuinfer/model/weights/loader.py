@@ -1,0 +1,247 @@
+"""Packs matrices into panels: room for all first, so that their size is known, then the data."""
+
+import math
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from cpuinfer.errors import CpuinferError
+from cpuinfer.kernels.layout import LANES, Element, padded
+from cpuinfer.kernels.matmul.dots import Dot, basic_dot
+from cpuinfer.kernels.matmul.formats import FORMATS, Format, Precision
+from cpuinfer.kernels.matmul.gguf.layouts import BLOCK_FORMATS
+from cpuinfer.kernels.matmul.matrix import PackedMatrix, make_matrix
+from cpuinfer.kernels.matmul.packing import Quantize, Round, Slab
+from cpuinfer.kernels.matmul.rotation import signs
+from cpuinfer.kernels.matmul.tile import Method
+from cpuinfer.kernels.runtime.memory import Arena
+from cpuinfer.kernels.runtime.plan import Operation, Plan
+from cpuinfer.kernels.runtime.pool import Pool
+from cpuinfer.model.weights.tensors import AnyMatrix, BlockMatrix, Matrix, QuantizedMatrix
+
+# A dtype -> that of the matrices whose errors reach the logits undamped, or choose an expert.
+HIGH_PRECISION_DTYPES = {"int4": "int8", "w8a8": "int8"}
+_ELEMENTS = {
+    np.dtype(np.float32): Element.FP32,
+    np.dtype(np.float16): Element.FP16,
+    np.dtype(ml_dtypes.bfloat16): Element.BF16,
+}
+# How far in the two ends of a group's range are tried, in steps of the plain grid.
+_TRIALS = {
+    Element.UINT8: [(0, 0)],
+    Element.UINT4: [(low, high) for low in (-0.2, 0.2, 0.6) for high in (-0.2, 0.2, 0.6)],
+}
+_CHUNK_WEIGHTS = 2 << 20  # The most that a thread reads at a time,
+_ALL_CHUNKS_WEIGHTS = 64 << 20  # and all of them together.
+
+
+class MatrixSlice(NamedTuple):
+    """Some outputs of a matrix. They start a new panel."""
+
+    matrix: AnyMatrix
+    rows: range
+
+    @property
+    def panels(self) -> int:
+        return padded(len(self.rows)) // LANES
+
+
+class Storage(NamedTuple):
+    """Matrices can be packed together if they agree in this."""
+
+    format: Format
+    group: int
+
+
+def storage(matrix: AnyMatrix, dtype: str) -> Storage:
+    if isinstance(matrix, Matrix):
+        return Storage(FORMATS[dtype], FORMATS[dtype].group_for(matrix.shape[1]))
+    if isinstance(matrix, BlockMatrix):
+        return Storage(BLOCK_FORMATS[matrix.kind], *BLOCK_FORMATS[matrix.kind].groups)
+    format = FORMATS[f"given-{matrix.code}"]
+    if dtype == "w8a8":
+        format = FORMATS.get(f"{format.name}-a8", format)
+    # A wider group is stored as several with the same scale, which changes no weight.
+    whole_row = matrix.group >= matrix.shape[1]
+    return Storage(format, next(g for g in format.groups if whole_row or matrix.group % g == 0))
+
+
+class _Job(NamedTuple):
+    part: MatrixSlice
+    storage: Storage
+    out: np.ndarray  # [panels, bytes]
+    gain: np.ndarray | None
+
+    def chunks(self, weights: int) -> Iterator["_Job"]:
+        matrix, rows = self.part
+        step = padded(max(matrix.least_rows, weights // matrix.shape[1]))
+        for start in range(0, len(rows), step):
+            out = self.out[start // LANES : (start + step) // LANES]
+            yield self._replace(part=MatrixSlice(matrix, rows[start : start + step]), out=out)
+
+    def pack(self, pool: Pool) -> None:
+        matrix, rows = self.part
+        if isinstance(matrix, QuantizedMatrix):
+            _keep_codes(matrix, rows, self.storage, self.out)
+        elif isinstance(matrix, BlockMatrix):
+            _keep_blocks(matrix, rows, self.out)
+        else:
+            _convert(pool, matrix, rows, self.storage, self.out, self.gain)
+
+
+class Loader:
+    """`choose` gives the instruction for a format. By default it is the basic one."""
+
+    def __init__(self, instruction_set: str, choose: Callable[[Format], Dot] | None = None) -> None:
+        self.instruction_set = instruction_set
+        self.dots: dict[Format, Dot] = {}  # Of the formats in use.
+        self._choose = choose or (lambda format: basic_dot(format, instruction_set))
+        self._arena = Arena()
+        self._jobs: list[_Job] = []
+
+    @property
+    def bytes(self) -> int:
+        return self._arena.used
+
+    def reserve(
+        self,
+        experts: Sequence[Sequence[MatrixSlice]],
+        dtype: str,
+        *,
+        gated: bool = False,
+        gain: np.ndarray | None = None,
+    ) -> PackedMatrix:
+        """One matrix per expert, each its parts side by side, or with their panels alternating.
+
+        `gain` is the weight of the norm before it, which tells the quantiser what inputs matter.
+        """
+        first = experts[0][0].matrix
+        shared, inputs = storage(first, dtype), first.shape[1]
+        format, group = shared
+        if format not in self.dots:
+            self.dots[format] = self._choose(format)
+        method = Method(self.dots[format].arranged(format), self.dots[format])
+        panel_bytes = method.format.panel_bytes(inputs, group)
+        shape = (len(experts), sum(part.panels for part in experts[0]), panel_bytes)
+        data = self._arena.take(math.prod(shape)).reshape(shape)
+        for parts, panels in zip(experts, data, strict=True):
+            start = 0
+            for index, part in enumerate(parts):
+                if storage(part.matrix, dtype) != shared:
+                    raise CpuinferError(
+                        f"{first.name} and {part.matrix.name} are quantised differently, "
+                        "which is not supported among the experts of a layer"
+                    )
+                out = panels[index::2] if gated else panels[start : start + part.panels]
+                self._jobs.append(_Job(part, Storage(method.format, group), out, gain))
+                start += part.panels
+        return make_matrix(data, inputs, group, method)
+
+    def fill(self, pool: Pool, advance: Callable[[float], None]) -> None:
+        """Read and pack everything reserved, on as many threads as the pool has.
+
+        Each takes a few megabytes at a time. Reads, NumPy and kernels all release the GIL.
+        """
+        jobs, self._jobs = self._jobs, []
+        weights = min(_CHUNK_WEIGHTS, _ALL_CHUNKS_WEIGHTS // len(pool.cores))
+        chunks = [chunk for job in jobs for chunk in job.chunks(weights)]
+        own = threading.local()
+
+        def pack(chunk: _Job) -> int:
+            if not hasattr(own, "pool"):
+                own.pool = Pool(pool.cores[:1], pinned=False)
+            chunk.pack(own.pool)
+            return chunk.out.size
+
+        threads = ThreadPoolExecutor(min(len(pool.cores), _most_at_once(chunks)), "loading")
+        try:
+            for size in threads.map(pack, chunks):
+                advance(size)
+        finally:
+            threads.shutdown(cancel_futures=True)
+
+
+def _most_at_once(chunks: Sequence[_Job]) -> int:
+    """Matrices that are stored by columns come in larger chunks, of which fewer fit."""
+    weights = sum(len(chunk.part.rows) * chunk.part.matrix.shape[1] for chunk in chunks)
+    return max(1, _ALL_CHUNKS_WEIGHTS * len(chunks) // max(1, weights))
+
+
+def _convert(
+    pool: Pool,
+    matrix: Matrix,
+    rows: range,
+    own: Storage,
+    out: np.ndarray,
+    gain: np.ndarray | None,
+) -> None:
+    inputs = matrix.shape[1]
+    source = np.ascontiguousarray(matrix.read(rows.start, rows.stop), matrix.dtype)
+    if len(rows) % LANES or inputs % LANES:
+        source = np.pad(source, ((0, -len(rows) % LANES), (0, -inputs % LANES)))
+    faults = np.zeros(len(out), np.int64)
+    slab = Slab(
+        source=source,
+        element=_ELEMENTS[matrix.dtype],
+        stride=source.shape[1],
+        inputs=inputs,
+        panels=len(out),
+        out=out,
+        panel_bytes=out.strides[0],
+        faults=faults,
+    )
+    pool.run(Plan([_packer(slab, own, gain)]))
+    if faults.any():
+        if not np.isfinite(source.astype(np.float32)).all():
+            raise CpuinferError(f"{matrix.name} holds a NaN or an infinity; the file is damaged")
+        raise CpuinferError(f"{matrix.name} holds weights beyond fp16's range; use --dtype bf16")
+
+
+def _packer(slab: Slab, own: Storage, gain: np.ndarray | None) -> Operation:
+    format, group = own
+    if not group:
+        flushed = format.precision == Precision.BF16
+        return Round(slab=slab, code=format.code, fields=format.fields, flushed=flushed)
+    importance = np.ones(slab.inputs + group, np.float32)
+    if gain is not None and gain.any() and not format.rotated:
+        relative = gain / np.abs(gain).max()
+        importance = relative * relative + np.float32(1e-4)
+    trials = np.array(_TRIALS[format.code], np.float32)
+    return Quantize(
+        slab=slab,
+        bits=format.code.bits,
+        group=group,
+        code_bytes=format.code_bytes(group),
+        group_bytes=format.panel_bytes(group, group),
+        signs=signs(group) if format.rotated else None,
+        importance=importance,
+        trials=trials,
+        trial_count=len(trials),
+    )
+
+
+def _keep_codes(matrix: QuantizedMatrix, rows: range, own: Storage, out: np.ndarray) -> None:
+    codes, scales, offsets = matrix.read(rows.start, rows.stop)
+    if not (np.isfinite(scales).all() and np.isfinite(offsets).all()):
+        raise CpuinferError(f"{matrix.name} has a NaN or an infinite scale; the file is damaged")
+    if own.format.code == Element.FP8 and ((codes & 0x7F) == 0x7F).any():
+        raise CpuinferError(f"{matrix.name} holds a NaN; the file is damaged")
+    groups = np.arange(0, matrix.shape[1], own.group) // matrix.group
+    more_rows = (0, len(out) * LANES - len(rows))
+    codes = np.pad(codes, (more_rows, (0, len(groups) * own.group - matrix.shape[1])))
+    scales, offsets = (np.pad(x[:, groups], (more_rows, (0, 0))) for x in (scales, offsets))
+    own.format.pack(codes, scales, offsets, out)
+
+
+def _keep_blocks(matrix: BlockMatrix, rows: range, out: np.ndarray) -> None:
+    format, stored = BLOCK_FORMATS[matrix.kind], matrix.read(rows.start, rows.stop)
+    if more := len(out) * LANES - len(rows):
+        stored = np.pad(stored, ((0, more), (0, 0)))
+    blocks = stored.reshape(len(stored), -1, format.block.bytes)
+    if not format.is_finite(blocks):
+        raise CpuinferError(f"{matrix.name} has a NaN or an infinite scale; the file is damaged")
+    format.interleave(blocks, out)

@@ -1,0 +1,131 @@
+"""This rank's outputs of the matrices that share an input, and the operations that compute them."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cpuinfer.kernels.layout import LANES, padded
+from cpuinfer.kernels.matmul.linear import Linear
+from cpuinfer.kernels.matmul.matrix import PackedMatrix
+from cpuinfer.kernels.matmul.prepare import prepare, prepared_width
+from cpuinfer.kernels.matmul.tile import Method
+from cpuinfer.kernels.runtime.plan import Operation, Rows
+from cpuinfer.model.cost import Cost, Load, Negligible, Work
+from cpuinfer.model.weights.loader import Loader, MatrixSlice, storage
+
+
+class Reach(NamedTuple):
+    """Which rows meet a matrix."""
+
+    outputs_only: bool = False  # Only those whose logits are wanted.
+    chosen: int = 1  # Each goes to this many of the experts.
+
+
+class ProductCost(NamedTuple):
+    inputs: int
+    outputs: int
+    bytes: int  # Of one expert.
+    experts: int
+    reach: Reach
+    method: Method
+
+    @property
+    def name(self) -> str:
+        return f"Linear {self.inputs} x {self.outputs}"
+
+    def work(self, load: Load) -> Work:
+        rows = load.sequences * (1 if self.reach.outputs_only else load.tokens)
+        touched = self.experts * (1 - (1 - self.reach.chosen / self.experts) ** rows)  # If even.
+        return Work(touched * self.bytes, 2 * rows * self.reach.chosen * self.inputs * self.outputs)
+
+
+def formats_of(costs: Iterable[Cost]) -> set[str]:
+    return {cost.method.format.name for cost in costs if isinstance(cost, ProductCost)}
+
+
+class _Run(NamedTuple):
+    """Neighbouring parts that are stored alike."""
+
+    weights: PackedMatrix
+    bias: np.ndarray | None
+
+
+class Projection:
+    """Its parts lie side by side, each from a new panel on, or are a gate and what it multiplies.
+
+    Parts may differ in format. It holds data once the loader has filled it.
+    """
+
+    def __init__(
+        self,
+        loader: Loader,
+        experts: Sequence[Sequence[MatrixSlice]],
+        biases: Sequence[np.ndarray | None],
+        dtype: str,
+        *,
+        gated: bool,
+        gain: np.ndarray | None,
+    ) -> None:
+        parts, self._runs = experts[0], []
+        for _, alike in groupby(range(len(parts)), lambda i: storage(parts[i].matrix, dtype)):
+            indices = list(alike)
+            own, fused = slice(indices[0], indices[-1] + 1), gated and len(indices) == 2
+            weights = loader.reserve([e[own] for e in experts], dtype, gated=fused, gain=gain)
+            self._runs.append(_Run(weights, _packed_bias(parts[own], biases[own], fused)))
+        self.width = (sum(part.panels for part in parts) >> gated) * LANES
+        self.first_output = parts[0].rows.start  # Among those of all ranks.
+        self._experts, self._gated = len(experts), gated
+
+    @property
+    def weights(self) -> PackedMatrix:
+        """Of a projection that has one format."""
+        (run,) = self._runs
+        return run.weights
+
+    def operations(
+        self,
+        x: Rows,
+        out: Rows,
+        spare: Callable[[int], Rows],
+        reach: Reach,
+        column: int = 0,
+        **then: Any,
+    ) -> Iterator[tuple[Operation, Cost]]:
+        """`spare(width)` gives rows like x's. `then` are further fields of `Linear`."""
+        for index, (weights, bias) in enumerate(self._runs):
+            own, fields = x, then
+            if width := prepared_width(weights):
+                own = spare(width)
+                yield prepare(x, own, weights), Negligible("Prepare")
+            if self._gated and len(self._runs) == 1:
+                fields = then | {"gated": True}
+            elif self._gated:  # The gate's sums wait in `out`.
+                assert not then.get("add")
+                fields = then | {"after_gate": True} if index else {"experts": then.get("experts")}
+            outputs, size = weights.panels * LANES, weights.panels * weights.panel_bytes
+            yield (
+                Linear(x=own, weights=weights, bias=bias, out=out, column=column, **fields),
+                ProductCost(weights.inputs, outputs, size, self._experts, reach, weights.method),
+            )
+            column += 0 if self._gated else outputs
+
+
+def whole_vectors(values: np.ndarray) -> np.ndarray:
+    """Padded along the last axis."""
+    more = padded(values.shape[-1]) - values.shape[-1]
+    return np.pad(values.astype(np.float32), [(0, 0)] * (values.ndim - 1) + [(0, more)])
+
+
+def _packed_bias(
+    parts: Sequence[MatrixSlice], biases: Sequence[np.ndarray | None], gated: bool
+) -> np.ndarray | None:
+    """A bias is [outputs], or [experts, outputs]."""
+    if all(bias is None for bias in biases):
+        return None
+    panels = []
+    for part, bias in zip(parts, biases, strict=True):
+        own = np.atleast_2d(np.zeros(len(part.rows)) if bias is None else bias[..., part.rows])
+        panels.append(whole_vectors(own).reshape(len(own), part.panels, LANES))
+    return np.concatenate(panels, axis=1 + gated).ravel()

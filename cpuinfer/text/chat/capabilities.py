@@ -1,0 +1,246 @@
+"""Templates differ in the messages that they take. Trials find each one's habits."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from enum import Flag, auto
+from itertools import groupby
+from typing import Any
+
+from cpuinfer.text.grammars.keywords import JsonObject
+
+Tools = Sequence[Mapping[str, Any]] | None
+
+
+class Capability(Flag):
+    """What a template needs, or it fails or silently leaves something out."""
+
+    DESCRIPTIONS = auto()  # Of every tool.
+    TEXT_ARGUMENTS = auto()
+    OBJECT_ARGUMENTS = auto()  # Even for a call that was cut short.
+    NULL_BESIDE_CALLS = auto()
+    SHORT_IDS = auto()
+    ONE_CALL = auto()  # A message.
+    THINKING_FIELD = auto()
+    THINKING_PART = auto()
+    THOUGHT_OR_CONTENT = auto()  # Beside calls, not both.
+    SOME_CONTENT = auto()
+
+
+def _said(role: str, content: Any = "", **more: Any) -> JsonObject:
+    return {"role": role, "content": content, **more}
+
+
+def _round(*arguments: Any, ids: str = "12345678", **more: Any) -> list[JsonObject]:
+    """A question, calls with these arguments, and their results."""
+    calls: list[JsonObject] = [
+        {"id": f"{ids}{i}", "type": "function", "function": {"name": "qf", "arguments": each}}
+        for i, each in enumerate(arguments)
+    ]
+    results = [_said("tool", "Q", tool_call_id=call["id"], name="qf") for call in calls]
+    return [_USER, _said("assistant", tool_calls=calls, **more), *results]
+
+
+# Words that no template has of its own. A trial succeeds if the prompt shows them.
+_A, _B = "qzxa", "qzxb"
+_USER = _said("user", "Q")
+_SYSTEM = _said("system", "Q")
+_ANSWER = _said("assistant", "Q")
+_FUNCTION = {"name": "qf", "parameters": {"type": "object", "properties": {}}}
+_TOOLS = [{"type": "function", "function": _FUNCTION | {"description": "Q"}}]
+_THOUGHT = {"reasoning": _A, "reasoning_content": _A}
+_THINKING = (Capability.THINKING_FIELD, Capability.THINKING_PART)
+_CALLING = (
+    Capability.TEXT_ARGUMENTS,
+    Capability.NULL_BESIDE_CALLS,
+    Capability.TEXT_ARGUMENTS | Capability.NULL_BESIDE_CALLS,
+)
+# A conversation, what its prompt must show, and the habits to try if it does not.
+_TRIALS: Sequence[tuple[list[JsonObject], Sequence[str], Sequence[Capability]]] = (
+    (_round({"k": _A}), [_A], _CALLING),
+    (_round({"k": _A}, ids="call_1234567890"), [_A], [Capability.SHORT_IDS]),
+    (_round({"k": _A}, {"k": _B}), [_A, _B], [Capability.ONE_CALL]),
+    (_round('{"k": '), [], [Capability.OBJECT_ARGUMENTS]),
+    (_round({}, **_THOUGHT), [_A], _THINKING),
+    ([_USER, _said("assistant", "Q", **_THOUGHT)], [_A], _THINKING),
+    (_round({}, content="Q", **_THOUGHT), [], [Capability.THOUGHT_OR_CONTENT]),
+    ([_USER, _said("assistant"), _USER], [], [Capability.SOME_CONTENT]),
+)
+# A conversation around one message of each role.
+_AROUND = {
+    "user": ([], []),
+    "system": ([], [_USER]),
+    "assistant": ([_USER], [_USER]),
+    "tool": (_round({})[:2], []),
+}
+
+
+class TemplateCapabilities:
+    """Fits normalised messages to one template, and changes only what it could not take."""
+
+    def __init__(self, render: Callable[[list[JsonObject], Tools, JsonObject], str]) -> None:
+        self._render = render
+        self._capabilities = Capability(0)
+        self._needs_parts: set[str] = set()  # Roles whose content cannot be a string,
+        self._takes_parts: set[str] = set()  # and those for which it may be several parts.
+        for role in _AROUND:
+            self._try_content(role)
+        self._try(
+            [_USER], [{"type": "function", "function": _FUNCTION}], [], [Capability.DESCRIPTIONS]
+        )
+        for chat, words, capabilities in _TRIALS:
+            self._try(chat, _TOOLS, words, capabilities)
+        named = [{"type": "function", "function": _FUNCTION | {"name": _A, "description": "Q"}}]
+        self.shows_tools = self._shows([_USER], named, [_A])
+        self.shows_tools_with_system = self._shows([_SYSTEM, _USER], named, [_A])
+        self.shows_system = self._shows([_said("system", _A), _USER], None, [_A])
+        self.shows_calls = self._shows(_round({"k": _A}), _TOOLS, [_A])
+        self.shows_calls_with_content = self._shows(_round({"k": _A}, content="Q"), _TOOLS, [_A])
+        question, call, result = _round({})
+        answered = [question, call if self.shows_calls else _ANSWER, result | {"content": _A}]
+        self.shows_results = self._shows(answered, _TOOLS, [_A])
+        # What stands between a question and its answer.
+        self.before_answer = (self._prompt([_said("user", _A)], None) or "").partition(_A)[2]
+
+    def sample_prompts(self) -> tuple[str, str]:
+        """All that the template writes around plain turns, and around calls and their results."""
+
+        def sample(*chats: list[JsonObject]) -> str:
+            return "".join(
+                self._prompt(chat, None, enable_thinking=False, add_generation_prompt=opens) or ""
+                for chat in chats
+                for opens in (True, False)
+            )
+
+        plain = sample([_SYSTEM, _USER], [_USER, _ANSWER], [_USER, _ANSWER, _USER])
+        return plain, sample(_round({}), [*_round({}), _ANSWER], _round({}, {}))
+
+    def tools(self, tools: Tools) -> Tools:
+        if not tools or Capability.DESCRIPTIONS not in self._capabilities:
+            return tools or None
+        described = ({"description": tool["function"].get("description") or ""} for tool in tools)
+        return [
+            {**tool, "function": {**tool["function"], **more}}
+            for tool, more in zip(tools, described, strict=True)
+        ]
+
+    def messages(self, chat: list[JsonObject]) -> list[JsonObject]:
+        if Capability.ONE_CALL in self._capabilities:
+            chat = list(_one_call_each(chat))
+        return [self._message(dict(message)) for message in chat]
+
+    def _message(self, message: JsonObject) -> JsonObject:
+        capabilities, role, content = self._capabilities, message["role"], message["content"]
+        calls, thought = message.get("tool_calls"), message.get("reasoning")
+        if calls:
+            message["tool_calls"] = [self._call(dict(call)) for call in calls]
+        if role == "tool" and Capability.SHORT_IDS in capabilities:
+            message["tool_call_id"] = _short(message.get("tool_call_id"))
+
+        texts = [content] if isinstance(content, str) else content
+        if role not in self._takes_parts:
+            content = "\n".join(texts)
+            texts = [content]
+        if thought and Capability.THINKING_FIELD in capabilities:
+            message["thinking"] = thought
+            if calls and content and Capability.THOUGHT_OR_CONTENT in capabilities:
+                message["thinking"], content = "\n".join([thought, *texts]), ""
+        parts = [{"type": "text", "text": text} for text in texts]
+        if thought and Capability.THINKING_PART in capabilities and role in self._takes_parts:
+            content = [{"type": "thinking", "thinking": thought}, *parts]
+        elif calls and not content and Capability.NULL_BESIDE_CALLS in capabilities:
+            content = None
+        elif role in self._needs_parts or not isinstance(content, str):
+            content = parts
+        elif (
+            role == "assistant"
+            and not (calls or content)
+            and Capability.SOME_CONTENT in capabilities
+        ):
+            content = " "
+        return message | {"content": content}
+
+    def _call(self, call: JsonObject) -> JsonObject:
+        arguments = call["function"]["arguments"]
+        if Capability.OBJECT_ARGUMENTS in self._capabilities and not isinstance(arguments, dict):
+            arguments = {}
+        if Capability.TEXT_ARGUMENTS in self._capabilities:
+            call["type"] = "function"
+            if not isinstance(arguments, str):
+                arguments = json.dumps(arguments, ensure_ascii=False)
+        if Capability.SHORT_IDS in self._capabilities:
+            call["id"] = _short(call.get("id"))
+        return call | {"function": call["function"] | {"arguments": arguments}}
+
+    def _try_content(self, role: str) -> None:
+        def prompt(content: Any) -> str:
+            before, after = _AROUND[role]
+            message = _said(role, content, tool_call_id="123456780")
+            return (
+                self._prompt([*before, message, *after], _TOOLS if role == "tool" else None) or ""
+            )
+
+        if _A not in prompt(_A):
+            self._needs_parts.add(role)
+            if _A not in prompt(_A):
+                self._needs_parts.remove(role)
+        joined = prompt([_A, _B])
+        self._takes_parts.add(role)
+        apart = prompt([_A, _B])
+        # A template that knows no parts may print them as they are.
+        if _A not in apart or _B not in apart or apart.count("type") > joined.count("type"):
+            self._takes_parts.remove(role)
+
+    def _try(
+        self,
+        chat: list[JsonObject],
+        tools: Tools,
+        words: Sequence[str],
+        capabilities: Sequence[Capability],
+    ) -> None:
+        known = self._capabilities
+        for capability in (Capability(0), *capabilities):
+            self._capabilities = known | capability
+            if self._shows(chat, tools, words):
+                return
+        self._capabilities = known
+
+    def _shows(self, chat: list[JsonObject], tools: Tools, words: Sequence[str]) -> bool:
+        prompt = self._prompt(chat, tools)
+        if prompt is None or '"type": "thinking"' in prompt.replace("'", '"'):
+            return False  # It does not know such a part, and prints it as it is.
+        return all(word in prompt for word in words)
+
+    def _prompt(self, chat: list[JsonObject], tools: Tools, **variables: Any) -> str | None:
+        try:
+            return self._render(self.messages(chat), self.tools(tools), variables)
+        except Exception:  # A template is a program, and may raise anything.
+            return None
+
+
+def _short(call_id: str | None) -> str:
+    if call_id and len(call_id) == 9:
+        return call_id
+    return hashlib.sha256(ascii(call_id).encode()).hexdigest()[:9]
+
+
+def _one_call_each(chat: list[JsonObject]) -> Iterator[JsonObject]:
+    """Calls that were made together, as if each had waited for the result of the one before."""
+    waiting: list[JsonObject] = []
+    for are_results, run in groupby(chat, lambda message: message["role"] == "tool"):
+        messages = list(run)
+        if are_results:
+            ids = (message["tool_calls"][0].get("id") for message in waiting)
+            order = {call_id: place for place, call_id in enumerate(ids)}
+            messages.sort(key=lambda result: order.get(result.get("tool_call_id"), -1))
+        for message in messages:
+            if are_results:
+                yield message
+                yield from waiting[:1]
+                del waiting[:1]
+                continue
+            yield from waiting
+            calls = message.get("tool_calls", [])
+            yield message | {"tool_calls": calls[:1]} if calls else message
+            waiting = [_said("assistant", tool_calls=[call]) for call in calls[1:]]
+    yield from waiting

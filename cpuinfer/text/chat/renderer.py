@@ -1,0 +1,125 @@
+"""One compiled chat template, with what it takes to give it a conversation whole and as text."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from cpuinfer.errors import RequestError
+from cpuinfer.text.chat.capabilities import TemplateCapabilities, Tools
+from cpuinfer.text.chat.dates import date_variables
+from cpuinfer.text.chat.escaping import Escaper
+from cpuinfer.text.chat.tool_fallback import RESULT, ToolFallback
+from cpuinfer.text.grammars.keywords import JsonObject
+from cpuinfer.text.output.formats import OutputFormat
+from cpuinfer.text.tokenizer.tokenizer import Tokenizer
+
+
+class Renderer:
+    """`defaults` are the server's variables for the template, which are not escaped."""
+
+    def __init__(
+        self,
+        source: str,
+        tokenizer: Tokenizer,
+        dialect: OutputFormat,
+        defaults: Mapping[str, Any],
+        eos_ids: Collection[int],
+    ) -> None:
+        from cpuinfer.text.chat.sandbox import compile_template
+
+        try:
+            self._template = compile_template(source)
+        except Exception as error:
+            raise RequestError(
+                f"The chat template does not compile: {_one_line(str(error))}", "messages"
+            ) from None
+        self._source = source
+        self._thoughts = dialect.thoughts
+        self._defaults = {**tokenizer.named, "documents": None, **defaults}
+        self.capabilities = TemplateCapabilities(self._probe)
+        self.fallback = ToolFallback(self.capabilities, dialect.calls)
+
+        calls, thoughts = self.fallback.call_format, dialect.thoughts
+        call_text = calls.markers if calls else ""
+        thought_text = thoughts.markers if thoughts else ""
+        plain, with_results = self.capabilities.sample_prompts()
+        self.escaper = Escaper(tokenizer, source + with_results + call_text + thought_text + RESULT)
+
+        find = self.escaper.markers.findall
+        turns = set(find(plain)) | (set(find(with_results + RESULT)) - set(find(call_text)))
+        if thoughts and not thoughts.anywhere:  # Otherwise a thought is a turn of its own.
+            turns -= set(find(thought_text))
+        ends = [name for name, token in tokenizer.added.items() if token in eos_ids]
+        framing = [tokenizer.named.get(name, "") for name in ("bos_token", "eos_token")]
+        self._turn_markers = turns.union(ends, framing)
+
+    def escape(
+        self, message: JsonObject, inline_reasoning: bool, continued: bool = False
+    ) -> JsonObject:
+        """An escaped copy of a message.
+
+        A system message, or one that is `continued`, keeps the markers that mark no turn.
+        """
+        escaped: JsonObject = self.escaper.escape(message | {"content": ""})
+        content = message["content"]
+        texts = [content] if isinstance(content, str) else content
+        if continued or message["role"] == "system":
+            texts = [self.escaper.escape_only(text, self._turn_markers) for text in texts]
+        elif message["role"] == "assistant" and "reasoning" not in message:
+            texts = [
+                self._escape_answer(texts[0], inline_reasoning),
+                *self.escaper.escape(texts[1:]),
+            ]
+        else:
+            texts = self.escaper.escape(texts)
+        return escaped | {"content": texts[0] if isinstance(content, str) else texts}
+
+    def render(
+        self,
+        chat: list[JsonObject],
+        tools: Tools,
+        kwargs: Mapping[str, Any],
+        add_generation_prompt: bool,
+    ) -> str:
+        """The template's output for escaped arguments."""
+        variables = self._variables(kwargs)
+        try:
+            chat, tools = self.fallback.apply(chat, tools)
+            return self._template.render(
+                variables,
+                messages=self.capabilities.messages(chat),
+                tools=self.capabilities.tools(tools),
+                add_generation_prompt=add_generation_prompt,
+            )
+        except Exception as error:  # A template is a program, and may raise anything.
+            cause = _one_line(self.escaper.unescape(str(error))) or type(error).__name__
+            raise RequestError(
+                f"The chat template refused the messages: {cause}", "messages"
+            ) from None
+
+    def _variables(self, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        given = {**self._defaults, **kwargs}
+        return date_variables(given, self._source) | given
+
+    def _probe(self, chat: list[JsonObject], tools: Tools, kwargs: Mapping[str, Any]) -> str:
+        variables = {"add_generation_prompt": True, **self._variables(kwargs)}
+        return self._template.render(variables, messages=chat, tools=tools)
+
+    def _escape_answer(self, text: str, inline_reasoning: bool) -> str:
+        """Escape an answer, but for the markers of a thought that it begins with.
+
+        Templates look for them, to leave earlier thoughts out.
+        """
+        escape, form = self.escaper.escape, self._thoughts
+        if form is None or form.anywhere or form.closer not in text:
+            return escape(text)
+        thought, closer, answer = text.partition(form.closer)
+        if thought.lstrip().startswith(form.opener):
+            space, opener, thought = thought.partition(form.opener)
+            return space + opener + escape(thought) + closer + escape(answer)
+        if inline_reasoning:  # The prompt had opened it.
+            return escape(thought) + closer + escape(answer)
+        return escape(text)
+
+
+def _one_line(message: str) -> str:
+    return " ".join(message.split())[:500].encode(errors="replace").decode()

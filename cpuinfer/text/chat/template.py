@@ -1,0 +1,228 @@
+"""A conversation as token ids, through the model's chat template."""
+
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from cpuinfer.checkpoint.files.text import read_json, read_text
+from cpuinfer.errors import CpuinferError, RequestError
+from cpuinfer.text.calls.formats import CallFormat
+from cpuinfer.text.chat.capabilities import Tools
+from cpuinfer.text.chat.dates import date_variables
+from cpuinfer.text.chat.escaping import ESCAPE, count_characters
+from cpuinfer.text.chat.messages import normalise
+from cpuinfer.text.chat.renderer import Renderer
+from cpuinfer.text.chat.tools import ReplyOptions
+from cpuinfer.text.output.formats import find_output_format
+from cpuinfer.text.tokenizer.tokenizer import Tokenizer, check_characters
+
+_OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+# Without it, a model that would write prose finds only a call to be likely, again and again.
+# Small models overlook it in a system message, and take any mention of tools as a cue to call.
+REMINDER = "\n\nIf that is enough, write the final answer in JSON."
+# Follows a message that is continued. The space shows whether the template trims.
+_END = f"{ESCAPE}x "
+
+
+class ChatTemplate:
+    """A model's chat templates: `sources` holds the `default` and perhaps one for `tool_use`.
+
+    `kwargs` are variables for every request; `dialect` has the arguments of `find_output_format`.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        sources: Mapping[str, str],
+        fault: str | None = None,
+        kwargs: Mapping[str, Any] | None = None,
+        eos_ids: Collection[int] = (),
+        **dialect: Any,
+    ) -> None:
+        self.tokenizer = tokenizer
+        self.source = sources.get("default")
+        self.tool_source = sources.get("tool_use", self.source)
+        self.dialect = find_output_format(tokenizer, self.tool_source or "", **dialect)
+        self._fault = fault or "This model has no chat template"
+        self._defaults = _checked(kwargs)
+        date_variables(self._defaults, self.source or "")  # A wrong date is refused at start-up.
+        self._eos_ids = eos_ids
+        self._compiled: dict[str, Renderer] = {}
+
+    @property
+    def call_format(self) -> CallFormat | None:
+        """The model's own format for calls, or the one that the prompt teaches it."""
+        return self.dialect.calls or self.compiled(self.tool_source).fallback.call_format
+
+    @property
+    def notices(self) -> tuple[str, ...]:
+        return self.dialect.notices
+
+    def encode(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        tools: Tools = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        kwargs: Mapping[str, Any] | None = None,
+        reasoning_effort: str | None = None,
+        call_or_json: bool = False,
+        inline_reasoning: bool = False,
+        limit: int | None = None,
+    ) -> list[int]:
+        """The prompt's ids. The text of a control token in any argument stays text.
+
+        `call_or_json`: a grammar leaves the answer that choice. `inline_reasoning` says that
+        earlier answers hold their thoughts. A prompt that is well over `limit` tokens is refused.
+        """
+        if add_generation_prompt and continue_final_message:
+            raise RequestError(
+                "`continue_final_message` needs `add_generation_prompt` to be false.",
+                "continue_final_message",
+            )
+        ReplyOptions.checked(tools=tools)
+        source = self.tool_source if tools else self.source
+        renderer = self.compiled(source)
+        escaper = renderer.escaper
+        kwargs = _effort(reasoning_effort, source or "") | _checked(kwargs)
+        with _nesting("tools"):
+            check_characters(count_characters(tools), limit, "tools")
+            tools = escaper.escape(tools)
+        with _nesting("chat_template_kwargs"):
+            check_characters(count_characters(kwargs), limit, "chat_template_kwargs")
+            kwargs = escaper.escape(kwargs)
+        with _nesting("messages"):
+            *earlier, last = chat = normalise(messages)
+            check_characters(count_characters(chat), limit, "messages")
+            chat = [renderer.escape(message, inline_reasoning) for message in earlier]
+            chat.append(renderer.escape(last, inline_reasoning, continue_final_message))
+        if continue_final_message:
+            _append(chat[-1], _END)
+        elif call_or_json and chat[-1]["role"] == "tool":
+            _append(chat[-1], REMINDER)
+        text = renderer.render(chat, tools, kwargs, add_generation_prompt)
+        if continue_final_message:
+            text = _cut(text)
+        self.tokenizer.check_length(escaper.unescape(text), limit, "messages")
+        return self.tokenizer.encode_parts(escaper.parts(text), "messages")
+
+    def compiled(self, source: str | None) -> Renderer:
+        """The renderer for one of the sources; RequestError if it is missing or broken."""
+        if source is None:
+            raise RequestError(f"{self._fault}; give one with --chat-template.", "messages")
+        if source not in self._compiled:
+            self._compiled[source] = Renderer(
+                source, self.tokenizer, self.dialect, self._defaults, self._eos_ids
+            )
+        return self._compiled[source]
+
+
+@contextmanager
+def _nesting(param: str) -> Iterator[None]:
+    try:
+        yield
+    except RecursionError:
+        raise RequestError(f"`{param}` is nested too deeply.", param) from None
+
+
+def _append(message: dict[str, Any], text: str) -> None:
+    if isinstance(message["content"], str):
+        message["content"] += text
+    else:
+        message["content"][-1] += text
+
+
+def _checked(kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
+    for name in _OWN_VARIABLES:
+        if name in (kwargs or {}):
+            raise RequestError(
+                f"`chat_template_kwargs` cannot set `{name}`.", "chat_template_kwargs"
+            )
+    return dict(kwargs or {})
+
+
+def _effort(effort: str | None, source: str) -> dict[str, Any]:
+    """The variables by which templates switch thinking, with the nearest level that it knows."""
+    if effort is None:
+        return {}
+    if effort not in EFFORTS:
+        raise RequestError(
+            f"`reasoning_effort` must be one of {', '.join(EFFORTS)}.", "reasoning_effort"
+        )
+    thinks = effort != "none"
+    levels = [level for level in EFFORTS if re.search(f"['\"]{level}['\"]", source)]
+    if len(levels) < 2 or "high" not in levels:
+        levels = ["low", "medium", "high"]
+    level = min(
+        (level for level in levels if level != "none" or not thinks),
+        key=lambda level: abs(EFFORTS.index(level) - EFFORTS.index(effort)),
+    )
+    return {"enable_thinking": thinks, "thinking": thinks, "reasoning_effort": level}
+
+
+def _cut(text: str) -> str:
+    """The text up to the end of the final message."""
+    before, found, after = text.rpartition(_END.rstrip())
+    if not found:
+        raise RequestError(
+            "The chat template leaves out the final message, so it cannot be continued.",
+            "continue_final_message",
+        )
+    return before if after.startswith(" ") else before.rstrip()
+
+
+def load_template(
+    tokenizer: Tokenizer,
+    override: str | None = None,
+    *,
+    default_kwargs: Mapping[str, Any] | None = None,
+    eos_ids: Collection[int] = (),
+    **dialect: Any,
+) -> ChatTemplate:
+    """A fault in `override` is raised now; one in the model's template, when it is used."""
+    if override is None:
+        try:
+            sources = _model_sources(tokenizer)
+        except CpuinferError as error:
+            return ChatTemplate(tokenizer, {}, str(error).rstrip("."))
+    else:
+        is_source = re.search(r"\{[{%]", override)
+        sources = {"default": override if is_source else _file_source(Path(override))}
+    template = ChatTemplate(tokenizer, sources, kwargs=default_kwargs, eos_ids=eos_ids, **dialect)
+    if override is not None:
+        template.compiled(template.source)
+    return template
+
+
+def _file_source(path: Path) -> str:
+    source = read_text(path.expanduser())
+    if not source.strip():
+        raise CpuinferError(f"The chat template {path} is empty")
+    return source
+
+
+def _model_sources(tokenizer: Tokenizer) -> dict[str, str]:
+    folder = tokenizer.folder
+    files = {
+        "default": folder / "chat_template.jinja",
+        "tool_use": folder / "additional_chat_templates" / "tool_use.jinja",
+    }
+    found = {name: read_text(path) for name, path in files.items() if path.is_file()}
+    found = found or tokenizer.config.get("chat_template") or {}
+    if not found and (folder / "chat_template.json").is_file():
+        found = read_json(folder / "chat_template.json").get("chat_template") or {}
+    return _by_name(found)
+
+
+def _by_name(found: Any) -> dict[str, str]:
+    if isinstance(found, str):
+        return {"default": found}
+    if isinstance(found, list) and all(isinstance(entry, dict) for entry in found):
+        found = {str(entry.get("name")): entry.get("template") for entry in found}
+    if not isinstance(found, dict) or not all(isinstance(text, str) for text in found.values()):
+        raise CpuinferError("The model's `chat_template` is not text")
+    return found

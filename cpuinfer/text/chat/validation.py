@@ -1,0 +1,32 @@
+"""Checking the parts of a request that come as plain data."""
+
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from cpuinfer.errors import RequestError
+
+FAIL_FAST = Field(fail_fast=True)  # Or a long list of wrong items would make an error for each.
+
+
+class RequestFields(BaseModel):
+    """Null stands for an absent field, and unknown fields are dropped."""
+
+    model_config = ConfigDict(defer_build=True)
+
+    @classmethod
+    def checked(cls, **given: Any) -> Self:
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            raise refusal(error) from None
+
+
+def refusal(error: ValidationError) -> RequestError:
+    """Its first fault, with the path to it."""
+    first = error.errors(include_url=False, include_input=False)[0]
+    path = "".join(f"[{p}]" if isinstance(p, int) else f".{p[:64]}" for p in first["loc"])
+    cause = first["msg"].removeprefix("Value error, ")
+    if first["type"] == "model_type":
+        cause = "must be an object"
+    return RequestError(f"{path[1:]}: {cause}", str(first["loc"][0]))

@@ -1,0 +1,64 @@
+"""Which format a tokenizer's file has, and what the files beside it add."""
+
+from pathlib import Path
+from typing import Any
+
+from cpuinfer.checkpoint.files.text import read_json, read_text, refuse_pointer
+from cpuinfer.checkpoint.gguf.header import is_gguf
+from cpuinfer.text.tokenizer.vocabulary import Vocabulary
+
+FILES = ("tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json")
+
+# For a `model_type` that begins so, transformers 5 ignores `tokenizer_class`.
+_AS_WRITTEN = (
+    *("mistral", "ministral", "mixtral", "pixtral", "phi3", "phimoe", "granite", "glm"),
+    *("olmo2", "olmo3", "olmo_hybrid", "smolvlm", "modernbert", "qwen3_5", "qwen4_exp"),
+)
+_AS_WRITTEN_EXACTLY = ("llava", "llava_next", "nemotron", "qwen2")
+_GPT2_TOKENS = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")
+_QWEN_TOKENS = dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>")
+_TEKKEN_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+
+
+def open_vocabulary(path: Path) -> tuple[Vocabulary, dict[str, Any]]:
+    """The vocabulary, and the tokenizer's config."""
+    if is_gguf(path):
+        from cpuinfer.text.tokenizer.gguf import open_gguf_vocabulary
+
+        return open_gguf_vocabulary(path)
+    config = _beside(path, "tokenizer_config.json")
+    if "added_tokens_decoder" not in config:  # Only then does the older file count.
+        config |= _beside(path, "special_tokens_map.json")
+    if path.suffix != ".json":
+        from cpuinfer.text.tokenizer.sentencepiece import SentencePieceVocabulary
+
+        model = path.read_bytes()
+        refuse_pointer(path, model)
+        listed = _beside(path, "added_tokens.json")
+        return SentencePieceVocabulary(path, model, config, listed), config
+
+    from cpuinfer.text.tokenizer.byte_level import from_merges, from_tekken
+    from cpuinfer.text.tokenizer.tokenizer_json import JsonVocabulary
+
+    model_type = str(_beside(path, "config.json").get("model_type"))
+    kind = str(config.get("tokenizer_class") or "").removesuffix("Fast")
+    if path.name == "tekken.json":
+        text, config = from_tekken(path), _TEKKEN_TOKENS | config
+    elif path.name == "vocab.json":
+        kind = kind or {"gpt2": "GPT2Tokenizer", "qwen2": "Qwen2Tokenizer"}.get(model_type, "")
+        text = from_merges(path, kind, bool(config.get("add_prefix_space")))
+        listed = _beside(path, "added_tokens.json")
+        added = {
+            "added_tokens_decoder": {token: {"content": name} for name, token in listed.items()}
+        }
+        config = (_GPT2_TOKENS if kind == "GPT2Tokenizer" else _QWEN_TOKENS) | added | config
+    else:
+        text = read_text(path).strip()
+    if model_type.startswith(_AS_WRITTEN) or model_type in _AS_WRITTEN_EXACTLY:
+        kind = ""
+    return JsonVocabulary(path, text, config, kind), config
+
+
+def _beside(path: Path, name: str) -> dict[str, Any]:
+    file = path.with_name(name)
+    return read_json(file) if file.is_file() else {}

@@ -1,0 +1,177 @@
+"""The tokenizer in a GGUF file's metadata, written out for the library that runs its kind."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+
+from cpuinfer.checkpoint.config.fields import ConfigFields
+from cpuinfer.checkpoint.gguf.header import read_metadata
+from cpuinfer.checkpoint.gguf.tokens import (
+    ADDED,
+    BYTE,
+    CONTROL,
+    NORMAL,
+    PREFIX,
+    UNKNOWN,
+    UNUSED,
+    typed_tokens,
+)
+from cpuinfer.errors import CpuinferError
+from cpuinfer.text.tokenizer.sentencepiece import SentencePieceVocabulary
+from cpuinfer.text.tokenizer.tokenizer_json import JsonVocabulary
+from cpuinfer.text.tokenizer.vocabulary import SPACE, Vocabulary
+
+Tokens = list[tuple[str, int]]
+
+
+class _Splitting(NamedTuple):
+    patterns: tuple[str, ...]  # Each cuts the pieces that the one before has left.
+    whole_words: bool = False  # A piece that is a token is not merged from its letters.
+    bos: bool = False  # Unless the file says.
+
+
+_ENDINGS, _LEAD = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
+
+_DEEPSEEK_V2 = (
+    r"[\r\n]",
+    r"\s?[\p{LC}&&[^\u0560-\u0588\u10c7-\u10ff\u1c80-\u1c8a\u2d00-\u2d2d\ua790-\uab68"
+    r"\x{10570}-\x{105bc}\x{10d50}-\x{10d85}\x{16e40}-\x{1df2a}]]+",
+    r"\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
+    *(r"\s+$", r"[\u0800-\u9fa5\uac00-\ud7ff]+", r"\p{N}+"),
+)
+_DEEPSEEK_V3 = (
+    *(r"\p{N}{1,3}", r"[\u4e00-\u9fa5\u3040-\u30ff]+"),
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|"
+    + _SPACES,
+)
+
+
+def _words(digits: int, letters: str = r"\p{L}") -> tuple[str, ...]:
+    signs = rf" ?[^\s{letters}\p{{N}}]+[\r\n]*"
+    return (rf"{_ENDINGS}|{_LEAD}[{letters}]+|\p{{N}}{{1,{digits}}}|{signs}|{_SPACES}",)
+
+
+def _cased_words(digits: int, ending: str = "") -> tuple[str, ...]:
+    words = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
+    return (rf"{words}|\p{{N}}{{1,{digits}}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}",)
+
+
+PRE_TOKENIZERS = {
+    **dict.fromkeys(("llama-bpe", "llama3", "falcon3", "lfm2"), _Splitting(_words(3), True, True)),
+    **dict.fromkeys(("dbrx", "smaug-bpe", "chatglm-bpe"), _Splitting(_words(3))),
+    "glm4": _Splitting(_words(3), True),
+    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _Splitting(_words(1))),
+    "qwen35": _Splitting(_words(1, r"\p{L}\p{M}")),
+    "gpt-4o": _Splitting(_cased_words(3, _ENDINGS + "?")),
+    **dict.fromkeys(("tekken", "pixtral"), _Splitting(_cased_words(1), True, True)),
+    **dict.fromkeys(("smollm", "refact", "starcoder"), _Splitting((r"\p{N}", _GPT2))),
+    "deepseek-llm": _Splitting(_DEEPSEEK_V2),
+    "deepseek-v3": _Splitting(_DEEPSEEK_V3),
+    "gpt-2": _Splitting((_GPT2,)),
+}
+_TEMPLATES = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
+_NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+
+
+def open_gguf_vocabulary(path: Path) -> tuple[Vocabulary, dict[str, Any]]:
+    """The vocabulary, and what a `tokenizer_config.json` would say."""
+    metadata = read_metadata(path)
+    model, tokens = _known(metadata, "model", "gpt2", "llama", "gemma4"), typed_tokens(metadata)
+    while tokens and tokens[-1][1] == UNUSED:  # They pad the embedding, and have no text.
+        tokens.pop()
+    config = _config(metadata, tokens)
+    vocabulary: Vocabulary
+    if model == "llama":
+        config = {"bos_token": "<s>", "eos_token": "</s>", "legacy": True} | config
+        vocabulary, bos = SentencePieceVocabulary(path, _pieces(metadata, tokens), config, {}), True
+    else:
+        splitting = None
+        if model == "gpt2":
+            splitting = PRE_TOKENIZERS[_known(metadata, "pre", *PRE_TOKENIZERS)]
+        made = _merged(metadata, tokens, splitting)
+        added = config["added_tokens_decoder"].values()
+        made.add_tokens([AddedToken(**token, normalized=False) for token in added])
+        vocabulary = JsonVocabulary(path, made.to_str(), config, "")
+        bos = splitting.bos if splitting else True
+
+    def frame(role: str, default: bool) -> tuple[int, ...]:
+        token = vocabulary.find(config.get(f"{role}_token", ""))
+        wanted = metadata.flag(f"{PREFIX}add_{role}_token", default)
+        return (token,) if wanted and token is not None else ()
+
+    vocabulary.prefix, vocabulary.suffix = frame("bos", bos), frame("eos", False)
+    return vocabulary, config
+
+
+def _known(metadata: ConfigFields, key: str, *known: str) -> str:
+    if metadata.get(PREFIX + key) not in known:
+        hint = f"name the model's own tokenizer with --tokenizer; supported: {', '.join(known)}"
+        raise metadata.unsupported(PREFIX + key, hint)
+    return str(metadata.get(PREFIX + key))
+
+
+def _config(metadata: ConfigFields, tokens: Tokens) -> dict[str, Any]:
+    title = str(metadata.get("general.name")).lower()
+    strips = "phi-3" in title or "phi3" in title  # The file has no place for it.
+    gemma4 = metadata.get(PREFIX + "model") == "gemma4"  # Its markers are stored as plain.
+    added = {
+        token: {
+            "content": name,
+            "special": kind != ADDED or (gemma4 and (name[:2] == "<|" or name[-2:] == "|>")),
+            "rstrip": strips and name not in ("<unk>", "<s>", "<|endoftext|>"),
+        }
+        for token, (name, kind) in enumerate(tokens)
+        if name and kind in (UNKNOWN, CONTROL, ADDED)
+    }
+    ids = {key: metadata.get(f"{PREFIX}{role}_token_id") for key, role in _NAMED.items()}
+    templates = {name: metadata.get(key) for name, key in _TEMPLATES.items() if metadata.get(key)}
+    return {
+        "added_tokens_decoder": added,
+        "chat_template": templates,
+        **{key: tokens[i][0] for key, i in ids.items() if type(i) is int and 0 <= i < len(tokens)},
+    }
+
+
+def _merged(metadata: ConfigFields, tokens: Tokens, splitting: _Splitting | None) -> Tokenizer:
+    """BPE of bytes, or without `splitting` of characters, as Gemma 4 has it."""
+    vocab = {name: token for token, (name, _) in enumerate(tokens)}
+    if len(vocab) < len(tokens) or not tokens:
+        raise metadata.invalid(PREFIX + "tokens", "a list of different tokens")
+    lines = metadata.items(PREFIX + "merges", str)
+    pairs = ((line[:cut], line[cut + 1 :]) for line in lines if (cut := line.find(" ", 1)) > 0)
+    merges = [(a, b) for a, b in pairs if a in vocab and b in vocab and a + b in vocab]
+    if splitting:
+        made = Tokenizer(models.BPE(vocab, merges, ignore_merges=splitting.whole_words))
+        cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
+        spelling = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        made.pre_tokenizer = pre_tokenizers.Sequence([*cuts, spelling])
+        made.decoder = decoders.ByteLevel()
+    else:
+        made = Tokenizer(models.BPE(vocab, merges, byte_fallback=True))
+        made.normalizer, made.decoder = normalizers.Replace(" ", SPACE), decoders.ByteFallback()
+    return made
+
+
+def _pieces(metadata: ConfigFields, tokens: Tokens) -> bytes:
+    """A SentencePiece BPE model, which leaves text as it is and falls back on bytes."""
+    scores = metadata.items(PREFIX + "scores", float)
+    if len(scores) < len(tokens) or not all(abs(score) < 3e38 for score in scores):
+        raise metadata.invalid(PREFIX + "scores", "a list with a number for each token")
+    kinds = [kind if kind in (NORMAL, UNUSED, BYTE) else CONTROL for _, kind in tokens]
+    unknown = metadata.integer(PREFIX + "unknown_token_id", 0, minimum=0)
+    if unknown >= len(tokens):
+        raise CpuinferError(f"{metadata.file} has no token {unknown}, for unknown text")
+    kinds[unknown] = UNKNOWN
+    model = ModelProto()
+    for (name, _), score, kind in zip(tokens, scores, kinds, strict=False):
+        model.pieces.add(piece=name, score=score, type=kind)
+    model.trainer_spec.model_type = TrainerSpec.BPE
+    model.trainer_spec.byte_fallback = BYTE in kinds
+    model.normalizer_spec.add_dummy_prefix = metadata.flag(PREFIX + "add_space_prefix", True)
+    model.normalizer_spec.remove_extra_whitespaces = False
+    return model.SerializeToString()

@@ -1,1 +1,0 @@
-"""The formats in which a tokenizer is stored."""

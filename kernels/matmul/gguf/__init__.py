@@ -1,0 +1,1 @@
+"""Products with GGUF's block types, on the file's own bits."""

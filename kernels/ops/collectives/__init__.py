@@ -1,0 +1,1 @@
+"""All-gathers between ranks, through shared memory or MPI."""

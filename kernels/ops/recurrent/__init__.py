@@ -1,0 +1,1 @@
+"""Layers with a recurrent state: convolutions, Gated DeltaNet and Mamba-2."""
