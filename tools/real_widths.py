@@ -97,8 +97,8 @@ def _tensors(config: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
                 yield module + "_blocks", Tensor("U8", (*grid, 16), "codes")
                 yield module + "_scales", Tensor("U8", grid, "exponents")
                 continue
-            own = Tensor("BF16", (*stack, *shape[:: -1 if place.transposed else 1]), "weights")
-            yield from ((module.format(expert=e), own) for e in range(max(1, wanted.experts)))
+            tensor = Tensor("BF16", (*stack, *shape[:: -1 if place.transposed else 1]), "weights")
+            yield from ((module.format(expert=e), tensor) for e in range(max(1, wanted.experts)))
 
 
 def _write_weights(tensors: dict[str, Tensor], path: Path) -> None:

@@ -69,7 +69,9 @@ def _ask(address: str) -> None:
 def _peak_bytes(process: int) -> int:
     family = [process, *(child.pid for child in psutil.Process(process).children(recursive=True))]
     statuses = (Path(f"/proc/{member}/status").read_text() for member in family)
-    return sum(1024 * int(size) for own in statuses for size in re.findall(r"VmHWM:\s*(\d+)", own))
+    return sum(
+        1024 * int(size) for text in statuses for size in re.findall(r"VmHWM:\s*(\d+)", text)
+    )
 
 
 def first_start(words: list[str], checkout: Path) -> float:
@@ -83,10 +85,10 @@ def imports() -> float:
     return time.perf_counter() - started
 
 
-def compare(own: Callable[[], float], other: Callable[[], float], name: str, pairs: int) -> None:
+def compare(start: Callable[[], float], other: Callable[[], float], name: str, pairs: int) -> None:
     ratios = []
     for _ in range(pairs):
-        ours, theirs = own(), other()
+        ours, theirs = start(), other()
         ratios.append(ours / theirs)
         print(f"{ours:.2f} s, against {theirs:.2f} s", flush=True)
     print(f"{median(ratios):.2f} times {name} ({min(ratios):.2f} to {max(ratios):.2f})")

@@ -20,7 +20,7 @@ FMA = "fma"
 
 
 class Rates(NamedTuple):
-    """Per second."""
+    """The bytes and the operations that the machine manages in a second."""
 
     bytes: float
     flops: dict[str, float]  # By the name of the instruction.
@@ -28,7 +28,7 @@ class Rates(NamedTuple):
 
 class Machine:
     def __init__(self, pool: Pool, methods: Iterable[Method]) -> None:
-        """It measures FMAs, and the instructions of these products."""
+        """Prepare to measure FMAs, and the instructions of these products."""
         self._pool = pool
         buffer = allocate(_BUFFER_BYTES)
         buffer[:] = 1
@@ -41,12 +41,14 @@ class Machine:
         return Rates(read, {name: self._flops(method) for name, method in self._methods.items()})
 
     def _flops(self, method: Method) -> float:
-        flops, count = round_flops(method), _TASKS_PER_THREAD * len(self._pool.cores)
+        flops = round_flops(method)
+        count = _TASKS_PER_THREAD * len(self._pool.cores)
         spin = Spin(function=spinner(method), rounds=_TASK_FLOPS // flops, count=count)
         return flops * spin.rounds * count / self._seconds(spin)
 
     def _seconds(self, operation: Operation) -> float:
-        plan, times = Plan([operation]), []
+        plan = Plan([operation])
+        times = []
         for _ in range(3):
             start = time.perf_counter()
             self._pool.run(plan)
@@ -55,6 +57,6 @@ class Machine:
 
 
 def instruction(method: Method) -> str:
-    """Arm has one name for products of bytes and of 16-bit integers, which are half as many."""
+    """Name a product's instruction. On Arm, 16-bit products are told from 8-bit ones."""
     dot = method.dot
     return f"{dot.name}16" if dot.instruction_set == "neon" and dot.term_inputs == 2 else dot.name

@@ -32,9 +32,10 @@ def standard_cells(prompt: int, batches: Sequence[int], depth: int) -> list[Cell
 
 
 def measure(
-    loaded: ChatModel, cells: list[Cell], rounds: int, advance: Callable[[float], None]
+    model: ChatModel, cells: list[Cell], rounds: int, advance: Callable[[float], None]
 ) -> None:
-    runner, workloads = loaded.runner, Workloads(loaded)
+    runner = model.runner
+    workloads = Workloads(model)
     machine = Machine(runner.pool, (c.method for c in runner.costs if isinstance(c, ProductCost)))
     runner.pool.profiling = True
     workloads.decode(1, SHORT, 2)
@@ -62,18 +63,21 @@ def _limits(costs: Iterable[Cost], load: Load, rates: Rates) -> dict[str, float]
 
 
 def _least_seconds(costs: Iterable[Cost], load: Load, rates: Rates) -> float:
-    """Memory works while instructions do, but they take turns."""
+    """The least time of a step: memory overlaps with instructions, whose times add up."""
     limits = _limits(costs, load, rates)
     return max(limits.pop(_BANDWIDTH, 0), sum(limits.values()))
 
 
-def summary(loaded: ChatModel, cell: Cell) -> dict[str, Any]:
-    """Medians over rounds. Under mpirun the limits are rank 0's: its work on its cores."""
-    costs, load, tokens = loaded.runner.costs, cell.load, cell.load.sequences * cell.load.tokens
+def summary(model: ChatModel, cell: Cell) -> dict[str, Any]:
+    """Sum up a cell with medians over its rounds. On several ranks, the limits are rank 0's."""
+    costs = model.runner.costs
+    load = cell.load
+    tokens = load.sequences * load.tokens
     speeds, measured = zip(*cell.rounds, strict=True)
-    flops = {name: median(own.flops[name] for own in measured) for name in measured[0].flops}
-    rates = Rates(median(own.bytes for own in measured), flops)
-    least, limits = _least_seconds(costs, load, rates), _limits(costs, load, rates)
+    flops = {name: median(sample.flops[name] for sample in measured) for name in measured[0].flops}
+    rates = Rates(median(sample.bytes for sample in measured), flops)
+    least = _least_seconds(costs, load, rates)
+    limits = _limits(costs, load, rates)
     bound = _BANDWIDTH if limits.pop(_BANDWIDTH) == least else max(limits, key=limits.__getitem__)
     return {
         "workload": cell.name,
@@ -83,7 +87,7 @@ def summary(loaded: ChatModel, cell: Cell) -> dict[str, Any]:
         "limit": tokens / least,
         "bound_by": "FMA" if bound == FMA else bound,
         "share_of_limit": median(
-            speed * _least_seconds(costs, load, own) / tokens for speed, own in cell.rounds
+            speed * _least_seconds(costs, load, sample) / tokens for speed, sample in cell.rounds
         ),
         "gb_per_second": rates.bytes / 1e9,
         "gflop_per_second": flops[FMA] / 1e9,

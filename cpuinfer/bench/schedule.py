@@ -20,13 +20,14 @@ class Charges(NamedTuple):
 
 
 def replay(tasks: Sequence[float], threads: int, charges: Charges) -> float:
-    """How long an operation takes whose tasks take so long."""
+    """Return the duration of an operation, given the durations of its tasks."""
     if len(tasks) < 2:
         return sum(tasks)
     share, longer = divmod(len(tasks), threads)
     owners = min(threads, len(tasks))
     bounds = [owner * share + min(owner, longer) for owner in range(owners + 1)]
-    unclaimed, end = bounds[:-1], 0.0
+    unclaimed = bounds[:-1]
+    end = 0.0
     free = [(0.0, thread, 0) for thread in range(threads)]  # When, who, and the ranges it has left.
     while free:
         time, thread, passed = heapq.heappop(free)

@@ -23,7 +23,7 @@ def standard_loads(prompt: int, batches: Sequence[int], depths: Sequence[int]) -
 
 
 def fits(runner: Runner, load: Load) -> bool:
-    """Into one step, with state of its own for each sequence."""
+    """Whether a load fits into one step, with separate state for each sequence."""
     length = load.depth + load.tokens
     return (
         length <= runner.context_length
@@ -36,11 +36,13 @@ def fits(runner: Runner, load: Load) -> bool:
 def simulate(
     runner: Runner, load: Load, threads: int, rounds: int, advance: Callable[[float], None]
 ) -> dict[str, Any]:
-    """Efficiency is against the tasks that one thread would get, so a wasteful split counts.
+    """Time a step's tasks, and replay them on `threads` threads.
 
+    Efficiency is against the tasks that one thread would get, so a wasteful split counts.
     The same replay for the threads that are here stands beside their real time, as a check.
     """
-    step, splits = _step(runner, load), sorted({1, runner.threads, threads})
+    step = _step(runner, load)
+    splits = sorted({1, runner.threads, threads})
     logs: dict[int, list[list[np.ndarray]]] = {split: [] for split in splits}
     real = []
     for _ in range(rounds):
@@ -74,13 +76,14 @@ def simulate(
 def _step(runner: Runner, load: Load) -> Callable[[], float]:
     """A function that runs the step, and returns its milliseconds. Earlier tokens left zeros."""
     count, tokens, depth = load
-    own = pages_for(depth + tokens)
+    seq_pages = pages_for(depth + tokens)
     for state in runner.states:
-        state[: count * own] = 0  # Untouched memory would all be one page, in the cache.
-    spans, rng = [], random.Random(0)
+        state[: count * seq_pages] = 0  # Untouched memory would all be one page, in the cache.
+    spans = []
+    rng = random.Random(0)
     for index in range(count):
         ids = rng.choices(range(runner.spec.vocab_size), k=tokens)
-        pages = range(index * own, (index + 1) * own)
+        pages = range(index * seq_pages, (index + 1) * seq_pages)
         span = Span.plain(ids, depth, runner.groups, pages, index)
         tables = [
             table if group.recurrent else [page % group.size for page in table]

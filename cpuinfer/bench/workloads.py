@@ -16,17 +16,18 @@ from cpuinfer.sampling_params import SamplingParams
 
 
 class Workloads:
-    """After each call, the plan's entries hold the time of the timed part, if the pool profiles."""
+    """Times prefill and decoding. If the pool profiles, the plan's entries hold the details."""
 
-    def __init__(self, loaded: ChatModel) -> None:
-        self._runner = loaded.runner
-        self._engine = Engine(loaded.runner, replace(loaded.config, speculate="off"), ())
+    def __init__(self, model: ChatModel) -> None:
+        self._runner = model.runner
+        self._engine = Engine(model.runner, replace(model.config, speculate="off"), ())
         self._engine.ignore_timing()
         self._salts = count()
 
     def prefill(self, tokens: int) -> float:
         """Tokens/s up to the first generated token, for a prompt that is not cached."""
-        engine, params = self._engine, SamplingParams(temperature=0, max_tokens=1)
+        engine = self._engine
+        params = SamplingParams(temperature=0, max_tokens=1)
         salt = f"cold {next(self._salts)}"
         engine.add(engine.request(self._prompt(0, tokens), params, cache_salt=salt))
         with self._timed() as seconds:

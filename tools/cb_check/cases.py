@@ -47,7 +47,8 @@ class Cases:
                 f"not {context}."
             )
 
-        self.tokenizer, encode = tokenizer, tokenizer.encode
+        self.tokenizer = tokenizer
+        encode = tokenizer.encode
 
         def given(name: str, text: str, tokens: int) -> Case:
             prompt = tuple(encode(text))

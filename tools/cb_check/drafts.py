@@ -10,11 +10,11 @@ from cpuinfer.engine.speculation.drafts import DraftRequest, DraftToken
 from cpuinfer.engine.speculation.pacer import Pacer
 
 _LONGEST = 6
-_WRONG = 0.25  # The share of guesses.
+_WRONG = 0.25  # The share of draft tokens.
 
 
 class ScriptedDrafter:
-    """Copies from the solo answers, with mistakes."""
+    """A drafter that copies from the solo answers, with mistakes."""
 
     def __init__(self, rig: Rig, cases: Iterable[Case], seed: int) -> None:
         self._answers = {(c.prompt, c.params.seed): rig.solo(c).answers for c in cases}
@@ -22,19 +22,20 @@ class ScriptedDrafter:
         self._rng = random.Random(seed)
 
     def propose(
-        self, wishes: Sequence[DraftRequest], pacer: Pacer | None
+        self, requests: Sequence[DraftRequest], pacer: Pacer | None
     ) -> list[list[DraftToken]]:
-        return [self._draft(*wish) for wish in wishes]
+        return [self._draft(*request) for request in requests]
 
-    def forget(self, choice: Seq) -> None:
+    def forget(self, seq: Seq) -> None:
         pass
 
-    def _draft(self, choice: Seq, length: int) -> list[DraftToken]:
-        request, rng = choice.job.request, self._rng
+    def _draft(self, seq: Seq, length: int) -> list[DraftToken]:
+        request = seq.job.request
+        rng = self._rng
         answers = self._answers.get((request.prompt, request.params.seed), [])
-        if choice.index >= len(answers):
+        if seq.index >= len(answers):
             return []
-        ahead = answers[choice.index][len(choice.tokens) - len(request.prompt) :]
+        ahead = answers[seq.index][len(seq.tokens) - len(request.prompt) :]
         return [
             DraftToken((token + (rng.random() < _WRONG)) % self._vocab_size, (1 - _WRONG) ** count)
             for count, token in enumerate(ahead[: min(length, rng.randint(1, _LONGEST))], 1)

@@ -23,21 +23,23 @@ _WHOLE = 1e6  # Seconds for a turn, in which a whole batch runs.
 
 class EncoderRig:
     def __init__(self, encoder: Encoder, texts: Sequence[str]) -> None:
-        words, limit = PROSE.split() * 4, min(encoder.limit, _LONGEST)
+        words = PROSE.split() * 4
+        limit = min(encoder.limit, _LONGEST)
         texts = [*texts, *(" ".join(words[:count]) for count in _LENGTHS)]
         self._encoder = encoder
         if encoder.pooling_config.scores:
-            self.passages = encoder.pairs(texts[:1], texts, limit)
+            self.inputs = encoder.pairs(texts[:1], texts, limit)
         else:
-            self.passages = encoder.texts(texts, None, limit)
-        self.solo = [self.run([[passage]], [_WHOLE])[0] for passage in self.passages]
+            self.inputs = encoder.texts(texts, None, limit)
+        self.solo = [self.run([[item]], [_WHOLE])[0] for item in self.inputs]
         self.turns = self.largest_batch = 0
 
     def run(
         self, requests: Sequence[Sequence[EncoderInput]], seconds: Sequence[float]
     ) -> list[Trace]:
-        """A trace of one row for each passage. The lengths of the turns repeat."""
-        queue, encodings = self._encoder.queue, [Encoding(passages) for passages in requests]
+        """Return a trace of one row for each input. The lengths of the turns repeat."""
+        queue = self._encoder.queue
+        encodings = [Encoding(inputs) for inputs in requests]
         for encoding in encodings:
             queue.add(encoding)
         self.turns = self.largest_batch = 0
@@ -49,8 +51,8 @@ class EncoderRig:
         return [_trace(row) for encoding in encodings for row in encoding.done.result()]
 
     def differences(self, order: Sequence[Sequence[int]], *seconds: float) -> list[Difference]:
-        """Run requests of the passages with these numbers."""
-        traces = self.run([[self.passages[i] for i in request] for request in order], seconds)
+        """Run requests of the inputs with these numbers."""
+        traces = self.run([[self.inputs[i] for i in request] for request in order], seconds)
         numbers = [number for request in order for number in request]
         found = (
             first_difference(str(number), self.solo[number], trace)
@@ -63,23 +65,27 @@ class EncoderRig:
         return judge("three copies", found, self.largest_batch == 3, self._evidence())
 
     def scenarios(self) -> list[Result]:
-        every, runner = range(len(self.passages)), self._encoder.runner
+        every = range(len(self.inputs))
+        runner = self._encoder.runner
         found = self.differences([every, every[::-1]], _WHOLE)
         results = [judge("packed batches", found, self.largest_batch > 2, self._evidence())]
         found = self.differences([every], 0)
         parted = self.turns >= len(runner.plan.operations)
         results.append(judge("an operation at a time", found, parted, self._evidence()))
-        own = runner.threads
+        usual = runner.threads
         try:
-            for runner.threads in {1, 3} - {own}:
-                found, name = self.differences([every], _WHOLE), f"threads: {runner.threads}"
-                results.append(judge(name, found, runner.threads != own, f"against {own}"))
+            for threads in {1, 3} - {usual}:
+                runner.threads = threads
+                found = self.differences([every], _WHOLE)
+                name = f"threads: {runner.threads}"
+                results.append(judge(name, found, runner.threads != usual, f"against {usual}"))
         finally:
-            runner.threads = own
+            runner.threads = usual
         return results
 
     def fuzz(self, seed: int) -> Result:
-        draw, every = random.Random(seed), range(len(self.passages))
+        draw = random.Random(seed)
+        every = range(len(self.inputs))
         order = [draw.choices(every, k=draw.randint(1, 6)) for _ in range(draw.randint(2, 5))]
         found = self.differences(order, *draw.choices((0, 0.002, _WHOLE), k=5))
         return judge(f"random schedule {seed}", found, True, self._evidence())
@@ -88,23 +94,23 @@ class EncoderRig:
         return [
             {"name": f"{len(tokens)} tokens", "prompt": list(tokens), "marks": list(marks)}
             | {"first": trace[0].logprob, "digest": trace[0].digest}
-            for (tokens, marks), trace in zip(self.passages, self.solo, strict=True)
+            for (tokens, marks), trace in zip(self.inputs, self.solo, strict=True)
         ]
 
     def replay(self, record: EncoderRecord) -> list[Trace]:
-        return self.run([list(map(self._passage, record.sequences))], [_WHOLE])
+        return self.run([list(map(self._input, record.sequences))], [_WHOLE])
 
-    def _passage(self, recorded: RecordedInput) -> EncoderInput:
-        (passage,) = self._encoder.texts([recorded.prompt], add_special_tokens=False)
+    def _input(self, recorded: RecordedInput) -> EncoderInput:
+        (item,) = self._encoder.texts([recorded.prompt], add_special_tokens=False)
         marks = Marks(*recorded.marks)
-        if marks.pooled >= len(passage.tokens):
+        if marks.pooled >= len(item.tokens):
             raise RequestError(f"The record's {recorded.name} are pooled from past their end.")
-        return passage._replace(marks=marks)
+        return item._replace(marks=marks)
 
     def _evidence(self) -> str:
         return f"up to {self.largest_batch} texts in a batch, in {self.turns} turns"
 
 
 def _trace(row: np.ndarray) -> Trace:
-    """A row's first value stands where a token's logprob would, to show how far it has moved."""
+    """Make a trace of a row. Its first value stands for a logprob, to show how far it moved."""
     return {0: Row(0, float(row[0]), None, hashlib.sha256(row.tobytes()).hexdigest()[:16])}

@@ -30,7 +30,8 @@ def _schedule(rig: Rig, cases: Cases, seed: int) -> Schedule:
         choices += rng.sample(cases.prompts, min(3, len(cases.prompts)))
     arrivals = []
     for index in range(rng.randint(3, 9)):
-        case, at = rng.choice(choices), rng.randint(0, 20)
+        case = rng.choice(choices)
+        at = rng.randint(0, 20)
         expendable = index > 0  # One is always compared in full.
         arrivals.append(
             Arrival(

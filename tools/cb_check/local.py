@@ -33,7 +33,10 @@ def check_model(
     world: World,
     report: Report,
 ) -> None:
-    """Collective; only rank 0 fills `report`. `flags` name the model and the prompts."""
+    """Load the model on every rank, and run the checks that `arguments` ask for.
+
+    Only rank 0 fills `report`. `flags` name the model and the prompts.
+    """
     recorded = None
     with world.together():
         if world.rank == 0:
@@ -46,7 +49,8 @@ def check_model(
     with start_models(roomy, world, quiet=report.as_json) as models:
         if models is None:
             return
-        model, settings = models.main, _settings(roomy, models)
+        model = models.main
+        settings = _settings(roomy, models)
         if recorded and isinstance(recorded, record.EncoderRecord) != isinstance(model, Encoder):
             raise CpuinferError(f"{arguments.verify} is of another kind of model; see --runner.")
         report.settings(settings)
@@ -65,10 +69,11 @@ def check_model(
             checks += [partial(_fuzz, subject, seed, command) for seed in seeds]
         if not (checks or arguments.record or arguments.reference):
             others = [encoder for encoder in models.encoders if encoder is not model]
-            checks = [*subject.scenarios, *(partial(_beside, own, prompts) for own in others)]
+            checks = [*subject.scenarios, *(partial(_beside, other, prompts) for other in others)]
         with progress("Checking", len(checks), enabled=bool(checks) and not report.as_json) as tick:
             for check in checks:
-                report.results += found if isinstance(found := check(), list) else [found]
+                found = check()
+                report.results += found if isinstance(found, list) else [found]
                 tick(1)
 
         if arguments.record and not report.failed:
@@ -94,25 +99,26 @@ class _Subject(NamedTuple):
 
 
 def _generator(
-    loaded: ChatModel,
+    model: ChatModel,
     config: EngineConfig,
     arguments: argparse.Namespace,
     prompts: Sequence[str],
     report: Report,
 ) -> _Subject:
-    context = loaded.engine.max_model_len
-    rig = Rig(loaded.runner, loaded.draft, config, loaded.engine.eos_ids)
-    cases = Cases(loaded.tokenizer, context, arguments.input, prompts)
+    context = model.engine.max_model_len
+    rig = Rig(model.runner, model.draft, config, model.engine.eos_ids)
+    cases = Cases(model.tokenizer, context, arguments.input, prompts)
     report.input(arguments.input, cases.input.prompt)
     result, answers = demonstration(rig, cases)
     report.results.append(result)
     for answer in answers:
-        report.generated(answer, loaded.tokenizer.decode(answer))
+        report.generated(answer, model.tokenizer.decode(answer))
 
     def against_transformers() -> Callable[[], Result]:
-        if loaded.checkpoint.folder.is_file():
+        if model.checkpoint.folder.is_file():
             raise CpuinferError("a GGUF file cannot be compared with transformers")
-        case, folder = reference.reference_case(cases, context), loaded.checkpoint.folder
+        case = reference.reference_case(cases, context)
+        folder = model.checkpoint.folder
         return partial(reference.compare_with_transformers, folder, case, rig.logits(case))
 
     return _Subject(
@@ -131,14 +137,14 @@ def _encoder(
         raise CpuinferError("--reference compares logits, so it needs a model that generates.")
 
     rig = EncoderRig(encoder, [arguments.input, *prompts])
-    report.input(arguments.input, rig.passages[0].tokens)
+    report.input(arguments.input, rig.inputs[0].tokens)
     report.results.append(rig.copies())
     return _Subject([rig.scenarios], rig.fuzz, rig.recorded, rig.replay, against_transformers)
 
 
 def _beside(encoder: Encoder, prompts: Sequence[str]) -> list[Result]:
     results = EncoderRig(encoder, prompts).scenarios()
-    return [replace(own, scenario=f"{encoder.kind}, {own.scenario}") for own in results]
+    return [replace(result, scenario=f"{encoder.kind}, {result.scenario}") for result in results]
 
 
 def _prepare(arguments: argparse.Namespace) -> record.Record | None:
@@ -158,7 +164,7 @@ def _prepare(arguments: argparse.Namespace) -> record.Record | None:
 def _as_recorded(
     config: EngineConfig, recorded: record.Record, arguments: argparse.Namespace
 ) -> EngineConfig:
-    """The record supplies the settings that no flag gave, or that one left to `auto`."""
+    """Take from the record the settings that no flag gave, or that one left to `auto`."""
     settings = ("model", "dtype", "kv_cache_dtype", "hf_overrides", "max_model_len")
     supplied = {name: getattr(recorded, name) for name in settings}
     supplied["runner"] = "pooling" if isinstance(recorded, record.EncoderRecord) else "generate"

@@ -157,7 +157,7 @@ def make_record(
 def verify(
     replay: Callable[[Any], list[Trace]], record: Record, model: ChatModel | Encoder
 ) -> Result:
-    """Equal bits pass under any fingerprint. Its parts only explain bits that differ."""
+    """Replay a record. Equal bits pass; the fingerprint's parts only explain bits that differ."""
     causes = ", ".join(_changed_parts(record, model))
     other_model = CpuinferError(
         f"The record's bits are not meant to be equal here. The fingerprint is "
@@ -206,7 +206,7 @@ def compare(scenario: str, record: Record, traces: Sequence[Trace]) -> Result:
     kind = "outputs" if isinstance(record, EncoderRecord) else "logits"
     evidence = (
         f"{sum(map(len, traces))} rows of {kind}, against {record.ranks} "
-        f"rank{'s' * (record.ranks > 1)} on {record.target} ({record.instruction_set})"
+        f"{'ranks' if record.ranks > 1 else 'rank'} on {record.target} ({record.instruction_set})"
     )
     return judge(scenario, [difference for difference in found if difference], True, evidence)
 
@@ -242,7 +242,7 @@ def check_destination(path: Path) -> None:
 
 
 def write_record(record: Record, path: Path) -> None:
-    """A line for each field and each sequence. The old file stays until the new one is whole."""
+    """Write a line for each field and sequence. The old file stays until the new one is whole."""
     head = record.model_dump()
     sequences = ",\n".join(f"    {json.dumps(sequence)}" for sequence in head.pop("sequences"))
     lines = "".join(f"  {json.dumps(key)}: {json.dumps(value)},\n" for key, value in head.items())

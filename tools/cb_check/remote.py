@@ -78,7 +78,7 @@ class Server:
         self._client.close()
 
     def ask(self, text: str) -> RemoteAnswer:
-        """A server that has answered before may go away for a while."""
+        """Send a prompt. It is sent again if a server that has answered before is away."""
         once = self._embed if self.embeds else self._complete
         for pause in _PAUSES if self._has_answered else ():
             try:
@@ -86,7 +86,8 @@ class Server:
             except _CutOffError as error:
                 self.cuts.append(str(error))
                 time.sleep(pause)
-        answer, self._has_answered = once(text), True
+        answer = once(text)
+        self._has_answered = True
         return answer
 
     def _complete(self, prompt: str) -> RemoteAnswer:
@@ -118,7 +119,7 @@ class Server:
         return RemoteAnswer(trace, bool(rows), cached, _fingerprint(reply), sent, time.monotonic())
 
     def _embed(self, text: str) -> RemoteAnswer:
-        """Each component stands as a token."""
+        """Embed a text. Each component of its vector stands as a token."""
         sent = time.monotonic()
         reply = self._call("embeddings", {"model": self.model, "input": text})
         try:
@@ -175,10 +176,11 @@ def check_server(server: Server, prompts: Sequence[str], quiet: bool) -> list[Re
     unlike: set[str | None] = set()  # The fingerprints of answers that differ from each other's.
 
     def differences(indices: Sequence[int], answers: list[RemoteAnswer]) -> list[Difference]:
-        """Those under one fingerprint."""
+        """Find the differences between answers that have the same fingerprint."""
         found = []
         for index, answer in zip(indices, answers, strict=True):
-            name, reference = f"{index} ({prompts[index][:24]!r})", alone[index]
+            name = f"{index} ({prompts[index][:24]!r})"
+            reference = alone[index]
             if not (difference := first_difference(name, reference.trace, answer.trace)):
                 continue
             if answer.fingerprint != reference.fingerprint:
@@ -225,7 +227,7 @@ def _fingerprint(reply: dict) -> str | None:
 
 
 def _rows(logprobs: dict) -> list[Row]:
-    """From the four lists of a completion, or from `content`, which some servers send instead."""
+    """Read the four lists of a completion, or `content`, which some servers send instead."""
     if logprobs.get("content"):
         return [
             _row(

@@ -55,7 +55,7 @@ class Result:
 
 
 def judge(scenario: str, differences: list[Difference], happened: bool, evidence: str) -> Result:
-    """Equal results prove nothing unless the scenario's event happened."""
+    """Give a scenario its status. Equal results prove nothing unless its event `happened`."""
     if differences:
         return Result(scenario, "differs", evidence, tuple(differences))
     return Result(scenario, "pass" if happened else "unproven", evidence)

@@ -42,10 +42,10 @@ class Schedule:
     pages: int | None = None
     threads: int | None = None
     drafter: Drafter | None = None
-    timed: bool = False  # Whether step times steer chunks and guesses, as they do in service.
+    timed: bool = False  # Whether step times steer chunks and drafts, as they do in service.
 
 
-class Run:
+class Observed:
     """What one arrival got."""
 
     def __init__(self, arrival: Arrival, request: EngineRequest, expected: Sequence[Trace]) -> None:
@@ -88,7 +88,7 @@ class Run:
 
 @dataclass(frozen=True)
 class Outcome:
-    runs: list[Run]
+    runs: list[Observed]
     stats: Stats
     step_tokens: list[int]  # These two have an entry a step.
     step_updates: list[int]
@@ -104,9 +104,9 @@ class Rig:
         self.draft = draft
         self.config = config
         self.eos_ids = frozenset(eos_ids)
-        self._solos: dict[Case, Run] = {}
+        self._solos: dict[Case, Observed] = {}
 
-    def solo(self, case: Case) -> Run:
+    def solo(self, case: Case) -> Observed:
         """The reference: the case alone on a new engine, with nothing cached or drafted."""
         if case not in self._solos:
             self._solos[case] = self._alone(case, ())
@@ -143,7 +143,7 @@ class Rig:
                     outcome.differences.append(difference)
         return outcome
 
-    def _alone(self, case: Case, expected: Sequence[Trace]) -> Run:
+    def _alone(self, case: Case, expected: Sequence[Trace]) -> Observed:
         arrival = Arrival(case, score=case.params.prompt_logprobs is not None)
         run = self._run(Schedule([arrival], {"max_num_seqs": 1}), [expected]).runs[0]
         if run.error and not case.constraint:
@@ -188,7 +188,7 @@ class Rig:
         return engine.request(prompt, params, cache_salt=arrival.salt, constraint=constraint)
 
     def _run(self, schedule: Schedule, expected: Sequence[Sequence[Trace]]) -> Outcome:
-        runs: dict[EngineRequest, Run] = {}
+        runs: dict[EngineRequest, Observed] = {}
 
         def watch(request: EngineRequest, choice: int, position: int, logits: np.ndarray) -> None:
             runs[request].see(choice, position + 1, logits)
@@ -197,11 +197,13 @@ class Rig:
         joining, leaving = defaultdict(list), defaultdict(list)
         for arrival, traces in zip(schedule.arrivals, expected, strict=True):
             request = self._request(engine, arrival)
-            runs[request] = Run(arrival, request, traces)
+            runs[request] = Observed(arrival, request, traces)
             joining[arrival.at].append(request)
             leaving[arrival.cancel_at].append(request)
 
-        step, step_tokens, step_updates = 0, [], []
+        step = 0
+        step_tokens = []
+        step_updates = []
         usual_threads = self.runner.threads
         self.runner.threads = schedule.threads or usual_threads
         try:
@@ -222,8 +224,10 @@ class Rig:
             self.runner.threads = usual_threads
         return Outcome(list(runs.values()), engine.stats(), step_tokens, step_updates, threads, [])
 
-    def _compare(self, name: str, run: Run, choice: int) -> Difference | None:
-        case, expected, actual = run.arrival.case, run.expected[choice], run.traces[choice]
+    def _compare(self, name: str, run: Observed, choice: int) -> Difference | None:
+        case = run.arrival.case
+        expected = run.expected[choice]
+        actual = run.traces[choice]
         if run.cancelled:
             last = max(actual, default=-1)
             expected = {position: row for position, row in expected.items() if position <= last}
@@ -240,7 +244,7 @@ class Rig:
         return difference
 
 
-def _cancel(engine: Engine, run: Run) -> str | None:
+def _cancel(engine: Engine, run: Observed) -> str | None:
     """Cancel a request and name the stage it was in; None if it had ended."""
     before = engine.stats()
     engine.cancel(run.request)

@@ -98,7 +98,7 @@ def prefix_cache(rig: Rig, cases: Cases) -> Result:
 
 
 def next_turn(rig: Rig, cases: Cases) -> Result:
-    """It resumes inside an answer that had guesses, behind any window of moderate size."""
+    """A next turn resumes inside an answer that had drafts, behind any window of moderate size."""
     most = min(_LARGEST_WINDOW, cases.context - 4 * PAGE_TOKENS)
     window = max((group.window for group in rig.runner.groups if group.window <= most), default=0)
     first = cases.short[0]
@@ -168,7 +168,7 @@ def sampling(rig: Rig, cases: Cases) -> Result:
 
 
 def scoring(rig: Rig, cases: Cases) -> Result:
-    """The second time, the prefix cache has the text."""
+    """Generated tokens are scored twice; the second time, the prefix cache has the text."""
     texts = [cases.short[0], cases.sampled[0]]
     arrivals = [Arrival(case, at, echo=True) for at in (0, 4) for case in texts]
     outcome = rig.play(Schedule(arrivals, {"enable_prefix_caching": True}))
@@ -261,7 +261,7 @@ def _around(sizes: Iterable[int]) -> list[int]:
 
 
 def _list(numbers: Iterable[int]) -> str:
-    """Such as "1-7, 11, 12"."""
+    """Write numbers as ranges, such as "1-7, 11, 12"."""
     runs: list[list[int]] = []
     for number in sorted(set(numbers)):
         if runs and runs[-1][-1] == number - 1:

@@ -22,7 +22,7 @@ _FEW_STATES = 56  # The second grammar needs one for each letter.
 
 @dataclass(frozen=True)
 class _Patient:
-    """Waits for every mask, so that which guesses are tried does not depend on timing."""
+    """A constraint that waits for every mask, so that timing does not decide which drafts run."""
 
     inner: Constraint
 
@@ -52,7 +52,8 @@ def exhausted_grammar(rig: Rig, cases: Cases) -> Result:
         lengths = [len(run.answers[0]) for run in outcome.runs if run.error]
         return len(lengths) == 2, f"failed after {' and '.join(map(str, lengths)) or 'no'} tokens"
 
-    name, asked = "a grammar past its limit", {"regex": "[ab]{1000}"}
+    name = "a grammar past its limit"
+    asked = {"regex": "[ab]{1000}"}
     return _play(name, rig, cases, asked, _FEW_STATES, 1, 2 * _FEW_STATES, fails)
 
 
@@ -66,7 +67,7 @@ def _play(
     tokens: int,
     shown: Callable[[Outcome], tuple[bool, str]],
 ) -> Result:
-    """Two requests share one grammar beside a free one, with guesses that are right and wrong."""
+    """Two requests share one grammar beside a free one, with drafts that are right and wrong."""
     if not rig.eos_ids:
         return Result(name, "skipped", "the model has no EOS token")
     with closing(Grammars(cases.tokenizer, rig.eos_ids, states)) as grammars:

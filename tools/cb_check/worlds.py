@@ -18,7 +18,7 @@ _SHARED_SETTINGS = ("model", "tokenizer", "dtype", "kv_cache_dtype", "fingerprin
 
 
 def check_worlds(sizes: Sequence[int], flags: Sequence[str], report: Report) -> None:
-    """`flags` name the model and the prompts. The first world is the others' reference."""
+    """Compare each world with the first. `flags` name the model and the prompts."""
     outputs = []
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -28,11 +28,13 @@ def check_worlds(sizes: Sequence[int], flags: Sequence[str], report: Report) -> 
             outputs.append(_launch(size, flags, Path(folder, f"{size}.json")))
             advance(1)
 
-    settings, reference = outputs[0][0]["settings"], outputs[0][1]
+    first_output, reference = outputs[0]
+    settings = first_output["settings"]
     report.settings({name: settings[name] for name in _SHARED_SETTINGS})
     for size, (output, record) in zip(sizes, outputs, strict=True):
-        name = f"{size} rank{'s' * (size > 1)}"
-        copies, joined = output["scenarios"][0], output["settings"]["ranks"]
+        name = f"{size} ranks" if size > 1 else "1 rank"
+        copies = output["scenarios"][0]
+        joined = output["settings"]["ranks"]
         differences = [Difference(**difference) for difference in copies["differences"]]
         happened = copies["status"] == "pass" and joined == size
         evidence = f"a world of {joined}; {copies['evidence']}"

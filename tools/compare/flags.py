@@ -26,22 +26,24 @@ def parser() -> argparse.ArgumentParser:
 
     def command(name: str, text: str) -> argparse.ArgumentParser:
         style = argparse.ArgumentDefaultsHelpFormatter
-        own = commands.add_parser(name, help=text, description=text, formatter_class=style)
-        own.add_argument(
+        command_parser = commands.add_parser(
+            name, help=text, description=text, formatter_class=style
+        )
+        command_parser.add_argument(
             "--baseline",
             metavar="ENGINE[/DTYPE]",
             help="Give ratios to this, not the fastest peer.",
         )
-        own.add_argument(
+        command_parser.add_argument(
             "--chart", choices=("png", "svg", "none"), default="png", help="The chart's format."
         )
-        own.add_argument(
+        command_parser.add_argument(
             "--output",
             metavar="STEM",
             default=f"compare-{name}",
             help="The files' path, without .json, .md or .png.",
         )
-        return own
+        return command_parser
 
     run = command("run", "Time prefill and decode.")
     _add_engine_flags(run, "cpuinfer,llama.cpp,openvino,transformers", "fp16,int8,int4", rounds=5)
@@ -67,8 +69,10 @@ def parser() -> argparse.ArgumentParser:
     return top
 
 
-def _add_engine_flags(own: argparse.ArgumentParser, engines: str, dtypes: str, rounds: int) -> None:
-    add = own.add_argument
+def _add_engine_flags(
+    command_parser: argparse.ArgumentParser, engines: str, dtypes: str, rounds: int
+) -> None:
+    add = command_parser.add_argument
     built = " or ".join(CONFIGS)
     add("--model", default=DEFAULT_MODEL, help=f"A Hugging Face name, a folder, or {built}.")
     add("--engines", type=_words, default=engines, help="Each is NAME[:OPTION=VALUE]...")

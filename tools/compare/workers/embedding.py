@@ -76,7 +76,7 @@ def padded_batches(folder: str, run: Callable[[dict[str, np.ndarray]], np.ndarra
         rows = [encoding.ids for encoding in tokenizer.encode_batch_fast(texts)]
         order = np.argsort([len(row) for row in rows])
         batches = (order[first : first + size] for first in range(0, len(rows), size))
-        vectors = [run(as_inputs([rows[index] for index in own], pad)) for own in batches]
+        vectors = [run(as_inputs([rows[index] for index in batch], pad)) for batch in batches]
         return np.concatenate(vectors)[np.argsort(order)]
 
     return embed
