@@ -198,7 +198,7 @@ def test_formats_come_from_a_response_template(pieces_with, opening):
         "tool_calls": {"open_pattern": r"<\|tool_call>call:(?P<name>\w+)"},
     }
     template = load_template(pieces_with(response_template={"fields": fields}), "{{ 1 }}")
-    assert template.dialect.calls == formats.GEMMA
+    assert template.output_format.calls == formats.GEMMA
     assert split(plan_reply(template), "<muse>\na</muse>b") == ("a", "b", [])
 
 
@@ -206,7 +206,10 @@ def test_vllms_names_override_and_an_unknown_one_gives_a_notice(speaker):
     named = speaker("granite", reasoning_parser="deepseek_r1", tool_call_parser="qwen3_coder")
     thought, _, calls = named.split(f"<think>a</think>{WRITTEN['qwen3_5']}")
     assert (thought, json.loads(calls[0][1])["days"], named.template.notices) == ("a", 3, ())
-    assert speaker("mistral", tool_call_parser="mistral").template.dialect.calls == formats.MISTRAL
+    assert (
+        speaker("mistral", tool_call_parser="mistral").template.output_format.calls
+        == formats.MISTRAL
+    )
 
     unknown = speaker("qwen3", reasoning_parser="x", tool_call_parser="y")
     assert len(unknown.split(f"<think>a</think>{WRITTEN['qwen3']}")[2]) == 2

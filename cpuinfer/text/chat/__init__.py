@@ -1,1 +1,1 @@
-"""From a conversation to a prompt, through the model's chat template."""
+"""Turns a conversation into a prompt, through the model's chat template."""

@@ -1,4 +1,4 @@
-"""Templates differ in the messages that they take. Trials find each one's habits."""
+"""Finds by trial which forms of message a chat template takes, and fits messages to them."""
 
 import hashlib
 import json
@@ -13,65 +13,65 @@ Tools = Sequence[Mapping[str, Any]] | None
 
 
 class Capability(Flag):
-    """What a template needs, or it fails or silently leaves something out."""
+    """A form that a template needs, without which it fails or silently leaves something out."""
 
-    DESCRIPTIONS = auto()  # Of every tool.
+    DESCRIPTIONS = auto()  # Every tool has a description.
     TEXT_ARGUMENTS = auto()
     OBJECT_ARGUMENTS = auto()  # Even for a call that was cut short.
     NULL_BESIDE_CALLS = auto()
     SHORT_IDS = auto()
-    ONE_CALL = auto()  # A message.
+    ONE_CALL = auto()  # A message holds at most one call.
     THINKING_FIELD = auto()
     THINKING_PART = auto()
-    THOUGHT_OR_CONTENT = auto()  # Beside calls, not both.
+    REASONING_OR_CONTENT = auto()  # A message with calls has only one of the two.
     SOME_CONTENT = auto()
 
 
-def _said(role: str, content: Any = "", **more: Any) -> JsonObject:
+def _message(role: str, content: Any = "", **more: Any) -> JsonObject:
     return {"role": role, "content": content, **more}
 
 
-def _round(*arguments: Any, ids: str = "12345678", **more: Any) -> list[JsonObject]:
-    """A question, calls with these arguments, and their results."""
+def _tool_round(*arguments: Any, ids: str = "12345678", **more: Any) -> list[JsonObject]:
+    """Return a question, calls with these arguments, and their results."""
     calls: list[JsonObject] = [
         {"id": f"{ids}{i}", "type": "function", "function": {"name": "qf", "arguments": each}}
         for i, each in enumerate(arguments)
     ]
-    results = [_said("tool", "Q", tool_call_id=call["id"], name="qf") for call in calls]
-    return [_USER, _said("assistant", tool_calls=calls, **more), *results]
+    results = [_message("tool", "Q", tool_call_id=call["id"], name="qf") for call in calls]
+    return [_USER, _message("assistant", tool_calls=calls, **more), *results]
 
 
 # Words that no template has of its own. A trial succeeds if the prompt shows them.
 _A, _B = "qzxa", "qzxb"
-_USER = _said("user", "Q")
-_SYSTEM = _said("system", "Q")
-_ANSWER = _said("assistant", "Q")
+_USER = _message("user", "Q")
+_SYSTEM = _message("system", "Q")
+_ANSWER = _message("assistant", "Q")
 _FUNCTION = {"name": "qf", "parameters": {"type": "object", "properties": {}}}
 _TOOLS = [{"type": "function", "function": _FUNCTION | {"description": "Q"}}]
-_THOUGHT = {"reasoning": _A, "reasoning_content": _A}
+_REASONING = {"reasoning": _A, "reasoning_content": _A}
 _THINKING = (Capability.THINKING_FIELD, Capability.THINKING_PART)
 _CALLING = (
     Capability.TEXT_ARGUMENTS,
     Capability.NULL_BESIDE_CALLS,
     Capability.TEXT_ARGUMENTS | Capability.NULL_BESIDE_CALLS,
 )
-# A conversation, what its prompt must show, and the habits to try if it does not.
+# A conversation, what its prompt must show, and the capabilities to try if it does not.
 _TRIALS: Sequence[tuple[list[JsonObject], Sequence[str], Sequence[Capability]]] = (
-    (_round({"k": _A}), [_A], _CALLING),
-    (_round({"k": _A}, ids="call_1234567890"), [_A], [Capability.SHORT_IDS]),
-    (_round({"k": _A}, {"k": _B}), [_A, _B], [Capability.ONE_CALL]),
-    (_round('{"k": '), [], [Capability.OBJECT_ARGUMENTS]),
-    (_round({}, **_THOUGHT), [_A], _THINKING),
-    ([_USER, _said("assistant", "Q", **_THOUGHT)], [_A], _THINKING),
-    (_round({}, content="Q", **_THOUGHT), [], [Capability.THOUGHT_OR_CONTENT]),
-    ([_USER, _said("assistant"), _USER], [], [Capability.SOME_CONTENT]),
+    (_tool_round({"k": _A}), [_A], _CALLING),
+    (_tool_round({"k": _A}, ids="call_1234567890"), [_A], [Capability.SHORT_IDS]),
+    (_tool_round({"k": _A}, {"k": _B}), [_A, _B], [Capability.ONE_CALL]),
+    (_tool_round('{"k": '), [], [Capability.OBJECT_ARGUMENTS]),
+    (_tool_round({}, **_REASONING), [_A], _THINKING),
+    ([_USER, _message("assistant", "Q", **_REASONING)], [_A], _THINKING),
+    (_tool_round({}, content="Q", **_REASONING), [], [Capability.REASONING_OR_CONTENT]),
+    ([_USER, _message("assistant"), _USER], [], [Capability.SOME_CONTENT]),
 )
 # A conversation around one message of each role.
 _AROUND = {
     "user": ([], []),
     "system": ([], [_USER]),
     "assistant": ([_USER], [_USER]),
-    "tool": (_round({})[:2], []),
+    "tool": (_tool_round({})[:2], []),
 }
 
 
@@ -93,17 +93,19 @@ class TemplateCapabilities:
         named = [{"type": "function", "function": _FUNCTION | {"name": _A, "description": "Q"}}]
         self.shows_tools = self._shows([_USER], named, [_A])
         self.shows_tools_with_system = self._shows([_SYSTEM, _USER], named, [_A])
-        self.shows_system = self._shows([_said("system", _A), _USER], None, [_A])
-        self.shows_calls = self._shows(_round({"k": _A}), _TOOLS, [_A])
-        self.shows_calls_with_content = self._shows(_round({"k": _A}, content="Q"), _TOOLS, [_A])
-        question, call, result = _round({})
+        self.shows_system = self._shows([_message("system", _A), _USER], None, [_A])
+        self.shows_calls = self._shows(_tool_round({"k": _A}), _TOOLS, [_A])
+        self.shows_calls_with_content = self._shows(
+            _tool_round({"k": _A}, content="Q"), _TOOLS, [_A]
+        )
+        question, call, result = _tool_round({})
         answered = [question, call if self.shows_calls else _ANSWER, result | {"content": _A}]
         self.shows_results = self._shows(answered, _TOOLS, [_A])
         # What stands between a question and its answer.
-        self.before_answer = (self._prompt([_said("user", _A)], None) or "").partition(_A)[2]
+        self.before_answer = (self._prompt([_message("user", _A)], None) or "").partition(_A)[2]
 
     def sample_prompts(self) -> tuple[str, str]:
-        """All that the template writes around plain turns, and around calls and their results."""
+        """Return what the template writes around plain turns, and around calls and results."""
 
         def sample(*chats: list[JsonObject]) -> str:
             return "".join(
@@ -113,7 +115,7 @@ class TemplateCapabilities:
             )
 
         plain = sample([_SYSTEM, _USER], [_USER, _ANSWER], [_USER, _ANSWER, _USER])
-        return plain, sample(_round({}), [*_round({}), _ANSWER], _round({}, {}))
+        return plain, sample(_tool_round({}), [*_tool_round({}), _ANSWER], _tool_round({}, {}))
 
     def tools(self, tools: Tools) -> Tools:
         if not tools or Capability.DESCRIPTIONS not in self._capabilities:
@@ -127,27 +129,29 @@ class TemplateCapabilities:
     def messages(self, chat: list[JsonObject]) -> list[JsonObject]:
         if Capability.ONE_CALL in self._capabilities:
             chat = list(_one_call_each(chat))
-        return [self._message(dict(message)) for message in chat]
+        return [self._fit_message(dict(message)) for message in chat]
 
-    def _message(self, message: JsonObject) -> JsonObject:
-        capabilities, role, content = self._capabilities, message["role"], message["content"]
-        calls, thought = message.get("tool_calls"), message.get("reasoning")
+    def _fit_message(self, message: JsonObject) -> JsonObject:
+        capabilities = self._capabilities
+        role, content = message["role"], message["content"]
+        calls = message.get("tool_calls")
+        reasoning = message.get("reasoning")
         if calls:
-            message["tool_calls"] = [self._call(dict(call)) for call in calls]
+            message["tool_calls"] = [self._fit_call(dict(call)) for call in calls]
         if role == "tool" and Capability.SHORT_IDS in capabilities:
-            message["tool_call_id"] = _short(message.get("tool_call_id"))
+            message["tool_call_id"] = _short_id(message.get("tool_call_id"))
 
         texts = [content] if isinstance(content, str) else content
         if role not in self._takes_parts:
             content = "\n".join(texts)
             texts = [content]
-        if thought and Capability.THINKING_FIELD in capabilities:
-            message["thinking"] = thought
-            if calls and content and Capability.THOUGHT_OR_CONTENT in capabilities:
-                message["thinking"], content = "\n".join([thought, *texts]), ""
+        if reasoning and Capability.THINKING_FIELD in capabilities:
+            message["thinking"] = reasoning
+            if calls and content and Capability.REASONING_OR_CONTENT in capabilities:
+                message["thinking"], content = "\n".join([reasoning, *texts]), ""
         parts = [{"type": "text", "text": text} for text in texts]
-        if thought and Capability.THINKING_PART in capabilities and role in self._takes_parts:
-            content = [{"type": "thinking", "thinking": thought}, *parts]
+        if reasoning and Capability.THINKING_PART in capabilities and role in self._takes_parts:
+            content = [{"type": "thinking", "thinking": reasoning}, *parts]
         elif calls and not content and Capability.NULL_BESIDE_CALLS in capabilities:
             content = None
         elif role in self._needs_parts or not isinstance(content, str):
@@ -160,7 +164,7 @@ class TemplateCapabilities:
             content = " "
         return message | {"content": content}
 
-    def _call(self, call: JsonObject) -> JsonObject:
+    def _fit_call(self, call: JsonObject) -> JsonObject:
         arguments = call["function"]["arguments"]
         if Capability.OBJECT_ARGUMENTS in self._capabilities and not isinstance(arguments, dict):
             arguments = {}
@@ -169,13 +173,13 @@ class TemplateCapabilities:
             if not isinstance(arguments, str):
                 arguments = json.dumps(arguments, ensure_ascii=False)
         if Capability.SHORT_IDS in self._capabilities:
-            call["id"] = _short(call.get("id"))
+            call["id"] = _short_id(call.get("id"))
         return call | {"function": call["function"] | {"arguments": arguments}}
 
     def _try_content(self, role: str) -> None:
         def prompt(content: Any) -> str:
             before, after = _AROUND[role]
-            message = _said(role, content, tool_call_id="123456780")
+            message = _message(role, content, tool_call_id="123456780")
             return (
                 self._prompt([*before, message, *after], _TOOLS if role == "tool" else None) or ""
             )
@@ -218,14 +222,14 @@ class TemplateCapabilities:
             return None
 
 
-def _short(call_id: str | None) -> str:
+def _short_id(call_id: str | None) -> str:
     if call_id and len(call_id) == 9:
         return call_id
     return hashlib.sha256(ascii(call_id).encode()).hexdigest()[:9]
 
 
 def _one_call_each(chat: list[JsonObject]) -> Iterator[JsonObject]:
-    """Calls that were made together, as if each had waited for the result of the one before."""
+    """Split parallel calls into messages, as if each had waited for the previous one's result."""
     waiting: list[JsonObject] = []
     for are_results, run in groupby(chat, lambda message: message["role"] == "tool"):
         messages = list(run)
@@ -242,5 +246,5 @@ def _one_call_each(chat: list[JsonObject]) -> Iterator[JsonObject]:
             yield from waiting
             calls = message.get("tool_calls", [])
             yield message | {"tool_calls": calls[:1]} if calls else message
-            waiting = [_said("assistant", tool_calls=[call]) for call in calls[1:]]
+            waiting = [_message("assistant", tool_calls=[call]) for call in calls[1:]]
     yield from waiting

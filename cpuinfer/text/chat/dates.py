@@ -10,7 +10,7 @@ from cpuinfer.errors import RequestError
 
 
 def date_variables(kwargs: Mapping[str, Any], source: str) -> dict[str, Any]:
-    """The variables by which templates read the date, all for one moment."""
+    """Return the variables by which templates read the date, all for one moment."""
     pinned = kwargs.get("current_date")
     if pinned is not None:
         try:

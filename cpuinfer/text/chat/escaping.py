@@ -47,7 +47,7 @@ class Escaper:
         self._characters = {_escape(c): c for c in (*edges, ESCAPE[0])}
 
     def escape(self, value: Any) -> Any:
-        """A copy of JSON-like data, with every string and key escaped."""
+        """Return a copy of JSON-like data, with every string and key escaped."""
         if isinstance(value, str):
             value = self._unbracketed.sub(lambda m: _escape(m[0][0]) + m[0][1:], value)
             for bracket in self._brackets:
@@ -61,8 +61,11 @@ class Escaper:
 
     def escape_only(self, text: str, forbidden: Collection[str]) -> str:
         """Escape `text`, but for its whole markers that are not `forbidden`."""
-        pieces = enumerate(self.markers.split(text))
-        return "".join(p if i % 2 and p not in forbidden else self.escape(p) for i, p in pieces)
+        pieces = []
+        for i, piece in enumerate(self.markers.split(text)):
+            is_marker = i % 2 == 1
+            pieces.append(piece if is_marker and piece not in forbidden else self.escape(piece))
+        return "".join(pieces)
 
     def unescape(self, text: str) -> str:
         for bracket in self._brackets:
@@ -70,14 +73,14 @@ class Escaper:
         return _ESCAPED.sub(lambda m: self._characters.get(m[0], m[0]), text)
 
     def parts(self, rendered: str) -> list[PromptPart]:
-        """A template's output for `Tokenizer.encode_parts`, with what was escaped as plain text."""
+        """Split a template's output for `Tokenizer.encode_parts`. Escapes become plain text."""
         parts: list[PromptPart] = []
         for part in self._tokenizer.split(rendered):
             parts += self._text_parts(part) if isinstance(part, str) else [part]
         return parts
 
     def _text_parts(self, rendered: str) -> list[PromptPart]:
-        """The tokenizer finds tags in any string, so one that was escaped gets a break inside."""
+        """Unescape text, and put a break inside each escaped tag, or the tokenizer finds it."""
         parts: list[PromptPart] = []
         run: list[str] = []
         for i, piece in enumerate(self._tags.split(rendered)):
@@ -93,7 +96,7 @@ class Escaper:
 
 
 def count_characters(value: Any) -> int:
-    """The length of all the strings and keys in JSON-like data."""
+    """Return the length of all the strings and keys in JSON-like data."""
     if isinstance(value, Mapping):
         value = [*value, *value.values()]
     if isinstance(value, list | tuple):

@@ -1,4 +1,4 @@
-"""OpenAI chat messages, checked and put into one plain form."""
+"""Checks OpenAI chat messages, and puts them into one plain form."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -69,7 +69,7 @@ class _Conversation(RequestFields):
 
 
 def normalise(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """Fresh messages without null fields, whose `content` is a string or a list of strings.
+    """Return copies without null fields, whose `content` is a string or a list of strings.
 
     Templates print keys in the sender's order, unknown ones too, so those are kept.
     """
@@ -78,25 +78,28 @@ def normalise(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
             f"`messages` must be a list of at least one message and at most {MAX_MESSAGES}.",
             "messages",
         )
-    return list(map(_plain, messages, _Conversation.checked(messages=messages).messages))
+    checked = _Conversation.checked(messages=messages).messages
+    return list(map(_normalised, messages, checked))
 
 
-def _plain(sent: Mapping[str, Any], checked: Message) -> dict[str, Any]:
+def _normalised(sent: Mapping[str, Any], checked: Message) -> dict[str, Any]:
     message = {key: value for key, value in dict(sent).items() if value is not None}
     if checked.role == "developer":
         message["role"] = "system"
     if calls := message.pop("tool_calls", None):
-        message["tool_calls"] = [{**call, "function": _called(call["function"])} for call in calls]
-    if thought := checked.reasoning_content or checked.reasoning or checked.thinking:
-        message |= {"reasoning": thought, "reasoning_content": thought}
+        message["tool_calls"] = [
+            {**call, "function": _with_parsed_arguments(call["function"])} for call in calls
+        ]
+    if reasoning := checked.reasoning_content or checked.reasoning or checked.thinking:
+        message |= {"reasoning": reasoning, "reasoning_content": reasoning}
     content = checked.content or checked.refusal or ""
     if isinstance(content, str):
         return message | {"content": content}
     return message | {"content": [part if isinstance(part, str) else part.text for part in content]}
 
 
-def _called(function: Mapping[str, Any]) -> dict[str, Any]:
-    """Templates write arguments with `tojson`. A call that was cut short stays as it was."""
+def _with_parsed_arguments(function: Mapping[str, Any]) -> dict[str, Any]:
+    """Parse a call's arguments, which templates write with `tojson`. Invalid JSON stays text."""
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):
         with suppress(ValueError, RecursionError):

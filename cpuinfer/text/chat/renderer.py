@@ -1,4 +1,4 @@
-"""One compiled chat template, with what it takes to give it a conversation whole and as text."""
+"""Renders conversations with one compiled chat template."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -14,13 +14,16 @@ from cpuinfer.text.tokenizer.tokenizer import Tokenizer
 
 
 class Renderer:
-    """`defaults` are the server's variables for the template, which are not escaped."""
+    """A compiled template, with the escaping and fitting that its messages need.
+
+    `defaults` are the server's variables for the template, which are not escaped.
+    """
 
     def __init__(
         self,
         source: str,
         tokenizer: Tokenizer,
-        dialect: OutputFormat,
+        output_format: OutputFormat,
         defaults: Mapping[str, Any],
         eos_ids: Collection[int],
     ) -> None:
@@ -33,21 +36,24 @@ class Renderer:
                 f"The chat template does not compile: {_one_line(str(error))}", "messages"
             ) from None
         self._source = source
-        self._thoughts = dialect.thoughts
+        self._reasoning_format = output_format.thoughts
         self._defaults = {**tokenizer.named, "documents": None, **defaults}
         self.capabilities = TemplateCapabilities(self._probe)
-        self.fallback = ToolFallback(self.capabilities, dialect.calls)
+        self.fallback = ToolFallback(self.capabilities, output_format.calls)
 
-        calls, thoughts = self.fallback.call_format, dialect.thoughts
+        calls = self.fallback.call_format
+        reasoning = output_format.thoughts
         call_text = calls.markers if calls else ""
-        thought_text = thoughts.markers if thoughts else ""
+        reasoning_text = reasoning.markers if reasoning else ""
         plain, with_results = self.capabilities.sample_prompts()
-        self.escaper = Escaper(tokenizer, source + with_results + call_text + thought_text + RESULT)
+        self.escaper = Escaper(
+            tokenizer, source + with_results + call_text + reasoning_text + RESULT
+        )
 
         find = self.escaper.markers.findall
         turns = set(find(plain)) | (set(find(with_results + RESULT)) - set(find(call_text)))
-        if thoughts and not thoughts.anywhere:  # Otherwise a thought is a turn of its own.
-            turns -= set(find(thought_text))
+        if reasoning and not reasoning.anywhere:  # Otherwise reasoning is a turn of its own.
+            turns -= set(find(reasoning_text))
         ends = [name for name, token in tokenizer.added.items() if token in eos_ids]
         framing = [tokenizer.named.get(name, "") for name in ("bos_token", "eos_token")]
         self._turn_markers = turns.union(ends, framing)
@@ -55,7 +61,7 @@ class Renderer:
     def escape(
         self, message: JsonObject, inline_reasoning: bool, continued: bool = False
     ) -> JsonObject:
-        """An escaped copy of a message.
+        """Return an escaped copy of a message.
 
         A system message, or one that is `continued`, keeps the markers that mark no turn.
         """
@@ -80,7 +86,7 @@ class Renderer:
         kwargs: Mapping[str, Any],
         add_generation_prompt: bool,
     ) -> str:
-        """The template's output for escaped arguments."""
+        """Fit escaped messages and tools to the template, and return its output."""
         variables = self._variables(kwargs)
         try:
             chat, tools = self.fallback.apply(chat, tools)
@@ -105,19 +111,20 @@ class Renderer:
         return self._template.render(variables, messages=chat, tools=tools)
 
     def _escape_answer(self, text: str, inline_reasoning: bool) -> str:
-        """Escape an answer, but for the markers of a thought that it begins with.
+        """Escape an answer, but for the markers of the reasoning that it begins with.
 
-        Templates look for them, to leave earlier thoughts out.
+        Templates look for them, to leave earlier reasoning out.
         """
-        escape, form = self.escaper.escape, self._thoughts
+        escape = self.escaper.escape
+        form = self._reasoning_format
         if form is None or form.anywhere or form.closer not in text:
             return escape(text)
-        thought, closer, answer = text.partition(form.closer)
-        if thought.lstrip().startswith(form.opener):
-            space, opener, thought = thought.partition(form.opener)
-            return space + opener + escape(thought) + closer + escape(answer)
+        reasoning, closer, answer = text.partition(form.closer)
+        if reasoning.lstrip().startswith(form.opener):
+            space, opener, reasoning = reasoning.partition(form.opener)
+            return space + opener + escape(reasoning) + closer + escape(answer)
         if inline_reasoning:  # The prompt had opened it.
-            return escape(thought) + closer + escape(answer)
+            return escape(reasoning) + closer + escape(answer)
         return escape(text)
 
 

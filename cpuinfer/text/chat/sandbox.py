@@ -10,7 +10,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 
 class _Generation(Extension):
-    """`{% generation %}` marks an answer for training. Here it only renders its body."""
+    """The `{% generation %}` tag, which marks an answer for training. It renders its body."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -28,7 +28,7 @@ def _to_json(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
-    """Unlike Jinja's own filter, keeps the order of keys and does not escape for HTML."""
+    """The `tojson` filter. Unlike Jinja's, it keeps the order of keys and escapes no HTML."""
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )

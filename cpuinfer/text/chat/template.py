@@ -1,4 +1,4 @@
-"""A conversation as token ids, through the model's chat template."""
+"""Loads a model's chat template, and encodes conversations with it."""
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -18,36 +18,41 @@ from cpuinfer.text.chat.tools import ReplyOptions
 from cpuinfer.text.output.formats import find_output_format
 from cpuinfer.text.tokenizer.tokenizer import Tokenizer, check_characters
 
-_OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
+_RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt")
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
-# Without it, a model that would write prose finds only a call to be likely, again and again.
+# Follows a tool's result when a grammar allows only a call or JSON. Without it, a model that would
+# write prose repeats its call.
 # Small models overlook it in a system message, and take any mention of tools as a cue to call.
 REMINDER = "\n\nIf that is enough, write the final answer in JSON."
-# Follows a message that is continued. The space shows whether the template trims.
+# Marks the end of a message that is continued. The space shows whether the template trims.
 _END = f"{ESCAPE}x "
 
 
 class ChatTemplate:
-    """A model's chat templates: `sources` holds the `default` and perhaps one for `tool_use`.
+    """A model's chat templates, which encode conversations as token ids.
 
-    `kwargs` are variables for every request; `dialect` has the arguments of `find_output_format`.
+    `sources` holds the `default` template and perhaps one for `tool_use`. `load_error` says why
+    there is none. `kwargs` are the template's variables for every request.
     """
 
     def __init__(
         self,
         tokenizer: Tokenizer,
         sources: Mapping[str, str],
-        fault: str | None = None,
+        load_error: str | None = None,
         kwargs: Mapping[str, Any] | None = None,
         eos_ids: Collection[int] = (),
-        **dialect: Any,
+        reasoning_parser: str | None = None,
+        tool_call_parser: str | None = None,
     ) -> None:
         self.tokenizer = tokenizer
         self.source = sources.get("default")
         self.tool_source = sources.get("tool_use", self.source)
-        self.dialect = find_output_format(tokenizer, self.tool_source or "", **dialect)
-        self._fault = fault or "This model has no chat template"
-        self._defaults = _checked(kwargs)
+        self.output_format = find_output_format(
+            tokenizer, self.tool_source or "", reasoning_parser, tool_call_parser
+        )
+        self._load_error = load_error or "This model has no chat template"
+        self._defaults = _checked_kwargs(kwargs)
         date_variables(self._defaults, self.source or "")  # A wrong date is refused at start-up.
         self._eos_ids = eos_ids
         self._compiled: dict[str, Renderer] = {}
@@ -55,11 +60,11 @@ class ChatTemplate:
     @property
     def call_format(self) -> CallFormat | None:
         """The model's own format for calls, or the one that the prompt teaches it."""
-        return self.dialect.calls or self.compiled(self.tool_source).fallback.call_format
+        return self.output_format.calls or self.compiled(self.tool_source).fallback.call_format
 
     @property
     def notices(self) -> tuple[str, ...]:
-        return self.dialect.notices
+        return self.output_format.notices
 
     def encode(
         self,
@@ -74,10 +79,11 @@ class ChatTemplate:
         inline_reasoning: bool = False,
         limit: int | None = None,
     ) -> list[int]:
-        """The prompt's ids. The text of a control token in any argument stays text.
+        """Return the prompt's ids. The text of a control token in any argument stays text.
 
-        `call_or_json`: a grammar leaves the answer that choice. `inline_reasoning` says that
-        earlier answers hold their thoughts. A prompt that is well over `limit` tokens is refused.
+        `call_or_json` says that a grammar allows only a tool call or JSON. `inline_reasoning` says
+        that the content of earlier answers holds their reasoning. A prompt that is well over
+        `limit` tokens is refused.
         """
         if add_generation_prompt and continue_final_message:
             raise RequestError(
@@ -88,15 +94,16 @@ class ChatTemplate:
         source = self.tool_source if tools else self.source
         renderer = self.compiled(source)
         escaper = renderer.escaper
-        kwargs = _effort(reasoning_effort, source or "") | _checked(kwargs)
-        with _nesting("tools"):
+        kwargs = _effort_variables(reasoning_effort, source or "") | _checked_kwargs(kwargs)
+        with _refusing_deep_nesting("tools"):
             check_characters(count_characters(tools), limit, "tools")
             tools = escaper.escape(tools)
-        with _nesting("chat_template_kwargs"):
+        with _refusing_deep_nesting("chat_template_kwargs"):
             check_characters(count_characters(kwargs), limit, "chat_template_kwargs")
             kwargs = escaper.escape(kwargs)
-        with _nesting("messages"):
-            *earlier, last = chat = normalise(messages)
+        with _refusing_deep_nesting("messages"):
+            chat = normalise(messages)
+            *earlier, last = chat
             check_characters(count_characters(chat), limit, "messages")
             chat = [renderer.escape(message, inline_reasoning) for message in earlier]
             chat.append(renderer.escape(last, inline_reasoning, continue_final_message))
@@ -106,23 +113,23 @@ class ChatTemplate:
             _append(chat[-1], REMINDER)
         text = renderer.render(chat, tools, kwargs, add_generation_prompt)
         if continue_final_message:
-            text = _cut(text)
+            text = _cut_after_final_message(text)
         self.tokenizer.check_length(escaper.unescape(text), limit, "messages")
         return self.tokenizer.encode_parts(escaper.parts(text), "messages")
 
     def compiled(self, source: str | None) -> Renderer:
-        """The renderer for one of the sources; RequestError if it is missing or broken."""
+        """Return the renderer for a source. Raises RequestError if it is missing or broken."""
         if source is None:
-            raise RequestError(f"{self._fault}; give one with --chat-template.", "messages")
+            raise RequestError(f"{self._load_error}; give one with --chat-template.", "messages")
         if source not in self._compiled:
             self._compiled[source] = Renderer(
-                source, self.tokenizer, self.dialect, self._defaults, self._eos_ids
+                source, self.tokenizer, self.output_format, self._defaults, self._eos_ids
             )
         return self._compiled[source]
 
 
 @contextmanager
-def _nesting(param: str) -> Iterator[None]:
+def _refusing_deep_nesting(param: str) -> Iterator[None]:
     try:
         yield
     except RecursionError:
@@ -136,8 +143,8 @@ def _append(message: dict[str, Any], text: str) -> None:
         message["content"][-1] += text
 
 
-def _checked(kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
-    for name in _OWN_VARIABLES:
+def _checked_kwargs(kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
+    for name in _RESERVED_VARIABLES:
         if name in (kwargs or {}):
             raise RequestError(
                 f"`chat_template_kwargs` cannot set `{name}`.", "chat_template_kwargs"
@@ -145,8 +152,8 @@ def _checked(kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
     return dict(kwargs or {})
 
 
-def _effort(effort: str | None, source: str) -> dict[str, Any]:
-    """The variables by which templates switch thinking, with the nearest level that it knows."""
+def _effort_variables(effort: str | None, source: str) -> dict[str, Any]:
+    """Return the variables that switch reasoning, with the template's nearest level of effort."""
     if effort is None:
         return {}
     if effort not in EFFORTS:
@@ -164,8 +171,7 @@ def _effort(effort: str | None, source: str) -> dict[str, Any]:
     return {"enable_thinking": thinks, "thinking": thinks, "reasoning_effort": level}
 
 
-def _cut(text: str) -> str:
-    """The text up to the end of the final message."""
+def _cut_after_final_message(text: str) -> str:
     before, found, after = text.rpartition(_END.rstrip())
     if not found:
         raise RequestError(
@@ -181,9 +187,13 @@ def load_template(
     *,
     default_kwargs: Mapping[str, Any] | None = None,
     eos_ids: Collection[int] = (),
-    **dialect: Any,
+    reasoning_parser: str | None = None,
+    tool_call_parser: str | None = None,
 ) -> ChatTemplate:
-    """A fault in `override` is raised now; one in the model's template, when it is used."""
+    """Load the model's template, or `override`, which is a path or a template's source.
+
+    An error in `override` is raised now; one in the model's template, when it is used.
+    """
     if override is None:
         try:
             sources = _model_sources(tokenizer)
@@ -192,7 +202,14 @@ def load_template(
     else:
         is_source = re.search(r"\{[{%]", override)
         sources = {"default": override if is_source else _file_source(Path(override))}
-    template = ChatTemplate(tokenizer, sources, kwargs=default_kwargs, eos_ids=eos_ids, **dialect)
+    template = ChatTemplate(
+        tokenizer,
+        sources,
+        kwargs=default_kwargs,
+        eos_ids=eos_ids,
+        reasoning_parser=reasoning_parser,
+        tool_call_parser=tool_call_parser,
+    )
     if override is not None:
         template.compiled(template.source)
     return template

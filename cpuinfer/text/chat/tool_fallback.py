@@ -23,7 +23,10 @@ RESULT = "<tool_response>\n{}\n</tool_response>"
 
 
 class ToolFallback:
-    """`native` is the model's own format for calls, if it has one."""
+    """Rewrites the tools, calls and results that one template would drop.
+
+    `native` is the model's own format for calls, if it has one.
+    """
 
     def __init__(self, capabilities: TemplateCapabilities, native: CallFormat | None) -> None:
         self._capabilities = capabilities
@@ -34,7 +37,7 @@ class ToolFallback:
         self.call_format = HERMES if self._borrows_format else native
 
     def apply(self, chat: list[JsonObject], tools: Tools) -> tuple[list[JsonObject], Tools]:
-        """The messages and tools to give the template."""
+        """Return the messages and tools to give the template."""
         chat = [self._with_calls(message) for message in chat]
         if self._borrows_format or not self._capabilities.shows_results:
             chat = _results_as_user(chat)
@@ -78,7 +81,7 @@ class ToolFallback:
 
 
 def _results_as_user(chat: list[JsonObject]) -> list[JsonObject]:
-    """Results, and a user's message right after them, become one turn, so that roles alternate."""
+    """Make one user turn of results and a user's message after them, so that roles alternate."""
     turns: list[JsonObject] = []
     results: list[str] = []
     for message in chat:

@@ -56,7 +56,7 @@ class ToolFunction(RequestFields):
 
     @property
     def arguments(self) -> JsonObject:
-        """The schema. Only a tool that lists no parameters takes none."""
+        """The schema of the arguments. Only a tool that lists no parameters takes none."""
         schema = {key: value for key, value in (self.parameters or {}).items() if value is not None}
         described = schema.keys() & {"patternProperties", "allOf", "anyOf", "oneOf", "$ref"}
         if not schema or (schema.get("properties") == {} and not described):
@@ -137,7 +137,7 @@ class ResponseFormat(RequestFields):
 
 
 class StructuredOutputs(RequestFields):
-    """Exactly one of these."""
+    """vLLM's constraint on the content: exactly one of these."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -197,7 +197,7 @@ class ReplyOptions(RequestFields):
         return self.content_param is not None and not other
 
     def content_schema(self) -> tuple[JsonObject, bool]:
-        """For content in JSON: its schema, and whether what cannot be enforced is an error.
+        """Return the content's JSON schema, and whether what cannot be enforced is an error.
 
         Only OpenAI's `json_schema` is lenient by default, since only it has a `strict` to set.
         """
@@ -211,7 +211,7 @@ class ReplyOptions(RequestFields):
         return {"type": "object"}, False
 
     def callable(self) -> tuple[str, dict[str, ToolFunction]]:
-        """The mode (auto, required or named), and the tools that may be called."""
+        """Return the mode (auto, required or named), and the tools that may be called."""
         offered: dict[str, ToolFunction] = {}
         for tool in self.tools or ():
             if offered.setdefault(tool.function.name, tool.function) is not tool.function:
@@ -219,9 +219,11 @@ class ReplyOptions(RequestFields):
         choice = self.tool_choice or "auto"
         mode: str
         if isinstance(choice, str):
-            mode, names = ("auto", []) if choice == "none" else (choice, list(offered))
+            mode = "auto" if choice == "none" else choice
+            names = [] if choice == "none" else list(offered)
         elif isinstance(choice, NamedTool):
-            mode, names = "named", [choice.function.name]
+            mode = "named"
+            names = [choice.function.name]
         else:
             mode = choice.allowed_tools.mode
             names = [tool.function.name for tool in choice.allowed_tools.tools]

@@ -1,4 +1,4 @@
-"""Checking the parts of a request that come as plain data."""
+"""Checks the parts of a request that come as plain data."""
 
 from typing import Any, Self
 
@@ -10,7 +10,7 @@ FAIL_FAST = Field(fail_fast=True)  # Or a long list of wrong items would make an
 
 
 class RequestFields(BaseModel):
-    """Null stands for an absent field, and unknown fields are dropped."""
+    """A part of a request. Null stands for an absent field, and unknown fields are dropped."""
 
     model_config = ConfigDict(defer_build=True)
 
@@ -23,7 +23,7 @@ class RequestFields(BaseModel):
 
 
 def refusal(error: ValidationError) -> RequestError:
-    """Its first fault, with the path to it."""
+    """Return a RequestError for the first validation error, with the path to its field."""
     first = error.errors(include_url=False, include_input=False)[0]
     path = "".join(f"[{p}]" if isinstance(p, int) else f".{p[:64]}" for p in first["loc"])
     cause = first["msg"].removeprefix("Value error, ")

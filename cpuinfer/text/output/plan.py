@@ -31,7 +31,7 @@ def plan_reply(
     **given: Any,
 ) -> "ReplyPlan":
     """For a chat. `given` are the fields of `ReplyOptions`, as plain data."""
-    options, dialect = ReplyOptions.checked(**given), template.dialect
+    options, dialect = ReplyOptions.checked(**given), template.output_format
     mode, functions = options.callable()
     forced, shaped = mode != "auto", options.content_param is not None
     calls = None

@@ -1,1 +1,1 @@
-"""Text to token ids and back, for each format of vocabulary."""
+"""Converts text to token ids and back, for each format of vocabulary."""

@@ -1,4 +1,4 @@
-"""Byte-level BPE tokenizers that come without a `tokenizer.json`, written out as one."""
+"""Converts byte-level BPE tokenizers that come without a `tokenizer.json` into one."""
 
 import base64
 from pathlib import Path
@@ -22,35 +22,39 @@ _TEKKEN_SPECIALS = (
 
 
 def byte_alphabet() -> dict[str, int]:
-    """Byte-level BPE spells a visible Latin-1 byte as itself, and the others from U+0100 on."""
+    """Map byte-level BPE's letters to bytes.
+
+    A visible Latin-1 byte is spelled as itself, and the others from U+0100 on.
+    """
     hidden = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
     alphabet = {chr(byte): byte for byte in range(256) if byte not in hidden}
     return alphabet | {chr(0x100 + i): byte for i, byte in enumerate(hidden)}
 
 
-def from_merges(path: Path, kind: str, spaced: bool) -> str:
-    """A `vocab.json` and the `merges.txt` beside it. Only transformers' class says how to split."""
-    if kind not in ("GPT2Tokenizer", "Qwen2Tokenizer"):
+def from_merges(path: Path, tokenizer_class: str, add_prefix_space: bool) -> str:
+    """Convert a `vocab.json` and its `merges.txt`. Only transformers' class says how to split."""
+    if tokenizer_class not in ("GPT2Tokenizer", "Qwen2Tokenizer"):
         raise CpuinferError(
             f"{path} needs a tokenizer.json beside it, or GPT2Tokenizer or Qwen2Tokenizer as the "
             "`tokenizer_class` in tokenizer_config.json"
         )
-    vocab, lines = read_json(path), read_text(path.with_name("merges.txt")).split("\n")
+    vocab = read_json(path)
+    lines = read_text(path.with_name("merges.txt")).split("\n")
     merges = [tuple(line.split()) for line in lines if line.strip() and line[:8] != "#version"]
     try:
-        made = Tokenizer(models.BPE(vocab, merges))
+        tokenizer = Tokenizer(models.BPE(vocab, merges))
     except Exception as error:  # The library raises nothing narrower.
         raise CpuinferError(f"{path} and merges.txt are no BPE vocabulary: {error}") from None
-    made.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=spaced)
-    if kind == "Qwen2Tokenizer":
-        made.normalizer = normalizers.NFC()
-        made.pre_tokenizer = _words(_QWEN_WORDS, spaced)
-    made.decoder = decoders.ByteLevel()
-    return made.to_str()
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=add_prefix_space)
+    if tokenizer_class == "Qwen2Tokenizer":
+        tokenizer.normalizer = normalizers.NFC()
+        tokenizer.pre_tokenizer = _pre_tokenizer(_QWEN_WORDS, add_prefix_space)
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer.to_str()
 
 
 def from_tekken(path: Path) -> str:
-    """Mistral's `tekken.json`: special tokens, and then byte strings in the order of merging."""
+    """Convert Mistral's `tekken.json`: special tokens, then byte strings in order of merging."""
     file = read_json(path)
     letters = {byte: letter for letter, byte in byte_alphabet().items()}
     try:
@@ -72,21 +76,21 @@ def from_tekken(path: Path) -> str:
         ]
         merges.sort(key=lambda pair: (ranks[pair[0] + pair[1]], ranks[pair[0]]))
         vocab = ranks | {name: token for token, name in enumerate(specials)}
-        made = Tokenizer(models.BPE(vocab, merges, ignore_merges=True))
-        made.pre_tokenizer = _words(config["pattern"], spaced=False)
+        tokenizer = Tokenizer(models.BPE(vocab, merges, ignore_merges=True))
+        tokenizer.pre_tokenizer = _pre_tokenizer(config["pattern"], add_prefix_space=False)
         start = [("<s>", vocab["<s>"])]
     except Exception as error:
         raise CpuinferError(f"{path} is not a Tekken tokenizer: {error!r}") from None
-    made.add_special_tokens(specials)
-    made.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=start)
-    made.decoder = decoders.ByteLevel()
-    return made.to_str()
+    tokenizer.add_special_tokens(specials)
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=start)
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer.to_str()
 
 
-def _words(pattern: str, spaced: bool) -> pre_tokenizers.Sequence:
+def _pre_tokenizer(pattern: str, add_prefix_space: bool) -> pre_tokenizers.Sequence:
     return pre_tokenizers.Sequence(
         [
             pre_tokenizers.Split(Regex(pattern), "isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=spaced, use_regex=False),
+            pre_tokenizers.ByteLevel(add_prefix_space=add_prefix_space, use_regex=False),
         ]
     )

@@ -1,4 +1,4 @@
-"""A text, or a pair of texts, as an encoder's token ids."""
+"""Encodes a text, or a pair of texts, for an embedding or reranking model."""
 
 import hashlib
 from collections.abc import Sequence
@@ -12,8 +12,9 @@ from cpuinfer.errors import RequestError
 from cpuinfer.text.tokenizer.tokenizer import check_unicode
 from cpuinfer.text.tokenizer.tokenizer_json import open_library
 
-# No text is read further than this many characters for each token of the limit, or the least.
-_CHARACTERS_A_TOKEN, _LEAST_CHARACTERS = 32, 2**16
+# No text is read further than this many characters for each token of the limit, or the minimum.
+_CHARACTERS_PER_TOKEN = 32
+_MIN_CHARACTERS = 2**16
 _OPENAI_TOKENS = 100_256  # Ids below this stand for text in cl100k_base, OpenAI's vocabulary.
 
 
@@ -24,27 +25,29 @@ class EncoderTokenizer:
         path = folder / "tokenizer.json"
         text = read_text(path)
         self._library = open_library(path, text)
-        self._lowercase, self._vocab_size = lowercase, vocab_size
+        self._lowercase = lowercase
+        self._vocab_size = vocab_size
         self.digest = hashlib.sha256(text.encode()).hexdigest()
-        self.prefix, self.suffix = self._frame()
+        self.prefix, self.suffix = self._prefix_and_suffix()
 
     def most_characters(self, limit: int) -> int:
-        return max(_LEAST_CHARACTERS, limit * _CHARACTERS_A_TOKEN)
+        return max(_MIN_CHARACTERS, limit * _CHARACTERS_PER_TOKEN)
 
     def read(self, text: str, param: str) -> Any:
-        """The library's encoding, without special tokens."""
+        """Return the library's encoding of a text, without special tokens."""
         check_unicode(text, param)
         text = text.lower() if self._lowercase else text
         # Unlike `encode`, the batch calls release the GIL.
         return self._library.encode_batch_fast([text], add_special_tokens=False)[0]
 
     def frame_tokens(self, texts: int) -> int:
-        """How many special tokens go around this many texts."""
+        """Return how many special tokens go around this many texts."""
         return int(self._library.num_special_tokens_to_add(texts == 2))
 
     def is_framed(self, ids: list[int]) -> bool:
-        """Whether the special tokens around these ids show that this tokenizer made them."""
-        frame, end = self.prefix + self.suffix, len(ids) - len(self.suffix)
+        """Return whether the special tokens around these ids show that this tokenizer made them."""
+        frame = self.prefix + self.suffix
+        end = len(ids) - len(self.suffix)
         if not frame or end < len(self.prefix) or ids[: len(self.prefix)] + ids[end:] != frame:
             return False
         if len(frame) > 1 or frame[0] >= _OPENAI_TOKENS:
@@ -55,7 +58,7 @@ class EncoderTokenizer:
         return bool(self.read(text, "input").ids == inner)
 
     def join(self, parts: Sequence[Any], room: int, param: str) -> tuple[list[int], int]:
-        """The ids of one or two encodings, and where the second type starts.
+        """Return the ids of one or two encodings, and where the second type starts.
 
         Past `room` tokens of their own, the longer loses its end first.
         """
@@ -69,17 +72,18 @@ class EncoderTokenizer:
             ]
         whole = self._library.post_process(*parts)
         ids, types = whole.ids, whole.type_ids
-        if (largest := max(ids, default=0)) >= self._vocab_size:
+        largest = max(ids, default=0)
+        if largest >= self._vocab_size:
             raise RequestError(f"`{param}` has token {largest}, which the model lacks.", param)
         return ids, types.index(1) if 1 in types else len(ids)
 
     def prompt_tokens(self, prompt: str) -> int:
-        """With the special tokens before it."""
+        """Count a prompt's tokens, with the special tokens before it."""
         special = self._library.post_process(self.read(prompt, "prompt")).special_tokens_mask
         return len(special) - special[-1] if prompt and special else 0
 
-    def _frame(self) -> tuple[list[int], list[int]]:
-        """The special tokens that go before a text, and those that go after it."""
+    def _prefix_and_suffix(self) -> tuple[list[int], list[int]]:
+        """Return the special tokens that go before a text, and those that go after it."""
         text = tokenizers.Encoding.merge([])
         text.pad(1, pad_id=self._vocab_size)  # Unlike any special token.
         ids = self._library.post_process(text).ids
@@ -88,8 +92,11 @@ class EncoderTokenizer:
 
 
 def _first(encoding: Any, count: int) -> Any:
-    """A copy with the first `count` tokens. The library keeps what it cuts off, so it is cut twice:
-    the second cut leaves one token over, and forgets the first's."""
+    """Return a copy with the first `count` tokens.
+
+    The library keeps what it cuts off, so the copy is cut twice: the second cut leaves one token
+    over, and forgets the first's.
+    """
     copy = tokenizers.Encoding.merge([encoding])
     copy.truncate(count + 1)
     copy.truncate(count)

@@ -1,4 +1,4 @@
-"""Which format a tokenizer's file has, and what the files beside it add."""
+"""Opens a tokenizer's file in the format that its name tells, with the files beside it."""
 
 from pathlib import Path
 from typing import Any
@@ -20,45 +20,52 @@ _QWEN_TOKENS = dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endofte
 _TEKKEN_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 
 
-def open_vocabulary(path: Path) -> tuple[Vocabulary, dict[str, Any]]:
-    """The vocabulary, and the tokenizer's config."""
-    if is_gguf(path):
+def open_vocabulary(path: Path) -> tuple[Vocabulary, dict[str, Any], Path]:
+    """Return the vocabulary, the tokenizer's config, and where to look for chat templates."""
+    if path.suffix not in (".json", ".model") and is_gguf(path):  # Ollama's blobs have no suffix.
         from cpuinfer.text.tokenizer.gguf import open_gguf_vocabulary
 
-        return open_gguf_vocabulary(path)
-    config = _beside(path, "tokenizer_config.json")
+        vocabulary, config = open_gguf_vocabulary(path)
+        return vocabulary, config, path  # The files beside it may be other models'.
+    config = _json_beside(path, "tokenizer_config.json")
     if "added_tokens_decoder" not in config:  # Only then does the older file count.
-        config |= _beside(path, "special_tokens_map.json")
+        config |= _json_beside(path, "special_tokens_map.json")
     if path.suffix != ".json":
         from cpuinfer.text.tokenizer.sentencepiece import SentencePieceVocabulary
 
         model = path.read_bytes()
         refuse_pointer(path, model)
-        listed = _beside(path, "added_tokens.json")
-        return SentencePieceVocabulary(path, model, config, listed), config
+        listed = _json_beside(path, "added_tokens.json")
+        return SentencePieceVocabulary(path, model, config, listed), config, path.parent
 
     from cpuinfer.text.tokenizer.byte_level import from_merges, from_tekken
     from cpuinfer.text.tokenizer.tokenizer_json import JsonVocabulary
 
-    model_type = str(_beside(path, "config.json").get("model_type"))
-    kind = str(config.get("tokenizer_class") or "").removesuffix("Fast")
+    model_type = str(_json_beside(path, "config.json").get("model_type"))
+    tokenizer_class = str(config.get("tokenizer_class") or "").removesuffix("Fast")
     if path.name == "tekken.json":
-        text, config = from_tekken(path), _TEKKEN_TOKENS | config
+        text = from_tekken(path)
+        config = _TEKKEN_TOKENS | config
     elif path.name == "vocab.json":
-        kind = kind or {"gpt2": "GPT2Tokenizer", "qwen2": "Qwen2Tokenizer"}.get(model_type, "")
-        text = from_merges(path, kind, bool(config.get("add_prefix_space")))
-        listed = _beside(path, "added_tokens.json")
+        tokenizer_class = tokenizer_class or {
+            "gpt2": "GPT2Tokenizer",
+            "qwen2": "Qwen2Tokenizer",
+        }.get(model_type, "")
+        text = from_merges(path, tokenizer_class, bool(config.get("add_prefix_space")))
+        listed = _json_beside(path, "added_tokens.json")
         added = {
             "added_tokens_decoder": {token: {"content": name} for name, token in listed.items()}
         }
-        config = (_GPT2_TOKENS if kind == "GPT2Tokenizer" else _QWEN_TOKENS) | added | config
+        config = (
+            (_GPT2_TOKENS if tokenizer_class == "GPT2Tokenizer" else _QWEN_TOKENS) | added | config
+        )
     else:
         text = read_text(path).strip()
     if model_type.startswith(_AS_WRITTEN) or model_type in _AS_WRITTEN_EXACTLY:
-        kind = ""
-    return JsonVocabulary(path, text, config, kind), config
+        tokenizer_class = ""
+    return JsonVocabulary(path, text, config, tokenizer_class), config, path.parent
 
 
-def _beside(path: Path, name: str) -> dict[str, Any]:
+def _json_beside(path: Path, name: str) -> dict[str, Any]:
     file = path.with_name(name)
     return read_json(file) if file.is_file() else {}

@@ -1,4 +1,4 @@
-"""The tokenizer in a GGUF file's metadata, written out for the library that runs its kind."""
+"""Builds a tokenizers or SentencePiece model from the tokenizer in a GGUF file's metadata."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,13 +26,16 @@ from cpuinfer.text.tokenizer.vocabulary import SPACE, Vocabulary
 Tokens = list[tuple[str, int]]
 
 
-class _Splitting(NamedTuple):
+class _PreTokenizer(NamedTuple):
+    """What a value of `tokenizer.ggml.pre` stands for in llama.cpp."""
+
     patterns: tuple[str, ...]  # Each cuts the pieces that the one before has left.
-    whole_words: bool = False  # A piece that is a token is not merged from its letters.
-    bos: bool = False  # Unless the file says.
+    ignore_merges: bool = False  # A piece that is a token is not merged from its letters.
+    add_bos: bool = False  # Unless the file says.
 
 
-_ENDINGS, _LEAD = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?"
+_CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
@@ -53,7 +56,7 @@ _DEEPSEEK_V3 = (
 
 def _words(digits: int, letters: str = r"\p{L}") -> tuple[str, ...]:
     signs = rf" ?[^\s{letters}\p{{N}}]+[\r\n]*"
-    return (rf"{_ENDINGS}|{_LEAD}[{letters}]+|\p{{N}}{{1,{digits}}}|{signs}|{_SPACES}",)
+    return (rf"{_CONTRACTIONS}|{_LEAD}[{letters}]+|\p{{N}}{{1,{digits}}}|{signs}|{_SPACES}",)
 
 
 def _cased_words(digits: int, ending: str = "") -> tuple[str, ...]:
@@ -62,49 +65,59 @@ def _cased_words(digits: int, ending: str = "") -> tuple[str, ...]:
 
 
 PRE_TOKENIZERS = {
-    **dict.fromkeys(("llama-bpe", "llama3", "falcon3", "lfm2"), _Splitting(_words(3), True, True)),
-    **dict.fromkeys(("dbrx", "smaug-bpe", "chatglm-bpe"), _Splitting(_words(3))),
-    "glm4": _Splitting(_words(3), True),
-    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _Splitting(_words(1))),
-    "qwen35": _Splitting(_words(1, r"\p{L}\p{M}")),
-    "gpt-4o": _Splitting(_cased_words(3, _ENDINGS + "?")),
-    **dict.fromkeys(("tekken", "pixtral"), _Splitting(_cased_words(1), True, True)),
-    **dict.fromkeys(("smollm", "refact", "starcoder"), _Splitting((r"\p{N}", _GPT2))),
-    "deepseek-llm": _Splitting(_DEEPSEEK_V2),
-    "deepseek-v3": _Splitting(_DEEPSEEK_V3),
-    "gpt-2": _Splitting((_GPT2,)),
+    **dict.fromkeys(
+        ("llama-bpe", "llama3", "falcon3", "lfm2"),
+        _PreTokenizer(_words(3), ignore_merges=True, add_bos=True),
+    ),
+    **dict.fromkeys(("dbrx", "smaug-bpe", "chatglm-bpe"), _PreTokenizer(_words(3))),
+    "glm4": _PreTokenizer(_words(3), ignore_merges=True),
+    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _PreTokenizer(_words(1))),
+    "qwen35": _PreTokenizer(_words(1, r"\p{L}\p{M}")),
+    "gpt-4o": _PreTokenizer(_cased_words(3, _CONTRACTIONS + "?")),
+    **dict.fromkeys(
+        ("tekken", "pixtral"), _PreTokenizer(_cased_words(1), ignore_merges=True, add_bos=True)
+    ),
+    **dict.fromkeys(("smollm", "refact", "starcoder"), _PreTokenizer((r"\p{N}", _GPT2))),
+    "deepseek-llm": _PreTokenizer(_DEEPSEEK_V2),
+    "deepseek-v3": _PreTokenizer(_DEEPSEEK_V3),
+    "gpt-2": _PreTokenizer((_GPT2,)),
 }
 _TEMPLATES = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
 _NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 
 
 def open_gguf_vocabulary(path: Path) -> tuple[Vocabulary, dict[str, Any]]:
-    """The vocabulary, and what a `tokenizer_config.json` would say."""
+    """Return the vocabulary, and what a `tokenizer_config.json` would say."""
     metadata = read_metadata(path)
-    model, tokens = _known(metadata, "model", "gpt2", "llama", "gemma4"), typed_tokens(metadata)
+    model = _known(metadata, "model", "gpt2", "llama", "gemma4")
+    tokens = typed_tokens(metadata)
     while tokens and tokens[-1][1] == UNUSED:  # They pad the embedding, and have no text.
         tokens.pop()
     config = _config(metadata, tokens)
     vocabulary: Vocabulary
     if model == "llama":
         config = {"bos_token": "<s>", "eos_token": "</s>", "legacy": True} | config
-        vocabulary, bos = SentencePieceVocabulary(path, _pieces(metadata, tokens), config, {}), True
+        vocabulary = SentencePieceVocabulary(
+            path, _sentencepiece_model(metadata, tokens), config, {}
+        )
+        add_bos = True
     else:
-        splitting = None
+        pre_tokenizer = None
         if model == "gpt2":
-            splitting = PRE_TOKENIZERS[_known(metadata, "pre", *PRE_TOKENIZERS)]
-        made = _merged(metadata, tokens, splitting)
+            pre_tokenizer = PRE_TOKENIZERS[_known(metadata, "pre", *PRE_TOKENIZERS)]
+        tokenizer = _bpe_tokenizer(metadata, tokens, pre_tokenizer)
         added = config["added_tokens_decoder"].values()
-        made.add_tokens([AddedToken(**token, normalized=False) for token in added])
-        vocabulary = JsonVocabulary(path, made.to_str(), config, "")
-        bos = splitting.bos if splitting else True
+        tokenizer.add_tokens([AddedToken(**token, normalized=False) for token in added])
+        vocabulary = JsonVocabulary(path, tokenizer.to_str(), config, "")
+        add_bos = pre_tokenizer.add_bos if pre_tokenizer else True
 
-    def frame(role: str, default: bool) -> tuple[int, ...]:
+    def added_around(role: str, default: bool) -> tuple[int, ...]:
         token = vocabulary.find(config.get(f"{role}_token", ""))
         wanted = metadata.flag(f"{PREFIX}add_{role}_token", default)
         return (token,) if wanted and token is not None else ()
 
-    vocabulary.prefix, vocabulary.suffix = frame("bos", bos), frame("eos", False)
+    vocabulary.prefix = added_around("bos", add_bos)
+    vocabulary.suffix = added_around("eos", False)
     return vocabulary, config
 
 
@@ -137,28 +150,34 @@ def _config(metadata: ConfigFields, tokens: Tokens) -> dict[str, Any]:
     }
 
 
-def _merged(metadata: ConfigFields, tokens: Tokens, splitting: _Splitting | None) -> Tokenizer:
-    """BPE of bytes, or without `splitting` of characters, as Gemma 4 has it."""
+def _bpe_tokenizer(
+    metadata: ConfigFields, tokens: Tokens, pre_tokenizer: _PreTokenizer | None
+) -> Tokenizer:
+    """Build a BPE of bytes or, without a pre-tokenizer, of characters, as Gemma 4 has it."""
     vocab = {name: token for token, (name, _) in enumerate(tokens)}
     if len(vocab) < len(tokens) or not tokens:
         raise metadata.invalid(PREFIX + "tokens", "a list of different tokens")
     lines = metadata.items(PREFIX + "merges", str)
-    pairs = ((line[:cut], line[cut + 1 :]) for line in lines if (cut := line.find(" ", 1)) > 0)
+    spaces = ((line, line.find(" ", 1)) for line in lines)  # The first token may be a space.
+    pairs = ((line[:space], line[space + 1 :]) for line, space in spaces if space > 0)
     merges = [(a, b) for a, b in pairs if a in vocab and b in vocab and a + b in vocab]
-    if splitting:
-        made = Tokenizer(models.BPE(vocab, merges, ignore_merges=splitting.whole_words))
-        cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
-        spelling = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-        made.pre_tokenizer = pre_tokenizers.Sequence([*cuts, spelling])
-        made.decoder = decoders.ByteLevel()
+    if pre_tokenizer:
+        tokenizer = Tokenizer(models.BPE(vocab, merges, ignore_merges=pre_tokenizer.ignore_merges))
+        splits = [
+            pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in pre_tokenizer.patterns
+        ]
+        byte_level = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, byte_level])
+        tokenizer.decoder = decoders.ByteLevel()
     else:
-        made = Tokenizer(models.BPE(vocab, merges, byte_fallback=True))
-        made.normalizer, made.decoder = normalizers.Replace(" ", SPACE), decoders.ByteFallback()
-    return made
+        tokenizer = Tokenizer(models.BPE(vocab, merges, byte_fallback=True))
+        tokenizer.normalizer = normalizers.Replace(" ", SPACE)
+        tokenizer.decoder = decoders.ByteFallback()
+    return tokenizer
 
 
-def _pieces(metadata: ConfigFields, tokens: Tokens) -> bytes:
-    """A SentencePiece BPE model, which leaves text as it is and falls back on bytes."""
+def _sentencepiece_model(metadata: ConfigFields, tokens: Tokens) -> bytes:
+    """Build a SentencePiece BPE model, which leaves text as it is and falls back on bytes."""
     scores = metadata.items(PREFIX + "scores", float)
     if len(scores) < len(tokens) or not all(abs(score) < 3e38 for score in scores):
         raise metadata.invalid(PREFIX + "scores", "a list with a number for each token")

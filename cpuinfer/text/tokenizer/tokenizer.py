@@ -1,4 +1,4 @@
-"""Text to token ids and back."""
+"""The tokenizer of a model that generates, over any format of vocabulary."""
 
 import codecs
 import hashlib
@@ -7,23 +7,23 @@ from pathlib import Path
 from typing import Any
 
 from cpuinfer.checkpoint.files.text import unreadable
-from cpuinfer.checkpoint.gguf.header import is_gguf
 from cpuinfer.errors import CpuinferError, RequestError
 from cpuinfer.text.tokenizer.files import FILES, open_vocabulary
 from cpuinfer.text.tokenizer.vocabulary import Vocabulary, any_of, named_tokens
 
 # A prompt may have this many characters, or so many for each token of the context if that is more.
-_CHARACTERS, _CHARACTERS_A_TOKEN = 2**21, 16
-_CHEAP = 2**18  # Bytes that are simply tokenised.
-_STRETCH = 2**15  # Characters that are counted at a time.
-_SEAM = 64  # Far more tokens than a cut through a word can add.
+_MAX_CHARACTERS = 2**21
+_MAX_CHARACTERS_PER_TOKEN = 16
+_SHORT_TEXT_BYTES = 2**18  # A shorter text is tokenised without being counted first.
+_CHUNK_CHARACTERS = 2**15  # Characters that are counted at a time.
+_CUT_TOKENS = 64  # Far more tokens than a cut through a word can add.
 
 BREAK = None  # Between two strings, it keeps any one token from spanning both.
 PromptPart = str | int | None  # Text, a special token, or a break.
 
 
 class Tokenizer:
-    """Safe to share between threads.
+    """Converts text to token ids and back. It is safe to share between threads.
 
     A sequence's text is its tokens' bytes, joined and read as UTF-8, so a token never depends on
     its neighbours. An id that the model has and the tokenizer lacks has no bytes.
@@ -44,18 +44,18 @@ class Tokenizer:
         self.added = {added.content: token for token, added in vocabulary.added.items()}
         self.special_ids = frozenset(t for t, added in vocabulary.added.items() if added.special)
         self.special_text = any_of([vocabulary.added[token].content for token in self.special_ids])
-        decisive = (
+        identity = (
             vocabulary.digest,
             sorted((token, *vars(added).values()) for token, added in vocabulary.added.items()),
             sorted(self.named.items()),
             (vocabulary.prefix, vocabulary.suffix, vocabulary.adds_space),
         )
-        self.digest = hashlib.sha256(ascii(decisive).encode()).hexdigest()
+        self.digest = hashlib.sha256(ascii(identity).encode()).hexdigest()
 
     def encode(
         self, text: str, add_special_tokens: bool = True, limit: int | None = None
     ) -> list[int]:
-        """Special-token text becomes its id. A text that begins with BOS does not get a second."""
+        """Encode a prompt. Special-token text becomes its id, and BOS is never doubled."""
         self.check_length(text, limit, "prompt")
         ids = self.encode_parts(self.split(text), "prompt")
         if not add_special_tokens:
@@ -71,17 +71,17 @@ class Tokenizer:
         A text that passes may still be over, which its ids then show.
         """
         check_characters(len(text), limit, param)
-        if limit is None or len(text.encode(errors="replace")) <= max(_CHEAP, limit):
+        if limit is None or len(text.encode(errors="replace")) <= max(_SHORT_TEXT_BYTES, limit):
             return
         tokens = 0
-        for start in range(0, len(text), _STRETCH):
-            stretch = self.split(text[start : start + _STRETCH])
-            tokens += len(self.encode_parts(stretch, param)) - _SEAM
+        for start in range(0, len(text), _CHUNK_CHARACTERS):
+            chunk = self.split(text[start : start + _CHUNK_CHARACTERS])
+            tokens += len(self.encode_parts(chunk, param)) - _CUT_TOKENS
             if tokens > limit:
                 raise _too_long(limit, f"over {tokens} tokens", param)
 
     def split(self, text: str) -> list[str | int]:
-        """The text's special tokens as ids, and the strings between them."""
+        """Split a text into its special tokens, as ids, and the strings between them."""
         found = self.special_text.split(text)
         return [self.added[part] if i % 2 else part for i, part in enumerate(found) if part]
 
@@ -108,11 +108,12 @@ class Tokenizer:
         return self._vocabulary.encode([f"\n{run[0]}", *run[1:]])[len(lead) :]
 
     def encode_midway(self, text: str) -> list[int]:
-        """Ids that spell plain `text` in the middle of an answer; none if it has no such ids."""
+        """Return ids that spell plain `text` in the middle of an answer, or none if none do."""
         data = text.encode()
         # The second try keeps SentencePiece's leading space away from the text.
         for lead in ("", "\n"):
-            ids, spelled = self._vocabulary.encode([lead + text]), b""
+            ids = self._vocabulary.encode([lead + text])
+            spelled = b""
             start = len(ids)
             while start and len(spelled) < len(data) and ids[start - 1] < self.vocab_size:
                 start -= 1
@@ -129,14 +130,15 @@ class Tokenizer:
         return data.decode(errors="replace")
 
     def echo(self, ids: Sequence[int], text: str | None = None) -> tuple[str, list[int]]:
-        """A prompt's text (decoded, unless given) and the character at which each token starts."""
+        """Return a prompt's text (decoded, unless given) and each token's offset in it."""
         unseen = 0  # Leading tokens that `encode` added.
         if text is None:
             text = self.decode(ids)
         elif not text.startswith(self.decode(self._vocabulary.prefix)):
             unseen = len(self._vocabulary.prefix)
         decoder = utf8_decoder()
-        offsets, length = [0] * unseen, 0
+        offsets = [0] * unseen
+        length = 0
         for token in ids[unseen:]:
             offsets.append(min(length, len(text)))
             spelled = decoder.decode(self.token_bytes(token))
@@ -155,7 +157,7 @@ class Tokenizer:
         return self.token_bytes(token).decode(errors="replace")
 
     def token_name(self, token: int) -> str:
-        """The vocabulary's own spelling, such as `Ġthe`."""
+        """Return the vocabulary's own spelling, such as `Ġthe`."""
         if not 0 <= token < self.vocab_size:
             raise RequestError(
                 f"Token id {token} is outside the vocabulary of {self.vocab_size} tokens.", "tokens"
@@ -177,7 +179,7 @@ def check_unicode(text: str, param: str) -> None:
 
 def check_characters(count: int, limit: int | None, param: str) -> None:
     """Refuse a text that is too long to be worth tokenising for a context of `limit` tokens."""
-    if limit is not None and count > max(_CHARACTERS, limit * _CHARACTERS_A_TOKEN):
+    if limit is not None and count > max(_MAX_CHARACTERS, limit * _MAX_CHARACTERS_PER_TOKEN):
         raise _too_long(limit, f"{count} characters", param)
 
 
@@ -200,8 +202,7 @@ def load_tokenizer(path: str | Path, vocab_size: int) -> Tokenizer:
             )
         path = found
     try:
-        vocabulary, config = open_vocabulary(path)
-        folder = path if is_gguf(path) else path.parent  # Its neighbours are other models'.
+        vocabulary, config, folder = open_vocabulary(path)
     except OSError as error:
         raise unreadable(path, error) from None
     except (AttributeError, KeyError, TypeError, ValueError) as error:

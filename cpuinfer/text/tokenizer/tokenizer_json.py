@@ -24,16 +24,19 @@ _DECODERS = {"ByteLevel", "Metaspace", "Replace", "ByteFallback", "Fuse", "Strip
 
 
 class JsonVocabulary:
-    """The library never sees a special token's own text as special.
+    """A vocabulary that the tokenizers library runs.
 
-    Each has an alias that no text can hold, with the same handling of whitespace. So one call
-    encodes real special tokens beside text that only looks like them, each in its context.
-    `kind` is the class that transformers would load `text` with.
+    The library never sees a special token's own text as special. Each has an alias that no text
+    can hold, with the same handling of whitespace. So one call encodes real special tokens beside
+    text that only looks like them, each in its context.
+    `tokenizer_class` is the class that transformers would load `text` with.
     """
 
-    def __init__(self, path: Path, text: str, config: Mapping[str, Any], kind: str) -> None:
+    def __init__(
+        self, path: Path, text: str, config: Mapping[str, Any], tokenizer_class: str
+    ) -> None:
         self._library = library = open_library(path, text)
-        splitting = self._split_as_transformers(config, kind)
+        splitting = self._split_as_transformers(config, tokenizer_class)
 
         decoders = _steps(library.decoder)
         kinds = set(decoders)
@@ -47,7 +50,7 @@ class JsonVocabulary:
         )
         self.named: dict[str, str] = {}
         self.added = self._added_tokens(config)
-        self.prefix, self.suffix = self._frame()
+        self.prefix, self.suffix = self._prefix_and_suffix()
         self.digest = hashlib.sha256(f"{splitting}\n{text}".encode()).hexdigest()
 
         secret = secrets.token_hex(12)
@@ -55,8 +58,8 @@ class JsonVocabulary:
         self._aliases = {token: f"\0{secret}{token}\0" for token in special}
         library.add_tokens(
             [
-                _for_library(replace(special[t], content=a, special=False))
-                for t, a in self._aliases.items()
+                _for_library(replace(special[token], content=alias, special=False))
+                for token, alias in self._aliases.items()
             ]
         )
         self._real = {library.token_to_id(alias): token for token, alias in self._aliases.items()}
@@ -68,10 +71,8 @@ class JsonVocabulary:
         found = self._library.encode_batch_fast([text], add_special_tokens=False)[0].ids
         ids = []
         for token in found:
-            if token in self._aliases and (letters := self._letters(token)):
-                ids += letters
-            else:
-                ids.append(self._real.get(token, token))
+            letters = self._letters(token) if token in self._aliases else []
+            ids += letters or [self._real.get(token, token)]
         return ids
 
     def find(self, name: str) -> int | None:
@@ -88,17 +89,20 @@ class JsonVocabulary:
         return bytes(self._alphabet[letter] for letter in name)
 
     def _letters(self, token: int) -> list[int]:
-        """A special token that the model's own pieces made from plain text, letter by letter."""
+        """Spell out a special token that the model's own pieces made from plain text."""
         model = self._library.model
         content = self.added[token].content
         if content == getattr(model, "unk_token", "<unk>"):
             return []  # It stands for other text.
         return [piece.id for letter in content for piece in model.tokenize(letter)]
 
-    def _split_as_transformers(self, config: Mapping[str, Any], kind: str) -> str | None:
-        """Two of transformers 5's classes overrule how the file splits text. Names the change."""
+    def _split_as_transformers(self, config: Mapping[str, Any], tokenizer_class: str) -> str | None:
+        """Overrule how the file splits text, as two of transformers 5's classes do.
+
+        Returns a name for the change, for the digest.
+        """
         library = self._library
-        if kind == "LlamaTokenizer" and "ByteFallback" in _steps(library.decoder):
+        if tokenizer_class == "LlamaTokenizer" and "ByteFallback" in _steps(library.decoder):
             # Older files put a space after every special token.
             scheme = "always" if config.get("legacy") else "first"
             if config.get("add_prefix_space") is False:
@@ -107,11 +111,13 @@ class JsonVocabulary:
             library.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(SPACE, scheme, split=False)
             return scheme
         steps = _steps(library.pre_tokenizer)
-        if kind == "GPT2Tokenizer" and steps.keys() == {"Digits", "ByteLevel"}:
+        if tokenizer_class == "GPT2Tokenizer" and steps.keys() == {"Digits", "ByteLevel"}:
             # SmolLM2's file cuts at digits first, which groups the spaces before one differently.
-            spaced = bool(config.get("add_prefix_space"))
-            library.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=spaced)
-            return f"bytes {spaced}"
+            add_prefix_space = bool(config.get("add_prefix_space"))
+            library.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(
+                add_prefix_space=add_prefix_space
+            )
+            return f"bytes {add_prefix_space}"
         return None
 
     def _added_tokens(self, config: Mapping[str, Any]) -> dict[int, AddedToken]:
@@ -124,20 +130,22 @@ class JsonVocabulary:
             if library.token_to_id(name) is not None:
                 library.add_special_tokens([known.get(name, name)])
         return {
-            number: AddedToken(token.content, token.special, token.lstrip, token.rstrip)
-            for number, token in library.get_added_tokens_decoder().items()
+            token_id: AddedToken(token.content, token.special, token.lstrip, token.rstrip)
+            for token_id, token in library.get_added_tokens_decoder().items()
         }
 
-    def _frame(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    def _prefix_and_suffix(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         sample = self._library.encode("a")
-        own = [i for i, sequence in enumerate(sample.sequence_ids) if sequence is not None]
-        if not own:
+        text_positions = [
+            i for i, sequence in enumerate(sample.sequence_ids) if sequence is not None
+        ]
+        if not text_positions:
             return tuple(sample.ids), ()
-        return tuple(sample.ids[: own[0]]), tuple(sample.ids[own[-1] + 1 :])
+        return tuple(sample.ids[: text_positions[0]]), tuple(sample.ids[text_positions[-1] + 1 :])
 
 
 def open_library(path: Path, text: str) -> Any:
-    """The tokenizer in a file's `text`, set to give every text all its ids, and always the same."""
+    """Load the tokenizer in a file's `text`, with no truncation, padding or dropout."""
     try:
         library = tokenizers.Tokenizer.from_str(text)
     except Exception as error:  # The library raises nothing narrower.
@@ -160,7 +168,7 @@ def _for_library(token: AddedToken) -> Any:
 
 
 def _steps(stage: Any) -> dict[str, dict[str, Any]]:
-    """The steps of a decoder or pre-tokenizer, by type."""
+    """Return the steps of a decoder or pre-tokenizer, by type."""
     steps = {}
     waiting = [] if stage is None else [json.loads(stage.__getstate__())]
     while waiting:

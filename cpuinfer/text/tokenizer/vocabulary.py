@@ -1,4 +1,4 @@
-"""What the tokenizer formats have in common."""
+"""The interface of a vocabulary, and helpers that its formats share."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -33,25 +33,25 @@ class Vocabulary(Protocol):
     digest: str
 
     def encode(self, parts: Sequence[str | int]) -> list[int]:
-        """The ids of one text. Its special tokens come as ids; no string gives one."""
+        """Encode one text. Its special tokens come as ids; no string gives one."""
 
     def find(self, name: str) -> int | None: ...
 
     def name(self, token: int) -> str | None:
-        """None for an id that the tokenizer lacks."""
+        """Return a token's spelling, or None for an id that the tokenizer lacks."""
 
     def spell(self, name: str, token: int) -> bytes: ...
 
 
 def piece_bytes(name: str) -> bytes:
-    """The bytes of a SentencePiece piece."""
+    """Return the bytes of a SentencePiece piece."""
     if byte := _BYTE.fullmatch(name):
         return bytes.fromhex(byte[1])
     return name.replace(SPACE, " ").encode()
 
 
 def named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
-    """The `bos_token`, `eos_token` and so on of a tokenizer's config."""
+    """Return the `bos_token`, `eos_token` and so on of a tokenizer's config."""
     extra = config.get("extra_special_tokens")
     named = {}
     for key, value in {**config, **(extra if isinstance(extra, dict) else {})}.items():
@@ -62,7 +62,7 @@ def named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
 
 
 def special_names(config: Mapping[str, Any]) -> list[str]:
-    """Every token that a config calls special outside its table of added tokens."""
+    """Return every token that a config calls special outside its table of added tokens."""
     names = list(named_tokens(config).values())
     for key in ("additional_special_tokens", "extra_special_tokens"):
         if isinstance(config.get(key), list):
@@ -76,7 +76,7 @@ def configured_tokens(config: Mapping[str, Any]) -> dict[int, AddedToken]:
 
 
 def any_of(texts: Sequence[str]) -> re.Pattern[str]:
-    """Matches the longest of `texts`, as group 1. Shared beginnings are tested once."""
+    """Compile a pattern whose group 1 is the longest of `texts`. It tests shared prefixes once."""
 
     def branches(tails: Sequence[str]) -> str:
         if len(tails) == 1:
