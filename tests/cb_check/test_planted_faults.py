@@ -14,7 +14,7 @@ from cpuinfer.engine.cache.tables import PageTable
 from cpuinfer.engine.engine import Engine
 from cpuinfer.model.run.batch import Draw, Failure
 from cpuinfer.model.run.runner import Runner
-from cpuinfer.text.grammars.matcher import Compiled
+from cpuinfer.text.grammars.matcher import CompiledGrammar
 from tests.support.checking import check, printed
 
 NEXT_TURN = "a conversation's next turn"
@@ -72,9 +72,9 @@ def test_a_stale_page_from_the_prefix_cache(tiny_model, plant, monkeypatch):
 
 
 def test_a_lexer_that_choices_share(tiny_model, monkeypatch):
-    make = Compiled.__init__
+    make = CompiledGrammar.__init__
     monkeypatch.setattr(
-        Compiled, "__init__", lambda self, build, *rest: make(self, build().deep_copy, *rest)
+        CompiledGrammar, "__init__", lambda self, build, *rest: make(self, build().deep_copy, *rest)
     )
     monkeypatch.setattr(local, "SCENARIOS", (structured_output, exhausted_grammar))
     status, found = check("-m", tiny_model)

@@ -55,16 +55,16 @@ def read(plan, chunks, prompt=(1, 2), cut=False):
 
 def split(plan, text, **options):
     """Reasoning, content and (name, arguments) pairs, which must not depend on the chunks."""
-    thought, content, calls = whole = read(plan, [text], **options)
+    reasoning, content, calls = whole = read(plan, [text], **options)
     threes = [text[i : i + 3] for i in range(0, len(text), 3)]
     assert read(plan, text, **options) == read(plan, threes, **options) == whole
     assert len({call[0] for call in calls}) == len(calls)
     assert all(re.fullmatch("[a-z0-9]{9}", call[0]) for call in calls)
-    return thought, content, [call[1:] for call in calls]
+    return reasoning, content, [call[1:] for call in calls]
 
 
 def parse(plan, text):
-    """For an answer with no thought. Beside calls, no content is None."""
-    thought, content, calls = split(plan, text)
-    assert not thought
+    """For an answer with no reasoning. Beside calls, no content is None."""
+    reasoning, content, calls = split(plan, text)
+    assert not reasoning
     return content or (None if calls else ""), calls

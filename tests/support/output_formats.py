@@ -101,7 +101,7 @@ WRITTEN = {
     "llama3": _OBJECTS[0].replace("arguments", "parameters"),
     "granite": f"<tool_call>[{', '.join(_OBJECTS)}]",
 }
-# What each writes around a thought, after a prompt that has thinking on, and then before content.
+# What each writes around reasoning, after a prompt that has thinking on, and then before content.
 THINKING = {
     "qwen3": ("<think>\n", "\n</think>\n\n", ""),
     "qwen3_5": ("", "\n</think>\n\n", ""),

@@ -25,7 +25,7 @@ def tool(parameters, **more):
     return [{"type": "function", "function": {"name": "f", "parameters": parameters, **more}}]
 
 
-def after_thought(family, text):
+def after_reasoning(family, text):
     opening, closing, _ = THINKING.get(family, ("", "", ""))
     return f"{opening}Hm.{closing}{text}" if closing else text
 
@@ -36,7 +36,7 @@ def loaded(calls):
 
 @pytest.mark.parametrize("family", WRITTEN)
 def test_calls_are_read_with_the_types_of_their_schema(speaker, family):
-    _, content, calls = speaker(family).split(after_thought(family, WRITTEN[family]))
+    _, content, calls = speaker(family).split(after_reasoning(family, WRITTEN[family]))
     assert (content, loaded(calls)) == ("", calls_of(family))
 
 
@@ -49,7 +49,7 @@ def test_calls_are_read_with_the_types_of_their_schema(speaker, family):
 def test_the_grammar_allows_what_the_model_writes_and_holds_it_to_the_schema(
     speaker, family, options
 ):
-    model, text = speaker(family), after_thought(family, WRITTEN[family])
+    model, text = speaker(family), after_reasoning(family, WRITTEN[family])
     constraint = model.constraint(**options)
     assert model.may_say(constraint, text)
     is_an_answer = family == "llama3" and "response_format" in options
@@ -91,7 +91,7 @@ def test_beside_strict_tools_text_is_free(speaker, family):
     model, header = speaker(family), THINKING.get(family, [""])[-1]
     constraint = model.constraint(tools=STRICT)
     for content in "It is <b>warm</b>, é.", '{"name": "Ada"}':
-        text = after_thought(family, header + content)
+        text = after_reasoning(family, header + content)
         assert model.may_say(constraint, text)
         assert model.split(text, tools=STRICT)[1:] == (content, [])
     assert model.constraint() is None
@@ -105,7 +105,7 @@ def test_the_most_tools_fit_one_grammar(speaker, family, choice):
         for i in range(510)
     ]
     constraint = speaker(family).constraint(tools=STRICT + others, tool_choice=choice)
-    assert speaker(family).may_say(constraint, after_thought(family, WRITTEN[family]))
+    assert speaker(family).may_say(constraint, after_reasoning(family, WRITTEN[family]))
 
 
 def test_a_loose_tool_beside_a_strict_one_stays_loose(speaker):
@@ -202,7 +202,7 @@ def test_python_literals_become_json(speaker):
 
 @pytest.mark.parametrize("family", WRITTEN)
 def test_a_call_that_is_cut_short_has_streamed_the_start_of_its_arguments(speaker, family):
-    model, text = speaker(family), after_thought(family, WRITTEN[family])
+    model, text = speaker(family), after_reasoning(family, WRITTEN[family])
     whole = json.dumps(ARGUMENTS, ensure_ascii=False)
     parser = model.plan().parser(EngineRequest(model.prompt, SamplingParams(), 0), 0)
     assert parser.feed(text[: text.index("sø")])[-1].text == '{"city": "Trom'
@@ -217,7 +217,7 @@ def test_a_call_that_is_cut_short_has_streamed_the_start_of_its_arguments(speake
 @settings(derandomize=True, deadline=None, max_examples=250, database=None)
 @given(family=st.sampled_from(sorted(WRITTEN)), cut=st.booleans(), data=st.data())
 def test_any_damaged_answer_parses_alike_however_it_is_cut(speaker, family, cut, data):
-    pieces = re.findall(r"<[^<>]+>|\[\w+\]|\w+|\W", after_thought(family, WRITTEN[family]))
+    pieces = re.findall(r"<[^<>]+>|\[\w+\]|\w+|\W", after_reasoning(family, WRITTEN[family]))
     places = st.integers(0, len(pieces) - 1)
     for place, other in data.draw(st.lists(st.tuples(places, places), max_size=4)):
         pieces[place] = pieces[other] if other % 3 else ""

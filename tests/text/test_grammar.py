@@ -242,8 +242,8 @@ def test_compiling_is_given_up_when_the_client_leaves_or_the_server_stops(pieces
 
 def test_a_compiler_at_work_does_not_hold_up_the_exit():
     program = (
-        "import threading; from cpuinfer.text.grammars.matcher import Threads;"
-        "Threads(1).submit(threading.Event().wait)"
+        "import threading; from cpuinfer.text.grammars.matcher import DaemonPool;"
+        "DaemonPool(1).submit(threading.Event().wait)"
     )
     subprocess.run([sys.executable, "-c", program], check=True, timeout=120)
 

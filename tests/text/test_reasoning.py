@@ -15,34 +15,34 @@ JSON = {"response_format": {"type": "json_object"}}
 QUESTION = [{"role": "user", "content": "Why?"}]
 
 
-def answer(family, thought, content):
+def answer(family, reasoning, content):
     opening, closing, header = THINKING[family]
-    return f"{opening}{thought}{closing}{header}{content}"
+    return f"{opening}{reasoning}{closing}{header}{content}"
 
 
 @pytest.mark.parametrize("family", THINKING)
 @pytest.mark.parametrize("tools", [{}, {"tools": None}], ids=["tools", "none"])
-def test_a_thought_is_apart_from_the_content(speaker, family, tools):
-    thought, content = "a < b\n\nso </thin", "Write <think> first.\n"
+def test_reasoning_is_apart_from_the_content(speaker, family, tools):
+    reasoning, content = "a < b\n\nso </thin", "Write <think> first.\n"
     model = speaker(family)
-    assert model.split(answer(family, thought, content), **tools) == (thought, content, [])
-    assert model.split(THINKING[family][0] + thought, cut=True, **tools) == (thought, "", [])
+    assert model.split(answer(family, reasoning, content), **tools) == (reasoning, content, [])
+    assert model.split(THINKING[family][0] + reasoning, cut=True, **tools) == (reasoning, "", [])
 
 
 @pytest.mark.parametrize("family", THINKING)
 @pytest.mark.parametrize("inline", [False, True])
-def test_a_call_inside_a_thought_is_never_a_call(speaker, family, inline):
+def test_a_call_inside_reasoning_is_never_a_call(speaker, family, inline):
     model, draft = speaker(family), WRITTEN[family]
-    thought, content, calls = model.split(answer(family, draft, "No."), inline_reasoning=inline)
+    reasoning, content, calls = model.split(answer(family, draft, "No."), inline_reasoning=inline)
     assert calls == []
-    assert "Tromsø" in (content if inline else thought)
+    assert "Tromsø" in (content if inline else reasoning)
     assert model.split(THINKING[family][0] + draft, cut=True)[2] == []
 
 
-def test_qwens_xml_calls_end_a_thought_only_if_the_model_stops_after_them(speaker):
+def test_qwens_xml_calls_end_reasoning_only_if_the_model_stops_after_them(speaker):
     model, calls = speaker("qwen3_5"), WRITTEN["qwen3_5"]
-    thought, content, found = model.split(f"Look it up.\n\n{calls}\n")
-    assert (thought, content, len(found)) == ("Look it up.", "", 2)
+    reasoning, content, found = model.split(f"Look it up.\n\n{calls}\n")
+    assert (reasoning, content, len(found)) == ("Look it up.", "", 2)
     assert model.split(f"{calls} or not") == (f"{calls} or not", "", [])
     assert model.split("A <tool_call> tag</think>Yes") == ("A <tool_call> tag", "Yes", [])
 
@@ -51,13 +51,13 @@ def test_qwens_xml_calls_end_a_thought_only_if_the_model_stops_after_them(speake
 @pytest.mark.parametrize(
     "options", [{}, {"tools": None}, JSON, {"tool_choice": "required"}], ids=str
 )
-def test_an_inline_thought_keeps_its_markers_and_changes_no_token(speaker, family, options):
+def test_inline_reasoning_keeps_its_markers_and_changes_no_token(speaker, family, options):
     model, forced = speaker(family), "tool_choice" in options
     opening, closing, header = THINKING[family]
     said = f"{opening}Hm.{closing}" + (WRITTEN[family] if forced else header + "{}")
-    thought, content, calls = model.split(said, inline_reasoning=True, **options)
+    reasoning, content, calls = model.split(said, inline_reasoning=True, **options)
     shown = f"{opening}Hm.{closing.removesuffix('<|start|>assistant')}"
-    assert (thought, content) == ("", shown.rstrip() if forced else shown + "{}")
+    assert (reasoning, content) == ("", shown.rstrip() if forced else shown + "{}")
     assert calls == model.split(said, **options)[2]
 
     inline, apart = model.plan(inline_reasoning=True, **options), model.plan(**options)
@@ -95,7 +95,7 @@ def test_a_requests_variables_win_over_its_effort_and_that_over_the_defaults(pie
         prompt(reasoning_effort="ultra")
 
 
-def test_a_continued_message_goes_on_inside_its_thought(speaker):
+def test_a_continued_message_goes_on_inside_its_reasoning(speaker):
     model = speaker("qwen3")
     for begun, expected in ("<think>\nSo", ("b", "c")), ("<think>a</think>So", ("", "b</think>c")):
         chat = [*QUESTION, {"role": "assistant", "content": begun}]
@@ -104,8 +104,8 @@ def test_a_continued_message_goes_on_inside_its_thought(speaker):
 
 
 def test_a_header_that_is_cut_short_is_no_content(speaker):
-    thought = "<|channel|>analysis<|message|>a<|end|><|start|>"
-    for text in "<|channel|>analysis", thought + "assi", thought + "assistant<|channel|>final":
+    reasoning = "<|channel|>analysis<|message|>a<|end|><|start|>"
+    for text in "<|channel|>analysis", reasoning + "assi", reasoning + "assistant<|channel|>final":
         assert speaker("gpt_oss").split(text, cut=True)[1:] == ("", [])
 
 
@@ -130,7 +130,7 @@ def test_channels_may_come_in_any_order(speaker):
     ],
     ids=["json", "regex", "choice", "grammar"],
 )
-def test_a_grammar_starts_after_the_thought(speaker, family, asked, fits, other):
+def test_a_grammar_starts_after_the_reasoning(speaker, family, asked, fits, other):
     model, options = speaker(family), {"structured_outputs": asked, "tools": None}
     constraint = model.constraint(**options)
     assert model.may_say(constraint, answer(family, "Is a < b?", fits))
@@ -142,7 +142,7 @@ def test_a_grammar_starts_after_the_thought(speaker, family, asked, fits, other)
 @pytest.mark.parametrize("family", THINKING)
 @pytest.mark.parametrize("options", [{}, JSON], ids=["free", "json"])
 @pytest.mark.parametrize("budget", [0, 5])
-def test_a_budget_closes_the_thought_after_as_many_tokens_as_are_counted(
+def test_a_budget_closes_the_reasoning_after_as_many_tokens_as_are_counted(
     speaker, family, options, budget
 ):
     model = speaker(family)
@@ -204,8 +204,8 @@ def test_formats_come_from_a_response_template(pieces_with, opening):
 
 def test_vllms_names_override_and_an_unknown_one_gives_a_notice(speaker):
     named = speaker("granite", reasoning_parser="deepseek_r1", tool_call_parser="qwen3_coder")
-    thought, _, calls = named.split(f"<think>a</think>{WRITTEN['qwen3_5']}")
-    assert (thought, json.loads(calls[0][1])["days"], named.template.notices) == ("a", 3, ())
+    reasoning, _, calls = named.split(f"<think>a</think>{WRITTEN['qwen3_5']}")
+    assert (reasoning, json.loads(calls[0][1])["days"], named.template.notices) == ("a", 3, ())
     assert (
         speaker("mistral", tool_call_parser="mistral").template.output_format.calls
         == formats.MISTRAL

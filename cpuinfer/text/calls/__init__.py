@@ -1,1 +1,1 @@
-"""Tool calls, in the syntax of each family."""
+"""Readers and a writer for each model family's tool call syntax."""

@@ -1,4 +1,7 @@
-"""A call's arguments, turned into JSON text as they arrive. Each reader is false if cut off."""
+"""Readers that turn a call's arguments into JSON text as they arrive.
+
+Each returns false if its text is cut off.
+"""
 
 import ast
 import json
@@ -20,7 +23,8 @@ _SCALAR = re.compile(r"true|false|null|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-
 
 
 def read_tags(source: Scanner, tags: Tags, schema: Mapping[str, Any], sink: Sink) -> ScanStep[bool]:
-    ends, comma = (tags.padding + tags.end, tags.end), ""
+    ends = (tags.padding + tags.end, tags.end)
+    comma = ""
     sink("{")
     while (key := (yield from source.pattern(tags.key))) is not None:
         sink(f"{comma}{_json(key)}: ")
@@ -34,14 +38,14 @@ def read_tags(source: Scanner, tags: Tags, schema: Mapping[str, Any], sink: Sink
             if not (yield from _bare_string(source, ends, sink)):
                 return False
         else:
-            letters: list[str] = []
+            chars: list[str] = []
             if "string" not in types and (yield from source.peek()) in ("{", "["):
-                yield from source.json_value(letters.append)  # Its strings may hold the end tag.
+                yield from source.json_value(chars.append)  # Its strings may hold the end tag.
             while not (yield from source.skip_any(ends)):
                 if not (yield from source.peek()):
                     return False
-                letters.append(source.take())
-            sink(_typed("".join(letters), types))
+                chars.append(source.take())
+            sink(_typed("".join(chars), types))
     if not source.cut_off:
         sink("}")
     return not source.cut_off
@@ -49,11 +53,11 @@ def read_tags(source: Scanner, tags: Tags, schema: Mapping[str, Any], sink: Sink
 
 def read_literals(source: Scanner, style: Literals, sink: Sink) -> ScanStep[bool]:
     source.take()
-    return _items(source, style, sink, style.brackets[1], True, 1)
+    return _items(source, style, sink, style.brackets[1], keyed=True, depth=1)
 
 
 def _typed(text: str, types: set[str]) -> str:
-    """The value that `text` spells in JSON or Python, unless the schema rather wants the text."""
+    """Return as JSON what `text` spells in JSON or Python, unless the schema prefers a string."""
     for read in json.loads, ast.literal_eval:
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             value = read(text.strip())
@@ -77,7 +81,9 @@ def _items(
         comma = ", "
         if keyed:
             if not (yield from _string(source, style, sink)):
-                key = yield from source.run(lambda letter: letter not in f"{style.assign}:,<{end}")
+                key = yield from source.take_while(
+                    lambda char: char not in f"{style.assign}:,<{end}"
+                )
                 sink(_json(key.strip()))
             if not ((yield from source.symbol(style.assign)) or (yield from source.skip(":"))):
                 return False
@@ -95,7 +101,7 @@ def _literal(source: Scanner, style: Literals, sink: Sink, depth: int) -> ScanSt
             return (yield from _items(source, style, sink, end, opening == "{", depth + 1))
     if (yield from _string(source, style, sink)):
         return True
-    word = (yield from source.run(lambda letter: letter not in ",}])<")).strip()
+    word = (yield from source.take_while(lambda char: char not in ",}])<")).strip()
     word = _CONSTANTS.get(word, word)
     if word:
         sink(word if _SCALAR.fullmatch(word) else _json(word))
@@ -103,7 +109,7 @@ def _literal(source: Scanner, style: Literals, sink: Sink, depth: int) -> ScanSt
 
 
 def _string(source: Scanner, style: Literals, sink: Sink) -> ScanStep[bool]:
-    """True if a string came next, even one that is cut off: then nothing follows it."""
+    """Read a string, if one comes next. One that is cut off counts too: nothing follows it."""
     if (yield from source.skip(style.quote)):
         yield from _bare_string(source, (style.quote,), sink)
         return True
@@ -113,23 +119,23 @@ def _string(source: Scanner, style: Literals, sink: Sink) -> ScanStep[bool]:
     source.take()
     sink('"')
     while (yield from source.peek()):
-        letter = source.take()
-        if letter == quote:
+        char = source.take()
+        if char == quote:
             sink('"')
             break
-        sink((yield from _escape(source)) if letter == "\\" else _json(letter)[1:-1])
+        sink((yield from _escape(source)) if char == "\\" else _json(char)[1:-1])
     return True
 
 
 def _escape(source: Scanner) -> ScanStep[str]:
-    """What follows a backslash, as JSON writes it. As in Python, an unknown escape stays."""
-    letter, start = (yield from source.peek()), source.mark()
-    if letter in _ESCAPES:
+    """Read what follows a backslash, and return it as JSON. As in Python, an unknown one stays."""
+    char, start = (yield from source.peek()), source.mark()
+    if char in _ESCAPES:
         return _json(_ESCAPES[source.take()])[1:-1]
-    if letter in _DIGITS:
+    if char in _DIGITS:
         source.take()
-        digits = (yield from source.run(string.hexdigits.__contains__))[: _DIGITS[letter]]
-        if len(digits) == _DIGITS[letter] and int(digits, 16) < 0x110000:
+        digits = (yield from source.take_while(string.hexdigits.__contains__))[: _DIGITS[char]]
+        if len(digits) == _DIGITS[char] and int(digits, 16) < 0x110000:
             source.rewind(start + 1 + len(digits))
             return json.dumps(chr(int(digits, 16)))[1:-1]
         source.rewind(start)

@@ -1,4 +1,4 @@
-"""How each family of models writes a tool call. The parser and the grammar both follow from this.
+"""Each model family's tool call format, from which both the parser and the grammar follow.
 
 A pattern is words with optional whitespace before each. A word that ends in `?` may be left out.
 NAME in it stands for a tool's name, KEY for an argument's, and ID for letters and digits.
@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 
 class Word(NamedTuple):
+    """One word of a pattern: fixed text around at most one NAME, KEY or ID."""
+
     before: str
     hole: str
     after: str
@@ -21,14 +23,15 @@ class Word(NamedTuple):
 def words(pattern: str) -> tuple[Word, ...]:
     found = []
     for word in pattern.split():
-        before, hole, after, *_ = *re.split("(NAME|KEY|ID$)", word.removesuffix("?")), "", ""
+        before, *rest = re.split("(NAME|KEY|ID$)", word.removesuffix("?"))
+        hole, after = rest or ("", "")
         found.append(Word(before, hole, after, word.endswith("?")))
     return tuple(found)
 
 
 @dataclass(frozen=True)
 class Tags:
-    """Arguments as bare text between tags. Only the schema tells a string from a number."""
+    """Arguments written as bare text between tags. Only the schema tells a string from a number."""
 
     key: str  # A pattern.
     end: str
@@ -37,7 +40,7 @@ class Tags:
 
 @dataclass(frozen=True)
 class Literals:
-    """Arguments like JSON, but with bare keys, and other quotes and constants."""
+    """Arguments written like JSON, but with bare keys, and other quotes and constants."""
 
     brackets: str
     assign: str
@@ -48,7 +51,7 @@ class Literals:
 
 @dataclass(frozen=True)
 class CallFormat:
-    """An opener, calls with a separator between them, and a closer.
+    """A syntax for calls: an opener, calls with a separator between them, and a closer.
 
     A call is a head, arguments and a tail. With no head, it is one JSON object that holds its name.
     """
@@ -62,17 +65,19 @@ class CallFormat:
     listed: bool = False  # The calls are between square brackets.
     bare: bool = False  # At the start of an answer, a call needs no opener.
     parallel: bool = True  # The model was taught to make several calls at once.
-    ends_thought: bool = False  # An answer's last calls count even if its thought is still open.
+    ends_reasoning: bool = (
+        False  # An answer's last calls count even if its reasoning is still open.
+    )
 
     @property
     def markers(self) -> str:
-        """All the format's own text, in which to look for special tokens."""
-        own = [*self.openers, self.head, self.tail, self.separator, self.closer]
+        """All of the format's fixed text, in which to look for special tokens."""
+        texts = [*self.openers, self.head, self.tail, self.separator, self.closer]
         if isinstance(self.arguments, Tags):
-            own += [self.arguments.key, self.arguments.end]
+            texts += [self.arguments.key, self.arguments.end]
         elif self.arguments:
-            own.append(self.arguments.quote)
-        return " ".join(own)
+            texts.append(self.arguments.quote)
+        return " ".join(texts)
 
 
 def _deepseek(name: str) -> str:
@@ -90,7 +95,7 @@ QWEN_XML = replace(
     head="<function=NAME>",
     arguments=Tags("<parameter=KEY>", "</parameter>", padding="\n"),
     tail="</function>",
-    ends_thought=True,
+    ends_reasoning=True,
 )
 GLM = replace(
     HERMES, head="NAME", arguments=Tags("<arg_key>KEY</arg_key> <arg_value>", "</arg_value>")

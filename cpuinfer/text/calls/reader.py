@@ -1,4 +1,4 @@
-"""Reading the calls that follow an opener."""
+"""The reader of the tool calls that follow an opener."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -13,46 +13,46 @@ ARGUMENT_KEYS = ("arguments", "parameters")
 
 
 class CallReader:
-    """A call begins once it names one of `functions`; `begin` then gives its arguments a sink.
+    """Reads calls in one format, including damaged ones whose meaning is still clear.
 
-    It takes more than the grammar allows: a call that is damaged but still clear is a call.
+    A call begins once it names one of `functions`; `begin` then gives its arguments a sink.
     """
 
     def __init__(
         self,
         source: Scanner,
-        form: CallFormat,
+        call_format: CallFormat,
         functions: Mapping[str, ToolFunction],
         begin: Callable[[str], Sink],
     ) -> None:
-        self.form = form
+        self.call_format = call_format
         self._source = source
         self._functions = functions
         self._begin = begin
         self._begun = False
 
     def group(self) -> ScanStep[bool]:
-        """True if it ends with a call. Text that is no part of a call is left unreleased."""
-        source, form = self._source, self.form
-        listed = (form.listed or not form.head) and (yield from source.symbol("["))
+        """Read one opener's calls; true if a call came last. Other text is left unreleased."""
+        source, call_format = self._source, self.call_format
+        listed = (call_format.listed or not call_format.head) and (yield from source.symbol("["))
         while True:
             self._begun = False
-            whole = yield from (self._headed_call() if form.head else self._object_call())
+            whole = yield from (self._headed_call() if call_format.head else self._object_call())
             if not self._begun:
                 return False
-            more = whole and (yield from source.symbol("," if listed else form.separator))
+            more = whole and (yield from source.symbol("," if listed else call_format.separator))
             if not more:
                 yield from source.symbol("]" if listed else "")
-                yield from source.symbol(form.closer)
+                yield from source.symbol(call_format.closer)
             if source.cut_off:  # Half a marker is all that can be left.
-                yield from source.run(bool)
+                yield from source.take_while(bool)
             source.release()
             if not more:
                 return True
 
     def _headed_call(self) -> ScanStep[bool]:
-        source, style = self._source, self.form.arguments
-        name = yield from source.pattern(self.form.head, self._functions)
+        source, style = self._source, self.call_format.arguments
+        name = yield from source.pattern(self.call_format.head, self._functions)
         if name is None:
             return False
         yield from source.spaces()
@@ -66,11 +66,11 @@ class CallReader:
             whole = yield from read_tags(source, style, self._functions[name].arguments, sink)
         else:
             whole = yield from read_literals(source, style, sink)
-        yield from source.pattern(self.form.tail)
+        yield from source.pattern(self.call_format.tail)
         return whole
 
     def _object_call(self) -> ScanStep[bool]:
-        """One object with a name and arguments, in either order; true if it is whole."""
+        """Read one object with a name and arguments, in either order; true if it is whole."""
         source = self._source
         if not (yield from source.symbol("{")):
             return False
@@ -91,7 +91,7 @@ class CallReader:
             elif key == "name" and not self._begun:
                 if (name := _string(value)) not in self._functions:
                     return False
-            elif self.form.bare and name is None and key not in ("type", "id"):
+            elif self.call_format.bare and name is None and key not in ("type", "id"):
                 return False  # An answer in JSON, which should not be held back to its end.
             if not (yield from source.symbol(",")):
                 break
@@ -111,7 +111,7 @@ class CallReader:
 
 
 def _string(value: str | None) -> str | None:
-    """The text of a JSON string; None for anything else."""
+    """Return the text of a JSON string, or None for anything else."""
     if value and value.startswith('"'):
         with suppress(ValueError):
             return json.loads(value).encode().decode()  # Fails for a lone surrogate.

@@ -1,4 +1,7 @@
-"""Reading text that is still arriving. A step is a generator that yields while it needs more."""
+"""A scanner for text that is still arriving.
+
+A step is a generator that yields while it needs more text.
+"""
 
 from collections import deque
 from collections.abc import Callable, Collection, Generator, Iterable
@@ -12,7 +15,7 @@ Sink = Callable[[str], None]
 
 
 class Scanner:
-    """No step can tell how the text was cut into pieces."""
+    """A cursor over streamed text. No step can tell how the text was cut into chunks."""
 
     def __init__(self) -> None:
         self._waiting: deque[str] = deque()
@@ -25,7 +28,7 @@ class Scanner:
         self._ended, self._cut = final, cut
 
     def peek(self, ahead: int = 0) -> ScanStep[str]:
-        """A coming character; empty past the end."""
+        """Return a coming character, or an empty string past the end."""
         while len(self._waiting) <= ahead:
             if self._ended:
                 self.cut_off = self._cut
@@ -34,12 +37,12 @@ class Scanner:
         return self._waiting[ahead]
 
     def take(self) -> str:
-        """The character that `peek` has just seen."""
+        """Consume the character that `peek` has just seen."""
         self._taken.append(self._waiting.popleft())
         return self._taken[-1]
 
     def release(self) -> str:
-        """All that was taken since the last release."""
+        """Return and forget all that was taken since the last release."""
         text = "".join(self._taken)
         self._taken.clear()
         return text
@@ -53,16 +56,17 @@ class Scanner:
         del self._taken[mark:]
 
     def sees(self, word: str) -> ScanStep[bool]:
-        """Whether `word` comes next and is not empty."""
-        for ahead, letter in enumerate(word):
-            if (yield from self.peek(ahead)) != letter:
+        """Return whether `word` comes next and is not empty."""
+        for ahead, char in enumerate(word):
+            if (yield from self.peek(ahead)) != char:
                 return False
         return bool(word)
 
     def skip(self, word: str) -> ScanStep[bool]:
         seen = yield from self.sees(word)
-        for _ in word if seen else ():
-            self.take()
+        if seen:
+            for _ in word:
+                self.take()
         return seen
 
     def skip_any(self, choices: Iterable[str]) -> ScanStep[bool]:
@@ -71,23 +75,24 @@ class Scanner:
                 return True
         return False
 
-    def run(self, belongs: Callable[[str], bool]) -> ScanStep[str]:
-        letters = []
-        while (letter := (yield from self.peek())) and belongs(letter):
-            letters.append(self.take())
-        return "".join(letters)
+    def take_while(self, belongs: Callable[[str], bool]) -> ScanStep[str]:
+        chars = []
+        while (char := (yield from self.peek())) and belongs(char):
+            chars.append(self.take())
+        return "".join(chars)
 
     def spaces(self) -> ScanStep[str]:
-        return self.run(str.isspace)
+        return self.take_while(str.isspace)
 
     def symbol(self, word: str) -> ScanStep[bool]:
-        """Like `skip`, after any whitespace."""
+        """Take any whitespace, and then `word` if it comes next."""
         yield from self.spaces()
         return (yield from self.skip(word))
 
     def pattern(self, pattern: str, names: Collection[str] = ()) -> ScanStep[str | None]:
-        """Take a `CallFormat`'s pattern, or nothing. Gives its KEY, or its NAME among `names`."""
-        start, found = self.mark(), ""
+        """Take a `CallFormat`'s pattern or nothing. Return its KEY, or its NAME among `names`."""
+        start = self.mark()
+        found = ""
         for word in words(pattern):
             before = self.mark()
             filled = yield from self._word(word, names)
@@ -104,15 +109,16 @@ class Scanner:
         yield from self.spaces()
         if word.before and not (yield from self.skip(word.before)):
             return None
-        filled, start = "", self.mark()
+        start = self.mark()
+        filled = ""
         if word.hole == "NAME":
-            run = yield from self.run(lambda letter: letter.isalnum() or letter in "_.:/-")
-            filled = max(filter(run.startswith, names), key=len, default="")
+            name = yield from self.take_while(lambda char: char.isalnum() or char in "_.:/-")
+            filled = max(filter(name.startswith, names), key=len, default="")
             self.rewind(start + len(filled))
         elif word.hole == "KEY":
-            filled = yield from self.run(lambda letter: letter not in (word.after[0], "\n"))
+            filled = yield from self.take_while(lambda char: char not in (word.after[0], "\n"))
         elif word.hole:
-            filled = yield from self.run(str.isalnum)
+            filled = yield from self.take_while(str.isalnum)
         if (word.hole and not filled) or (word.after and not (yield from self.skip(word.after))):
             return None
         return filled
@@ -121,21 +127,24 @@ class Scanner:
         """Pass on one value by its quotes and brackets, unchecked; false if it is cut off."""
         yield from self.spaces()
         if (yield from self.peek()) not in ('"', "{", "["):
-            word = yield from self.run(lambda letter: letter.isalnum() or letter in "+-.")
+            word = yield from self.take_while(lambda char: char.isalnum() or char in "+-.")
             sink(word)
             return bool(word)
-        depth, quoted, escaped = 0, False, False
+        depth = 0
+        quoted = escaped = False
         # Outside a string, `<` can only begin the tag that closes a malformed call.
-        while (letter := (yield from self.peek())) and (quoted or letter != "<"):
+        while (char := (yield from self.peek())) and (quoted or char != "<"):
             sink(self.take())
             if escaped:
                 escaped = False
-            elif letter == '"':
+            elif char == '"':
                 quoted = not quoted
             elif quoted:
-                escaped = letter == "\\"
-            else:
-                depth += (letter in "{[") - (letter in "}]")
+                escaped = char == "\\"
+            elif char in "{[":
+                depth += 1
+            elif char in "}]":
+                depth -= 1
             if not depth and not quoted:
                 return True
         return False

@@ -1,4 +1,4 @@
-"""Writing tool calls as a model would, for chat templates that do not."""
+"""A writer of tool calls in a model's format, for chat templates that drop them."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -7,24 +7,24 @@ from typing import Any
 from cpuinfer.text.calls.formats import HERMES, CallFormat, Literals, Tags, words
 
 
-def write_calls(form: CallFormat, functions: Sequence[Mapping[str, Any]]) -> str:
-    """The text of calls, each given as a `name` and `arguments`."""
-    calls = [_call(form, function["name"], function["arguments"]) for function in functions]
-    opener = form.openers[0]
-    if form == HERMES:
-        return "\n".join(f"{opener}\n{call}\n{form.closer}" for call in calls)
-    if not form.separator:
-        return "".join(opener + call + form.closer for call in calls)
-    if form.listed:
-        return f"{opener}[{f'{form.separator} '.join(calls)}]{form.closer}"
-    return opener + form.separator.join(calls) + form.closer
+def write_calls(call_format: CallFormat, functions: Sequence[Mapping[str, Any]]) -> str:
+    """Return the text of calls, each given as a `name` and `arguments`."""
+    calls = [_call(call_format, function["name"], function["arguments"]) for function in functions]
+    opener = call_format.openers[0]
+    if call_format == HERMES:
+        return "\n".join(f"{opener}\n{call}\n{call_format.closer}" for call in calls)
+    if not call_format.separator:
+        return "".join(opener + call + call_format.closer for call in calls)
+    if call_format.listed:
+        return f"{opener}[{f'{call_format.separator} '.join(calls)}]{call_format.closer}"
+    return opener + call_format.separator.join(calls) + call_format.closer
 
 
-def _call(form: CallFormat, name: str, arguments: Any) -> str:
-    style = form.arguments
+def _call(call_format: CallFormat, name: str, arguments: Any) -> str:
+    style = call_format.arguments
     if not isinstance(arguments, Mapping):  # The call was cut short.
         arguments = {}
-    if not form.head:
+    if not call_format.head:
         return _json({"name": name, "arguments": arguments})
     if style is None:
         body = _json(arguments)
@@ -33,7 +33,7 @@ def _call(form: CallFormat, name: str, arguments: Any) -> str:
     else:
         pairs = (f"{key}{style.assign}{_literal(style, value)}" for key, value in arguments.items())
         body = style.brackets[0] + ", ".join(pairs) + style.brackets[1]
-    return _filled(form.head, name) + body + _filled(form.tail, name)
+    return _filled(call_format.head, name) + body + _filled(call_format.tail, name)
 
 
 def _tagged(style: Tags, key: str, value: Any) -> str:
@@ -56,7 +56,7 @@ def _literal(style: Literals, value: Any) -> str:
 
 
 def _filled(pattern: str, name: str) -> str:
-    """A pattern's text, with `name` in its hole, and no word for a call's id."""
+    """Return a pattern's text, with `name` in its hole, and no word for a call's id."""
     kept = (word for word in words(pattern) if word.hole != "ID")
     return "".join(word.before + (name if word.hole else "") + word.after for word in kept)
 

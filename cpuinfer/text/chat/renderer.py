@@ -36,13 +36,13 @@ class Renderer:
                 f"The chat template does not compile: {_one_line(str(error))}", "messages"
             ) from None
         self._source = source
-        self._reasoning_format = output_format.thoughts
+        self._reasoning_format = output_format.reasoning
         self._defaults = {**tokenizer.named, "documents": None, **defaults}
         self.capabilities = TemplateCapabilities(self._probe)
         self.fallback = ToolFallback(self.capabilities, output_format.calls)
 
         calls = self.fallback.call_format
-        reasoning = output_format.thoughts
+        reasoning = output_format.reasoning
         call_text = calls.markers if calls else ""
         reasoning_text = reasoning.markers if reasoning else ""
         plain, with_results = self.capabilities.sample_prompts()

@@ -1,1 +1,1 @@
-"""From what a request asks for to the tokens that may come next."""
+"""Constrained decoding: a request's schemas become grammars, and those become token masks."""

@@ -1,21 +1,21 @@
-"""The grammar of a whole answer: perhaps a thought, and then content or calls."""
+"""The grammar of a whole answer: optional reasoning, and then content or calls."""
 
 from cpuinfer.text.calls.formats import CallFormat
 from cpuinfer.text.chat.tools import ReplyOptions
 from cpuinfer.text.grammars.calls import CallRules
 from cpuinfer.text.grammars.compiler import Grammar
 from cpuinfer.text.grammars.lark import ANY, Lark, literal, regex, without
-from cpuinfer.text.output.parser import Expected
-from cpuinfer.text.output.reasoning import ReasoningFormat, Start
+from cpuinfer.text.output.parser import ExpectedReply
+from cpuinfer.text.output.reasoning import PromptEnd, ReasoningFormat
 from cpuinfer.text.tokenizer.tokenizer import Tokenizer
 
 _NEWLINES = r"/\n{1,2}/?"
 
 
 def answer_grammar(
-    options: ReplyOptions, expected: Expected, tokenizer: Tokenizer | None, start: Start
+    options: ReplyOptions, expected: ExpectedReply, tokenizer: Tokenizer | None, start: PromptEnd
 ) -> Grammar:
-    calls, thoughts = expected.calls, expected.thoughts
+    calls, reasoning = expected.calls, expected.reasoning
     shaped_by = None if expected.forced else options.content_param
     lark = Lark(shaped_by or "tools", tokenizer)
     answers = []
@@ -24,21 +24,22 @@ def answer_grammar(
     elif calls:
         answers.append(_text_and_calls(lark, calls, expected))
     if shaped_by:
-        headers = thoughts.headers if thoughts else ()
+        headers = reasoning.headers if reasoning else ()
         header = f"{lark.either(map(lark.pattern, headers))}?" if headers else ""
         answers.append(f"{header} {_content(lark, options, shaped_by)}")
-    thought = _thought(lark, thoughts, start) if thoughts and start != "after" else ""
-    return lark.grammar(f"{thought} {lark.either(answers)}")
+    before = _reasoning(lark, reasoning, start) if reasoning and start != "after" else ""
+    return lark.grammar(f"{before} {lark.either(answers)}")
 
 
-def _thought(lark: Lark, form: ReasoningFormat, start: Start) -> str:
-    text, close = lark.terminal(without([form.closer])), form.closer + form.resume
+def _reasoning(lark: Lark, reasoning: ReasoningFormat, start: PromptEnd) -> str:
+    text = lark.terminal(without([reasoning.closer]))
+    close = reasoning.closer + reasoning.resume
     if start == "inside":
         return f"{lark.ended(text, close)} {_NEWLINES}"
-    if lark.special_tokens(form.opener):
-        whole = f"{_NEWLINES} {lark.text(form.opener)} {lark.ended(text, close)}"
+    if lark.special_tokens(reasoning.opener):
+        whole = f"{_NEWLINES} {lark.text(reasoning.opener)} {lark.ended(text, close)}"
     else:
-        whole = lark.ended(f"{_NEWLINES} {literal(form.opener)} {text}", close)
+        whole = lark.ended(f"{_NEWLINES} {literal(reasoning.opener)} {text}", close)
     return f"({whole} {_NEWLINES})?"
 
 
@@ -54,24 +55,27 @@ def _content(lark: Lark, options: ReplyOptions, param: str) -> str:
     return lark.json(schema, schema.root)
 
 
-def _call_rules(lark: Lark, form: CallFormat, expected: Expected, only_strict: bool) -> CallRules:
+def _call_rules(
+    lark: Lark, call_format: CallFormat, expected: ExpectedReply, only_strict: bool
+) -> CallRules:
     schemas = {}
     for name, function in expected.functions.items():
         given = function.arguments if function.strict or not only_strict else {"type": "object"}
         schemas[name] = lark.schema(given, bool(function.strict), f"The tool `{name}`", "tools")
-    return CallRules(lark, form, schemas, expected.parallel and form.parallel)
+    return CallRules(lark, call_format, schemas, expected.parallel and call_format.parallel)
 
 
-def _text_and_calls(lark: Lark, form: CallFormat, expected: Expected) -> str:
-    """Free text, in which a call that has begun must be finished well."""
-    rules, thoughts = _call_rules(lark, form, expected, only_strict=True), expected.thoughts
-    starts = [rules.bare_starts()] if form.bare else []
-    starts += [rf"/\s*/ {literal(thoughts.opener)}"] if thoughts else []
-    text = lark.terminal(without(form.openers) + "".join(f" & ~({s} {ANY})" for s in starts))
-    frame = lark.special_tokens(" ".join(thoughts.frame)) if thoughts else []
+def _text_and_calls(lark: Lark, call_format: CallFormat, expected: ExpectedReply) -> str:
+    """Return a rule for free text, in which a call that has begun must be valid."""
+    rules = _call_rules(lark, call_format, expected, only_strict=True)
+    reasoning = expected.reasoning
+    starts = [rules.bare_starts()] if call_format.bare else []
+    starts += [rf"/\s*/ {literal(reasoning.opener)}"] if reasoning else []
+    text = lark.terminal(without(call_format.openers) + "".join(f" & ~({s} {ANY})" for s in starts))
+    frame = lark.special_tokens(" ".join(reasoning.frame)) if reasoning else []
     framed = f"({text} {lark.either(frame)})*" if frame else ""
-    opened = lark.either(lark.ended(text, opener) for opener in form.openers)
+    opened = lark.either(lark.ended(text, opener) for opener in call_format.openers)
     call = lark.rule(f"{framed} {opened} {rules.group}")
     if rules.several:
         return f"{call}* {framed} {text}"
-    return f"{call} | {framed} {text}" + (f" | {rules.bare_calls()}" if form.bare else "")
+    return f"{call} | {framed} {text}" + (f" | {rules.bare_calls()}" if call_format.bare else "")

@@ -14,7 +14,7 @@ _SPACE = r"/\s*/"
 
 
 def _quoted(text: str) -> str:
-    """An expression for a JSON string."""
+    """Return an expression for `text` as a JSON string."""
     return literal(literal(text))
 
 
@@ -22,44 +22,52 @@ _KEY = f"({' | '.join(map(_quoted, ARGUMENT_KEYS))})"
 
 
 class CallRules:
-    """Expressions for calls to the tools in `schemas`, `several` at once or only one."""
+    """Builds expressions for calls to the tools in `schemas`, `several` at once or only one."""
 
     def __init__(
-        self, lark: Lark, form: CallFormat, schemas: Mapping[str, Schema], several: bool
+        self, lark: Lark, call_format: CallFormat, schemas: Mapping[str, Schema], several: bool
     ) -> None:
-        self._lark, self._form = lark, form
+        self._lark = lark
+        self._format = call_format
         self.several = several
         self._arguments = {
             name: self._arguments_rule(schema, number)
             for number, (name, schema) in enumerate(schemas.items())
         }
-        call = lark.rule(self._headed_call() if form.head else self._object_call())
-        if several and form.separator:
-            separator = f"{GAP} {lark.text(form.separator)}" if form.openers else '"; "'
+        call = lark.rule(self._headed_call() if call_format.head else self._object_call())
+        if several and call_format.separator:
+            separator = (
+                f"{GAP} {lark.text(call_format.separator)}" if call_format.openers else '"; "'
+            )
             call = f"{call} ({separator} {call})*"
-        if form.listed:
+        if call_format.listed:
             call = f'{GAP} "[" {call} {GAP} "]"'
         # What follows an opener.
-        self.group = lark.rule(f"{call} {GAP} {lark.text(form.closer)}" if form.closer else call)
+        self.group = lark.rule(
+            f"{call} {GAP} {lark.text(call_format.closer)}" if call_format.closer else call
+        )
 
     def calls(self) -> str:
-        """An answer of nothing but calls."""
-        lark, form = self._lark, self._form
-        if not form.openers:
+        """Return an expression for an answer of nothing but calls."""
+        lark, call_format = self._lark, self._format
+        if not call_format.openers:
             return self.group
-        opener = f"({GAP} {lark.either(map(lark.text, form.openers))})" + "?" * form.bare
+        opener = f"({GAP} {lark.either(map(lark.text, call_format.openers))})"
+        if call_format.bare:
+            opener += "?"
         group = f"{opener} {self.group}"
-        return f"({group})+" if self.several and not form.separator else group
+        return f"({group})+" if self.several and not call_format.separator else group
 
     def bare_starts(self) -> str:
-        """Within a terminal: the starts of an answer that make it a call without an opener."""
+        """Return, for use in a terminal, the starts that make an answer a call with no opener."""
         few = len(self._arguments) <= _FEW_TOOLS
         names = f"{_SPACE} ({' | '.join(map(_quoted, self._arguments))})" if few else ""
         return f'({_before_name(_SPACE)} {names} | {_SPACE} "{{" {_SPACE} {_KEY})'
 
     def bare_calls(self) -> str:
-        """Those calls, each with its start as one terminal, which free text cannot swallow."""
-        lark, start = self._lark, _before_name(_SPACE)
+        """Return calls with no opener. Each starts with one terminal, so text cannot swallow it."""
+        lark = self._lark
+        start = _before_name(_SPACE)
         if len(self._arguments) > _FEW_TOOLS:
             return f"{lark.terminal(start)} {self._from_name()}"
         return lark.either(
@@ -68,15 +76,15 @@ class CallRules:
         )
 
     def _headed_call(self) -> str:
-        lark, form = self._lark, self._form
-        before, after = lark.pattern(form.head, "\0").split("\0")
-        after = lark.rule(f'"" {after} {GAP if form.arguments is None else ""}')
+        lark, call_format = self._lark, self._format
+        before, after = lark.pattern(call_format.head, "\0").split("\0")
+        after = lark.rule(f'"" {after} {GAP if call_format.arguments is None else ""}')
         named = (f"{literal(name)} {after} {rule}" for name, rule in self._arguments.items())
-        return f"{before} {lark.either(named)} {lark.pattern(form.tail)}"
+        return f"{before} {lark.either(named)} {lark.pattern(call_format.tail)}"
 
     def _object_call(self) -> str:
         tools = self._arguments.items()
-        if not self._form.openers:  # The model has no habits to make room for.
+        if not self._format.openers:  # The model has no format of its own to allow for.
             heads = ((f'{{"name": "{name}", "arguments":', rule) for name, rule in tools)
             return " | ".join(f'{literal(head)} " "? {rule} "}}"' for head, rule in heads)
         call = f"{_before_name(GAP)} {self._from_name()}"
@@ -91,11 +99,13 @@ class CallRules:
         return f"{GAP} {self._lark.either(named)}"
 
     def _after_name(self, arguments: str) -> str:
-        key, end = f'"," {GAP} {_KEY} ":" {GAP}', f'{GAP} "}}"'
+        key = f'"," {GAP} {_KEY} ":" {GAP}'
+        end = f'{GAP} "}}"'
         return f"{self._lark.rule(key)} {arguments} {self._lark.rule(end)}"
 
     def _arguments_rule(self, schema: Schema, number: int) -> str:
-        style, values = self._form.arguments, ValueRules(self._lark, schema, number)
+        style = self._format.arguments
+        values = ValueRules(self._lark, schema, number)
         if style is None:
             return self._lark.json(schema, schema.root)
         return values.tagged(style) if isinstance(style, Tags) else values.literals(style)

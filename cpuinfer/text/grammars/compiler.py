@@ -1,4 +1,4 @@
-"""Compiling grammars. llguidance runs on worker threads, never on the engine's."""
+"""The grammar compiler. llguidance runs on worker threads, never on the engine's."""
 
 import re
 import threading
@@ -9,18 +9,20 @@ from typing import Any
 
 from cpuinfer.engine.request import Constraint
 from cpuinfer.errors import CpuinferError, RequestError
-from cpuinfer.text.grammars.matcher import Compiled, Threads, first_line
+from cpuinfer.text.grammars.matcher import CompiledGrammar, DaemonPool, first_line
 from cpuinfer.text.tokenizer.tokenizer import Tokenizer
 
 LEXER_STATES = 50_000  # For each choice, of about 500 bytes each.
 # Bytes, touched only as used. Overflowing the stack would end the process, and the usual 8 MB hold
-# less than the deepest schema that an `Allowance` lets through.
+# less than the deepest schema that `SchemaLimits` lets through.
 _COMPILER_STACK = 256 << 20
 _POLL = 0.05  # Seconds between looks at whether a client has left.
 
 
 @dataclass(frozen=True)
 class Grammar:
+    """A grammar's source, and what to blame if it does not compile."""
+
     source: str  # As llguidance reads one.
     param: str  # The request's field to blame,
     subjects: Mapping[int, str] = field(default_factory=dict)  # or what a line's schema belongs to.
@@ -40,12 +42,15 @@ class Grammars:
         self._building = threading.Lock()
         self._closed = False
         # Each kind of work has its threads, and several, so that a slow piece delays little else.
-        self._compilers = Threads(2, _COMPILER_STACK)
-        self._recompilers = Threads(2, _COMPILER_STACK)
-        self._maskers = Threads(8)
+        self._compile_pool = DaemonPool(2, _COMPILER_STACK)
+        self._recompile_pool = DaemonPool(2, _COMPILER_STACK)
+        self._mask_pool = DaemonPool(8)
 
     def compile(self, grammar: Grammar, gone: threading.Event | None = None) -> Constraint:
-        """May be slow, but gives up once `gone` is set. The result is only ever forked."""
+        """Compile a grammar into a constraint, which is only ever forked.
+
+        This may be slow, but gives up once `gone` is set.
+        """
         if not self._eos_ids:
             raise RequestError(
                 f"`{grammar.param}` needs a model that has an EOS token.", grammar.param
@@ -53,10 +58,12 @@ class Grammars:
         for check in grammar.checks:
             self.compile(check, gone)
         build = partial(self._matcher, grammar.source)
-        job = self._compilers.submit(partial(Compiled, build, self._recompilers, self._maskers))
+        future = self._compile_pool.submit(
+            partial(CompiledGrammar, build, self._recompile_pool, self._mask_pool)
+        )
         while not (self._closed or (gone and gone.is_set())):
             try:
-                return job.result(_POLL)
+                return future.result(_POLL)
             except TimeoutError:
                 continue
             except (CpuinferError, ValueError) as error:
@@ -66,13 +73,13 @@ class Grammars:
                 raise RequestError(
                     f"{subject} cannot be enforced: {cause}", grammar.param
                 ) from None
-        job.cancel()
+        future.cancel()
         raise CpuinferError("The request was given up while its grammar compiled.")
 
     def close(self) -> None:
         self._closed = True
-        for threads in self._compilers, self._recompilers, self._maskers:
-            threads.close()
+        for pool in self._compile_pool, self._recompile_pool, self._mask_pool:
+            pool.close()
 
     def _matcher(self, source: str) -> Any:
         from llguidance import LLMatcher, LLParserLimits
@@ -85,23 +92,23 @@ class Grammars:
 
         with self._building:
             if self._trie is None:
-                spellings = TokenizerWrapper(_Spellings(self._tokenizer, self._eos_ids))
+                wrapper = TokenizerWrapper(_TokenizerAdapter(self._tokenizer, self._eos_ids))
                 self._trie = LLTokenizer(
-                    spellings, eos_token=self._eos_ids, slices=LLTokenizer.json_slices()
+                    wrapper, eos_token=self._eos_ids, slices=LLTokenizer.json_slices()
                 )
             return self._trie
 
 
-def fault(source: str) -> str:
-    """Why a grammar of one shallow rule does not compile; empty if it does."""
+def compile_error(source: str) -> str:
+    """Return why a grammar of one shallow rule does not compile; empty if it does."""
     from llguidance import LLMatcher
 
     failed, reports = LLMatcher.validate_grammar_with_warnings(source)
     return re.sub(r"^at \d+\(\d+\): ", "", first_line(reports[0])) if failed else ""
 
 
-class _Spellings:
-    """Our tokenizer as llguidance reads one. It matches the very bytes that the reader decodes."""
+class _TokenizerAdapter:
+    """Adapts our tokenizer to llguidance, with the very bytes that the detokenizer gives."""
 
     bos_token_id = None
 
@@ -118,7 +125,7 @@ class _Spellings:
         self._by_byte = {data[0]: token for token, data in enumerate(spelled) if len(data) == 1}
 
     def __call__(self, data: bytes) -> list[int]:
-        """Ids for text that the grammar forces."""
+        """Return the ids of text that the grammar forces."""
         ids = self._tokenizer.encode_midway(data.decode(errors="replace"))
         if b"".join(self.tokens[token] for token in ids) == data:
             return ids

@@ -1,4 +1,4 @@
-"""What a JSON schema says, however malformed the rest of it is."""
+"""Queries on JSON schemas, which work however malformed the rest of a schema is."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -24,7 +24,7 @@ JsonObject = dict[str, Any]
 
 
 def keywords(part: Mapping[str, Any]) -> set[str]:
-    """Those that may restrict a value."""
+    """Return the keywords of `part` that may restrict a value."""
     return _RESTRICTING.intersection(part)
 
 
@@ -33,7 +33,7 @@ def json_type(value: Any) -> str:
 
 
 def value_types(root: Any, part: Any) -> set[str]:
-    """The JSON types that a part of any schema names; none if it says nothing."""
+    """Return the JSON types that a part of any schema names; none if it says nothing."""
     types: set[str] = set()
     for each in _alternatives(root, part):
         named = each.get("type")
@@ -44,7 +44,8 @@ def value_types(root: Any, part: Any) -> set[str]:
 
 
 def property_types(root: Mapping[str, Any], name: str) -> set[str]:
-    found, others = [], []
+    found = []
+    others = []
     for each in _alternatives(root, root):
         listed = each.get("properties")
         if isinstance(listed, Mapping) and name in listed:
@@ -54,8 +55,9 @@ def property_types(root: Mapping[str, Any], name: str) -> set[str]:
 
 
 def _alternatives(root: Any, part: Any) -> Iterator[Mapping[str, Any]]:
-    """A part, and all that it combines or refers to."""
-    waiting, seen = [part], set()
+    """Yield a part, and all that it combines or refers to."""
+    waiting = [part]
+    seen = set()
     while waiting:
         each = waiting.pop()
         if isinstance(each, Mapping) and id(each) not in seen:
@@ -66,7 +68,7 @@ def _alternatives(root: Any, part: Any) -> Iterator[Mapping[str, Any]]:
 
 
 def referent(root: Any, reference: Any) -> Any:
-    """What a `$ref` within the document points to, or None."""
+    """Return what a `$ref` within the document points to, or None."""
     if not isinstance(reference, str) or reference.split("/")[0] != "#":
         return None
     for step in unquote(reference).split("/")[1:]:
@@ -97,7 +99,8 @@ def subschemas(schema: Any) -> Iterator[JsonObject]:
 
 
 def intersects(schema: Mapping[str, Any]) -> bool:
-    """Whether one object may get its properties from several schemas, so that none is complete."""
-    own = "properties" in schema or "required" in schema
-    sources = own + sum(keyword in schema for keyword in (*_COMBINERS, "$ref"))
+    """Return whether an object may get properties from several schemas, so none is complete."""
+    sources = sum(keyword in schema for keyword in (*_COMBINERS, "$ref"))
+    if "properties" in schema or "required" in schema:
+        sources += 1
     return sources > 1 or size(schema.get("allOf")) > 1

@@ -1,4 +1,4 @@
-"""Writing grammars in llguidance's dialect of Lark.
+"""A builder of grammars in llguidance's variant of Lark.
 
 Its lexer is greedy and never goes back. So free text and the plain marker that ends it are one
 terminal, or the text would swallow the start of the marker.
@@ -26,10 +26,14 @@ ANY = "/(?s:.*)/"
 
 
 class Lark:
-    """One grammar. Methods give expressions. Without a tokenizer, no text is a special token."""
+    """Builds one grammar; its methods return expressions.
+
+    Without a tokenizer, no text is a special token.
+    """
 
     def __init__(self, param: str, tokenizer: Tokenizer | None = None) -> None:
-        self._param, self._tokenizer = param, tokenizer
+        self._param = param
+        self._tokenizer = tokenizer
         self._names: dict[tuple[str, str], str] = {}
         self._lines: list[str] = []
         self._subjects: dict[int, str] = {}
@@ -55,7 +59,7 @@ class Lark:
         self._checked.append(schema)
 
     def rule(self, body: str, name: str = "", prefix: str = "rule") -> str:
-        """A `name` is for a rule that refers to itself."""
+        """Define a rule once, and return its name. Give a `name` if it refers to itself."""
         is_new = bool(name) or (prefix, body) not in self._names
         self._characters += len(body) if is_new else len(body) // 8  # A repeat took work too.
         if self._characters > MAX_CHARACTERS:
@@ -75,21 +79,21 @@ class Lark:
         return self.rule(" | ".join(dict.fromkeys(options)))
 
     def text(self, text: str) -> str:
-        """Its special tokens must be those tokens."""
+        """Match fixed text, whose special tokens must be generated as those tokens."""
         return " ".join(map(_part, self._split(text))) or '""'
 
     def special_tokens(self, text: str) -> list[str]:
         return [_part(part) for part in self._split(text) if isinstance(part, int)]
 
     def ended(self, terminal: str, end: str) -> str:
-        """`terminal`, which cannot hold `end`, and then that."""
+        """Match `terminal`, which cannot hold `end`, and then `end`."""
         first, *rest = self._split(end)
         if isinstance(first, str):
             return " ".join([self.terminal(f"{terminal} {literal(first)}"), *map(_part, rest)])
         return f"{self.terminal(terminal)} {self.text(end)}"
 
     def pattern(self, pattern: str, filling: str = "") -> str:
-        """One of a `CallFormat`, with the expression `filling` as its NAME or KEY."""
+        """Match a `CallFormat`'s pattern, with the expression `filling` as its NAME or KEY."""
         parts = []
         for word in words(pattern):
             hole = "/[0-9A-Za-z]{1,16}/" if word.hole == "ID" else filling if word.hole else ""
@@ -103,7 +107,7 @@ class Lark:
         return Schema(given, strict, subject, param)
 
     def json(self, schema: Schema, part: Any) -> str:
-        """The JSON texts that we generate for a part of `schema`."""
+        """Match the JSON texts that we generate for a part of `schema`."""
         options = {"lenient": not schema.strict, "coerce_one_of": not schema.strict}
         document = schema.document(part)
         if part is not schema.root:
@@ -116,7 +120,7 @@ class Lark:
         return name
 
     def given(self, grammar: str) -> str:
-        """A user's own grammar, in GBNF or Lark."""
+        """Match a user's own grammar, in GBNF or Lark."""
         from llguidance.gbnf_to_lark import any_to_lark
 
         check_unicode(grammar, self._param)
@@ -154,7 +158,7 @@ def regex(pattern: str) -> str:
 
 
 def without(markers: Iterable[str]) -> str:
-    """Any text that has none of `markers`, as the body of a terminal."""
+    """Return the body of a terminal for any text that has none of `markers`."""
     return f"{ANY} & ~({ANY} ({' | '.join(map(literal, markers))}) {ANY})"
 
 

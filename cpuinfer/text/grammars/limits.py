@@ -31,21 +31,25 @@ class SchemaLimits:
             if count > limit:
                 raise RequestError(f"The schemas in `{param}` have {what.format(limit)}.", param)
 
-        level, depth, widest, merged = [schema], 0, 0, 0
+        level = [schema]
+        depth = widest = merged = 0
         while level:
             depth += 1
             self._values += len(level)
             check(self._values, MAX_VALUES, "over {} values")
             objects = [value for value in level if isinstance(value, Mapping)]
             arrays = [value for value in level if isinstance(value, list | tuple)]
-            check(depth * bool(objects or arrays), MAX_DEPTH, "over {} levels of nesting")
+            if objects or arrays:
+                check(depth, MAX_DEPTH, "over {} levels of nesting")
             for each in objects:
                 names = max(size(each.get("properties")), size(each.get("required")))
                 check(names, MAX_PROPERTIES, "an object with over {} properties")
                 self._squares += names**2
-                widest, merged = max(widest, names), merged + _merged_branches(each)
+                widest = max(widest, names)
+                merged += _merged_branches(each)
                 self._add_patterns(each)
-                self._references += depth * ("$ref" in each)
+                if "$ref" in each:
+                    self._references += depth
             squares = self._squares + widest**2 * merged
             check(squares, MAX_SQUARES, "too many objects with many properties")
             check(len(self._patterns) + self._pairs, MAX_PATTERNS, "over {} patterns")
@@ -62,7 +66,7 @@ class SchemaLimits:
 
 
 def _merged_branches(schema: Mapping[str, Any]) -> int:
-    """How many alternatives each get a copy of the properties beside them."""
+    """Count the alternatives that each get a copy of the properties beside them."""
     every = schema.get("allOf")
     parts = [schema, *(every if isinstance(every, list) else ())] if intersects(schema) else []
     unions = (part.get(key) for part in parts if isinstance(part, Mapping) for key in UNIONS)

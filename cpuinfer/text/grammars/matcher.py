@@ -1,8 +1,8 @@
 """A compiled grammar as an engine constraint.
 
 llguidance builds its lexer as masks need it, within limits, and its copies share one. So each
-choice compiles its own, and asks it for one mask after each of its own tokens and for no other.
-Whether and where it fails then depends on those tokens alone. Guesses get another lexer.
+sequence compiles its own, and asks it for one mask after each of its own tokens and for no other.
+Whether and where it fails then depends on those tokens alone. Drafts get another lexer.
 """
 
 import threading
@@ -20,24 +20,25 @@ from cpuinfer.errors import CpuinferError
 
 T = TypeVar("T")
 # Most masks take less than this many seconds, and waiting for one is cheaper than missing a step.
-# The time runs from when the mask was ordered, so it bounds a step's wait for all masks together.
-_PATIENCE = 0.002
+# The time runs from when the mask was requested, so it bounds a step's wait for all masks together.
+_MASK_WAIT_SECONDS = 0.002
 _STARTING = threading.Lock()  # The size of a new thread's stack is the process's setting.
 
 
-class Threads:
-    """A pool whose threads start as needed and, unlike the library's, never hold up the exit."""
+class DaemonPool:
+    """A thread pool that starts threads as needed and never holds up the process's exit."""
 
     def __init__(self, count: int, stack: int = 0) -> None:
-        self._count, self._stack = count, stack
+        self._count = count
+        self._stack = stack
         self._started = 0
         self._idle = threading.Semaphore(0)
         self._queue: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
         self.close = weakref.finalize(self, self._queue.put, None)
 
     def submit(self, work: Callable[[], T]) -> Future[T]:
-        job: Future[T] = Future()
-        self._queue.put((job, work))
+        future: Future[T] = Future()
+        self._queue.put((future, work))
         if not self._idle.acquire(blocking=False):
             with _STARTING:
                 if self._started < self._count:
@@ -48,32 +49,36 @@ class Threads:
                         threading.Thread(target=_serve, args=shared, daemon=True).start()
                     finally:
                         threading.stack_size(usual)
-        return job
+        return future
 
 
 def _serve(queue: SimpleQueue[Any], idle: threading.Semaphore) -> None:
     while (item := queue.get()) is not None:
-        job, work = item
-        if job.set_running_or_notify_cancel():
+        future, work = item
+        if future.set_running_or_notify_cancel():
             try:
-                job.set_result(work())
+                future.set_result(work())
             except BaseException as error:  # A panic in Rust is no Exception.
-                job.set_exception(error)
-        del item, job, work
+                future.set_exception(error)
+        del item, future, work
         idle.release()
     queue.put(None)
 
 
-class Compiled:
-    """A grammar at its start. `build` compiles it anew, and needs one of `compilers`."""
+class CompiledGrammar:
+    """A constraint at a grammar's start. `build` compiles it anew, on a thread of the pool."""
 
-    def __init__(self, build: Callable[[], Any], compilers: Threads, maskers: Threads) -> None:
-        self.build, self.compilers, self.maskers = build, compilers, maskers
-        self._unused = [build()]  # It serves the first choice.
+    def __init__(
+        self, build: Callable[[], Any], compile_pool: DaemonPool, mask_pool: DaemonPool
+    ) -> None:
+        self.build = build
+        self.compile_pool = compile_pool
+        self.mask_pool = mask_pool
+        self._unused = [build()]  # It serves the first sequence.
         self.first_mask = _mask(self._unused[0])
 
-    def fork(self) -> "_Choice":
-        return _Choice(self, self._unused.pop() if self._unused else None)
+    def fork(self) -> "_SeqPosition":
+        return _SeqPosition(self, self._unused.pop() if self._unused else None)
 
     def allowed(self) -> np.ndarray:
         return self.first_mask
@@ -82,71 +87,75 @@ class Compiled:
         raise AssertionError("only a fork advances")
 
 
-class _Place:
-    """A place in a grammar. Its matcher is touched by one job at a time, in order."""
+class _Position:
+    """A position in a grammar. Its matcher is touched by one task at a time, in order."""
 
-    def __init__(self, grammar: Compiled, trail: "_Trail") -> None:
-        self._grammar, self._trail = grammar, trail
+    def __init__(self, grammar: CompiledGrammar, draft_lexer: "_DraftLexer") -> None:
+        self._grammar = grammar
+        self._draft_lexer = draft_lexer
         self._tokens: list[int] = []
         self._consumed = 0
         self._mask = grammar.first_mask  # After `_consumed` tokens.
-        self._job: Future[None] | None = None
+        self._future: Future[None] | None = None
         self._deadline = 0.0
 
     def advance(self, token: int) -> None:
         self._tokens.append(token)
-        if self._job is None:
-            self._order()
+        if self._future is None:
+            self._request_mask()
 
     def allowed(self) -> np.ndarray | None:
-        while self._job is not None or self._consumed < len(self._tokens):
-            job = self._job or self._order()
+        while self._future is not None or self._consumed < len(self._tokens):
+            future = self._future or self._request_mask()
             try:
-                job.result(max(0.0, self._deadline - time.monotonic()))
+                future.result(max(0.0, self._deadline - time.monotonic()))
             except TimeoutError:
                 return None
             except CpuinferError as error:
                 raise CpuinferError(f"The grammar cannot go on: {error}") from None
-            self._job = None
+            self._future = None
         return self._mask
 
-    def _order(self) -> Future[None]:
-        threads = self._grammar.compilers if self._must_compile() else self._grammar.maskers
-        self._deadline = time.monotonic() + _PATIENCE
-        self._job = threads.submit(partial(_if_wanted, weakref.ref(self), len(self._tokens)))
-        return self._job
+    def _request_mask(self) -> Future[None]:
+        pool = self._grammar.compile_pool if self._must_compile() else self._grammar.mask_pool
+        self._deadline = time.monotonic() + _MASK_WAIT_SECONDS
+        self._future = pool.submit(partial(_if_wanted, weakref.ref(self), len(self._tokens)))
+        return self._future
 
-    def _guess(self, certain: int) -> "_Guess":
-        guess = _Guess(self._grammar, self._trail, certain)
-        guess._tokens = self._tokens.copy()
-        if self._job is None:
-            guess._consumed, guess._mask = self._consumed, self._mask
-        return guess
+    def _draft(self, accepted: int) -> "_DraftPosition":
+        draft = _DraftPosition(self._grammar, self._draft_lexer, accepted)
+        draft._tokens = self._tokens.copy()
+        if self._future is None:
+            draft._consumed, draft._mask = self._consumed, self._mask
+        return draft
 
     def _must_compile(self) -> bool:
         raise NotImplementedError
 
     def _consume(self, count: int) -> None:
-        """Go on towards the mask after `count` tokens."""
+        """Advance the matcher towards the mask after `count` tokens."""
         raise NotImplementedError
 
 
-def _if_wanted(place: weakref.ref[_Place], count: int) -> None:
-    """A choice that has ended or was cancelled costs nothing more."""
-    if wanted := place():
+def _if_wanted(position: weakref.ref[_Position], count: int) -> None:
+    """Compute a mask, unless its sequence has ended or was cancelled."""
+    if wanted := position():
         wanted._consume(count)
 
 
-class _Choice(_Place):
-    """When its lexer is used up, it takes a new one. It fails if that lasts under two masks."""
+class _SeqPosition(_Position):
+    """The position of one sequence.
 
-    def __init__(self, grammar: Compiled, matcher: Any) -> None:
-        super().__init__(grammar, _Trail(grammar))
+    When its lexer is used up, it takes a new one. It fails if that lasts under two masks.
+    """
+
+    def __init__(self, grammar: CompiledGrammar, matcher: Any) -> None:
+        super().__init__(grammar, _DraftLexer(grammar))
         self._matcher = matcher
         self._renewed = -2  # After how many tokens.
 
-    def fork(self) -> "_Guess":
-        return self._guess(len(self._tokens))
+    def fork(self) -> "_DraftPosition":
+        return self._draft(len(self._tokens))
 
     def _must_compile(self) -> bool:
         return self._matcher is None
@@ -157,7 +166,7 @@ class _Choice(_Place):
             if self._renewed >= 0:
                 self._matcher.consume_tokens(self._tokens[: self._consumed])
             else:
-                _mask(self._matcher)  # As the first choice's has done.
+                _mask(self._matcher)  # As the first sequence's has done.
         while self._consumed < count:
             self._matcher.consume_token(self._tokens[self._consumed])
             try:
@@ -165,37 +174,40 @@ class _Choice(_Place):
             except CpuinferError:
                 if self._consumed < self._renewed + 2:
                     raise
-                self._matcher, self._renewed = None, self._consumed
+                self._matcher = None
+                self._renewed = self._consumed
                 return
             self._consumed += 1
 
 
-class _Guess(_Place):
-    """Tokens that may follow a choice's own, which are the first `certain`."""
+class _DraftPosition(_Position):
+    """The position after draft tokens, which follow the sequence's first `accepted` tokens."""
 
-    def __init__(self, grammar: Compiled, trail: "_Trail", certain: int) -> None:
-        super().__init__(grammar, trail)
-        self._certain = certain
+    def __init__(self, grammar: CompiledGrammar, draft_lexer: "_DraftLexer", accepted: int) -> None:
+        super().__init__(grammar, draft_lexer)
+        self._accepted = accepted
         self._matcher: Any = None
 
-    def fork(self) -> "_Guess":
-        return self._guess(self._certain)
+    def fork(self) -> "_DraftPosition":
+        return self._draft(self._accepted)
 
     def _must_compile(self) -> bool:
-        return self._matcher is None and not self._trail.is_compiled
+        return self._matcher is None and not self._draft_lexer.is_compiled
 
     def _consume(self, count: int) -> None:
         start = self._consumed
         if self._matcher is None:
-            self._matcher, start = self._trail.copy(self._tokens[: self._certain]), self._certain
+            start = self._accepted
+            self._matcher = self._draft_lexer.copy(self._tokens[:start])
         self._matcher.consume_tokens(self._tokens[start:count])
-        self._mask, self._consumed = _mask(self._matcher), count
+        self._mask = _mask(self._matcher)
+        self._consumed = count
 
 
-class _Trail:
-    """Follows one choice on the lexer that its guesses use. Once that is spent, they all fail."""
+class _DraftLexer:
+    """Follows one sequence on the lexer that its drafts use. Once that is spent, they all fail."""
 
-    def __init__(self, grammar: Compiled) -> None:
+    def __init__(self, grammar: CompiledGrammar) -> None:
         self._build = grammar.build
         self._lock = threading.Lock()
         self._matcher: Any = None
@@ -208,7 +220,7 @@ class _Trail:
     def copy(self, tokens: list[int]) -> Any:
         with self._lock:
             if len(tokens) < self._length:
-                raise CpuinferError("the choice has gone past this guess")
+                raise CpuinferError("the sequence has gone past this draft")
             self._matcher = self._matcher or self._build()
             self._matcher.consume_tokens(tokens[self._length :])
             self._length = len(tokens)
@@ -223,7 +235,7 @@ def _mask(matcher: Any) -> np.ndarray:
 
 
 def first_line(report: str) -> str:
-    """The cause in llguidance's report, which goes on to quote the grammar."""
+    """Return the cause in llguidance's report, which goes on to quote the grammar."""
     first, *rest = report.strip().splitlines()
     if first.startswith("NoExtension"):
         return "no text satisfies it"

@@ -1,4 +1,4 @@
-"""JSON schemas as people write them, made into what llguidance compiles."""
+"""Normalisation of JSON schemas, as people write them, into what llguidance compiles."""
 
 import json
 import re
@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from cpuinfer.errors import RequestError
-from cpuinfer.text.grammars.compiler import fault
+from cpuinfer.text.grammars.compiler import compile_error
 from cpuinfer.text.grammars.keywords import (
     JsonObject,
     intersects,
@@ -30,7 +30,9 @@ class Schema:
     """A copy of a schema that allows only what we generate. `subject` says whose it is."""
 
     def __init__(self, given: Mapping[str, Any], strict: bool, subject: str, param: str) -> None:
-        self.strict, self.subject, self.param = strict, subject, param
+        self.strict = strict
+        self.subject = subject
+        self.param = param
         try:
             self.root: JsonObject = json.loads(json.dumps(given, allow_nan=False))
         except (TypeError, ValueError) as error:
@@ -46,14 +48,13 @@ class Schema:
                 part.setdefault("additionalProperties", False)
 
     def unenforceable(self, keyword: str, cause: str = "") -> None:
-        """An error only under `strict`."""
+        """Report a keyword that cannot be enforced, which is an error only under `strict`."""
         if self.strict:
-            raise RequestError(
-                f"{self.subject} cannot be enforced: `{keyword}`{cause and ': '}{cause}", self.param
-            )
+            detail = f"`{keyword}`: {cause}" if cause else f"`{keyword}`"
+            raise RequestError(f"{self.subject} cannot be enforced: {detail}", self.param)
 
     def document(self, part: Any) -> JsonObject:
-        """One part as a schema of its own, with all that it refers to."""
+        """Return one part as a schema of its own, with all that it refers to."""
         if part is self.root or not isinstance(part, dict):
             return part if isinstance(part, dict) else {} if part else {"enum": []}
         targets, copies = [part], []
@@ -69,7 +70,7 @@ class Schema:
         return copies[0] | {"$defs": {str(i): copies[i] for i in names.values()}}
 
     def resolve(self, part: Any) -> Any:
-        """What a part stands for, if it only points to another."""
+        """Return what a part stands for, if it only points to another."""
         for _ in range(MAX_DEPTH):
             rules = keywords(part) - {"type"} if isinstance(part, dict) else set()
             if rules == {"$ref"} and (target := referent(self.root, part["$ref"])) is not None:
@@ -85,7 +86,8 @@ class Schema:
         names = self.resolve(part.get("propertyNames"))
         if not isinstance(names, dict):
             return
-        rules, values = keywords(names) - {"type"}, part.get("additionalProperties", True)
+        rules = keywords(names) - {"type"}
+        values = part.get("additionalProperties", True)
         if rules and (part.get("properties") or "patternProperties" in part):
             return
         if rules == {"enum"} and 0 < size(names["enum"]) <= _MOST_NAMES:
@@ -100,7 +102,7 @@ class Schema:
             part["additionalProperties"] = False
 
     def _drop_unenforceable(self, part: JsonObject) -> None:
-        """What would stop even a lenient compiler."""
+        """Drop the keywords that would stop even a lenient compiler."""
         reference = part.get("$ref")
         if isinstance(reference, str) and "#" not in reference[:1] and "$id" not in self.root:
             self.unenforceable("$ref", "it is to another document")
@@ -115,7 +117,7 @@ class Schema:
         if isinstance(patterns := part.get("patternProperties"), dict):
             trials["patternProperties"] = {"patternProperties": dict.fromkeys(patterns, True)}
         for keyword, trial in trials.items():
-            if cause := fault(f"start: %json {json.dumps(trial)}"):
+            if cause := compile_error(f"start: %json {json.dumps(trial)}"):
                 self.unenforceable(keyword, cause)
                 del part[keyword]
                 if keyword == "patternProperties":
@@ -123,7 +125,7 @@ class Schema:
 
 
 def _tidy(part: JsonObject) -> None:
-    """Drop what says nothing."""
+    """Drop the keywords that say nothing."""
     for keyword, value in list(part.items()):
         if (
             keyword in _ANNOTATIONS

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from cpuinfer.text.calls.formats import Literals, Tags
-from cpuinfer.text.grammars.compiler import fault
+from cpuinfer.text.grammars.compiler import compile_error
 from cpuinfer.text.grammars.keywords import JsonObject, json_type, keywords, value_types
 from cpuinfer.text.grammars.lark import ANY, GAP, Lark, literal, regex, without
 from cpuinfer.text.grammars.schema import Schema
@@ -42,10 +42,11 @@ _OF_OBJECTS = {"type", "properties", "required", "additionalProperties"}
 
 
 class ValueRules:
-    """The arguments of one tool, as one style writes them."""
+    """Builds the rules for one tool's arguments, as tags or as literals."""
 
     def __init__(self, lark: Lark, schema: Schema, number: int) -> None:
-        self._lark, self._schema = lark, schema
+        self._lark = lark
+        self._schema = schema
         self._prefix = f"value_{number}"
         self._named: dict[int, str] = {}
         if schema.strict:
@@ -70,8 +71,10 @@ class ValueRules:
             yield option
 
     def _options(self, part: Any) -> list[JsonObject]:
-        """The alternatives of a part, each of at most one type."""
-        found, waiting, seen = [], [part], set()
+        """Return the alternatives of a part, each of at most one type."""
+        found = []
+        waiting = [part]
+        seen = set()
         for each in waiting:
             each = self._schema.resolve(each)
             if id(each) in seen or each is False:
@@ -93,7 +96,7 @@ class ValueRules:
         return found or [{"enum": []}]
 
     def _splits(self, part: JsonObject, union: list[Any]) -> bool:
-        """Whether a union may be read branch by branch, which leaves out the `type` beside it."""
+        """Return whether a union may be read by branches, without the `type` beside it."""
         root = self._schema.root
         if not self._schema.strict or "type" not in part or part is self._schema.resolve(root):
             return True
@@ -106,8 +109,10 @@ class ValueRules:
             self._schema.unenforceable(keyword)
 
     def _tagged_value(self, tags: Tags, part: JsonObject) -> str:
-        lark, types = self._lark, value_types(self._schema.root, part)
-        padding, end = literal(tags.padding), tags.padding + tags.end
+        lark = self._lark
+        types = value_types(self._schema.root, part)
+        padding = literal(tags.padding)
+        end = tags.padding + tags.end
         if constants := _constants(part):
             self._leave_out(_beside_constants(part))
             texts = [text for value in constants for text in _spellings(value)]
@@ -133,7 +138,8 @@ class ValueRules:
         return self._named[id(part)]
 
     def _option(self, style: Literals, part: JsonObject, depth: int) -> str:
-        lark, kind, rules = self._lark, part.get("type"), keywords(part)
+        lark = self._lark
+        kind, rules = part.get("type"), keywords(part)
         if constants := _constants(part):
             self._leave_out(_beside_constants(part))
             return lark.either(text for value in constants for text in self._constant(style, value))
@@ -160,7 +166,7 @@ class ValueRules:
             quote = self._lark.text(style.quote)
             yield f"{quote} {self._lark.ended(literal(value), style.quote)}"
         elif value is None or isinstance(value, bool):
-            yield literal(style.constants[2 if value is None else not value])
+            yield literal(style.constants[(True, False, None).index(value)])
         else:
             yield literal(json.dumps(value, ensure_ascii=False))
             if isinstance(value, str):
@@ -180,8 +186,9 @@ class ValueRules:
     def _pairs(
         self, part: JsonObject, pair: Callable[[str, Any], str], comma: str, sorts: bool
     ) -> str:
-        """An object's properties, in order. An empty name asks `pair` for any."""
-        lark, others = self._lark, part.get("additionalProperties", True)
+        """Return a rule for an object's properties, in order. An empty name asks `pair` for any."""
+        lark = self._lark
+        others = part.get("additionalProperties", True)
         listed, required = part.get("properties"), part.get("required")
         required = list(map(str, required)) if isinstance(required, list) else []
         values = dict(listed) if isinstance(listed, dict) else {}
@@ -192,15 +199,19 @@ class ValueRules:
             return f"({one} ({comma} {one})*)?"
         for name in reversed(sorted(values, key=str.lower) if sorts else list(values)):
             if values[name] is not False:
-                one, optional = lark.rule(pair(name, values[name])), name not in required
-                first = lark.rule(f"{one} {later}" + f" | {first}" * optional)
-                later = lark.rule(f"({comma} {one}){'?' * optional} {later}")
+                one = lark.rule(pair(name, values[name]))
+                if name in required:
+                    first = lark.rule(f"{one} {later}")
+                    later = lark.rule(f"({comma} {one}) {later}")
+                else:
+                    first = lark.rule(f"{one} {later} | {first}")
+                    later = lark.rule(f"({comma} {one})? {later}")
             elif name in required:
                 self._schema.unenforceable("required", f"{name[:64]!r} is also forbidden")
         return first
 
     def _text(self, part: JsonObject, within: str) -> str:
-        """A terminal for a string's own characters."""
+        """Return a terminal for a string's characters, without its quotes."""
         rules = [self._lark.terminal(within)]
         if keywords(part) & {"minLength", "maxLength"}:
             rules.append(regex(f"(?s:.{{{part.get('minLength', 0)},{part.get('maxLength', '')}}})"))
@@ -208,9 +219,11 @@ class ValueRules:
             rules.append(regex(_FORMATS[part["format"]]))
         if "pattern" in part:
             pattern = str(part["pattern"])
-            starts, ends = pattern.startswith("^"), pattern.endswith("$") and pattern[-2:] != "\\$"
-            inner = regex(pattern[starts : len(pattern) - ends].replace("$|^", "|"))
-            if cause := fault(f"start: {inner}"):
+            starts = pattern.startswith("^")
+            ends = pattern.endswith("$") and not pattern.endswith("\\$")
+            unanchored = pattern.removesuffix("$") if ends else pattern
+            inner = regex(unanchored.removeprefix("^").replace("$|^", "|"))
+            if cause := compile_error(f"start: {inner}"):
                 self._schema.unenforceable("pattern", cause)
             else:
                 rules.append(f"({'' if starts else ANY} {inner} {'' if ends else ANY})")
@@ -218,7 +231,7 @@ class ValueRules:
 
 
 def _constants(part: JsonObject) -> list[Any]:
-    """All the values of a part that has few."""
+    """Return all the values of a part that has few."""
     values = [part["const"]] if "const" in part else part.get("enum")
     kind = part.get("type")
     if not isinstance(values, list):
@@ -228,7 +241,7 @@ def _constants(part: JsonObject) -> list[Any]:
 
 
 def _beside_constants(part: JsonObject) -> set[str]:
-    """The keywords that may rule out some of a part's `_constants`."""
+    """Return the keywords that may rule out some of a part's `_constants`."""
     if part.get("type") in ("null", "boolean"):
         return keywords(part) & _COMBINING
     return keywords(part) - {"type", "enum", "const"}

@@ -1,1 +1,1 @@
-"""From generated text to content, reasoning and tool calls."""
+"""Parsing of generated text into content, reasoning and tool calls."""

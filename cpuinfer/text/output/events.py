@@ -1,4 +1,4 @@
-"""The pieces of an answer: of its text, its thoughts and its calls."""
+"""The events that a parser emits: deltas of content, reasoning and tool calls."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ class Reasoning:
 
 @dataclass(frozen=True, slots=True)
 class Call:
-    """More of a call's arguments, which are JSON. Only a call's first event has `id` and `name`."""
+    """A delta of a call's arguments, which are JSON. Only its first has `id` and `name`."""
 
     index: int
     text: str
@@ -25,7 +25,7 @@ class Call:
     name: str | None = None
 
     def as_dict(self) -> dict[str, Any]:
-        """A whole call, as an assistant's message holds it."""
+        """Return a whole call as an assistant's message holds it."""
         function = {"name": self.name, "arguments": self.text}
         return {"id": self.id, "type": "function", "function": function}
 
@@ -34,7 +34,7 @@ Event = Text | Reasoning | Call
 
 
 def continues(event: Event, earlier: Event) -> bool:
-    """Whether `event` is more of the part that `earlier` belongs to, given that it comes next."""
+    """Return whether `event`, which follows `earlier`, extends the same part of the reply."""
     return type(event) is type(earlier) and not (isinstance(event, Call) and event.name)
 
 

@@ -1,4 +1,4 @@
-"""Which formats a model writes its thoughts and calls in."""
+"""Detection of the formats in which a model writes reasoning and tool calls."""
 
 import json
 import re
@@ -12,8 +12,8 @@ from cpuinfer.text.output import reasoning
 from cpuinfer.text.output.reasoning import ReasoningFormat
 from cpuinfer.text.tokenizer.tokenizer import Tokenizer
 
-# Each format, its names in vLLM, and the texts that together give it away. The first match wins.
-_CALLS = (
+# Each format, its names in vLLM, and the texts that together identify it. The first match wins.
+_CALL_FORMATS = (
     (formats.HARMONY, "openai", ("<|channel|>", "functions.")),
     (formats.GEMMA, "gemma4", ("<|tool_call>",)),
     (formats.LFM2, "lfm2", ("<|tool_call_start|>",)),
@@ -28,11 +28,11 @@ _CALLS = (
     (formats.LLAMA3, "llama4_json", ("<|python_tag|>",)),
     (formats.GRANITE, "granite", ("<|tool_call|>", "<|start_of_role|>")),
 )
-_THOUGHTS = (
-    (reasoning.HARMONY_THOUGHTS, "openai_gptoss", ("<|channel|>", "analysis")),
-    (reasoning.GEMMA_THOUGHTS, "gemma4", ("<channel|>",)),
-    (reasoning.MISTRAL_THOUGHTS, "mistral", ("[THINK]",)),
-    (reasoning.GRANITE_THOUGHTS, "granite", ("Here is my thought process:",)),
+_REASONING_FORMATS = (
+    (reasoning.HARMONY_REASONING, "openai_gptoss", ("<|channel|>", "analysis")),
+    (reasoning.GEMMA_REASONING, "gemma4", ("<channel|>",)),
+    (reasoning.MISTRAL_REASONING, "mistral", ("[THINK]",)),
+    (reasoning.GRANITE_REASONING, "granite", ("Here is my thought process:",)),
     (reasoning.THINK_RESPONSE, "granite", ("<think>", "<response>")),
     (reasoning.THINK, "qwen3 deepseek_r1 deepseek_v3 glm45", ("</think>",)),
     (reasoning.THINK, "nemotron_v3 olmo3", ("<think>",)),
@@ -42,7 +42,7 @@ _THOUGHTS = (
 @dataclass(frozen=True)
 class OutputFormat:
     calls: CallFormat | None
-    thoughts: ReasoningFormat | None
+    reasoning: ReasoningFormat | None
     notices: tuple[str, ...]
 
 
@@ -52,7 +52,10 @@ def find_output_format(
     reasoning_parser: str | None = None,
     tool_call_parser: str | None = None,
 ) -> OutputFormat:
-    """From a chat template's `source` and the tokenizer's `response_template`, unless named."""
+    """Detect the formats from a template's `source` and the tokenizer's `response_template`.
+
+    A parser that is named overrules them.
+    """
     declared = tokenizer.config.get("response_template")
     evidence = source + json.dumps(declared, ensure_ascii=False).replace("\\\\", "")
     if "<|tool_call_start|>" in tokenizer.added:  # Most of LFM2's templates write no calls.
@@ -68,21 +71,27 @@ def find_output_format(
             return next(fitting, named[0])[0]
         return found or next(fitting, [None])[0]
 
-    calls = choose(_CALLS, "--tool-call-parser", tool_call_parser)
-    thought = choose(_THOUGHTS, "--reasoning-parser", reasoning_parser, _declared(declared))
-    return OutputFormat(calls, thought, tuple(notices))
+    return OutputFormat(
+        choose(_CALL_FORMATS, "--tool-call-parser", tool_call_parser),
+        choose(_REASONING_FORMATS, "--reasoning-parser", reasoning_parser, _declared(declared)),
+        tuple(notices),
+    )
 
 
 def _declared(response_template: Any) -> ReasoningFormat | None:
-    """The thought of a `response_template`, if its markers are plain text but for whitespace."""
+    """Return a `response_template`'s reasoning format, if its markers are plain text.
+
+    Whitespace in their patterns is ignored.
+    """
     fields = response_template.get("fields") if isinstance(response_template, Mapping) else None
     for name in ("thinking", "reasoning", "reasoning_content"):
         field = fields.get(name) if isinstance(fields, Mapping) else None
         if isinstance(field, Mapping):
             opener, closer = _marker(field, "open"), _marker(field, "close")
-            known = (form for form, _, _ in _THOUGHTS if form.anywhere and form.opener == opener)
+            known = (row[0] for row in _REASONING_FORMATS)
+            matching = (each for each in known if each.anywhere and each.opener == opener)
             if opener and closer:
-                return next(known, ReasoningFormat(opener, closer))
+                return next(matching, ReasoningFormat(opener, closer))
     return None
 
 

@@ -1,4 +1,4 @@
-"""Splitting an answer into thoughts, content and tool calls, as it streams."""
+"""The streaming parser that splits an answer into reasoning, content and tool calls."""
 
 import hashlib
 from collections.abc import Collection, Iterable, Mapping
@@ -10,55 +10,61 @@ from cpuinfer.text.calls.reader import CallReader
 from cpuinfer.text.calls.scanner import Scanner, ScanStep, Sink
 from cpuinfer.text.chat.tools import ToolFunction
 from cpuinfer.text.output.events import Call, Event, Reasoning, Text
-from cpuinfer.text.output.reasoning import ReasoningFormat, Watch
+from cpuinfer.text.output.reasoning import ReasoningFormat, ReasoningTracker
 
-_TEXT, _THOUGHT = Text(""), Reasoning("")
+_TEXT, _REASONING = Text(""), Reasoning("")
 
 
 @dataclass(frozen=True)
-class Expected:
-    """What the answers to one request may hold. By default, only content."""
+class ExpectedReply:
+    """The parts that the answers to one request may have. The default is content alone."""
 
     calls: CallFormat | None = None
     functions: Mapping[str, ToolFunction] = field(default_factory=dict)  # That may be called.
     forced: bool = False  # There are only calls.
     parallel: bool = True
-    thoughts: ReasoningFormat | None = None
-    inline_reasoning: bool = False  # A thought is shown in the content, between its markers.
+    reasoning: ReasoningFormat | None = None
+    inline_reasoning: bool = False  # Reasoning is shown in the content, between its markers.
     verbatim: bool = False  # A grammar shapes the content, so nothing within it is a marker.
     silent: Collection[str] = ()  # The markers that are special tokens.
 
     @property
     def is_plain(self) -> bool:
-        return self.calls is None and self.thoughts is None
+        return self.calls is None and self.reasoning is None
 
 
 class ReplyParser:
-    """Text that may yet be a marker or a call is held back.
+    """Parses one answer as it streams, holding back text that may yet be a marker or a call.
 
     What turns out to be neither is content, without the silent markers. Whitespace around calls
-    and thoughts is dropped. `salt` decides the calls' ids.
+    and reasoning is dropped. `salt` decides the calls' ids.
     """
 
-    def __init__(self, expected: Expected, watch: Watch | None, salt: bytes) -> None:
+    def __init__(
+        self, expected: ExpectedReply, tracker: ReasoningTracker | None, salt: bytes
+    ) -> None:
         self._expected = expected
-        self._watch = watch
+        self._tracker = tracker
         self._salt = salt
         self._source = Scanner()
         self._calls = 0
         self._runs: list[tuple[Event, list[str]]] = []  # What this feed has produced, by kind.
-        self._steps = None if expected.is_plain else self._answer(bool(watch and watch.inside))
+        in_reasoning = tracker is not None and tracker.inside
+        self._steps = None if expected.is_plain else self._answer(in_reasoning)
 
     @property
     def reasoning_tokens(self) -> int:
-        return self._watch.count if self._watch else 0
+        return self._tracker.count if self._tracker else 0
 
     def feed(
         self, text: str, final: bool = False, *, cut: bool = False, tokens: Iterable[int] = ()
     ) -> list[Event]:
-        """`cut` says that the model had not finished. `tokens` are only counted."""
+        """Parse more text, and return the events that it settles.
+
+        `cut` says that the model had not finished. `tokens` are only counted.
+        """
         for token in tokens:
-            self._watch = self._watch and self._watch.after(token)
+            self._tracker = self._tracker and self._tracker.after(token)
         if self._steps is None:
             return [Text(text)] if text else []
         self._source.add(text, final, cut)
@@ -69,29 +75,31 @@ class ReplyParser:
     def finish_reason(self, reason: str | None) -> str | None:
         return "tool_calls" if reason == "stop" and self._calls else reason
 
-    def _answer(self, in_thought: bool) -> ScanStep[None]:
+    def _answer(self, in_reasoning: bool) -> ScanStep[None]:
         source, expected = self._source, self._expected
-        thoughts, calls = expected.thoughts, expected.calls
-        reader = calls and CallReader(source, calls, expected.functions, self._begin)
-        fresh, trims = True, False  # Nothing is said yet; the whitespace here is dropped.
+        reasoning, calls = expected.reasoning, expected.calls
+        reader = calls and CallReader(source, calls, expected.functions, self._begin_call)
+        fresh = True  # Nothing is said yet.
+        trims = False  # The whitespace here is dropped.
         while True:
-            if in_thought and thoughts:
-                yield from self._thought(thoughts)
+            if in_reasoning and reasoning:
+                yield from self._reasoning(reasoning)
                 trims = not expected.inline_reasoning
             yield from source.spaces()
-            letter = yield from source.peek()
-            if not letter:
+            char = yield from source.peek()
+            if not char:
                 self._content("" if trims else source.release())
                 return
-            opener = thoughts.opener if thoughts and (fresh or thoughts.anywhere) else ""
-            if in_thought := (yield from source.skip(opener)):
+            opener = reasoning.opener if reasoning and (fresh or reasoning.anywhere) else ""
+            in_reasoning = yield from source.skip(opener)
+            if in_reasoning:
                 continue
             if (yield from self._frame()):
                 trims = False
                 continue
             if reader and (
-                (yield from source.skip_any(reader.form.openers))
-                or (fresh and reader.form.bare and letter == "{")
+                (yield from source.skip_any(reader.call_format.openers))
+                or (fresh and reader.call_format.bare and char == "{")
             ):
                 called = yield from reader.group()
                 self._content(source.release().lstrip() if trims else source.release())
@@ -113,14 +121,14 @@ class ReplyParser:
                 self._add(_TEXT, source.release())
 
     def _frame(self) -> ScanStep[bool]:
-        thoughts = self._expected.thoughts
-        for pattern in thoughts.frame if thoughts else ():
+        reasoning = self._expected.reasoning
+        for pattern in reasoning.frame if reasoning else ():
             if (yield from self._source.pattern(pattern)) is not None:
                 self._source.release()
                 return True
         return False
 
-    def _thought(self, form: ReasoningFormat) -> ScanStep[None]:
+    def _reasoning(self, reasoning: ReasoningFormat) -> ScanStep[None]:
         source, expected = self._source, self._expected
         inline = expected.inline_reasoning
         if inline:
@@ -130,25 +138,30 @@ class ReplyParser:
             source.release()
         while True:
             yield from source.spaces()
-            if not (yield from source.peek()) or (yield from source.skip(form.closer)):
+            if not (yield from source.peek()) or (yield from source.skip(reasoning.closer)):
                 break
             start = source.mark()
-            if (yield from self._last_calls(form)):
+            if (yield from self._last_calls(reasoning)):
                 source.rewind(start)
                 break
             if source.mark() == start and not (yield from source.skip_any(expected.silent)):
                 source.take()
-            self._add(_TEXT if inline else _THOUGHT, self._spoken(source.release()))
+            self._add(_TEXT if inline else _REASONING, self._without_markers(source.release()))
         closer = source.release()
         if inline:
             self._add(_TEXT, closer)
 
-    def _last_calls(self, thought: ReasoningFormat) -> ScanStep[bool]:
-        """Take what look like calls within a thought; true if the model stopped after them."""
-        source, form, end = self._source, self._expected.calls, None
-        while form and form.ends_thought and (yield from source.skip_any(form.openers)):
-            while not (yield from source.skip(form.closer)):
-                if not (yield from source.peek()) or (yield from source.sees(thought.closer)):
+    def _last_calls(self, reasoning: ReasoningFormat) -> ScanStep[bool]:
+        """Take what look like calls within reasoning; true if the model stopped after them."""
+        source, call_format = self._source, self._expected.calls
+        end = None
+        while (
+            call_format
+            and call_format.ends_reasoning
+            and (yield from source.skip_any(call_format.openers))
+        ):
+            while not (yield from source.skip(call_format.closer)):
+                if not (yield from source.peek()) or (yield from source.sees(reasoning.closer)):
                     return False
                 source.take()
             end = source.mark()
@@ -159,16 +172,16 @@ class ReplyParser:
             source.rewind(end)
         return False
 
-    def _spoken(self, text: str) -> str:
+    def _without_markers(self, text: str) -> str:
         for marker in self._expected.silent:
             text = text.replace(marker, "")
         return text
 
     def _content(self, text: str) -> None:
         if not self._expected.forced:
-            self._add(_TEXT, self._spoken(text))
+            self._add(_TEXT, self._without_markers(text))
 
-    def _begin(self, name: str) -> Sink:
+    def _begin_call(self, name: str) -> Sink:
         index = self._calls
         self._calls += 1
         if index and not self._expected.parallel:

@@ -1,4 +1,4 @@
-"""What a request asks of its reply: one plan, from which its grammar and its parser follow."""
+"""The plan of a reply: what a request asks for, from which its grammar and parser follow."""
 
 import hashlib
 import threading
@@ -15,8 +15,13 @@ from cpuinfer.text.chat.template import ChatTemplate
 from cpuinfer.text.chat.tools import ReplyOptions
 from cpuinfer.text.grammars.answer import answer_grammar
 from cpuinfer.text.grammars.compiler import Grammar, Grammars
-from cpuinfer.text.output.parser import Expected, ReplyParser
-from cpuinfer.text.output.reasoning import ReasoningBudget, ReasoningFormat, Start, Watch
+from cpuinfer.text.output.parser import ExpectedReply, ReplyParser
+from cpuinfer.text.output.reasoning import (
+    PromptEnd,
+    ReasoningBudget,
+    ReasoningFormat,
+    ReasoningTracker,
+)
 from cpuinfer.text.tokenizer.tokenizer import Tokenizer
 
 # Each choice compiles the grammar, so their number times its characters is limited.
@@ -28,55 +33,72 @@ def plan_reply(
     *,
     parallel_tool_calls: bool = True,
     inline_reasoning: bool = False,
-    **given: Any,
+    tools: Any = None,
+    tool_choice: Any = None,
+    response_format: Any = None,
+    structured_outputs: Any = None,
+    thinking_budget: Any = None,
 ) -> "ReplyPlan":
-    """For a chat. `given` are the fields of `ReplyOptions`, as plain data."""
-    options, dialect = ReplyOptions.checked(**given), template.output_format
+    """Plan a chat's reply. The fields of `ReplyOptions` are given as plain data, and checked."""
+    options = ReplyOptions.checked(
+        tools=tools,
+        tool_choice=tool_choice,
+        response_format=response_format,
+        structured_outputs=structured_outputs,
+        thinking_budget=thinking_budget,
+    )
+    output_format = template.output_format
     mode, functions = options.callable()
-    forced, shaped = mode != "auto", options.content_param is not None
+    forced = mode != "auto"
     calls = None
     if functions:
-        calls = (dialect.calls or PLAIN) if forced else template.call_format
-    thoughts = dialect.thoughts
+        calls = (output_format.calls or PLAIN) if forced else template.call_format
+    reasoning = output_format.reasoning
     markers = calls.markers if calls else ""
-    if thoughts:
-        markers += f" {thoughts.markers}"
-    expected = Expected(
-        calls,
-        functions if calls else {},
-        forced,
-        parallel_tool_calls and mode != "named",
-        thoughts,
-        inline_reasoning,
-        shaped,
-        sorted(set(template.tokenizer.special_text.findall(markers))),
+    if reasoning:
+        markers += f" {reasoning.markers}"
+    expected = ExpectedReply(
+        calls=calls,
+        functions=functions if calls else {},
+        forced=forced,
+        parallel=parallel_tool_calls and mode != "named",
+        reasoning=reasoning,
+        inline_reasoning=inline_reasoning,
+        verbatim=options.content_param is not None,
+        silent=sorted(set(template.tokenizer.special_text.findall(markers))),
     )
     return ReplyPlan(options, expected, template)
 
 
 def plan_text(response_format: Any = None, structured_outputs: Any = None) -> "ReplyPlan":
-    """For a plain prompt, whose answer has no thoughts and no calls."""
+    """Plan the reply to a plain prompt, which has no reasoning and no calls."""
     options = ReplyOptions.checked(
         response_format=response_format, structured_outputs=structured_outputs
     )
-    return ReplyPlan(options, Expected(verbatim=options.content_param is not None), None)
+    return ReplyPlan(options, ExpectedReply(verbatim=options.content_param is not None), None)
 
 
 @dataclass(frozen=True)
-class _Prompted:
+class _PromptState:
+    """What the parser and the grammar need to know of one prompt."""
+
     prompt: tuple[int, ...]
-    watch: Watch | None
-    start: Start
+    tracker: ReasoningTracker | None
+    start: PromptEnd
     digest: bytes
 
 
 class ReplyPlan:
+    """Makes the parser and the constraint for each choice of one request."""
+
     def __init__(
-        self, options: ReplyOptions, expected: Expected, template: ChatTemplate | None
+        self, options: ReplyOptions, expected: ExpectedReply, template: ChatTemplate | None
     ) -> None:
-        self._options, self._expected, self._template = options, expected, template
-        self._compiled: dict[Start, tuple[Grammar, Constraint]] = {}
-        self._last: _Prompted | None = None
+        self._options = options
+        self._expected = expected
+        self._template = template
+        self._compiled: dict[PromptEnd, tuple[Grammar, Constraint]] = {}
+        self._last: _PromptState | None = None
         strict = any(function.strict for function in expected.functions.values())
         # Whether there is a grammar, which may be slow to compile.
         self.constrained = strict or expected.forced or expected.verbatim
@@ -85,10 +107,10 @@ class ReplyPlan:
         self.markers = frozenset(self._tokenizer.added[marker] for marker in expected.silent)
 
     def parser(self, request: EngineRequest, choice: int) -> ReplyParser:
-        """A parser whose call ids depend on the prompt, the seed and the choice alone."""
-        prompted = self._prompted(request.prompt)
-        salt = prompted.digest + f"{request.seed} {choice} ".encode()
-        return ReplyParser(self._expected, prompted.watch, salt)
+        """Return a parser whose call ids depend on the prompt, the seed and the choice alone."""
+        state = self._prompt_state(request.prompt)
+        salt = state.digest + f"{request.seed} {choice} ".encode()
+        return ReplyParser(self._expected, state.tracker, salt)
 
     def constraint(
         self,
@@ -97,26 +119,30 @@ class ReplyPlan:
         choices: int = 1,
         gone: threading.Event | None = None,
     ) -> Constraint | None:
-        """For one prompt of a request that has `choices` in all. It gives up if `gone` is set."""
-        prompted, constraint = self._prompted(prompt), None
+        """Return the constraint for one prompt of a request that has `choices` in all.
+
+        Compiling gives up once `gone` is set.
+        """
+        state = self._prompt_state(prompt)
+        constraint = None
         if self.constrained:
-            if prompted.start not in self._compiled:
-                grammar = self.grammar(prompted.start)
-                self._compiled[prompted.start] = grammar, grammars.compile(grammar, gone)
-            grammar, constraint = self._compiled[prompted.start]
+            if state.start not in self._compiled:
+                grammar = self.grammar(state.start)
+                self._compiled[state.start] = grammar, grammars.compile(grammar, gone)
+            grammar, constraint = self._compiled[state.start]
             if choices * len(grammar.source) > MAX_COMPILED_CHARACTERS:
                 most = MAX_COMPILED_CHARACTERS // len(grammar.source)
                 raise RequestError(
                     f"A `{grammar.param}` of this size serves at most {most} choices.", "n"
                 )
         budget = self._options.thinking_budget
-        if budget is None or prompted.watch is None:
+        if budget is None or state.tracker is None:
             return constraint
         return ReasoningBudget(
-            prompted.watch, budget, self._closing(prompted.watch.form), constraint
+            state.tracker, budget, self._closing(state.tracker.format), constraint
         )
 
-    def grammar(self, start: Start = "free") -> Grammar:
+    def grammar(self, start: PromptEnd = "free") -> Grammar:
         tokenizer = self._tokenizer if self._template else None
         return answer_grammar(self._options, self._expected, tokenizer, start)
 
@@ -125,25 +151,30 @@ class ReplyPlan:
         assert self._template
         return self._template.tokenizer
 
-    def _closing(self, form: ReasoningFormat) -> tuple[int, ...]:
-        text = form.closer + form.resume
-        if form.headers and not self._expected.calls:  # Or it may just begin another thought.
-            text += "".join(word.before for word in words(form.headers[0]) if not word.optional)
+    def _closing(self, reasoning: ReasoningFormat) -> tuple[int, ...]:
+        """Return the tokens that end reasoning when its budget is spent."""
+        text = reasoning.closer + reasoning.resume
+        if reasoning.headers and not self._expected.calls:  # Or it may just begin to reason again.
+            text += "".join(
+                word.before for word in words(reasoning.headers[0]) if not word.optional
+            )
         parts = self._tokenizer.split(text)
         spelled = ([p] if isinstance(p, int) else self._tokenizer.encode_midway(p) for p in parts)
         return tuple(token for ids in spelled for token in ids)
 
-    def _prompted(self, prompt: Sequence[int]) -> _Prompted:
-        """The choices of a prompt come one after another, and share this."""
-        thoughts, last = self._expected.thoughts, self._last
+    def _prompt_state(self, prompt: Sequence[int]) -> _PromptState:
+        """Examine a prompt. Its choices come one after another, so the last result is kept."""
+        reasoning = self._expected.reasoning
+        last = self._last
         if last is None or last.prompt != tuple(prompt):
-            watch, digest = None, b""
-            start: Start = "free"
-            if self._template and thoughts:
+            tracker = None
+            digest = b""
+            start: PromptEnd = "free"
+            if self._template and reasoning:
                 capabilities = self._template.compiled(self._template.tool_source).capabilities
-                start = thoughts.start(self._tokenizer.decode(prompt), capabilities.before_answer)
-                watch = Watch(thoughts, self._tokenizer, start == "inside")
+                start = reasoning.start(self._tokenizer.decode(prompt), capabilities.before_answer)
+                tracker = ReasoningTracker(reasoning, self._tokenizer, start == "inside")
             if self._expected.calls:
                 digest = hashlib.sha256(np.array(prompt, "<i4").tobytes()).digest()
-            self._last = last = _Prompted(tuple(prompt), watch, start, digest)
+            self._last = last = _PromptState(tuple(prompt), tracker, start, digest)
         return last

@@ -1,4 +1,4 @@
-"""How each family marks a thought, and following one token by token."""
+"""Each family's reasoning markers, and the counting and limiting of reasoning tokens."""
 
 from dataclasses import dataclass, replace
 from functools import cache
@@ -9,18 +9,20 @@ import numpy as np
 from cpuinfer.engine.request import Constraint
 from cpuinfer.text.tokenizer.tokenizer import Tokenizer
 
-# Where a prompt leaves its answer: inside a thought, after one, or free to begin one.
-Start = Literal["inside", "after", "free"]
+# Where a prompt leaves its answer: inside reasoning, after it, or free to begin it.
+PromptEnd = Literal["inside", "after", "free"]
 
 
 @dataclass(frozen=True)
 class ReasoningFormat:
+    """The markers around a model's reasoning, and around the content after it."""
+
     opener: str
     closer: str
     resume: str = ""  # It follows the closer.
     headers: tuple[str, ...] = ()  # Patterns, as in `CallFormat`, that may come before content.
     footer: str = ""
-    anywhere: bool = False  # Otherwise a thought can only come before all content and calls.
+    anywhere: bool = False  # Otherwise reasoning can only come before all content and calls.
 
     @property
     def frame(self) -> tuple[str, ...]:
@@ -29,11 +31,14 @@ class ReasoningFormat:
 
     @property
     def markers(self) -> str:
-        """All the format's own text, in which to look for special tokens."""
+        """All of the format's fixed text, in which to look for special tokens."""
         return " ".join((self.opener, self.closer, *self.frame))
 
-    def start(self, prompt: str, before_answer: str) -> Start:
-        """`before_answer` is what the template writes after a question."""
+    def start(self, prompt: str, before_answer: str) -> PromptEnd:
+        """Return where `prompt` leaves the answer.
+
+        `before_answer` is what the template writes after a question.
+        """
         if prompt.rstrip().endswith(self.opener):
             return "inside"
         if prompt.rstrip().endswith(self.closer):
@@ -47,10 +52,10 @@ class ReasoningFormat:
 
 THINK = ReasoningFormat("<think>", "</think>")
 THINK_RESPONSE = replace(THINK, headers=("<response>",), footer="</response>")
-GRANITE_THOUGHTS = ReasoningFormat("Here is my thought process:", "Here is my response:")
-MISTRAL_THOUGHTS = ReasoningFormat("[THINK]", "[/THINK]")
-GEMMA_THOUGHTS = ReasoningFormat("<|channel>thought", "<channel|>")
-HARMONY_THOUGHTS = ReasoningFormat(
+GRANITE_REASONING = ReasoningFormat("Here is my thought process:", "Here is my response:")
+MISTRAL_REASONING = ReasoningFormat("[THINK]", "[/THINK]")
+GEMMA_REASONING = ReasoningFormat("<|channel>thought", "<channel|>")
+HARMONY_REASONING = ReasoningFormat(
     "<|channel|>analysis<|message|>",
     "<|end|>",
     resume="<|start|>assistant",
@@ -61,23 +66,23 @@ HARMONY_THOUGHTS = ReasoningFormat(
 
 
 @dataclass(frozen=True, slots=True)
-class Watch:
-    """Where an answer is, after some tokens. The markers' own tokens are not counted."""
+class ReasoningTracker:
+    """Tracks whether an answer is inside reasoning, and counts its tokens but for the markers'."""
 
-    form: ReasoningFormat
+    format: ReasoningFormat
     tokenizer: Tokenizer
     inside: bool
     count: int = 0
     pending: tuple[bytes, ...] = ()  # The last tokens, while a marker may begin in the first.
-    over: bool = False
+    over: bool = False  # No more reasoning can begin.
 
     def after(self, token: int) -> Self:
         if self.over:
             return self
-        marker = (self.form.closer if self.inside else self.form.opener).encode()
+        marker = (self.format.closer if self.inside else self.format.opener).encode()
         pending = (*self.pending, self.tokenizer.token_bytes(token))
         text = b"".join(pending)
-        if not (self.inside or self.form.anywhere):
+        if not (self.inside or self.format.anywhere):
             text = text.lstrip()
             if not marker.startswith(text[: len(marker)]):
                 return replace(self, over=True)
@@ -89,18 +94,22 @@ class Watch:
             begins = sum(map(len, pending)) - held
         count = self.count
         while pending and len(pending[0]) <= begins:
-            begins, pending, count = begins - len(pending[0]), pending[1:], count + self.inside
+            begins -= len(pending[0])
+            pending = pending[1:]
+            if self.inside:
+                count += 1
         if found:
-            count += self.inside and begins > 0
+            if self.inside and begins > 0:  # The marker's first token has reasoning too.
+                count += 1
             return replace(self, inside=not self.inside, count=count, pending=())
         return replace(self, count=count, pending=pending)
 
 
 @dataclass
 class ReasoningBudget:
-    """A constraint that writes `closing` once a thought has `tokens` tokens, within `inner`."""
+    """A constraint that forces `closing` once reasoning has `tokens` tokens, within `inner`."""
 
-    watch: Watch
+    tracker: ReasoningTracker
     tokens: int
     closing: tuple[int, ...]
     inner: Constraint | None
@@ -110,25 +119,29 @@ class ReasoningBudget:
         return replace(self, inner=self.inner and self.inner.fork())
 
     def allowed(self) -> np.ndarray | None:
-        mask = self.inner.allowed() if self.inner else _everything(self.watch.tokenizer.vocab_size)
-        if mask is None or (due := self._due()) is None:
+        mask = self.inner.allowed() if self.inner else _full_mask(self.tracker.tokenizer.vocab_size)
+        forced = self._forced_token()
+        if mask is None or forced is None:
             return mask
+        word, bit = divmod(forced, 32)
         only = np.zeros_like(mask)
-        only[due >> 5] = mask[due >> 5] & np.uint32(1 << (due & 31))
-        return only if only[due >> 5] else mask  # A grammar first finishes its character.
+        only[word] = mask[word] & np.uint32(1 << bit)
+        return only if only[word] else mask  # A grammar first finishes its character.
 
     def advance(self, token: int) -> None:
-        self.written = (self.written + 1) % len(self.closing) if token == self._due() else 0
-        self.watch = self.watch.after(token)
+        self.written = (
+            (self.written + 1) % len(self.closing) if token == self._forced_token() else 0
+        )
+        self.tracker = self.tracker.after(token)
         if self.inner is not None:
             self.inner.advance(token)
 
-    def _due(self) -> int | None:
-        spent = self.watch.inside and self.watch.count >= self.tokens
+    def _forced_token(self) -> int | None:
+        spent = self.tracker.inside and self.tracker.count >= self.tokens
         return self.closing[self.written] if spent or self.written else None
 
 
 @cache
-def _everything(vocab_size: int) -> np.ndarray:
+def _full_mask(vocab_size: int) -> np.ndarray:
     bits = np.arange(-(-vocab_size // 32) * 32) < vocab_size
     return np.packbits(bits, bitorder="little").view(np.uint32)

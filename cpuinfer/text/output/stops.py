@@ -1,4 +1,4 @@
-"""Finding any number of stop strings in a growing text, at a constant cost a character."""
+"""A matcher for any number of stop strings, at a constant cost for each character."""
 
 from collections import deque
 from collections.abc import Iterable
@@ -19,40 +19,40 @@ class StopStrings:
         self._longest = [""]  # The longest stop string that ends at each state.
         for stop in [stops] if isinstance(stops, str) else stops:
             state = 0
-            for letter in stop:
-                if letter not in self._next[state]:
-                    self._next[state][letter] = len(self._next)
+            for char in stop:
+                if char not in self._next[state]:
+                    self._next[state][char] = len(self._next)
                     self._next.append({})
                     self._depth.append(self._depth[state] + 1)
                     self._longest.append("")
-                state = self._next[state][letter]
+                state = self._next[state][char]
             self._longest[state] = stop
 
         self._fallback = [0] * len(self._next)
-        waiting = deque(self._next[0].values())
-        while waiting:
-            state = waiting.popleft()
+        queue = deque(self._next[0].values())
+        while queue:
+            state = queue.popleft()
             self._longest[state] = self._longest[state] or self._longest[self._fallback[state]]
-            for letter, child in self._next[state].items():
-                self._fallback[child] = self._step(self._fallback[state], letter)
-                waiting.append(child)
+            for char, child in self._next[state].items():
+                self._fallback[child] = self._step(self._fallback[state], char)
+                queue.append(child)
 
     def scan(self, state: int, text: str) -> tuple[int, Match | None]:
-        """The state after `text`, and of the matches that end in it, the one that starts first."""
+        """Return the state after `text`, and the first to start of the matches that end in it."""
         first = None
         if self._next[0]:
-            for end, letter in enumerate(text, 1):
-                state = self._step(state, letter)
+            for end, char in enumerate(text, 1):
+                state = self._step(state, char)
                 stop = self._longest[state]
                 if stop and (first is None or end - len(stop) < first.start):
                     first = Match(end - len(stop), stop)
         return state, first
 
     def undecided(self, state: int) -> int:
-        """How many of the last characters may be the start of a stop string."""
+        """Return how many of the last characters may be the start of a stop string."""
         return self._depth[state]
 
-    def _step(self, state: int, letter: str) -> int:
-        while state and letter not in self._next[state]:
+    def _step(self, state: int, char: str) -> int:
+        while state and char not in self._next[state]:
             state = self._fallback[state]
-        return self._next[state].get(letter, 0)
+        return self._next[state].get(char, 0)
