@@ -17,6 +17,13 @@ class ErrorKind(IntEnum):
     UNAVAILABLE = 503
 
 
+class FieldNames(dict[str, str]):
+    """What a client calls the fields of a request, for errors. Any other field keeps its name."""
+
+    def __missing__(self, name: str) -> str:
+        return name
+
+
 class CpuinferError(Exception):
     """A wrong setting, file, machine or request, as opposed to a bug."""
 

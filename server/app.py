@@ -13,8 +13,10 @@ from starlette.types import Receive, Scope, Send
 from cpuinfer.errors import CpuinferError, ErrorKind, RequestError
 from cpuinfer.generation.client import EngineClient
 from cpuinfer.server import apis
+from cpuinfer.server.apis.context import Context
+from cpuinfer.server.apis.errors import for_client
 from cpuinfer.server.apis.openai import OPENAI
-from cpuinfer.server.apis.route import Context, Route, for_client
+from cpuinfer.server.apis.route import Route
 from cpuinfer.server.config import ServerConfig
 from cpuinfer.server.guards import guarded
 from cpuinfer.server.handler import RequestHandler

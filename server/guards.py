@@ -12,7 +12,8 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from cpuinfer.errors import ErrorKind, RequestError
-from cpuinfer.server.apis.route import ClientIdentity, Route
+from cpuinfer.server.apis.context import ClientIdentity
+from cpuinfer.server.apis.route import Route
 from cpuinfer.server.config import ServerConfig, host_name
 
 Check = Callable[[Scope], RequestError | None]

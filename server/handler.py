@@ -17,7 +17,8 @@ from starlette.types import Receive, Scope, Send
 from cpuinfer.errors import CpuinferError, ErrorKind, RequestError
 from cpuinfer.generation.client import EngineClient, Stream
 from cpuinfer.server.apis.body import RequestBody
-from cpuinfer.server.apis.route import Context, EncoderReply, Route
+from cpuinfer.server.apis.context import Context
+from cpuinfer.server.apis.route import EncoderReply, Route
 from cpuinfer.server.apis.writer import Writer
 from cpuinfer.server.guards import caller_of
 from cpuinfer.server.metrics import Metrics, Stopwatch
@@ -143,7 +144,7 @@ class RequestHandler:
         await reply(scope, receive, send)
 
     async def _encode(self, reply: EncoderReply) -> Response:
-        encoding = self._client.submit_encoding(reply.encoder, reply.passages)
+        encoding = self._client.submit_encoding(reply.encoder, reply.inputs)
         rows = await asyncio.wrap_future(encoding.done)  # Cancelling this task stops the work.
         return await self._workers.run(rows.nbytes, lambda: _response(reply.write(rows)))
 

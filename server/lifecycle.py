@@ -14,7 +14,7 @@ import uvloop
 from cpuinfer.engine.request import Stats
 from cpuinfer.generation.client import AsyncClient
 from cpuinfer.loading.start import ModelRegistry
-from cpuinfer.server.apis.route import Context
+from cpuinfer.server.apis.context import Context
 from cpuinfer.server.app import App
 from cpuinfer.server.config import ServerConfig
 from cpuinfer.server.connection import Connection

@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace, world: World) -> int:
     from cpuinfer.loading.start import start_models
-    from cpuinfer.server.apis.route import Context
+    from cpuinfer.server.apis.context import Context
     from cpuinfer.server.batch.job import BatchJob
 
     job = None
@@ -55,7 +55,7 @@ def run(arguments: argparse.Namespace, world: World) -> int:
 def _replay_under_earlier_type(job: "BatchJob | None", config: ApiConfig, world: World) -> None:
     """Collective. Checks the job's results in a start of its own, if they need another type."""
     from cpuinfer.loading.start import start_models
-    from cpuinfer.server.apis.route import Context
+    from cpuinfer.server.apis.context import Context
     from cpuinfer.server.batch.replay import earlier_config
 
     with world.together():

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from cpuinfer.errors import RequestError
+from cpuinfer.errors import FieldNames, RequestError
 from cpuinfer.generation.generation import Generation, PreparedPrompt, about_prompt
 from cpuinfer.generation.request import ChatOptions, Conversation, GenerationRequest
 from cpuinfer.loading.start import ChatModel
@@ -37,7 +37,7 @@ class Preparer:
         self, request: GenerationRequest, gone: threading.Event | None = None
     ) -> Generation:
         """Gives up soon after `gone` is set."""
-        plan = self._plan(request.chat, request.response_format, request.structured_outputs)
+        plan = self._plan(request)
         given, automaton = request.params, cache(StopStrings)
         prompts: list[PreparedPrompt] = []
         choices = tokens = 0
@@ -76,8 +76,8 @@ class Preparer:
     def render(
         self, messages: Conversation, chat: ChatOptions, limit: int, response_format: Any = None
     ) -> list[int]:
-        """A conversation's token ids; more than `limit` are refused."""
-        plan = self._plan(chat, response_format) if response_format else None
+        """Return a conversation's token ids. More than `limit` are refused."""
+        plan = self._plan_chat(chat, FieldNames(), response_format) if response_format else None
         return self._render(messages, chat, limit, plan)
 
     def _render(
@@ -96,11 +96,19 @@ class Preparer:
             limit=limit,
         )
 
-    def _plan(
-        self, chat: ChatOptions | None, response_format: Any, structured_outputs: Any = None
+    def _plan(self, request: GenerationRequest) -> ReplyPlan:
+        formats = request.response_format, request.structured_outputs
+        if request.chat is None:
+            return plan_text(*formats, request.field_names)
+        return self._plan_chat(request.chat, request.field_names, *formats)
+
+    def _plan_chat(
+        self,
+        chat: ChatOptions,
+        names: FieldNames,
+        response_format: Any,
+        structured_outputs: Any = None,
     ) -> ReplyPlan:
-        if chat is None:
-            return plan_text(response_format, structured_outputs)
         return plan_reply(
             self._loaded.template,
             response_format=response_format,
@@ -111,6 +119,7 @@ class Preparer:
             # Not every template has a switch, so a thought that still begins is closed at once.
             thinking_budget=0 if chat.reasoning_effort == "none" else chat.thinking_budget,
             inline_reasoning=chat.inline_reasoning,
+            names=names,
         )
 
     def _encode(self, source: Any, request: GenerationRequest, plan: ReplyPlan) -> Sequence[int]:

@@ -1,9 +1,10 @@
 """What is asked of the model, as plain data, whichever API it came through."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from cpuinfer.errors import FieldNames
 from cpuinfer.sampling_params import SamplingParams
 
 Prompt = str | Sequence[int]
@@ -27,6 +28,8 @@ class ChatOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class GenerationRequest:
+    """A request for one or more prompts. `Preparer.prepare` makes it a `Generation`."""
+
     prompts: Sequence[Prompt] | Sequence[Conversation]  # Conversations if there is `chat`.
     # One for all the prompts, which then share a seed; or one for each.
     params: SamplingParams | Sequence[SamplingParams]
@@ -37,3 +40,4 @@ class GenerationRequest:
     echo: bool = False  # Spell out each prompt, and count its answers' offsets from its end.
     cache_salt: str | None = None
     max_prompt_tokens: int | None = None  # Of all the prompts together.
+    field_names: FieldNames = field(default_factory=FieldNames)

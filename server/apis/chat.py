@@ -6,16 +6,18 @@ from typing import Annotated, Any, cast
 
 from pydantic import ConfigDict, SkipValidation
 
-from cpuinfer.errors import RequestError
+from cpuinfer.errors import FieldNames, RequestError
 from cpuinfer.generation.deltas import Answer, Delta, Finish
 from cpuinfer.generation.generation import Generation
 from cpuinfer.generation.request import ChatOptions
 from cpuinfer.model.run.batch import Token
 from cpuinfer.sampling_params import Alternatives, expects
 from cpuinfer.server.apis.body import option
+from cpuinfer.server.apis.context import Context
+from cpuinfer.server.apis.errors import client_params
 from cpuinfer.server.apis.openai import OPENAI, ChoicesWriter, finish_fields, scored
 from cpuinfer.server.apis.reasoning import ReasoningBody
-from cpuinfer.server.apis.route import Context, Route, renamed
+from cpuinfer.server.apis.route import Route
 from cpuinfer.server.apis.sampling import MaxTokens, SamplingBody
 from cpuinfer.server.apis.writer import EVENT_STREAM, Writer
 from cpuinfer.server.wire import Json
@@ -77,6 +79,15 @@ class ChatBody(SamplingBody, TemplateBody):
     def uses_functions(self) -> bool:
         return bool(self.functions or self.function_call) and not self.tools
 
+    def field_names(self) -> FieldNames:
+        names = super().field_names()
+        names.update(prompt="messages", logprobs="top_logprobs")
+        if self.max_completion_tokens is not None:
+            names.update(max_tokens="max_completion_tokens")
+        if self.uses_functions:
+            names.update(tools="functions", tool_choice="function_call")
+        return names
+
     def chat_options(self) -> ChatOptions:
         if (self.functions or self.function_call not in (None, "auto")) and self.tools:
             name = "functions" if self.functions else "function_call"
@@ -101,22 +112,20 @@ class ChatBody(SamplingBody, TemplateBody):
 
 def chat_completions(context: Context, body: ChatBody) -> Writer:
     """Answer a conversation, through the model's chat template."""
-    limit = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
-    if (max_tokens := getattr(body, limit)) == 0:
-        raise RequestError(f"{limit} must be at least 1.", limit)
+    names = body.field_names()
+    max_tokens = getattr(body, names["max_tokens"])
+    if max_tokens == 0:
+        raise RequestError(f"{names['max_tokens']} must be at least 1.", names["max_tokens"])
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
     alternatives = (body.top_logprobs or 0) if body.logprobs else None
     messages = cast(Any, body.messages)
     if isinstance(messages, list):
         messages = list(map(_in_todays_form, messages))
-    names = {"tools": "functions", "tool_choice": "function_call"} if body.uses_functions else {}
-    with renamed(prompt="messages", max_tokens=limit, logprobs="top_logprobs", **names):
+    with client_params(names):
         params = body.params(context, 1, max_tokens=max_tokens, logprobs=alternatives)
-        generation = body.prepare(
-            context, prompts=[messages], params=params, chat=body.chat_options()
-        )
-        return ChatWriter(context, body, generation)
+        request = body.generation_request(context, [messages], params, chat=body.chat_options())
+        return ChatWriter(context, body, context.preparer.prepare(request, context.gone))
 
 
 def _in_todays_form(message: Any) -> Any:

@@ -6,15 +6,17 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import ConfigDict
 
-from cpuinfer.errors import RequestError
+from cpuinfer.errors import FieldNames, RequestError
 from cpuinfer.generation.deltas import Answer, Delta, logprob_of
 from cpuinfer.generation.generation import Generation, PreparedPrompt
 from cpuinfer.model.run.batch import Token
 from cpuinfer.sampling_params import Alternatives, expects
 from cpuinfer.server import limits
 from cpuinfer.server.apis.body import Ids, Texts, option
+from cpuinfer.server.apis.context import Context
+from cpuinfer.server.apis.errors import client_params
 from cpuinfer.server.apis.openai import OPENAI, ChoicesWriter, finish_fields, floored
-from cpuinfer.server.apis.route import Context, Route, renamed
+from cpuinfer.server.apis.route import Route
 from cpuinfer.server.apis.sampling import SamplingBody
 from cpuinfer.server.apis.unsupported import NeutralValues
 from cpuinfer.server.apis.writer import EVENT_STREAM, Writer
@@ -61,16 +63,16 @@ def completions(context: Context, body: CompletionBody) -> Writer:
     own = {"logprobs": body.logprobs, "prompt_logprobs": body.logprobs if body.echo else None}
     if ranked := not body.stream and (body.best_of or 0) > (body.n or 1):
         own |= {"n": body.best_of, "logprobs": body.logprobs or 0}
-    with renamed(n="best_of" if ranked else "n"):
-        return CompletionWriter(context, body, _prepare(context, body, bool(body.echo), **own))
+    with client_params(FieldNames(n="best_of" if ranked else "n")):
+        return CompletionWriter(context, body, _generation(context, body, bool(body.echo), **own))
 
 
 def generate(context: Context, body: PromptBody) -> Writer:
     """Continue a prompt, in vLLM's legacy format."""
-    return GenerateWriter(context, body, _prepare(context, body, echo=True))
+    return GenerateWriter(context, body, _generation(context, body, echo=True))
 
 
-def _prepare(context: Context, body: PromptBody, echo: bool, **own: Any) -> Generation:
+def _generation(context: Context, body: PromptBody, echo: bool, **own: Any) -> Generation:
     given: Any = body.prompt
     prompts = [given] if isinstance(given, str) or not given or type(given[0]) is int else given
     characters = sum(len(prompt) for prompt in prompts if isinstance(prompt, str))
@@ -81,7 +83,7 @@ def _prepare(context: Context, body: PromptBody, echo: bool, **own: Any) -> Gene
             "prompt",
         )
     params = body.params(context, len(prompts), usual_length=_DEFAULT_MAX_TOKENS, **own)
-    return body.prepare(
+    request = body.generation_request(
         context,
         # An empty text stays empty, and is refused, even where BOS would be added.
         prompts=[prompt or [] for prompt in prompts],
@@ -89,6 +91,7 @@ def _prepare(context: Context, body: PromptBody, echo: bool, **own: Any) -> Gene
         add_special_tokens=body.add_special_tokens is not False,
         echo=echo,
     )
+    return context.preparer.prepare(request, context.gone)
 
 
 class CompletionWriter(ChoicesWriter):
@@ -162,7 +165,7 @@ class GenerateWriter(Writer):
     stream_type = _LINES
 
     def __init__(self, context: Context, body: PromptBody, generation: Generation) -> None:
-        super().__init__(generation, bool(body.stream))
+        super().__init__(body, generation)
         repeated = generation.repeated_tokens
         if body.stream and len(self.answers) > 1 and repeated > limits.LINE_TOKENS:
             raise RequestError(
@@ -170,7 +173,7 @@ class GenerateWriter(Writer):
                 "stream from /v1/completions.",
                 "prompt",
             )
-        self._replay = {"system_fingerprint": context.loaded.fingerprint, "seed": generation.seed}
+        self._replay = {"system_fingerprint": context.model.fingerprint, "seed": generation.seed}
 
     def whole(self) -> Json:
         pairs = zip(self.generation.prompt_of, self.answers, strict=True)

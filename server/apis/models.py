@@ -3,8 +3,9 @@
 from importlib import metadata
 
 from cpuinfer.retrieval.encoder import Encoder
+from cpuinfer.server.apis.context import Context
 from cpuinfer.server.apis.openai import OPENAI
-from cpuinfer.server.apis.route import Context, Route
+from cpuinfer.server.apis.route import Route
 from cpuinfer.server.wire import Json
 
 RELEASE = metadata.version("cpuinfer")

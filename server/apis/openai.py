@@ -13,7 +13,8 @@ from cpuinfer.generation.deltas import Delta, Finish
 from cpuinfer.generation.generation import Generation
 from cpuinfer.model.run.batch import Token
 from cpuinfer.server.apis.body import Body
-from cpuinfer.server.apis.route import Context, ErrorStyle
+from cpuinfer.server.apis.context import Context
+from cpuinfer.server.apis.errors import ErrorStyle
 from cpuinfer.server.apis.sampling import SamplingBody
 from cpuinfer.server.apis.writer import Writer
 from cpuinfer.server.wire import Json, event, to_json
@@ -79,9 +80,9 @@ class ChoicesWriter(Writer):
     chunk_object: ClassVar[str]
 
     def __init__(self, context: Context, body: SamplingBody, generation: Generation) -> None:
-        super().__init__(generation, bool(body.stream))
+        super().__init__(body, generation)
         options = body.stream_options
-        self.tokenizer = context.loaded.tokenizer
+        self.tokenizer = context.model.tokenizer
         self.with_ids = bool(body.return_token_ids)
         self._final_usage = bool(options and options.include_usage)
         self._running_usage = self._final_usage and bool(options and options.continuous_usage_stats)
@@ -90,7 +91,7 @@ class ChoicesWriter(Writer):
             "object": self.chunk_object if self.streamed else self.whole_object,
             "created": int(time.time()),
             "model": context.model_name,
-            "system_fingerprint": context.loaded.fingerprint,
+            "system_fingerprint": context.model.fingerprint,
             "seed": generation.seed,
         }
         # Every chunk starts with these bytes, so they are encoded once.

@@ -10,8 +10,8 @@ from pydantic import BaseModel, BeforeValidator, WrapValidator, field_validator
 from cpuinfer.generation.deltas import Delta
 from cpuinfer.generation.generation import Generation
 from cpuinfer.server.apis.body import option
+from cpuinfer.server.apis.context import Context
 from cpuinfer.server.apis.reasoning import ReasoningBody, ReasoningOptions
-from cpuinfer.server.apis.route import Context
 from cpuinfer.server.apis.sampling import SamplingBody
 from cpuinfer.server.apis.writer import Writer
 from cpuinfer.server.wire import Json, event
@@ -89,10 +89,10 @@ class PartsWriter(Writer):
     """Streams each part as its opening, its pieces and its closing. There is always a part."""
 
     def __init__(self, context: Context, body: PartsBody, generation: Generation) -> None:
-        super().__init__(generation, bool(body.stream))
+        super().__init__(body, generation)
         self.answer = self.answers[0]
         self.model = context.model_name
-        self._fingerprint = context.loaded.fingerprint
+        self._fingerprint = context.model.fingerprint
         self._with_ids = bool(body.return_token_ids)
         self._index = -1
         self._open: list[Event] = []  # The pieces of the part at `_index`.

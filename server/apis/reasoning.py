@@ -8,6 +8,7 @@ from cpuinfer.errors import RequestError
 from cpuinfer.sampling_params import TokenCount, expects
 from cpuinfer.server.apis.body import Body, RequestBody, option
 from cpuinfer.server.apis.unsupported import NeutralValues
+from cpuinfer.text.chat.template import EFFORTS
 
 T = TypeVar("T")
 
@@ -58,7 +59,12 @@ class ReasoningBody(RequestBody):
 
     def effort(self) -> str | None:
         """The level that the fields ask for together. A switch that is off wins over a level."""
-        level = _agreed({name: value for name, value in self.effort_fields().items() if value})
+        levels = {name: value for name, value in self.effort_fields().items() if value}
+        for name, value in levels.items():
+            if value not in EFFORTS:
+                message = f"`{name}` must be one of {', '.join(EFFORTS)}."
+                raise RequestError(message, name.partition(".")[0])
+        level = _agreed(levels)
         switches = {
             "thinking": self.thinking.type != "disabled" if self.thinking else None,
             "reasoning.enabled": self.reasoning.enabled if self.reasoning else None,

@@ -14,8 +14,9 @@ from cpuinfer.model.encoder import EncoderInput
 from cpuinfer.retrieval.encoder import Encoder, TextOrIds, ranking
 from cpuinfer.server import limits
 from cpuinfer.server.apis.body import RequestBody, option
+from cpuinfer.server.apis.context import Context
 from cpuinfer.server.apis.openai import OPENAI
-from cpuinfer.server.apis.route import Context, EncoderReply, Route
+from cpuinfer.server.apis.route import EncoderReply, Route
 from cpuinfer.server.wire import Json
 
 

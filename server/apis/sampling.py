@@ -1,19 +1,19 @@
 """The fields that every route that generates takes: OpenAI's, and those of other servers."""
 
+from collections.abc import Sequence
 from dataclasses import fields
 from typing import Annotated, Any, ClassVar, Self, cast
 
 from pydantic import BeforeValidator, Field, SkipValidation, model_validator
 
 from cpuinfer import sampling_params as ranges
-from cpuinfer.errors import RequestError
-from cpuinfer.generation.generation import Generation
-from cpuinfer.generation.request import GenerationRequest
+from cpuinfer.errors import FieldNames, RequestError
+from cpuinfer.generation.request import ChatOptions, Conversation, GenerationRequest, Prompt
 from cpuinfer.sampling_params import SamplingParams, expects
 from cpuinfer.server import limits
 from cpuinfer.server.apis.arguments import check_arguments
 from cpuinfer.server.apis.body import Body, Ids, RequestBody, Texts, option
-from cpuinfer.server.apis.route import Context, renamed
+from cpuinfer.server.apis.context import Context
 from cpuinfer.server.apis.unsupported import DECODING_FIELDS, PROMPT_FIELDS, NeutralValues
 from cpuinfer.server.wire import Json, check_embedded_json
 from cpuinfer.text.chat.tools import ResponseFormat, StructuredOutputs
@@ -45,30 +45,6 @@ _SYNONYMS = {
 }
 # Those of Ollama's `options` that say only how to load a model.
 _LOAD_OPTIONS = {"num_ctx", "num_batch", "num_gpu", "main_gpu", "num_thread", "use_mmap"}
-
-
-def sampling_params(
-    context: Context, usual_length: int | None = None, **given: Any
-) -> SamplingParams:
-    """From fields as APIs spell them: None is absent, `top_p` may be 0 and `max_tokens` -1.
-
-    Without `max_tokens`, a served default or a `usual_length`, an answer may fill the context.
-    """
-    given = {name: value for name, value in given.items() if value is not None}
-    if given.get("top_p") == 0:
-        given |= {"top_p": 1, "top_k": 1}
-    if given.get("max_tokens") == -1:
-        given["max_tokens"] = None
-    stops = [stop] if isinstance(stop := given.pop("stop", ()), str) else stop
-    if len(stops) > limits.STOP_STRINGS or sum(map(len, stops)) > limits.STOP_CHARACTERS:
-        raise RequestError(
-            f"stop may have at most {limits.STOP_STRINGS} strings, "
-            f"of {limits.STOP_CHARACTERS} characters together.",
-            "stop",
-        )
-    return context.preparer.params(
-        given | {"stop": [*filter(None, stops)]}, max_tokens=usual_length
-    )
 
 
 def _only_load_options(sent: Any) -> Any:
@@ -147,9 +123,6 @@ class SamplingBody(RequestBody):
                 setattr(self, name, getattr(self, synonym))
         if self.do_sample is False:
             self.temperature = 0
-        if self.stop_sequences:
-            stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
-            self.stop = [*stops, *self.stop_sequences]
         return self
 
     def set_format(self, name: str, response_format: Json) -> None:
@@ -164,38 +137,56 @@ class SamplingBody(RequestBody):
     def has_grammar(self) -> bool:
         return bool(self.response_format or self._constraints())
 
-    def prepare(self, context: Context, **own: Any) -> Generation:
-        """`own` holds the fields of the `GenerationRequest` that the route decides itself."""
-        (name, constraint), *others = self._constraints() or [("structured_outputs", None)]
-        if others:
-            raise RequestError(f"{name} cannot be combined with {others[0][0]}.", name)
-        if isinstance(constraint, dict) and isinstance(constraint.get("json"), str):
-            check_embedded_json([constraint["json"]], name, name)
-        request = GenerationRequest(
-            response_format=cast(Json | None, self.response_format),
-            structured_outputs=constraint,
-            cache_salt=self.cache_salt,
-            **own,
-        )
-        if request.chat:
-            check_arguments(request.prompts[0])
-        with renamed(structured_outputs=name, response_format=self._format_field):
-            generation = context.prepare(request)
-        repeated = generation.repeated_tokens
-        if (request.echo or self.return_token_ids) and repeated > limits.REPLY_TOKENS:
-            raise RequestError(
-                f"The reply would repeat over {limits.REPLY_TOKENS} prompt tokens; "
-                "send fewer prompts at a time, or lower n.",
-                "prompt",
-            )
-        return generation
+    def field_names(self) -> FieldNames:
+        """Return this body's names for the fields that the generation layer calls otherwise."""
+        names = FieldNames(response_format=self._format_field)
+        if constraints := self._constraints():
+            names["structured_outputs"] = next(iter(constraints))
+        return names
 
-    def params(self, context: Context, prompts: int, **own: Any) -> SamplingParams:
-        """`own` holds what the route decides itself."""
-        if len(self.logit_bias or ()) > context.loaded.engine.vocab_size:
+    def generation_request(
+        self,
+        context: Context,
+        prompts: Sequence[Prompt] | Sequence[Conversation],
+        params: SamplingParams,
+        *,
+        chat: ChatOptions | None = None,
+        add_special_tokens: bool = True,
+        echo: bool = False,
+    ) -> GenerationRequest:
+        """Build the request, from this body and from what its route has decided."""
+        if chat:
+            check_arguments(prompts[0])
+        return GenerationRequest(
+            prompts=prompts,
+            params=params,
+            chat=chat,
+            response_format=cast(Json | None, self.response_format),
+            structured_outputs=self._only_constraint(),
+            add_special_tokens=add_special_tokens,
+            echo=echo,
+            cache_salt=context.caller.cache_salt(self.cache_salt),
+            max_prompt_tokens=context.max_prompt_tokens,
+            field_names=self.field_names(),
+        )
+
+    def params(
+        self, context: Context, prompts: int, usual_length: int | None = None, **overrides: Any
+    ) -> SamplingParams:
+        """Build the sampling params. `overrides` are the fields that the route decides itself.
+
+        Without `max_tokens`, a served default or a `usual_length`, an answer may fill the context.
+        """
+        if len(self.logit_bias or ()) > context.model.engine.vocab_size:
             raise RequestError("logit_bias has more entries than the vocabulary.", "logit_bias")
-        given = {name: getattr(self, name) for name in _SHARED} | own
-        params = sampling_params(context, **given)
+        sent = {name: getattr(self, name) for name in _SHARED} | overrides
+        given = {name: value for name, value in sent.items() if value is not None}
+        given["stop"] = self._stop_strings()
+        if given.get("top_p") == 0:
+            given |= {"top_p": 1, "top_k": 1}
+        if given.get("max_tokens") == -1:
+            given["max_tokens"] = None
+        params = context.preparer.params(given, max_tokens=usual_length)
         penalties = params.repetition_penalty, params.presence_penalty, params.frequency_penalty
         if self.repeat_last_n not in (None, -1) and penalties != (1, 0, 0):
             message = "Penalties cover the whole context here; make repeat_last_n -1."
@@ -208,13 +199,39 @@ class SamplingBody(RequestBody):
             raise RequestError(message, "best_of")
         return params
 
-    def _constraints(self) -> list[tuple[str, Any]]:
-        """Each field that constrains the answer, as `structured_outputs`."""
-        given = [(name, {kind: getattr(self, name)}) for name, kind in _CONSTRAINTS.items()]
-        given = [(name, one) for name, one in given if [*one.values()] not in ([None], [""])]
+    def _stop_strings(self) -> list[str]:
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
+        stops = [*stops, *(self.stop_sequences or ())]
+        if len(stops) > limits.STOP_STRINGS or sum(map(len, stops)) > limits.STOP_CHARACTERS:
+            raise RequestError(
+                f"stop may have at most {limits.STOP_STRINGS} strings, "
+                f"of {limits.STOP_CHARACTERS} characters together.",
+                "stop",
+            )
+        return [stop for stop in stops if stop]
+
+    def _only_constraint(self) -> Json | None:
+        constraints = self._constraints()
+        if not constraints:
+            return None
+        name, *others = constraints
+        if others:
+            raise RequestError(f"{name} cannot be combined with {others[0]}.", name)
+        constraint = constraints[name]
+        if isinstance(constraint, dict) and isinstance(constraint.get("json"), str):
+            check_embedded_json([constraint["json"]], name, name)
+        return constraint
+
+    def _constraints(self) -> dict[str, Json]:
+        """Return each field that constrains the answer, in the form of `structured_outputs`."""
+        constraints = {
+            name: {kind: getattr(self, name)}
+            for name, kind in _CONSTRAINTS.items()
+            if getattr(self, name) not in (None, "")
+        }
         if self.structured_outputs not in (None, {}):
-            given.append(("structured_outputs", cast(Json, self.structured_outputs)))
-        return given
+            constraints["structured_outputs"] = cast(Json, self.structured_outputs)
+        return constraints
 
 
 _SHARED = [each.name for each in fields(SamplingParams) if each.name in SamplingBody.model_fields]

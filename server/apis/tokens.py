@@ -9,8 +9,9 @@ from cpuinfer.server import limits
 from cpuinfer.server.apis.arguments import check_arguments
 from cpuinfer.server.apis.body import Ids, RequestBody, option
 from cpuinfer.server.apis.chat import ChatMessages, TemplateBody
+from cpuinfer.server.apis.context import Context
 from cpuinfer.server.apis.openai import OPENAI
-from cpuinfer.server.apis.route import Context, Route
+from cpuinfer.server.apis.route import Route
 from cpuinfer.server.apis.unsupported import PROMPT_FIELDS, NeutralValues
 from cpuinfer.server.wire import Json
 
@@ -46,7 +47,7 @@ class DetokenizeBody(RequestBody):
 
 def tokenize(context: Context, body: TokenizeBody) -> Json:
     """The token ids of a text or a conversation."""
-    tokenizer, most = context.loaded.tokenizer, context.most_tokens
+    tokenizer, most = context.model.tokenizer, context.max_prompt_tokens
     if body.messages is not None and body.prompt is None:
         if body.add_special_tokens:
             message = "add_special_tokens goes with prompt; the template writes those of messages."
@@ -54,7 +55,7 @@ def tokenize(context: Context, body: TokenizeBody) -> Json:
         check_arguments(body.messages)
         ids = context.preparer.render(cast(Any, body.messages), body.template_options(), most)
     elif body.messages is None and body.prompt is not None:
-        longest = max(limits.TOKENIZE_CHARACTERS, 8 * context.loaded.engine.max_model_len)
+        longest = max(limits.TOKENIZE_CHARACTERS, 8 * context.model.engine.max_model_len)
         if len(body.prompt) > longest:
             raise RequestError(f"prompt may have at most {longest} characters.", "prompt")
         try:
@@ -65,7 +66,7 @@ def tokenize(context: Context, body: TokenizeBody) -> Json:
         raise RequestError("Give either prompt or messages.", "prompt")
     return {
         "count": len(ids),
-        "max_model_len": context.loaded.engine.max_model_len,
+        "max_model_len": context.model.engine.max_model_len,
         "tokens": ids,
         "token_strs": map(tokenizer.token_name, ids) if body.return_token_strs else None,
     }
@@ -73,11 +74,11 @@ def tokenize(context: Context, body: TokenizeBody) -> Json:
 
 def detokenize(context: Context, body: DetokenizeBody) -> Json:
     """The text of token ids, special tokens included."""
-    return {"prompt": context.loaded.tokenizer.decode(body.tokens)}
+    return {"prompt": context.model.tokenizer.decode(body.tokens)}
 
 
 def tokenizer_info(context: Context) -> Json:
     """The tokenizer's special tokens, and the chat template."""
-    tokenizer, source = context.loaded.tokenizer, context.loaded.template.source
+    tokenizer, source = context.model.tokenizer, context.model.template.source
     named = {key: tokenizer.named.get(key) for key in ("bos_token", "eos_token", "pad_token")}
     return {"tokenizer_class": tokenizer.class_name, **named, "chat_template": source}

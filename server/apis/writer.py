@@ -8,6 +8,7 @@ from cpuinfer.errors import RequestError
 from cpuinfer.generation.deltas import Answer, Delta, Usage
 from cpuinfer.generation.generation import Generation
 from cpuinfer.server import limits
+from cpuinfer.server.apis.sampling import SamplingBody
 from cpuinfer.server.wire import Json
 
 EVENT_STREAM = "text/event-stream"
@@ -23,17 +24,24 @@ class Writer(ABC):
 
     stream_type: ClassVar[str] = EVENT_STREAM
 
-    def __init__(self, generation: Generation, streamed: bool) -> None:
+    def __init__(self, body: SamplingBody, generation: Generation) -> None:
         self.generation = generation
-        self.streamed = streamed
+        self.streamed = bool(body.stream)
         self.usage = Usage(generation.prompt_tokens)
         self.answers = [Answer() for _ in generation.prompt_of]
         params = generation.prompts[0].request.params
         self._echoed = params.n * sum(len(prompt.echo_offsets) for prompt in generation.prompts)
         self._echoed_logprobs = self._echoed * _width(params.prompt_logprobs)
         self._width = _width(params.logprobs)
+        repeats_prompts = self._echoed or body.return_token_ids
+        if repeats_prompts and generation.repeated_tokens > limits.REPLY_TOKENS:
+            raise RequestError(
+                f"The reply would repeat over {limits.REPLY_TOKENS} prompt tokens; "
+                "send fewer prompts at a time, or lower n.",
+                "prompt",
+            )
         # A lone choice often has a generous max_tokens, so it is only checked as it grows.
-        held = 0 if streamed or len(self.answers) == 1 else len(self.answers)
+        held = 0 if self.streamed or len(self.answers) == 1 else len(self.answers)
         self.check_logprobs(held * (params.max_tokens or 0))
 
     @abstractmethod

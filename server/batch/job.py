@@ -6,7 +6,7 @@ from pathlib import Path
 
 from cpuinfer import terminal
 from cpuinfer.errors import CpuinferError
-from cpuinfer.server.apis.route import Context
+from cpuinfer.server.apis.context import Context
 from cpuinfer.server.batch.input import read_lines
 from cpuinfer.server.batch.output import BatchOutput
 from cpuinfer.server.batch.replay import check_by_replay

@@ -16,7 +16,7 @@ from cpuinfer.checkpoint.config.generation_config import sampling_defaults
 from cpuinfer.errors import CpuinferError
 from cpuinfer.loading.resolve import open_models
 from cpuinfer.mpi.world import World
-from cpuinfer.server.apis.route import Context
+from cpuinfer.server.apis.context import Context
 from cpuinfer.server.apis.writer import Writer
 from cpuinfer.server.batch import replies
 from cpuinfer.server.batch.input import Line
@@ -111,7 +111,7 @@ def _check_generated(context: Context, output: BatchOutput, pairs: Sequence[Pair
     first = pairs[0][1]
     if context.models.generator is None:
         raise _other_model(output, first)
-    served = {PurePath(name).name for name in context.names_of(context.loaded)}
+    served = {PurePath(name).name for name in context.names_of(context.model)}
     sample = [(line, output.read(saved)) for line, saved in _sample(pairs)]
     same_name = all(PurePath(body["model"]).name in served for _, body in sample if "model" in body)
     for earlier in _possible_contexts(context):
@@ -124,7 +124,7 @@ def _check_generated(context: Context, output: BatchOutput, pairs: Sequence[Pair
 
 def _possible_contexts(context: Context) -> Iterator[Context]:
     """The served models without `generation_config.json`, which took a flag then, and with it."""
-    loaded = context.loaded
+    loaded = context.model
     flagless = replace(loaded.config, generation_config="vllm")
     earlier = sampling_defaults(loaded.checkpoint.folder, flagless)
     for defaults in [earlier] if earlier == loaded.sampling_defaults else [earlier, None]:
@@ -190,7 +190,7 @@ def _may_differ(runner: BatchRunner, writer: Writer, line: Line, body: Json) -> 
 
 
 def _reads_date(runner: BatchRunner) -> bool:
-    template = runner.context.loaded.template
+    template = runner.context.model.template
     return "strftime_now" in f"{template.source} {template.tool_source}"
 
 
@@ -199,7 +199,7 @@ def _was_cut(runner: BatchRunner, line: Line, body: Json) -> bool:
     ended = replies.ended_by_length(body)
     if not any(ended) or not (writer := _prepare(runner, line, body)):
         return False
-    context = runner.context.loaded.engine.max_model_len
+    context = runner.context.model.engine.max_model_len
     least = 0
     for prompt, by_length in zip(writer.generation.prompt_of, ended, strict=False):
         room, asked = context - len(prompt.request.prompt), prompt.request.params.max_tokens

@@ -13,7 +13,7 @@ from pydantic import TypeAdapter
 from cpuinfer.errors import CpuinferError
 from cpuinfer.loading.start import ChatModel
 from cpuinfer.retrieval.encoder import Encoder
-from cpuinfer.server.apis.route import ErrorStyle, for_client
+from cpuinfer.server.apis.errors import ErrorStyle, for_client
 from cpuinfer.server.batch.input import Line
 from cpuinfer.server.wire import Json
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from cpuinfer.server.apis.route import Context
+from cpuinfer.server.apis.context import Context
 from cpuinfer.server.batch.input import Line
 from cpuinfer.server.batch.output import BatchOutput
 from cpuinfer.server.batch.replay import NOT_REQUESTED, Pair

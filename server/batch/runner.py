@@ -9,8 +9,9 @@ from cpuinfer.errors import CpuinferError, ErrorKind, RequestError
 from cpuinfer.generation.client import Stream
 from cpuinfer.generation.inproc import InprocClient
 from cpuinfer.server import apis
+from cpuinfer.server.apis.context import Context
 from cpuinfer.server.apis.openai import OPENAI
-from cpuinfer.server.apis.route import Context, EncoderReply
+from cpuinfer.server.apis.route import EncoderReply
 from cpuinfer.server.apis.writer import Writer
 from cpuinfer.server.batch.input import Line
 from cpuinfer.server.batch.result import failure, success
@@ -76,7 +77,7 @@ class BatchRunner:
             for line in lines[start : start + _ENCODED_LINES]:
                 try:
                     reply: EncoderReply = self.handle(line)
-                    encoding = self._client.submit_encoding(reply.encoder, reply.passages)
+                    encoding = self._client.submit_encoding(reply.encoder, reply.inputs)
                     begun.append((line, reply, encoding))
                 except CpuinferError as error:
                     yield line, self._failure(line, error)
@@ -84,7 +85,7 @@ class BatchRunner:
                 while not encoding.done.done():
                     self._client.turn()
                 encoder = reply.encoder
-                cut_off = any(len(passage.tokens) >= encoder.limit for passage in reply.passages)
+                cut_off = any(len(passage.tokens) >= encoder.limit for passage in reply.inputs)
                 try:
                     yield line, success(line, reply.write(encoding.done.result()), encoder, cut_off)
                 except RequestError as error:
@@ -106,7 +107,7 @@ class BatchRunner:
                 if isinstance(reply, Writer):
                     running[self._client.submit(reply.generation, caller=caller)] = line, reply
                 else:
-                    yield line, success(line, reply, self.context.loaded, cut_off=False)
+                    yield line, success(line, reply, self.context.model, cut_off=False)
             self._client.turn()
             for stream, (line, writer) in list(running.items()):
                 if result := self._collect(line, writer, stream):
@@ -123,7 +124,7 @@ class BatchRunner:
                 raise stream.error
             if not stream.ended:
                 return None
-            return success(line, writer.whole(), self.context.loaded, self._is_cut_off(writer))
+            return success(line, writer.whole(), self.context.model, self._is_cut_off(writer))
         except RequestError as error:
             return self._failure(line, error)
 

@@ -8,7 +8,7 @@ from string import Template
 
 from starlette.responses import HTMLResponse, Response
 
-from cpuinfer.server.apis.route import Context
+from cpuinfer.server.apis.context import Context
 
 
 def page(context: Context) -> Response:

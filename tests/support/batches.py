@@ -5,7 +5,7 @@ from contextlib import closing, contextmanager
 
 from cpuinfer.loading.start import start_models
 from cpuinfer.mpi.world import World
-from cpuinfer.server.apis.route import Context
+from cpuinfer.server.apis.context import Context
 from cpuinfer.server.batch.job import BatchJob
 from cpuinfer.server.config import ApiConfig
 

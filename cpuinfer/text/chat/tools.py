@@ -8,6 +8,7 @@ from pydantic import (
     AfterValidator,
     ConfigDict,
     Field,
+    InstanceOf,
     StrictBool,
     StrictInt,
     StrictStr,
@@ -15,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from cpuinfer.errors import RequestError
+from cpuinfer.errors import FieldNames, RequestError
 from cpuinfer.sampling_params import expects
 from cpuinfer.text.chat.validation import FAIL_FAST, RequestFields
 from cpuinfer.text.grammars.keywords import JsonObject, keywords
@@ -177,18 +178,19 @@ class ReplyOptions(RequestFields):
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     thinking_budget: StrictInt | None = Field(None, ge=0)
+    names: InstanceOf[FieldNames] = Field(default_factory=FieldNames)
 
     @property
     def content_param(self) -> str | None:
         """The field that shapes the content, if one does."""
         formatted = self.response_format and self.response_format.type != "text"
         if not (self.structured_outputs and self.structured_outputs.model_fields_set):
-            return "response_format" if formatted else None
+            return self.names["response_format"] if formatted else None
+        param = self.names["structured_outputs"]
         if formatted:
-            raise RequestError(
-                "Give `response_format` or `structured_outputs`, not both.", "structured_outputs"
-            )
-        return "structured_outputs"
+            message = f"Give `{self.names['response_format']}` or `{param}`, not both."
+            raise RequestError(message, param)
+        return param
 
     @property
     def wants_json(self) -> bool:
@@ -227,14 +229,12 @@ class ReplyOptions(RequestFields):
         else:
             mode = choice.allowed_tools.mode
             names = [tool.function.name for tool in choice.allowed_tools.tools]
+        param, tools = self.names["tool_choice"], self.names["tools"]
         if mode == "required" and not names:
-            raise RequestError(
-                "`tool_choice` is required, but there are no `tools`.", "tool_choice"
-            )
+            raise RequestError(f"`{param}` is required, but there are no `{tools}`.", param)
         for name in names:
             if name not in offered:
                 raise RequestError(
-                    f"`tool_choice` names {name[:256]!r}, which is not among the `tools`.",
-                    "tool_choice",
+                    f"`{param}` names {name[:256]!r}, which is not among the `{tools}`.", param
                 )
         return mode, {name: offered[name] for name in names}

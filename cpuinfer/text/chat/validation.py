@@ -4,7 +4,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from cpuinfer.errors import RequestError
+from cpuinfer.errors import FieldNames, RequestError
 
 FAIL_FAST = Field(fail_fast=True)  # Or a long list of wrong items would make an error for each.
 
@@ -19,14 +19,15 @@ class RequestFields(BaseModel):
         try:
             return cls.model_validate(given)
         except ValidationError as error:
-            raise refusal(error) from None
+            raise refusal(error, given.get("names")) from None
 
 
-def refusal(error: ValidationError) -> RequestError:
+def refusal(error: ValidationError, names: FieldNames | None = None) -> RequestError:
     """Return a RequestError for the first validation error, with the path to its field."""
     first = error.errors(include_url=False, include_input=False)[0]
-    path = "".join(f"[{p}]" if isinstance(p, int) else f".{p[:64]}" for p in first["loc"])
+    param = (names or FieldNames())[str(first["loc"][0])]
+    path = "".join(f"[{p}]" if isinstance(p, int) else f".{p[:64]}" for p in first["loc"][1:])
     cause = first["msg"].removeprefix("Value error, ")
     if first["type"] == "model_type":
         cause = "must be an object"
-    return RequestError(f"{path[1:]}: {cause}", str(first["loc"][0]))
+    return RequestError(f"{param}{path}: {cause}", param)

@@ -17,7 +17,7 @@ def answer_grammar(
 ) -> Grammar:
     calls, reasoning = expected.calls, expected.reasoning
     shaped_by = None if expected.forced else options.content_param
-    lark = Lark(shaped_by or "tools", tokenizer)
+    lark = Lark(shaped_by or options.names["tools"], tokenizer)
     answers = []
     if calls and (expected.forced or shaped_by):
         answers.append(_call_rules(lark, calls, expected, only_strict=False).calls())

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from cpuinfer.engine.request import Constraint, EngineRequest
-from cpuinfer.errors import RequestError
+from cpuinfer.errors import FieldNames, RequestError
 from cpuinfer.text.calls.formats import PLAIN, words
 from cpuinfer.text.chat.template import ChatTemplate
 from cpuinfer.text.chat.tools import ReplyOptions
@@ -38,6 +38,7 @@ def plan_reply(
     response_format: Any = None,
     structured_outputs: Any = None,
     thinking_budget: Any = None,
+    names: FieldNames | None = None,
 ) -> "ReplyPlan":
     """Plan a chat's reply. The fields of `ReplyOptions` are given as plain data, and checked."""
     options = ReplyOptions.checked(
@@ -46,6 +47,7 @@ def plan_reply(
         response_format=response_format,
         structured_outputs=structured_outputs,
         thinking_budget=thinking_budget,
+        names=names or FieldNames(),
     )
     output_format = template.output_format
     mode, functions = options.callable()
@@ -70,10 +72,14 @@ def plan_reply(
     return ReplyPlan(options, expected, template)
 
 
-def plan_text(response_format: Any = None, structured_outputs: Any = None) -> "ReplyPlan":
+def plan_text(
+    response_format: Any = None, structured_outputs: Any = None, names: FieldNames | None = None
+) -> "ReplyPlan":
     """Plan the reply to a plain prompt, which has no reasoning and no calls."""
     options = ReplyOptions.checked(
-        response_format=response_format, structured_outputs=structured_outputs
+        response_format=response_format,
+        structured_outputs=structured_outputs,
+        names=names or FieldNames(),
     )
     return ReplyPlan(options, ExpectedReply(verbatim=options.content_param is not None), None)
 

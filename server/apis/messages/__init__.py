@@ -1,8 +1,9 @@
 """Anthropic's /v1/messages."""
 
+from cpuinfer.server.apis.context import Context
 from cpuinfer.server.apis.messages.body import ConversationBody, MessagesBody
 from cpuinfer.server.apis.messages.writer import ANTHROPIC, MessageWriter
-from cpuinfer.server.apis.route import Context, Route
+from cpuinfer.server.apis.route import Route
 from cpuinfer.server.apis.writer import EVENT_STREAM, Writer
 from cpuinfer.server.wire import Json
 
@@ -17,16 +18,16 @@ def routes() -> list[Route]:
 def messages(context: Context, body: MessagesBody) -> Writer:
     """Answer a conversation, or go on in its last message if that is the assistant's."""
     # Clients must send max_tokens, and many send the most that Anthropic's models allow.
-    most = body.max_tokens and min(body.max_tokens, context.loaded.engine.max_model_len)
+    most = body.max_tokens and min(body.max_tokens, context.model.engine.max_model_len)
     params = body.params(context, 1, max_tokens=most)
-    generation = body.prepare(
-        context, prompts=[body.conversation()], params=params, chat=body.chat_options()
+    request = body.generation_request(
+        context, [body.conversation()], params, chat=body.chat_options()
     )
-    return MessageWriter(context, body, generation)
+    return MessageWriter(context, body, context.preparer.prepare(request, context.gone))
 
 
 def count_tokens(context: Context, body: ConversationBody) -> Json:
     """How many tokens a conversation has, with its system prompt and tools."""
     chat, asked = body.chat_options(), body.formats().values()
-    ids = context.preparer.render(body.conversation(), chat, context.most_tokens, *asked)
+    ids = context.preparer.render(body.conversation(), chat, context.max_prompt_tokens, *asked)
     return {"input_tokens": len(ids)}

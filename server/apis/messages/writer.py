@@ -9,9 +9,10 @@ from cpuinfer.errors import ErrorKind, RequestError
 from cpuinfer.generation.deltas import Delta
 from cpuinfer.generation.generation import Generation
 from cpuinfer.server.apis.body import Body
+from cpuinfer.server.apis.context import Context
+from cpuinfer.server.apis.errors import ErrorStyle
 from cpuinfer.server.apis.messages.body import MessagesBody
 from cpuinfer.server.apis.parts import Events, PartsWriter
-from cpuinfer.server.apis.route import Context, ErrorStyle
 from cpuinfer.server.wire import Json
 from cpuinfer.text.output.events import Call, Event, Reasoning, Text
 
@@ -54,7 +55,7 @@ ANTHROPIC = ErrorStyle(_write_error, AnthropicErrorBody, key_header="x-api-key")
 class MessageWriter(PartsWriter):
     def __init__(self, context: Context, body: MessagesBody, generation: Generation) -> None:
         super().__init__(context, body, generation)
-        self._max_model_len = context.loaded.engine.max_model_len
+        self._max_model_len = context.model.engine.max_model_len
 
     def whole(self) -> Json:
         stop = self._stop()

@@ -3,14 +3,17 @@
 from starlette.responses import Response
 
 from cpuinfer.errors import RequestError
+from cpuinfer.server.apis.context import Context
+from cpuinfer.server.apis.errors import client_params
 from cpuinfer.server.apis.openai import OPENAI
 from cpuinfer.server.apis.responses.body import ResponsesBody
 from cpuinfer.server.apis.responses.items import conversation, instructed
 from cpuinfer.server.apis.responses.store import ResponseStore, StoreView, check_repeated
 from cpuinfer.server.apis.responses.writer import ResponseWriter
-from cpuinfer.server.apis.route import Context, Route, renamed
+from cpuinfer.server.apis.route import Route
 from cpuinfer.server.apis.writer import EVENT_STREAM, Writer
 from cpuinfer.server.wire import Json
+from cpuinfer.text.chat.messages import MAX_MESSAGES
 
 
 def routes() -> list[Route]:
@@ -23,20 +26,20 @@ def routes() -> list[Route]:
             previous = view.find(body.previous_response_id, "previous_response_id")
         earlier = previous.conversation() if previous else []
         messages = [*earlier, *conversation(body.input or (), view)]
-        if not (messages or body.instructions):
+        prompt = instructed(body.instructions, messages)
+        if not prompt:
             raise RequestError("input must have at least one item.", "input")
+        if len(prompt) > MAX_MESSAGES:
+            message = f"input makes a conversation of over {MAX_MESSAGES} messages."
+            raise RequestError(message, "input")
         keep = None
         if body.store is not False:
             check_repeated(body.repeated())
             keep = view.keeper(messages, previous)
-        names = {"max_tokens": "max_output_tokens", "reasoning_effort": "reasoning.effort"}
-        with renamed(prompt="input", messages="input", **names):
-            generation = body.prepare(
-                context,
-                prompts=[instructed(body.instructions, messages)],
-                params=body.params(context, 1, logprobs=body.alternatives),
-                chat=body.chat_options(),
-            )
+        with client_params(body.field_names()):
+            params = body.params(context, 1, logprobs=body.alternatives)
+            request = body.generation_request(context, [prompt], params, chat=body.chat_options())
+            generation = context.preparer.prepare(request, context.gone)
         return ResponseWriter(context, body, generation, keep)
 
     def get_response(context: Context, response_id: str) -> Response:

@@ -4,6 +4,7 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
+from cpuinfer.errors import FieldNames
 from cpuinfer.generation.request import ChatOptions
 from cpuinfer.sampling_params import Alternatives
 from cpuinfer.server.apis.body import Body, Texts, option
@@ -119,6 +120,11 @@ class ResponsesBody(PartsBody):
         """What it takes from the store is not in its size either."""
         refers = any(item.type == "item_reference" for item in self.input or ())
         return super().has_grammar or bool(self.tools or self.previous_response_id or refers)
+
+    def field_names(self) -> FieldNames:
+        names = super().field_names()
+        names.update(prompt="input", messages="input", max_tokens="max_output_tokens")
+        return names
 
     def chat_options(self) -> ChatOptions:
         return ChatOptions(

@@ -11,9 +11,9 @@ import pydantic_core
 
 from cpuinfer.errors import ErrorKind, RequestError
 from cpuinfer.server import limits
+from cpuinfer.server.apis.context import ClientIdentity
 from cpuinfer.server.apis.parts import assistant_message
 from cpuinfer.server.apis.responses.shares import Shares
-from cpuinfer.server.apis.route import ClientIdentity
 from cpuinfer.server.wire import Json, parse_object, to_json
 from cpuinfer.text.output.events import Call, Event, Reasoning, Text
 

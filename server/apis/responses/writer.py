@@ -7,12 +7,12 @@ from itertools import count
 from cpuinfer.errors import ErrorKind
 from cpuinfer.generation.deltas import Delta
 from cpuinfer.generation.generation import Generation
+from cpuinfer.server.apis.context import Context
 from cpuinfer.server.apis.openai import OPENAI
 from cpuinfer.server.apis.parts import Events, PartsWriter
 from cpuinfer.server.apis.responses.body import ResponsesBody
 from cpuinfer.server.apis.responses.logprobs import TextLogprobs
 from cpuinfer.server.apis.responses.store import Keep, item_id, new_id
-from cpuinfer.server.apis.route import Context
 from cpuinfer.server.wire import Json
 from cpuinfer.text.output.events import Call, Event, Reasoning, Text
 
@@ -26,7 +26,7 @@ class ResponseWriter(PartsWriter):
         super().__init__(context, body, generation)
         params = generation.prompts[0].request.params
         self._id, self._keep, self._numbers = new_id(), keep, count()
-        self._logprobs = TextLogprobs(context.loaded.tokenizer)
+        self._logprobs = TextLogprobs(context.model.tokenizer)
         self._begun: Json = {
             "id": self._id,
             "object": "response",

@@ -6,9 +6,9 @@ import pytest
 
 from cpuinfer.errors import RequestError
 from cpuinfer.server import limits
+from cpuinfer.server.apis.context import ClientIdentity
 from cpuinfer.server.apis.responses.items import ItemReference, conversation
 from cpuinfer.server.apis.responses.store import ResponseStore, StoreView
-from cpuinfer.server.apis.route import ClientIdentity
 from cpuinfer.text.output.events import Text
 
 MB = 10**6

@@ -1,0 +1,103 @@
+"""The context of a request: the served models, and who is asking."""
+
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self, TypeVar
+
+from cpuinfer.errors import ErrorKind, RequestError
+from cpuinfer.generation.prepare import Preparer
+from cpuinfer.loading.start import ChatModel, ModelRegistry
+from cpuinfer.retrieval.encoder import Encoder
+from cpuinfer.server import limits
+from cpuinfer.server.apis.body import RequestBody
+from cpuinfer.server.config import ApiConfig
+
+M = TypeVar("M", bound=ChatModel | Encoder)
+
+
+class ClientIdentity(NamedTuple):
+    """Who sent a request. Callers with different keys share no cache and no stored response."""
+
+    key: str = ""  # The digest of the API key, in hex; empty on a server without keys.
+    address: str = ""
+
+    def cache_salt(self, chosen: str | None) -> str | None:
+        """Scope a request's salt to its key. Digests have one length, so none can be forged."""
+        if not self.key:
+            return chosen
+        return self.key if chosen is None else f"{self.key}:{chosen}"
+
+
+@dataclass(frozen=True)
+class Context:
+    """The served models, as one request sees them."""
+
+    config: ApiConfig
+    models: ModelRegistry
+    generator_preparer: Preparer | None
+    started_at: int = field(default_factory=lambda: int(time.time()))
+    gone: threading.Event | None = None  # Set once the client has left.
+    caller: ClientIdentity = field(default_factory=ClientIdentity)
+
+    @classmethod
+    def open(cls, config: ApiConfig, models: ModelRegistry) -> Self:
+        return cls(config, models, Preparer(models.generator) if models.generator else None)
+
+    def close(self) -> None:
+        if self.generator_preparer:
+            self.generator_preparer.close()
+
+    @property
+    def max_sequences(self) -> int:
+        """The value of `--max-num-seqs`, whose default depends on the machine."""
+        return (self.models.generator or self).config.batch_limits().sequences
+
+    @property
+    def model(self) -> ChatModel:
+        """The model that generates. The request is refused if there is none."""
+        return self.models.generating()
+
+    @property
+    def preparer(self) -> Preparer:
+        assert self.model and self.generator_preparer
+        return self.generator_preparer
+
+    @property
+    def model_name(self) -> str:
+        return self.config.model_names()[0]
+
+    @property
+    def max_prompt_tokens(self) -> int:
+        """The most tokens that one request may have tokenised."""
+        return max(limits.PROMPT_TOKENS, self.model.engine.max_model_len)
+
+    def names_of(self, model: ChatModel | Encoder) -> Sequence[str]:
+        if isinstance(model, Encoder) and model.name != self.config.model:
+            return [model.name]
+        return self.config.model_names()
+
+    def served(self) -> dict[str, ChatModel | Encoder]:
+        """Return the served models by name, the main model first."""
+        served: dict[str, ChatModel | Encoder] = {}
+        for model in (self.models.main, *self.models.encoders):
+            for name in self.names_of(model):
+                served.setdefault(name, model)
+        return served
+
+    def pick(self, name: str | None, capable: Sequence[M]) -> M:
+        """Return the model of this name among the `capable` ones; without a name, the first."""
+        for model in capable:
+            if not name or name in self.names_of(model):
+                return model
+        if name in self.served():
+            message = f"The model `{name}` cannot do this; `{self.names_of(capable[0])[0]}` can."
+            raise RequestError(message, "model")
+        served = ", ".join(f"`{each}`" for each in self.served())
+        message = f"The model `{name}` does not exist. This server has {served}."
+        raise RequestError(message, "model", ErrorKind.NOT_FOUND)
+
+    def check_model(self, body: RequestBody) -> None:
+        if body.GENERATES:
+            self.pick(body.model, [self.model])
