@@ -1,16 +1,10 @@
 """The engine's settings, declared once for the command line, the Python API and the docs."""
 
-import os
-import re
-from collections.abc import Callable, Mapping
-from dataclasses import Field, dataclass, field, fields
-from decimal import Decimal
-from functools import cache
-from typing import Annotated, Any, Literal, NamedTuple, get_args
-
-import pydantic
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from cpuinfer.errors import CpuinferError
+from cpuinfer.settings import Settings, setting, token_count
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -25,94 +19,6 @@ NEAREST_DTYPES = {
 
 _DTYPES = ("auto", "fp16", "bf16", "w16a16", "int8", "w8a8", "int4")
 _DTYPE_ALIASES = {"float16": "fp16", "half": "fp16", "bfloat16": "bf16"}
-_STRICT = pydantic.ConfigDict(strict=True, allow_inf_nan=False)
-# How to say what pydantic's errors of range ask for.
-_RANGES = {
-    "literal_error": "one of {expected}",
-    "greater_than_equal": "a number of at least {ge}",
-    "greater_than": "a number above {gt}",
-    "less_than_equal": "at most {le}",
-    "finite_number": "a finite number",
-    "value_error": "{error}",
-}
-
-
-def setting(
-    default: Any,
-    text: str,
-    *,
-    choices: tuple[str, ...] = (),
-    aliases: Mapping[str, Any] | None = None,
-    minimum: float | None = None,
-    above: float | None = None,
-    maximum: float | None = None,
-    parse: Callable[[str], Any] | None = None,
-) -> Any:
-    """Declare a field of a `Settings` class, whose annotation gives its type.
-
-    `aliases` maps other spellings to values. `parse` reads a value that is given as text; its
-    ValueError says what it wants.
-    """
-    bounds = pydantic.Field(ge=minimum, gt=above, le=maximum)
-    rules = {"choices": choices, "aliases": aliases or {}, "bounds": bounds, "parse": parse}
-    return field(default=default, metadata={"help": text, **rules})
-
-
-def flag_of(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def token_count(text: str) -> int:
-    """As in vLLM, 32k is 32,000 and 32K is 32,768."""
-    found = re.fullmatch(r"(-?\d[\d_]{0,18}(?:\.\d{1,9})?)([kmgKMG]?)", text.strip())
-    if found:
-        base, power = 1024 if found[2].isupper() else 1000, " kmg".index(found[2].lower() or " ")
-        count = Decimal(found[1]) * base**power
-        if count == int(count):
-            return int(count)
-    raise ValueError("a whole number, such as 8192, 8K or 32k")
-
-
-@dataclass(frozen=True)
-class Settings:
-    """Checks and normalises the fields that a subclass declares with `setting`."""
-
-    def __post_init__(self) -> None:
-        for declared in fields(self):
-            object.__setattr__(self, declared.name, _valid(declared, getattr(self, declared.name)))
-
-
-def _valid(declared: Field, given: Any) -> Any:
-    value = os.fspath(given) if isinstance(given, os.PathLike) else given
-    if isinstance(value, str | int):
-        value = declared.metadata["aliases"].get(str(value), value)
-    if value is None:
-        return declared.default
-    if declared.type is bool and value in (0, 1):
-        return bool(value)
-    try:
-        return _adapter(declared).validate_python(value)
-    except pydantic.ValidationError as error:
-        fault = error.errors()[0]
-    if wanted := _RANGES.get(fault["type"]):
-        wanted = wanted.format_map(fault.get("ctx", {})).replace("'", "")
-        raise CpuinferError(f"{flag_of(declared.name)} must be {wanted}, not {given!r}")
-    # Only Python can give a value of the wrong type.
-    wanted = fault["msg"].removeprefix("Input should be ")
-    raise CpuinferError(f"{declared.name} must be {wanted}, not {given!r}")
-
-
-@cache
-def _adapter(declared: Field) -> pydantic.TypeAdapter:
-    rules, kind = declared.metadata, declared.type
-    if type(None) in get_args(kind):
-        kind = get_args(kind)[0]
-    checked: Any = Literal[choices] if (choices := rules["choices"]) else kind
-    checked = Annotated[checked, rules["bounds"]]
-    if parse := rules["parse"]:
-        read = pydantic.BeforeValidator(lambda v: parse(v) if isinstance(v, str) else v)
-        checked = Annotated[checked, read]
-    return pydantic.TypeAdapter(checked, config=_STRICT)
 
 
 class BatchLimits(NamedTuple):

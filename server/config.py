@@ -6,8 +6,9 @@ import re
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-from cpuinfer.config import EngineConfig, setting
+from cpuinfer.config import EngineConfig
 from cpuinfer.errors import CpuinferError
+from cpuinfer.settings import setting
 
 # A deployment that was guarded under vLLM must not start unguarded here.
 KEY_VARIABLES = ("CPUINFER_API_KEY", "VLLM_API_KEY")

@@ -13,7 +13,7 @@ import uvloop
 
 from cpuinfer.engine.request import Stats
 from cpuinfer.generation.client import AsyncClient
-from cpuinfer.loading.start import ModelRegistry
+from cpuinfer.loading.registry import ModelRegistry
 from cpuinfer.server.apis.context import Context
 from cpuinfer.server.app import App
 from cpuinfer.server.config import ServerConfig

@@ -15,7 +15,7 @@ from cpuinfer.server.listener import listen
 from cpuinfer.terminal import notice
 
 if TYPE_CHECKING:
-    from cpuinfer.loading.start import ModelRegistry
+    from cpuinfer.loading.registry import ModelRegistry
 
 # How long the engine waits for the GIL behind a busy thread. It is longer than the engine's work
 # between two steps, so that the HTTP thread does not cut in there.

@@ -12,7 +12,8 @@ from statistics import median
 from cpuinfer.bench.workloads import Workloads
 from cpuinfer.config import DEFAULT_MODEL, EngineConfig
 from cpuinfer.engine.engine import Engine
-from cpuinfer.loading.start import ChatModel, start
+from cpuinfer.loading.registry import ChatModel
+from cpuinfer.loading.start import start
 from cpuinfer.model.run.batch import Token
 from cpuinfer.mpi.world import World
 from cpuinfer.sampling_params import SamplingParams

@@ -8,7 +8,7 @@ from typing import Any
 
 from cpuinfer.bench.machine import FMA, Machine, Rates, instruction
 from cpuinfer.bench.workloads import Workloads
-from cpuinfer.loading.start import ChatModel
+from cpuinfer.loading.registry import ChatModel
 from cpuinfer.model.cost import Cost, Load
 from cpuinfer.model.weights.projection import ProductCost
 

@@ -11,7 +11,7 @@ from typing import Any
 from cpuinfer.engine.engine import Engine
 from cpuinfer.engine.request import EngineRequest
 from cpuinfer.errors import CpuinferError
-from cpuinfer.loading.start import ChatModel
+from cpuinfer.loading.registry import ChatModel
 from cpuinfer.sampling_params import SamplingParams
 
 

@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from cpuinfer.cli.flags import add_positional_model, add_settings, read_settings
 from cpuinfer.cli.running import add_rank_flags
-from cpuinfer.config import EngineConfig, setting
+from cpuinfer.config import EngineConfig
 from cpuinfer.errors import CpuinferError
 from cpuinfer.mpi.world import World
+from cpuinfer.settings import setting
 from cpuinfer.terminal import notice, progress
 
 if TYPE_CHECKING:
-    from cpuinfer.loading.start import ChatModel
+    from cpuinfer.loading.registry import ChatModel
 
 _LOSERS = 5
 

@@ -13,15 +13,16 @@ from typing import TYPE_CHECKING, Any
 
 from cpuinfer.cli.flags import add_positional_model, add_settings, read_settings
 from cpuinfer.cli.running import add_rank_flags
-from cpuinfer.config import EngineConfig, setting
+from cpuinfer.config import EngineConfig
 from cpuinfer.errors import RequestError
 from cpuinfer.generation.request import ChatOptions, GenerationRequest
 from cpuinfer.mpi.world import World
 from cpuinfer.sampling_params import SamplingParams
+from cpuinfer.settings import setting
 from cpuinfer.terminal import notice
 
 if TYPE_CHECKING:
-    from cpuinfer.loading.start import ChatModel
+    from cpuinfer.loading.registry import ChatModel
 
 _HELP = "/clear starts again, /exit or Ctrl-D leaves, Ctrl-C stops an answer, \\ continues a line."
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # A model must not steer the terminal.
@@ -68,7 +69,7 @@ class _Chat:
     def __init__(self, loaded: "ChatModel", given: dict[str, Any], system: str | None) -> None:
         from cpuinfer.generation.inproc import InprocClient
         from cpuinfer.generation.prepare import Preparer
-        from cpuinfer.loading.start import ModelRegistry
+        from cpuinfer.loading.registry import ModelRegistry
 
         self._loaded = loaded
         self._preparer = Preparer(loaded)

@@ -7,8 +7,8 @@ from contextlib import suppress
 from dataclasses import Field, fields
 from typing import Any, NoReturn, TypeVar, get_args, get_origin
 
-from cpuinfer.config import Settings, flag_of
 from cpuinfer.errors import CpuinferError
+from cpuinfer.settings import Settings, flag_of
 
 S = TypeVar("S", bound=Settings)
 

@@ -17,7 +17,7 @@ from cpuinfer.engine.sequence import Caller
 from cpuinfer.errors import ErrorKind, RequestError
 from cpuinfer.generation.deltas import Delta
 from cpuinfer.generation.generation import Generation
-from cpuinfer.loading.start import ModelRegistry
+from cpuinfer.loading.registry import ModelRegistry
 from cpuinfer.model.encoder import EncoderInput
 from cpuinfer.retrieval.encoder import Encoder
 

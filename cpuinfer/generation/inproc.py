@@ -14,7 +14,7 @@ import numpy as np
 from cpuinfer.generation.client import EngineClient, Stream
 from cpuinfer.generation.deltas import Delta
 from cpuinfer.generation.generation import Generation
-from cpuinfer.loading.start import ModelRegistry
+from cpuinfer.loading.registry import ModelRegistry
 from cpuinfer.model.encoder import EncoderInput
 from cpuinfer.retrieval.encoder import Encoder
 

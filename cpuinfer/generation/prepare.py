@@ -9,7 +9,7 @@ from typing import Any
 from cpuinfer.errors import FieldNames, RequestError
 from cpuinfer.generation.generation import Generation, PreparedPrompt, about_prompt
 from cpuinfer.generation.request import ChatOptions, Conversation, GenerationRequest
-from cpuinfer.loading.start import ChatModel
+from cpuinfer.loading.registry import ChatModel
 from cpuinfer.sampling_params import SamplingParams
 from cpuinfer.text.grammars.compiler import Grammars
 from cpuinfer.text.output.plan import ReplyPlan, plan_reply, plan_text

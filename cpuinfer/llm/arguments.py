@@ -8,11 +8,12 @@ from typing import Any, TypedDict
 from pydantic import BaseModel
 
 from cpuinfer import terminal
-from cpuinfer.config import EngineConfig, flag_of
+from cpuinfer.config import EngineConfig
 from cpuinfer.errors import CpuinferError, RequestError
 from cpuinfer.generation.request import Conversation, Prompt
 from cpuinfer.mpi.launcher import detect
 from cpuinfer.sampling_params import SamplingParams, is_integer
+from cpuinfer.settings import flag_of
 from cpuinfer.text.tokenizer.tokenizer import Tokenizer
 from cpuinfer.vllm_options import ALWAYS_TRUE, IGNORED
 

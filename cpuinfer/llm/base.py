@@ -12,7 +12,8 @@ from cpuinfer.generation.inproc import InprocClient
 from cpuinfer.generation.prepare import Preparer
 from cpuinfer.llm import arguments
 from cpuinfer.llm.ranks import program_world
-from cpuinfer.loading.start import ModelRegistry, start_models
+from cpuinfer.loading.registry import ModelRegistry
+from cpuinfer.loading.start import start_models
 
 
 class LLMBase:

@@ -131,7 +131,7 @@ class GenerateMixin(LLMBase):
         """
         self._check_thread()
         cases = arguments.scored_sequences(
-            self._open().generating().tokenizer, prompts, continuations
+            self._open().get_generator().tokenizer, prompts, continuations
         )
         params = SamplingParams(max_tokens=0, prompt_logprobs=0)
         results = self._run(
@@ -145,7 +145,7 @@ class GenerateMixin(LLMBase):
 
     def get_default_sampling_params(self) -> SamplingParams:
         """The values of the fields that a call to `generate` leaves unset."""
-        self._open().generating()
+        self._open().get_generator()
         return self._preparer.params({}, max_tokens=SamplingParams.max_tokens)
 
     def _completions(
@@ -169,7 +169,7 @@ class GenerateMixin(LLMBase):
         thinking_token_budget: int | None = None,
         **options: Any,
     ) -> OutputCollector:
-        self._open().generating()
+        self._open().get_generator()
         params = params or self._preparer.params({})
         chat = ChatOptions(
             template_kwargs=chat_template_kwargs, thinking_budget=thinking_token_budget, **options
@@ -195,7 +195,7 @@ class GenerateMixin(LLMBase):
         structured_outputs: Mapping[str, Any] | None,
     ) -> OutputCollector:
         """Prepare a generation, and the collector of its results."""
-        model = self._open().generating()
+        model = self._open().get_generator()
         served = self._preparer.params({})
         defaults = {name: getattr(served, name) for name in model.sampling_defaults}
         request = GenerationRequest(

@@ -26,7 +26,7 @@ class PoolingMixin(LLMBase):
     ) -> list[EmbeddingRequestOutput]:
         """A vector for each text or list of token ids. Arguments are as in the HTTP API."""
         self._check_thread()
-        (encoder,) = self._open().encoders_of("embedder")
+        (encoder,) = self._open().get_encoders("embedder")
         encoder.check_dimensions(dimensions)
         texts = arguments.listed_prompts(prompts)
         passages = encoder.texts(
@@ -49,7 +49,7 @@ class PoolingMixin(LLMBase):
     ) -> list[RerankOutput]:
         """The documents, most relevant first: by the reranker, or else by the embedder."""
         self._check_thread()
-        encoder = self._open().encoders_of("reranker", "embedder")[0]
+        encoder = self._open().get_encoders("reranker", "embedder")[0]
         texts = [documents] if isinstance(documents, str) else list(documents)
         passages = encoder.pairs([query], texts, truncate_prompt_tokens)
         scores = encoder.scores(self._encode(encoder, passages, use_tqdm), 1)

@@ -18,10 +18,11 @@ from cpuinfer.checkpoint.files.versions import Snapshot
 from cpuinfer.checkpoint.hub import Vet, locate
 from cpuinfer.checkpoint.open import Checkpoint, open_checkpoint
 from cpuinfer.checkpoint.side_files import TOKENIZER_FILES
-from cpuinfer.config import NEAREST_DTYPES, EngineConfig, flag_of
+from cpuinfer.config import NEAREST_DTYPES, EngineConfig
 from cpuinfer.errors import CpuinferError
 from cpuinfer.loading.fingerprint import Numerics
 from cpuinfer.mpi.world import World
+from cpuinfer.settings import flag_of
 from cpuinfer.text.tokenizer.tokenizer import Tokenizer, load_tokenizer
 
 T = TypeVar("T")

@@ -4,7 +4,7 @@ import gc
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from cpuinfer.checkpoint.config.generation_config import sampling_defaults, sampling_notices
@@ -13,11 +13,11 @@ from cpuinfer.checkpoint.open import Checkpoint
 from cpuinfer.config import EngineConfig
 from cpuinfer.engine.encoding import EncodingQueue
 from cpuinfer.engine.engine import Engine
-from cpuinfer.errors import ErrorKind, RequestError
 from cpuinfer.kernels.layout import PAGE_TOKENS
 from cpuinfer.kernels.simd import target
 from cpuinfer.loading.build import RunnerBuilder
 from cpuinfer.loading.fingerprint import Numerics, encoder_parts, fingerprint_of, generator_parts
+from cpuinfer.loading.registry import ChatModel, ModelRegistry
 from cpuinfer.loading.resolve import (
     KV_STAND_INS,
     ResolvedModel,
@@ -32,64 +32,10 @@ from cpuinfer.model.run.sizing import size_text
 from cpuinfer.model.weights.projection import formats_of
 from cpuinfer.mpi.host.topology import format_list
 from cpuinfer.mpi.world import Placement, World
-from cpuinfer.retrieval.encoder import FLAGS, Encoder
+from cpuinfer.retrieval.encoder import Encoder
 from cpuinfer.terminal import notice
-from cpuinfer.text.chat.template import ChatTemplate, load_template
+from cpuinfer.text.chat.template import load_template
 from cpuinfer.text.tokenizer.encoder_tokenizer import EncoderTokenizer
-from cpuinfer.text.tokenizer.tokenizer import Tokenizer
-
-
-@dataclass(frozen=True)
-class ChatModel:
-    """A model that generates."""
-
-    config: EngineConfig  # With the batch limits that were chosen for the machine.
-    world: World
-    checkpoint: Checkpoint
-    dtype: str
-    kv_cache_dtype: str
-    runner: Runner
-    draft: Runner | None
-    engine: Engine
-    tokenizer: Tokenizer
-    template: ChatTemplate
-    sampling_defaults: dict[str, Any]
-    fingerprint: str
-    fingerprint_parts: dict[str, str]
-
-
-class ModelRegistry(NamedTuple):
-    """All that one job serves: at most one model of each kind, on the same threads."""
-
-    world: World
-    generator: ChatModel | None
-    encoders: tuple[Encoder, ...] = ()
-
-    @property
-    def main(self) -> ChatModel | Encoder:
-        """The one that `--model` names."""
-        return self.generator or self.encoders[-1]
-
-    @property
-    def fingerprints(self) -> str:
-        return " ".join(model.fingerprint for model in (self.generator, *self.encoders) if model)
-
-    def generating(self) -> ChatModel:
-        if self.generator is None:
-            raise RequestError(
-                "No model here generates text. Serve one as the main model, and this one with "
-                f"{FLAGS[self.encoders[-1].kind]}.",
-                kind=ErrorKind.NOT_FOUND,
-            )
-        return self.generator
-
-    def encoders_of(self, *kinds: str) -> list[Encoder]:
-        """Those that are an "embedder" or a "reranker", in the order asked for."""
-        found = [encoder for kind in kinds for encoder in self.encoders if encoder.kind == kind]
-        if not found:
-            message = f"There is no {kinds[0]} here; add one with {FLAGS[kinds[0]]} NAME."
-            raise RequestError(message, kind=ErrorKind.NOT_FOUND)
-        return found
 
 
 @contextmanager
@@ -297,7 +243,7 @@ def _summary(
 
 
 def _notices(models: ModelRegistry) -> Iterator[str]:
-    loaded = models.generating()
+    loaded = models.get_generator()
     config, context = loaded.config, loaded.runner.context_length
     yield from sampling_notices(loaded.sampling_defaults)
     yield from loaded.template.notices

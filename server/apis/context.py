@@ -8,7 +8,7 @@ from typing import NamedTuple, Self, TypeVar
 
 from cpuinfer.errors import ErrorKind, RequestError
 from cpuinfer.generation.prepare import Preparer
-from cpuinfer.loading.start import ChatModel, ModelRegistry
+from cpuinfer.loading.registry import ChatModel, ModelRegistry
 from cpuinfer.retrieval.encoder import Encoder
 from cpuinfer.server import limits
 from cpuinfer.server.apis.body import RequestBody
@@ -57,7 +57,7 @@ class Context:
     @property
     def model(self) -> ChatModel:
         """The model that generates. The request is refused if there is none."""
-        return self.models.generating()
+        return self.models.get_generator()
 
     @property
     def preparer(self) -> Preparer:

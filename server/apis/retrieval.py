@@ -79,7 +79,7 @@ class ScoreBody(EncoderBody):
 
 def embeddings(context: Context, body: EmbeddingsBody) -> EncoderReply:
     """A vector for each text or list of token ids."""
-    encoder = context.pick(body.model, context.models.encoders_of("embedder"))
+    encoder = context.pick(body.model, context.models.get_encoders("embedder"))
     encoder.check_dimensions(body.dimensions)
     inputs, check = _inputs(body.input), _budget(context)
     passages = encoder.texts(
@@ -140,7 +140,7 @@ def _scoring(
     context: Context, body: EncoderBody, firsts: list[str], seconds: list[str]
 ) -> tuple[Encoder, list[EncoderInput]]:
     """By the reranker, or by the cosines of the embedder's vectors if it is named or alone."""
-    encoder = context.pick(body.model, context.models.encoders_of("reranker", "embedder"))
+    encoder = context.pick(body.model, context.models.get_encoders("reranker", "embedder"))
     passages = encoder.pairs(firsts, seconds, body.truncate_prompt_tokens, _budget(context))
     return encoder, passages
 

@@ -11,7 +11,7 @@ from typing import Any, Self
 from pydantic import TypeAdapter
 
 from cpuinfer.errors import CpuinferError
-from cpuinfer.loading.start import ChatModel
+from cpuinfer.loading.registry import ChatModel
 from cpuinfer.retrieval.encoder import Encoder
 from cpuinfer.server.apis.errors import ErrorStyle, for_client
 from cpuinfer.server.batch.input import Line

@@ -19,7 +19,8 @@ from cpuinfer.cb_check.scenarios import SCENARIOS, demonstration
 from cpuinfer.config import EngineConfig
 from cpuinfer.errors import CpuinferError
 from cpuinfer.kernels.simd.target import cpu_name, instruction_set
-from cpuinfer.loading.start import ChatModel, ModelRegistry, start_models
+from cpuinfer.loading.registry import ChatModel, ModelRegistry
+from cpuinfer.loading.start import start_models
 from cpuinfer.mpi.world import World
 from cpuinfer.retrieval.encoder import Encoder
 from cpuinfer.terminal import progress

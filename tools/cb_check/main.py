@@ -13,8 +13,9 @@ from cpuinfer.cb_check.prompts import DEFAULT_INPUT, DEFAULT_PROMPTS, checked_te
 from cpuinfer.cb_check.report import Report
 from cpuinfer.cli.flags import Parser, add_settings, read_settings
 from cpuinfer.cli.running import add_rank_flags, run_command
-from cpuinfer.config import EngineConfig, flag_of
+from cpuinfer.config import EngineConfig
 from cpuinfer.errors import CpuinferError
+from cpuinfer.settings import flag_of
 
 if TYPE_CHECKING:
     from cpuinfer.mpi.world import World

@@ -21,7 +21,7 @@ from cpuinfer.checkpoint.open import Checkpoint
 from cpuinfer.config import EngineConfig
 from cpuinfer.errors import CpuinferError, RequestError
 from cpuinfer.loading.fingerprint import LOGIT_PARTS, PARTS, fingerprint_of
-from cpuinfer.loading.start import ChatModel
+from cpuinfer.loading.registry import ChatModel
 from cpuinfer.retrieval.encoder import Encoder
 from cpuinfer.sampling_params import SamplingParams
 

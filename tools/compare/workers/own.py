@@ -13,7 +13,8 @@ from cpuinfer.engine.engine import Engine
 from cpuinfer.engine.request import EngineRequest
 from cpuinfer.errors import CpuinferError
 from cpuinfer.kernels.simd.target import instruction_set
-from cpuinfer.loading.start import ChatModel, start
+from cpuinfer.loading.registry import ChatModel
+from cpuinfer.loading.start import start
 from cpuinfer.mpi.world import World
 from cpuinfer.sampling_params import SamplingParams
 
