@@ -11,7 +11,6 @@ from typing import Any
 from cpuinfer.model.blocks.attention import Attention, QueryGrowth, ValueSpec
 from cpuinfer.model.blocks.delta_net import DeltaNet
 from cpuinfer.model.blocks.experts import Clamp, ExpertGroups, Experts, Router, SharedExpert
-from cpuinfer.model.blocks.hyper_connections import HyperConnections
 from cpuinfer.model.blocks.latent import LatentAttention
 from cpuinfer.model.blocks.layer_inputs import AddInput, LayerInputs, Rescale
 from cpuinfer.model.blocks.mamba import Mamba
@@ -24,7 +23,7 @@ from cpuinfer.model.blocks.shared_kv import SharedKVAttention
 from cpuinfer.model.blocks.short_conv import ShortConv
 from cpuinfer.model.blocks.sparse import Indexer, SparseAttention
 from cpuinfer.model.encoder import EncoderSpec
-from cpuinfer.model.spec import ModelSpec, Rope
+from cpuinfer.model.spec import HyperConnections, ModelSpec, Rope
 
 # A new class takes the next number. None is ever used again.
 TAGS: dict[type, int] = {

@@ -1,5 +1,6 @@
 """What blocks lay their operations down with."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
@@ -16,7 +17,7 @@ from cpuinfer.model.cost import Cost, Negligible
 from cpuinfer.model.run.link import Link
 from cpuinfer.model.run.sizing import Limits
 from cpuinfer.model.run.state import States
-from cpuinfer.model.spec import ModelSpec
+from cpuinfer.model.spec import Block, ModelSpec
 from cpuinfer.model.weights.disk_tables import DiskTables
 from cpuinfer.model.weights.loader import HIGH_PRECISION_DTYPES, Loader, MatrixSlice
 from cpuinfer.model.weights.projection import Projection, Reach, whole_vectors
@@ -24,6 +25,14 @@ from cpuinfer.model.weights.shard import Shard
 from cpuinfer.model.weights.tensors import AnyMatrix, MatrixSpec, Tensors
 
 T = TypeVar("T")
+
+
+class BuildableBlock(Block):
+    """A block with the code that builds it."""
+
+    @abstractmethod
+    def emit(self, b: "Builder") -> None:
+        """Add the block's operations to the plan, with their state and their cost."""
 
 
 class Builder:
@@ -65,6 +74,10 @@ class Builder:
     def add(self, operation: Operation, cost: Cost | None = None) -> None:
         self.operations.append(operation)
         self.costs.append(cost or Negligible(type(operation).__name__))
+
+    def add_block(self, block: Block) -> None:
+        assert isinstance(block, BuildableBlock)
+        block.emit(self)
 
     def add_table_read(self, operation: Operation) -> None:
         """Adds an operation that reads a `lookup`."""
@@ -118,16 +131,6 @@ class Builder:
             eps=self.spec.norm_eps,
             centered=self.spec.norm == "layer",
         )
-
-    def normed(self, role: str) -> Rows:
-        """norm(residual), or the residual itself if the layer has no such norm."""
-        if self.spec.streams:
-            return self.spec.streams.read(self, role)
-        if role not in self._table:
-            return self.residual
-        out = self.rows("normed", self.spec.hidden_size)
-        self.add(Norm(x=self.residual, weights=self.norm(role), out=out))
-        return out
 
     def columns(self, role: str) -> range:
         """This rank's outputs of a matrix."""

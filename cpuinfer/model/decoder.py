@@ -7,8 +7,10 @@ import numpy as np
 from cpuinfer.kernels.matmul.matrix import row_reader
 from cpuinfer.kernels.ops.embeddings.embedding import Embed, LookUp
 from cpuinfer.kernels.runtime.plan import Rows
+from cpuinfer.model.blocks.norms import pre_norm
 from cpuinfer.model.builder import Builder
 from cpuinfer.model.run.sizing import Footprint
+from cpuinfer.model.spec import FINAL_NORM
 
 
 class Network(NamedTuple):
@@ -28,7 +30,7 @@ class Network(NamedTuple):
 def emit_decoder(b: Builder) -> Network:
     spec = b.spec
     emit_layers(b)
-    x, logits = b.normed("final_norm"), b.rows("logits", spec.vocab_size)
+    x, logits = pre_norm(b, FINAL_NORM), b.rows("logits", spec.vocab_size)
     head = "embedding" if spec.tied else "head"
     b.linear(x, [head], logits, scale=spec.logit_scale, cap=spec.logit_softcap)
     return Network(b, b.gather(logits, to_all=False))
@@ -39,7 +41,7 @@ def emit_layers(b: Builder) -> None:
     for index, layer in enumerate(b.spec.layers):
         b.enter(index)
         for block in layer:
-            block.emit(b)
+            b.add_block(block)
     b.enter(None)
 
 

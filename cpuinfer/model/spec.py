@@ -5,13 +5,11 @@ Specs enter the fingerprint, so a new class or field follows the rules in `stabl
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, Literal, TypeVar
+from typing import ClassVar, Literal, TypeVar
 
 from cpuinfer.model.weights.tensors import ArraySpec, MatrixSpec, Table
 
-if TYPE_CHECKING:
-    from cpuinfer.model.blocks.hyper_connections import HyperConnections
-    from cpuinfer.model.builder import Builder
+FINAL_NORM = "final_norm"
 
 
 @dataclass(frozen=True)
@@ -23,20 +21,46 @@ class Rope:
 
 
 class Block(ABC):
-    """Reads the residual and adds to it. A subclass is a frozen dataclass, which is its spec."""
+    """The spec of a part of a layer, which reads the residual and adds to it.
+
+    Each kind is a frozen dataclass in `blocks/`, and derives from `builder.BuildableBlock`.
+    """
 
     mixes_tokens: ClassVar[bool] = False  # If so, its `emit` calls `Builder.mixed`.
 
     @abstractmethod
     def tensors(self, model: "ModelSpec") -> Table: ...
 
-    @abstractmethod
-    def emit(self, b: "Builder") -> None:
-        """Lay down its operations, with their state and their cost."""
-
 
 Layer = tuple[Block, ...]
 B = TypeVar("B", bound=Block)
+
+
+@dataclass(frozen=True)
+class HyperConnections:
+    """Several residual streams. In place of its input norm, a block reads a gated mean of them."""
+
+    count: int
+    gate_rank: int
+
+    def tensors(self, model: "ModelSpec", table: Table) -> Table:
+        """Return `table` with the tensors of such a read in place of each input norm."""
+        width = self.count * model.hidden_size
+        changed = dict(table)
+        norms = {FINAL_NORM} & table.keys()
+        for role, tensor in table.items():
+            if isinstance(tensor, MatrixSpec) and tensor.after:
+                norms.add(tensor.after)
+                changed[role] = tensor._replace(after=None)
+        for norm in sorted(norms):
+            changed[norm] = ArraySpec((width,))
+            changed[f"{norm}_down"] = MatrixSpec(
+                self.gate_rank, width, after=norm, high_precision=True
+            )
+            changed[f"{norm}_up"] = MatrixSpec(width, self.gate_rank, high_precision=True)
+            if norm != FINAL_NORM:
+                changed[f"{norm}_shares"] = MatrixSpec(self.count, width, None, high_precision=True)
+        return changed
 
 
 @dataclass(frozen=True)
@@ -54,7 +78,7 @@ class ModelSpec:
     logit_scale: float = 1.0  # Multiplies logits, before soft-capping.
     logit_softcap: float = 0.0  # cap * tanh(x / cap); 0 is off.
     tied: bool = False  # The embedding is the output head too.
-    streams: "HyperConnections | None" = None  # Several residuals.
+    streams: HyperConnections | None = None
 
     def blocks(self, kind: type[B]) -> list[B]:
         return [block for layer in self.layers for block in layer if isinstance(block, kind)]
@@ -76,6 +100,6 @@ class ModelSpec:
         return {
             "embedding": vocabulary,
             **({"positions": positions} if self.positions else {}),
-            "final_norm": self.norm_over(self.hidden_size),
+            FINAL_NORM: self.norm_over(self.hidden_size),
             **({} if self.tied else {"head": vocabulary}),
         }

@@ -7,9 +7,9 @@ from cpuinfer.checkpoint.config.names import Names, Place, in_layer
 from cpuinfer.checkpoint.families import qwen3_5
 from cpuinfer.model.blocks.attention import Attention
 from cpuinfer.model.blocks.delta_net import DeltaNet
-from cpuinfer.model.blocks.hyper_connections import HyperConnections
 from cpuinfer.model.blocks.ngrams import NGrams
 from cpuinfer.model.blocks.sparse import BUNDLES, Indexer, SparseAttention
+from cpuinfer.model.spec import HyperConnections
 
 _READS = {
     **dict.fromkeys(("attention_norm", "mixer_norm"), "layers.{layer}.attn_hyper_connection"),

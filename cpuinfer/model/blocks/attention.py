@@ -12,9 +12,10 @@ from cpuinfer.kernels.ops.attention.paging import AttentionMask
 from cpuinfer.kernels.ops.norm import NormWeights
 from cpuinfer.kernels.runtime.plan import Rows
 from cpuinfer.kernels.simd.native import Null
+from cpuinfer.model.blocks.norms import pre_norm
 from cpuinfer.model.blocks.paged import KeyPages, angles
-from cpuinfer.model.builder import Builder
-from cpuinfer.model.spec import Block, ModelSpec, Rope
+from cpuinfer.model.builder import BuildableBlock, Builder
+from cpuinfer.model.spec import ModelSpec, Rope
 from cpuinfer.model.weights.shard import Split
 from cpuinfer.model.weights.tensors import ArraySpec, MatrixSpec, Table
 
@@ -34,7 +35,7 @@ class QueryGrowth:
 
 
 @dataclass(frozen=True)
-class Attention(Block):
+class Attention(BuildableBlock):
     heads: int
     kv_heads: int
     head_size: int
@@ -80,7 +81,7 @@ class Attention(Block):
         }
 
     def emit(self, b: Builder) -> None:
-        x, pages = b.normed("attention_norm"), self.pages(b, b.layer)
+        x, pages = pre_norm(b, "attention_norm"), self.pages(b, b.layer)
         ahead = (self.window or b.limits.context_length) - 1 if self.bidirectional else 0
         mask = AttentionMask(self.window, ahead)
         queries = self.store(b, x, pages, mask)

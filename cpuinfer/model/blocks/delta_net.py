@@ -7,6 +7,7 @@ import numpy as np
 
 from cpuinfer.kernels.ops.gates import Gate
 from cpuinfer.kernels.ops.recurrent.head_order import TileHeads
+from cpuinfer.model.blocks.norms import pre_norm
 from cpuinfer.model.blocks.recurrent import (
     columns_of,
     convolve,
@@ -16,8 +17,8 @@ from cpuinfer.model.blocks.recurrent import (
     products,
     recur,
 )
-from cpuinfer.model.builder import Builder
-from cpuinfer.model.spec import Block, ModelSpec
+from cpuinfer.model.builder import BuildableBlock, Builder
+from cpuinfer.model.spec import ModelSpec
 from cpuinfer.model.weights.shard import Split
 from cpuinfer.model.weights.tensors import ArraySpec, MatrixSpec, Table
 
@@ -26,7 +27,7 @@ _LENGTH_EPS = 1e-6  # Added to the squared length of a query or key.
 
 
 @dataclass(frozen=True)
-class DeltaNet(Block):
+class DeltaNet(BuildableBlock):
     key_heads: int  # Ranks split these.
     value_heads: int
     key_size: int
@@ -60,7 +61,7 @@ class DeltaNet(Block):
         out = b.rows("recurred", self.value_heads * self.value_size)
         y = columns_of(out, b.columns("z"))
 
-        x = b.normed("mixer_norm")
+        x = pre_norm(b, "mixer_norm")
         q, k, v, z = products(b, x, *DELTA_QKV, "z")
         beta, dt = products(b, x, "beta", "dt")
         convolve(b, "convolution", q, DELTA_QKV, silu=True)

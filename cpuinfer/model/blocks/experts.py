@@ -10,8 +10,9 @@ from cpuinfer.kernels.matmul.linear import ACTIVATIONS
 from cpuinfer.kernels.ops.experts.dispatch import Combine, Damp, GroupByExpert, Routes, make_routes
 from cpuinfer.kernels.ops.experts.routing import SelectExperts
 from cpuinfer.kernels.runtime.plan import Rows
-from cpuinfer.model.builder import Builder
-from cpuinfer.model.spec import Block, ModelSpec
+from cpuinfer.model.blocks.norms import pre_norm
+from cpuinfer.model.builder import BuildableBlock, Builder
+from cpuinfer.model.spec import ModelSpec
 from cpuinfer.model.weights.projection import whole_vectors
 from cpuinfer.model.weights.tensors import ArraySpec, MatrixSpec, Table
 
@@ -55,7 +56,7 @@ class Clamp:
 
 
 @dataclass(frozen=True)
-class Experts(Block):
+class Experts(BuildableBlock):
     size: int  # Of one expert.
     count: int
     chosen: int
@@ -101,7 +102,7 @@ class Experts(Block):
         }
 
     def emit(self, b: Builder) -> None:
-        x, joining = b.normed("mlp_norm"), {"scale": b.spec.residual_scale, "add": True}
+        x, joining = pre_norm(b, "mlp_norm"), {"scale": b.spec.residual_scale, "add": True}
         weighted = bool(self.shared and self.shared.weighted)
         logits = b.side_by_side(x, "router", *["shared_weight"] * weighted)
         if self.shared:

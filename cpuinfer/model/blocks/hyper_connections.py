@@ -1,6 +1,6 @@
-"""Several residual streams. In place of its input norm, a block reads a gated mean of them.
+"""Reads and writes the residual streams of a model that has `HyperConnections`.
 
-The builder's residual then starts from zero, and so holds just the block's output. The next read
+The builder's residual then starts from zero, and so holds just a block's output. The next read
 first spreads that over the streams.
 """
 
@@ -12,64 +12,41 @@ from cpuinfer.kernels.runtime.plan import Rows
 from cpuinfer.kernels.simd.native import Null
 from cpuinfer.model.blocks.recurrent import norm_parts
 from cpuinfer.model.builder import Builder
-from cpuinfer.model.spec import ModelSpec
-from cpuinfer.model.weights.tensors import ArraySpec, MatrixSpec, Table
-
-_LAST = "final_norm"
+from cpuinfer.model.spec import FINAL_NORM, HyperConnections
 
 
 @dataclass
-class _Laid:
-    """As far as the plan has come."""
+class _StreamBuffers:
+    """The streams' buffers at the end of the plan so far."""
 
     streams: Rows = Null
     shares: Rows = Null  # Of the block whose output has not been spread yet.
 
 
-@dataclass(frozen=True)
-class HyperConnections:
-    count: int
-    gate_rank: int
+def current_streams(b: Builder, spec: HyperConnections) -> Rows:
+    """Return the streams, with all that blocks have added. At first, each is the embedding."""
+    buffers = b.once("streams", _StreamBuffers)
+    must_spread = buffers.shares or not buffers.streams
+    streams = buffers.streams or b.rows("streams", spec.count * b.spec.hidden_size)
+    buffers.streams = b.still_needed(streams, "streams")
+    if must_spread:
+        shares = b.still_needed(buffers.shares, "shares") if buffers.shares else Null
+        buffers.shares = Null
+        b.add(Spread(x=b.residual, shares=shares, streams=buffers.streams))
+    return buffers.streams
 
-    def tensors(self, model: ModelSpec, table: Table) -> Table:
-        """`table`, with a read in place of each input norm."""
-        width, changed = self.count * model.hidden_size, dict(table)
-        norms = {_LAST} & table.keys()
-        for role, tensor in table.items():
-            if isinstance(tensor, MatrixSpec) and tensor.after:
-                norms.add(tensor.after)
-                changed[role] = tensor._replace(after=None)
-        for norm in sorted(norms):
-            changed[norm] = ArraySpec((width,))
-            changed[f"{norm}_down"] = MatrixSpec(
-                self.gate_rank, width, after=norm, high_precision=True
-            )
-            changed[f"{norm}_up"] = MatrixSpec(width, self.gate_rank, high_precision=True)
-            if norm != _LAST:
-                changed[f"{norm}_shares"] = MatrixSpec(self.count, width, None, high_precision=True)
-        return changed
 
-    def current(self, b: Builder) -> Rows:
-        """The streams, with all that blocks have added."""
-        laid, width = b.once("streams", _Laid), self.count * b.spec.hidden_size
-        due = laid.shares or not laid.streams  # At first, each is the embedding.
-        laid.streams = b.still_needed(laid.streams or b.rows("streams", width), "streams")
-        if due:
-            shares, laid.shares = laid.shares and b.still_needed(laid.shares, "shares"), Null
-            b.add(Spread(x=b.residual, shares=shares, streams=laid.streams))
-        return laid.streams
+def read_streams(b: Builder, spec: HyperConnections, norm: str) -> Rows:
+    """Return the sum of n * sigmoid(up(silu(down(n)))), where n = norm(streams) / count."""
+    streams, hidden = current_streams(b, spec), b.spec.hidden_size
+    n, gates = b.rows("normed", streams.width), b.rows("stream gates", streams.width)
+    low, out = b.rows("stream low", spec.gate_rank), b.rows("normed", hidden)
 
-    def read(self, b: Builder, norm: str) -> Rows:
-        """With n = norm(streams) / count: the sum of n * sigmoid(up(silu(down(n))))."""
-        streams, hidden = self.current(b), b.spec.hidden_size
-        n, gates = b.rows("normed", streams.width), b.rows("stream gates", streams.width)
-        low, out = b.rows("stream low", self.gate_rank), b.rows("normed", hidden)
-
-        norm_parts(b, streams, hidden, b.norm_weight(norm) / self.count, out=n)
-        b.gather(b.linear(n, [f"{norm}_down"], low, activation=SILU))
-        b.gather(b.linear(low, [f"{norm}_up"], gates))
-        b.add(Blend(x=n, gates=gates, out=out))
-        if norm != _LAST:
-            shares = b.linear(n, [f"{norm}_shares"], b.rows("shares", self.count))
-            b.once("streams", _Laid).shares = shares
-        return out
+    norm_parts(b, streams, hidden, b.norm_weight(norm) / spec.count, out=n)
+    b.gather(b.linear(n, [f"{norm}_down"], low, activation=SILU))
+    b.gather(b.linear(low, [f"{norm}_up"], gates))
+    b.add(Blend(x=n, gates=gates, out=out))
+    if norm != FINAL_NORM:
+        shares = b.linear(n, [f"{norm}_shares"], b.rows("shares", spec.count))
+        b.once("streams", _StreamBuffers).shares = shares
+    return out

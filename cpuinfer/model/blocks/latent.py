@@ -18,9 +18,10 @@ from cpuinfer.kernels.ops.attention.latent import JoinHeads, StackHeads, StoreLa
 from cpuinfer.kernels.ops.attention.paging import AttentionMask
 from cpuinfer.kernels.ops.norm import Norm, NormWeights
 from cpuinfer.kernels.runtime.plan import Rows
+from cpuinfer.model.blocks.norms import pre_norm
 from cpuinfer.model.blocks.paged import KeyPages, angles
-from cpuinfer.model.builder import Builder
-from cpuinfer.model.spec import Block, ModelSpec, Rope
+from cpuinfer.model.builder import BuildableBlock, Builder
+from cpuinfer.model.spec import ModelSpec, Rope
 from cpuinfer.model.weights.shard import Split
 from cpuinfer.model.weights.tensors import AnyMatrix, BlockMatrix, Matrix, MatrixSpec, Table, picked
 
@@ -28,7 +29,7 @@ _TASK_HEADS = 32  # More heads are shared out among tasks, which each read the l
 
 
 @dataclass(frozen=True)
-class LatentAttention(Block):
+class LatentAttention(BuildableBlock):
     heads: int
     latent_size: int
     plain_size: int  # Of a query's first part. RoPE turns the rest.
@@ -77,7 +78,7 @@ class LatentAttention(Block):
         pages = KeyPages(b, self._own_heads(len(own)), 0, LATENT)
         out = b.rows("attended", self.heads * self.value_size)
 
-        x = b.normed("attention_norm")
+        x = pre_norm(b, "attention_norm")
         b.add(
             StoreLatent(
                 step=b.step, pages=pages.paging(AttentionMask()).pages,

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from cpuinfer.kernels.matmul.linear import ACTIVATIONS
 from cpuinfer.kernels.ops.embeddings.layer_inputs import MixInputs, Multiply
 from cpuinfer.kernels.runtime.plan import Rows
-from cpuinfer.model.builder import Builder
-from cpuinfer.model.spec import Block, ModelSpec
+from cpuinfer.model.builder import BuildableBlock, Builder
+from cpuinfer.model.spec import ModelSpec
 from cpuinfer.model.weights.tensors import ArraySpec, MatrixSpec, Table
 
 
 @dataclass(frozen=True)
-class LayerInputs(Block):
+class LayerInputs(BuildableBlock):
     """A model's first block, which makes them all from the embedding and a table on disk."""
 
     size: int
@@ -38,7 +38,7 @@ class LayerInputs(Block):
 
 
 @dataclass(frozen=True)
-class AddInput(Block):
+class AddInput(BuildableBlock):
     """residual += norm(up(activation(gate residual) * the layer's input))"""
 
     size: int
@@ -62,7 +62,7 @@ class AddInput(Block):
 
 
 @dataclass(frozen=True)
-class Rescale(Block):
+class Rescale(BuildableBlock):
     """residual *= a learned number"""
 
     def tensors(self, model: ModelSpec) -> Table:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from cpuinfer.kernels.ops.gates import Gate
+from cpuinfer.model.blocks.norms import pre_norm
 from cpuinfer.model.blocks.recurrent import (
     columns_of,
     convolve,
@@ -12,8 +13,8 @@ from cpuinfer.model.blocks.recurrent import (
     products,
     recur,
 )
-from cpuinfer.model.builder import Builder
-from cpuinfer.model.spec import Block, ModelSpec
+from cpuinfer.model.builder import BuildableBlock, Builder
+from cpuinfer.model.spec import ModelSpec
 from cpuinfer.model.weights.shard import Split
 from cpuinfer.model.weights.tensors import ArraySpec, MatrixSpec, Table
 
@@ -22,7 +23,7 @@ MAMBA_INPUTS = ("z", *_XBC, "dt")
 
 
 @dataclass(frozen=True)
-class Mamba(Block):
+class Mamba(BuildableBlock):
     heads: int
     groups: int  # Of heads that share B and C, and are normalised together.
     head_size: int
@@ -57,7 +58,7 @@ class Mamba(Block):
         out = b.rows("recurred", self.heads * self.head_size)
         y, skips = columns_of(out, b.columns("z")), b.array("skip")[b.columns("dt")]
 
-        z, x, keys, queries, dt = products(b, b.normed("mixer_norm"), *MAMBA_INPUTS)
+        z, x, keys, queries, dt = products(b, pre_norm(b, "mixer_norm"), *MAMBA_INPUTS)
         convolve(b, "convolution", x, _XBC, silu=True)
         recur(
             b, decay(b, dt), self.state_size, self.head_size, per_key=self.heads // self.groups,

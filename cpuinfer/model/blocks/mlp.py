@@ -4,13 +4,14 @@ from dataclasses import dataclass
 
 from cpuinfer.kernels.matmul.linear import ACTIVATIONS
 from cpuinfer.kernels.runtime.plan import Rows
-from cpuinfer.model.builder import Builder
-from cpuinfer.model.spec import Block, ModelSpec
+from cpuinfer.model.blocks.norms import pre_norm
+from cpuinfer.model.builder import BuildableBlock, Builder
+from cpuinfer.model.spec import ModelSpec
 from cpuinfer.model.weights.tensors import MatrixSpec, Table
 
 
 @dataclass(frozen=True)
-class Mlp(Block):
+class Mlp(BuildableBlock):
     size: int
     activation: str = "silu"  # One of `ACTIVATIONS`.
     gated: bool = True
@@ -33,7 +34,7 @@ class Mlp(Block):
     def inner(self, b: Builder) -> Rows:
         """All but the last product."""
         out = b.rows("inner", self.size)
-        b.linear(b.normed("mlp_norm"), self._up, out, activation=ACTIVATIONS[self.activation])
+        b.linear(pre_norm(b, "mlp_norm"), self._up, out, activation=ACTIVATIONS[self.activation])
         return b.gather(out)
 
     @property

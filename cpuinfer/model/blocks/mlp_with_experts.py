@@ -6,15 +6,16 @@ from dataclasses import dataclass
 from cpuinfer.kernels.ops.norm import Norm
 from cpuinfer.model.blocks.experts import Experts
 from cpuinfer.model.blocks.mlp import Mlp
-from cpuinfer.model.builder import Builder
-from cpuinfer.model.spec import Block, ModelSpec
+from cpuinfer.model.blocks.norms import pre_norm
+from cpuinfer.model.builder import BuildableBlock, Builder
+from cpuinfer.model.spec import ModelSpec
 from cpuinfer.model.weights.tensors import Table
 
 _NORMS = ("dense_output", "router", "experts", "experts_output", "mlp_output")
 
 
 @dataclass(frozen=True)
-class MlpWithExperts(Block):
+class MlpWithExperts(BuildableBlock):
     """The router reads the residual through its own norm, divided by the root of the width."""
 
     mlp: Mlp
@@ -34,7 +35,7 @@ class MlpWithExperts(Block):
         b.gather(b.linear(self.mlp.inner(b), ["down"], part))
         b.add(Norm(x=part, weights=b.norm("dense_output_norm"), out=both))
         logits = b.rows("router", self.experts.count)
-        b.linear(b.normed("router_norm"), ["router"], logits, scale=1 / math.sqrt(hidden))
-        b.gather(self.experts.mix(b, logits, b.normed("experts_norm"), part))
+        b.linear(pre_norm(b, "router_norm"), ["router"], logits, scale=1 / math.sqrt(hidden))
+        b.gather(self.experts.mix(b, logits, pre_norm(b, "experts_norm"), part))
         b.add(Norm(x=part, weights=b.norm("experts_output_norm"), out=both, add=True))
         b.add(Norm(x=both, weights=b.norm("mlp_output_norm"), out=b.residual, add=True))

@@ -6,16 +6,17 @@ import numpy as np
 
 from cpuinfer.errors import CpuinferError
 from cpuinfer.kernels.ops.embeddings.ngrams import Admit, HashNGrams, ReadNGrams
+from cpuinfer.model.blocks.hyper_connections import current_streams
 from cpuinfer.model.blocks.recurrent import claim_slots, convolve, norm_parts, products
-from cpuinfer.model.builder import Builder
-from cpuinfer.model.spec import Block, ModelSpec
+from cpuinfer.model.builder import BuildableBlock, Builder
+from cpuinfer.model.spec import ModelSpec
 from cpuinfer.model.weights.tensors import ArraySpec, MatrixSpec, Table
 
 _NORMS = ("ngram_key_norm", "ngram_query_norm", "ngram_value_norm")
 
 
 @dataclass(frozen=True)
-class NGrams(Block):
+class NGrams(BuildableBlock):
     """It comes before a block that mixes tokens, and every rank does all of it."""
 
     longest: int  # n runs from 2 to this, which is the convolution's dilation too.
@@ -39,7 +40,7 @@ class NGrams(Block):
 
     def emit(self, b: Builder) -> None:
         assert b.spec.streams
-        streams, hidden = b.spec.streams.current(b), b.spec.hidden_size
+        streams, hidden = current_streams(b, b.spec.streams), b.spec.hidden_size
         table = b.lookup("ngram_table")
         sizes, offsets = b.array("ngram_sizes"), b.array("ngram_offsets")
         if np.any((sizes < 1) | (offsets < 0) | (sizes > table.rows - offsets)):

@@ -1,15 +1,29 @@
-"""Norms in other places than before a block: post-norm is `NoPreNorm(block)`, then `Normalize`."""
+"""Where norms go: `pre_norm` before a block, or `NoPreNorm(block)` and then `Normalize`."""
 
 from dataclasses import dataclass
 
 from cpuinfer.kernels.ops.norm import Norm
-from cpuinfer.model.builder import Builder
+from cpuinfer.kernels.runtime.plan import Rows
+from cpuinfer.model.blocks.hyper_connections import read_streams
+from cpuinfer.model.builder import BuildableBlock, Builder
 from cpuinfer.model.spec import Block, ModelSpec
 from cpuinfer.model.weights.tensors import MatrixSpec, Table
 
 
+def pre_norm(b: Builder, role: str) -> Rows:
+    """Return a block's input: norm(residual), or the residual if the layer has no such norm."""
+    if b.spec.streams:
+        return read_streams(b, b.spec.streams, role)
+    weights = b.norm(role)
+    if not weights:
+        return b.residual
+    out = b.rows("normed", b.spec.hidden_size)
+    b.add(Norm(x=b.residual, weights=weights, out=out))
+    return out
+
+
 @dataclass(frozen=True)
-class Normalize(Block):
+class Normalize(BuildableBlock):
     """residual = norm(residual)"""
 
     role: str
@@ -22,7 +36,7 @@ class Normalize(Block):
 
 
 @dataclass(frozen=True)
-class NoPreNorm(Block):
+class NoPreNorm(BuildableBlock):
     """A block that reads the residual as it is."""
 
     block: Block
@@ -41,4 +55,4 @@ class NoPreNorm(Block):
         }
 
     def emit(self, b: Builder) -> None:
-        self.block.emit(b)
+        b.add_block(self.block)

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 from cpuinfer.kernels.matmul.linear import ACTIVATIONS
 from cpuinfer.kernels.ops.pooling import AddTypes, Reduce
-from cpuinfer.model.builder import Builder
-from cpuinfer.model.spec import Block, ModelSpec
+from cpuinfer.model.builder import BuildableBlock, Builder
+from cpuinfer.model.spec import ModelSpec
 from cpuinfer.model.weights.tensors import ArraySpec, MatrixSpec, Table
 
 
 @dataclass(frozen=True)
-class TokenTypes(Block):
+class TokenTypes(BuildableBlock):
     count: int
 
     def tensors(self, model: ModelSpec) -> Table:
@@ -22,7 +22,7 @@ class TokenTypes(Block):
 
 
 @dataclass(frozen=True)
-class Pooling(Block):
+class Pooling(BuildableBlock):
     """From here on a text is one row. Its first or its last row needs no block."""
 
     mean: bool  # Or else the largest.
@@ -38,7 +38,7 @@ class Pooling(Block):
 
 
 @dataclass(frozen=True)
-class Dense(Block):
+class Dense(BuildableBlock):
     """Replaces a text's row with activation(row @ W + bias)."""
 
     role: str

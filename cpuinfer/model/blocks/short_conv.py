@@ -2,16 +2,17 @@
 
 from dataclasses import dataclass
 
+from cpuinfer.model.blocks.norms import pre_norm
 from cpuinfer.model.blocks.recurrent import columns_of, convolve, products
-from cpuinfer.model.builder import Builder
-from cpuinfer.model.spec import Block, ModelSpec
+from cpuinfer.model.builder import BuildableBlock, Builder
+from cpuinfer.model.spec import ModelSpec
 from cpuinfer.model.weights.tensors import ArraySpec, MatrixSpec, Table
 
 CONV_INPUTS = ("conv_b", "conv_c", "conv_x")
 
 
 @dataclass(frozen=True)
-class ShortConv(Block):
+class ShortConv(BuildableBlock):
     taps: int
     bias: bool = False
     output_norm: bool = False
@@ -33,6 +34,6 @@ class ShortConv(Block):
         out = b.rows("convolved", b.spec.hidden_size)
         y = columns_of(out, b.columns("conv_x"))
 
-        before, after, x = products(b, b.normed("mixer_norm"), *CONV_INPUTS)
+        before, after, x = products(b, pre_norm(b, "mixer_norm"), *CONV_INPUTS)
         convolve(b, "convolution", x, ["conv_x"], before=before, after=after, out=y)
         b.add_back(b.gather(b.mixed(out)), "mixer_out", "mixer_output_norm")

@@ -15,9 +15,10 @@ from cpuinfer.kernels.ops.attention.sparse import (
 )
 from cpuinfer.kernels.runtime.plan import Rows
 from cpuinfer.model.blocks.attention import Attention
+from cpuinfer.model.blocks.norms import pre_norm
 from cpuinfer.model.blocks.paged import KeysCost, angles, paging
-from cpuinfer.model.builder import Builder
-from cpuinfer.model.spec import Block, ModelSpec
+from cpuinfer.model.builder import BuildableBlock, Builder
+from cpuinfer.model.spec import ModelSpec
 from cpuinfer.model.weights.tensors import MatrixSpec, Table
 
 BUNDLES = (4, 8, 16)  # The sizes that the kernels take.
@@ -32,7 +33,7 @@ class Indexer:
 
 
 @dataclass(frozen=True)
-class SparseAttention(Block):
+class SparseAttention(BuildableBlock):
     """While all bundles fit the budget, it has the bits of `attention`. Every rank indexes."""
 
     attention: Attention  # With RoPE, which the indexer shares, and without a window.
@@ -51,7 +52,7 @@ class SparseAttention(Block):
         }
 
     def emit(self, b: Builder) -> None:
-        own, x = self.attention, b.normed("attention_norm")
+        own, x = self.attention, pre_norm(b, "attention_norm")
         pages = own.pages(b, b.layer, BY_TOKEN)
         mask = AttentionMask(budget=self.indexer.budget, bundle=self.indexer.bundle)
         queries = own.store(b, x, pages, mask)

@@ -19,7 +19,6 @@ from cpuinfer.kernels.simd import target
 from cpuinfer.model.blocks.attention import Attention, QueryGrowth, ValueSpec
 from cpuinfer.model.blocks.delta_net import DeltaNet
 from cpuinfer.model.blocks.experts import Clamp, ExpertGroups, Experts, Router, SharedExpert
-from cpuinfer.model.blocks.hyper_connections import HyperConnections
 from cpuinfer.model.blocks.latent import LatentAttention
 from cpuinfer.model.blocks.layer_inputs import AddInput, LayerInputs, Rescale
 from cpuinfer.model.blocks.mamba import Mamba
@@ -37,7 +36,7 @@ from cpuinfer.model.encoder import EncoderInput, EncoderSpec, emit_encoder, enco
 from cpuinfer.model.run.batch import Draw, Span
 from cpuinfer.model.run.runner import Runner
 from cpuinfer.model.run.sizing import Limits
-from cpuinfer.model.spec import Layer, ModelSpec, Rope
+from cpuinfer.model.spec import HyperConnections, Layer, ModelSpec, Rope
 from cpuinfer.model.weights.loader import Loader
 from cpuinfer.model.weights.synthetic import SyntheticTensors
 from cpuinfer.mpi.world import World
