@@ -1,1 +1,1 @@
-"""Ranks: launching them, placing them on cores, and talking between them."""
+"""Launches MPI ranks, places them on cores, and carries messages between them."""

@@ -1,4 +1,4 @@
-"""The launcher that started this process, and the command that starts ranks on this host."""
+"""Detects the launcher that started this process, and names the one that starts local ranks."""
 
 import os
 import re
@@ -10,13 +10,16 @@ from pathlib import Path
 from cpuinfer.mpi.host.topology import parse_list, read
 
 OPEN_MPI, INTEL_MPI, MPICH, SLURM, PMIX = "Open MPI", "Intel MPI", "MPICH", "Slurm", "PMIx"
-LOCAL, LOCAL_VARIABLE = "cpuinfer", "CPUINFER_LOCAL_LAUNCHER"  # Our own, in `local.py`.
+LOCAL = "cpuinfer"  # Our own launcher, in `local.py`.
+LOCAL_VARIABLE = "CPUINFER_LOCAL_LAUNCHER"
 _PROGRAMS = ("mpirun", "mpiexec", "hydra_", "prte", "orte", "slurmstepd")
 _BINDING = re.compile(r"bind|map|cpu-|cpus|cpu_|rankfile|hwloc|^-+(rf|app|tune)$|taskset|numactl")
 
 
 @dataclass(frozen=True)
 class Launcher:
+    """The program that started the job, and this process's place in it."""
+
     name: str
     rank: int
     size: int | None  # PMIx alone does not tell
@@ -47,14 +50,15 @@ def detect(environ: Mapping[str, str]) -> Launcher | None:
 
     def found(name: str, rank: str, size: str, local_rank: str, one_host: bool) -> Launcher:
         first = environ.get(local_rank, environ.get(rank, "0")) == "0"
-        return Launcher(name, int(environ.get(rank, 0)), int(environ[size]), one_host, first)
+        number = int(environ.get(rank, 0))
+        return Launcher(name, number, int(environ[size]), one_host, first_on_host=first)
 
     if LOCAL_VARIABLE in environ:
         return found(LOCAL, "PMI_RANK", "PMI_SIZE", "PMI_RANK", one_host=True)
     if "OMPI_COMM_WORLD_SIZE" in environ:
-        rank, size, local = "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL"
-        one_host = environ.get(f"{local}_SIZE") == environ[size]
-        return found(OPEN_MPI, rank, size, f"{local}_RANK", one_host)
+        size = "OMPI_COMM_WORLD_SIZE"
+        one_host = environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") == environ[size]
+        return found(OPEN_MPI, "OMPI_COMM_WORLD_RANK", size, "OMPI_COMM_WORLD_LOCAL_RANK", one_host)
     # mpirun inside an allocation starts its proxies with srun, so ranks see Slurm's names too.
     if "SLURM_STEP_NUM_TASKS" in environ and "MPI_LOCALNRANKS" not in environ:
         if environ["SLURM_STEP_NUM_TASKS"] == "1":
@@ -66,9 +70,9 @@ def detect(environ: Mapping[str, str]) -> Launcher | None:
         one_host = environ.get("MPI_LOCALNRANKS") == environ["PMI_SIZE"]
         return found(name, "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", one_host)
     if "PMI_PORT" in environ:
-        return Launcher(MPICH, int(environ.get("PMI_ID", 0)), None, False)
+        return Launcher(MPICH, int(environ.get("PMI_ID", 0)), size=None, one_host=False)
     if "PMIX_RANK" in environ:
-        return Launcher(PMIX, int(environ["PMIX_RANK"]), None, False)
+        return Launcher(PMIX, int(environ["PMIX_RANK"]), size=None, one_host=False)
     return None
 
 
@@ -78,7 +82,8 @@ def ancestry() -> tuple[int, ...]:
     When any of them ends, its child is adopted, and so the answer changes.
     """
     chain: list[int] = []
-    pid, end = os.getppid(), 0
+    pid = os.getppid()
+    end = 0
     while pid > 0:
         name, _, rest = read(Path(f"/proc/{pid}/stat")).partition("(")[2].rpartition(")")
         if name.startswith(_PROGRAMS):
@@ -92,17 +97,17 @@ def ancestry() -> tuple[int, ...]:
 
 def usable_cpus(launcher: Launcher | None) -> frozenset[int]:
     """This process's affinity, unless that is just Open MPI's default of one core a rank."""
-    own = frozenset(os.sched_getaffinity(0))
-    # On other hosts the command line, and so the user's wish, cannot be seen.
+    affinity = frozenset(os.sched_getaffinity(0))
+    # On other hosts the command line, and so the user's choice, cannot be seen.
     if not (binds_to_one_core(launcher) and launcher and launcher.one_host):
-        return own
+        return affinity
     mpirun = ancestry()[-1]
     words = read(Path(f"/proc/{mpirun}/cmdline")).split("\0")[1:]
     settings = [name for name in os.environ if name.startswith(("OMPI_MCA_", "PRTE_MCA_"))]
-    wishes = [*words, *(name for name in settings if name != "OMPI_MCA_cpu_type")]
+    options = [*words, *(name for name in settings if name != "OMPI_MCA_cpu_type")]
     unwrapped = os.environ.get("OMPI_COMMAND") in {Path(p).name for p in sys.orig_argv[:2]}
-    if not unwrapped or any(_BINDING.search(wish) for wish in wishes):
-        return own
+    if not unwrapped or any(_BINDING.search(option) for option in options):
+        return affinity
     return frozenset(os.sched_getaffinity(mpirun))
 
 
@@ -110,6 +115,6 @@ def binds_to_one_core(launcher: Launcher | None) -> bool:
     """Whether this process has a single core in a job where that is the launcher's default."""
     if not launcher or launcher.name != OPEN_MPI or launcher.size not in (1, 2):
         return False
-    own = os.sched_getaffinity(0)
-    core = read(Path(f"/sys/devices/system/cpu/cpu{min(own)}/topology/thread_siblings_list"))
-    return own <= (parse_list(core) or {min(own)})
+    affinity = os.sched_getaffinity(0)
+    core = read(Path(f"/sys/devices/system/cpu/cpu{min(affinity)}/topology/thread_siblings_list"))
+    return affinity <= (parse_list(core) or {min(affinity)})

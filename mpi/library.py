@@ -1,4 +1,4 @@
-"""Choosing and starting the launcher's MPI library, and closing what the two leave open."""
+"""Loads and starts the launcher's MPI library, and closes what the two leave open."""
 
 import ctypes
 import os
@@ -32,9 +32,9 @@ def load(launcher: Launcher | None) -> Any:
             os.environ.setdefault(name, value)
     if launcher and launcher.name == OPEN_MPI:
         os.environ.setdefault("MPI4PY_LIBMPI", _beside_launcher("libmpi.so.40") or "libmpi.so.40")
-    elif launcher and launcher.is_mpirun and (own := _beside_launcher("libmpi.so.12")):
+    elif launcher and launcher.is_mpirun and (path := _beside_launcher("libmpi.so.12")):
         # The bundled library would work too, but this one is tuned for the site's network.
-        os.environ.setdefault("MPI4PY_LIBMPI", own)
+        os.environ.setdefault("MPI4PY_LIBMPI", path)
 
     import mpi4py
 
@@ -76,12 +76,12 @@ def start(launcher: Launcher) -> Any:
 
 
 def abort(mpi: Any, status: int) -> None:
-    """Through ctypes, so that other threads go on if MPI is stuck."""
+    """Call MPI_Abort through ctypes, so that other threads go on if MPI is stuck."""
     ctypes.CDLL(mpi.__file__).MPI_Abort(ctypes.c_void_p(mpi.COMM_WORLD.handle), status)
 
 
 def close_inherited_sockets() -> None:
-    """Hydra leaks its listening port and its control link to the ranks, which would keep both."""
+    """Close the listening port and the control link that Hydra leaks to its ranks."""
     if "PMI_FD" not in os.environ:
         return
     for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {0, 1, 2}:
@@ -101,14 +101,14 @@ def unlink_segments() -> None:
 
 
 def _mismatch(launcher: Launcher, mpi: Any) -> CpuinferError:
-    cure = "use that library's mpirun, or set MPI4PY_LIBMPI to the launcher's libmpi"
+    remedy = "use that library's mpirun, or set MPI4PY_LIBMPI to the launcher's libmpi"
     if launcher.name == LOCAL:
-        cure = "unset MPI4PY_LIBMPI to use the bundled MPICH, or use that library's mpirun"
+        remedy = "unset MPI4PY_LIBMPI to use the bundled MPICH, or use that library's mpirun"
     if launcher.name == SLURM:
-        cure = "give srun the library's protocol, such as --mpi=pmi2, or use mpirun"
+        remedy = "give srun the library's protocol, such as --mpi=pmi2, or use mpirun"
     return CpuinferError(
         f"the ranks were launched by {launcher.name} but loaded {describe(mpi)}, "
-        f"so they cannot find each other: {cure}"
+        f"so they cannot find each other: {remedy}"
     )
 
 

@@ -23,18 +23,21 @@ _MAP_FIXED = 0x10
 
 class SharedMemory:
     def __init__(self, descriptor: int, rank: int, ranks: int) -> None:
-        self._descriptor, self._rank, self._ranks = descriptor, rank, ranks
+        self._descriptor = descriptor
+        self._rank = rank
+        self._ranks = ranks
         self._used = 0
         weakref.finalize(self, os.close, descriptor)
 
     def expose(self, array: np.ndarray) -> np.ndarray:
-        """Move an unused array from `allocate` into the window, keeping its address.
+        """Move an unused array from `allocate` into shared memory, keeping its address.
 
         All ranks expose arrays of the same sizes in the same order. Returns everyone's, read-only,
         as [rank][element]. A rank is the first to touch its own, which so lies on its NUMA node.
         """
         size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-        start, self._used = self._used, self._used + self._ranks * size
+        start = self._used
+        self._used += self._ranks * size
         try:
             _map_over(array.ctypes.data, size, self._descriptor, start + self._rank * size)
             whole = mmap.mmap(
@@ -45,10 +48,10 @@ class SharedMemory:
         return np.frombuffer(whole, array.dtype).reshape(self._ranks, -1)
 
 
-def open_window(
+def open_shared_memory(
     rank: int, share: Callable[[Any], list[Any]], obstacle: str | None
 ) -> SharedMemory | str:
-    """Collective. A window on all ranks, or on all the first rank's reason against one."""
+    """Open shared memory on all ranks, or give all the first obstacle to it. Collective."""
     with ExitStack() as stack:
         offer = None
         try:
@@ -59,14 +62,14 @@ def open_window(
         offers = share(offer)
         try:
             if offers[0] and not obstacle:
-                window = SharedMemory(_open(*offers[0]), rank, len(offers))
+                memory = SharedMemory(_open(*offers[0]), rank, len(offers))
         except OSError:
             obstacle = f"rank {rank} cannot open rank 0's files in /proc"
-        return next(filter(None, share(obstacle)), None) or window
+        return next(filter(None, share(obstacle)), None) or memory
 
 
 def _create(stack: ExitStack) -> tuple[str, str]:
-    """The file's path, and what that links to."""
+    """Create the memory file. Return its path in /proc, and what that links to."""
     descriptor = os.memfd_create(f"cpuinfer-{secrets.token_hex(16)}")
     stack.callback(os.close, descriptor)
     os.ftruncate(descriptor, _FILE_BYTES)
@@ -81,9 +84,11 @@ def _open(path: str, name: str) -> int:
 
 
 def _map_over(address: int, size: int, descriptor: int, offset: int) -> None:
-    """Python's mmap cannot choose the address."""
+    """Map the file at `address`, which Python's mmap cannot do."""
     call = ctypes.CDLL(None, use_errno=True).mmap
-    call.restype, call.argtypes = ctypes.c_int64, [ctypes.c_int64] * 6
-    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
+    call.restype = ctypes.c_int64
+    call.argtypes = [ctypes.c_int64] * 6
+    access = mmap.PROT_READ | mmap.PROT_WRITE
+    flags = mmap.MAP_SHARED | _MAP_FIXED
     if call(address, size, access, flags, descriptor, offset) != address:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

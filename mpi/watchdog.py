@@ -20,34 +20,37 @@ _JOIN_SECONDS = 50  # ranks start at different times, the more so from a network
 
 
 class Beat(NamedTuple):
-    number: int
-    progress: int  # the sender's gather counter
-    failure: str | None  # why the sender is ending the job
-    last: bool
+    """One heartbeat message."""
+
+    number: int = 0
+    progress: int = 0  # the sender's gather counter
+    failure: str | None = None  # why the sender is ending the job
+    last: bool = False
 
 
 class Heartbeat:
-    """Small messages between all ranks, on their own thread, whatever the engine is doing."""
+    """A thread that exchanges small messages with all ranks, whatever the engine is doing."""
 
     def __init__(self, mpi: Any, interval: float, progress: ctypes.c_int64) -> None:
         self._comm = mpi.COMM_WORLD.Dup()
-        self._interval, self._progress = interval, progress
+        self._interval = interval
+        self._progress = progress
         peers = [rank for rank in range(self._comm.size) if rank != self._comm.rank]
-        self.heard = dict.fromkeys(peers, Beat(0, 0, None, False))  # each peer's latest
+        self.heard = dict.fromkeys(peers, Beat())  # each peer's latest
         self.failure: str | None = None  # set to tell the peers
         self._stopping = threading.Event()
         self.thread = threading.Thread(target=self._run, name="heartbeat", daemon=True)
         self.thread.start()
 
     def stop(self) -> None:
-        """Collective. Leaves no message in flight, as MPI_Finalize requires."""
+        """Stop with no message in flight, as MPI_Finalize requires. Collective."""
         self._stopping.set()
         self.thread.join()
         self._comm.Free()
 
     def _run(self) -> None:
         sending: list[Any] = []
-        beat = Beat(0, 0, None, False)
+        beat = Beat()
         pause = threading.Event()
         while sending or not (beat.last and all(other.last for other in self.heard.values())):
             if not beat.last:
@@ -66,10 +69,10 @@ class Heartbeat:
 
 
 class Watchdog:
-    """Judges signs of life, never how long work takes, and calls nothing that can block.
+    """A thread that ends the job when the thread that made it, or a peer, shows no sign of life.
 
-    Time is counted in ticks, so a job that is suspended and resumed as a whole goes on.
-    The thread that makes the watchdog is the one that it watches.
+    It never judges how long work takes, and calls nothing that can block. Time is counted in
+    ticks, so a job that is suspended and resumed as a whole goes on.
     """
 
     def __init__(
@@ -81,7 +84,8 @@ class Watchdog:
         self.serving = False  # While this or `stepping` holds, the engine's thread must run.
         self.rank = launcher.rank if launcher else 0
         self._seconds = _timeout()
-        self._progress, self._fail = progress, fail
+        self._progress = progress
+        self._fail = fail
         self._ancestry = ancestry() if launcher else None
         self._engine_clock = time.pthread_getcpuclockid(threading.get_ident())
         self._unchanged: dict[object, tuple[object, int]] = {}
@@ -99,17 +103,17 @@ class Watchdog:
             due = next(ticks) % _LAUNCHER_TICKS == 0
             if due and self._ancestry and ancestry() != self._ancestry:
                 self._fail("the launcher has gone")
-            if fault := self._own_fault() or self._peer_fault():
+            if fault := self._local_fault() or self._peer_fault():
                 self._fail(fault)
 
-    def _own_fault(self) -> str | None:
+    def _local_fault(self) -> str | None:
         join_seconds = max(self._seconds, _JOIN_SECONDS)
-        if self._still("join", self.joining or None) >= join_seconds:
+        if self._unchanged_for("join", self.joining or None) >= join_seconds:
             return f"the ranks did not all join within {join_seconds:g} s"
         # A slow step uses CPU time, and an idle engine wakes every second. A hung one does neither.
         must_run = self.stepping or self.serving
         used = time.clock_gettime_ns(self._engine_clock) if must_run else None
-        if self._still("engine", used) >= self._seconds:
+        if self._unchanged_for("engine", used) >= self._seconds:
             return f"the engine of rank {self.rank} has hung for {self._seconds:g} s"
         return None
 
@@ -121,7 +125,7 @@ class Watchdog:
             if beat.failure:
                 return beat.failure
         for rank, beat in heard.items():
-            if self._still(rank, beat.number) >= self._seconds:
+            if self._unchanged_for(rank, beat.number) >= self._seconds:
                 return (
                     f"rank {self.rank} has not heard from rank {rank} for {self._seconds:g} s: "
                     "it is frozen, or the link to it is cut"
@@ -129,12 +133,12 @@ class Watchdog:
         # Some rank waits for a slow one at every step, but all wait only if data is lost.
         counters = (self._progress.value, *(beat.progress for beat in heard.values()))
         all_wait = all(counter % 2 for counter in counters)
-        if self._still("gather", counters if all_wait else None) >= self._seconds + 1:
+        if self._unchanged_for("gather", counters if all_wait else None) >= self._seconds + 1:
             return f"all ranks have waited for each other's data for {self._seconds:g} s"
         return None
 
-    def _still(self, sign: object, value: object) -> float:
-        """For how many seconds `sign` has had this value. None never counts."""
+    def _unchanged_for(self, sign: object, value: object) -> float:
+        """Count a tick, and return the seconds that `sign` has had this value. None gives 0."""
         before, ticks = self._unchanged.get(sign, (None, 0))
         ticks = ticks + 1 if value is not None and value == before else 0
         self._unchanged[sign] = value, ticks

@@ -1,4 +1,4 @@
-"""The ranks of one job, and everything that they do together."""
+"""The ranks of one job, and their collective operations."""
 
 import ctypes
 import os
@@ -19,7 +19,7 @@ from cpuinfer.mpi.channel import BATCH, CLOSE, DISMISSAL, Channel
 from cpuinfer.mpi.host.confinement import Confinement, untouched_pages_count
 from cpuinfer.mpi.host.placement import Placement
 from cpuinfer.mpi.launcher import Launcher, detect
-from cpuinfer.mpi.shared_memory import SharedMemory, open_window
+from cpuinfer.mpi.shared_memory import SharedMemory, open_shared_memory
 from cpuinfer.mpi.watchdog import TICK_SECONDS, Heartbeat, Watchdog
 
 __all__ = ["Native", "Placement", "World"]
@@ -30,7 +30,7 @@ _GRACE_SECONDS = 2.0  # for rank 0 to fail its clients, before the job is ended
 
 
 class Native(NamedTuple):
-    """What native code needs for a gather. Each fits an int64; all are zero for one rank."""
+    """The MPI addresses and handles with which kernels gather: int64s, all zero for one rank."""
 
     iallgatherv: int = 0
     igatherv: int = 0
@@ -40,8 +40,8 @@ class Native(NamedTuple):
     progress: int = 0  # an int64, raised by 1 on entering and on leaving each wait for other ranks
 
 
-class _Turn(NamedTuple):
-    """One rank's part of an exchange. A rank that fails or leaves answers any exchange."""
+class _Message(NamedTuple):
+    """One rank's message in an exchange. A rank that fails or leaves answers any exchange."""
 
     value: Any = None
     error: str | None = None
@@ -53,10 +53,14 @@ class _AgreedError(CpuinferError):
 
 
 class World:
-    """Only the thread that made a world may call it, except for `fail` and `on_failure`."""
+    """This rank's handle on the job, like MPI_COMM_WORLD. A collective method runs on all ranks.
+
+    Only the thread that made a world may call it, except for `fail` and `on_failure`.
+    """
 
     def __init__(self) -> None:
-        self.rank, self.size = 0, 1
+        self.rank = 0
+        self.size = 1
         self.native = Native()
         self.transport = ""  # How the ranks gather, in words; `window` finds out.
         self.launcher: Launcher | None = None
@@ -92,7 +96,8 @@ class World:
         return world
 
     def _connect(self, mpi: Any, watchdog: Watchdog) -> None:
-        self._mpi, self._comm = mpi, mpi.COMM_WORLD
+        self._mpi = mpi
+        self._comm = mpi.COMM_WORLD
         self.rank, self.size = self._comm.rank, self._comm.size
         if self.size == 1:
             return
@@ -100,12 +105,12 @@ class World:
         self._gathers = self._comm.Dup()
         symbols = ctypes.CDLL(mpi.__file__)
         self.native = Native(
-            ctypes.cast(symbols.MPI_Iallgatherv, ctypes.c_void_p).value or 0,
-            ctypes.cast(symbols.MPI_Igatherv, ctypes.c_void_p).value or 0,
-            ctypes.cast(symbols.MPI_Test, ctypes.c_void_p).value or 0,
-            ctypes.c_int64(self._gathers.handle).value,
-            ctypes.c_int64(mpi.INT32_T.handle).value,
-            ctypes.addressof(self._progress),
+            iallgatherv=ctypes.cast(symbols.MPI_Iallgatherv, ctypes.c_void_p).value or 0,
+            igatherv=ctypes.cast(symbols.MPI_Igatherv, ctypes.c_void_p).value or 0,
+            test=ctypes.cast(symbols.MPI_Test, ctypes.c_void_p).value or 0,
+            comm=ctypes.c_int64(self._gathers.handle).value,
+            word=ctypes.c_int64(mpi.INT32_T.handle).value,
+            progress=ctypes.addressof(self._progress),
         )
         watchdog.heartbeat = Heartbeat(mpi, TICK_SECONDS, self._progress)
         # Some libraries map a peer's memory only when they first talk to it.
@@ -114,27 +119,27 @@ class World:
         library.unlink_segments()
 
     def share(self, value: T) -> list[T]:
-        """Every rank's value, in rank order. Sleeps for as long as the others take."""
+        """All-gather a value, in rank order, sleeping for as long as the others take."""
         if self.size == 1:
             return [value]
-        return self._agree(_Turn(value))
+        return self._agree(_Message(value))
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """A CpuinferError in the block, on any rank, is raised on every rank."""
+        """Raise on every rank a CpuinferError that the block raises on any. Collective."""
         try:
             yield
         except CpuinferError as error:
             if self.size == 1 or self._in_step or isinstance(error, _AgreedError):
                 raise
-            self._agree(_Turn(error=str(error)))
+            self._agree(_Message(error=str(error)))
         self.share(None)
 
     def place(self, threads: int | None) -> Placement:
-        """Collective. Divides each host among its ranks, and holds this one to its share."""
+        """Divide each host among its ranks, and hold this one to its share. Collective."""
         with self.together():
-            own = self._confinement.allowance(threads)
-        everyone = self.share((self._confinement.machine, own))
+            resources = self._confinement.resources(threads)
+        everyone = self.share((self._confinement.machine, resources))
         here = [rank for rank in range(self.size) if everyone[rank][0] == everyone[self.rank][0]]
         placement = self._confinement.apply([everyone[r][1] for r in here], here.index(self.rank))
         self._spare = placement.spare
@@ -150,14 +155,14 @@ class World:
                 os.sched_setaffinity(thread.native_id, self._spare)
 
     def window(self) -> SharedMemory | None:
-        """Collective. New memory that every rank can read, if all can have it."""
+        """Open memory that every rank can read, if all can have it. Collective."""
         assert self._channel
         obstacle = None
         if not self._channel.one_host:
             obstacle = "they are on several hosts"
         elif untouched_pages_count():  # Mapping it could fail, and touching it end in SIGBUS.
             obstacle = f"rank {self.rank} is under ulimit -v, ulimit -d or strict overcommit"
-        opened = open_window(self.rank, self.share, obstacle)
+        opened = open_shared_memory(self.rank, self.share, obstacle)
         if isinstance(opened, str):
             self.transport = f"Ranks gather through MPI, as {opened}"
             return None
@@ -192,7 +197,7 @@ class World:
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
-        """Held around each native step."""
+        """Tell the watchdog that the block is a native step."""
         if self._watchdog:
             self._watchdog.stepping = True
         try:
@@ -216,10 +221,11 @@ class World:
         if self._channel and self._watchdog and self._watchdog.heartbeat:
             if self.rank == 0:
                 self._channel.send(CLOSE, np.empty(0, np.int32))
-            turns = [_Turn()]
-            while not all(turn.leaving for turn in turns):
-                turns = self._exchange(_Turn(status, error, leaving=True))
-            status, error = max(turn.value for turn in turns), _first_error(turns)
+            messages = [_Message()]
+            while not all(message.leaving for message in messages):
+                messages = self._exchange(_Message(status, error, leaving=True))
+            status = max(message.value for message in messages)
+            error = _first_error(messages)
             while self.rank and not self._channel.closed:
                 self._channel.receive()
             self._watchdog.heartbeat.stop()
@@ -247,32 +253,33 @@ class World:
             _attempt(lambda: library.abort(self._mpi, status))
         os._exit(status)
 
-    def _agree(self, turn: _Turn) -> list[Any]:
-        turns = self._exchange(turn)
-        if error := _first_error(turns):
+    def _agree(self, message: _Message) -> list[Any]:
+        messages = self._exchange(message)
+        if error := _first_error(messages):
             raise _AgreedError(error)
-        if left := [rank for rank, other in enumerate(turns) if other.leaving]:
+        if left := [rank for rank, other in enumerate(messages) if other.leaving]:
             raise _AgreedError(f"rank {left[0]} has finished early; all ranks must run one command")
-        return [other.value for other in turns]
+        return [other.value for other in messages]
 
-    def _exchange(self, turn: _Turn) -> list[_Turn]:
+    def _exchange(self, message: _Message) -> list[_Message]:
         if self._in_step:
             raise RuntimeError("a step was left unfinished, and the other ranks still wait in it")
-        own = pickle.dumps(turn)
-        size, sizes = np.array([len(own)], np.int64), np.empty(self.size, np.int64)
+        data = pickle.dumps(message)
+        size = np.array([len(data)], np.int64)
+        sizes = np.empty(self.size, np.int64)
         _sleep_until_done(self._comm.Iallgather(size, sizes))
         counts = sizes.tolist()
         joined = bytearray(sum(counts))
-        _sleep_until_done(self._comm.Iallgatherv(own, [joined, counts]))
+        _sleep_until_done(self._comm.Iallgatherv(data, [joined, counts]))
         return [pickle.loads(joined[a:b]) for a, b in pairwise(accumulate(counts, initial=0))]
 
 
-def _first_error(turns: list[_Turn]) -> str | None:
+def _first_error(messages: list[_Message]) -> str | None:
     """The lowest rank's error; it names the rank unless rank 0, the user's own, met it."""
-    for rank, turn in enumerate(turns):
-        if turn.error:
-            named = rank == 0 or turn.error.startswith("rank ")
-            return turn.error if named else f"rank {rank}: {turn.error}"
+    for rank, message in enumerate(messages):
+        if message.error:
+            named = rank == 0 or message.error.startswith("rank ")
+            return message.error if named else f"rank {rank}: {message.error}"
     return None
 
 

@@ -1,1 +1,1 @@
-"""What one host offers, and which part of it each rank takes."""
+"""Reads a host's cores and memory, and divides them among its ranks."""

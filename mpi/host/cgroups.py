@@ -12,6 +12,8 @@ _V1_UNLIMITED = 2**62  # v1 writes "no limit" as a number near 2**63
 
 @dataclass(frozen=True)
 class Limit:
+    """One cgroup's quota in cores, or its free memory in bytes."""
+
     group: tuple[int, int]  # device and inode: equal for all the ranks that share this limit
     amount: float
 

@@ -23,23 +23,27 @@ _MPOL_PREFERRED, _MPOL_INTERLEAVE = 1, 3
 
 
 class Confinement:
-    """A lone rank keeps its affinity, and a process that is not our own is not changed at all."""
+    """Sets this process's CPU affinity and memory policy.
+
+    A lone rank keeps its affinity, and a process that is not our own is not changed at all.
+    """
 
     def __init__(self, launcher: Launcher | None, *, own_process: bool) -> None:
         self.machine = read(_ROOT / "proc/sys/kernel/random/boot_id") or socket.gethostname()
-        self._launcher, self._own_process = launcher, own_process
+        self._launcher = launcher
+        self._own_process = own_process
         # Read once, because what `apply` does to this process is not the user's choice.
         self._cpus = usable_cpus(launcher)
         self._policy = _policy_nodes(_ROOT)
         self._stranded = binds_to_one_core(launcher) and not (launcher and launcher.one_host)
 
-    def allowance(self, threads: int | None) -> Resources:
-        return replace(read_allowance(_ROOT, self._cpus, threads), preferred_nodes=self._policy)
+    def resources(self, threads: int | None) -> Resources:
+        return replace(read_resources(_ROOT, self._cpus, threads), preferred_nodes=self._policy)
 
-    def apply(self, ranks: Sequence[Resources], own: int) -> Placement:
-        """Place the ranks that share this kernel, of which this process is number `own`."""
+    def apply(self, ranks: Sequence[Resources], index: int) -> Placement:
+        """Place the ranks that share this kernel, of which this process is number `index`."""
         topology = read_topology(_ROOT, self._cpus)
-        placement = place(topology, ranks)[own]
+        placement = place(topology, ranks)[index]
         warnings = placement.warnings
         if self._stranded and len(topology.cores) > len(ranks):
             warnings = ("Open MPI has bound a rank to one core; give mpirun --bind-to none",)
@@ -51,8 +55,8 @@ class Confinement:
         return replace(placement, warnings=warnings)
 
 
-def read_allowance(root: Path, cpus: frozenset[int], threads: int | None) -> Resources:
-    """What the process under `root`/proc/self may use, given its affinity and --threads."""
+def read_resources(root: Path, cpus: frozenset[int], threads: int | None) -> Resources:
+    """Read what the process at `root`/proc/self may use, given its affinity and --threads."""
     status = re.search(r"^Mems_allowed_list:(.*)", read(root / "proc/self/status"), re.MULTILINE)
     return Resources(
         host=socket.gethostname(),
@@ -67,13 +71,15 @@ def read_allowance(root: Path, cpus: frozenset[int], threads: int | None) -> Res
 
 
 def untouched_pages_count() -> bool:
+    """Whether a limit on this process counts pages that are mapped but never touched."""
     return _address_space(_ROOT) < sys.maxsize
 
 
 def _address_space(root: Path) -> int:
-    """What `ulimit -v`, `ulimit -d` and strict overcommit leave. They count untouched pages too."""
+    """The bytes of address space that `ulimit -v`, `ulimit -d` and strict overcommit leave."""
     limits = read(root / "proc/self/limits")
-    used, left = read_counters(root / "proc/self/status"), [sys.maxsize]
+    used = read_counters(root / "proc/self/status")
+    left = [sys.maxsize]
     for name, counter in (("address space", "VmSize"), ("data size", "VmData")):
         if limit := re.search(rf"^Max {name} +(\d+)", limits, re.MULTILINE):
             left.append(int(limit[1]) - 1024 * used.get(counter, 0))

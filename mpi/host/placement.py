@@ -1,4 +1,4 @@
-"""Which cores and memory each rank of a host gets: a pure function of what they may use."""
+"""Assigns cores and memory to the ranks of a host, as a pure function of what they may use."""
 
 import sys
 from collections import Counter
@@ -14,7 +14,8 @@ T = TypeVar("T")
 
 # Address space that is mapped and hardly touched: each thread's stack and malloc arena, and besides
 # the kernels' threads, those that serve HTTP and the unused end of the weights' mapping.
-_THREAD_ADDRESSES, _OTHER_ADDRESSES = 72 << 20, 1 << 30
+_THREAD_ADDRESSES = 72 << 20
+_OTHER_ADDRESSES = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class Resources:
 
 @dataclass(frozen=True)
 class Placement:
+    """The cores and memory that one rank gets."""
+
     cores: tuple[int, ...]  # a CPU for each thread; may repeat
     node: int | None  # the memory node, if the rank has just one
     host: str
@@ -49,14 +52,14 @@ class Placement:
 def place(topology: Topology, ranks: Sequence[Resources]) -> list[Placement]:
     """Place all the ranks of one host."""
     shares = _share_cores(topology, ranks)
-    homes = [_memory_nodes(topology, *pair) for pair in zip(ranks, shares, strict=True)]
+    rank_nodes = [_memory_nodes(topology, *pair) for pair in zip(ranks, shares, strict=True)]
     cpu_users = Counter(cpu for share in shares for core in share for cpu in core.cpus)
-    node_users = Counter(node for home in homes for node in home)
+    node_users = Counter(node for nodes in rank_nodes for node in nodes)
     quota_users = Counter(g for rank in ranks for g in {x.group for x in rank.cpu_limits})
     memory_users = Counter(g for rank in ranks for g in {x.group for x in rank.memory_limits})
 
     placements = []
-    for rank, share, home in zip(ranks, shares, homes, strict=True):
+    for rank, share, nodes in zip(ranks, shares, rank_nodes, strict=True):
         # Every core's first hardware thread comes before any core's second.
         levels = sorted((level, i) for i, c in enumerate(share) for level in range(len(c.cpus)))
         cpus = [share[i].cpus[level] for level, i in levels]
@@ -66,7 +69,7 @@ def place(topology: Topology, ranks: Sequence[Resources]) -> list[Placement]:
         memory = min(
             topology.memory // len(ranks),
             max(rank.address_space - untouched, rank.address_space // 2),
-            sum(topology.node_memory[node] // node_users[node] for node in home),
+            sum(topology.node_memory[node] // node_users[node] for node in nodes),
             *(int(limit.amount) // memory_users[limit.group] for limit in rank.memory_limits),
         )
         shared = any(cpu_users[cpu] > 1 for cpu in cpus)
@@ -76,12 +79,12 @@ def place(topology: Topology, ranks: Sequence[Resources]) -> list[Placement]:
         placements.append(
             Placement(
                 cores=tuple(islice(cycle(cpus), threads)),
-                node=home[0] if len(home) == 1 else None,
+                node=nodes[0] if len(nodes) == 1 else None,
                 host=rank.host,
                 memory=memory,
-                warnings=_advice(topology, ranks, share, threads, usable, shared),
+                warnings=_warnings(topology, ranks, share, threads, usable, shared),
                 cpus=tuple(sorted(cpus)),
-                memory_nodes=home,
+                memory_nodes=nodes,
                 pinned=pinned,
                 spare=tuple(sorted(spare)),
             )
@@ -90,7 +93,7 @@ def place(topology: Topology, ranks: Sequence[Resources]) -> list[Placement]:
 
 
 def _share_cores(topology: Topology, ranks: Sequence[Resources]) -> list[list[Core]]:
-    """Ranks that may use the same cores divide them; those with the least choice go first."""
+    """Divide cores among the ranks that may use them; those with the least choice go first."""
     groups: dict[tuple[Core, ...], list[int]] = {}
     for index, rank in enumerate(ranks):
         cores = _within(topology.cores, rank.cpus)
@@ -120,11 +123,12 @@ def _divide(cores: Sequence[Core], count: int) -> list[list[Core]]:
     nodes = [list(group) for _, group in groupby(cores, key=lambda core: core.node)]
     if count <= len(nodes):
         return [[core for node in run for core in node] for run in _runs(nodes, count)]
-    kept_tables = [1] * len(nodes)
+    node_ranks = [1] * len(nodes)
     for _ in range(count - len(nodes)):
-        kept_tables[max(range(len(nodes)), key=lambda i: len(nodes[i]) / (kept_tables[i] + 1))] += 1
+        roomiest = max(range(len(nodes)), key=lambda i: len(nodes[i]) / (node_ranks[i] + 1))
+        node_ranks[roomiest] += 1
     shares = []
-    for node, ranks in zip(nodes, kept_tables, strict=True):
+    for node, ranks in zip(nodes, node_ranks, strict=True):
         if ranks <= len(node):
             shares += _runs(node, ranks)
         else:
@@ -145,7 +149,7 @@ def _memory_nodes(topology: Topology, rank: Resources, share: list[Core]) -> tup
     return tuple(sorted(allowed & rank.preferred_nodes or allowed & local or allowed))
 
 
-def _advice(
+def _warnings(
     topology: Topology,
     ranks: Sequence[Resources],
     share: list[Core],
@@ -153,7 +157,7 @@ def _advice(
     usable: float,
     shared: bool,
 ) -> tuple[str, ...]:
-    """At most one line, about what costs this rank the most speed."""
+    """Warn, in at most one line, of what costs this rank the most speed."""
     if shared:
         return (f"ranks on {ranks[0].host} share CPUs; fewer ranks would be faster",)
     if threads > max(1, usable):

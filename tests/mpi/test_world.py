@@ -78,9 +78,9 @@ def test_a_bad_watchdog_time_is_refused():
 def test_the_kernel_takes_the_memory_policy_and_reports_it_back():
     script = """
 from pathlib import Path
-from cpuinfer.mpi.host.confinement import prefer_memory, read_allowance
+from cpuinfer.mpi.host.confinement import prefer_memory, read_resources
 def seen():
-    return read_allowance(Path("/"), frozenset({0}), 1)
+    return read_resources(Path("/"), frozenset({0}), 1)
 node = min(seen().memory_nodes, default=0)
 print(prefer_memory((node,)) or seen().preferred_nodes == {node})
 """

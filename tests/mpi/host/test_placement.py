@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from cpuinfer.errors import CpuinferError
 from cpuinfer.mpi.host.cgroups import Limit
-from cpuinfer.mpi.host.confinement import read_allowance
+from cpuinfer.mpi.host.confinement import read_resources
 from cpuinfer.mpi.host.placement import Resources, place
 from cpuinfer.mpi.host.topology import format_list, parse_list, read_topology
 from tests.support.machines import GIB, machine, write
@@ -85,7 +85,7 @@ def test_numactl_and_omp_num_threads_are_respected(machines, tmp_path, monkeypat
 
     def bound(node, cpus):
         files = {"proc/self/numa_maps": f"55d0 bind:{node} file=/usr/bin/python3 N0=4"}
-        return read_allowance(write(tmp_path / str(node), files), parse_list(cpus), None)
+        return read_resources(write(tmp_path / str(node), files), parse_list(cpus), None)
 
     placements = place(machines["smt"], [bound(1, "8-15,24-31"), bound(0, "0-7,16-23")])
     assert summary(placements) == [("8-15,24-25", 1), ("0-7,16-17", 0)]
@@ -104,13 +104,13 @@ def test_numactl_and_omp_num_threads_are_respected(machines, tmp_path, monkeypat
 )
 def test_threads_follow_a_memory_policy(machines, tmp_path, policy, expected):
     write(tmp_path, {"proc/self/numa_maps": f"55d0 {policy} anon=1"})
-    allowance = read_allowance(tmp_path, parse_list("0-15"), None)
+    allowance = read_resources(tmp_path, parse_list("0-15"), None)
     assert summary(place(machines["memory-only nodes"], [allowance])) == [expected]
 
 
 def test_a_cpuset_that_allows_only_far_memory_is_obeyed(machines, tmp_path):
     write(tmp_path, {"proc/self/status": "Mems_allowed:\t2\nMems_allowed_list:\t1"})
-    [placement] = place(machines["two sockets"], [read_allowance(tmp_path, parse_list("0-3"), 2)])
+    [placement] = place(machines["two sockets"], [read_resources(tmp_path, parse_list("0-3"), 2)])
     assert (placement.cores, placement.node, placement.memory) == ((0, 1), 1, 32 * GIB)
 
 
@@ -178,7 +178,7 @@ def test_a_host_that_hides_sysfs_has_one_node_of_plain_cores(tmp_path):
 def test_a_bad_omp_num_threads_is_named(tmp_path, monkeypatch, text):
     monkeypatch.setenv("OMP_NUM_THREADS", text)
     with pytest.raises(CpuinferError, match=f"OMP_NUM_THREADS .* not '{text}'"):
-        read_allowance(tmp_path, frozenset({0}), None)
+        read_resources(tmp_path, frozenset({0}), None)
 
 
 @settings(derandomize=True, deadline=None, max_examples=100)
@@ -214,6 +214,6 @@ def test_every_rank_stays_within_what_it_was_given(machines, name, masks, copies
 def test_memory_stays_within_the_address_space_that_is_left(tmp_path, files):
     topology = read_topology(machine(tmp_path, [(0, 2, 64)]), ())
     status = f"VmSize:\t {1 << 20} kB\nVmData:\t  {1 << 19} kB"
-    allowance = read_allowance(write(tmp_path, files | {"proc/self/status": status}), {0, 1}, 2)
+    allowance = read_resources(write(tmp_path, files | {"proc/self/status": status}), {0, 1}, 2)
     assert allowance.address_space == 4 * GIB
     assert 2 * GIB < place(topology, [allowance])[0].memory < 3 * GIB
