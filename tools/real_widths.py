@@ -16,7 +16,7 @@ import ml_dtypes
 import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from cpuinfer.checkpoint.config.description import describe
+from cpuinfer.checkpoint.config.checkpoint_config import parse_config
 from cpuinfer.checkpoint.config.fields import ConfigFields
 from cpuinfer.checkpoint.roles import module_rows
 from cpuinfer.model.weights.tensors import MatrixSpec
@@ -74,8 +74,8 @@ def _pools() -> dict[str, np.ndarray]:
 
 def _tensors(config: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
     """Each role, in the first place that its family names."""
-    model = describe(ConfigFields(config, "config.json"), None)
-    spec = model.blueprint.spec
+    model = parse_config(ConfigFields(config, "config.json"), None)
+    spec = model.model.spec
     for layer in (None, *range(len(spec.layers))):
         table = spec.tensors(layer)
         for role, wanted in table.items():

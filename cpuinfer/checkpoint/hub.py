@@ -19,8 +19,8 @@ import huggingface_hub
 from huggingface_hub import constants, errors
 
 from cpuinfer.checkpoint.adapters import ADAPTER_CONFIG, adapter_error
-from cpuinfer.checkpoint.config.description import describe, read_config
-from cpuinfer.checkpoint.encoders.description import describe_encoder, only_encodes
+from cpuinfer.checkpoint.config.checkpoint_config import parse_config, read_config
+from cpuinfer.checkpoint.encoders.config import is_encoder_only, parse_encoder_config
 from cpuinfer.checkpoint.files import shards
 from cpuinfer.checkpoint.gguf.choice import check_architecture, choose, models_among
 from cpuinfer.checkpoint.gguf.header import is_gguf
@@ -184,10 +184,10 @@ class _Repository:
     def _fetch_weights(self, folder: Path, listed: Collection[str]) -> None:
         config = read_config(folder, self.overrides)
         read_scheme(folder, config)
-        if only_encodes(config):
-            describe_encoder(folder, config, None)
+        if is_encoder_only(config):
+            parse_encoder_config(folder, config, None)
         else:
-            spec = describe(config, None).blueprint.spec
+            spec = parse_config(config, None).model.spec
             if self.vet:
                 self.vet(folder, spec.vocab_size)
         fetch = partial(self._fetch, revision=folder.name, shown=not self.quiet)

@@ -9,9 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from cpuinfer.checkpoint.adapters import ADAPTER_CONFIG, adapter_error, refuse_adapter_tensors
-from cpuinfer.checkpoint.config.description import Description, describe, read_config, read_eos_ids
+from cpuinfer.checkpoint.config.checkpoint_config import (
+    CheckpointConfig,
+    parse_config,
+    read_config,
+    read_eos_ids,
+)
 from cpuinfer.checkpoint.config.fields import read_optional
-from cpuinfer.checkpoint.encoders.description import describe_encoder, encoder_tensors, only_encodes
+from cpuinfer.checkpoint.encoders.config import (
+    encoder_tensors,
+    is_encoder_only,
+    parse_encoder_config,
+)
 from cpuinfer.checkpoint.encoders.pipeline import MODULE_WEIGHTS, PoolingConfig
 from cpuinfer.checkpoint.files.safetensors import read_headers
 from cpuinfer.checkpoint.files.shards import is_spare, weight_files
@@ -74,11 +83,11 @@ def open_checkpoint(
     if os.path.isfile(folder):
         if encoder:
             raise CpuinferError(f"{folder} is a file; an embedder or a reranker must be a folder")
-        description, blocks, files, kinds = open_gguf(folder, max_model_len, overrides or {})
+        parsed, blocks, files, kinds = open_gguf(folder, max_model_len, overrides or {})
         if quantization and quantization.lower() != "gguf":
             raise CpuinferError(f"--quantization {quantization} does not match a GGUF file")
-        _check_length(description, max_model_len)
-        return _checkpoint(folder, description, blocks, files, side_files, max_model_len, kinds, ())
+        _check_length(parsed, max_model_len)
+        return _checkpoint(folder, parsed, blocks, files, side_files, max_model_len, kinds, ())
     if os.path.lexists(folder / ADAPTER_CONFIG):
         raise adapter_error(folder)
     scheme, own_code = None, False
@@ -90,22 +99,22 @@ def open_checkpoint(
     ):
         if overrides:
             raise CpuinferError(f"--hf-overrides changes config.json, and {folder} has config.ini")
-        description, stored = read_xft(folder, max_model_len)
+        parsed, stored = read_xft(folder, max_model_len)
         files = tuple(sorted(tensor.file for tensor in stored.values()))
     elif has_json:
         config = read_config(folder, overrides)
         if encoder:
-            description = describe_encoder(folder, config, max_model_len)
-        elif only_encodes(config):
+            parsed = parse_encoder_config(folder, config, max_model_len)
+        elif is_encoder_only(config):
             raise CpuinferError(f"{folder} is an embedder or a reranker: it does not generate text")
         else:
-            description = describe(config, max_model_len)
+            parsed = parse_config(config, max_model_len)
         scheme = read_scheme(folder, config)
         own_code = bool(config.get("auto_map"))
         files = tuple(map(FileVersion.of, weight_files(folder, config)))
         stored = {n: t for n, t in read_headers(files).items() if not is_spare(n, config)}
         refuse_adapter_tensors(folder, stored)
-        if pooling_config := description.pooling_config:
+        if pooling_config := parsed.pooling_config:
             files += tuple(
                 FileVersion.of(folder / own / MODULE_WEIGHTS) for own in pooling_config.folders
             )
@@ -114,35 +123,33 @@ def open_checkpoint(
         hint = gguf_hint([path.name for path in folder.glob("*.gguf")])
         raise CpuinferError(f"{folder} is not a model's folder: it has no config.json{hint}")
     check_scheme(scheme, quantization)
-    _check_length(description, max_model_len)
+    _check_length(parsed, max_model_len)
     store = TensorFiles(stored, str(folder))
-    tensors = StoredTensors(store, description.blueprint.spec, description.names, scheme)
-    unused = _unused_tensors(description, store, tensors)
+    tensors = StoredTensors(store, parsed.model.spec, parsed.names, scheme)
+    unused = _unused_tensors(parsed, store, tensors)
     if unused and own_code:
         raise CpuinferError(
             f"{folder} has model code of its own (auto_map), which is never run, and tensors that "
-            f"{description.family} has no use for, such as {unused[0]}; to serve it without them, "
+            f"{parsed.family} has no use for, such as {unused[0]}; to serve it without them, "
             """pass --hf-overrides '{"auto_map": null}'"""
         )
-    notices = _notices(description, unused, tensors) + (scheme.notices if scheme else ())
+    notices = _notices(parsed, unused, tensors) + (scheme.notices if scheme else ())
     kind = str(scheme) if scheme else None
-    return _checkpoint(
-        folder, description, tensors, files, side_files, max_model_len, kind, notices
-    )
+    return _checkpoint(folder, parsed, tensors, files, side_files, max_model_len, kind, notices)
 
 
-def _check_length(description: Description, max_model_len: int | None) -> None:
-    blueprint = description.blueprint
-    if max_model_len and max_model_len > blueprint.longest_context:
+def _check_length(parsed: CheckpointConfig, max_model_len: int | None) -> None:
+    model = parsed.model
+    if max_model_len and max_model_len > model.longest_context:
         raise CpuinferError(
             f"--max-model-len {max_model_len} is more than the model's limit of "
-            f"{blueprint.longest_context} tokens"
+            f"{model.longest_context} tokens"
         )
 
 
 def _checkpoint(
     folder: Path,
-    description: Description,
+    parsed: CheckpointConfig,
     tensors: StoredTensors,
     files: tuple[FileVersion, ...],
     side_files: Snapshot,
@@ -150,21 +157,21 @@ def _checkpoint(
     quantization: str | None,
     notices: tuple[str, ...],
 ) -> Checkpoint:
-    eos_ids = read_eos_ids(read_optional(folder / "generation_config.json")) or description.eos_ids
+    eos_ids = read_eos_ids(read_optional(folder / "generation_config.json")) or parsed.eos_ids
     return Checkpoint(
         folder=folder,
-        architecture=description.architecture,
-        family=description.family,
+        architecture=parsed.architecture,
+        family=parsed.family,
         spec=tensors.spec,
         tensors=tensors,
-        context_length=max(description.blueprint.context_length, max_model_len or 0),
+        context_length=max(parsed.model.context_length, max_model_len or 0),
         eos_ids=frozenset(token for token in eos_ids if 0 <= token < tensors.spec.vocab_size),
         stored_dtype=_commonest_dtype(tensors),
         quantization=quantization,
-        notices=description.blueprint.notices + notices,
+        notices=parsed.model.notices + notices,
         weight_versions=files,
         side_files=side_files,
-        pooling_config=description.pooling_config,
+        pooling_config=parsed.pooling_config,
     )
 
 
@@ -184,24 +191,24 @@ def _is_implied(store: TensorFiles, name: str) -> bool:
 
 
 def _unused_tensors(
-    description: Description, store: TensorFiles, tensors: StoredTensors
+    parsed: CheckpointConfig, store: TensorFiles, tensors: StoredTensors
 ) -> list[str]:
     unused = sorted(name for name in tuple(store.unused) if not _is_implied(store, name))
-    if description.vision:
+    if parsed.vision:
         return [name for name in unused if name.startswith(tensors.prefix + "layers.")]
     return unused
 
 
 def _notices(
-    description: Description, unused: list[str], tensors: StoredTensors
+    parsed: CheckpointConfig, unused: list[str], tensors: StoredTensors
 ) -> tuple[str, ...]:
     notices = []
-    if description.vision:
-        notices.append(f"{description.architecture} has a vision tower; only its text is served")
+    if parsed.vision:
+        notices.append(f"{parsed.architecture} has a vision tower; only its text is served")
     if unused:
         notices.append(
             f"the model's config has no use for {len(unused)} of its tensors, such as {unused[0]}"
         )
-    if description.blueprint.spec.tied and not tensors.spec.tied:
+    if parsed.model.spec.tied and not tensors.spec.tied:
         notices.append("the output head differs from the embedding, so they are not tied")
     return tuple(notices)

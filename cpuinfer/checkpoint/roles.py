@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from cpuinfer.checkpoint.config.names import HEADS, PREFIXES, Names, Place
+from cpuinfer.checkpoint.config.names import HEADS, PREFIXES, TensorName, TensorNames
 from cpuinfer.checkpoint.files.stored import LEAST_COLUMNS, DiskArray, TensorFiles
 from cpuinfer.checkpoint.files.tables import find_table
 from cpuinfer.checkpoint.quantized.schemes import Scheme
@@ -27,7 +27,7 @@ class StoredTensors:
     """The `Tensors` of a checkpoint. `spec` is the one given, with `tied` settled by the files."""
 
     def __init__(
-        self, store: TensorFiles, spec: ModelSpec, names: Names, scheme: Scheme | None = None
+        self, store: TensorFiles, spec: ModelSpec, names: TensorNames, scheme: Scheme | None = None
     ) -> None:
         self._store, self.spec, self._names, self._scheme = store, spec, names, scheme
         embedding = names["embedding"][0].module
@@ -63,7 +63,9 @@ class StoredTensors:
     def matrices(self) -> Iterator[AnyMatrix]:
         return iter(self._matrices.values())
 
-    def _find(self, role: str, layer: int | None, expert: int | None = None) -> tuple[Place, str]:
+    def _find(
+        self, role: str, layer: int | None, expert: int | None = None
+    ) -> tuple[TensorName, str]:
         """The first place that exists; else the usual one, for the error to name."""
         found = [
             (p, ("" if p.outside else self.prefix) + p.module.format(layer=layer, expert=expert))
@@ -118,15 +120,15 @@ class StoredTensors:
             self.spec = replace(self.spec, tied=False)
 
 
-def module_rows(place: Place, role: str, table: Table) -> int:
+def module_rows(place: TensorName, role: str, table: Table) -> int:
     return sum(part.outputs for part in _parts(place, role, table).values())
 
 
-def _parts(place: Place, role: str, table: Table) -> dict[str, MatrixSpec]:
+def _parts(place: TensorName, role: str, table: Table) -> dict[str, MatrixSpec]:
     return {name: m for name in place.fused or (role,) if isinstance(m := table[name], MatrixSpec)}
 
 
-def _rows_in(place: Place, role: str, table: Table) -> range | np.ndarray:
+def _rows_in(place: TensorName, role: str, table: Table) -> range | np.ndarray:
     """The module's row for each output of a role."""
     parts = _parts(place, role, table)
     sizes = [part.outputs for part in parts.values()]
@@ -139,7 +141,9 @@ def _rows_in(place: Place, role: str, table: Table) -> range | np.ndarray:
         turns = min(part.outputs // _head_size(part) for part in parts.values())
         rows = np.arange(total).reshape(turns, -1)[:, first // turns :][:, : own.outputs // turns]
         rows = rows.ravel()
-    if place.paired:  # The kernels turn the first half of these dimensions with the second.
+    if (
+        place.rope_interleaved
+    ):  # The kernels turn the first half of these dimensions with the second.
         heads, turned = np.array(rows).reshape(-1, _head_size(own)), own.turned
         heads[:, turned] = heads[:, [*turned[::2], *turned[1::2]]]
         rows = heads.ravel()

@@ -10,8 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from cpuinfer.checkpoint.config.description import read_config
-from cpuinfer.checkpoint.encoders.description import only_encodes
+from cpuinfer.checkpoint.config.checkpoint_config import read_config
+from cpuinfer.checkpoint.encoders.config import is_encoder_only
 from cpuinfer.checkpoint.encoders.pipeline import MODULES
 from cpuinfer.checkpoint.files.digests import Hashing
 from cpuinfer.checkpoint.files.versions import Snapshot
@@ -158,7 +158,7 @@ def _open_main(config: EngineConfig, folder: Path) -> list[ResolvedModel]:
         return [_open(config, folder, encoder=config.runner == "pooling")]
     if not os.path.lexists(folder / "config.json"):
         return [_open(config, folder, encoder=False)]
-    encodes = only_encodes(read_config(folder, config.hf_overrides))
+    encodes = is_encoder_only(read_config(folder, config.hf_overrides))
     if encodes or not os.path.lexists(folder / MODULES):
         return [_open(config, folder, encoder=encodes)]
     models, faults = [], []

@@ -41,7 +41,7 @@ def test_a_setting_that_cannot_be_served_is_refused_by_name(config, key, value):
 def test_gemma4_e2b_borrows_from_the_last_layer_of_each_type_that_has_keys():
     kinds = (["sliding_attention"] * 4 + ["full_attention"]) * 7
     text = {"num_hidden_layers": 35, "num_kv_shared_layers": 20, "layer_types": kinds}
-    spec = read({"model_type": "gemma4", "text_config": text}).blueprint.spec
+    spec = read({"model_type": "gemma4", "text_config": text}).model.spec
     assert [block.head_size for block in spec.blocks(Attention)] == [256, 256, 256, 256, 512] * 3
     assert [block.lender for block in spec.blocks(SharedKVAttention)] == [13, 13, 13, 13, 14] * 4
 

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from cpuinfer.checkpoint.config.description import describe
+from cpuinfer.checkpoint.config.checkpoint_config import parse_config
 from cpuinfer.checkpoint.config.fields import ConfigFields
 from cpuinfer.checkpoint.families import families
 from cpuinfer.checkpoint.open import open_checkpoint
@@ -24,7 +24,7 @@ from tests.checkpoint.reference import hf_config
 
 
 def read(config, max_model_len=None):
-    return describe(ConfigFields(config, "config.json"), max_model_len)
+    return parse_config(ConfigFields(config, "config.json"), max_model_len)
 
 
 def resaved(config):
@@ -36,7 +36,7 @@ def test_configs_of_transformers_4_and_5_describe_the_same_decoder(name):
     config = CASES[name].config
     newer = name.startswith(("ministral3", "gemma4"))  # Than transformers 4.
     assert newer or "rope_parameters" not in json.dumps(config)
-    assert read(config).blueprint == read(resaved(config)).blueprint
+    assert read(config).model == read(resaved(config)).model
 
 
 @pytest.mark.parametrize("family", families())
@@ -79,7 +79,7 @@ FACTORS = {"short_factor": [1.25] * 64, "long_factor": [1 + i / 3 for i in range
 )
 def test_rope_at_full_size_is_within_rounding_of_transformers(scaling, length):
     config = {"model_type": "llama", "rope_theta": 5e5, "max_position_embeddings": 131072}
-    rope = read(config | scaling, length).blueprint.spec.layers[0][0].rope
+    rope = read(config | scaling, length).model.spec.layers[0][0].rope
     compute = ROPE_INIT_FUNCTIONS[scaling["rope_scaling"]["rope_type"]]
     frequencies, amplitude = compute(hf_config(config | scaling), seq_len=length)
     assert np.array_equal(np.float32(rope.frequencies), rope.frequencies)
@@ -89,19 +89,19 @@ def test_rope_at_full_size_is_within_rounding_of_transformers(scaling, length):
 
 def test_rope_has_the_same_bits_on_every_machine_and_in_every_decimal_context():
     with decimal.localcontext(prec=3, rounding=decimal.ROUND_UP):
-        rope = read(CASES["qwen2-yarn"].config).blueprint.spec.layers[0][0].rope
+        rope = read(CASES["qwen2-yarn"].config).model.spec.layers[0][0].rope
     recorded = "0000803fc2624a3ecdcccc3ce386013c0ad7233b383e4f3a6f12833960cba5389cbe913f"
     assert np.float32([*rope.frequencies, rope.amplitude]).tobytes().hex() == recorded
 
 
 def test_longrope_is_fixed_by_max_model_len_or_else_the_config():
-    short, long, default = (read(PHI3_LONG, n).blueprint.spec for n in (32, 33, None))
+    short, long, default = (read(PHI3_LONG, n).model.spec for n in (32, 33, None))
     assert short != long == default
 
 
 @pytest.mark.parametrize("name", ["phi3-longrope", "llama-dynamic"])
 def test_long_context_frequencies_come_with_a_notice_of_how_to_get_the_short_ones(name):
-    short, long = (read(CASES[name].config, n).blueprint.notices for n in (32, 33))
+    short, long = (read(CASES[name].config, n).model.notices for n in (32, 33))
     assert short == () and "--max-model-len 32 " in long[0]
 
 
@@ -156,7 +156,7 @@ def test_any_value_of_any_key_is_read_or_refused_in_one_line(name, value, data):
             holder = holder[key]
     holder[data.draw(st.sampled_from(sorted(holder)))] = value
     try:
-        spec = read(config).blueprint.spec
+        spec = read(config).model.spec
     except CpuinferError as error:
         assert str(error).startswith("config.json: ") and "\n" not in str(error)
     else:

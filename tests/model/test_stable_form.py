@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from cpuinfer.checkpoint.config.description import describe
+from cpuinfer.checkpoint.config.checkpoint_config import parse_config
 from cpuinfer.checkpoint.config.fields import ConfigFields
 from cpuinfer.loading.stable_form import TAGS, default_of, numbered_fields, stable_form
 from cpuinfer.model.blocks.attention import Attention
@@ -20,7 +20,7 @@ ATTENTION = Attention(2, 1, 16, scale=0.25, rope=Rope((1.0, 0.5), 2.0), window=7
 
 
 def form_digest(name):
-    spec = describe(ConfigFields(CASES[name].config, ""), CASES[name].max_model_len).blueprint.spec
+    spec = parse_config(ConfigFields(CASES[name].config, ""), CASES[name].max_model_len).model.spec
     return hashlib.sha256(json.dumps(stable_form(spec)).encode()).hexdigest()[:16]
 
 

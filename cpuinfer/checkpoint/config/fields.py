@@ -25,11 +25,11 @@ class ConfigFields:
         value = self.values.get(key)
         return default if value is None else value
 
-    def over(self, defaults: Mapping[str, Any]) -> "ConfigFields":
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "ConfigFields":
         """With `defaults` for omitted keys. An explicit null stays null, as in transformers."""
         return replace(self, values={**defaults, **self.values})
 
-    def changed(self, values: Mapping[str, Any]) -> "ConfigFields":
+    def with_values(self, values: Mapping[str, Any]) -> "ConfigFields":
         return replace(self, values={**self.values, **values})
 
     def section(self, key: str) -> "ConfigFields":

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 
-class Place(NamedTuple):
+class TensorName(NamedTuple):
     """A module's name below the decoder's prefix, with `{layer}` and `{expert}` to fill in."""
 
     module: str
@@ -13,11 +13,11 @@ class Place(NamedTuple):
     stacked: bool = False  # A first axis runs over the experts.
     by_head: bool = False  # The fused roles take turns, once for each head of the one with fewest.
     by_row: bool = False  # They take turns at every row.
-    paired: bool = False  # RoPE turns each even dimension of a head with the next.
+    rope_interleaved: bool = False  # RoPE turns each even dimension of a head with the next.
     outside: bool = False  # It is not below the prefix.
 
 
-Names = Mapping[str, tuple[Place, ...]]  # A role's places are tried in order.
+TensorNames = Mapping[str, tuple[TensorName, ...]]  # A role's places are tried in order.
 
 QKV = ("q", "k", "v")
 GATE_UP = ("gate", "up")
@@ -31,5 +31,5 @@ PREFIXES = (
 HEADS = ("lm_head", "language_model.lm_head")
 
 
-def in_layer(module: str, fused: tuple[str, ...] = (), **layout: bool) -> tuple[Place, ...]:
-    return (Place("layers.{layer}." + module, fused, **layout),)
+def in_layer(module: str, fused: tuple[str, ...] = (), **layout: bool) -> tuple[TensorName, ...]:
+    return (TensorName("layers.{layer}." + module, fused, **layout),)

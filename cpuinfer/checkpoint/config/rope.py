@@ -80,7 +80,7 @@ def length_notices(fields: ConfigFields, positions: int, length: int) -> tuple[s
     )
 
 
-def gain(factor: float, weight: float) -> float:
+def yarn_mscale(factor: float, weight: float) -> float:
     """YaRN's for a context that is stretched by `factor`."""
     return 0.1 * weight * exact_log(factor) + 1 if factor > 1 else 1.0
 
@@ -104,72 +104,78 @@ def _periods(theta: float, size: int) -> np.ndarray:
     return np.array([_power(base, exponent) for exponent in exponents.tolist()], np.float32)
 
 
-def _default(s: _Setting) -> tuple[np.ndarray, float]:
-    return 1 / _periods(s.theta, s.size), 1.0
+def _default(rope: _Setting) -> tuple[np.ndarray, float]:
+    return 1 / _periods(rope.theta, rope.size), 1.0
 
 
-def _linear(s: _Setting) -> tuple[np.ndarray, float]:
-    return 1 / _periods(s.theta, s.size) / s.fields.number("factor"), 1.0
+def _linear(rope: _Setting) -> tuple[np.ndarray, float]:
+    return 1 / _periods(rope.theta, rope.size) / rope.fields.number("factor"), 1.0
 
 
-def _proportional(s: _Setting) -> tuple[np.ndarray, float]:
+def _proportional(rope: _Setting) -> tuple[np.ndarray, float]:
     """A whole head's pairs and frequencies, of which only the fastest turn."""
-    if (part := s.fields.number("partial_rotary_factor", 1.0)) > 1:
-        raise s.fields.invalid("partial_rotary_factor", "at most 1")
-    frequencies = 1 / _periods(s.theta, s.size) / s.fields.number("factor", 1.0)
-    frequencies[int(part * s.size // 2) :] = 0
+    if (part := rope.fields.number("partial_rotary_factor", 1.0)) > 1:
+        raise rope.fields.invalid("partial_rotary_factor", "at most 1")
+    frequencies = 1 / _periods(rope.theta, rope.size) / rope.fields.number("factor", 1.0)
+    frequencies[int(part * rope.size // 2) :] = 0
     return frequencies, 1.0
 
 
-def _dynamic(s: _Setting) -> tuple[np.ndarray, float]:
-    factor = s.fields.number("factor")
-    stretch = factor * max(s.length, s.positions) / s.positions - (factor - 1)
-    return 1 / _periods(s.theta * _power(stretch, s.size / (s.size - 2)), s.size), 1.0
+def _dynamic(rope: _Setting) -> tuple[np.ndarray, float]:
+    factor = rope.fields.number("factor")
+    stretch = factor * max(rope.length, rope.positions) / rope.positions - (factor - 1)
+    return 1 / _periods(rope.theta * _power(stretch, rope.size / (rope.size - 2)), rope.size), 1.0
 
 
-def _llama3(s: _Setting) -> tuple[np.ndarray, float]:
-    factor = s.fields.number("factor")
-    low, high = s.fields.number("low_freq_factor"), s.fields.number("high_freq_factor")
+def _llama3(rope: _Setting) -> tuple[np.ndarray, float]:
+    factor = rope.fields.number("factor")
+    low, high = rope.fields.number("low_freq_factor"), rope.fields.number("high_freq_factor")
     if high < low:
-        raise s.fields.invalid("high_freq_factor", "at least low_freq_factor")
-    plain = 1 / _periods(s.theta, s.size)
+        raise rope.fields.invalid("high_freq_factor", "at least low_freq_factor")
+    plain = 1 / _periods(rope.theta, rope.size)
     wavelengths = 1 / plain * math.tau
-    kept = (1 / wavelengths * s.original - low) / (high - low)
+    kept = (1 / wavelengths * rope.original - low) / (high - low)
     blended = (1 - kept) * plain / factor + kept * plain
-    bands = [wavelengths > s.original / low, wavelengths < s.original / high]
+    bands = [wavelengths > rope.original / low, wavelengths < rope.original / high]
     return np.select(bands, [plain / factor, plain], blended), 1.0
 
 
-def _yarn(s: _Setting) -> tuple[np.ndarray, float]:
-    factor = s.fields.number("factor", s.positions / s.original)
+def _yarn(rope: _Setting) -> tuple[np.ndarray, float]:
+    factor = rope.fields.number("factor", rope.positions / rope.original)
 
     def pair_that_turns(key: str, default: float) -> float:
-        turns = s.fields.number(key, default, zero=True) or default
-        return s.size * exact_log(s.original / (turns * math.tau)) / (2 * exact_log(s.theta))
+        turns = rope.fields.number(key, default, zero=True) or default
+        return (
+            rope.size * exact_log(rope.original / (turns * math.tau)) / (2 * exact_log(rope.theta))
+        )
 
     low, high = pair_that_turns("beta_fast", 32), pair_that_turns("beta_slow", 1)
-    if s.fields.flag("truncate", True):
+    if rope.fields.flag("truncate", True):
         low, high = math.floor(low), math.ceil(high)
-    low, high = max(low, 0), min(high, s.size - 1)
-    ramp = (np.arange(s.size // 2, dtype=np.float32) - low) / (high - low or 0.001)
+    low, high = max(low, 0), min(high, rope.size - 1)
+    ramp = (np.arange(rope.size // 2, dtype=np.float32) - low) / (high - low or 0.001)
     kept = 1 - np.clip(ramp, 0, 1)
-    periods = _periods(s.theta, s.size)
-    some, every = (s.fields.number(key, 0, zero=True) for key in ("mscale", "mscale_all_dim"))
-    amplitude = gain(factor, some) / gain(factor, every) if some and every else gain(factor, 1)
+    periods = _periods(rope.theta, rope.size)
+    some, every = (rope.fields.number(key, 0, zero=True) for key in ("mscale", "mscale_all_dim"))
+    amplitude = (
+        yarn_mscale(factor, some) / yarn_mscale(factor, every)
+        if some and every
+        else yarn_mscale(factor, 1)
+    )
     return (
         1 / (factor * periods) * (1 - kept) + 1 / periods * kept,
-        s.fields.number("attention_factor", amplitude),
+        rope.fields.number("attention_factor", amplitude),
     )
 
 
-def _longrope(s: _Setting) -> tuple[np.ndarray, float]:
-    factor = s.fields.number("factor", s.positions / s.original)
-    amplitude = math.sqrt(1 + exact_log(factor) / exact_log(s.original)) if factor > 1 else 1.0
-    key = "long_factor" if s.length > s.original else "short_factor"
-    stretches = np.array(s.fields.numbers(key, s.size // 2), np.float32)
+def _longrope(rope: _Setting) -> tuple[np.ndarray, float]:
+    factor = rope.fields.number("factor", rope.positions / rope.original)
+    amplitude = math.sqrt(1 + exact_log(factor) / exact_log(rope.original)) if factor > 1 else 1.0
+    key = "long_factor" if rope.length > rope.original else "short_factor"
+    stretches = np.array(rope.fields.numbers(key, rope.size // 2), np.float32)
     return (
-        1 / (stretches * _periods(s.theta, s.size)),
-        s.fields.number("attention_factor", amplitude),
+        1 / (stretches * _periods(rope.theta, rope.size)),
+        rope.fields.number("attention_factor", amplitude),
     )
 
 

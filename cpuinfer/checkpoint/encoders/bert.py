@@ -2,48 +2,48 @@
 
 from dataclasses import replace
 
-from cpuinfer.checkpoint.config.blueprint import (
-    Blueprint,
+from cpuinfer.checkpoint.config.fields import ConfigFields
+from cpuinfer.checkpoint.config.model_config import (
     Family,
+    ModelConfig,
     read_activation,
     read_layer_count,
     read_plain_attention,
 )
-from cpuinfer.checkpoint.config.fields import ConfigFields
-from cpuinfer.checkpoint.config.names import Names, Place
+from cpuinfer.checkpoint.config.names import TensorName, TensorNames
 from cpuinfer.model.blocks.mlp import Mlp
 from cpuinfer.model.blocks.norms import NoPreNorm, Normalize
 from cpuinfer.model.blocks.pooling import Dense, TokenTypes
 from cpuinfer.model.encoder import EncoderSpec
 
 
-def _in_layer(modules: dict[str, str]) -> Names:
-    return {role: (Place("encoder.layer.{layer}." + name),) for role, name in modules.items()}
+def _in_layer(modules: dict[str, str]) -> TensorNames:
+    return {role: (TensorName("encoder.layer.{layer}." + name),) for role, name in modules.items()}
 
 
-_BERT: Names = {
-    "embedding": (Place("embeddings.word_embeddings"),),
-    "positions": (Place("embeddings.position_embeddings"),),
-    "token_types": (Place("embeddings.token_type_embeddings"),),
-    "embedding_norm": (Place("embeddings.LayerNorm"),),
+_BERT: TensorNames = {
+    "embedding": (TensorName("embeddings.word_embeddings"),),
+    "positions": (TensorName("embeddings.position_embeddings"),),
+    "token_types": (TensorName("embeddings.token_type_embeddings"),),
+    "embedding_norm": (TensorName("embeddings.LayerNorm"),),
     **_in_layer(
         {"q": "attention.self.query", "k": "attention.self.key", "v": "attention.self.value"}
         | {"o": "attention.output.dense", "after_attention": "attention.output.LayerNorm"}
         | {"up": "intermediate.dense", "down": "output.dense", "after_mlp": "output.LayerNorm"}
     ),
-    "pooler": (Place("pooler.dense"),),
-    "score": (Place("classifier", outside=True),),
+    "pooler": (TensorName("pooler.dense"),),
+    "score": (TensorName("classifier", outside=True),),
 }
-_ROBERTA: Names = {
+_ROBERTA: TensorNames = {
     **_BERT,
-    "pooler": (Place("classifier.dense", outside=True),),
-    "score": (Place("classifier.out_proj", outside=True),),
+    "pooler": (TensorName("classifier.dense", outside=True),),
+    "score": (TensorName("classifier.out_proj", outside=True),),
 }
-_MPNET: Names = {
+_MPNET: TensorNames = {
     **_ROBERTA,
     **_in_layer({role: f"attention.attn.{role}" for role in "qkvo"}),
     **_in_layer({"after_attention": "attention.LayerNorm"}),
-    "distance_bias": (Place("encoder.relative_attention_bias"),),
+    "distance_bias": (TensorName("encoder.relative_attention_bias"),),
 }
 _DEFAULTS = {
     "vocab_size": 30522,
@@ -58,14 +58,14 @@ _DEFAULTS = {
 }
 
 
-def scores(config: ConfigFields) -> bool:
+def is_reranker(config: ConfigFields) -> bool:
     """Whether the model has a head that scores a pair."""
     return any(a.endswith("ForSequenceClassification") for a in config.items("architectures", str))
 
 
 def _read(
     config: ConfigFields, first_position: int, types: int, distance_bias: bool = False
-) -> Blueprint:
+) -> ModelConfig:
     config.refuse("is_decoder", "add_cross_attention", "pruned_heads")
     config.choice("position_embedding_type", "absolute", default="absolute")
     attention = read_plain_attention(config, "hidden_size", "num_attention_heads", bias=True)
@@ -90,22 +90,22 @@ def _read(
         positions=positions,
         first_position=first_position,
     ).opened_by(*([TokenTypes(types)] if types else []), Normalize("embedding_norm"))
-    if scores(config):
+    if is_reranker(config):
         head = (Dense("pooler", hidden, hidden, activation="tanh"), Dense("score", hidden, 1))
         spec = spec.pooled("cls").closed_by(*head)
-    return Blueprint(spec, positions - first_position, positions - first_position)
+    return ModelConfig(spec, positions - first_position, positions - first_position)
 
 
-def _bert(config: ConfigFields, length: int | None) -> Blueprint:
+def _bert(config: ConfigFields, max_len: int | None) -> ModelConfig:
     return _read(config, 0, config.integer("type_vocab_size"))
 
 
-def _roberta(config: ConfigFields, length: int | None) -> Blueprint:
+def _roberta(config: ConfigFields, max_len: int | None) -> ModelConfig:
     first = config.integer("pad_token_id", 1, minimum=0) + 1
     return _read(config, first, config.integer("type_vocab_size"))
 
 
-def _mpnet(config: ConfigFields, length: int | None) -> Blueprint:
+def _mpnet(config: ConfigFields, max_len: int | None) -> ModelConfig:
     config.choice("relative_attention_num_buckets", 32, default=32)
     return _read(config, 2, 0, distance_bias=True)
 

@@ -2,36 +2,36 @@
 
 from dataclasses import replace
 
-from cpuinfer.checkpoint.config.blueprint import (
-    Blueprint,
+from cpuinfer.checkpoint.config.fields import ConfigFields
+from cpuinfer.checkpoint.config.model_config import (
     Family,
+    ModelConfig,
     layer_types,
     read_activation,
     read_attention,
     read_layer_count,
 )
-from cpuinfer.checkpoint.config.fields import ConfigFields
-from cpuinfer.checkpoint.config.names import GATE_UP, QKV, Names, Place, in_layer
-from cpuinfer.checkpoint.encoders.bert import scores
+from cpuinfer.checkpoint.config.names import GATE_UP, QKV, TensorName, TensorNames, in_layer
+from cpuinfer.checkpoint.encoders.bert import is_reranker
 from cpuinfer.model.blocks.attention import Attention
 from cpuinfer.model.blocks.mlp import Mlp
 from cpuinfer.model.blocks.norms import NoPreNorm, Normalize
 from cpuinfer.model.blocks.pooling import Dense
 from cpuinfer.model.encoder import EncoderSpec
 
-_NAMES: Names = {
-    "embedding": (Place("embeddings.tok_embeddings"),),
-    "embedding_norm": (Place("embeddings.norm"),),
+_NAMES: TensorNames = {
+    "embedding": (TensorName("embeddings.tok_embeddings"),),
+    "embedding_norm": (TensorName("embeddings.norm"),),
     "attention_norm": in_layer("attn_norm"),
     **dict.fromkeys(QKV, in_layer("attn.Wqkv", QKV)),
     "o": in_layer("attn.Wo"),
     "mlp_norm": in_layer("mlp_norm"),
     **dict.fromkeys(GATE_UP, in_layer("mlp.Wi", GATE_UP)),
     "down": in_layer("mlp.Wo"),
-    "final_norm": (Place("final_norm"),),
-    "pooler": (Place("head.dense", outside=True),),
-    "pooler_norm": (Place("head.norm", outside=True),),
-    "score": (Place("classifier", outside=True),),
+    "final_norm": (TensorName("final_norm"),),
+    "pooler": (TensorName("head.dense", outside=True),),
+    "pooler_norm": (TensorName("head.norm", outside=True),),
+    "score": (TensorName("classifier", outside=True),),
 }
 _DEFAULTS = {
     "vocab_size": 50368,
@@ -52,20 +52,24 @@ _DEFAULTS = {
 
 
 def _attention(
-    config: ConfigFields, length: int | None, kind: str, theta: str, window: int
+    config: ConfigFields, max_len: int | None, kind: str, theta: str, window: int
 ) -> Attention:
-    rope = config.section("rope_parameters").section(kind).over({"rope_theta": config.get(theta)})
+    rope = (
+        config.section("rope_parameters")
+        .section(kind)
+        .with_defaults({"rope_theta": config.get(theta)})
+    )
     bias = config.flag("attention_bias")
-    attention = read_attention(config, length, rope)
+    attention = read_attention(config, max_len, rope)
     return replace(attention, bidirectional=True, window=window, qkv_bias=bias, output_bias=bias)
 
 
-def _read(config: ConfigFields, length: int | None) -> Blueprint:
+def _read(config: ConfigFields, max_len: int | None) -> ModelConfig:
     config.refuse("rope_scaling")
     count, hidden = read_layer_count(config, "num_hidden_layers"), config.integer("hidden_size")
     window = config.integer("local_attention") // 2 + 1
-    full = _attention(config, length, "full_attention", "global_rope_theta", 0)
-    local = _attention(config, length, "sliding_attention", "local_rope_theta", window)
+    full = _attention(config, max_len, "full_attention", "global_rope_theta", 0)
+    local = _attention(config, max_len, "sliding_attention", "local_rope_theta", window)
     period = config.integer("global_attn_every_n_layers")
     kinds = layer_types(config, count, "full_attention", "sliding_attention")
     kinds = kinds or ["sliding_attention" * (layer % period > 0) for layer in range(count)]
@@ -83,7 +87,7 @@ def _read(config: ConfigFields, length: int | None) -> Blueprint:
         norm="layer",
         norm_bias=config.flag("norm_bias"),
     ).closed_by(Normalize("final_norm"))
-    if scores(config):
+    if is_reranker(config):
         activation = read_activation(config, "classifier_activation")
         spec = spec.pooled(config.choice("classifier_pooling", "cls", "mean")).closed_by(
             Dense("pooler", hidden, hidden, config.flag("classifier_bias"), activation),
@@ -91,7 +95,7 @@ def _read(config: ConfigFields, length: int | None) -> Blueprint:
             Dense("score", hidden, 1),
         )
     positions = config.integer("max_position_embeddings", minimum=2)
-    return Blueprint(spec, positions, positions)
+    return ModelConfig(spec, positions, positions)
 
 
 FAMILIES = {"modernbert": Family(_read, _NAMES, _DEFAULTS)}

@@ -4,7 +4,7 @@ from functools import cache
 from importlib import import_module
 from pkgutil import iter_modules
 
-from cpuinfer.checkpoint.config.blueprint import Family
+from cpuinfer.checkpoint.config.model_config import Family
 
 
 @cache

@@ -2,36 +2,31 @@
 
 import math
 
-from cpuinfer.checkpoint.config.blueprint import (
-    Blueprint,
-    Family,
-    read_decoder,
-    rope_fields,
-)
 from cpuinfer.checkpoint.config.fields import ConfigFields
-from cpuinfer.checkpoint.config.mixtures import (
+from cpuinfer.checkpoint.config.model_config import Family, ModelConfig, read_decoder, rope_fields
+from cpuinfer.checkpoint.config.moe import (
     DEEPSEEK_NAMES,
     read_groups,
     sigmoid_router,
     with_deepseek_experts,
 )
-from cpuinfer.checkpoint.config.names import Names, in_layer
-from cpuinfer.checkpoint.config.rope import gain, rope_type
+from cpuinfer.checkpoint.config.names import TensorNames, in_layer
+from cpuinfer.checkpoint.config.rope import rope_type, yarn_mscale
 from cpuinfer.checkpoint.families import llama
 from cpuinfer.model.blocks.attention import Attention
 from cpuinfer.model.blocks.experts import ExpertGroups, Router
 from cpuinfer.model.blocks.latent import LatentAttention
 
 LATENT_AND_KEY = ("latent", "rope_key")
-_NAMES: Names = {
+_NAMES: TensorNames = {
     **llama.NAMES,
     **DEEPSEEK_NAMES,
-    "q": in_layer("self_attn.q_proj", paired=True),
+    "q": in_layer("self_attn.q_proj", rope_interleaved=True),
     "q_latent": in_layer("self_attn.q_a_proj"),
     "q_latent_norm": in_layer("self_attn.q_a_layernorm"),
-    "q_up": in_layer("self_attn.q_b_proj", paired=True),
+    "q_up": in_layer("self_attn.q_b_proj", rope_interleaved=True),
     "latent": in_layer("self_attn.kv_a_proj_with_mqa", LATENT_AND_KEY),
-    "rope_key": in_layer("self_attn.kv_a_proj_with_mqa", LATENT_AND_KEY, paired=True),
+    "rope_key": in_layer("self_attn.kv_a_proj_with_mqa", LATENT_AND_KEY, rope_interleaved=True),
     "latent_norm": in_layer("self_attn.kv_a_layernorm"),
     "kv_up": in_layer("self_attn.kv_b_proj"),
 }
@@ -85,7 +80,7 @@ _GLM = _V3 | {
 }
 
 
-def _dense(config: ConfigFields, length: int | None) -> Blueprint:
+def _dense(config: ConfigFields, max_len: int | None) -> ModelConfig:
     config.refuse("mlp_bias", "index_topk")
     config.choice("moe_layer_freq", 1, default=1)
     config.choice("rope_interleave", True, default=True)
@@ -94,7 +89,7 @@ def _dense(config: ConfigFields, length: int | None) -> Blueprint:
         raise config.invalid("qk_rope_head_dim", "even and at least 4")
     rope, scale = rope_fields(config), 1 / math.sqrt(plain + turned)
     if rope_type(rope) == "yarn" and (weight := rope.number("mscale_all_dim", 0, zero=True)):
-        scale *= math.prod([gain(rope.number("factor"), weight)] * 2)
+        scale *= math.prod([yarn_mscale(rope.number("factor"), weight)] * 2)
 
     def latent(attention: Attention) -> LatentAttention:
         assert attention.rope
@@ -111,25 +106,25 @@ def _dense(config: ConfigFields, length: int | None) -> Blueprint:
         )
 
     turned_part = {"head_dim": turned, "num_key_value_heads": None}
-    model = read_decoder(config.changed(turned_part), length)
+    model = read_decoder(config.with_values(turned_part), max_len)
     return model.swap_blocks(Attention, latent)
 
 
-def _v2(config: ConfigFields, length: int | None) -> Blueprint:
+def _v2(config: ConfigFields, max_len: int | None) -> ModelConfig:
     config.refuse("norm_topk_prob")  # transformers reads it, and does not apply it.
     config.choice("scoring_func", "softmax", default="softmax")
     method = config.choice("topk_method", "greedy", "group_limited_greedy", default="greedy")
     groups = ExpertGroups() if method == "greedy" else read_groups(config, best=1)
     router = Router(groups=groups, scale=config.number("routed_scaling_factor"))
-    return with_deepseek_experts(_dense(config, length), config, router)
+    return with_deepseek_experts(_dense(config, max_len), config, router)
 
 
-def _v3(config: ConfigFields, length: int | None) -> Blueprint:
-    return with_deepseek_experts(_dense(config, length), config, sigmoid_router(config))
+def _v3(config: ConfigFields, max_len: int | None) -> ModelConfig:
+    return with_deepseek_experts(_dense(config, max_len), config, sigmoid_router(config))
 
 
-def _glm(config: ConfigFields, length: int | None) -> Blueprint:
-    model = _dense(config, length)
+def _glm(config: ConfigFields, max_len: int | None) -> ModelConfig:
+    model = _dense(config, max_len)
     count = len(model.spec.layers)
     kinds = config.items("mlp_layer_types", str) or ["dense"] + ["sparse"] * (count - 1)
     if len(kinds) != count or set(kinds) - {"dense", "sparse"}:

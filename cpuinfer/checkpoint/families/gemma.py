@@ -2,24 +2,24 @@
 
 import math
 
-from cpuinfer.checkpoint.config.blueprint import (
-    Blueprint,
+from cpuinfer.checkpoint.config.fields import ConfigFields
+from cpuinfer.checkpoint.config.model_config import (
     Family,
-    Tower,
+    ModelConfig,
+    Multimodal,
     read_decoder,
+    read_head_rope,
     rope_fields,
-    rotary,
     sliding_layers,
     with_attention_bias,
     with_windows,
 )
-from cpuinfer.checkpoint.config.fields import ConfigFields
-from cpuinfer.checkpoint.config.names import Names, in_layer
+from cpuinfer.checkpoint.config.names import TensorNames, in_layer
 from cpuinfer.checkpoint.families import llama
 from cpuinfer.model.blocks.attention import Attention
 from cpuinfer.model.blocks.mlp import Mlp
 
-NAMES: Names = {
+NAMES: TensorNames = {
     **llama.NAMES,
     "attention_output_norm": in_layer("post_attention_layernorm"),
     "mlp_norm": in_layer("pre_feedforward_layernorm"),
@@ -57,20 +57,20 @@ _GEMMA3 = _LATER | {
 }
 
 
-def _as_gemma(model: Blueprint, config: ConfigFields) -> Blueprint:
+def _as_gemma(model: ModelConfig, config: ConfigFields) -> ModelConfig:
     scale = math.sqrt(model.spec.hidden_size)
     return with_attention_bias(model, config).amend(norm_offset=1.0, embedding_scale=scale)
 
 
-def _gemma(config: ConfigFields, length: int | None) -> Blueprint:
-    model = _as_gemma(read_decoder(config, length), config)
+def _gemma(config: ConfigFields, max_len: int | None) -> ModelConfig:
+    model = _as_gemma(read_decoder(config, max_len), config)
     if config.get("hidden_act") == "gelu":  # The releases say so, but were trained with tanh.
         return model.amend_blocks(Mlp, activation="gelu_tanh")
     return model
 
 
-def _later(config: ConfigFields, length: int | None, rope: ConfigFields) -> Blueprint:
-    model = read_decoder(config, length, rope=rope, activation_key="hidden_activation")
+def _later(config: ConfigFields, max_len: int | None, rope: ConfigFields) -> ModelConfig:
+    model = read_decoder(config, max_len, rope=rope, activation_key="hidden_activation")
     model = _as_gemma(model, config).amend_blocks(
         Attention,
         scale=1 / math.sqrt(config.number("query_pre_attn_scalar")),
@@ -81,26 +81,26 @@ def _later(config: ConfigFields, length: int | None, rope: ConfigFields) -> Blue
     return model.amend_blocks(Mlp, output_norm=True).amend(logit_softcap=cap)
 
 
-def _gemma2(config: ConfigFields, length: int | None) -> Blueprint:
-    model = _later(config, length, rope_fields(config))
+def _gemma2(config: ConfigFields, max_len: int | None) -> ModelConfig:
+    model = _later(config, max_len, rope_fields(config))
     return with_windows(model, config, lambda layer: layer % 2 == 0)
 
 
-def _gemma3(config: ConfigFields, length: int | None) -> Blueprint:
+def _gemma3(config: ConfigFields, max_len: int | None) -> ModelConfig:
     config.refuse("attn_logit_softcapping")  # transformers reads it, and does not apply it.
     kinds = config.section("rope_parameters")
     for key in kinds.values.keys() - {"full_attention", "sliding_attention"}:
         raise kinds.unsupported(key, "Gemma 3 has one entry for each type of layer")
-    full = kinds.section("full_attention").over({"rope_theta": config.get("rope_theta")})
+    full = kinds.section("full_attention").with_defaults({"rope_theta": config.get("rope_theta")})
     if config.get("rope_scaling"):
-        full = config.section("rope_scaling").over(full.values)
+        full = config.section("rope_scaling").with_defaults(full.values)
     local = kinds.section("sliding_attention")
-    local = local.over({"rope_theta": config.get("rope_local_base_freq")})
+    local = local.with_defaults({"rope_theta": config.get("rope_local_base_freq")})
 
-    model = _later(config, length, full).amend_blocks(Attention, head_norms=True)
+    model = _later(config, max_len, full).amend_blocks(Attention, head_norms=True)
     period = config.integer("sliding_window_pattern", 6)
     sliding = sliding_layers(model, config, lambda layer: (layer + 1) % period)
-    rope = rotary(config, local, model.spec.blocks(Attention)[0].head_size, length)
+    rope = read_head_rope(config, local, model.spec.blocks(Attention)[0].head_size, max_len)
     model = with_windows(model, config, sliding).amend_blocks(Attention, sliding, rope=rope)
     return model._replace(longest_context=model.context_length)
 
@@ -108,5 +108,5 @@ def _gemma3(config: ConfigFields, length: int | None) -> Blueprint:
 FAMILIES = {
     "gemma": Family(_gemma, llama.NAMES, _GEMMA),
     "gemma2": Family(_gemma2, NAMES, _GEMMA2),
-    "gemma3_text": Family(_gemma3, NAMES, _GEMMA3, {"gemma3": Tower(tied=True)}),
+    "gemma3_text": Family(_gemma3, NAMES, _GEMMA3, {"gemma3": Multimodal(tied=True)}),
 }

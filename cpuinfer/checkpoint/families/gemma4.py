@@ -3,17 +3,17 @@
 import math
 from dataclasses import replace
 
-from cpuinfer.checkpoint.config.blueprint import (
-    Blueprint,
+from cpuinfer.checkpoint.config.fields import ConfigFields
+from cpuinfer.checkpoint.config.model_config import (
     Family,
-    Tower,
+    ModelConfig,
+    Multimodal,
     read_attention,
     read_decoder,
     sliding_layers,
 )
-from cpuinfer.checkpoint.config.fields import ConfigFields
-from cpuinfer.checkpoint.config.mixtures import EXPERT_GATE_UP, read_experts
-from cpuinfer.checkpoint.config.names import Names, Place, in_layer
+from cpuinfer.checkpoint.config.moe import EXPERT_GATE_UP, read_experts
+from cpuinfer.checkpoint.config.names import TensorName, TensorNames, in_layer
 from cpuinfer.checkpoint.families import gemma, llama
 from cpuinfer.model.blocks.attention import Attention, ValueSpec
 from cpuinfer.model.blocks.experts import Router
@@ -23,12 +23,12 @@ from cpuinfer.model.blocks.mlp_with_experts import MlpWithExperts
 from cpuinfer.model.blocks.shared_kv import SharedKVAttention
 from cpuinfer.model.spec import Block
 
-_NAMES: Names = {
+_NAMES: TensorNames = {
     **gemma.NAMES,
     "layer_scalar": in_layer("layer_scalar"),
-    "inputs_table": (Place("embed_tokens_per_layer"),),
-    "inputs_projection": (Place("per_layer_model_projection"),),
-    "inputs_norm": (Place("per_layer_projection_norm"),),
+    "inputs_table": (TensorName("embed_tokens_per_layer"),),
+    "inputs_projection": (TensorName("per_layer_model_projection"),),
+    "inputs_norm": (TensorName("per_layer_projection_norm"),),
     "input_gate": in_layer("per_layer_input_gate"),
     "input_up": in_layer("per_layer_projection"),
     "input_output_norm": in_layer("post_per_layer_input_norm"),
@@ -72,10 +72,10 @@ _UNIFIED = _SHARED | {"max_position_embeddings": 262144, "sliding_window": 1024}
 _HEAD_KEYS = ("head_dim", "num_key_value_heads")
 
 
-def _read(config: ConfigFields, length: int | None) -> Blueprint:
+def _read(config: ConfigFields, max_len: int | None) -> ModelConfig:
     config.choice("use_bidirectional_attention", "vision", default="vision")  # Text is causal.
     rope = config.section("rope_parameters").section("full_attention")
-    model = read_decoder(config, length, rope=rope, activation_key="hidden_activation")
+    model = read_decoder(config, max_len, rope=rope, activation_key="hidden_activation")
     count, mlp = len(model.spec.layers), model.spec.blocks(Mlp)[0]
     sliding = sliding_layers(model, config, lambda layer: (layer + 1) % 6)
     kinds = [bool(sliding(layer)) and layer < count - 1 for layer in range(count)]
@@ -83,7 +83,7 @@ def _read(config: ConfigFields, length: int | None) -> Blueprint:
     lenders = {kinds[layer]: layer for layer in range(owners)}
     if lenders.keys() != set(kinds):
         raise config.invalid("num_kv_shared_layers", "such that each type of layer has keys")
-    attentions = _attentions(config, length, kinds)
+    attentions = _attentions(config, max_len, kinds)
     inputs = _input_size(config)
 
     def blocks(layer: int) -> tuple[Block, ...]:
@@ -108,7 +108,7 @@ def _read(config: ConfigFields, length: int | None) -> Blueprint:
     )
 
 
-def _attentions(config: ConfigFields, length: int | None, sliding: list[bool]) -> list[Attention]:
+def _attentions(config: ConfigFields, max_len: int | None, sliding: list[bool]) -> list[Attention]:
     bias, one_matrix = config.flag("attention_bias"), config.flag("attention_k_eq_v")
     made: dict[object, Attention] = {}
     layers = []
@@ -116,7 +116,7 @@ def _attentions(config: ConfigFields, length: int | None, sliding: list[bool]) -
         if (key := (slides, *map(own.integer, _HEAD_KEYS))) not in made:
             kind = "sliding_attention" if slides else "full_attention"
             made[key] = replace(
-                read_attention(own, length, config.section("rope_parameters").section(kind)),
+                read_attention(own, max_len, config.section("rope_parameters").section(kind)),
                 scale=1.0,
                 window=config.integer("sliding_window") if slides else 0,
                 qkv_bias=bias,
@@ -135,7 +135,7 @@ def _layer_configs(config: ConfigFields, sliding: list[bool]) -> list[ConfigFiel
         full = {"head_dim": config.integer("global_head_dim", 512)}
         if config.flag("attention_k_eq_v") and config.get("num_global_key_value_heads"):
             full["num_key_value_heads"] = config.integer("num_global_key_value_heads")
-        wide = config.changed(full)
+        wide = config.with_values(full)
         return [config if slides else wide for slides in sliding]
     layers, changes = [config] * len(sliding), config.section("per_layer_config")
     for layer in changes.values:
@@ -144,7 +144,7 @@ def _layer_configs(config: ConfigFields, sliding: list[bool]) -> list[ConfigFiel
         own = changes.section(layer)
         for key in sorted(own.values.keys() - _HEAD_KEYS):
             raise own.unsupported(key, "a layer may differ in " + " and ".join(_HEAD_KEYS))
-        layers[int(layer)] = own.over(config.values)
+        layers[int(layer)] = own.with_defaults(config.values)
     return layers
 
 
@@ -166,8 +166,8 @@ def _feed_forward(config: ConfigFields, mlp: Mlp) -> Block:
 
 _OWN_KEYS = ("per_layer_config", "use_bidirectional_attention")
 FAMILIES = {
-    "gemma4_text": Family(_read, _NAMES, _GEMMA4, {"gemma4": Tower(tied=True)}, _OWN_KEYS),
+    "gemma4_text": Family(_read, _NAMES, _GEMMA4, {"gemma4": Multimodal(tied=True)}, _OWN_KEYS),
     "gemma4_unified_text": Family(
-        _read, _NAMES, _UNIFIED, {"gemma4_unified": Tower(tied=True)}, _OWN_KEYS
+        _read, _NAMES, _UNIFIED, {"gemma4_unified": Multimodal(tied=True)}, _OWN_KEYS
     ),
 }

@@ -1,15 +1,15 @@
 """GLM-4: RoPE on adjacent pairs of half a head, and a fused MLP; from 0414 on, output norms."""
 
-from cpuinfer.checkpoint.config.blueprint import Blueprint, Family, read_decoder
 from cpuinfer.checkpoint.config.fields import ConfigFields
-from cpuinfer.checkpoint.config.names import GATE_UP, Names, in_layer
+from cpuinfer.checkpoint.config.model_config import Family, ModelConfig, read_decoder
+from cpuinfer.checkpoint.config.names import GATE_UP, TensorNames, in_layer
 from cpuinfer.checkpoint.families import llama
 from cpuinfer.model.blocks.attention import Attention
 from cpuinfer.model.blocks.mlp import Mlp
 
-_NAMES: Names = {
+_NAMES: TensorNames = {
     **llama.NAMES,
-    **{role: in_layer(f"self_attn.{role}_proj", paired=True) for role in ("q", "k")},
+    **{role: in_layer(f"self_attn.{role}_proj", rope_interleaved=True) for role in ("q", "k")},
     "attention_output_norm": in_layer("post_self_attn_layernorm"),
     **dict.fromkeys(GATE_UP, in_layer("mlp.gate_up_proj", GATE_UP)),
     "mlp_output_norm": in_layer("post_mlp_layernorm"),
@@ -28,13 +28,13 @@ _DEFAULTS = llama.DEFAULTS | {
 }
 
 
-def _glm(config: ConfigFields, length: int | None) -> Blueprint:
-    model = read_decoder(config, length, partial_rotary=True)
+def _glm(config: ConfigFields, max_len: int | None) -> ModelConfig:
+    model = read_decoder(config, max_len, partial_rotary=True)
     return model.amend_blocks(Attention, qkv_bias=config.flag("attention_bias"))
 
 
-def _glm4(config: ConfigFields, length: int | None) -> Blueprint:
-    model = _glm(config, length).amend_blocks(Attention, output_norm=True)
+def _glm4(config: ConfigFields, max_len: int | None) -> ModelConfig:
+    model = _glm(config, max_len).amend_blocks(Attention, output_norm=True)
     return model.amend_blocks(Mlp, output_norm=True)
 
 

@@ -1,8 +1,8 @@
 """GLM-4.5 and later: RoPE on half of each head, and DeepSeek V3's experts."""
 
-from cpuinfer.checkpoint.config.blueprint import Blueprint, Family, read_decoder
 from cpuinfer.checkpoint.config.fields import ConfigFields
-from cpuinfer.checkpoint.config.mixtures import (
+from cpuinfer.checkpoint.config.model_config import Family, ModelConfig, read_decoder
+from cpuinfer.checkpoint.config.moe import (
     DEEPSEEK_NAMES,
     sigmoid_router,
     with_deepseek_experts,
@@ -30,8 +30,8 @@ _DEFAULTS = llama.DEFAULTS | {
 }
 
 
-def _read(config: ConfigFields, length: int | None) -> Blueprint:
-    model = read_decoder(config, length, partial_rotary=True).amend_blocks(
+def _read(config: ConfigFields, max_len: int | None) -> ModelConfig:
+    model = read_decoder(config, max_len, partial_rotary=True).amend_blocks(
         Attention, qkv_bias=config.flag("attention_bias"), head_norms=config.flag("use_qk_norm")
     )
     return with_deepseek_experts(model, config, sigmoid_router(config))

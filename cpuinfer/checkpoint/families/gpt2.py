@@ -2,28 +2,28 @@
 
 from dataclasses import replace
 
-from cpuinfer.checkpoint.config.blueprint import (
-    Blueprint,
+from cpuinfer.checkpoint.config.fields import ConfigFields
+from cpuinfer.checkpoint.config.model_config import (
     Family,
+    ModelConfig,
     read_activation,
     read_layer_count,
     read_plain_attention,
 )
-from cpuinfer.checkpoint.config.fields import ConfigFields
-from cpuinfer.checkpoint.config.names import QKV, Names, Place
+from cpuinfer.checkpoint.config.names import QKV, TensorName, TensorNames
 from cpuinfer.model.blocks.mlp import Mlp
 from cpuinfer.model.spec import ModelSpec
 
-_NAMES: Names = {
-    "embedding": (Place("wte"),),
-    "positions": (Place("wpe"),),
-    "attention_norm": (Place("h.{layer}.ln_1"),),
-    **dict.fromkeys(QKV, (Place("h.{layer}.attn.c_attn", QKV, transposed=True),)),
-    "o": (Place("h.{layer}.attn.c_proj", transposed=True),),
-    "mlp_norm": (Place("h.{layer}.ln_2"),),
-    "up": (Place("h.{layer}.mlp.c_fc", transposed=True),),
-    "down": (Place("h.{layer}.mlp.c_proj", transposed=True),),
-    "final_norm": (Place("ln_f"),),
+_NAMES: TensorNames = {
+    "embedding": (TensorName("wte"),),
+    "positions": (TensorName("wpe"),),
+    "attention_norm": (TensorName("h.{layer}.ln_1"),),
+    **dict.fromkeys(QKV, (TensorName("h.{layer}.attn.c_attn", QKV, transposed=True),)),
+    "o": (TensorName("h.{layer}.attn.c_proj", transposed=True),),
+    "mlp_norm": (TensorName("h.{layer}.ln_2"),),
+    "up": (TensorName("h.{layer}.mlp.c_fc", transposed=True),),
+    "down": (TensorName("h.{layer}.mlp.c_proj", transposed=True),),
+    "final_norm": (TensorName("ln_f"),),
 }
 _DEFAULTS = {
     "vocab_size": 50257,
@@ -39,7 +39,7 @@ _DEFAULTS = {
 }
 
 
-def _read(config: ConfigFields, length: int | None) -> Blueprint:
+def _read(config: ConfigFields, max_len: int | None) -> ModelConfig:
     config.refuse("scale_attn_by_inverse_layer_idx")
     hidden, positions = config.integer("n_embd"), config.integer("n_positions", minimum=2)
     attention = read_plain_attention(config, "n_embd", "n_head", bias=True)
@@ -56,7 +56,7 @@ def _read(config: ConfigFields, length: int | None) -> Blueprint:
         positions=positions,
         tied=config.flag("tie_word_embeddings"),
     )
-    return Blueprint(spec, positions, positions)
+    return ModelConfig(spec, positions, positions)
 
 
 FAMILIES = {"gpt2": Family(_read, _NAMES, _DEFAULTS)}

@@ -1,21 +1,21 @@
 """gpt-oss: attention sinks, alternating windows, and experts with biases and a clamped gate."""
 
-from cpuinfer.checkpoint.config.blueprint import (
-    Blueprint,
+from cpuinfer.checkpoint.config.fields import ConfigFields
+from cpuinfer.checkpoint.config.model_config import (
     Family,
+    ModelConfig,
     read_decoder,
     with_attention_bias,
     with_windows,
 )
-from cpuinfer.checkpoint.config.fields import ConfigFields
-from cpuinfer.checkpoint.config.mixtures import EXPERT_GATE_UP, with_experts
-from cpuinfer.checkpoint.config.names import Names, in_layer
+from cpuinfer.checkpoint.config.moe import EXPERT_GATE_UP, with_experts
+from cpuinfer.checkpoint.config.names import TensorNames, in_layer
 from cpuinfer.checkpoint.families import llama
 from cpuinfer.model.blocks.attention import Attention
 from cpuinfer.model.blocks.experts import Clamp, Router
 
 _STACK = {"stacked": True, "transposed": True}
-_NAMES: Names = {
+_NAMES: TensorNames = {
     **llama.NAMES,
     "sinks": in_layer("self_attn.sinks"),
     "router": in_layer("mlp.router"),
@@ -51,10 +51,10 @@ _YARN = {
 }
 
 
-def _read(config: ConfigFields, length: int | None) -> Blueprint:
+def _read(config: ConfigFields, max_len: int | None) -> ModelConfig:
     if config.get("rope_parameters") is None:
-        config = config.changed({"rope_parameters": _YARN})
-    model = with_attention_bias(read_decoder(config, length), config)
+        config = config.with_values({"rope_parameters": _YARN})
+    model = with_attention_bias(read_decoder(config, max_len), config)
     model = with_windows(model, config, lambda layer: layer % 2 == 0)
     return with_experts(
         model.amend_blocks(Attention, sinks=True),

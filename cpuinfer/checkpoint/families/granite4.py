@@ -2,10 +2,10 @@
 
 import math
 
-from cpuinfer.checkpoint.config.blueprint import Blueprint, Family, layer_types
 from cpuinfer.checkpoint.config.fields import ConfigFields
-from cpuinfer.checkpoint.config.mixtures import SHARED_GATE_UP, with_experts
-from cpuinfer.checkpoint.config.names import GATE_UP, Names, in_layer
+from cpuinfer.checkpoint.config.model_config import Family, ModelConfig, layer_types
+from cpuinfer.checkpoint.config.moe import SHARED_GATE_UP, with_experts
+from cpuinfer.checkpoint.config.names import GATE_UP, TensorNames, in_layer
 from cpuinfer.checkpoint.families import granite
 from cpuinfer.model.blocks.attention import Attention
 from cpuinfer.model.blocks.experts import SharedExpert
@@ -16,7 +16,7 @@ MAMBA_TYPES, ATTENTION_TYPES = ("linear_attention", "mamba"), ("full_attention",
 _UNLIMITED = ([0, math.inf], [0, {"__float__": "Infinity"}])  # As transformers 4 and 5 write it.
 
 
-def mamba_names(module: str) -> Names:
+def mamba_names(module: str) -> TensorNames:
     return {
         **dict.fromkeys(MAMBA_INPUTS, in_layer(f"{module}.in_proj", MAMBA_INPUTS)),
         "convolution": in_layer(f"{module}.conv1d"),
@@ -29,7 +29,7 @@ def mamba_names(module: str) -> Names:
 
 
 _MOE = granite.FAMILIES["granitemoe"]
-_NAMES: Names = {
+_NAMES: TensorNames = {
     **_MOE.names,
     **mamba_names("mamba"),
     "mixer_norm": in_layer("input_layernorm"),
@@ -78,12 +78,12 @@ def _mamba(config: ConfigFields) -> Mamba:
     )
 
 
-def _read(config: ConfigFields, length: int | None) -> Blueprint:
+def _read(config: ConfigFields, max_len: int | None) -> ModelConfig:
     config.refuse("mlp_bias")
-    model = granite.FAMILIES["granite"].read(config, length)
+    model = granite.FAMILIES["granite"].read(config, max_len)
     if config.choice("position_embedding_type", "rope", "nope", default="nope") == "nope":
         model = model.amend_blocks(Attention, rope=None)
-    config = config.over({"layer_types": config.get("layers_block_type")})
+    config = config.with_defaults({"layer_types": config.get("layers_block_type")})
     kinds = layer_types(config, len(model.spec.layers), *MAMBA_TYPES, *ATTENTION_TYPES)
     model = model.swap_blocks(
         Attention, lambda _: _mamba(config), lambda layer: not kinds or kinds[layer] in MAMBA_TYPES

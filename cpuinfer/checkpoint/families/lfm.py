@@ -1,18 +1,18 @@
 """LFM2 and LFM3: short convolutions in most layers, and attention in the rest."""
 
-from cpuinfer.checkpoint.config.blueprint import (
-    Blueprint,
+from cpuinfer.checkpoint.config.fields import ConfigFields
+from cpuinfer.checkpoint.config.model_config import (
     Family,
-    Tower,
+    ModelConfig,
+    Multimodal,
     layer_types,
     read_decoder,
+    read_head_rope,
     read_layer_count,
     rope_fields,
-    rotary,
 )
-from cpuinfer.checkpoint.config.fields import ConfigFields
-from cpuinfer.checkpoint.config.mixtures import EXPERT_GATE_UP, with_experts
-from cpuinfer.checkpoint.config.names import Names, Place, in_layer
+from cpuinfer.checkpoint.config.moe import EXPERT_GATE_UP, with_experts
+from cpuinfer.checkpoint.config.names import TensorName, TensorNames, in_layer
 from cpuinfer.checkpoint.config.rope import rope_type
 from cpuinfer.checkpoint.families import llama
 from cpuinfer.model.blocks.attention import Attention
@@ -21,7 +21,7 @@ from cpuinfer.model.blocks.mlp import Mlp
 from cpuinfer.model.blocks.short_conv import CONV_INPUTS, ShortConv
 
 _STACKED = in_layer("feed_forward.experts.gate_up_proj", EXPERT_GATE_UP, stacked=True)
-_NAMES: Names = {
+_NAMES: TensorNames = {
     **llama.NAMES,
     **dict.fromkeys(("attention_norm", "mixer_norm"), in_layer("operator_norm")),
     **dict.fromkeys(("attention_output_norm", "mixer_output_norm"), in_layer("post_operator_norm")),
@@ -34,9 +34,9 @@ _NAMES: Names = {
     "up": in_layer("feed_forward.w3"),
     "down": in_layer("feed_forward.w2"),
     "mlp_output_norm": in_layer("post_ffn_norm"),
-    "final_norm": (Place("embedding_norm"),),
+    "final_norm": (TensorName("embedding_norm"),),
 }
-_LFM2_NAMES: Names = {
+_LFM2_NAMES: TensorNames = {
     **_NAMES,
     "q_norm": in_layer("self_attn.q_layernorm"),
     "k_norm": in_layer("self_attn.k_layernorm"),
@@ -99,43 +99,43 @@ _LFM3_ROPES = {
 
 
 def _read(
-    config: ConfigFields, length: int | None, kinds: list[str], rope: ConfigFields
-) -> Blueprint:
+    config: ConfigFields, max_len: int | None, kinds: list[str], rope: ConfigFields
+) -> ModelConfig:
     values = {"rms_norm_eps": config.number("norm_eps"), "hidden_act": "silu"}
-    config = config.changed(values)
+    config = config.with_values(values)
     model = read_decoder(
-        config, length, rope=rope, partial_rotary=rope_type(rope) == "proportional"
+        config, max_len, rope=rope, partial_rotary=rope_type(rope) == "proportional"
     )
     conv = ShortConv(config.integer("conv_L_cache"), config.flag("conv_bias"))
     model = model.swap_blocks(Attention, lambda _: conv, lambda layer: kinds[layer] == "conv")
     return model.amend_blocks(Attention, head_norms=True)
 
 
-def _lfm2_layers(config: ConfigFields, length: int | None) -> Blueprint:
+def _lfm2_layers(config: ConfigFields, max_len: int | None) -> ModelConfig:
     count = read_layer_count(config, "num_hidden_layers")
     listed = config.get("full_attn_idxs") is not None
     full = config.items("full_attn_idxs", int) if listed else range(count)
     kinds = layer_types(config, count, "conv", "full_attention")
     kinds = kinds or ["full_attention" if layer in full else "conv" for layer in range(count)]
-    model = _read(config, length, kinds, rope_fields(config))
+    model = _read(config, max_len, kinds, rope_fields(config))
     return model.amend(tied=config.flag("tie_embedding", model.spec.tied))
 
 
-def _lfm2(config: ConfigFields, length: int | None) -> Blueprint:
+def _lfm2(config: ConfigFields, max_len: int | None) -> ModelConfig:
     size = config.integer("block_ff_dim", config.integer("intermediate_size"))
     if config.flag("block_auto_adjust_ff_dim"):
         size = int(2 * size / 3)
         if config.get("block_ffn_dim_multiplier") is not None:
             size = int(config.number("block_ffn_dim_multiplier") * size)
             size += -size % config.integer("block_multiple_of")
-    return _lfm2_layers(config, length).amend_blocks(Mlp, size=size)
+    return _lfm2_layers(config, max_len).amend_blocks(Mlp, size=size)
 
 
-def _lfm2_moe(config: ConfigFields, length: int | None) -> Blueprint:
+def _lfm2_moe(config: ConfigFields, max_len: int | None) -> ModelConfig:
     dense = config.integer("num_dense_layers", minimum=0)
     corrected, scale = config.flag("use_expert_bias"), config.number("routed_scaling_factor")
     return with_experts(
-        _lfm2_layers(config, length),
+        _lfm2_layers(config, max_len),
         config,
         "num_experts",
         lambda layer: layer >= dense,
@@ -146,23 +146,23 @@ def _lfm2_moe(config: ConfigFields, length: int | None) -> Blueprint:
 
 
 def _lfm3_rope(config: ConfigFields, kind: str) -> ConfigFields:
-    rope = config.section("rope_parameters").over(_LFM3_ROPES).section(kind)
+    rope = config.section("rope_parameters").with_defaults(_LFM3_ROPES).section(kind)
     if rope_type(rope) == "default" and rope.get("partial_rotary_factor", 1) != 1:
         # What the first releases' own code makes of it. transformers ignores the factor.
-        return rope.changed({"rope_type": "proportional"})
+        return rope.with_values({"rope_type": "proportional"})
     return rope
 
 
-def _lfm3(config: ConfigFields, length: int | None) -> Blueprint:
+def _lfm3(config: ConfigFields, max_len: int | None) -> ModelConfig:
     count = read_layer_count(config, "num_hidden_layers")
     usual = ["conv", *["conv", "full_attention", "conv", "sliding_attention"] * count][:count]
     kinds = layer_types(config, count, "conv", *_LFM3_ROPES) or usual
-    model = _read(config, length, kinds, _lfm3_rope(config, "full_attention"))
+    model = _read(config, max_len, kinds, _lfm3_rope(config, "full_attention"))
     size = config.integer(
         "head_dim", model.spec.hidden_size // config.integer("num_attention_heads")
     )
     for kind in _LFM3_ROPES.keys() & kinds:
-        rope = rotary(config, _lfm3_rope(config, kind), size, length)
+        rope = read_head_rope(config, _lfm3_rope(config, kind), size, max_len)
         window = config.integer("sliding_window") if kind == "sliding_attention" else 0
         layers = {layer for layer in range(count) if kinds[layer] == kind}
         model = model.amend_blocks(Attention, layers.__contains__, rope=rope, window=window)
@@ -174,7 +174,7 @@ def _lfm3(config: ConfigFields, length: int | None) -> Blueprint:
 
 
 FAMILIES = {
-    "lfm2": Family(_lfm2, _LFM2_NAMES, _LFM2, {"lfm2_vl": Tower(tied=True)}),
+    "lfm2": Family(_lfm2, _LFM2_NAMES, _LFM2, {"lfm2_vl": Multimodal(tied=True)}),
     "lfm2_moe": Family(_lfm2_moe, _LFM2_NAMES, _LFM2_MOE),
-    "lfm3": Family(_lfm3, _NAMES, _LFM3, {"lfm3_vl": Tower(tied=True)}),
+    "lfm3": Family(_lfm3, _NAMES, _LFM3, {"lfm3_vl": Multimodal(tied=True)}),
 }

@@ -1,24 +1,24 @@
 """Llama, from which the other families differ."""
 
-from cpuinfer.checkpoint.config.blueprint import (
-    Blueprint,
+from cpuinfer.checkpoint.config.fields import ConfigFields
+from cpuinfer.checkpoint.config.model_config import (
     Family,
-    Tower,
+    ModelConfig,
+    Multimodal,
     read_decoder,
     with_attention_bias,
 )
-from cpuinfer.checkpoint.config.fields import ConfigFields
-from cpuinfer.checkpoint.config.names import GATE_UP, QKV, Names, Place, in_layer
+from cpuinfer.checkpoint.config.names import GATE_UP, QKV, TensorName, TensorNames, in_layer
 from cpuinfer.model.blocks.mlp import Mlp
 
-NAMES: Names = {
-    "embedding": (Place("embed_tokens"),),
+NAMES: TensorNames = {
+    "embedding": (TensorName("embed_tokens"),),
     "attention_norm": in_layer("input_layernorm"),
     **{role: in_layer(f"self_attn.{role}_proj") for role in (*QKV, "o")},
     **{role: in_layer(f"self_attn.{role}") for role in ("q_norm", "k_norm")},
     "mlp_norm": in_layer("post_attention_layernorm"),
     **{role: in_layer(f"mlp.{role}_proj") for role in (*GATE_UP, "down")},
-    "final_norm": (Place("norm"),),
+    "final_norm": (TensorName("norm"),),
 }
 DEFAULTS = {
     "vocab_size": 32000,
@@ -34,10 +34,10 @@ DEFAULTS = {
 }
 
 
-def read(config: ConfigFields, length: int | None) -> Blueprint:
-    model = with_attention_bias(read_decoder(config, length), config)
+def read(config: ConfigFields, max_len: int | None) -> ModelConfig:
+    model = with_attention_bias(read_decoder(config, max_len), config)
     return model.amend_blocks(Mlp, bias=config.flag("mlp_bias"))
 
 
-_TOWERS = dict.fromkeys(("llava", "llava_next", "idefics3", "smolvlm"), Tower())
+_TOWERS = dict.fromkeys(("llava", "llava_next", "idefics3", "smolvlm"), Multimodal())
 FAMILIES = {"llama": Family(read, NAMES, DEFAULTS, _TOWERS)}

@@ -1,7 +1,7 @@
 """Ministral 3: a Mistral whose queries grow with each length of the context it was trained on."""
 
-from cpuinfer.checkpoint.config.blueprint import Blueprint, Family, read_decoder, rope_fields
 from cpuinfer.checkpoint.config.fields import ConfigFields
+from cpuinfer.checkpoint.config.model_config import Family, ModelConfig, read_decoder, rope_fields
 from cpuinfer.checkpoint.families import llama
 from cpuinfer.model.blocks.attention import Attention, QueryGrowth
 
@@ -27,13 +27,13 @@ _DEFAULTS = llama.DEFAULTS | {
 }
 
 
-def _read(config: ConfigFields, length: int | None) -> Blueprint:
+def _read(config: ConfigFields, max_len: int | None) -> ModelConfig:
     rope = rope_fields(config)
     growth = QueryGrowth(
         rope.number(_GROWTH, zero=True), rope.integer("original_max_position_embeddings")
     )
-    rope = rope.changed(dict.fromkeys((_GROWTH, *_UNREAD)))
-    return read_decoder(config, length, rope=rope).amend_blocks(
+    rope = rope.with_values(dict.fromkeys((_GROWTH, *_UNREAD)))
+    return read_decoder(config, max_len, rope=rope).amend_blocks(
         Attention, query_growth=growth, window=config.integer("sliding_window", 0, minimum=0)
     )
 

@@ -1,14 +1,14 @@
 """Mistral, a Llama with windows, and Mixtral, which adds experts."""
 
-from cpuinfer.checkpoint.config.blueprint import (
-    Blueprint,
+from cpuinfer.checkpoint.config.fields import ConfigFields
+from cpuinfer.checkpoint.config.model_config import (
     Family,
-    Tower,
+    ModelConfig,
+    Multimodal,
     read_decoder,
     with_windows,
 )
-from cpuinfer.checkpoint.config.fields import ConfigFields
-from cpuinfer.checkpoint.config.mixtures import expert_names, with_experts
+from cpuinfer.checkpoint.config.moe import expert_names, with_experts
 from cpuinfer.checkpoint.families import llama
 
 _DEFAULTS = llama.DEFAULTS | {
@@ -26,16 +26,16 @@ _MIXTRAL = _DEFAULTS | {
 _MIXTRAL_NAMES = {**llama.NAMES, **expert_names("block_sparse_moe", "w1", "w3", "w2")}
 
 
-def _mistral(config: ConfigFields, length: int | None) -> Blueprint:
-    return with_windows(read_decoder(config, length), config)
+def _mistral(config: ConfigFields, max_len: int | None) -> ModelConfig:
+    return with_windows(read_decoder(config, max_len), config)
 
 
-def _mixtral(config: ConfigFields, length: int | None) -> Blueprint:
-    return with_experts(_mistral(config, length), config, "num_local_experts")
+def _mixtral(config: ConfigFields, max_len: int | None) -> ModelConfig:
+    return with_experts(_mistral(config, max_len), config, "num_local_experts")
 
 
 FAMILIES = {
-    "mistral": Family(_mistral, llama.NAMES, _MISTRAL, {"mistral3": Tower(tied=True)}),
+    "mistral": Family(_mistral, llama.NAMES, _MISTRAL, {"mistral3": Multimodal(tied=True)}),
     "ministral": Family(_mistral, llama.NAMES, _MISTRAL),
     "mixtral": Family(_mixtral, _MIXTRAL_NAMES, _MIXTRAL),
 }

@@ -3,10 +3,15 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from cpuinfer.checkpoint.config.blueprint import Blueprint, Family, read_activation, read_attention
 from cpuinfer.checkpoint.config.fields import ConfigFields
-from cpuinfer.checkpoint.config.mixtures import read_experts, shared_names, sigmoid_router
-from cpuinfer.checkpoint.config.names import QKV, Names, Place, in_layer
+from cpuinfer.checkpoint.config.model_config import (
+    Family,
+    ModelConfig,
+    read_activation,
+    read_attention,
+)
+from cpuinfer.checkpoint.config.moe import read_experts, shared_names, sigmoid_router
+from cpuinfer.checkpoint.config.names import QKV, TensorName, TensorNames, in_layer
 from cpuinfer.checkpoint.families import granite4
 from cpuinfer.model.blocks.attention import Attention
 from cpuinfer.model.blocks.experts import Experts, SharedExpert
@@ -14,8 +19,8 @@ from cpuinfer.model.blocks.mamba import Mamba
 from cpuinfer.model.blocks.mlp import Mlp
 from cpuinfer.model.spec import Block, ModelSpec
 
-_NAMES: Names = {
-    "embedding": (Place("embeddings"),),
+_NAMES: TensorNames = {
+    "embedding": (TensorName("embeddings"),),
     **dict.fromkeys(("mixer_norm", "attention_norm", "mlp_norm"), in_layer("norm")),
     **granite4.mamba_names("mixer"),
     **{role: in_layer(f"mixer.{role}_proj") for role in (*QKV, "o", "up", "down")},
@@ -29,7 +34,7 @@ _NAMES: Names = {
     **shared_names("mixer.shared_experts"),
     "latent_in": in_layer("mixer.fc1_latent_proj"),
     "latent_out": in_layer("mixer.fc2_latent_proj"),
-    "final_norm": (Place("norm_f"),),
+    "final_norm": (TensorName("norm_f"),),
 }
 _DEFAULTS = {
     "vocab_size": 131072,
@@ -113,7 +118,7 @@ _READERS: dict[str, Callable[[ConfigFields], Block]] = {
 }
 
 
-def _read(config: ConfigFields, length: int | None) -> Blueprint:
+def _read(config: ConfigFields, max_len: int | None) -> ModelConfig:
     key = next(filter(config.get, ("layers_block_type", "layer_types")), "hybrid_override_pattern")
     kinds = config.get(key) if type(config.get(key)) is str else config.items(key, str)
     if set(kinds) - _READERS.keys():
@@ -129,7 +134,7 @@ def _read(config: ConfigFields, length: int | None) -> Blueprint:
         tied=config.flag("tie_word_embeddings"),
     )
     positions = config.integer("max_position_embeddings", minimum=2)
-    return Blueprint(spec, positions, positions)
+    return ModelConfig(spec, positions, positions)
 
 
 FAMILIES = {"nemotron_h": Family(_read, _NAMES, _DEFAULTS)}

@@ -1,14 +1,14 @@
 """OPT: GPT-2's arithmetic with ReLU, and two unused positions at the start of its table."""
 
-from cpuinfer.checkpoint.config.blueprint import (
-    Blueprint,
+from cpuinfer.checkpoint.config.fields import ConfigFields
+from cpuinfer.checkpoint.config.model_config import (
     Family,
+    ModelConfig,
     read_activation,
     read_layer_count,
     read_plain_attention,
 )
-from cpuinfer.checkpoint.config.fields import ConfigFields
-from cpuinfer.checkpoint.config.names import QKV, Names, Place
+from cpuinfer.checkpoint.config.names import QKV, TensorName, TensorNames
 from cpuinfer.model.blocks.mlp import Mlp
 from cpuinfer.model.spec import ModelSpec
 
@@ -23,7 +23,9 @@ _MODULES = {
     "down": "layers.{layer}.fc2",
     "final_norm": "final_layer_norm",
 }
-_NAMES: Names = {role: (Place("decoder." + module),) for role, module in _MODULES.items()}
+_NAMES: TensorNames = {
+    role: (TensorName("decoder." + module),) for role, module in _MODULES.items()
+}
 _DEFAULTS = {
     "vocab_size": 50272,
     "hidden_size": 768,
@@ -37,7 +39,7 @@ _DEFAULTS = {
 }
 
 
-def _read(config: ConfigFields, length: int | None) -> Blueprint:
+def _read(config: ConfigFields, max_len: int | None) -> ModelConfig:
     hidden, bias = config.integer("hidden_size"), config.flag("enable_bias", True)
     config.refuse("_remove_final_layer_norm")
     config.choice("do_layer_norm_before", True, default=True)
@@ -57,7 +59,7 @@ def _read(config: ConfigFields, length: int | None) -> Blueprint:
         first_position=2,
         tied=config.flag("tie_word_embeddings"),
     )
-    return Blueprint(spec, positions, positions)
+    return ModelConfig(spec, positions, positions)
 
 
 FAMILIES = {"opt": Family(_read, _NAMES, _DEFAULTS)}

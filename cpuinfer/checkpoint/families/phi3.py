@@ -1,17 +1,17 @@
 """Phi-3: a Mistral with fused matrices, whose RoPE may turn a part of each head."""
 
-from cpuinfer.checkpoint.config.blueprint import (
-    Blueprint,
+from cpuinfer.checkpoint.config.fields import ConfigFields
+from cpuinfer.checkpoint.config.model_config import (
     Family,
+    ModelConfig,
     read_decoder,
     rope_fields,
     with_windows,
 )
-from cpuinfer.checkpoint.config.fields import ConfigFields
-from cpuinfer.checkpoint.config.names import GATE_UP, QKV, Names, in_layer
+from cpuinfer.checkpoint.config.names import GATE_UP, QKV, TensorNames, in_layer
 from cpuinfer.checkpoint.families import llama
 
-_NAMES: Names = {
+_NAMES: TensorNames = {
     **llama.NAMES,
     **dict.fromkeys(QKV, in_layer("self_attn.qkv_proj", QKV)),
     **dict.fromkeys(GATE_UP, in_layer("mlp.gate_up_proj", GATE_UP)),
@@ -27,11 +27,11 @@ _DEFAULTS = llama.DEFAULTS | {
 }
 
 
-def _read(config: ConfigFields, length: int | None) -> Blueprint:
+def _read(config: ConfigFields, max_len: int | None) -> ModelConfig:
     rope = rope_fields(config)
     if rope.get("rope_type", rope.get("type")) in ("su", "yarn"):  # longrope's earlier names
-        rope = rope.changed({"rope_type": "longrope"})
-    return with_windows(read_decoder(config, length, rope=rope, partial_rotary=True), config)
+        rope = rope.with_values({"rope_type": "longrope"})
+    return with_windows(read_decoder(config, max_len, rope=rope, partial_rotary=True), config)
 
 
 FAMILIES = {"phi3": Family(_read, _NAMES, _DEFAULTS)}

@@ -1,16 +1,16 @@
 """Qwen2, with biases on queries, keys and values, and Qwen3, with norms on its heads."""
 
-from cpuinfer.checkpoint.config.blueprint import (
-    Blueprint,
+from cpuinfer.checkpoint.config.fields import ConfigFields
+from cpuinfer.checkpoint.config.model_config import (
     Family,
-    Tower,
-    everywhere,
+    ModelConfig,
+    Multimodal,
+    all_layers,
     read_decoder,
     with_attention_bias,
     with_optional_windows,
 )
-from cpuinfer.checkpoint.config.fields import ConfigFields
-from cpuinfer.checkpoint.config.mixtures import QWEN_NAMES, with_qwen_experts
+from cpuinfer.checkpoint.config.moe import QWEN_NAMES, with_qwen_experts
 from cpuinfer.checkpoint.families import llama
 from cpuinfer.model.blocks.attention import Attention
 
@@ -57,39 +57,41 @@ _QWEN2_VL = {
     "eos_token_id": 151645,
 }
 _QWEN2_TOWERS = {
-    "llava_onevision": Tower(),
-    "internvl": Tower(tied=True),
-    **dict.fromkeys(("qwen2_vl", "qwen2_5_vl"), Tower(defaults=_QWEN2_VL)),
+    "llava_onevision": Multimodal(),
+    "internvl": Multimodal(tied=True),
+    **dict.fromkeys(("qwen2_vl", "qwen2_5_vl"), Multimodal(defaults=_QWEN2_VL)),
 }
-_QWEN3_VL = Tower(defaults={"max_position_embeddings": 128000, "rope_theta": 5e5})
+_QWEN3_VL = Multimodal(defaults={"max_position_embeddings": 128000, "rope_theta": 5e5})
 
 
-def _dense(config: ConfigFields, length: int | None) -> Blueprint:
+def _dense(config: ConfigFields, max_len: int | None) -> ModelConfig:
     first = config.integer("max_window_layers", 0, minimum=0)
-    return with_optional_windows(read_decoder(config, length), config, lambda layer: layer >= first)
+    return with_optional_windows(
+        read_decoder(config, max_len), config, lambda layer: layer >= first
+    )
 
 
-def _qwen2(config: ConfigFields, length: int | None) -> Blueprint:
-    return _dense(config, length).amend_blocks(Attention, qkv_bias=True)
+def _qwen2(config: ConfigFields, max_len: int | None) -> ModelConfig:
+    return _dense(config, max_len).amend_blocks(Attention, qkv_bias=True)
 
 
-def _qwen2_moe(config: ConfigFields, length: int | None) -> Blueprint:
-    model, stop = read_decoder(config, length), config.integer("max_window_layers", 0, minimum=0)
+def _qwen2_moe(config: ConfigFields, max_len: int | None) -> ModelConfig:
+    model, stop = read_decoder(config, max_len), config.integer("max_window_layers", 0, minimum=0)
     model = with_optional_windows(model, config, lambda layer: layer % 2 == 0 and layer < stop)
     model = model.amend_blocks(Attention, qkv_bias=config.flag("qkv_bias", True))
     return with_qwen_experts(model, config)
 
 
-def _qwen3(config: ConfigFields, length: int | None) -> Blueprint:
-    return _with_head_norms(_dense(config, length), config)
+def _qwen3(config: ConfigFields, max_len: int | None) -> ModelConfig:
+    return _with_head_norms(_dense(config, max_len), config)
 
 
-def _qwen3_moe(config: ConfigFields, length: int | None) -> Blueprint:
-    model = with_optional_windows(read_decoder(config, length), config, everywhere)
+def _qwen3_moe(config: ConfigFields, max_len: int | None) -> ModelConfig:
+    model = with_optional_windows(read_decoder(config, max_len), config, all_layers)
     return with_qwen_experts(_with_head_norms(model, config), config, shared=False)
 
 
-def _with_head_norms(model: Blueprint, config: ConfigFields) -> Blueprint:
+def _with_head_norms(model: ModelConfig, config: ConfigFields) -> ModelConfig:
     return with_attention_bias(model, config).amend_blocks(Attention, head_norms=True)
 
 

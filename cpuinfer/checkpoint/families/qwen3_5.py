@@ -1,22 +1,22 @@
 """Qwen3-Next and Qwen3.5: Gated DeltaNet in three layers of four, and attention with a gate."""
 
-from cpuinfer.checkpoint.config.blueprint import (
-    Blueprint,
+from cpuinfer.checkpoint.config.fields import ConfigFields
+from cpuinfer.checkpoint.config.model_config import (
     Family,
-    Tower,
+    ModelConfig,
+    Multimodal,
     layer_types,
     read_decoder,
     with_attention_bias,
 )
-from cpuinfer.checkpoint.config.fields import ConfigFields
-from cpuinfer.checkpoint.config.mixtures import QWEN_NAMES, with_qwen_experts
-from cpuinfer.checkpoint.config.names import Names, in_layer
+from cpuinfer.checkpoint.config.moe import QWEN_NAMES, with_qwen_experts
+from cpuinfer.checkpoint.config.names import TensorNames, in_layer
 from cpuinfer.checkpoint.families import llama
 from cpuinfer.model.blocks.attention import Attention
 from cpuinfer.model.blocks.delta_net import DELTA_QKV, DeltaNet
 
 GATED_Q, QKVZ, BETA_DT = ("q", "attention_gate"), (*DELTA_QKV, "z"), ("beta", "dt")
-NAMES: Names = {
+NAMES: TensorNames = {
     **llama.NAMES,
     **QWEN_NAMES,
     **dict.fromkeys(GATED_Q, in_layer("self_attn.q_proj", GATED_Q, by_head=True)),
@@ -31,7 +31,7 @@ NAMES: Names = {
     "state_norm": in_layer("linear_attn.norm"),
     "mixer_out": in_layer("linear_attn.out_proj"),
 }
-_NEXT_NAMES: Names = {
+_NEXT_NAMES: TensorNames = {
     **NAMES,
     **dict.fromkeys(QKVZ, in_layer("linear_attn.in_proj_qkvz", QKVZ, by_head=True)),
     **dict.fromkeys(BETA_DT, in_layer("linear_attn.in_proj_ba", BETA_DT, by_head=True)),
@@ -71,10 +71,10 @@ _NEXT = MOE_DEFAULTS | {
 }
 
 
-def read_hybrid(config: ConfigFields, length: int | None, *attention_types: str) -> Blueprint:
+def read_hybrid(config: ConfigFields, max_len: int | None, *attention_types: str) -> ModelConfig:
     config.choice("hidden_act", "silu", "swish")  # The convolution has it too.
     config.choice("attn_output_gate", True, default=True)
-    model = read_decoder(config, length, partial_rotary=True).amend(norm_offset=1.0)
+    model = read_decoder(config, max_len, partial_rotary=True).amend(norm_offset=1.0)
     size = model.spec.blocks(Attention)[0].head_size
     model = model.amend_blocks(Attention, head_norms=True, gate_size=size)
 
@@ -92,21 +92,21 @@ def read_hybrid(config: ConfigFields, length: int | None, *attention_types: str)
     )
 
 
-def _dense(config: ConfigFields, length: int | None) -> Blueprint:
+def _dense(config: ConfigFields, max_len: int | None) -> ModelConfig:
     config.choice("output_gate_type", "silu", "swish", default="silu")
-    return read_hybrid(config, length, "full_attention")
+    return read_hybrid(config, max_len, "full_attention")
 
 
-def _next(config: ConfigFields, length: int | None) -> Blueprint:
-    return with_qwen_experts(_dense(config, length), config)
+def _next(config: ConfigFields, max_len: int | None) -> ModelConfig:
+    return with_qwen_experts(_dense(config, max_len), config)
 
 
-def _moe(config: ConfigFields, length: int | None) -> Blueprint:
-    return _next(config.changed({"norm_topk_prob": True}), length)
+def _moe(config: ConfigFields, max_len: int | None) -> ModelConfig:
+    return _next(config.with_values({"norm_topk_prob": True}), max_len)
 
 
 FAMILIES = {
     "qwen3_next": Family(_next, _NEXT_NAMES, _NEXT),
-    "qwen3_5_text": Family(_dense, NAMES, DEFAULTS, {"qwen3_5": Tower()}),
-    "qwen3_5_moe_text": Family(_moe, NAMES, MOE_DEFAULTS, {"qwen3_5_moe": Tower()}),
+    "qwen3_5_text": Family(_dense, NAMES, DEFAULTS, {"qwen3_5": Multimodal()}),
+    "qwen3_5_moe_text": Family(_moe, NAMES, MOE_DEFAULTS, {"qwen3_5_moe": Multimodal()}),
 }

@@ -1,9 +1,9 @@
 """Qwen4: a Qwen3.5 with residual streams, sparse attention and, beside experts, n-gram tables."""
 
-from cpuinfer.checkpoint.config.blueprint import Blueprint, Family, Tower
 from cpuinfer.checkpoint.config.fields import ConfigFields
-from cpuinfer.checkpoint.config.mixtures import with_qwen_experts
-from cpuinfer.checkpoint.config.names import Names, Place, in_layer
+from cpuinfer.checkpoint.config.model_config import Family, ModelConfig, Multimodal
+from cpuinfer.checkpoint.config.moe import with_qwen_experts
+from cpuinfer.checkpoint.config.names import TensorName, TensorNames, in_layer
 from cpuinfer.checkpoint.families import qwen3_5
 from cpuinfer.model.blocks.attention import Attention
 from cpuinfer.model.blocks.delta_net import DeltaNet
@@ -23,10 +23,10 @@ _READ_PARTS = {
     "_shares": "block_inject_weight",
 }
 _INDEX_QK = ("index_q", "index_k")
-_NAMES: Names = {
+_NAMES: TensorNames = {
     **qwen3_5.NAMES,
     **{
-        norm + part: (Place(f"{module}.{name}"),)
+        norm + part: (TensorName(f"{module}.{name}"),)
         for norm, module in _READS.items()
         for part, name in _READ_PARTS.items()
     },
@@ -84,9 +84,9 @@ def _ngrams(config: ConfigFields) -> NGrams:
     return NGrams(longest, heads, size, config.integer("ple_conv_kernel_size"), separator)
 
 
-def _dense(config: ConfigFields, length: int | None) -> Blueprint:
+def _dense(config: ConfigFields, max_len: int | None) -> ModelConfig:
     kinds = ("full_attention", "indexed_attention", "qwen_sparse_attention")
-    model = qwen3_5.read_hybrid(config, length, *kinds)
+    model = qwen3_5.read_hybrid(config, max_len, *kinds)
     gate = config.choice("output_gate_type", "silu", "sigmoid", default="silu")
     model = model.amend_blocks(DeltaNet, sigmoid_gate=gate == "sigmoid")
     model = model.swap_blocks(Attention, lambda attention: _sparse(config, attention))
@@ -94,8 +94,8 @@ def _dense(config: ConfigFields, length: int | None) -> Blueprint:
     return model.amend(streams=streams)
 
 
-def _moe(config: ConfigFields, length: int | None) -> Blueprint:
-    model = with_qwen_experts(_dense(config, length), config)
+def _moe(config: ConfigFields, max_len: int | None) -> ModelConfig:
+    model = with_qwen_experts(_dense(config, max_len), config)
     layers = list(model.spec.layers)
     for number in set(config.items("ple_layer_ids", int)):
         if not (1 <= number <= len(layers) and isinstance(layers[number - 1][0], DeltaNet)):
@@ -105,7 +105,7 @@ def _moe(config: ConfigFields, length: int | None) -> Blueprint:
 
 
 FAMILIES = {
-    "qwen4_text": Family(_dense, _NAMES, _DEFAULTS, {"qwen4": Tower()}),
-    "qwen4_moe_text": Family(_moe, _NAMES, _MOE, {"qwen4_moe": Tower()}),
-    "qwen4_exp_text": Family(_moe, _NAMES, _MOE, {"qwen4_exp": Tower()}),
+    "qwen4_text": Family(_dense, _NAMES, _DEFAULTS, {"qwen4": Multimodal()}),
+    "qwen4_moe_text": Family(_moe, _NAMES, _MOE, {"qwen4_moe": Multimodal()}),
+    "qwen4_exp_text": Family(_moe, _NAMES, _MOE, {"qwen4_exp": Multimodal()}),
 }

@@ -1,7 +1,7 @@
 """SmolLM3: a Llama without RoPE in every fourth layer."""
 
-from cpuinfer.checkpoint.config.blueprint import Blueprint, Family, with_optional_windows
 from cpuinfer.checkpoint.config.fields import ConfigFields
+from cpuinfer.checkpoint.config.model_config import Family, ModelConfig, with_optional_windows
 from cpuinfer.checkpoint.families import llama
 from cpuinfer.model.blocks.attention import Attention
 
@@ -19,8 +19,8 @@ _DEFAULTS = llama.DEFAULTS | {
 }
 
 
-def _read(config: ConfigFields, length: int | None) -> Blueprint:
-    model = llama.read(config, length)
+def _read(config: ConfigFields, max_len: int | None) -> ModelConfig:
+    model = llama.read(config, max_len)
     count, period = len(model.spec.layers), config.integer("no_rope_layer_interval")
     # Despite its name, the list has a 1 for each layer that has RoPE.
     turns = config.items("no_rope_layers", int) or [(i + 1) % period for i in range(count)]

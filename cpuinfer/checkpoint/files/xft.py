@@ -7,10 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from cpuinfer.checkpoint.config.blueprint import read_activation, read_layer_count
-from cpuinfer.checkpoint.config.description import Description, describe, read_eos_ids
+from cpuinfer.checkpoint.config.checkpoint_config import (
+    CheckpointConfig,
+    parse_config,
+    read_eos_ids,
+)
 from cpuinfer.checkpoint.config.fields import ConfigFields
-from cpuinfer.checkpoint.config.names import GATE_UP, QKV, Names, Place, in_layer
+from cpuinfer.checkpoint.config.model_config import read_activation, read_layer_count
+from cpuinfer.checkpoint.config.names import GATE_UP, QKV, TensorName, TensorNames, in_layer
 from cpuinfer.checkpoint.families import llama
 from cpuinfer.checkpoint.files.stored import FLOATS, DiskArray
 from cpuinfer.checkpoint.files.text import read_text, refuse_pointer
@@ -20,33 +24,33 @@ from cpuinfer.errors import CpuinferError
 from cpuinfer.model.spec import ModelSpec
 from cpuinfer.model.weights.tensors import ArraySpec
 
-_NAMES: Names = {
+_NAMES: TensorNames = {
     **llama.NAMES,
-    "embedding": (Place("wte"),),
+    "embedding": (TensorName("wte"),),
     **dict.fromkeys(QKV, in_layer("attention.query_key_value", QKV, transposed=True)),
     "o": in_layer("attention.dense", transposed=True),
     **{role: in_layer(f"mlp.{role}_proj", transposed=True) for role in (*GATE_UP, "down")},
-    "final_norm": (Place("final_layernorm"),),
+    "final_norm": (TensorName("final_layernorm"),),
 }
 
 
-def read_xft(folder: Path, max_model_len: int | None) -> tuple[Description, dict[str, DiskArray]]:
+def read_xft(
+    folder: Path, max_model_len: int | None
+) -> tuple[CheckpointConfig, dict[str, DiskArray]]:
     ini = _read_ini(folder / "config.ini")
     ini.refuse("quant_qweight_data_type")
     ini.choice("layernorm_type", "pre_layernorm", default="pre_layernorm")
     ini.choice("has_post_decoder_layernorm", 1, default=1)
     dtype = FLOATS[ini.choice("weight_data_type", *FLOATS)]
-    description = describe(replace(ini, values=_as_config(ini)), max_model_len)
+    parsed = parse_config(replace(ini, values=_as_config(ini)), max_model_len)
     tensors = {
         name: _checked(DiskArray(file, FileVersion.of(folder / file), 0, shape, dtype))
-        for name, file, shape in _files(description.blueprint.spec)
+        for name, file, shape in _files(parsed.model.spec)
     }
     if bias := min(folder.glob("model.layers.*.bias*.bin"), default=None):
         raise CpuinferError(f"{bias} is a bias, which is not supported in these folders")
     eos_ids = read_eos_ids(ini, "end_id")
-    return description._replace(
-        architecture="LlamaForCausalLM", names=_NAMES, eos_ids=eos_ids
-    ), tensors
+    return parsed._replace(architecture="LlamaForCausalLM", names=_NAMES, eos_ids=eos_ids), tensors
 
 
 def _read_ini(path: Path) -> ConfigFields:
@@ -75,7 +79,7 @@ def _value(text: str) -> Any:
 
 def _as_config(ini: ConfigFields) -> dict[str, Any]:
     heads, head_size = ini.integer("head_num"), ini.integer("size_per_head")
-    ini = ini.over({"activation_type": "silu"})
+    ini = ini.with_defaults({"activation_type": "silu"})
     read_activation(ini, "activation_type")
     rope = {"rope_theta": ini.number("rope_theta", 10000)}
     factor = ini.number("scaling_factor", 1)

@@ -6,14 +6,14 @@ A setting that the converter drops is what llama.cpp assumes for it.
 from collections.abc import Callable
 from typing import NamedTuple
 
-from cpuinfer.checkpoint.config.names import Names
+from cpuinfer.checkpoint.config.names import TensorNames
 from cpuinfer.checkpoint.gguf import decoders, hybrids, names
 from cpuinfer.checkpoint.gguf.config import Config, ConfigReader
 
 
 class Architecture(NamedTuple):
     model_type: str
-    names: Names = names.PLAIN
+    names: TensorNames = names.PLAIN
     read: Callable[[ConfigReader], Config] = lambda _: {}  # Its own keys, `model_type` among them.
     tiled: bool = False  # See `DeltaNet.tiled`.
 

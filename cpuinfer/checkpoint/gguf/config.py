@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from cpuinfer.checkpoint.config.blueprint import read_layer_count
 from cpuinfer.checkpoint.config.fields import ConfigFields
+from cpuinfer.checkpoint.config.model_config import read_layer_count
 from cpuinfer.checkpoint.files.stored import TensorFiles
 
 Config = dict[str, Any]
@@ -58,55 +58,55 @@ class ConfigReader:
         return list(self.store.weight(module).expect((count,)).finite().tolist())
 
 
-def shared_config(source: ConfigReader, own: Mapping[str, Any]) -> Config:
+def shared_config(gguf: ConfigReader, own: Mapping[str, Any]) -> Config:
     """Whatever an architecture's `own` keys leave open."""
-    keys, hidden = source.keys, source.size("embedding_length")
+    keys, hidden = gguf.keys, gguf.size("embedding_length")
     keys.refuse("attention.max_alibi_bias", "attention.clamp_kqv", "pooling_type")
     keys.choice("attention.causal", True, default=True)
-    heads = source.size("attention.head_count")
-    size = source.size("attention.key_length", hidden // heads or None)
+    heads = gguf.size("attention.head_count")
+    size = gguf.size("attention.key_length", hidden // heads or None)
     if heads * size > _LARGEST:
         raise keys.invalid("attention.head_count", f"at most {_LARGEST // size}")
     config: Config = {
-        "vocab_size": source.store["token_embd.weight"].shape[0],
+        "vocab_size": gguf.store["token_embd.weight"].shape[0],
         "hidden_size": hidden,
-        "num_hidden_layers": source.layers,
+        "num_hidden_layers": gguf.layers,
         "num_attention_heads": heads,
         "head_dim": size,
         "max_position_embeddings": keys.integer("context_length", minimum=2),
         "tie_word_embeddings": True,  # Unless the file has a head.
-        "attention_bias": source.has("attn_q.bias") or source.has("attn_qkv.bias"),
-        "sliding_window": source.size("attention.sliding_window", 0),
+        "attention_bias": gguf.has("attn_q.bias") or gguf.has("attn_qkv.bias"),
+        "sliding_window": gguf.size("attention.sliding_window", 0),
         "eos_token_id": None,
-        **source.given(rms_norm_eps="attention.layer_norm_rms_epsilon"),
+        **gguf.given(rms_norm_eps="attention.layer_norm_rms_epsilon"),
     }
     if "num_key_value_heads" not in own:
-        config["num_key_value_heads"] = source.size("attention.head_count_kv", heads)
+        config["num_key_value_heads"] = gguf.size("attention.head_count_kv", heads)
     if "intermediate_size" not in own:
-        config["intermediate_size"] = source.size("feed_forward_length", 0) or 1
+        config["intermediate_size"] = gguf.size("feed_forward_length", 0) or 1
     if "rope_parameters" not in own:
-        turned = source.size("rope.dimension_count", size)
+        turned = gguf.size("rope.dimension_count", size)
         config["partial_rotary_factor"] = turned / size
-        config |= source.given(rope_theta="rope.freq_base")
-        config["rope_scaling"] = rope_scaling(source, turned // 2) | own.get("rope_scaling", {})
+        config |= gguf.given(rope_theta="rope.freq_base")
+        config["rope_scaling"] = rope_scaling(gguf, turned // 2) | own.get("rope_scaling", {})
     return {**config, **own, "rope_scaling": config.get("rope_scaling")}
 
 
-def rope_scaling(source: ConfigReader, pairs: int) -> Config:
-    keys = source.keys
+def rope_scaling(gguf: ConfigReader, pairs: int) -> Config:
+    keys = gguf.keys
     kind = keys.choice("rope.scaling.type", "none", "linear", "yarn", "longrope", default="linear")
     factor = keys.number("rope.scaling.factor", keys.get("rope.scale_linear", 1), zero=True) or 1
     scaled = kind in ("linear", "yarn") and factor != 1
-    if "rope_factors_long.weight" in source.store:
+    if "rope_factors_long.weight" in gguf.store:
         return {
             "rope_type": "longrope",
-            "long_factor": source.divisors("rope_factors_long", pairs),
-            "short_factor": source.divisors("rope_factors_short", pairs),
+            "long_factor": gguf.divisors("rope_factors_long", pairs),
+            "short_factor": gguf.divisors("rope_factors_short", pairs),
             "attention_factor": keys.number("rope.scaling.attn_factor", 1),
-            "original_max_position_embeddings": original_length(source),
+            "original_max_position_embeddings": original_length(gguf),
         }
-    if "rope_freqs.weight" in source.store and not scaled:  # Llama 3's, as a table.
-        table = source.divisors("rope_freqs", pairs)
+    if "rope_freqs.weight" in gguf.store and not scaled:  # Llama 3's, as a table.
+        table = gguf.divisors("rope_freqs", pairs)
         return {"rope_type": "longrope", "short_factor": table, "long_factor": table, "factor": 1}
     if not scaled:
         return {"rope_type": "default"}
@@ -118,48 +118,48 @@ def rope_scaling(source: ConfigReader, pairs: int) -> Config:
         "rope_type": "yarn",
         "factor": factor,
         "attention_factor": amplitude if amplitude >= 1 else None,
-        "original_max_position_embeddings": original_length(source),
-        **source.given(**{key: f"rope.scaling.yarn_{key}" for key in _YARN}),
+        "original_max_position_embeddings": original_length(gguf),
+        **gguf.given(**{key: f"rope.scaling.yarn_{key}" for key in _YARN}),
     }
 
 
-def original_length(source: ConfigReader) -> int:
-    usual = source.keys.integer("context_length")
-    return source.keys.integer("rope.scaling.original_context_length", usual, minimum=2)
+def original_length(gguf: ConfigReader) -> int:
+    usual = gguf.keys.integer("context_length")
+    return gguf.keys.integer("rope.scaling.original_context_length", usual, minimum=2)
 
 
-def experts(s: ConfigReader) -> Config:
+def experts(gguf: ConfigReader) -> Config:
     """Under the keys of every family."""
-    if not (count := s.size("expert_count", 0)):
+    if not (count := gguf.size("expert_count", 0)):
         return {"num_local_experts": 0}
-    size = s.size("expert_feed_forward_length", 0) or s.size("feed_forward_length")
+    size = gguf.size("expert_feed_forward_length", 0) or gguf.size("feed_forward_length")
     return {
         **dict.fromkeys(("num_local_experts", "num_experts", "n_routed_experts"), count),
-        **dict.fromkeys(("num_experts_per_tok", "top_k_experts"), s.size("expert_used_count")),
+        **dict.fromkeys(("num_experts_per_tok", "top_k_experts"), gguf.size("expert_used_count")),
         "moe_intermediate_size": size,
-        "norm_topk_prob": s.keys.flag("expert_weights_norm", True),
-        "routed_scaling_factor": s.keys.number("expert_weights_scale", 1),
-        "n_group": s.size("expert_group_count", 0) or 1,
-        "topk_group": s.size("expert_group_used_count", 0) or 1,
+        "norm_topk_prob": gguf.keys.flag("expert_weights_norm", True),
+        "routed_scaling_factor": gguf.keys.number("expert_weights_scale", 1),
+        "n_group": gguf.size("expert_group_count", 0) or 1,
+        "topk_group": gguf.size("expert_group_used_count", 0) or 1,
     }
 
 
-def windows(s: ConfigReader, period: int) -> Config:
+def windows(gguf: ConfigReader, period: int) -> Config:
     """The last layer of each period sees everything, unless the file lists the layers."""
     key = "attention.sliding_window_pattern"
-    sliding = s.sizes(key, period)
-    if type(s.keys.get(key)) is not list:
+    sliding = gguf.sizes(key, period)
+    if type(gguf.keys.get(key)) is not list:
         sliding = [not own or (layer + 1) % own for layer, own in enumerate(sliding)]
     return {"layer_types": [SLIDING if slides else FULL for slides in sliding]}
 
 
-def ropes_by_kind(s: ConfigReader) -> Config:
+def rope_by_layer_type(gguf: ConfigReader) -> Config:
     """Proportional in the layers that see everything, and plain in the others."""
-    size = s.size("attention.key_length")
-    divisors = s.divisors("rope_freqs", size // 2)  # 1 for the pairs that turn, else 1e30.
+    size = gguf.size("attention.key_length")
+    divisors = gguf.divisors("rope_freqs", size // 2)  # 1 for the pairs that turn, else 1e30.
     turned = sum(divisor == 1 for divisor in divisors)
     if not all(divisor > 1e20 for divisor in divisors[turned:]):
-        raise s.keys.unsupported("rope.freq_base", "with this rope_freqs.weight")
-    full = {"rope_type": "proportional", "rope_theta": s.keys.number("rope.freq_base")}
+        raise gguf.keys.unsupported("rope.freq_base", "with this rope_freqs.weight")
+    full = {"rope_type": "proportional", "rope_theta": gguf.keys.number("rope.freq_base")}
     full["partial_rotary_factor"] = min((2 * turned + 1) / size, 1)  # It is rounded down.
-    return {FULL: full, SLIDING: {"rope_theta": s.keys.number("rope.freq_base_swa", 1e4)}}
+    return {FULL: full, SLIDING: {"rope_theta": gguf.keys.number("rope.freq_base_swa", 1e4)}}

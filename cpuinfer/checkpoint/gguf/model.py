@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from cpuinfer.checkpoint.config.description import Description, describe
+from cpuinfer.checkpoint.config.checkpoint_config import CheckpointConfig, parse_config
 from cpuinfer.checkpoint.config.fields import ConfigFields
 from cpuinfer.checkpoint.files.stored import TensorFiles
 from cpuinfer.checkpoint.files.versions import FileVersion
@@ -22,7 +22,7 @@ _LAYER = re.compile(r"blk\.(\d{1,9})\.(attn_[kv][._])?")
 
 
 class GgufModel(NamedTuple):
-    description: Description
+    parsed: CheckpointConfig
     tensors: GgufTensors
     files: tuple[FileVersion, ...]
     quantization: str | None
@@ -44,19 +44,17 @@ def open_gguf(path: Path, max_model_len: int | None, overrides: Mapping[str, Any
     config = shared_config(
         source, {"model_type": architecture.model_type} | architecture.read(source)
     )
-    description = describe(ConfigFields({**config, **overrides}, str(path)), max_model_len)
+    parsed = parse_config(ConfigFields({**config, **overrides}, str(path)), max_model_len)
 
-    model = description.blueprint.amend(norm_offset=0.0)  # The converter has added it.
+    model = parsed.model.amend(norm_offset=0.0)  # The converter has added it.
     if architecture.tiled and config["linear_num_value_heads"] != config["linear_num_key_heads"]:
         model = model.amend_blocks(DeltaNet, tiled=True)
     model = model.amend_blocks(LatentAttention, absorbed=source.has("attn_k_b.weight"))
     tensors = GgufTensors(source, model.spec, architecture.names)
     _refuse_unused(source)
-    description = description._replace(
-        architecture=name, blueprint=model, eos_ids=end_ids(metadata)
-    )
+    parsed = parsed._replace(architecture=name, model=model, eos_ids=end_ids(metadata))
     kinds = sorted({kind for tensor in stored.values() for kind in tensor.dtype.names or ()})
-    return GgufModel(description, tensors, files, "GGUF " + ", ".join(kinds) if kinds else None)
+    return GgufModel(parsed, tensors, files, "GGUF " + ", ".join(kinds) if kinds else None)
 
 
 def _refuse_unused(source: ConfigReader) -> None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from cpuinfer.checkpoint.config.names import Names
+from cpuinfer.checkpoint.config.names import TensorNames
 from cpuinfer.checkpoint.config.rope import exact_log
 from cpuinfer.checkpoint.files.stored import DiskArray, TensorFiles
 from cpuinfer.checkpoint.files.tables import open_table
@@ -34,7 +34,7 @@ def usual_name(name: str) -> str:
 
 
 class GgufTensors(StoredTensors):
-    def __init__(self, source: ConfigReader, spec: ModelSpec, names: Names) -> None:
+    def __init__(self, source: ConfigReader, spec: ModelSpec, names: TensorNames) -> None:
         self._keys = source.keys
         super().__init__(source.store, spec, names)
 

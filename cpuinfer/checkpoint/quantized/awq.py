@@ -11,9 +11,9 @@ import numpy as np
 
 from cpuinfer.checkpoint.config.fields import ConfigFields
 from cpuinfer.checkpoint.files.stored import LEAST_COLUMNS, DiskArray, TensorFiles
-from cpuinfer.checkpoint.quantized.words import (
+from cpuinfer.checkpoint.quantized.packing import (
     WORD,
-    blocks,
+    ceil_div,
     describe_group,
     read_group,
     with_zero_points,
@@ -51,7 +51,7 @@ class Awq:
         if module + ".qweight" not in store:
             return None
         outputs, inputs = shape
-        words, groups = blocks(outputs, 8), blocks(inputs, self.group)
+        words, groups = ceil_div(outputs, 8), ceil_div(inputs, self.group)
         codes = store[module + ".qweight"].expect((inputs, words), WORD)
         zeros = store[module + ".qzeros"].expect((groups, words), WORD)
         scales = store[module + ".scales"].expect((groups, outputs))
@@ -71,7 +71,7 @@ class Awq:
 
 def _outputs(packed: DiskArray, start: int, stop: int) -> np.ndarray:
     """uint8 [stop - start, rows of `packed`]"""
-    words = packed.transposed(start // 8, blocks(stop, 8))
+    words = packed.transposed(start // 8, ceil_div(stop, 8))
     values = np.empty((len(words), 8, packed.shape[0]), np.uint8)
     for output, nibble in enumerate(_NIBBLES):
         np.right_shift(words, 4 * nibble, out=values[:, output], casting="unsafe")

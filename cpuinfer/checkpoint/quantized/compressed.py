@@ -14,13 +14,13 @@ import numpy as np
 
 from cpuinfer.checkpoint.config.fields import ConfigFields
 from cpuinfer.checkpoint.files.stored import DiskArray, TensorFiles
-from cpuinfer.checkpoint.quantized.words import (
+from cpuinfer.checkpoint.quantized.packing import (
     FP8,
     UNUSED_ACTIVATION_SCALES,
     WHOLE_ROW,
     WORD,
     as_matrix,
-    blocks,
+    ceil_div,
     describe_group,
     fp8_codes,
     read_block,
@@ -121,29 +121,29 @@ def _matrix(
     layout: _Layout, store: TensorFiles, module: str, shape: tuple[int, int]
 ) -> QuantizedMatrix:
     outputs, inputs = shape
-    grid = (blocks(outputs, layout.rows), blocks(inputs, layout.group))
+    grid = (ceil_div(outputs, layout.rows), ceil_div(inputs, layout.group))
     per_word, middle = 32 // layout.bits, 2 ** (layout.bits - 1)
     if module + ".weight_g_idx" in store:
         raise CpuinferError(
             f"tensor {module}.weight_g_idx is for act-order, which is not supported"
         )
     if layout.code != "fp8" and module + ".weight_packed" in store:
-        codes = store[module + ".weight_packed"].expect((outputs, blocks(inputs, per_word)), WORD)
+        codes = store[module + ".weight_packed"].expect((outputs, ceil_div(inputs, per_word)), WORD)
     else:
         codes = store[module + ".weight"].expect(shape, FP8 if layout.code == "fp8" else _INT8)
     scales = as_matrix(store[module + ".weight_scale"]).expect(grid)
     zeros = None if layout.symmetric else as_matrix(store[module + ".weight_zero_point"])
     if zeros and zeros.dtype == WORD:
-        zeros.expect((blocks(grid[0], per_word), grid[1]), WORD)
+        zeros.expect((ceil_div(grid[0], per_word), grid[1]), WORD)
     elif zeros:
         zeros.expect(grid, _INT8)
 
     def read(start: int, stop: int) -> Codes:
-        first, last = start // layout.rows, blocks(stop, layout.rows)
+        first, last = start // layout.rows, ceil_div(stop, layout.rows)
         row_blocks = np.arange(start, stop) // layout.rows - first
         points: np.ndarray | int = 0 if layout.code == "fp8" else middle
         if zeros and zeros.dtype == WORD:
-            words = zeros.rows(first // per_word, blocks(last, per_word))
+            words = zeros.rows(first // per_word, ceil_div(last, per_word))
             points = unpack(words.T, layout.bits).T[row_blocks + first % per_word]
         elif zeros:
             points = zeros.rows(first, last)[row_blocks].astype(np.int16) + middle

@@ -12,11 +12,11 @@ import numpy as np
 
 from cpuinfer.checkpoint.config.fields import ConfigFields
 from cpuinfer.checkpoint.files.stored import FLOATS, TensorFiles
-from cpuinfer.checkpoint.quantized.words import (
+from cpuinfer.checkpoint.quantized.packing import (
     FP8,
     UNUSED_ACTIVATION_SCALES,
     as_matrix,
-    blocks,
+    ceil_div,
     fp8_codes,
     read_block,
     with_zero_points,
@@ -39,7 +39,7 @@ class Fp8:
         config.choice("fmt", "e4m3", default="e4m3")
         config.choice("scale_fmt", "float", "ue8m0", default="float")
         config.choice("expert_dtype", "fp8", default="fp8")
-        config = config.over({"weight_block_size": [128, 128]})
+        config = config.with_defaults({"weight_block_size": [128, 128]})
         by_block = config.get("weight_block_size") is not None
         return cls(read_block(config, "weight_block_size") if by_block else None)
 
@@ -61,11 +61,11 @@ class Fp8:
         if self.block and scales.shape != (1, 1):
             rows, group = self.block
         elif scales.shape == (2, 1):  # Gate and up in one tensor have a scale each.
-            rows = blocks(outputs, 2)
-        scales.expect((blocks(outputs, rows), blocks(inputs, group)), *FLOATS.values(), _UE8M0)
+            rows = ceil_div(outputs, 2)
+        scales.expect((ceil_div(outputs, rows), ceil_div(inputs, group)), *FLOATS.values(), _UE8M0)
 
         def read(start: int, stop: int) -> Codes:
-            grid = scales.rows(start // rows, blocks(stop, rows)).astype(np.float32)
+            grid = scales.rows(start // rows, ceil_div(stop, rows)).astype(np.float32)
             each_row = grid[np.arange(start, stop) // rows - start // rows]
             return with_zero_points(fp8_codes(codes, start, stop), each_row, 0, scales)
 

@@ -13,10 +13,10 @@ import numpy as np
 
 from cpuinfer.checkpoint.config.fields import ConfigFields
 from cpuinfer.checkpoint.files.stored import LEAST_COLUMNS, TensorFiles
-from cpuinfer.checkpoint.quantized.words import (
+from cpuinfer.checkpoint.quantized.packing import (
     WHOLE_ROW,
     WORD,
-    blocks,
+    ceil_div,
     describe_group,
     read_group,
     unpack,
@@ -58,9 +58,9 @@ class Gptq:
             return None
         outputs, inputs = shape
         per_word, group = 32 // self.bits, min(self.group, inputs)
-        groups = blocks(inputs, group)
-        codes = store[module + ".qweight"].expect((blocks(inputs, per_word), outputs), WORD)
-        zeros = store[module + ".qzeros"].expect((groups, blocks(outputs, per_word)), WORD)
+        groups = ceil_div(inputs, group)
+        codes = store[module + ".qweight"].expect((ceil_div(inputs, per_word), outputs), WORD)
+        zeros = store[module + ".qzeros"].expect((groups, ceil_div(outputs, per_word)), WORD)
         scales = store[module + ".scales"].expect((groups, outputs))
         if module + ".g_idx" in store:
             order = store[module + ".g_idx"].expect((inputs,), WORD, np.dtype(np.int64))
@@ -70,7 +70,7 @@ class Gptq:
                 )
 
         def read(start: int, stop: int) -> Codes:
-            points = unpack(zeros.columns(start // per_word, blocks(stop, per_word)), self.bits)
+            points = unpack(zeros.columns(start // per_word, ceil_div(stop, per_word)), self.bits)
             points = points.T[start % per_word :][: stop - start]
             if self.version == 1:
                 points = (points + 1) & (2**self.bits - 1)

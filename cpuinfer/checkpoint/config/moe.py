@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-from cpuinfer.checkpoint.config.blueprint import Blueprint, Where, everywhere
 from cpuinfer.checkpoint.config.fields import ConfigFields
-from cpuinfer.checkpoint.config.names import Names, in_layer
+from cpuinfer.checkpoint.config.model_config import LayerFilter, ModelConfig, all_layers
+from cpuinfer.checkpoint.config.names import TensorNames, in_layer
 from cpuinfer.model.blocks.experts import ExpertGroups, Experts, Router, SharedExpert
 from cpuinfer.model.blocks.mlp import Mlp
 
@@ -15,7 +15,7 @@ SHARED_GATE_UP = ("shared_gate", "shared_up")
 
 def expert_names(
     block: str = "mlp", gate: str = "gate_proj", up: str = "up_proj", down: str = "down_proj"
-) -> Names:
+) -> TensorNames:
     """One module an expert, as releases have them, or transformers 5's stacks."""
     gate_up = in_layer("mlp.experts.gate_up_proj", EXPERT_GATE_UP, stacked=True)
     return {
@@ -27,16 +27,16 @@ def expert_names(
     }
 
 
-def shared_names(module: str) -> Names:
+def shared_names(module: str) -> TensorNames:
     return {f"shared_{part}": in_layer(f"{module}.{part}_proj") for part in ("gate", "up", "down")}
 
 
-QWEN_NAMES: Names = {
+QWEN_NAMES: TensorNames = {
     **expert_names(),
     **shared_names("mlp.shared_expert"),
     "shared_weight": in_layer("mlp.shared_expert_gate"),
 }
-DEEPSEEK_NAMES: Names = {
+DEEPSEEK_NAMES: TensorNames = {
     **expert_names(),
     **shared_names("mlp.shared_experts"),
     "router_correction": in_layer("mlp.gate.e_score_correction_bias"),
@@ -64,13 +64,19 @@ def read_experts(
 
 
 def with_experts(
-    model: Blueprint, config: ConfigFields, count_key: str, where: Where = everywhere, **fields: Any
-) -> Blueprint:
+    model: ModelConfig,
+    config: ConfigFields,
+    count_key: str,
+    where: LayerFilter = all_layers,
+    **fields: Any,
+) -> ModelConfig:
     """Experts in place of MLPs."""
     return model.swap_blocks(Mlp, lambda mlp: read_experts(config, count_key, mlp, **fields), where)
 
 
-def with_qwen_experts(model: Blueprint, config: ConfigFields, *, shared: bool = True) -> Blueprint:
+def with_qwen_experts(
+    model: ModelConfig, config: ConfigFields, *, shared: bool = True
+) -> ModelConfig:
     dense, step = config.items("mlp_only_layers", int), config.integer("decoder_sparse_step", 1)
     return with_experts(
         model,
@@ -101,8 +107,8 @@ def sigmoid_router(config: ConfigFields) -> Router:
 
 
 def with_deepseek_experts(
-    model: Blueprint, config: ConfigFields, router: Router, where: Where | None = None
-) -> Blueprint:
+    model: ModelConfig, config: ConfigFields, router: Router, where: LayerFilter | None = None
+) -> ModelConfig:
     """After the first few layers, unless `where` says otherwise."""
     first = config.integer("first_k_dense_replace", 0, minimum=0)
     size = config.integer("moe_intermediate_size")

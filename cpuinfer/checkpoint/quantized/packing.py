@@ -16,7 +16,7 @@ WHOLE_ROW = 2**31  # A group size that no row reaches.
 UNUSED_ACTIVATION_SCALES = "the checkpoint also quantises activations; here its scales are not used"
 
 
-def blocks(count: int, size: int) -> int:
+def ceil_div(count: int, size: int) -> int:
     return -(-count // size)
 
 

@@ -4,12 +4,12 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from cpuinfer.checkpoint.config.blueprint import Blueprint
-from cpuinfer.checkpoint.config.description import Description, describe
+from cpuinfer.checkpoint.config.checkpoint_config import CheckpointConfig, parse_config
 from cpuinfer.checkpoint.config.fields import ConfigFields
-from cpuinfer.checkpoint.config.names import Names, Place
+from cpuinfer.checkpoint.config.model_config import ModelConfig
+from cpuinfer.checkpoint.config.names import TensorName, TensorNames
 from cpuinfer.checkpoint.encoders import bert, modernbert
-from cpuinfer.checkpoint.encoders.bert import scores
+from cpuinfer.checkpoint.encoders.bert import is_reranker
 from cpuinfer.checkpoint.encoders.pipeline import (
     MODULE_WEIGHTS,
     MODULES,
@@ -31,25 +31,30 @@ _TRAINING_HEADS = "cls|lm_head|position_ids"
 _BIDIRECTIONAL = "use_bidirectional_attention"
 
 
-def only_encodes(config: ConfigFields) -> bool:
+def is_encoder_only(config: ConfigFields) -> bool:
     """Whether it can embed or rerank, and not generate."""
     known = config.get("model_type") in list(FAMILIES)
-    return known or scores(config) or config.get(_BIDIRECTIONAL) is True
+    return known or is_reranker(config) or config.get(_BIDIRECTIONAL) is True
 
 
-def describe_encoder(folder: Path, config: ConfigFields, max_model_len: int | None) -> Description:
+def parse_encoder_config(
+    folder: Path, config: ConfigFields, max_model_len: int | None
+) -> CheckpointConfig:
     architecture = (config.items("architectures", str) or [str(config.get("model_type"))])[0]
-    if scores(config) and len(config.section("id2label").values or "01") != 1:
+    if is_reranker(config) and len(config.section("id2label").values or "01") != 1:
         raise config.unsupported("architectures", "it classifies; a reranker has one label")
     if causal := config.get("model_type") not in list(FAMILIES):
-        blueprint, names = _from_decoder(config, max_model_len)
+        model, names = _from_decoder(config, max_model_len)
     else:
         family = FAMILIES[config.get("model_type")]
-        blueprint, names = family.read(config.over(family.defaults), max_model_len), family.names
+        model, names = (
+            family.read(config.with_defaults(family.defaults), max_model_len),
+            family.names,
+        )
 
-    pipeline, spec = read_pipeline(folder), blueprint.spec
+    pipeline, spec = read_pipeline(folder), model.spec
     assert isinstance(spec, EncoderSpec)
-    if not scores(config):
+    if not is_reranker(config):
         causal &= not config.flag(_BIDIRECTIONAL)
         spec = spec.pooled(pipeline.pooling or ("lasttoken" if causal else "mean"))
         width = spec.hidden_size
@@ -59,17 +64,17 @@ def describe_encoder(folder: Path, config: ConfigFields, max_model_len: int | No
                     f"{folder / dense.role} takes {dense.inputs} inputs, not {width}"
                 )
             spec, width = spec.closed_by(dense), dense.outputs
-            names = {**names, dense.role: (Place(f"{dense.role}/linear", outside=True),)}
+            names = {**names, dense.role: (TensorName(f"{dense.role}/linear", outside=True),)}
     elif pipeline.pooling:
         raise CpuinferError(f"{folder / MODULES} pools a model that has a head for scores")
-    length = read_length(folder, blueprint.context_length)
-    return Description(
+    length = read_length(folder, model.context_length)
+    return CheckpointConfig(
         architecture,
         str(config.get("model_type")),
-        blueprint._replace(spec=replace(spec, tied=True), context_length=max_model_len or length),
+        model._replace(spec=replace(spec, tied=True), context_length=max_model_len or length),
         names,
         frozenset(),
-        pooling_config=read_pooling_config(folder, config, pipeline, scores(config)),
+        pooling_config=read_pooling_config(folder, config, pipeline, is_reranker(config)),
     )
 
 
@@ -89,22 +94,24 @@ def encoder_tensors(
     return tensors
 
 
-def _from_decoder(config: ConfigFields, max_model_len: int | None) -> tuple[Blueprint, Names]:
-    plain = config.changed({"architectures": None, _BIDIRECTIONAL: None})
-    description = describe(plain, max_model_len)
-    blueprint = description.blueprint
-    mixers = {type(b) for layer in blueprint.spec.layers for b in layer if b.mixes_tokens}
+def _from_decoder(
+    config: ConfigFields, max_model_len: int | None
+) -> tuple[ModelConfig, TensorNames]:
+    plain = config.with_values({"architectures": None, _BIDIRECTIONAL: None})
+    parsed = parse_config(plain, max_model_len)
+    model = parsed.model
+    mixers = {type(b) for layer in model.spec.layers for b in layer if b.mixes_tokens}
     if mixers != {Attention}:
         raise config.unsupported("model_type", "an embedder's layers must have plain attention")
     if config.flag(_BIDIRECTIONAL):
         config.choice("model_type", "gemma3_text")
-        blueprint = blueprint.swap_blocks(
+        model = model.swap_blocks(
             Attention,
             lambda a: replace(a, bidirectional=True, window=a.window and a.window // 2 + 1),
         )
-    spec = EncoderSpec(**vars(blueprint.spec), norm_bias=blueprint.spec.norm == "layer")
+    spec = EncoderSpec(**vars(model.spec), norm_bias=model.spec.norm == "layer")
     spec = spec.closed_by(Normalize("final_norm"))
-    if scores(config):
+    if is_reranker(config):
         spec = spec.closed_by(Dense("score", spec.hidden_size, 1, bias=False))
-    names = {**description.names, "score": (Place("score", outside=True),)}
-    return blueprint._replace(spec=spec), names
+    names = {**parsed.names, "score": (TensorName("score", outside=True),)}
+    return model._replace(spec=spec), names

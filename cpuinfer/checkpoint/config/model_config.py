@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 from cpuinfer.checkpoint.config.fields import ConfigFields
-from cpuinfer.checkpoint.config.names import Names
+from cpuinfer.checkpoint.config.names import TensorNames
 from cpuinfer.checkpoint.config.rope import context_lengths, length_notices, read_rope, rope_type
 from cpuinfer.model.blocks.attention import Attention
 from cpuinfer.model.blocks.mlp import Mlp
@@ -22,14 +22,14 @@ _ACTIVATIONS = {
 _MOST_LAYERS = 10_000
 _LARGEST_HEAD = 4096
 
-Where = Callable[[int], object]  # Picks layers by their index.
+LayerFilter = Callable[[int], object]  # Picks layers by their index.
 
 
-def everywhere(layer: int) -> bool:
+def all_layers(layer: int) -> bool:
     return True
 
 
-class Blueprint(NamedTuple):
+class ModelConfig(NamedTuple):
     """All that a config says about a model."""
 
     spec: ModelSpec
@@ -40,14 +40,16 @@ class Blueprint(NamedTuple):
     def amend(self, **changes: Any) -> Self:
         return self._replace(spec=replace(self.spec, **changes))
 
-    def amend_blocks(self, kind: type[Block], where: Where = everywhere, **changes: Any) -> Self:
+    def amend_blocks(
+        self, kind: type[Block], where: LayerFilter = all_layers, **changes: Any
+    ) -> Self:
         def amended(block: Any) -> Block:
             return replace(block, **changes)
 
         return self.swap_blocks(kind, amended, where)
 
     def swap_blocks(
-        self, kind: type[B], swap: Callable[[B], Block], where: Where = everywhere
+        self, kind: type[B], swap: Callable[[B], Block], where: LayerFilter = all_layers
     ) -> Self:
         return self.amend(
             layers=tuple(
@@ -57,7 +59,7 @@ class Blueprint(NamedTuple):
         )
 
 
-class Tower(NamedTuple):
+class Multimodal(NamedTuple):
     """A model that sees or hears too, and whose text runs through a family's decoder."""
 
     tied: bool = False  # Whether the head is tied, if the config does not say.
@@ -65,11 +67,13 @@ class Tower(NamedTuple):
 
 
 class Family(NamedTuple):
-    read: Callable[[ConfigFields, int | None], Blueprint]  # From a config and --max-model-len.
-    names: Names
+    read: Callable[[ConfigFields, int | None], ModelConfig]  # From a config and --max-model-len.
+    names: TensorNames
     defaults: Mapping[str, Any]  # What transformers assumes for a key that a config omits.
-    towers: Mapping[str, Tower] = {}  # By `model_type`: those on this family unless they name one.
-    judges: tuple[str, ...] = ()  # Settings that other families refuse, and this one reads.
+    multimodal: Mapping[
+        str, Multimodal
+    ] = {}  # By `model_type`: those on this family unless they name one.
+    extra_keys: tuple[str, ...] = ()  # Settings that other families refuse, and this one reads.
 
 
 def read_activation(config: ConfigFields, key: str) -> str:
@@ -85,19 +89,23 @@ def read_layer_count(config: ConfigFields, key: str) -> int:
 def rope_fields(config: ConfigFields) -> ConfigFields:
     """transformers 5's `rope_parameters`, from them or from transformers 4's keys."""
     fields = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
-    fields = fields.over({key: config.get(key) for key in ("rope_theta", "partial_rotary_factor")})
+    fields = fields.with_defaults(
+        {key: config.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+    )
     key = "original_max_position_embeddings"  # The outer one wins.
-    return fields.changed({key: config.get(key, fields.get(key))})
+    return fields.with_values({key: config.get(key, fields.get(key))})
 
 
-def rotary(config: ConfigFields, fields: ConfigFields, head_size: int, length: int | None) -> Rope:
+def read_head_rope(
+    config: ConfigFields, fields: ConfigFields, head_size: int, max_len: int | None
+) -> Rope:
     positions = config.integer("max_position_embeddings", minimum=2)
-    length = length or context_lengths(fields, positions)[0]
-    return read_rope(fields, head_size, positions, length)
+    max_len = max_len or context_lengths(fields, positions)[0]
+    return read_rope(fields, head_size, positions, max_len)
 
 
 def read_attention(
-    config: ConfigFields, length: int | None, rope: ConfigFields, *, partial_rotary: bool = False
+    config: ConfigFields, max_len: int | None, rope: ConfigFields, *, partial_rotary: bool = False
 ) -> Attention:
     heads = config.integer("num_attention_heads")
     kv_heads = config.integer("num_key_value_heads", heads)
@@ -109,7 +117,9 @@ def read_attention(
     whole = not partial_rotary and rope_type(rope) != "proportional"
     if whole and rope.get("partial_rotary_factor", 1) != 1:
         raise rope.unsupported("partial_rotary_factor", "in this family, RoPE turns whole heads")
-    return Attention(heads, kv_heads, size, 1 / math.sqrt(size), rotary(config, rope, size, length))
+    return Attention(
+        heads, kv_heads, size, 1 / math.sqrt(size), read_head_rope(config, rope, size, max_len)
+    )
 
 
 def read_plain_attention(
@@ -125,15 +135,15 @@ def read_plain_attention(
 
 def read_decoder(
     config: ConfigFields,
-    length: int | None,
+    max_len: int | None,
     *,
     rope: ConfigFields | None = None,
     partial_rotary: bool = False,
     activation_key: str = "hidden_act",
-) -> Blueprint:
-    """A Llama without biases. `length` is an explicit --max-model-len."""
+) -> ModelConfig:
+    """A Llama without biases. `max_len` is an explicit --max-model-len."""
     rope = rope or rope_fields(config)
-    attention = read_attention(config, length, rope, partial_rotary=partial_rotary)
+    attention = read_attention(config, max_len, rope, partial_rotary=partial_rotary)
     mlp = Mlp(config.integer("intermediate_size"), read_activation(config, activation_key))
     spec = ModelSpec(
         vocab_size=config.integer("vocab_size"),
@@ -144,10 +154,10 @@ def read_decoder(
     )
     positions = config.integer("max_position_embeddings")
     usual, longest = context_lengths(rope, positions)
-    return Blueprint(spec, usual, longest, length_notices(rope, positions, length or usual))
+    return ModelConfig(spec, usual, longest, length_notices(rope, positions, max_len or usual))
 
 
-def with_attention_bias(model: Blueprint, config: ConfigFields) -> Blueprint:
+def with_attention_bias(model: ModelConfig, config: ConfigFields) -> ModelConfig:
     bias = config.flag("attention_bias")
     return model.amend_blocks(Attention, qkv_bias=bias, output_bias=bias)
 
@@ -162,18 +172,22 @@ def layer_types(config: ConfigFields, count: int, *supported: str) -> list[str]:
     return kinds
 
 
-def sliding_layers(model: Blueprint, config: ConfigFields, default: Where) -> Where:
+def sliding_layers(model: ModelConfig, config: ConfigFields, default: LayerFilter) -> LayerFilter:
     """Which layers have a window: by `layer_types`, or else by the family's rule."""
     kinds = layer_types(config, len(model.spec.layers), "full_attention", "sliding_attention")
     return (lambda layer: kinds[layer] == "sliding_attention") if kinds else default
 
 
-def with_windows(model: Blueprint, config: ConfigFields, default: Where = everywhere) -> Blueprint:
+def with_windows(
+    model: ModelConfig, config: ConfigFields, default: LayerFilter = all_layers
+) -> ModelConfig:
     window = config.integer("sliding_window", 0, minimum=0)
     return model.amend_blocks(Attention, sliding_layers(model, config, default), window=window)
 
 
-def with_optional_windows(model: Blueprint, config: ConfigFields, default: Where) -> Blueprint:
+def with_optional_windows(
+    model: ModelConfig, config: ConfigFields, default: LayerFilter
+) -> ModelConfig:
     """Where `use_sliding_window` turns them on."""
     if config.flag("use_sliding_window"):
         return with_windows(model, config, default)

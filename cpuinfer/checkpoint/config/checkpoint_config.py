@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from cpuinfer.checkpoint.config.blueprint import Blueprint, Tower
 from cpuinfer.checkpoint.config.fields import ConfigFields
-from cpuinfer.checkpoint.config.names import Names
+from cpuinfer.checkpoint.config.model_config import ModelConfig, Multimodal
+from cpuinfer.checkpoint.config.names import TensorNames
 from cpuinfer.checkpoint.encoders.pipeline import PoolingConfig
 from cpuinfer.checkpoint.families import families
 from cpuinfer.checkpoint.files.text import read_json
@@ -28,11 +28,11 @@ _UNIMPLEMENTED = (
 _GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "Model")
 
 
-class Description(NamedTuple):
+class CheckpointConfig(NamedTuple):
     architecture: str
     family: str  # The `model_type` of its text.
-    blueprint: Blueprint
-    names: Names
+    model: ModelConfig
+    names: TensorNames
     eos_ids: frozenset[int]
     vision: bool = False
     pooling_config: PoolingConfig | None = None  # An encoder's.
@@ -53,39 +53,41 @@ def _overridden(config: dict[str, Any], overrides: Mapping[str, Any]) -> dict[st
     return {**config, **overrides, **nested}
 
 
-def describe(config: ConfigFields, max_model_len: int | None) -> Description:
+def parse_config(config: ConfigFields, max_model_len: int | None) -> CheckpointConfig:
     model_type = config.get("model_type")
     architecture = (config.items("architectures", str) or [str(model_type)])[0]
     known = families()
-    towers = {name: (own, t) for own, family in known.items() for name, t in family.towers.items()}
-    if model_type not in (*known, *towers):
+    multimodal = {
+        name: (own, t) for own, family in known.items() for name, t in family.multimodal.items()
+    }
+    if model_type not in (*known, *multimodal):
         raise CpuinferError(
             f"{config.file}: architecture {architecture!r} (model_type {model_type!r}) is not "
             f"supported; supported: {', '.join(known)}"
         )
     if config.get("architectures") and not architecture.endswith(_GENERATORS):
         raise config.unsupported("architectures", "it does not generate text")
-    vision = model_type in towers
-    text = _text_config(config, *towers[model_type]) if vision else config
+    vision = model_type in multimodal
+    text = _text_config(config, *multimodal[model_type]) if vision else config
     name = text.choice("model_type", *known)
     family = known[name]
-    text = text.over(family.defaults)
-    text.refuse(*(key for key in _UNIMPLEMENTED if key not in family.judges))
+    text = text.with_defaults(family.defaults)
+    text.refuse(*(key for key in _UNIMPLEMENTED if key not in family.extra_keys))
     if not text.flag("is_causal", True):
         raise text.unsupported("is_causal")
-    blueprint = family.read(text, max_model_len)
-    if vision and config.flag("tie_word_embeddings", towers[model_type][1].tied):
-        blueprint = blueprint.amend(tied=True)
+    model = family.read(text, max_model_len)
+    if vision and config.flag("tie_word_embeddings", multimodal[model_type][1].tied):
+        model = model.amend(tied=True)
     eos_ids = read_eos_ids(config) or read_eos_ids(text)
-    return Description(architecture, name, blueprint, family.names, eos_ids, vision)
+    return CheckpointConfig(architecture, name, model, family.names, eos_ids, vision)
 
 
-def _text_config(config: ConfigFields, family: str, tower: Tower) -> ConfigFields:
+def _text_config(config: ConfigFields, family: str, tower: Multimodal) -> ConfigFields:
     name = config.get("model_type")
     # Qwen2-VL releases keep the decoder's keys at the top.
     text = config.section("text_config") if config.get("text_config") is not None else config
     if text.get("model_type") in (None, name, f"{name}_text"):
-        return text.changed({"model_type": family}).over(tower.defaults)
+        return text.with_values({"model_type": family}).with_defaults(tower.defaults)
     return text
 
 
