@@ -96,14 +96,14 @@ def entrants(engines: list[str], dtypes: list[str], kinds: Sequence[Kind] = KIND
     parsed = {engine: _parse(engine, {kind.name: kind for kind in kinds}) for engine in engines}
     field = []
     for dtype in dict.fromkeys(dtypes):
-        entrants = [
+        able = [
             Entrant(engine, dtype, kind, options)
             for engine, (kind, options) in parsed.items()
             if PEER_WEIGHTS.get(dtype) in kind.weights
         ]
-        if not entrants:
+        if not able:
             raise CpuinferError(f"none of these engines has the dtype {dtype!r}")
-        field += [each for entrant in entrants for each in _with_bf16(entrant)]
+        field += [each for entrant in able for each in _with_bf16(entrant)]
     return list({entrant.label: entrant for entrant in field}.values())
 
 
