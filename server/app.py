@@ -1,12 +1,11 @@
-"""The ASGI application: every route behind its guards, and faults as HTTP errors."""
+"""The FastAPI application: every route behind its guards, and exceptions as HTTP errors."""
 
-from functools import cache
+import asyncio
+from functools import cache, partial
 
-from starlette import routing
-from starlette.applications import Starlette
+from fastapi import FastAPI, Request, Response
+from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
-from starlette.responses import Response
 from starlette.routing import Match
 from starlette.types import Receive, Scope, Send
 
@@ -31,13 +30,28 @@ _HEADERS = {
 }
 
 
+class _HandledRoute(APIRoute):
+    """A route that FastAPI matches and `RequestHandler` serves.
+
+    FastAPI's own reading of a body requires a JSON Content-Type, and holds up the event loop.
+    """
+
+    def __init__(self, route: Route, handler: RequestHandler) -> None:
+        methods = ["GET", "HEAD"] if route.method == "GET" else [route.method]
+        super().__init__(route.path, lambda: None, methods=methods)
+        self.route = route
+        self.app = partial(handler.serve, route)  # In place of the call to the endpoint.
+
+
 class App:
+    """The ASGI application that uvicorn runs."""
+
     def __init__(
         self,
         config: ServerConfig,
         context: Context,
         client: EngineClient,
-        figures: Metrics,
+        registry: Metrics,
         *,
         on_loopback: bool,
     ) -> None:
@@ -48,15 +62,13 @@ class App:
 
         def metrics(context: Context) -> Response:
             """Prometheus metrics, under vLLM's names."""
-            return Response(figures.render(), media_type=CONTENT_TYPE)
+            return Response(registry.render(), media_type=CONTENT_TYPE)
 
-        @cache
-        def spec() -> Json:
-            return describe(routes, config)
+        spec = cache(lambda: describe(routes, config))
 
-        def openapi(context: Context) -> Json:
+        async def openapi(context: Context) -> Json:
             """This spec."""
-            return spec()
+            return await asyncio.to_thread(spec)
 
         routes = [
             *apis.routes(),
@@ -66,38 +78,43 @@ class App:
             Route("GET", "/openapi.json", openapi, OPENAI),
         ]
         self._root_path = config.root_path
-        self._handler = RequestHandler(context, client, figures, config.max_body_bytes)
-        self._paths = [
-            (routing.Route(r.path, _Endpoint(self._handler, r), methods=[r.method]), r)
-            for r in routes
-        ]
-        app = Starlette(
-            routes=[path for path, _ in self._paths],
+        self._handler = RequestHandler(context, client, registry, config.max_body_bytes)
+        self._routes = [_HandledRoute(route, self._handler) for route in routes]
+        api = FastAPI(
+            routes=[*self._routes],
             exception_handlers=dict.fromkeys((CpuinferError, HTTPException, Exception), self._fail),
+            openapi_url=None,  # This also leaves out /docs and /redoc, which load from a CDN.
+            telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
         )
         self._app = guarded(
-            app, config, routes, self._is_public, self._refuse, on_loopback=on_loopback
+            api, config, routes, self._is_public, self._refuse, on_loopback=on_loopback
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # Routing strips the root path where it is present, so a proxy may strip it or not.
-        path = "/" if scope["path"] == self._root_path else scope["path"]
-        await self._app({**scope, "path": path, "root_path": self._root_path}, receive, send)
+        scope = {**scope, "root_path": self._root_path}
+        if scope["path"] == self._root_path:
+            scope["path"] = "/"
+        await self._app(scope, receive, send)
 
     def close(self) -> None:
         self._handler.close()
 
     def _route(self, scope: Scope, least: Match) -> Route | None:
-        found = (r for path, r in self._paths if path.matches(scope)[0].value >= least.value)
-        return next(found, None)
+        for handled in self._routes:
+            match, _ = handled.matches(scope)
+            if match.value >= least.value:
+                return handled.route
+        return None
 
     def _is_public(self, scope: Scope) -> bool:
         route = self._route(scope, Match.FULL)
         return route is not None and route.public
 
     def _refuse(self, scope: Scope, fault: Exception) -> Response:
-        """In the dialect of the route that was asked for."""
-        route, error = self._route(scope, Match.PARTIAL), for_client(fault)
+        """Write an error in the format of the API that was asked."""
+        route = self._route(scope, Match.PARTIAL)
+        error = for_client(fault)
         body = (route.error_style if route else OPENAI).write_error(error)
         return Response(
             to_json(body), int(error.kind), _HEADERS.get(error.kind), "application/json"
@@ -112,14 +129,3 @@ class App:
         )
         response.headers.update(fault.headers or {})
         return response
-
-
-class _Endpoint:
-    """Starlette gives the bare connection only to an endpoint that is no function."""
-
-    def __init__(self, handler: RequestHandler, route: Route) -> None:
-        self._handler = handler
-        self._route = route
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._handler.serve(self._route, scope, receive, send)

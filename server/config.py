@@ -16,7 +16,7 @@ KEY_VARIABLES = ("CPUINFER_API_KEY", "VLLM_API_KEY")
 
 @dataclass(frozen=True)
 class ApiConfig(EngineConfig):
-    """What the APIs need, with or without HTTP."""
+    """The settings that the APIs need, with or without HTTP."""
 
     served_model_name: tuple[str, ...] = setting(
         (), "Names that requests may give as the model; replies use the first. Default: --model."
@@ -28,6 +28,8 @@ class ApiConfig(EngineConfig):
 
 @dataclass(frozen=True, repr=False)  # The inherited repr leaves the keys out.
 class ServerConfig(ApiConfig):
+    """The settings of `cpuinfer serve`."""
+
     host: str = setting("127.0.0.1", "The address to listen on.")
     port: int = setting(
         8000, "The port to listen on; 0 takes a free one.", minimum=0, maximum=65535

@@ -6,35 +6,37 @@ from typing import ClassVar
 import h11
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-BYTES_PER_SECOND = 2**16  # What a sender must keep up, once its patience is used.
-READER_PATIENCE = 10  # Times the patience, for a reader that takes no byte.
-_LOOKS = 4  # In each span of patience.
+BYTES_PER_SECOND = 2**16  # The rate that a sender must keep up, once its timeout has passed.
+READER_TIMEOUTS = 10  # Times the timeout, for a reader that takes no byte.
+_CHECKS = 4  # In each span of the timeout.
 
 
 class Connection(H11Protocol):
-    """On h11, since httptools drops the body of a request that offers HTTP/2.
+    """uvicorn's h11 protocol, with timeouts on sending a request and on reading a reply.
 
-    uvicorn itself only times the silence after a reply.
+    uvicorn itself only times the silence after a reply. Its other protocol, on httptools, drops
+    the body of a request that offers HTTP/2.
     """
 
-    patience: ClassVar[float]
+    client_timeout: ClassVar[float]
 
     @classmethod
-    def patient_for(cls, seconds: float) -> type["Connection"]:
-        return type(cls.__name__, (cls,), {"patience": seconds})
+    def with_timeout(cls, seconds: float) -> type["Connection"]:
+        return type(cls.__name__, (cls,), {"client_timeout": seconds})
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._request_due: float | None = self.loop.time() + self.patience
-        self._unsent, self._stalled_looks = 0, 0
-        self._timer = self.loop.call_later(self.patience / _LOOKS, self._look)
+        self._request_due: float | None = self.loop.time() + self.client_timeout
+        self._unsent = 0
+        self._stalled_checks = 0
+        self._timer = self.loop.call_later(self.client_timeout / _CHECKS, self._check_progress)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._timer.cancel()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        due = self._request_due or self.loop.time() + self.patience
+        due = self._request_due or self.loop.time() + self.client_timeout
         self._request_due = due + len(data) / BYTES_PER_SECOND
         super().data_received(data)
 
@@ -43,14 +45,15 @@ class Connection(H11Protocol):
         if self.conn.their_state not in (h11.IDLE, h11.SEND_BODY):
             self._request_due = None
         elif self._request_due is None and self.conn.their_state is h11.SEND_BODY:  # Pipelined.
-            self._request_due = self.loop.time() + self.patience
+            self._request_due = self.loop.time() + self.client_timeout
 
-    def _look(self) -> None:
+    def _check_progress(self) -> None:
         unsent = self.transport.get_write_buffer_size()
-        self._stalled_looks = self._stalled_looks + 1 if unsent and unsent == self._unsent else 0
+        stalled = unsent and unsent == self._unsent
+        self._stalled_checks = self._stalled_checks + 1 if stalled else 0
         self._unsent = unsent
         late = self._request_due is not None and self.loop.time() > self._request_due
-        if late or self._stalled_looks >= READER_PATIENCE * _LOOKS:
+        if late or self._stalled_checks >= READER_TIMEOUTS * _CHECKS:
             self.transport.abort()
         else:
-            self._timer = self.loop.call_later(self.patience / _LOOKS, self._look)
+            self._timer = self.loop.call_later(self.client_timeout / _CHECKS, self._check_progress)

@@ -1,4 +1,4 @@
-"""Who may call the server: host names, browser origins and API keys, before a body is read."""
+"""Checks a request's host name, browser origin and API key, before its body is read."""
 
 import hashlib
 import hmac
@@ -74,15 +74,16 @@ def _key_check(
     # Digests have one length, so a comparison's time tells nothing about a key, not even its size.
     digests = [hashlib.sha256(os.fsencode(key)).hexdigest() for key in keys]
 
-    def is_key(shown: str) -> bool:
-        return sum(hmac.compare_digest(shown, digest) for digest in digests) > 0
+    def is_key(offered: str) -> bool:
+        return sum(hmac.compare_digest(offered, digest) for digest in digests) > 0
 
     def check(scope: Scope) -> RequestError | None:
         headers = Headers(scope=scope)
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
-        shown = [headers.get(name, "") for name in key_headers]
-        shown += [bearer] if scheme.lower() == "bearer" else []
-        for token in shown:
+        offered = [headers.get(name, "") for name in key_headers]
+        if scheme.lower() == "bearer":
+            offered.append(bearer)
+        for token in offered:
             digest = hashlib.sha256(token.encode("latin-1").strip()).hexdigest()
             if is_key(digest):
                 scope[_KEY_DIGEST] = digest
@@ -97,7 +98,7 @@ def _key_check(
 
 def _host_check(config: ServerConfig) -> Check:
     # The pages of an allowed origin may read replies anyway.
-    names = _own_names(config) | {host_name(origin) for origin in config.allowed_origins}
+    names = _server_names(config) | {host_name(origin) for origin in config.allowed_origins}
 
     def check(scope: Scope) -> RequestError | None:
         host = Headers(scope=scope).get("host")  # Health probes over HTTP/1.0 send none.
@@ -110,7 +111,8 @@ def _host_check(config: ServerConfig) -> Check:
 
 
 def _origin_check(config: ServerConfig) -> Check:
-    keyed, names = bool(config.keys()), _own_names(config)
+    keyed = bool(config.keys())
+    names = _server_names(config)
 
     # CORS alone only hides the reply: any web page could still make a local server work.
     def check(scope: Scope) -> RequestError | None:
@@ -120,7 +122,7 @@ def _origin_check(config: ServerConfig) -> Check:
             return None
         # A site that points its own name at this server has the same origin as our page.
         genuine = keyed or origin.startswith("https://") or _is_trusted(host_name(origin), names)
-        if genuine and _is_own(origin, headers):
+        if genuine and _is_same_origin(origin, headers):
             return None
         message = f"The origin {origin} is not among the server's --allowed-origins."
         return RequestError(message, kind=ErrorKind.FORBIDDEN)
@@ -128,14 +130,14 @@ def _origin_check(config: ServerConfig) -> Check:
     return check
 
 
-def _is_own(origin: str, headers: Headers) -> bool:
-    """The browser's word counts where it gives one, since a proxy may change `Host`."""
+def _is_same_origin(origin: str, headers: Headers) -> bool:
+    """Whether the origin is this server. Sec-Fetch-Site wins, since a proxy may change `Host`."""
     if site := headers.get("sec-fetch-site"):
         return site == "same-origin"
     return origin.partition("://")[2] == headers.get("host")
 
 
-def _own_names(config: ServerConfig) -> set[str]:
+def _server_names(config: ServerConfig) -> set[str]:
     return {*_LOCAL_NAMES, socket.gethostname().lower(), config.host.lower(), *config.allowed_hosts}
 
 

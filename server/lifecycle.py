@@ -1,4 +1,4 @@
-"""The life of the HTTP thread: serving, draining, and failing its clients."""
+"""Runs uvicorn on the HTTP thread, and shuts it down on a signal or a failure."""
 
 import asyncio
 import logging
@@ -22,20 +22,21 @@ from cpuinfer.server.listener import BACKLOG, Listener
 from cpuinfer.server.metrics import Metrics, log_activity
 from cpuinfer.terminal import notice
 
-FLUSH_SECONDS = 1.0  # For last words to reach the clients, before their connections are cut.
+FLUSH_SECONDS = 1.0  # For the last errors to reach the clients, before their connections are cut.
 ECHO_SECONDS = 1.0  # A launcher may repeat the signal that the terminal has just sent.
 # Longer than clients and proxies keep idle connections, so that they never use one as it closes.
 KEEP_ALIVE_SECONDS = 75
 
 
-def _is_news(record: logging.LogRecord) -> bool:
-    """Java's client offers HTTP/2 with every request, and declining it deserves no warning."""
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """Drop the warning for declining HTTP/2, which Java's client offers with every request."""
     return not str(record.msg).startswith(("Unsupported upgrade", "No supported WebSocket"))
 
 
 class HttpServer:
-    """`serve` runs on the HTTP thread, and stops the engine's loop once it has drained or crashed.
+    """The uvicorn server, with its application and its client of the engine.
 
+    `serve` runs on the HTTP thread, and stops the engine's loop once it has drained or crashed.
     `drain` and `fail` may be called from any thread, and `drain` from a signal handler too.
     """
 
@@ -43,13 +44,13 @@ class HttpServer:
         tls = listener.tls
         self._config = config
         self._listener = listener
-        self._events = uvloop.new_event_loop()
+        self._event_loop = uvloop.new_event_loop()
         stats = models.generator.engine.stats() if models.generator else Stats(pages_total=1)
         self._metrics = Metrics(config.model_names()[0], models.main.runner.context_length, stats)
         self._context = Context.open(config, models)
         capacity = self._context.max_sequences + config.max_queued_seqs
         self._client = AsyncClient(
-            models, capacity, self._events, self._metrics.record, self._crashed
+            models, capacity, self._event_loop, self._metrics.record, self._crashed
         )
         self.engine_loop = self._client.loop
         self._app = App(
@@ -59,7 +60,7 @@ class HttpServer:
             uvicorn.Config(
                 self._app,
                 interface="asgi3",
-                http=Connection.patient_for(config.client_timeout),
+                http=Connection.with_timeout(config.client_timeout),
                 ws="none",
                 lifespan="off",
                 log_config=None,
@@ -72,7 +73,7 @@ class HttpServer:
                 ssl_context_factory=None if tls is None else lambda *_: tls,
             )
         )
-        logging.getLogger("uvicorn.error").addFilter(_is_news)
+        logging.getLogger("uvicorn.error").addFilter(_is_worth_logging)
         self._draining_since = math.inf
         self._job_failed = False
         self._cut_short = asyncio.Event()
@@ -81,7 +82,7 @@ class HttpServer:
 
     def serve(self) -> None:
         try:
-            self._events.run_until_complete(self._serve())
+            self._event_loop.run_until_complete(self._serve())
         except BaseException as error:
             self.crash = error
         finally:
@@ -95,36 +96,37 @@ class HttpServer:
         """Admit nothing more, and end once the accepted requests have. A second call ends them."""
         self._post(self._drain)
 
-    def fail(self, why: str) -> None:
-        """The job is about to be ended: give every client an error, and wait for it to be sent."""
+    def fail(self, reason: str) -> None:
+        """Give every client an error before the job is ended, and wait for it to be sent."""
         self._job_failed = True
-        self._post(self._end_all, why)
+        self._post(self._end_all, reason)
         self._ended.wait(2 * FLUSH_SECONDS)
 
     def _post(self, call: Callable[..., None], *args: Any) -> None:
         if not self._ended.is_set():
-            self._events.call_soon_threadsafe(call, *args)
+            self._event_loop.call_soon_threadsafe(call, *args)
 
     def _crashed(self, error: BaseException) -> None:
         self.crash = self.crash or error
         self._end_all("The server failed; its log has the traceback.")
 
     def _drain(self) -> None:
-        now, seconds = time.monotonic(), self._config.shutdown_timeout
-        why = "The server shut down before this request finished."
+        now = time.monotonic()
+        seconds = self._config.shutdown_timeout
+        reason = "The server shut down before this request finished."
         if not self._server.should_exit:
             self._draining_since = now
             self._client.refuse_new("The server is shutting down.")
             self._server.should_exit = True
-            self._events.call_later(seconds, self._end_all, why)
+            self._event_loop.call_later(seconds, self._end_all, reason)
             notice(f"Shutting down: requests get {seconds:g} s to finish, or until another signal.")
         elif now - self._draining_since > ECHO_SECONDS:
-            self._end_all(why)
+            self._end_all(reason)
 
-    def _end_all(self, why: str) -> None:
+    def _end_all(self, reason: str) -> None:
         self._server.should_exit = True
         self._cut_short.set()
-        self._client.end_all(why)
+        self._client.end_all(reason)
 
     async def _serve(self) -> None:
         serving = asyncio.create_task(self._server.serve([self._listener.socket]))

@@ -1,4 +1,4 @@
-"""The fixed limits on one request. Body size, queue length and patience are settings."""
+"""The fixed limits on one request. Body size, queue length and timeouts are settings."""
 
 JSON_DEPTH = 200  # The JSON parser's own limit.
 JSON_VALUES = 1048576

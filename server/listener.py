@@ -23,7 +23,8 @@ class Listener:
     @property
     def url(self) -> str:
         host, port = self.socket.getsockname()[:2]
-        return f"{'https' if self.tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+        scheme = "https" if self.tls else "http"
+        return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
     @property
     def on_loopback(self) -> bool:
@@ -40,8 +41,8 @@ def listen(config: ServerConfig) -> Listener:
     """Take the port. Clients that connect before the server is ready wait in the backlog."""
     tls = _tls_context(config)
     with suppress(OSError, ValueError):  # The usual 1024 files would run out before the queue.
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     try:
         found = socket.getaddrinfo(
             config.host or None, config.port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE

@@ -26,14 +26,14 @@ LABELS = ("model_name", "engine")
 LOG_SECONDS = 5
 
 
-def _ladder(exponent: int, highest: float) -> list[float]:
-    """1, 2, 5, 10, 20, ... times 10**exponent, up to `highest`."""
+def _buckets(exponent: int, highest: float) -> list[float]:
+    """Histogram buckets at 1, 2, 5, 10, 20, ... times 10**exponent, up to `highest`."""
     steps = (float(f"{digit}e{power}") for power in count(exponent) for digit in (1, 2, 5))
     return list(takewhile(lambda step: step <= highest, steps))
 
 
 class Metrics:
-    """As in vLLM, a "request" in a name is one choice of one prompt."""
+    """The server's metrics. As in vLLM, a "request" in a name is one choice of one prompt."""
 
     def __init__(self, model_name: str, max_model_len: int, stats: Stats) -> None:
         disable_created_metrics()
@@ -53,10 +53,10 @@ class Metrics:
         self.finished = {why: finished.labels(*self._labels, why) for why in FINISH_REASONS}
 
         def seconds(name: str, text: str) -> Histogram:
-            return self._histogram(f"{name}_seconds", text, _ladder(-3, 5000))
+            return self._histogram(f"{name}_seconds", text, _buckets(-3, 5000))
 
         def sizes(name: str, text: str, highest: int = max_model_len) -> Histogram:
-            return self._histogram(name, text, _ladder(0, highest))
+            return self._histogram(name, text, _buckets(0, highest))
 
         self.first_token = seconds("time_to_first_token", "From arrival to the first token.")
         self.inter_token = seconds("inter_token_latency", "From one token to the next.")
@@ -88,8 +88,9 @@ class Metrics:
         self.stats = stats
 
     def collect(self) -> Iterator[Metric]:
-        """The figures that the engine keeps itself."""
-        stats, gauge, counter = self.stats, GaugeMetricFamily, CounterMetricFamily
+        """Give Prometheus the figures that the engine keeps itself."""
+        stats = self.stats
+        gauge, counter = GaugeMetricFamily, CounterMetricFamily
         usage = stats.pages_used / stats.pages_total
         for kind, name, text, value in (
             (gauge, "num_requests_running", "Sequences in the batch.", stats.running),
@@ -98,9 +99,9 @@ class Metrics:
             (counter, "prefix_cache_queries", "Tokens looked up.", stats.prefix_cache_queries),
             (counter, "prefix_cache_hits", "Tokens found.", stats.prefix_cache_hits),
             (counter, "num_preemptions", "Sequences set back for pages.", stats.preemptions),
-            (counter, "spec_decode_num_drafts", "Runs of guessed tokens.", stats.drafts),
-            (counter, "spec_decode_num_draft_tokens", "Tokens guessed.", stats.drafted_tokens),
-            (counter, "spec_decode_num_accepted_tokens", "Right guesses.", stats.accepted_tokens),
+            (counter, "spec_decode_num_drafts", "Runs of draft tokens.", stats.drafts),
+            (counter, "spec_decode_num_draft_tokens", "Tokens drafted.", stats.drafted_tokens),
+            (counter, "spec_decode_num_accepted_tokens", "Drafts accepted.", stats.accepted_tokens),
         ):
             family = kind(f"vllm:{name}", text, labels=LABELS)
             family.add_metric(self._labels, value)
@@ -111,15 +112,15 @@ class Metrics:
 
 
 @dataclass(slots=True)
-class _Lap:
-    """One choice's tokens so far."""
+class _Timing:
+    """The times and the number of one choice's tokens so far."""
 
     first_at: float
     last_at: float
     tokens: int = 0
 
 
-class Stopwatch:
+class RequestTimer:
     """Times one generation for the metrics."""
 
     def __init__(self, metrics: Metrics, generation: Generation, arrived_at: float) -> None:
@@ -127,58 +128,57 @@ class Stopwatch:
         self._generation = generation
         self._arrived_at = arrived_at
         self._queued_at = time.monotonic()
-        self._laps: dict[int, _Lap] = {}
+        self._timings: dict[int, _Timing] = {}
         self._lengths: dict[PreparedPrompt, list[int]] = {}  # Of each prompt's finished choices.
 
     def observe(self, delta: Delta, update: Update, now: float) -> None:
-        metrics, prompt = self._metrics, self._generation.prompt_of[delta.choice]
+        metrics = self._metrics
+        prompt = self._generation.prompt_of[delta.choice]
         if delta.first:
-            self._laps[delta.choice] = _Lap(now, now)
+            self._timings[delta.choice] = _Timing(now, now)
             metrics.first_token.observe(now - self._arrived_at)
             if prompt not in self._lengths:
                 self._lengths[prompt] = []
                 metrics.prompt_tokens.inc(len(prompt.request.prompt))
         else:
-            metrics.inter_token.observe(now - self._laps[delta.choice].last_at)
-        lap = self._laps[delta.choice]
-        lap.last_at = now
-        lap.tokens += len(delta.tokens)
+            metrics.inter_token.observe(now - self._timings[delta.choice].last_at)
+        timing = self._timings[delta.choice]
+        timing.last_at = now
+        timing.tokens += len(delta.tokens)
         metrics.generation_tokens.inc(len(delta.tokens))
         if delta.finish:
             metrics.finished["length" if delta.finish.reason == "length" else "stop"].inc()
-            self._finish(prompt, lap, update.scheduled_at)
+            self._finish(prompt, timing, update.scheduled_at)
 
     def stop(self, error: RequestError | None) -> None:
         """Count the choices that did not finish."""
         failed = error is not None and error.kind != ErrorKind.UNAVAILABLE
         self._metrics.finished["error" if failed else "abort"].inc(len(self._generation.unfinished))
 
-    def _finish(self, prompt: PreparedPrompt, lap: _Lap, scheduled_at: float) -> None:
-        metrics, params, first, last = (
-            self._metrics,
-            prompt.request.params,
-            lap.first_at,
-            lap.last_at,
-        )
+    def _finish(self, prompt: PreparedPrompt, timing: _Timing, scheduled_at: float) -> None:
+        metrics = self._metrics
+        params = prompt.request.params
+        first, last = timing.first_at, timing.last_at
         metrics.latency.observe(last - self._arrived_at)
         metrics.queue_time.observe(scheduled_at - self._queued_at)
         metrics.prefill_time.observe(first - scheduled_at)
         metrics.decode_time.observe(last - first)
         metrics.inference_time.observe(last - scheduled_at)
-        if lap.tokens > 1:
-            metrics.token_time.observe((last - first) / (lap.tokens - 1))
+        if timing.tokens > 1:
+            metrics.token_time.observe((last - first) / (timing.tokens - 1))
         metrics.prompt_length.observe(len(prompt.request.prompt))
-        metrics.answer_length.observe(lap.tokens)
+        metrics.answer_length.observe(timing.tokens)
         room = metrics.max_model_len - len(prompt.request.prompt)
         metrics.max_tokens.observe(room if params.max_tokens is None else params.max_tokens)
         lengths = self._lengths[prompt]
-        lengths.append(lap.tokens)
+        lengths.append(timing.tokens)
         if len(lengths) == params.n:
             metrics.n.observe(params.n)
             metrics.longest_answer.observe(max(lengths))
 
 
 async def log_activity(metrics: Metrics) -> None:
+    """Log a line of throughput every few seconds, while the engine is busy."""
     before, since = metrics.stats, time.monotonic()
     while True:
         await asyncio.sleep(LOG_SECONDS)

@@ -1,4 +1,4 @@
-"""The server's two threads. The main one runs the engine, since only it may call MPI."""
+"""Starts the server's two threads. The main one runs the engine, since only it may call MPI."""
 
 import gc
 import os
@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Self
 
 from cpuinfer.server.config import ServerConfig
 from cpuinfer.server.listener import listen
+from cpuinfer.server.workers import THREAD_PREFIX
 from cpuinfer.terminal import notice
 
 if TYPE_CHECKING:
@@ -21,17 +22,16 @@ if TYPE_CHECKING:
 # between two steps, so that the HTTP thread does not cut in there.
 SWITCH_SECONDS = 0.001
 YOUNG_OBJECTS = 20000  # Between collections; parsing one large body makes far more.
-WORKER = "request"  # The names of the threads that prepare requests start so.
-EXIT_SECONDS = 3  # For one of those that is still busy when all else has ended.
+EXIT_SECONDS = 3  # For a worker thread that is still busy when all else has ended.
 # Imported while the model loads. None of them imports NumPy, which the main thread is importing.
-SLOW_IMPORTS = ("starlette.applications", "uvicorn", "uvloop", "prometheus_client")
+SLOW_IMPORTS = ("fastapi", "uvicorn", "uvloop", "prometheus_client")
 
 
 class Service:
-    """Enter it before the model loads: a busy port is then known at once.
+    """Owns the listening socket and the HTTP thread.
 
-    The HTTP thread also has to exist by then, or it would inherit the one core that the engine's
-    thread is pinned to.
+    Enter it before the model loads. A busy port is then known at once, and the HTTP thread does
+    not inherit the one core that the engine's thread is pinned to.
     """
 
     def __init__(self, config: ServerConfig) -> None:
@@ -49,7 +49,7 @@ class Service:
         self._work.put(lambda: None)
         self._thread.join(10)
         self._listener.socket.close()
-        if any(thread.name.startswith(WORKER) for thread in threading.enumerate()):
+        if any(thread.name.startswith(THREAD_PREFIX) for thread in threading.enumerate()):
             deadline = threading.Timer(EXIT_SECONDS, os._exit, (int(fault is not None),))
             deadline.daemon = True
             deadline.start()
@@ -63,18 +63,17 @@ class Service:
         """Serve until a signal has drained the server. A fault on either thread is raised."""
         from cpuinfer.server.lifecycle import HttpServer
 
-        config, listener = self._config, self._listener
-        http = HttpServer(config, listener, models)
+        http = HttpServer(self._config, self._listener, models)
         models.world.on_failure(http.fail)
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: http.drain())
         gc.set_threshold(YOUNG_OBJECTS)
         gc.freeze()  # A full collection would walk all of Numba's objects between two tokens.
-        if not config.keys() and (warning := listener.exposure()):
+        if not self._config.keys() and (warning := self._listener.exposure()):
             notice(warning)
         models.world.move_aside(self._thread)
         self._work.put(http.serve)
-        notice(f"Serving {config.model_names()[0]} at {listener.url}")
+        notice(f"Serving {self._config.model_names()[0]} at {self._listener.url}")
         try:
             http.engine_loop.run(models.world)
         finally:

@@ -1,4 +1,4 @@
-"""JSON as it is received and sent."""
+"""Parses and serialises JSON, within the limits of a request."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +13,7 @@ Json = dict[str, Any]
 
 
 def to_json(value: Any) -> bytes:
-    """An iterator becomes an array. Built item by item, a large one lets other threads run."""
+    """Serialise a value. An iterator becomes an array, between whose items other threads run."""
     # ASCII only: some clients also split a stream's lines at U+0085 and U+2028.
     return pydantic_core.to_json(value, ensure_ascii=True, inf_nan_mode="null")
 
@@ -47,7 +47,7 @@ def check_embedded_json(texts: Sequence[str], what: str, param: str) -> None:
 
 
 def _check_size(documents: Sequence[bytes], what: str, param: str | None = None) -> None:
-    """Count without parsing, since a parsed value can take thirty times its bytes."""
+    """Refuse too many values without parsing, since one can take thirty times its bytes."""
 
     def too_many(text: bytes) -> bool:
         return len(text) > limits.JSON_CONTAINERS and (
@@ -70,16 +70,16 @@ def _containers(document: bytes) -> int:
 
 def _outside_strings(document: bytes) -> bytes:
     """The document with zeros in place of its strings."""
-    letters = np.frombuffer(document.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
-    quoted = np.logical_xor.accumulate(letters == ord('"'))
-    return np.where(quoted, 0, letters).tobytes()
+    chars = np.frombuffer(document.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
+    quoted = np.logical_xor.accumulate(chars == ord('"'))
+    return np.where(quoted, 0, chars).tobytes()
 
 
 def _depth(document: bytes) -> int:
     """The deepest nesting of a document that has passed `_check_size`."""
-    letters = np.frombuffer(_outside_strings(document), np.uint8)
-    opens = (letters == ord("[")) | (letters == ord("{"))
-    closes = (letters == ord("]")) | (letters == ord("}"))
+    chars = np.frombuffer(_outside_strings(document), np.uint8)
+    opens = (chars == ord("[")) | (chars == ord("{"))
+    closes = (chars == ord("]")) | (chars == ord("}"))
     # Only in text that is no JSON could there be more brackets than these.
     brackets = opens[opens | closes][: 2 * limits.JSON_CONTAINERS]
     return int(np.where(brackets, 1, -1).cumsum().max(initial=0))

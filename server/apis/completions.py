@@ -60,21 +60,24 @@ class CompletionBody(PromptBody):
 
 def completions(context: Context, body: CompletionBody) -> Writer:
     """Continue one or more prompts."""
-    own = {"logprobs": body.logprobs, "prompt_logprobs": body.logprobs if body.echo else None}
-    if ranked := not body.stream and (body.best_of or 0) > (body.n or 1):
-        own |= {"n": body.best_of, "logprobs": body.logprobs or 0}
+    overrides = {"logprobs": body.logprobs, "prompt_logprobs": body.logprobs if body.echo else None}
+    ranked = not body.stream and (body.best_of or 0) > (body.n or 1)
+    if ranked:
+        overrides |= {"n": body.best_of, "logprobs": body.logprobs or 0}
     with client_params(FieldNames(n="best_of" if ranked else "n")):
-        return CompletionWriter(context, body, _generation(context, body, bool(body.echo), **own))
+        generation = _generation(context, body, bool(body.echo), overrides)
+        return CompletionWriter(context, body, generation)
 
 
 def generate(context: Context, body: PromptBody) -> Writer:
     """Continue a prompt, in vLLM's legacy format."""
-    return GenerateWriter(context, body, _generation(context, body, echo=True))
+    return GenerateWriter(context, body, _generation(context, body, echo=True, overrides={}))
 
 
-def _generation(context: Context, body: PromptBody, echo: bool, **own: Any) -> Generation:
+def _generation(context: Context, body: PromptBody, echo: bool, overrides: Json) -> Generation:
     given: Any = body.prompt
-    prompts = [given] if isinstance(given, str) or not given or type(given[0]) is int else given
+    is_one_prompt = isinstance(given, str) or not given or isinstance(given[0], int)
+    prompts = [given] if is_one_prompt else given
     characters = sum(len(prompt) for prompt in prompts if isinstance(prompt, str))
     if len(prompts) > 1 and characters > limits.PROMPT_CHARACTERS:
         raise RequestError(
@@ -82,7 +85,7 @@ def _generation(context: Context, body: PromptBody, echo: bool, **own: Any) -> G
             "send fewer at a time.",
             "prompt",
         )
-    params = body.params(context, len(prompts), usual_length=_DEFAULT_MAX_TOKENS, **own)
+    params = body.params(context, len(prompts), usual_length=_DEFAULT_MAX_TOKENS, **overrides)
     request = body.generation_request(
         context,
         # An empty text stays empty, and is refused, even where BOS would be added.
@@ -109,17 +112,18 @@ class CompletionWriter(ChoicesWriter):
         return {"choices": (self._whole(index, *each) for index, each in enumerate(kept))}
 
     def chunks(self, delta: Delta) -> Iterator[Json]:
-        ids, text = [token.id for token in delta.tokens], joined(delta.events, Text)
-        opened = self.generation.prompt_of[delta.choice] if delta.first else None
-        written = self._choice(opened, text, ids, delta.tokens, delta.offsets)
+        ids = [token.id for token in delta.tokens]
+        text = joined(delta.events, Text)
+        prompt = self.generation.prompt_of[delta.choice] if delta.first else None
+        written = self._choice(prompt, text, ids, delta.tokens, delta.offsets)
         yield {"choices": [{"index": delta.choice, **written, **finish_fields(delta.finish)}]}
 
     def _best(self, prompt: PreparedPrompt) -> list[Answer]:
-        def surprise(answer: Answer) -> float:
+        def mean_loss(answer: Answer) -> float:
             return -math.fsum(map(logprob_of, answer.scores)) / (len(answer.scores) or 1)
 
         answers = [self.answers[choice] for choice in prompt.choices]
-        return sorted(answers, key=surprise)[: self._n] if len(answers) > self._n else answers
+        return sorted(answers, key=mean_loss)[: self._n] if len(answers) > self._n else answers
 
     def _whole(self, index: int, prompt: PreparedPrompt, answer: Answer) -> Json:
         ids = answer.token_ids.tolist()
@@ -128,17 +132,17 @@ class CompletionWriter(ChoicesWriter):
 
     def _choice(
         self,
-        opened: PreparedPrompt | None,  # The prompt, at the start of a choice.
+        prompt: PreparedPrompt | None,  # Given at the start of a choice.
         text: str,
         ids: list[int],
         tokens: Sequence[Token],
         offsets: Sequence[int],
     ) -> Json:
-        written: Json = {"text": opened.echo + text if opened else text, "logprobs": None}
+        written: Json = {"text": prompt.echo + text if prompt else text, "logprobs": None}
         if self._with_logprobs:
-            if opened and self._echo:
-                tokens = (Token(opened.request.prompt[0]), *(opened.scores or ()), *tokens)
-                offsets = (*opened.echo_offsets, *offsets)
+            if prompt and self._echo:
+                tokens = (Token(prompt.request.prompt[0]), *(prompt.scores or ()), *tokens)
+                offsets = (*prompt.echo_offsets, *offsets)
             written["logprobs"] = {
                 "tokens": (self.tokenizer.token_text(token.id) for token in tokens),
                 "token_logprobs": (floored(token.logprob) for token in tokens),
@@ -146,7 +150,7 @@ class CompletionWriter(ChoicesWriter):
                 "text_offset": offsets,
             }
         if self.with_ids:
-            written |= {"prompt_token_ids": opened and opened.request.prompt, "token_ids": ids}
+            written |= {"prompt_token_ids": prompt and prompt.request.prompt, "token_ids": ids}
         return written
 
     def _top(self, token: Token) -> Json | None:
@@ -160,7 +164,7 @@ class CompletionWriter(ChoicesWriter):
 
 
 class GenerateWriter(Writer):
-    """Each line of a stream holds the whole text so far."""
+    """Writes /generate's reply. Each line of a stream holds the whole text so far."""
 
     stream_type = _LINES
 

@@ -1,4 +1,4 @@
-"""What is served, and by which version."""
+"""/v1/models and /version."""
 
 from importlib import metadata
 

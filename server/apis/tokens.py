@@ -47,21 +47,22 @@ class DetokenizeBody(RequestBody):
 
 def tokenize(context: Context, body: TokenizeBody) -> Json:
     """The token ids of a text or a conversation."""
-    tokenizer, most = context.model.tokenizer, context.max_prompt_tokens
+    tokenizer = context.model.tokenizer
+    limit = context.max_prompt_tokens
     if body.messages is not None and body.prompt is None:
         if body.add_special_tokens:
             message = "add_special_tokens goes with prompt; the template writes those of messages."
             raise RequestError(message, "add_special_tokens")
         check_arguments(body.messages)
-        ids = context.preparer.render(cast(Any, body.messages), body.template_options(), most)
+        ids = context.preparer.render(cast(Any, body.messages), body.template_options(), limit)
     elif body.messages is None and body.prompt is not None:
         longest = max(limits.TOKENIZE_CHARACTERS, 8 * context.model.engine.max_model_len)
         if len(body.prompt) > longest:
             raise RequestError(f"prompt may have at most {longest} characters.", "prompt")
         try:
-            ids = tokenizer.encode(body.prompt, body.add_special_tokens is not False, most)
+            ids = tokenizer.encode(body.prompt, body.add_special_tokens is not False, limit)
         except RequestError:  # It speaks of the context, which is no limit here.
-            raise RequestError(f"At most {most} tokens are given at a time.", "prompt") from None
+            raise RequestError(f"At most {limit} tokens are given at a time.", "prompt") from None
     else:
         raise RequestError("Give either prompt or messages.", "prompt")
     return {
@@ -79,6 +80,7 @@ def detokenize(context: Context, body: DetokenizeBody) -> Json:
 
 def tokenizer_info(context: Context) -> Json:
     """The tokenizer's special tokens, and the chat template."""
-    tokenizer, source = context.model.tokenizer, context.model.template.source
+    tokenizer = context.model.tokenizer
+    source = context.model.template.source
     named = {key: tokenizer.named.get(key) for key in ("bos_token", "eos_token", "pad_token")}
     return {"tokenizer_class": tokenizer.class_name, **named, "chat_template": source}

@@ -13,7 +13,7 @@ from cpuinfer.server.wire import parse_object, to_json
 
 @dataclass(frozen=True)
 class Line:
-    """One request of the input, or the `fault` that makes the line none."""
+    """One request of the input, or the `fault` for which the line is refused."""
 
     number: int
     data: bytes
@@ -24,7 +24,7 @@ class Line:
 
 
 def read_lines(path: Path) -> list[Line]:
-    """The lines that are not blank. A file without one JSON object is refused whole."""
+    """Read the lines that are not blank. A file without one JSON object is refused whole."""
     try:
         texts = path.read_bytes().splitlines()
     except OSError as error:
@@ -37,14 +37,16 @@ def read_lines(path: Path) -> list[Line]:
         custom_id = None
         try:
             sent = parse_object(data, "line")
-            if not isinstance(custom_id := sent.get("custom_id"), str | int):
+            custom_id = sent.get("custom_id")
+            if not isinstance(custom_id, str | int):
                 raise RequestError("Each line needs a `custom_id`, which is a string.", "custom_id")
-            if (first := numbers.setdefault(custom_id, number)) != number:
+            first = numbers.setdefault(custom_id, number)
+            if first != number:
                 raise RequestError(f"Line {first} has the same `custom_id`.", "custom_id")
             digest = hashlib.sha256(to_json(sent)).hexdigest()
             lines.append(Line(number, data, digest, custom_id, url=str(sent.get("url"))))
         except RequestError as error:
-            lines.append(Line(number, b"", str(number), custom_id, error))
+            lines.append(Line(number, b"", digest=str(number), custom_id=custom_id, fault=error))
     if not lines:
         raise CpuinferError(f"{path} holds no requests")
     if all(line.fault and not line.fault.param for line in lines):

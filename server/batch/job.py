@@ -16,7 +16,7 @@ from cpuinfer.server.batch.runner import BatchRunner
 
 
 class BatchJob:
-    """A batch whose files are open. Whatever can be refused without a model has been."""
+    """A batch whose files are open, and have passed every check that needs no model."""
 
     def __init__(self, source: Path, target: Path) -> None:
         self._lines = read_lines(source)

@@ -31,7 +31,7 @@ class BatchOutput:
             self._created = not path.exists()
             self._is_stream = not self._created and _is_stream(path)
             self._target = path.resolve()
-            self._draft = self._target.parent / f".{self._target.name}.part"
+            self._copy_path = self._target.parent / f".{self._target.name}.part"
             self._file = FileIO(path, "a") if self._is_stream else self._open_locked()
             undo.enter_context(self._file)
             if not self._is_stream:
@@ -50,12 +50,12 @@ class BatchOutput:
         )
 
     def resume(self, kept: Mapping[int, SavedResult]) -> None:
-        """Go on from these results, each under its line in the input, and drop the others."""
+        """Resume from these results, each under its line in the input, and drop the others."""
         if self._is_stream:
             return
         self._spans = {number: saved.span for number, saved in kept.items()}
         with self._writing():
-            self._draft.unlink(missing_ok=True)  # A run was killed while it sorted.
+            self._copy_path.unlink(missing_ok=True)  # A run was killed while it sorted.
             self._file.truncate(self._end)
             if self._end and self._bytes((self._end - 1, 1)) != b"\n":
                 self._append(b"\n")
@@ -144,24 +144,24 @@ class BatchOutput:
         """Replace the file with a sorted copy, which is locked before it takes the name."""
         spans = {}
         with ExitStack() as undo:
-            draft = undo.enter_context(FileIO(self._draft, "a+", opener=_create_private))
-            undo.callback(self._draft.unlink, missing_ok=True)
-            fcntl.flock(draft, fcntl.LOCK_EX)
+            copy = undo.enter_context(FileIO(self._copy_path, "a+", opener=_create_private))
+            undo.callback(self._copy_path.unlink, missing_ok=True)
+            fcntl.flock(copy, fcntl.LOCK_EX)
             end = 0
             for number, span in sorted(self._spans.items()):
                 data = self._bytes(span).strip() + b"\n"
-                _write(draft, data)
+                _write(copy, data)
                 spans[number] = end, len(data)
                 end += len(data)
-            os.fsync(draft.fileno())
+            os.fsync(copy.fileno())
             if self._is_in_place(self._file):
-                shutil.copymode(self._target, self._draft)
+                shutil.copymode(self._target, self._copy_path)
             elif self._target.exists():
                 raise CpuinferError(f"another file took the place of {self.path} during the run")
-            self._draft.replace(self._target)
+            self._copy_path.replace(self._target)
             undo.pop_all()
         self._file.close()
-        self._file, self._spans = draft, spans
+        self._file, self._spans = copy, spans
 
     def _bytes(self, span: tuple[int, int]) -> bytes:
         offset, length = span

@@ -1,10 +1,11 @@
-"""Tells whose results are those that do not record their `Origin`, by running some again.
+"""Checks the results that do not record their `Origin`, by running some of them again.
 
 Their fingerprints can no longer be computed, and a model's name proves nothing. But each result
 has its seed, and under the defaults of its time the same model gives the same tokens.
 """
 
 import json
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -30,7 +31,7 @@ Pair = tuple[Line, SavedResult]
 
 NOT_REQUESTED = "is the result of a request that is not in the input, or has changed there"
 
-_MOST_MODELS = 3
+_MAX_MODELS = 3
 _REPLAYED_RESULTS = 32
 _REPLAYED_TOKENS = 32
 _TOKENS_FOR_A_NEW_NAME = 64  # That must agree before a model may go by another name.
@@ -42,7 +43,7 @@ _VARYING_FIELDS = ("id", "created", "model", "system_fingerprint", "max_model_le
 
 
 def earlier_config(config: ApiConfig, world: World) -> ApiConfig | None:
-    """Collective. The settings to replay with, if `--dtype auto` then chose another type."""
+    """The settings to replay with, if `--dtype auto` then chose another type. Collective."""
     if config.dtype == "auto" and open_models(config, world, world.rank > 0)[-1].dtype == "w16a16":
         return replace(config, dtype="bf16")
     return None
@@ -84,7 +85,7 @@ def _check_ids(context: Context, output: BatchOutput, pairs: Sequence[Pair]) -> 
     An id covers the fingerprint of each model that was served, also of one that gave no result.
     """
     seen = {saved.fingerprint for _, saved in pairs if saved.fingerprint}
-    for order in permutations(seen) if len(seen) <= _MOST_MODELS else ():
+    for order in permutations(seen) if len(seen) <= _MAX_MODELS else ():
         changed = [saved for line, saved in pairs if saved.id != result_id(line, " ".join(order))]
         if not changed:
             return True
@@ -124,11 +125,11 @@ def _check_generated(context: Context, output: BatchOutput, pairs: Sequence[Pair
 
 def _possible_contexts(context: Context) -> Iterator[Context]:
     """The served models without `generation_config.json`, which took a flag then, and with it."""
-    loaded = context.model
-    flagless = replace(loaded.config, generation_config="vllm")
-    earlier = sampling_defaults(loaded.checkpoint.folder, flagless)
-    for defaults in [earlier] if earlier == loaded.sampling_defaults else [earlier, None]:
-        generator = loaded if defaults is None else replace(loaded, sampling_defaults=defaults)
+    model = context.model
+    flagless = replace(model.config, generation_config="vllm")
+    earlier = sampling_defaults(model.checkpoint.folder, flagless)
+    for defaults in [earlier] if earlier == model.sampling_defaults else [earlier, None]:
+        generator = model if defaults is None else replace(model, sampling_defaults=defaults)
         yield Context.open(context.config, context.models._replace(generator=generator))
 
 
@@ -136,12 +137,13 @@ def _is_same_model(
     runner: BatchRunner, sample: Sequence[tuple[Line, Json]], same_name: bool
 ) -> bool:
     """Whether the answers begin as the saved ones do. One in 16 may differ, by a correction."""
-    replays = [(w, line, body) for line, body in sample if (w := _prepare(runner, line, body))]
+    prepared = [(_prepare(runner, line, body), line, body) for line, body in sample]
+    replays = [(writer, line, body) for writer, line, body in prepared if writer]
     lengths = {}
     for writer, _, body in replays:
         tokens = replies.completion_tokens(body) or _REPLAYED_TOKENS
         lengths[writer] = min(_REPLAYED_TOKENS, tokens // len(writer.answers))
-    runner.run_beginnings(lengths)
+    runner.run_prefixes(lengths)
 
     agreed_tokens = other_answers = other_prompts = 0
     for writer, line, body in replays:
@@ -184,7 +186,7 @@ def _may_differ(runner: BatchRunner, writer: Writer, line: Line, body: Json) -> 
     if writer.answers[0].reasoning and body.get("object") == "chat.completion":
         if sent.get("include_reasoning") is False or (sent.get("reasoning") or {}).get("exclude"):
             return True
-        # A grammar forbade the thought, unless thoughts came apart from the answer.
+        # A grammar forbade reasoning, unless reasoning was given apart from the answer.
         return has_grammar and "reasoning" not in body["choices"][0]["message"]
     return False
 
@@ -197,20 +199,24 @@ def _reads_date(runner: BatchRunner) -> bool:
 def _was_cut(runner: BatchRunner, line: Line, body: Json) -> bool:
     """Whether a saved reply ended at a limit, with fewer tokens than its request may have now."""
     ended = replies.ended_by_length(body)
-    if not any(ended) or not (writer := _prepare(runner, line, body)):
+    writer = _prepare(runner, line, body) if any(ended) else None
+    if writer is None:
         return False
-    context = runner.context.model.engine.max_model_len
+    max_model_len = runner.context.model.engine.max_model_len
     least = 0
     for prompt, by_length in zip(writer.generation.prompt_of, ended, strict=False):
-        room, asked = context - len(prompt.request.prompt), prompt.request.params.max_tokens
-        least += min(room, context if asked is None else asked) if by_length else 1
+        room = max_model_len - len(prompt.request.prompt)
+        asked = prompt.request.params.max_tokens
+        longest = room if asked is None else min(room, asked)
+        least += longest if by_length else 1
     return (replies.completion_tokens(body) or 0) < least
 
 
 def _prepare(runner: BatchRunner, line: Line, body: Json) -> Writer | None:
-    """The request of a saved reply, with its seed, its date and if possible as long a prompt."""
+    """Prepare a saved reply's request, with its seed, its date and if possible as long a prompt."""
     fields = {"seed": body.get("seed"), "model": None}
-    if (created := body.get("created", body.get("created_at"))) and _reads_date(runner):
+    created = body.get("created", body.get("created_at"))
+    if created and _reads_date(runner):
         local_time = datetime.fromtimestamp(created).isoformat()
         fields["chat_template_kwargs"] = {"current_date": local_time}
     writers = []
@@ -223,10 +229,12 @@ def _prepare(runner: BatchRunner, line: Line, body: Json) -> Writer | None:
 
 def _variants(line: Line, fields: Json) -> list[Line]:
     """The line with `fields`, and also without its tools, which some templates once ignored."""
-    if line.fault or not isinstance((sent := parse_object(line.data)).get("body"), dict):
+    sent = {} if line.fault else parse_object(line.data)
+    if not isinstance(sent.get("body"), dict):
         return []
     body = sent["body"] | fields
-    if isinstance(kwargs := sent["body"].get("chat_template_kwargs"), dict):
+    kwargs = sent["body"].get("chat_template_kwargs")
+    if isinstance(kwargs, dict):
         body["chat_template_kwargs"] = fields.get("chat_template_kwargs", {}) | kwargs
     bodies = [body]
     if body.keys() & _TOOL_FIELDS:
@@ -235,7 +243,8 @@ def _variants(line: Line, fields: Json) -> list[Line]:
 
 
 def _sample(pairs: Sequence[Pair]) -> Sequence[Pair]:
-    return pairs[:: -(-len(pairs) // _REPLAYED_RESULTS)]
+    stride = math.ceil(len(pairs) / _REPLAYED_RESULTS)
+    return pairs[::stride]
 
 
 def _without_spaces(text: str) -> str:

@@ -11,7 +11,7 @@ _PROMPT_COUNTS = ("prompt_tokens", "input_tokens", "cache_read_input_tokens")
 
 
 def first_answer(body: Json) -> str:
-    """The first choice's thoughts, text and call arguments, run together."""
+    """The first choice's reasoning, text and call arguments, run together."""
     if "choices" in body:
         return "".join(_texts(body["choices"][0]))
     if "output" in body or "content" in body:  # Responses or Messages
@@ -34,7 +34,7 @@ def _texts(value: Any) -> Iterator[str]:
 
 
 def prompt_tokens(body: Json) -> int | None:
-    """None for /generate, which reports no usage."""
+    """The length of the prompts, or None for /generate, which reports no usage."""
     usage = body.get("usage")
     return usage and sum(usage.get(name, 0) for name in _PROMPT_COUNTS)
 

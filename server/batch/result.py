@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cache
 from importlib.metadata import version
 from typing import Any, Self
@@ -68,7 +68,7 @@ class SavedResult:
     id: str
     custom_id: Any
     failed: bool
-    fingerprint: str | None
+    fingerprint: str | None = None
     # Results from before the `cpuinfer` field have none of these.
     origin: Origin | None = None
     request: str | None = None  # Its line's digest.
@@ -117,13 +117,19 @@ def parse_result(data: bytes, number: int, offset: int) -> SavedResult | None:
             return None
         if error is not None and not error["message"].startswith(f"Line {error['line']}: "):
             return None
-        known = number, (offset, len(data)), result["id"], result["custom_id"], error is not None
-        if (recorded := result.get("cpuinfer")) is None:
+        span = offset, len(data)
+        saved = SavedResult(number, span, result["id"], result["custom_id"], error is not None)
+        recorded = result.get("cpuinfer")
+        if recorded is None:
             fingerprint = response["body"].get("system_fingerprint")
-            return SavedResult(*known, fingerprint and str(fingerprint))
+            return replace(saved, fingerprint=fingerprint and str(fingerprint))
         origin = _ORIGIN.validate_python(recorded)
-        return SavedResult(
-            *known, origin.fingerprint, origin, recorded["request"], recorded["cut_off"]
+        return replace(
+            saved,
+            fingerprint=origin.fingerprint,
+            origin=origin,
+            request=recorded["request"],
+            cut_off=recorded["cut_off"],
         )
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return None

@@ -11,11 +11,12 @@ from cpuinfer.server.batch.runner import BatchRunner
 
 
 def pair_with_lines(output: BatchOutput, lines: Sequence[Line]) -> list[Pair]:
-    """Each saved success with its request. Another batch's file is refused, without a model."""
+    """Pair each saved success with its request. Another batch's file is refused."""
     by_id = {line.custom_id: line for line in reversed(lines) if _is_id(line.custom_id)}
     successes = [saved for saved in output.saved if not saved.failed]
     # Beside this batch's successes, an error may be that of a line which was since removed.
-    for saved in successes or [saved for saved in output.saved if _is_id(saved.custom_id)]:
+    must_match = successes or [saved for saved in output.saved if _is_id(saved.custom_id)]
+    for saved in must_match:
         line = by_id.get(saved.custom_id) if _is_id(saved.custom_id) else None
         if line is None or saved.request not in (None, line.digest):
             raise output.refusal(saved.number, NOT_REQUESTED)
@@ -24,36 +25,38 @@ def pair_with_lines(output: BatchOutput, lines: Sequence[Line]) -> list[Pair]:
 
 def check_origins(context: Context, output: BatchOutput, pairs: Sequence[Pair]) -> set[int]:
     """Refuse results of other models or settings. Give the lines that a smaller context cut off."""
-    runner, models = BatchRunner(context), context.models
+    runner = BatchRunner(context)
+    models = context.models
     generators = [Origin.of(models.generator)] if models.generator else []
     encoders = [Origin.of(encoder) for encoder in models.encoders]
     cut_off = set()
     for line, saved in pairs:
-        if (origin := saved.origin) is None:
+        origin = saved.origin
+        if origin is None:
             continue
-        able = encoders if runner.is_for_encoder(line) else generators
-        same_weights = [now for now in able if now.weights == origin.weights]
+        candidates = encoders if runner.is_for_encoder(line) else generators
+        same_weights = [current for current in candidates if current.weights == origin.weights]
         if not same_weights:
             raise output.refusal(saved.number, "is another model's result")
-        now = next((now for now in same_weights if _continues(now, origin)), None)
-        if now is None:
+        current = next((current for current in same_weights if _continues(current, origin)), None)
+        if current is None:
             reason = (
                 f"was answered under other settings ({origin.fingerprint}), such as --dtype, the "
                 "chat template or sampling defaults; give that run's flags to resume"
             )
             raise output.refusal(saved.number, reason)
-        if saved.cut_off and now.max_model_len > origin.max_model_len:
+        if saved.cut_off and current.max_model_len > origin.max_model_len:
             cut_off.add(saved.number)
     return cut_off
 
 
-def _continues(now: Origin, earlier: Origin) -> bool:
+def _continues(current: Origin, earlier: Origin) -> bool:
     """Whether a model with the same weights may add to the results of `earlier`."""
-    if now.version != earlier.version:  # A release may change any default.
+    if current.version != earlier.version:  # A release may change any default.
         return True
     # Some models take other RoPE factors for a longer context.
-    same_config = now.config == earlier.config or now.max_model_len != earlier.max_model_len
-    return same_config and now.settings == earlier.settings
+    same_config = current.config == earlier.config or current.max_model_len != earlier.max_model_len
+    return same_config and current.settings == earlier.settings
 
 
 def _is_id(value: object) -> bool:

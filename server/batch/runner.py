@@ -40,7 +40,8 @@ class BatchRunner:
             raise line.fault
         sent = parse_object(line.data)
         body = sent.get("body")
-        if (route := self._routes.get(line.url)) is None or route.body is None:
+        route = self._routes.get(line.url)
+        if route is None or route.body is None:
             message = f"`url` must be one of {', '.join(self._routes)}."
             raise RequestError(message, "url", ErrorKind.NOT_FOUND)
         if str(sent.get("method") or "POST").upper() != "POST":
@@ -56,7 +57,7 @@ class BatchRunner:
         yield from self._encoded([line for line in lines if self.is_for_encoder(line)])
         yield from self._generated([line for line in lines if not self.is_for_encoder(line)])
 
-    def run_beginnings(self, lengths: dict[Writer, int]) -> None:
+    def run_prefixes(self, lengths: dict[Writer, int]) -> None:
         """Let each writer collect its first choice, up to so many tokens or to a failure."""
         streams = {writer: self._client.submit(writer.generation) for writer in lengths}
         while streams:
@@ -85,7 +86,7 @@ class BatchRunner:
                 while not encoding.done.done():
                     self._client.turn()
                 encoder = reply.encoder
-                cut_off = any(len(passage.tokens) >= encoder.limit for passage in reply.inputs)
+                cut_off = any(len(each.tokens) >= encoder.limit for each in reply.inputs)
                 try:
                     yield line, success(line, reply.write(encoding.done.result()), encoder, cut_off)
                 except RequestError as error:

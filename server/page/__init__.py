@@ -24,6 +24,7 @@ def page(context: Context) -> Response:
 
 @cache
 def _document(generates: bool) -> tuple[str, str]:
+    """The page's HTML, and its Content-Security-Policy."""
     html, style, script = (
         (files(__name__) / f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
     )

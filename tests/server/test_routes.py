@@ -112,3 +112,7 @@ def test_web_pages_are_refused_by_default(server, origin):
     response = server.http.post(COMPLETIONS, json={"prompt": "Hi"}, headers={"Origin": origin})
     assert response.status_code == 403
     assert "--allowed-origins" in response.json()["error"]["message"]
+
+
+def test_no_page_loads_from_elsewhere(server):
+    assert {server.http.get(path).status_code for path in ("/docs", "/redoc")} == {404}
