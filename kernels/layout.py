@@ -1,15 +1,15 @@
-"""Sizes and the codings of numbers. They are the same on every CPU."""
+"""Sizes and element types that all kernels share. They are the same on every CPU."""
 
 from enum import IntEnum
 
-LANES = 16  # Of a logical vector, and the output columns of a weight panel.
+LANES = 16  # The floats of a logical vector, and the output columns of a weight panel.
 PAGE_TOKENS = LANES
 SEGMENT_TOKENS = 256  # Attention sums each such run of absolute positions on its own.
 ROW_BLOCK = 96  # Rows of activations that one GEMM task multiplies.
 
 
 class Element(IntEnum):
-    """How one stored number is coded."""
+    """The data type of one stored number."""
 
     FP32 = 0
     FP16 = 1
@@ -25,5 +25,5 @@ class Element(IntEnum):
 
 
 def padded(count: int) -> int:
-    """`count`, rounded up to whole vectors."""
+    """Round `count` up to whole vectors."""
     return -(-count // LANES) * LANES

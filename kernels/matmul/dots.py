@@ -1,4 +1,4 @@
-"""The instructions that multiply, and which of them a CPU has. They change speed only."""
+"""The table of dot-product instructions. Which one a product uses changes only its speed."""
 
 from cpuinfer.kernels.matmul.float_dots import Bf16Pairs, Dot
 from cpuinfer.kernels.matmul.formats import FORMATS, Format
@@ -17,7 +17,7 @@ from cpuinfer.kernels.simd.target import REGISTER_BITS
 _VPDPBUSD, _VPDPWSSD = "x86.avx512.vpdpbusd.", "x86.avx512.vpdpwssds."
 _SDOT, _USDOT = "aarch64.neon.sdot.v4i32.v16i8", "aarch64.neon.usdot.v4i32.v16i8"
 
-# For a format, the first of an instruction set that takes it needs no further feature.
+# Within an instruction set, the first entry that takes a format needs no further CPU feature.
 DOTS = (
     *(Dot("fma", name) for name in REGISTER_BITS),
     *(WideningShorts("vpmaddwd", name) for name in ("avx2", "avx512")),
@@ -37,16 +37,16 @@ DOTS = (
 
 
 def basic_dot(format: Format, instruction_set: str) -> Dot:
-    """The one that every CPU of the instruction set has."""
+    """Return the format's instruction that every CPU of the instruction set has."""
     return next(d for d in DOTS if d.instruction_set == instruction_set and d.takes(format))
 
 
 def usable_dots(format: Format) -> list[Dot]:
-    """Those that this CPU has for a format, the basic one first."""
+    """Return the format's instructions that this CPU has, the basic one first."""
     return [dot for dot in DOTS if dot.takes(format) and dot.usable()]
 
 
 def tile_rows() -> list[int]:
-    """The heights of the tiles that this CPU may use."""
+    """Return the heights of the tiles that this CPU may use."""
     shapes = (dot.shapes(format) for format in FORMATS.values() for dot in usable_dots(format))
-    return sorted({rows for own in shapes for rows in own})
+    return sorted({rows for heights in shapes for rows in heights})

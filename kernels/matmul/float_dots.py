@@ -1,4 +1,4 @@
-"""What a tile asks of an instruction, and the instructions that multiply floats.
+"""`Dot`, a tile's interface to an instruction, and the instructions that multiply floats.
 
 An instruction takes a *term* in each 32-bit lane: one float, two bf16, two 16-bit integers or four
 8-bit ones.
@@ -36,29 +36,29 @@ UNPACKING_SHAPES = {
 
 @dataclass(frozen=True)
 class Dot:
-    """Fused multiply-adds. A subclass overrides what its instruction does otherwise."""
+    """A dot-product instruction. This base class is the fused multiply-add."""
 
     name: str
     instruction_set: str
-    features: tuple[str, ...] = ()  # What it needs beyond that, by LLVM's names.
+    features: tuple[str, ...] = ()  # The further CPU features that it needs, by LLVM's names.
     intrinsic: str = ""
 
-    term_inputs: ClassVar[int] = 1
-    sums: ClassVar[ir.VectorType] = FLOATS16  # Of one row and panel.
+    term_inputs: ClassVar[int] = 1  # The inputs in one term.
+    sums: ClassVar[ir.VectorType] = FLOATS16  # The accumulator of one row and panel.
 
     @property
     def key(self) -> str:
         return f"{type(self).__name__}_{self.name}_{self.instruction_set}"
 
     def usable(self) -> bool:
-        here = self.instruction_set == target.instruction_set()
-        return here and target.features().issuperset(self.features)
+        native = self.instruction_set == target.instruction_set()
+        return native and target.features().issuperset(self.features)
 
     def takes(self, format: Format) -> bool:
         return not format.precision.peak
 
     def arranged(self, format: Format) -> Format:
-        """The format as it lies in memory for this instruction."""
+        """Return the format with the memory layout that this instruction reads."""
         return format
 
     def shapes(self, format: Format) -> Shapes:
@@ -66,21 +66,21 @@ class Dot:
         return (UNPACKING_SHAPES if unpacks else _SHAPES)[self.instruction_set]
 
     def line_terms(self, format: Format) -> int:
-        """How many words of a row meet one line of a panel."""
+        """Return how many terms of an activation row multiply one line of a panel."""
         return format.fields // self.term_inputs
 
     @property
     def group_extras(self) -> int:
-        """How many words of a row follow a group's terms: their sum, and for integers the unit."""
+        """The number of words after a group's terms in a row: their sum; for integers, the unit."""
         return 1
 
     def terms(self, builder: Builder, format: Format, x: Value) -> Value:
-        """16 rounded activations as they are stored. Integers come in the low bits of x."""
+        """Lay out 16 rounded activations as terms. Integers come in the low bits of x."""
         factors = [1 / format.float_factor(lane % format.fields) for lane in range(LANES)]
         return builder.fmul(x, FLOATS16(factors))
 
     def start(self, builder: Builder, format: Format, sum_x: Value) -> Value:
-        """What a group's sums start at. `sum_x` points to the sum of its activations."""
+        """Return a group's initial accumulator. `sum_x` points to the sum of its activations."""
         return self.sums(None)
 
     def operand(self, builder: Builder, format: Format, line: Value, term: int) -> Value:
@@ -89,19 +89,19 @@ class Dot:
     def add(
         self, builder: Builder, format: Format, sums: Value, w: Value, x: Value, term: int
     ) -> Value:
-        """`sums` plus the products of an operand and a term that is repeated in every lane."""
+        """Add to `sums` the products of the operand w and the term x, which is in every lane."""
         return vectors.fma(builder, x, w, sums)
 
     def finish(self, builder: Builder, format: Format, sums: Value) -> Value:
-        """From what `add` leaves to one sum in each lane."""
+        """Reduce the accumulator that `add` leaves to one sum in each lane."""
         return sums
 
     def call(self, builder: Builder, intrinsic: str, result: ir.Type, *operands: Value) -> Value:
-        """Every instruction that not all CPUs have is emitted here."""
+        """Emit an intrinsic. Every instruction that some CPUs lack goes through here."""
         return call_named(builder, f"llvm.{intrinsic}", result, *operands)
 
     def hidden(self, builder: Builder, register: Value) -> Value:
-        """An empty statement that keeps LLVM from reasoning about a value."""
+        """Pass a value through an empty asm statement, so that LLVM cannot reason about it."""
         signature = ir.FunctionType(register.type, [register.type])
         constraint = "=w,0" if self.instruction_set == "neon" else "=v,0"
         return builder.asm(signature, "", constraint, [register], False)
@@ -110,14 +110,16 @@ class Dot:
         return by_register(builder, target.REGISTER_BITS[self.instruction_set], emit, *values)
 
     def accumulate(self, builder: Builder, intrinsic: str, *operands: Value) -> Value:
-        """An instruction that adds to its first operand."""
-        return self.each_register(
-            builder, lambda *own: self.call(builder, intrinsic, own[0].type, *own), *operands
-        )
+        """Emit, for each register, an instruction that adds to its first operand."""
+
+        def emit(sums: Value, *factors: Value) -> Value:
+            return self.call(builder, intrinsic, sums.type, sums, *factors)
+
+        return self.each_register(builder, emit, *operands)
 
 
 class Bf16Pairs(Dot):
-    """`vdpbf16ps` is two FMAs, the upper half first: the plain chain, if pairs lie swapped."""
+    """`vdpbf16ps` does two FMAs, the upper half first. Swapped pairs make it the plain chain."""
 
     term_inputs = 2
 

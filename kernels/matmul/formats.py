@@ -37,7 +37,7 @@ _HALVES = ir.VectorType(I16, 2 * LANES)
 
 
 class Precision(Enum):
-    """Of the activations in a product."""
+    """The type that a product rounds its activations to."""
 
     FP32 = "fp32"
     BF16 = "bf16"
@@ -52,27 +52,27 @@ class Precision(Enum):
 
 @dataclass(frozen=True)
 class Format:
-    """Methods with a builder emit the code that reads a panel."""
+    """A weight format. Its methods that take a builder emit the code that reads a panel."""
 
     name: str
     code: Element
     precision: Precision = Precision.FP32
     fields: int = 1  # Integer codes fill a 32-bit word from its lowest bits, bf16 from its highest.
     groups: tuple[int, ...] = ()  # The sizes that a matrix's groups may have, the best first.
-    scale: Element = Element.FP16  # Of scales and offsets.
+    scale: Element = Element.FP16  # The type of scales and offsets.
     rotated: bool = False  # See `rotation.py`.
-    zero: int = 0  # Tiles take this from each code.
+    zero: int = 0  # The zero point, which tiles subtract from each code.
 
-    in_blocks: ClassVar[bool] = False  # See `block_formats.py`.
+    in_blocks: ClassVar[bool] = False  # Whether it is GGUF's blocks: see `gguf/formats.py`.
 
     @property
     def block_groups(self) -> int:
-        """How many groups are stored together, so that a product cannot stop between them."""
+        """The number of groups in a GGUF block. A product cannot stop between them."""
         return 1
 
     @property
     def largest(self) -> int:
-        """Of the unsigned integers that codes stand for."""
+        """The largest of the unsigned integers that codes stand for."""
         return (1 << self.code.bits) - 1
 
     @property
@@ -81,7 +81,7 @@ class Format:
 
     @property
     def scales_bytes(self) -> int:
-        """Of what follows a group's codes."""
+        """The size of the scales and offsets that follow a group's codes."""
         return 2 * LANES * self.scale.bits // 8
 
     def code_bytes(self, inputs: int) -> int:
@@ -93,7 +93,7 @@ class Format:
         return -(-inputs // group) * (self.code_bytes(group) + self.scales_bytes)
 
     def group_for(self, inputs: int) -> int:
-        """The best size that needs no more padding than the smallest does; 0 if plain."""
+        """Return the best of the group sizes that need the least padding; 0 if plain."""
         return min(self.groups, key=lambda group: -inputs % group, default=0)
 
     def line(self, builder: Builder, pointer: Value) -> Value:
@@ -102,7 +102,7 @@ class Format:
         return builder.load(builder.bitcast(pointer, INTS16.as_pointer()), align=1)
 
     def floats(self, builder: Builder, line: Value, field: int) -> Value:
-        """One input's codes, times `float_factor`."""
+        """Return one input's codes from a line, as floats that are `float_factor` too large."""
         bits = self.code.bits
         if self.fields == 1:
             return vectors.widen(builder, self.code, line)
@@ -115,12 +115,12 @@ class Format:
         return builder.sitofp(builder.and_(line, mask), FLOATS16)
 
     def float_factor(self, field: int) -> int:
-        """A code is masked where it lies in its word, but for the top one, which has the sign."""
+        """Return the factor in `floats`, which masks codes in place, but shifts the top one."""
         masked = self.code != Element.BF16 and field < self.fields - 1
         return 1 << field * self.code.bits if masked else 1
 
     def integers(self, builder: Builder, line: Value, term: int, terms: int) -> Value:
-        """A line's codes as one term, or as two: first the even fields, then the odd ones."""
+        """Return a line's codes as one term, or as two: the even fields, then the odd ones."""
         if terms == 1:
             return line
         bits = self.code.bits
@@ -129,7 +129,7 @@ class Format:
         return builder.and_(builder.bitcast(halves, INTS16), constant(INTS16, mask))
 
     def scales(self, builder: Builder, end: Value) -> tuple[Value, Value]:
-        """The scales and offsets of the group whose codes end here."""
+        """Load the scales and offsets of the group whose codes end at `end`."""
         scale, offset = (
             vectors.widen(builder, self.scale, vectors.read(builder, self.scale, end, I64(index)))
             for index in (0, LANES)
@@ -154,14 +154,14 @@ class Format:
 
 
 def _given(name: str, code: Element, fields: int, precision: Precision = Precision.FP32) -> Format:
-    """For a ready-made quantised checkpoint."""
+    """Make a format whose codes and scales are given by a ready-made quantised checkpoint."""
     return Format(f"given-{name}", code, precision, fields, (128, 64, 32, 16), Element.FP32)
 
 
 # A format's formula never changes once it is released. A group's integer sum fits 31 bits.
 FORMATS = {
-    own.name: own
-    for own in (
+    format.name: format
+    for format in (
         Format("fp16", Element.FP16),
         Format("bf16", Element.BF16),
         Format("w16a16", Element.BF16, Precision.BF16),
@@ -179,7 +179,7 @@ FORMATS = {
 
 @primitive(VECTOR, VECTOR)
 def flushed_bf16(builder: Builder, x: Value) -> Value:
-    """The nearest bf16, or zero below 2**-50. A NaN or an infinity gives a NaN.
+    """Round to the nearest bf16, or to zero below 2**-50. A NaN or an infinity gives a NaN.
 
     No sum of products of these is subnormal, so an instruction that drops subnormals drops nothing.
     """
@@ -188,12 +188,12 @@ def flushed_bf16(builder: Builder, x: Value) -> Value:
     return fma(builder, x, zero, select(builder, tiny, zero, nearest_bf16(builder, x)))
 
 
-# What kernels write a panel of zeros with.
+# The packing kernels fill a zeroed panel through these.
 
 
 @helper
 def put_bf16(panel: Bytes, k: int, x: Vector, fields: int) -> None:
-    """x holds bf16 values."""
+    """Store the weights of input k, which x holds rounded to bf16."""
     if fields == 1:
         store_bf16(panel, k * LANES, x)
     else:
@@ -208,13 +208,13 @@ def _put_paired(builder: Builder, panel: Value, k: Value, x: Value) -> None:
 
 @primitive(types.void, None, types.int64, VECTOR, types.int64)
 def put_code(builder: Builder, codes: Value, k: Value, x: Value, bits: Value) -> None:
-    """x holds whole numbers."""
+    """Store the codes of input k, which x holds as whole numbers."""
     _merge(builder, codes, builder.mul(k, bits), builder.fptosi(x, INTS16))
 
 
 @helper
 def put_scales(end: Bytes, scale: Vector, offset: Vector) -> tuple[Vector, Vector]:
-    """Returns them as they are stored, in fp16."""
+    """Store a group's scales and offsets in fp16, and return them so rounded."""
     store_fp16(end, 0, scale)
     store_fp16(end, LANES, offset)
     return load_fp16(end, 0), load_fp16(end, LANES)

@@ -38,10 +38,11 @@ class Integers(Dot):
         order = sorted(range(LANES), key=lambda k: (k // format.fields, k % terms))
         return pick(builder, narrow, order)
 
-    def lowering(self, builder: Builder, format: Format, x: Value) -> Value:
-        """In place of `start`: a word that, in every lane, takes `format.zero` from each code.
+    def zero_correction(self, builder: Builder, format: Format, x: Value) -> Value:
+        """Return the word that, as the start of a group's sums, subtracts the zero point.
 
-        Lane i of x has the sum of a group's inputs i, i + 16 and so on.
+        Tiles of GGUF's types use it in place of `start`. Lane i of x has the sum of a group's
+        inputs i, i + 16 and so on.
         """
         return builder.mul(_total(builder, x), I32(-format.zero))
 
@@ -69,7 +70,7 @@ class Shorts(Integers):
 
 
 class WideningBytes(Integers):
-    """Neighbouring products are summed at twice their width: `vpmaddubsw`, or NEON's `smlal`.
+    """An instruction that sums neighbouring products at twice their width: `vpmaddubsw`, `smlal`.
 
     Sums stay at 16 bits for a whole group if they fit.
     """
@@ -77,11 +78,12 @@ class WideningBytes(Integers):
     def takes(self, format: Format) -> bool:
         return format.precision == Precision.INT8 and format.largest < 128
 
-    def lowering(self, builder: Builder, format: Format, x: Value) -> Value:
+    def zero_correction(self, builder: Builder, format: Format, x: Value) -> Value:
         if not self._stay_narrow(format):
-            return super().lowering(builder, format, x)
+            return super().zero_correction(builder, format, x)
         halves = ([k for k in range(LANES) if k // 2 % 2 == half] for half in (0, 1))
-        low, high = (Integers.lowering(self, builder, format, pick(builder, x, h)) for h in halves)
+        correction = super().zero_correction
+        low, high = (correction(builder, format, pick(builder, x, half)) for half in halves)
         return builder.or_(builder.and_(low, I32(0xFFFF)), builder.shl(high, I32(16)))
 
     def add(
@@ -95,16 +97,19 @@ class WideningBytes(Integers):
         return self._widened(builder, INTS16(None), sums) if self._stay_narrow(format) else sums
 
     def _stay_narrow(self, format: Format) -> bool:
-        """They may wrap around on the way."""
+        """Say whether a group's final sums fit 16 bits. They may wrap around on the way."""
         reach = max(format.zero, format.largest - format.zero)
         return max(format.groups) // 2 * reach * format.precision.peak < 2**15
 
     def _widened(self, builder: Builder, sums: Value, narrow: Value) -> Value:
         return self._pairs(builder, I16, sums, narrow, constant(INTS16, 0x10001))
 
-    def _pairs(self, builder: Builder, element: ir.IntType, *operands: Value) -> Value:
+    def _pairs(
+        self, builder: Builder, element: ir.IntType, sums: Value, w: Value, x: Value
+    ) -> Value:
         wide = ir.IntType(2 * element.width)
-        sums, w, x = map(cast, [builder] * 3, operands, (wide, element, element))
+        sums = cast(builder, sums, wide)
+        w, x = cast(builder, w, element), cast(builder, x, element)
         if self.instruction_set == "neon":
             for half in (range(0, w.type.count, 2), range(1, w.type.count, 2)):
                 factors = (builder.sext(pick(builder, value, half), sums.type) for value in (w, x))
@@ -120,7 +125,7 @@ class WideningBytes(Integers):
 
 
 class WideningShorts(WideningBytes):
-    """Likewise `vpmaddwd`. Whole bytes go this way too, as `vpmaddubsw` would saturate."""
+    """`vpmaddwd`, or `smlal` on 16 bits. It takes 8-bit codes too: `vpmaddubsw` would saturate."""
 
     term_inputs = 2
 
@@ -153,8 +158,9 @@ class SignedBytes(Integers):
         whole = call_named(builder, "llvm.fptosi.sat.i32.f32", I32, builder.load(sum_x))
         return vectors.splat(builder, builder.mul(whole, I32(128)))
 
-    def lowering(self, builder: Builder, format: Format, x: Value) -> Value:
-        return builder.mul(_total(builder, x), I32(128 * (format.largest >= 128) - format.zero))
+    def zero_correction(self, builder: Builder, format: Format, x: Value) -> Value:
+        lowered_by = 128 if format.largest >= 128 else 0
+        return builder.mul(_total(builder, x), I32(lowered_by - format.zero))
 
     def operand(self, builder: Builder, format: Format, line: Value, term: int) -> Value:
         if format.largest < 128:
@@ -221,7 +227,7 @@ class Amx(Integers):
         return super().usable() and target.amx_granted()
 
     def takes(self, format: Format) -> bool:
-        """Each group's sums go through memory, which only long groups pay for."""
+        """Take only long groups, since each group's sums go through memory."""
         return super().takes(format) and format.largest == 255 and min(format.groups) >= 64
 
     def shapes(self, format: Format) -> Shapes:
@@ -232,11 +238,11 @@ class Amx(Integers):
         return LANES  # Keeps terms on whole cache lines.
 
     def run(self, builder: Builder, instruction: str, *operands: int | Value) -> None:
-        """One of AMX's own instructions. An `int` is the number of a register."""
+        """Emit one of AMX's instructions. An `int` is the number of a register."""
 
-        def value(given: int | Value) -> Value:
-            if isinstance(given, int):
-                return I8(given)
-            return builder.bitcast(given, I8.as_pointer()) if given.type.is_pointer else given
+        def value(operand: int | Value) -> Value:
+            if isinstance(operand, int):
+                return I8(operand)
+            return builder.bitcast(operand, I8.as_pointer()) if operand.type.is_pointer else operand
 
         self.call(builder, f"x86.{instruction}", ir.VoidType(), *map(value, operands))

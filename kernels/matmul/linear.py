@@ -22,11 +22,12 @@ from cpuinfer.kernels.simd.vectors import Vector, at_least, at_most, load, store
 NO_ACTIVATION, SILU, GELU_TANH, GELU, RELU, RELU2 = range(6)
 ACTIVATIONS = {"silu": SILU, "gelu_tanh": GELU_TANH, "gelu": GELU, "relu": RELU, "relu2": RELU2}
 
-_SHORT_BLOCK = 24  # Rows.
-_SHORT_BLOCK_PANELS, _MOST_PANELS = 4, 8  # A task's.
-_SWEEP_BLOCKS = 3  # So many blocks of rows meet a task's panels while those are in the cache.
-_BLOCK_BYTES = 32768  # Of a panel at a time, so that it and a block of rows stay in the cache.
-_ROWS_AHEAD = 8  # That `out` is prefetched by.
+# A task multiplies one run of rows by a few panels.
+_SHORT_RUN_ROWS = 24
+_SHORT_RUN_PANELS, _MOST_PANELS = 4, 8  # A task's panels, for short runs and for others.
+_SWEEP_RUNS = 3  # So many runs of rows meet a task's panels while those are in the cache.
+_STEP_BYTES = 32768  # So much of a panel is read at a time, to stay in the cache with the rows.
+_ROWS_AHEAD = 8  # How far ahead `out` is prefetched.
 _SUMS_STRIDE = (_MOST_PANELS + 1) * LANES
 
 
@@ -40,7 +41,7 @@ class ExpertRows(Struct):
 
 
 class Linear(Operation):
-    """out[:, column:] (+)= softcap(scale * activation(x @ weights + bias)), in that order.
+    """A linear layer: out[:, column:] (+)= softcap(scale * activation(x @ weights + bias)).
 
     If `gated`, panels come in pairs and the first of a pair is activated and multiplies the second.
     If `after_gate`, `out` holds those first ones already. x comes from `Prepare`, if need be.
@@ -62,37 +63,41 @@ class Linear(Operation):
     experts: ExpertRows = Null
     task_panels: int = 0
     panel_tasks: int = 0
-    blocks: int = 0
+    row_runs: int = 0
 
     def tasks(self, threads: int) -> int:
         rows, panels = self.x.count[0], self.weights.panels
-        blocks = self.experts.count if present(self.experts) else ceil_div(rows, ROW_BLOCK)
-        size = best = _SHORT_BLOCK_PANELS if rows <= _SHORT_BLOCK * blocks else _MOST_PANELS
+        row_runs = self.experts.count if present(self.experts) else ceil_div(rows, ROW_BLOCK)
+        size = best = _SHORT_RUN_PANELS if rows <= _SHORT_RUN_ROWS * row_runs else _MOST_PANELS
         while size > 1 + self.gated:
             size //= 2
-            if _duration(blocks, panels, size, threads) < _duration(blocks, panels, best, threads):
+            if _duration(row_runs, panels, size, threads) < _duration(
+                row_runs, panels, best, threads
+            ):
                 best = size
-        self.task_panels, self.panel_tasks, self.blocks = best, ceil_div(panels, best), blocks
-        return blocks * self.panel_tasks
+        self.task_panels, self.panel_tasks = best, ceil_div(panels, best)
+        self.row_runs = row_runs
+        return row_runs * self.panel_tasks
 
     def run(self, task: int, scratch: Bytes) -> None:
         weights, sums = self.weights, as_floats(scratch)
-        block, panel = _place(self, task)
+        row_run, panel = _place(self, task)
         panels = min(self.task_panels, weights.panels - panel)
-        expert, first = 0, block * ROW_BLOCK
+        expert, first = 0, row_run * ROW_BLOCK
         rows = min(ROW_BLOCK, self.x.count[0] - first)
         if present(self.experts):
-            blocks = self.experts
-            expert, first, rows = blocks.expert[block], blocks.first[block], blocks.rows[block]
+            runs = self.experts
+            expert, first, rows = runs.expert[row_run], runs.first[row_run], runs.rows[row_run]
 
         depth = step = weights.depth
         if weights.widens:
             step = depth if rows <= UNPACKING_ROWS else WIDENED_TERMS // weights.terms
         elif rows > FEW_ROWS:
-            step = ceil_div(depth, ceil_div(weights.panel_bytes, _BLOCK_BYTES))
-        among_all = expert * weights.panels + panel
-        data = weights.data + among_all * weights.panel_bytes
-        column, width = self.column + (panel >> self.gated) * LANES, (panels >> self.gated) * LANES
+            step = ceil_div(depth, ceil_div(weights.panel_bytes, _STEP_BYTES))
+        panel_index = expert * weights.panels + panel
+        data = weights.data + panel_index * weights.panel_bytes
+        column = self.column + _output_columns(self, panel)
+        width = _output_columns(self, panels)
         for index in range(first, first + min(rows, _ROWS_AHEAD)):
             prefetch_floats(row(self.out, index) + column, width)
         for k in range(0, depth, step):
@@ -102,35 +107,42 @@ class Linear(Operation):
                 k, min(depth, k + step), k > 0, as_ints(data), weights.terms,
             )  # fmt: skip
         for index in range(rows):
-            own, out = sums + index * _SUMS_STRIDE, row(self.out, first + index) + column
+            row_sums = sums + index * _SUMS_STRIDE
+            out = row(self.out, first + index) + column
             prefetch_floats(out + _ROWS_AHEAD * self.out.stride, width)
             if present(self.bias):
                 for k in range(0, panels * LANES, LANES):
-                    store(own, k, load(own, k) + load(self.bias, among_all * LANES + k))
-            _finish(self, own, out, width)
+                    store(row_sums, k, load(row_sums, k) + load(self.bias, panel_index * LANES + k))
+            _finish(self, row_sums, out, width)
 
     def scratch_bytes(self) -> int:
         return 4 * ROW_BLOCK * _SUMS_STRIDE
 
 
 @helper
-def _duration(blocks: int, panels: int, size: int, threads: int) -> int:
-    """Of the longest range of tasks, in half panels. A task costs one beside its panels."""
-    return ceil_div(blocks * ceil_div(panels, size), threads) * (2 * size + 1)
+def _output_columns(op: Linear, panels: int) -> int:
+    """Count the columns that these panels give: half as many if they are gate and up pairs."""
+    return (panels >> op.gated) * LANES
+
+
+@helper
+def _duration(row_runs: int, panels: int, size: int, threads: int) -> int:
+    """Estimate the busiest thread's time, in half panels. A task costs one beside its panels."""
+    return ceil_div(row_runs * ceil_div(panels, size), threads) * (2 * size + 1)
 
 
 @helper
 def _place(op: Linear, task: int) -> tuple[int, int]:
-    """A task's block of rows and its first panel. Tasks go by [sweep][panels][block]."""
-    most = 1 if present(op.experts) else _SWEEP_BLOCKS
-    sweep, rest = divmod(task, most * op.panel_tasks)
-    part, block = divmod(rest, min(most, op.blocks - sweep * most))
-    return sweep * most + block, part * op.task_panels
+    """Return a task's run of rows and its first panel. Tasks go by [sweep][panels][run]."""
+    sweep_runs = 1 if present(op.experts) else _SWEEP_RUNS
+    sweep, rest = divmod(task, sweep_runs * op.panel_tasks)
+    part, row_run = divmod(rest, min(sweep_runs, op.row_runs - sweep * sweep_runs))
+    return sweep * sweep_runs + row_run, part * op.task_panels
 
 
 @helper
 def _finish(op: Linear, sums: Floats, out: Floats, width: int) -> None:
-    """In passes over one row, so that the usual cases run without a branch."""
+    """Activate, scale and store a row, in passes, so that the usual cases run without a branch."""
     gated, activation, scale, cap, add = op.gated, op.activation, op.scale, op.cap, op.add
     if gated and activation == SILU and not op.limit:
         for k in range(0, width, LANES):

@@ -28,7 +28,7 @@ from cpuinfer.kernels.simd.vectors import FLOATS16, Builder, Value, constant
 
 
 class PackedMatrix(Struct):
-    """One matrix, or one for each expert."""
+    """A weight matrix in panels, or one such matrix for each expert."""
 
     method: Annotated[Method, PYTHON_ONLY]
     data: Bytes
@@ -36,14 +36,15 @@ class PackedMatrix(Struct):
     panel_bytes: int
     inputs: int
     group: int
-    terms: int  # Of a group.
+    terms: int  # The terms in a group.
     depth: int  # The groups or blocks of a panel, or the lines of a plain one.
     widens: bool
     product: int
 
 
 def make_matrix(data: np.ndarray, inputs: int, group: int, method: Method) -> PackedMatrix:
-    """`data` is [experts][panels][bytes]."""
+    """Describe packed `data`, which is [experts][panels][bytes], and compile its product."""
+    step_inputs = group * method.format.block_groups if group else method.format.fields
     return PackedMatrix(
         method=method,
         data=data,
@@ -52,7 +53,7 @@ def make_matrix(data: np.ndarray, inputs: int, group: int, method: Method) -> Pa
         inputs=inputs,
         group=group,
         terms=group // method.dot.term_inputs,
-        depth=-(-inputs // (group * method.format.block_groups or method.format.fields)),
+        depth=-(-inputs // step_inputs),
         widens=widens(method.format),
         product=product(method),
     )
@@ -60,7 +61,7 @@ def make_matrix(data: np.ndarray, inputs: int, group: int, method: Method) -> Pa
 
 @cache
 def row_reader(format: Format) -> int:
-    """The address of `read_row`, which writes the weights of one lane of a panel."""
+    """Return the address of `read_row`, which writes the weights of one lane of a panel."""
     assert not format.rotated
     if isinstance(format, BlockFormat):
         return _block_reader(format)

@@ -27,7 +27,7 @@ def tile_class(dot: Dot, rows: int) -> type[Tile]:
 
 @contextmanager
 def thread_set_up(builder: Builder, dot: Dot, rows: Value) -> Iterator[None]:
-    """What a thread does before and after a product of so many rows."""
+    """Emit the configuring and the release of AMX's registers around a product that uses them."""
     if not isinstance(dot, Amx):
         yield
         return
@@ -41,7 +41,7 @@ def thread_set_up(builder: Builder, dot: Dot, rows: Value) -> Iterator[None]:
 
 
 class _I8mmTile(Tile):
-    """`usmmla` multiplies two terms of two outputs by those of two rows.
+    """A tile of `usmmla`, which multiplies two terms of two outputs by those of two rows.
 
     The sums of an even row and the next one are together [output][row].
     """
@@ -62,17 +62,17 @@ class _I8mmTile(Tile):
             zipped = [lane // 2 + lane % 2 * LANES for lane in range(2 * LANES)]
             w = cast(builder, pick(builder, first, zipped, second), I8)
             for row in self.rows[::2]:
-                x = joined(builder, [self._two_terms(own, k) for own in (row, row + 1)] * 8)
+                x = joined(builder, [self._two_terms(row, k), self._two_terms(row + 1, k)] * 8)
                 sums = self.dot.accumulate(builder, I8mm.MATRICES, self._pair(row, panel), w, x)
                 for half in (0, 1):
-                    own = pick(builder, sums, range(half * LANES, (half + 1) * LANES))
-                    builder.store(own, self.sums[row + half, panel])
+                    part = pick(builder, sums, range(half * LANES, (half + 1) * LANES))
+                    builder.store(part, self.sums[row + half, panel])
 
     def group_sum(self, row: int, panel: int) -> Value:
         return pick(self.builder, self._pair(row - row % 2, panel), range(row % 2, 2 * LANES, 2))
 
     def _pair(self, row: int, panel: int) -> Value:
-        halves = [self.builder.load(self.sums[own, panel]) for own in (row, row + 1)]
+        halves = [self.builder.load(self.sums[row + half, panel]) for half in (0, 1)]
         return joined(self.builder, halves)
 
     def _two_terms(self, row: int, k: Value) -> Value:
@@ -83,7 +83,7 @@ class _I8mmTile(Tile):
 
 
 class _AmxTile(Tile):
-    """Registers 0 to 3 hold the sums of a panel each, 4 holds x, and the rest hold codes."""
+    """A tile of AMX. Registers 0 to 3 hold a panel's sums each, 4 holds x, and the rest codes."""
 
     dot: Amx
 
@@ -96,7 +96,7 @@ class _AmxTile(Tile):
             self._amx("tilezero", panel)
 
     def multiply(self, lines: list[Value], k: Value) -> None:
-        stride = self.builder.mul(self.given.x_stride, I64(4))
+        stride = self.builder.mul(self.args.x_stride, I64(4))
         self._amx("tileloadd64", 4, self.builder.gep(self.x[0], [k]), stride)
         for panel, line in enumerate(lines):
             register = 5 + panel % 3
@@ -104,15 +104,15 @@ class _AmxTile(Tile):
             self._amx("tdpbsud", panel, 4, register)
 
     def end_group(self, ends: list[Value], extras: Value) -> None:
-        builder, given = self.builder, self.given
-        rooms = [cgutils.alloca_once(builder, INTS16, size=LANES) for _ in ends]
-        for panel, room in enumerate(rooms):
-            self._amx("tilestored64", panel, room, I64(_ROW_BYTES))
+        builder, args = self.builder, self.args
+        buffers = [cgutils.alloca_once(builder, INTS16, size=LANES) for _ in ends]
+        for panel, buffer in enumerate(buffers):
+            self._amx("tilestored64", panel, buffer, I64(_ROW_BYTES))
         scales = [self.format.scales(builder, end) for end in ends]
         with loop(builder, I64(0), I64(LANES)) as row:
-            x = builder.gep(given.x, [builder.mul(row, given.x_stride)])
-            out = builder.gep(given.out, [builder.mul(row, given.out_stride)])
-            sums = [builder.load(builder.gep(room, [row])) for room in rooms]
+            x = builder.gep(args.x, [builder.mul(row, args.x_stride)])
+            out = builder.gep(args.out, [builder.mul(row, args.out_stride)])
+            sums = [builder.load(builder.gep(buffer, [row])) for buffer in buffers]
             self.add_sums(sums, scales.__getitem__, builder.gep(x, [extras]), out)
 
     def _amx(self, instruction: str, *operands: int | Value) -> None:

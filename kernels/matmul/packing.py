@@ -1,4 +1,4 @@
-"""From a checkpoint's rows to panels: rounding to 16 bits, or quantising."""
+"""Kernels that pack a checkpoint's rows into panels, rounding to 16 bits or quantising."""
 
 from cpuinfer.kernels.layout import LANES, Element
 from cpuinfer.kernels.matmul.formats import flushed_bf16, put_bf16, put_code, put_scales
@@ -68,6 +68,8 @@ def _read_lines(slab: Slab, panel: int, start: int, lines: Floats) -> None:
 
 
 class Round(Operation):
+    """Packs a slab as fp16 or bf16."""
+
     slab: Slab
     code: int
     fields: int
@@ -77,8 +79,10 @@ class Round(Operation):
         return self.slab.panels
 
     def run(self, task: int, scratch: Bytes) -> None:
-        slab, lines, poison = self.slab, as_floats(scratch), splat(0.0)
-        out, code, fields = slab.out + task * slab.panel_bytes, self.code, self.fields
+        slab, lines = self.slab, as_floats(scratch)
+        poison = splat(0.0)  # Becomes NaN at a weight that is not finite.
+        out = slab.out + task * slab.panel_bytes
+        code, fields = self.code, self.fields
         for k in range(slab.inputs):
             if k % LANES == 0:
                 _read_lines(slab, task, k, lines)
@@ -97,7 +101,7 @@ class Round(Operation):
 
 
 class Quantize(Operation):
-    """Choose each group's fp16 scale and offset for the least weighted squared error.
+    """Quantises a slab, with the fp16 scales and offsets of the least weighted squared error.
 
     A trial narrows the group's range by one of `trials`, rounds the weights on that grid, and fits
     a scale and an offset to those codes by least squares. Lanes are outputs, so they never mix.
@@ -106,8 +110,8 @@ class Quantize(Operation):
     slab: Slab
     bits: int
     group: int
-    code_bytes: int  # Of a group, as is the next.
-    group_bytes: int
+    code_bytes: int  # The size of a group's codes.
+    group_bytes: int  # The same with its scales and offsets.
     signs: Floats  # For a rotated format; else none.
     importance: Floats  # [inputs, to a whole group]: the weight of each input's error.
     trials: Floats  # [trial_count][2]: how far in the range's two ends move, in steps.
@@ -117,14 +121,17 @@ class Quantize(Operation):
         return self.slab.panels
 
     def run(self, task: int, scratch: Bytes) -> None:
-        slab, lines, poison = self.slab, as_floats(scratch), splat(0.0)
-        out, top = slab.out + task * slab.panel_bytes, (1 << self.bits) - 1
+        slab, lines = self.slab, as_floats(scratch)
+        poison = splat(0.0)
+        out = slab.out + task * slab.panel_bytes
+        top = (1 << self.bits) - 1
         for start in range(0, slab.inputs, self.group):
             count = _read_group(self, task, start, lines)
             low, high = splat(INFINITY), splat(-INFINITY)
             for k in range(count):
                 line = load(lines, k * LANES)
-                low, high, poison = at_most(low, line), at_least(high, line), fma(line, 0.0, poison)
+                low, high = at_most(low, line), at_least(high, line)
+                poison = fma(line, 0.0, poison)
             scale, offset = _search(self, lines, self.importance + start, count, low, high)
             # Rounded up, for the sake of scales among fp16's subnormals.
             scale, offset = put_scales(out + self.code_bytes, scale + _SMALLEST_SCALE / 2, offset)
@@ -141,7 +148,7 @@ class Quantize(Operation):
 
 @helper
 def _read_group(op: Quantize, panel: int, start: int, lines: Floats) -> int:
-    """Returns how many inputs count. A rotation spreads them over the padding too."""
+    """Read a group into `lines`, and count its inputs. A rotation spreads them over the padding."""
     count = min(op.group, op.slab.inputs - start)
     for k in range(0, count, LANES):
         _read_lines(op.slab, panel, start + k, lines + k * LANES)
@@ -155,7 +162,7 @@ def _read_group(op: Quantize, panel: int, start: int, lines: Floats) -> int:
 
 @helper
 def _code(weight: Vector, inverse: Vector, offset: Vector, top: int) -> Vector:
-    """The nearest of 0..top; 0 for a NaN."""
+    """Return the nearest code of 0..top; 0 for a NaN."""
     return at_most(at_least(0.0, fma(weight - offset, inverse, ROUNDER) - ROUNDER), top)
 
 
@@ -168,7 +175,8 @@ def _search(
     best_scale, best_offset, best_gain = step, low, splat(0.0)
     mass, mean = splat(0.0), splat(0.0)
     for k in range(count):
-        mass, mean = mass + importance[k], fma(load(lines, k * LANES), importance[k], mean)
+        mass = mass + importance[k]
+        mean = fma(load(lines, k * LANES), importance[k], mean)
     mean = mean / mass
     for trial in range(op.trial_count):
         floor = fma(step, op.trials[2 * trial], low)

@@ -51,7 +51,7 @@ _ROUNDERS = constant(FLOATS16, ROUNDER)
 
 
 class Prepare(Operation):
-    """Threads that outnumber the rows share each of them, in parts of whole groups."""
+    """Rounds and lays out activations. Threads that outnumber the rows share each, by groups."""
 
     x: Rows
     out: Rows
@@ -78,7 +78,7 @@ class Prepare(Operation):
 
 
 class NormAndPrepare(Operation):
-    """Both on each row, while it is in this core's cache.
+    """Runs a `Norm` and then a `Prepare` on each row, while it is in this core's cache.
 
     Rows stay whole: every part would need the whole row's sum, which leaves little to gain.
     """
@@ -104,7 +104,7 @@ def _prepare_part(op: Prepare, index: int, start: int, stop: int, spare: Floats)
 
 
 def prepared_width(weights: PackedMatrix) -> int:
-    """In 32-bit words; 0 if the matrix takes activations as they are."""
+    """Count a prepared row's 32-bit words; 0 if the matrix takes activations as they are."""
     format, dot, _ = weights.method
     if weights.group:
         return weights.depth * format.block_groups * (weights.terms + weights.method.group_extras)
@@ -118,11 +118,13 @@ def prepare(x: Rows, out: Rows, weights: PackedMatrix) -> Prepare:
 
 @cache
 def _preparer(method: Method, group: int) -> int:
-    """The address of the function that prepares a part of a row. A group stays in registers."""
+    """Return the address of a kernel that prepares part of a row, keeping a group in registers."""
     format, dot, _ = method
     size = group or LANES
     words = size // dot.term_inputs + (method.group_extras if group else 0)
-    emit = _emit_integers if format.precision.peak else _emit_floats if group else _emit_bf16
+    emit = _emit_floats if group else _emit_bf16
+    if format.precision.peak:
+        emit = _emit_integers
 
     @primitive(types.void, FLOATS, FLOATS)
     def put(builder: Builder, x: Value, out: Value) -> None:
@@ -145,13 +147,13 @@ def _emit_bf16(builder: Builder, method: Method, xs: list[Value], out: Value) ->
 
 
 def _emit_floats(builder: Builder, method: Method, xs: list[Value], out: Value) -> None:
-    """A group becomes its inputs, then their sum: its vectors in order, then the fixed tree."""
+    """Store a group's inputs, then their sum: its vectors in order, then the fixed tree."""
     extras = _put_terms(builder, method, xs, out)
     builder.store(total(builder, reduce(builder.fadd, xs, FLOATS16(None))), extras)
 
 
 def _emit_integers(builder: Builder, method: Method, xs: list[Value], out: Value) -> None:
-    """A group becomes terms of integers, then their sum, then the value of one unit.
+    """Store a group as terms of integers, then their sum, then the value of one unit.
 
     A NaN or an infinity makes both a NaN, and with them every output of the row.
     """
@@ -164,19 +166,20 @@ def _emit_integers(builder: Builder, method: Method, xs: list[Value], out: Value
     inverse = splat(builder, builder.fdiv(_FLOAT(1), unit))
     shifted = [fma(builder, x, inverse, _ROUNDERS) for x in xs]
     sums = reduce(builder.fadd, (builder.fsub(x, _ROUNDERS) for x in shifted))
-    extras, whole = _put_terms(builder, method, shifted, out), total(builder, sums)
-    builder.store(whole, extras)
-    builder.store(builder.fadd(builder.fmul(whole, _FLOAT(0)), unit), builder.gep(extras, [I64(1)]))
+    extras = _put_terms(builder, method, shifted, out)
+    sum_x = total(builder, sums)
+    builder.store(sum_x, extras)
+    builder.store(builder.fadd(builder.fmul(sum_x, _FLOAT(0)), unit), builder.gep(extras, [I64(1)]))
     if format.in_blocks:
         assert isinstance(dot, Integers)
         raised = builder.fadd(sums, _ROUNDERS)
         x = builder.sub(cast(builder, raised, I32), cast(builder, _ROUNDERS, I32))
         place = builder.bitcast(builder.gep(extras, [I64(2)]), I32.as_pointer())
-        builder.store(dot.lowering(builder, format, x), place)
+        builder.store(dot.zero_correction(builder, format, x), place)
 
 
 def _put_terms(builder: Builder, method: Method, xs: list[Value], out: Value) -> Value:
-    """Returns the place after them."""
+    """Store the vectors as terms, and return the place after them."""
     for x in xs:
         terms = method.dot.terms(builder, method.format, x)
         builder.store(terms, builder.bitcast(out, terms.type.as_pointer()), align=1)

@@ -1,5 +1,8 @@
-"""Covers a block of any size with tiles. Kernels call the result through its address, so each of
-them is compiled once, whatever the format and the tile shapes."""
+"""A product of any number of rows and panels, covered with tiles.
+
+Kernels call a product through its address, so each of them is compiled once, whatever the format
+and the tile shapes.
+"""
 
 from dataclasses import replace
 from functools import cache
@@ -38,13 +41,15 @@ from cpuinfer.kernels.simd.vectors import FLOATS16, Builder, Value
 UNPACKING_ROWS = 8
 WIDENED_TERMS = 256
 _WIDENED_LINES = WIDENED_TERMS + 2 * WIDENED_TERMS // LANES  # With scales and offsets.
-_START_BYTES = 2048  # That a lone tile prefetches of each panel after its own.
+_START_BYTES = 2048  # A lone tile prefetches so much of each panel after its own.
 
 _N = types.int64
 _PARAMETERS = (_N, _N, FLOATS, _N, FLOATS, _N, BYTES, _N, _N, _N, _N, INTS, _N)
 
 
 class _Extent(NamedTuple):
+    """A rectangle of the output: its size, and where it starts."""
+
     rows: Value
     panels: Value
     row: Value = I64(0)
@@ -53,18 +58,18 @@ class _Extent(NamedTuple):
 
 @primitive(types.void, _N, *_PARAMETERS)
 def multiply(builder: Builder, function: Value, *arguments: Value) -> None:
-    """multiply(product, rows, panels, *tile.Arguments)"""
+    """Call a product: multiply(product, rows, panels, *tile.Arguments)."""
     call_address(builder, function, ir.VoidType(), *arguments)
 
 
 @cache
 def product(method: Method) -> int:
-    """The address of the compiled function, for `multiply`."""
+    """Compile a method's product, and return its address for `multiply`."""
 
     @primitive(types.void, _N, _N, None)
-    def emit(builder: Builder, rows: Value, panels: Value, given: Value) -> None:
-        own = emit_block_product if method.format.in_blocks else emit_product
-        own(builder, method, rows, panels, Arguments(*cgutils.unpack_tuple(builder, given)))
+    def emit(builder: Builder, rows: Value, panels: Value, args: Value) -> None:
+        emitter = emit_block_product if method.format.in_blocks else emit_product
+        emitter(builder, method, rows, panels, Arguments(*cgutils.unpack_tuple(builder, args)))
 
     def cover(
         rows: int,
@@ -81,48 +86,49 @@ def product(method: Method) -> int:
         pages: Ints,
         terms: int,
     ) -> None:
-        given = (out, out_stride, x, x_stride, weights, stride, first, last, resume, pages, terms)
-        emit(rows, panels, given)
+        args = (out, out_stride, x, x_stride, weights, stride, first, last, resume, pages, terms)
+        emit(rows, panels, args)
 
     return specialised(cover, method.key, method.format, method.dot)
 
 
 def page_product(walk: Walk, element: Element, instruction_set: str) -> int:
-    """A `product` with the keys or the values of a KV cache."""
+    """Compile a `product` with the keys or the values of a KV cache."""
     format = Format(f"kv-{element.name}", element)
     return product(Method(format, basic_dot(format, instruction_set), walk))
 
 
 def widens(format: Format) -> bool:
-    """Whether codes become floats to be multiplied."""
+    """Say whether a format's codes become floats to be multiplied."""
     return bool(format.groups) and not format.precision.peak
 
 
 def emit_product(
-    builder: Builder, method: Method, rows: Value, panels: Value, given: Arguments
+    builder: Builder, method: Method, rows: Value, panels: Value, args: Arguments
 ) -> None:
     if not widens(method.format):
         with thread_set_up(builder, method.dot, rows):
-            _emit_cover(builder, method, rows, panels, given)
+            _emit_cover(builder, method, rows, panels, args)
         return
     floats = replace(method.format, name="widened", code=Element.FP32, fields=1, scale=Element.FP32)
     with builder.if_else(builder.icmp_signed(">", rows, I64(UNPACKING_ROWS))) as (many, few):
         with few:
-            _emit_cover(builder, method, rows, panels, given)
+            _emit_cover(builder, method, rows, panels, args)
         with many:
             shapes = method.dot.shapes(floats)
             width = shapes[max(shapes)]
             with pieces(builder, panels, lambda _: I64(width)) as (panel, count):
-                part = _at(builder, method, given, I64(0), panel)
+                part = _at(builder, method, args, I64(0), panel)
                 part = _widened(builder, method, part, count, width)
                 _emit_cover(builder, method._replace(format=floats), rows, count, part)
 
 
 def _emit_cover(
-    builder: Builder, method: Method, rows: Value, panels: Value, given: Arguments
+    builder: Builder, method: Method, rows: Value, panels: Value, args: Arguments
 ) -> None:
-    """Panels go in the outer loop, so that weights stay in the cache while rows pass over them."""
+    """Emit the loops over tiles. Panels are outermost, so that weights stay in the cache."""
     shapes = method.dot.shapes(method.format)
+    whole = _Extent(rows, panels)
     tallest = max(shapes)
     heights = {left: _height(shapes, left) for left in range(1, 2 * tallest)}
     widths = {left: shapes[height] for left, height in heights.items()}
@@ -131,65 +137,69 @@ def _emit_cover(
     if whole_lines and target.reads_one_stream():
         widths |= dict.fromkeys(range(1, FEW_ROWS + 1), 1)
     width = _look_up(builder, rows, widths, shapes[tallest])
+
+    def next_height(left: Value) -> Value:
+        return _look_up(builder, left, heights, tallest)
+
     with (
         pieces(builder, panels, lambda _: width) as (panel, count),
-        pieces(builder, rows, lambda left: _look_up(builder, left, heights, tallest)) as (
-            row,
-            high,
-        ),
+        pieces(builder, rows, next_height) as (row, tile_rows),
     ):
-        for height, wide in shapes.items():
+        for height, tile_panels in shapes.items():
 
-            def step(left: Value, wide: int = wide) -> Value:
-                return builder.select(builder.icmp_signed("<", left, I64(wide)), I64(1), I64(wide))
+            def step(left: Value, tile_panels: int = tile_panels) -> Value:
+                return builder.select(
+                    builder.icmp_signed("<", left, I64(tile_panels)), I64(1), I64(tile_panels)
+                )
 
             with (
-                builder.if_then(builder.icmp_signed("==", high, I64(height))),
+                builder.if_then(builder.icmp_signed("==", tile_rows, I64(height))),
                 pieces(builder, count, step) as (inner, taken),
             ):
                 first = builder.add(panel, inner)
-                part = _at(builder, method, given, row, first)
-                for size in {1, wide}:
+                part = _at(builder, method, args, row, first)
+                for size in {1, tile_panels}:
                     with builder.if_then(builder.icmp_signed("==", taken, I64(size))):
                         extent = _Extent(I64(height), I64(size), row, first)
-                        own = _with_prefetch(builder, method, part, _Extent(rows, panels), extent)
+                        tile_args = _with_prefetch(builder, method, part, whole, extent)
                         tile = tile_class(method.dot, height)
-                        builder.call(tile.function(builder.module, method, height, size), own)
+                        builder.call(tile.function(builder.module, method, height, size), tile_args)
 
 
 def _with_prefetch(
-    builder: Builder, method: Method, given: Arguments, block: _Extent, tile: _Extent
+    builder: Builder, method: Method, args: Arguments, whole: _Extent, tile: _Extent
 ) -> Arguments:
-    """Tiles that pass over the same panels share out what is read next, so memory never rests.
+    """Give a tile its share of the prefetching, among the tiles that pass over the same panels.
 
-    That is the following panels; after the last, more of the first ones, or another task's. A tile
-    that is alone prefetches only their start.
+    They prefetch the following panels; after the last, more of the first ones, or another task's.
+    A tile that is alone prefetches only their start.
     """
     if method.walk != Walk.MATRIX:
-        return given
+        return args
     line = unit = I64(method.format.line_bytes)
     if method.format.groups:
-        lines = builder.udiv(given.terms, I64(method.line_terms))
+        lines = builder.udiv(args.terms, I64(method.line_terms))
         unit = builder.add(builder.mul(lines, line), I64(method.format.scales_bytes))
-    start, stop = builder.mul(given.first, unit), builder.mul(given.last, unit)
-    span, beside = builder.sub(stop, start), builder.mul(given.stride, tile.panels)
-    ended = builder.icmp_signed(">=", stop, given.stride)
+    start, stop = builder.mul(args.first, unit), builder.mul(args.last, unit)
+    span = builder.sub(stop, start)
+    beside = builder.mul(args.stride, tile.panels)
+    ended = builder.icmp_signed(">=", stop, args.stride)
     beyond = builder.select(
-        ended, I64(0), builder.sub(stop, builder.mul(given.stride, block.panels))
+        ended, I64(0), builder.sub(stop, builder.mul(args.stride, whole.panels))
     )
-    last = builder.icmp_signed("==", builder.add(tile.panel, tile.panels), block.panels)
-    coming = builder.add(beside, builder.select(last, beyond, start))
-    coming = builder.add(coming, builder.udiv(builder.mul(span, tile.row), block.rows))
+    last = builder.icmp_signed("==", builder.add(tile.panel, tile.panels), whole.panels)
+    upcoming = builder.add(beside, builder.select(last, beyond, start))
+    upcoming = builder.add(upcoming, builder.udiv(builder.mul(span, tile.row), whole.rows))
     pace = builder.select(
-        builder.icmp_signed("==", block.rows, tile.rows),
+        builder.icmp_signed("==", whole.rows, tile.rows),
         builder.udiv(builder.mul(line, I64(_START_BYTES)), builder.add(span, I64(1))),
-        builder.udiv(builder.mul(line, tile.rows), block.rows),
+        builder.udiv(builder.mul(line, tile.rows), whole.rows),
     )
-    return given._replace(coming=coming, pace=builder.add(pace, I64(1)))
+    return args._replace(upcoming=upcoming, pace=builder.add(pace, I64(1)))
 
 
 def _height(shapes: Shapes, left: int) -> int:
-    """The next tile's rows. Two even tiles beat a tall one and a sliver."""
+    """Choose the next tile's rows. Two even tiles beat a tall one and a sliver."""
     half = (left + 1) // 2
     if left > max(shapes) and half in shapes and left - half in shapes:
         return half
@@ -204,47 +214,47 @@ def _look_up(builder: Builder, key: Value, table: dict[int, int], otherwise: int
     return value
 
 
-def _at(builder: Builder, method: Method, given: Arguments, row: Value, panel: Value) -> Arguments:
-    """The arguments of the block that starts at this row and panel."""
+def _at(builder: Builder, method: Method, args: Arguments, row: Value, panel: Value) -> Arguments:
+    """Return the arguments of the part that starts at this row and panel, for any `Walk`."""
     if method.walk == Walk.KEYS:
-        return given.at(builder, row, panel)._replace(
-            weights=given.weights, pages=builder.gep(given.pages, [panel])
+        return args.at(builder, row, panel)._replace(
+            weights=args.weights, pages=builder.gep(args.pages, [panel])
         )
     page_panel = I64(PAGE_TOKENS * method.format.line_bytes)
-    own = given._replace(stride=page_panel) if method.walk == Walk.VALUES else given
-    return own.at(builder, row, panel)._replace(stride=given.stride)
+    by_panel = args._replace(stride=page_panel) if method.walk == Walk.VALUES else args
+    return by_panel.at(builder, row, panel)._replace(stride=args.stride)
 
 
 def _widened(
-    builder: Builder, method: Method, given: Arguments, panels: Value, most: int
+    builder: Builder, method: Method, args: Arguments, panels: Value, max_panels: int
 ) -> Arguments:
     """Copy groups first:last to the stack, exactly as tiles would unpack them."""
     format = method.format
-    room = cgutils.alloca_once(builder, FLOATS16, size=most * _WIDENED_LINES)
-    lines = builder.udiv(given.terms, I64(method.line_terms))
+    buffer = cgutils.alloca_once(builder, FLOATS16, size=max_panels * _WIDENED_LINES)
+    lines = builder.udiv(args.terms, I64(method.line_terms))
     code_bytes = builder.mul(lines, I64(format.line_bytes))
     group_bytes = builder.add(code_bytes, I64(format.scales_bytes))
-    groups = builder.sub(given.last, given.first)
+    groups = builder.sub(args.last, args.first)
     with loop(builder, I64(0), panels) as panel, loop(builder, I64(0), groups) as group:
-        offset = builder.mul(builder.add(given.first, group), group_bytes)
-        source = builder.gep(given.weights, [builder.add(builder.mul(panel, given.stride), offset)])
-        place = builder.mul(group, builder.add(given.terms, I64(2)))
-        copy = builder.gep(room, [builder.add(builder.mul(panel, I64(_WIDENED_LINES)), place)])
+        offset = builder.mul(builder.add(args.first, group), group_bytes)
+        source = builder.gep(args.weights, [builder.add(builder.mul(panel, args.stride), offset)])
+        place = builder.mul(group, builder.add(args.terms, I64(2)))
+        copy = builder.gep(buffer, [builder.add(builder.mul(panel, I64(_WIDENED_LINES)), place)])
         with loop(builder, I64(0), lines) as line:
             at = moved(builder, source, line, format.line_bytes)
-            vectors.prefetch(builder, builder.gep(at, [builder.mul(given.stride, I64(most))]))
+            vectors.prefetch(builder, builder.gep(at, [builder.mul(args.stride, I64(max_panels))]))
             stored = format.line(builder, at)
             for field in range(method.line_terms):
                 k = builder.add(builder.mul(line, I64(method.line_terms)), I64(field))
                 builder.store(format.floats(builder, stored, field), builder.gep(copy, [k]))
         end = builder.gep(source, [code_bytes])
-        vectors.prefetch(builder, builder.gep(end, [builder.mul(given.stride, I64(most))]))
+        vectors.prefetch(builder, builder.gep(end, [builder.mul(args.stride, I64(max_panels))]))
         for index, value in enumerate(format.scales(builder, end)):
-            builder.store(value, builder.gep(copy, [builder.add(given.terms, I64(index))]))
-    skipped = builder.mul(given.first, builder.add(given.terms, I64(method.dot.group_extras)))
-    return given._replace(
-        x=builder.gep(given.x, [skipped]),
-        weights=builder.bitcast(room, I8.as_pointer()),
+            builder.store(value, builder.gep(copy, [builder.add(args.terms, I64(index))]))
+    skipped = builder.mul(args.first, builder.add(args.terms, I64(method.dot.group_extras)))
+    return args._replace(
+        x=builder.gep(args.x, [skipped]),
+        weights=builder.bitcast(buffer, I8.as_pointer()),
         stride=I64(_WIDENED_LINES * 4 * LANES),
         first=I64(0),
         last=groups,

@@ -1,8 +1,8 @@
 """An orthogonal map on a group of inputs. It spreads outliers, so long groups round accurately.
 
 Weights and activations both go through it, which leaves their product as it was. A group is 1, 3 or
-5 blocks of a power of two. Inputs are multiplied by `signs`; each block gets the Walsh-Hadamard
-transform, neighbours first; then n > 1 blocks are reflected: `fma(their sum, -2 / n, block)`.
+5 spans of a power of two. Inputs are multiplied by `signs`; each span gets the Walsh-Hadamard
+transform, neighbours first; then n > 1 spans are reflected: `fma(their sum, -2 / n, span)`.
 """
 
 import hashlib
@@ -27,49 +27,49 @@ from cpuinfer.kernels.simd.vectors import (
 
 @cache
 def signs(group: int) -> np.ndarray:
-    """Fixed and irregular, or a constant would become one spike; divided by the block's root."""
+    """Return fixed, irregular signs over the span's root. Without, a constant becomes a spike."""
     odd = np.frombuffer(hashlib.shake_128(b"w8a8").digest(group), np.uint8) & 1
     return (np.where(odd, -1, 1) / np.sqrt(group & -group)).astype(np.float32)
 
 
 def rotated(builder: Builder, xs: list[Value]) -> list[Value]:
-    """One row's group, whose inputs lie along the lanes of these vectors."""
-    own = signs(len(xs) * LANES).reshape(-1, LANES).tolist()
-    xs = [builder.fmul(x, FLOATS16(lanes)) for x, lanes in zip(xs, own, strict=True)]
+    """Rotate one row's group of activations, whose inputs lie along the lanes of these vectors."""
+    sign_vectors = signs(len(xs) * LANES).reshape(-1, LANES).tolist()
+    xs = [builder.fmul(x, FLOATS16(lanes)) for x, lanes in zip(xs, sign_vectors, strict=True)]
     for distance in (1, 2, 4, 8):
         sides = FLOATS16([-1.0 if lane & distance else 1.0 for lane in range(LANES)])
         partners = [lane ^ distance for lane in range(LANES)]
         xs = [fma(builder, x, sides, pick(builder, x, partners)) for x in xs]
-    block = len(xs) & -len(xs)
-    for distance in (1 << shift for shift in range(block.bit_length() - 1)):
+    span = len(xs) & -len(xs)
+    for distance in (1 << shift for shift in range(span.bit_length() - 1)):
         xs = [
             (builder.fsub if index & distance else builder.fadd)(xs[index ^ distance], x)
             for index, x in enumerate(xs)
         ]
-    if block == len(xs):
+    if span == len(xs):
         return xs
-    share = constant(FLOATS16, float(np.float32(-2 * block) / np.float32(len(xs))))
-    wholes = [reduce(builder.fadd, xs[index::block], FLOATS16(None)) for index in range(block)]
-    return [fma(builder, wholes[index % block], share, x) for index, x in enumerate(xs)]
+    share = constant(FLOATS16, float(np.float32(-2 * span) / np.float32(len(xs))))
+    wholes = [reduce(builder.fadd, xs[index::span], FLOATS16(None)) for index in range(span)]
+    return [fma(builder, wholes[index % span], share, x) for index, x in enumerate(xs)]
 
 
 @helper
 def mix(vectors: Floats, count: int) -> None:
-    """The same after the signs, for 16 rows of weights: each input is a vector."""
+    """Rotate a group of 16 rows of weights that have their signs. Each input is a vector."""
     size, distance = count * LANES, LANES
-    block = size & -size
-    while distance < block:
+    span = size & -size
+    while distance < span:
         for pair in range(0, size // 2, LANES):
             index = pair + (pair & -distance)
             a, b = load(vectors, index), load(vectors, index + distance)
             store(vectors, index, a + b)
             store(vectors, index + distance, a - b)
         distance *= 2
-    share = splat(-2.0 * block) / size
-    for start in range(0, block if block < size else 0, LANES):
+    share = splat(-2.0 * span) / size
+    for start in range(0, span if span < size else 0, LANES):
         whole, index = splat(0.0), start
         while index < size:
-            whole, index = whole + load(vectors, index), index + block
+            whole, index = whole + load(vectors, index), index + span
         while index > start:
-            index -= block
+            index -= span
             store(vectors, index, fma(whole, share, load(vectors, index)))

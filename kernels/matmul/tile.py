@@ -33,7 +33,7 @@ _FLOATS, _BYTES = ir.FloatType().as_pointer(), I8.as_pointer()
 
 
 class Walk(Enum):
-    """Where panel p keeps input k."""
+    """The addressing of a product's weights: where panel p keeps input k."""
 
     MATRIX = 0  # In the panel at weights + p * stride.
     KEYS = 1  # In a plain panel at weights + pages[p] * stride.
@@ -41,7 +41,7 @@ class Walk(Enum):
 
 
 class Method(NamedTuple):
-    """All that a product is compiled for."""
+    """A format, an instruction and an addressing: all that a product is compiled for."""
 
     format: Format
     dot: Dot
@@ -57,12 +57,12 @@ class Method(NamedTuple):
 
     @property
     def group_extras(self) -> int:
-        """The instruction's, and in blocks its `lowering` too."""
-        return self.dot.group_extras + self.format.in_blocks
+        """The words after a group's terms: the instruction's, and for GGUF `zero_correction`."""
+        return self.dot.group_extras + (1 if self.format.in_blocks else 0)
 
 
 class Arguments(NamedTuple):
-    """out[rows, 16 * panels] (+)= x[rows, first:last] @ weights[first:last]."""
+    """A tile's arguments: out[rows, 16 * panels] (+)= x[rows, first:last] @ weights[first:last]."""
 
     out: Value
     out_stride: Value
@@ -74,14 +74,14 @@ class Arguments(NamedTuple):
     last: Value
     resume: Value  # Whether chains continue from `out`, or start from zero.
     pages: Value
-    terms: Value  # Of a group.
+    terms: Value  # The terms in a group.
     # Panels that come next are prefetched from this far beyond each of the tile's own, at `pace`
     # bytes for each line that it reads.
-    coming: Value = I64(0)
+    upcoming: Value = I64(0)
     pace: Value = I64(0)
 
     def at(self, builder: Builder, row: Value, panel: Value) -> "Arguments":
-        """Those of the part that starts at this row and panel."""
+        """Return the arguments of the part that starts at this row and panel."""
         out = builder.add(builder.mul(row, self.out_stride), builder.mul(panel, I64(LANES)))
         return self._replace(
             out=builder.gep(self.out, [out]),
@@ -94,19 +94,21 @@ _ARGUMENT_TYPES = (_FLOATS, I64, _FLOATS, I64, _BYTES, *[I64] * 4, I32.as_pointe
 
 
 def unrolled_lines(panels: int, instruction_set: str) -> int:
-    """In wider tiles, unrolling makes LLVM load far ahead and spill, unless they are fenced."""
+    """Return the unroll factor. It makes LLVM spill in wider tiles, unless they are fenced."""
     return 4 if panels == 1 or instruction_set == _FENCED else 1
 
 
 def prefetch_bytes() -> int:
-    """How far ahead a tile prefetches, over all its panels."""
+    """Return how far ahead a tile prefetches, over all its panels."""
     return 6144 if target.reads_one_stream() else 3072
 
 
 class Tile:
+    """Emits the code of one tile: a loop for each `Walk`, around an instruction's `Dot`."""
+
     @classmethod
     def function(cls, module: ir.Module, method: Method, rows: int, panels: int) -> ir.Function:
-        """A function of `Arguments`. It is never inlined, so its loop has all the registers."""
+        """Return the tile's function of `Arguments`. Never inlined, it has all the registers."""
         name = f"{cls.__name__.strip('_').lower()}_{method.key}_{rows}x{panels}"
         if name in module.globals:
             return module.globals[name]
@@ -126,18 +128,19 @@ class Tile:
         return function
 
     def __init__(
-        self, builder: Builder, method: Method, rows: int, panels: int, given: Arguments
+        self, builder: Builder, method: Method, rows: int, panels: int, args: Arguments
     ) -> None:
-        self.builder, self.given, self.method = builder, given, method
+        self.builder, self.args, self.method = builder, args, method
         self.format, self.dot, self.line_terms = method.format, method.dot, method.line_terms
         self.rows, self.panels = range(rows), range(panels)
         instruction_set = target.instruction_set_of(builder.module)
         self.fenced = instruction_set == self.dot.instruction_set == _FENCED and rows > 1
-        self.line, self.unroll = self.format.line_bytes, unrolled_lines(panels, instruction_set)
+        self.line = self.format.line_bytes
+        self.unroll = unrolled_lines(panels, instruction_set)
         # Bytes that a panel is prefetched by.
         self.ahead = (prefetch_bytes() if self.unroll > 1 else 1536) // panels
-        self.x = [moved(builder, given.x, given.x_stride, row) for row in self.rows]
-        self.out = [moved(builder, given.out, given.out_stride, row) for row in self.rows]
+        self.x = [moved(builder, args.x, args.x_stride, row) for row in self.rows]
+        self.out = [moved(builder, args.out, args.out_stride, row) for row in self.rows]
         # LLVM promotes these stack slots to registers.
         self.sums = {
             (row, panel): cgutils.alloca_once(builder, self.dot.sums)
@@ -147,7 +150,7 @@ class Tile:
 
     @property
     def lines_at_once(self) -> int:
-        """That `multiply` takes."""
+        """The number of lines that `multiply` takes."""
         return 1
 
     @property
@@ -157,50 +160,51 @@ class Tile:
         return max(self.lines_at_once, self.unroll if direct else 1)
 
     def plain(self) -> None:
-        builder, given, size = self.builder, self.given, I64(self.unroll)
-        panels = [moved(builder, given.weights, given.stride, panel) for panel in self.panels]
-        runs = builder.udiv(builder.sub(given.last, given.first), size)
+        builder, args = self.builder, self.args
+        size = I64(self.unroll)
+        panels = [moved(builder, args.weights, args.stride, panel) for panel in self.panels]
+        runs = builder.udiv(builder.sub(args.last, args.first), size)
         with self.chains():
             with loop(builder, I64(0), runs) as run:
                 done = builder.mul(run, size)
                 for index in range(self.unroll):
-                    k = builder.add(builder.add(given.first, done), I64(index))
+                    k = builder.add(builder.add(args.first, done), I64(index))
                     lines = self.lines(panels, k)
                     if index * self.line % CACHE_LINE == 0:
                         self.prefetch(lines, self.ahead)
                     offset = index % (2 * CACHE_LINE // self.line)
                     if offset == self.unroll // 4:
-                        self.prefetch_coming(panels, builder.add(done, I64(index - offset)))
+                        self.prefetch_upcoming(panels, builder.add(done, I64(index - offset)))
                     self.multiply(lines, k)
-            with loop(builder, builder.add(given.first, builder.mul(runs, size)), given.last) as k:
+            with loop(builder, builder.add(args.first, builder.mul(runs, size)), args.last) as k:
                 self.multiply(self.lines(panels, k), k)
 
     def keys(self) -> None:
-        given = self.given
+        args = self.args
         panels = [self.page(I64(panel)) for panel in self.panels]
-        coming = [self.page(I64(panel + len(self.panels))) for panel in self.panels]
-        with self.chains(), loop(self.builder, given.first, given.last) as k:
-            self.prefetch(self.lines(coming, k), 0)
+        upcoming = [self.page(I64(panel + len(self.panels))) for panel in self.panels]
+        with self.chains(), loop(self.builder, args.first, args.last) as k:
+            self.prefetch(self.lines(upcoming, k), 0)
             self.multiply(self.lines(panels, k), k)
 
     def values(self) -> None:
-        builder, given = self.builder, self.given
+        builder, args = self.builder, self.args
         tokens = I64(PAGE_TOKENS)
-        pages = builder.udiv(builder.add(given.last, I64(PAGE_TOKENS - 1)), tokens)
-        with self.chains(), loop(builder, builder.udiv(given.first, tokens), pages) as index:
-            page, coming = self.page(index), self.page(builder.add(index, I64(2)))
+        pages = builder.udiv(builder.add(args.last, I64(PAGE_TOKENS - 1)), tokens)
+        with self.chains(), loop(builder, builder.udiv(args.first, tokens), pages) as index:
+            page, upcoming = self.page(index), self.page(builder.add(index, I64(2)))
             start = builder.mul(index, tokens)
-            first = self.extreme(">", builder.sub(given.first, start), I64(0))
-            last = self.extreme("<", builder.sub(given.last, start), tokens)
+            first = self.extreme(">", builder.sub(args.first, start), I64(0))
+            last = self.extreme("<", builder.sub(args.last, start), tokens)
             with loop(builder, first, last) as slot:
                 places = [builder.add(slot, I64(panel * PAGE_TOKENS)) for panel in self.panels]
-                self.prefetch([moved(builder, coming, place, self.line) for place in places], 0)
+                self.prefetch([moved(builder, upcoming, place, self.line) for place in places], 0)
                 lines = [moved(builder, page, place, self.line) for place in places]
                 self.multiply(lines, builder.add(start, slot))
 
     def grouped(self) -> None:
-        builder, given, format = self.builder, self.given, self.format
-        terms, unroll = given.terms, 1
+        builder, args, format = self.builder, self.args, self.format
+        terms, unroll = args.terms, 1
         if len(format.groups) == 1:
             terms = I64(format.groups[0] // self.dot.term_inputs)
             roomy = self.dot.term_inputs == 4 and self.dot.instruction_set != "neon"
@@ -208,12 +212,12 @@ class Tile:
         lines = builder.udiv(terms, I64(self.line_terms))
         code_bytes = builder.mul(lines, I64(self.line))
         group_bytes = builder.add(code_bytes, I64(format.scales_bytes))
-        panels = [moved(builder, given.weights, given.stride, panel) for panel in self.panels]
+        panels = [moved(builder, args.weights, args.stride, panel) for panel in self.panels]
         self.clear_unless_resumed()
-        with loop(builder, given.first, given.last) as group:
+        with loop(builder, args.first, args.last) as group:
             starts = [builder.gep(panel, [builder.mul(group, group_bytes)]) for panel in panels]
             first_k = builder.mul(group, builder.add(terms, I64(self.dot.group_extras)))
-            done = builder.mul(builder.sub(group, given.first), builder.add(lines, I64(1)))
+            done = builder.mul(builder.sub(group, args.first), builder.add(lines, I64(1)))
             self.start_group(first_k, terms)
             with loop(builder, I64(0), builder.udiv(lines, I64(self.run)), unroll) as run:
                 self.multiply_run(panels, starts, first_k, done, builder.mul(run, I64(self.run)))
@@ -224,7 +228,7 @@ class Tile:
     def multiply_run(
         self, panels: list[Value], starts: list[Value], first_k: Value, done: Value, first: Value
     ) -> None:
-        """Some lines of a group. `done` counts the lines of earlier groups."""
+        """Multiply `run` lines of a group. `done` counts the lines of earlier groups."""
         builder = self.builder
         for index in range(self.run):
             line = builder.add(first, I64(index)) if index else first
@@ -232,14 +236,14 @@ class Tile:
             if self.format.code != Element.FP32:  # Widened codes are in the cache already.
                 self.prefetch(places, self.ahead)
                 if index % 2 == 0:
-                    self.prefetch_coming(panels, builder.add(done, line))
+                    self.prefetch_upcoming(panels, builder.add(done, line))
             if index % self.lines_at_once == 0:
                 k = builder.add(first_k, builder.mul(line, I64(self.line_terms)))
                 self.multiply(places, k)
 
     def clear_unless_resumed(self) -> None:
         builder = self.builder
-        with builder.if_then(builder.icmp_signed("==", self.given.resume, I64(0))):
+        with builder.if_then(builder.icmp_signed("==", self.args.resume, I64(0))):
             for row, panel in self.sums:
                 vectors.store(builder, self.out[row], I64(LANES * panel), constant(FLOATS16, 0))
 
@@ -269,8 +273,10 @@ class Tile:
         builder = self.builder
         extra = cache(lambda index: self.broadcast(extras, I64(index)))
         for panel, g in enumerate(sums):
-            place, (scale, *offset) = I64(LANES * panel), scales(panel)
-            sum_x, result = extra(0), vectors.load(builder, out, place)
+            place = I64(LANES * panel)
+            scale, *offset = scales(panel)
+            sum_x = extra(0)
+            result = vectors.load(builder, out, place)
             if self.format.precision.peak:
                 g = builder.sitofp(self.dot.finish(builder, self.format, g), FLOATS16)
                 if offset:
@@ -287,7 +293,8 @@ class Tile:
         """Advance every chain by one line of each panel, whose first term is k."""
         builder, format = self.builder, self.format
         # A single row finishes one line before it reads the next, which needs fewer registers.
-        for panels in [self.panels] if len(self.rows) > 1 else [[p] for p in self.panels]:
+        passes = [self.panels] if len(self.rows) > 1 else [range(p, p + 1) for p in self.panels]
+        for panels in passes:
             stored = [format.line(builder, lines[panel]) for panel in panels]
             for term in range(self.line_terms):
                 operands = [self.dot.operand(builder, format, line, term) for line in stored]
@@ -309,7 +316,7 @@ class Tile:
         builder = self.builder
         for chain in self.sums.values():
             builder.store(constant(FLOATS16, 0), chain)
-        with builder.if_then(builder.icmp_signed("!=", self.given.resume, I64(0))):
+        with builder.if_then(builder.icmp_signed("!=", self.args.resume, I64(0))):
             for (row, panel), chain in self.sums.items():
                 builder.store(vectors.load(builder, self.out[row], I64(LANES * panel)), chain)
         yield
@@ -326,17 +333,17 @@ class Tile:
         for line in lines:
             vectors.prefetch(self.builder, self.builder.gep(line, [I64(ahead)]))
 
-    def prefetch_coming(self, panels: list[Value], lines_done: Value) -> None:
-        builder, given = self.builder, self.given
-        offset = builder.add(given.coming, builder.mul(lines_done, given.pace))
+    def prefetch_upcoming(self, panels: list[Value], lines_done: Value) -> None:
+        builder, args = self.builder, self.args
+        offset = builder.add(args.upcoming, builder.mul(lines_done, args.pace))
         lowest = FEW_ROWS if self.fenced and len(self.panels) == 1 else 2
         if len(self.rows) > lowest:  # Lower tiles seldom share their panels.
             self.prefetch([builder.gep(panel, [offset]) for panel in panels], 0)
 
     def page(self, index: Value) -> Value:
-        builder, given = self.builder, self.given
-        page = builder.sext(builder.load(builder.gep(given.pages, [index])), I64)
-        return builder.gep(given.weights, [builder.mul(page, given.stride)])
+        builder, args = self.builder, self.args
+        page = builder.sext(builder.load(builder.gep(args.pages, [index])), I64)
+        return builder.gep(args.weights, [builder.mul(page, args.stride)])
 
     def extreme(self, comparison: str, a: Value, b: Value) -> Value:
         return self.builder.select(self.builder.icmp_signed(comparison, a, b), a, b)

@@ -1,4 +1,4 @@
-"""Files that outlast a process. One that is damaged or cannot be written costs only time."""
+"""The checksummed disk cache. A file that is damaged or cannot be written costs only time."""
 
 import fcntl
 import hashlib
@@ -25,7 +25,7 @@ def cache_root() -> Path:
 
 @cache
 def cache_folder() -> Path:
-    """The default folder, named after the CPU and the compiler. It may not exist yet."""
+    """Return the default folder, named after the CPU and the compiler. It may not exist yet."""
     compiler = (sys.implementation.cache_tag, numba.__version__, llvmlite.__version__)
     parts = (*compiler, target.feature_flags(), *sorted(target.features()))
     name = f"{target.cpu_name()}-{digest(part.encode() for part in parts)}"
@@ -37,7 +37,7 @@ def digest(parts: Iterable[bytes]) -> str:
 
 
 def read(name: str, folder: Path | None = None) -> bytes | None:
-    """What `write` has left under this name, if it is whole."""
+    """Return what `write` has stored under this name, or None if it is missing or damaged."""
     path = (folder or cache_folder()) / name
     try:
         stored = path.read_bytes()
@@ -50,7 +50,7 @@ def read(name: str, folder: Path | None = None) -> bytes | None:
 
 
 def write(name: str, data: bytes, folder: Path | None = None) -> None:
-    """Stores data with its checksum, or raises OSError. Writers whose data differ need `alone`."""
+    """Store data with its checksum, or raise OSError. Writers whose data differ need `alone`."""
     _prune()
     path = (folder or cache_folder()) / name
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -65,16 +65,16 @@ def is_writable() -> bool:
 
 @contextmanager
 def alone(name: str, wait: bool = True) -> Iterator[bool]:
-    """One process makes a file, and the others wait to read it, or else are given False."""
+    """Lock a file, so that one process makes it. Without `wait`, yield False if another has it."""
     with ExitStack() as stack:
-        mine = True
+        acquired = True
         try:
             cache_folder().mkdir(parents=True, exist_ok=True)
             file = stack.enter_context(open(cache_folder() / name, "ab"))
             fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
         except OSError as error:
-            mine = not isinstance(error, BlockingIOError)
-        yield mine
+            acquired = not isinstance(error, BlockingIOError)
+        yield acquired
 
 
 def _checksum(name: str, data: bytes) -> bytes:

@@ -23,7 +23,7 @@ _IMPORT = re.compile(r"^from cpuinfer\.kernels\.([\w.]+) import (\([^)]*|.*)", r
 
 
 class CompileObserver:
-    """Is told what makes a start slow. This one keeps silent."""
+    """Receives the events that make a start slow. This base class ignores them."""
 
     processes = 1  # How many may compile at once.
 
@@ -34,24 +34,24 @@ class CompileObserver:
         """The cache cannot be written."""
 
 
-_watcher: ContextVar[CompileObserver] = ContextVar("watcher")
+_observer: ContextVar[CompileObserver] = ContextVar("observer")
 
 
 @contextmanager
-def watched_by(watcher: CompileObserver) -> Iterator[None]:
-    token = _watcher.set(watcher)
+def watched_by(observer: CompileObserver) -> Iterator[None]:
+    token = _observer.set(observer)
     try:
         yield
     finally:
-        _watcher.reset(token)
+        _observer.reset(token)
 
 
-def watcher() -> CompileObserver:
-    return _watcher.get(CompileObserver())
+def observer() -> CompileObserver:
+    return _observer.get(CompileObserver())
 
 
 class KernelSource(NamedTuple):
-    """A function that is typed by its annotations."""
+    """A kernel's Python function, which is typed by its annotations."""
 
     function: Function
     owner: type | None = None  # The type of `self`.
@@ -59,7 +59,7 @@ class KernelSource(NamedTuple):
 
     @property
     def file(self) -> str:
-        """Its machine code's name in the cache."""
+        """The name of its machine code in the cache."""
         defined: list[Any] = [self.function, *map(type, self.made_for)]
         sources = sorted(_reached(map(Path, map(inspect.getfile, defined))))
         return f"{self.function.__qualname__}-{cache.digest(map(_text, sources))}.kernel"
@@ -75,13 +75,14 @@ class KernelSource(NamedTuple):
 
     def build(self) -> bytes:
         """Compile it into the cache. Call this while `alone`."""
-        watcher().compiling()
-        keep(self.file, code := lowering.machine_code(self.optimised()))
+        observer().compiling()
+        code = lowering.machine_code(self.optimised())
+        keep(self.file, code)
         return code
 
 
 class Kernel(NamedTuple):
-    address: int  # Of a C function, which lasts as long as the process.
+    address: int  # The address of a C function, which lasts as long as the process.
 
 
 @functools.cache
@@ -90,7 +91,8 @@ def compiled(
 ) -> Kernel:
     target.instruction_set()
     source = KernelSource(function, owner, made_for)
-    with cache.alone(name := source.file):
+    name = source.file
+    with cache.alone(name):
         code = cache.read(name) or source.build()
     engine = binding.create_mcjit_compiler(binding.parse_assembly(""), target.machine())
     engine.add_object_file(binding.ObjectFileRef.from_data(code))
@@ -101,30 +103,31 @@ def compiled(
 
 
 def specialised(closure: Function, key: str, *made_for: Any) -> int:
-    """The address of a closure over the objects `made_for`, which `key` tells from all others."""
+    """Compile a closure over `made_for`, and return its address. `key` tells it from all others."""
     closure.__qualname__ = re.sub(r"\W", "_", f"{closure.__name__} {key}")
     return compiled(closure, None, made_for).address
 
 
 def keep(name: str, data: bytes) -> None:
-    """Write to the cache, or tell the watcher why not."""
+    """Write to the cache, or tell the observer why not."""
     try:
         cache.write(name, data)
     except OSError as error:
-        watcher().cannot_keep(error)
+        observer().cannot_keep(error)
 
 
 @functools.cache
 def sources_digest() -> str:
-    """Of every kernel's source."""
+    """Return a digest of every kernel's source."""
     return cache.digest(map(_text, sorted(_ROOT.rglob("*.py"))))
 
 
 def _reached(sources: Iterable[Path]) -> set[Path]:
-    """These files, this one, and the kernel modules that they import, directly or not."""
+    """Return these files, this one, and the kernel modules that they import, directly or not."""
     found, waiting = set(), [*sources, Path(__file__)]
     while waiting:
-        if (file := waiting.pop()) not in found:
+        file = waiting.pop()
+        if file not in found:
             found.add(file)
             waiting += _imported(file)
     return found
@@ -137,7 +140,8 @@ def _imported(source: Path) -> list[Path]:
         for module, members in _IMPORT.findall(_text(source).decode())
         for name in (module, *(f"{module}.{member}" for member in re.findall(r"\w+", members)))
     ]
-    return [file for name in names if (file := _ROOT / f"{name.replace('.', '/')}.py").is_file()]
+    files = [_ROOT / f"{name.replace('.', '/')}.py" for name in names]
+    return [file for file in files if file.is_file()]
 
 
 _text = functools.cache(Path.read_bytes)

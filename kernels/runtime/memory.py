@@ -14,7 +14,7 @@ _HUGE_PAGE = 2 << 20
 
 
 def allocate(shape: int | tuple[int, ...], dtype: DTypeLike = np.uint8) -> np.ndarray:
-    """Zeros, page-aligned, on huge pages where the kernel grants them."""
+    """Map zeros, page-aligned, on huge pages where the kernel grants them."""
     count = prod(shape) if isinstance(shape, tuple) else shape
     size = count * np.dtype(dtype).itemsize
     try:
@@ -29,7 +29,7 @@ def allocate(shape: int | tuple[int, ...], dtype: DTypeLike = np.uint8) -> np.nd
 
 
 def staggered(shape: tuple[int, int], phase: float) -> np.ndarray:
-    """Bytes that start `phase` of the way into a huge page.
+    """Allocate bytes that start `phase` of the way into a huge page.
 
     Arrays that fill at one rate then reach new huge pages in different steps. All in one step would
     stall it while the kernel clears them.
@@ -41,7 +41,7 @@ def staggered(shape: tuple[int, int], phase: float) -> np.ndarray:
 
 
 class Arena:
-    """64-byte aligned pieces of large mappings, so that small matrices share huge pages."""
+    """A bump allocator of 64-byte aligned pieces, so that small matrices share huge pages."""
 
     _MAPPING = 256 << 20
 

@@ -13,10 +13,10 @@ from cpuinfer.kernels.simd.native import Bytes, Floats, Longs, Struct, helper
 
 
 class Operation(Struct):
-    """A kernel's arguments are its fields. Numba compiles `tasks` and `run`."""
+    """A kernel with its arguments, which are the fields. Numba compiles `tasks` and `run`."""
 
     def tasks(self, threads: int) -> int:
-        """How many tasks this step has. Runs first, alone, and may prepare fields for them."""
+        """Count this step's tasks. It runs first, alone, and may prepare fields for them."""
         raise NotImplementedError
 
     def run(self, task: int, scratch: Bytes) -> None:
@@ -24,11 +24,13 @@ class Operation(Struct):
         raise NotImplementedError
 
     def scratch_bytes(self) -> int:
-        """How much scratch memory a task needs."""
+        """Return how much scratch memory a task needs."""
         return 4 * LANES
 
 
 class Entry(Struct):
+    """An operation as the native loop over a plan sees it."""
+
     tasks: int  # Addresses of the two functions and of their arguments.
     run: int
     arguments: int
@@ -51,7 +53,7 @@ def sources_of(kinds: Iterable[type[Operation]]) -> list[KernelSource]:
 
 @cache
 def kernels_of(kinds: frozenset[type[Operation]]) -> dict[type[Operation], tuple[int, int]]:
-    """The addresses of `tasks` and `run`."""
+    """Compile these operations, and return the addresses of each one's `tasks` and `run`."""
     addresses = [kernel.address for kernel in compiled_together(sources_of(kinds))]
     return dict(zip(kinds, zip(addresses[::2], addresses[1::2], strict=True), strict=True))
 
@@ -84,7 +86,7 @@ def ceil_div(amount: int, size: int) -> int:
 
 @helper
 def _task_size(rows: Rows) -> int:
-    """Row-by-row kernels give a task one wide row, or a few narrow ones."""
+    """Count the rows in a task of a row-by-row kernel: one wide row, or a few narrow ones."""
     return 1 if rows.width >= 2048 else 4
 
 

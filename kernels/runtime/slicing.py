@@ -9,7 +9,7 @@ _TASKS_PER_THREAD = 4  # At least, or threads would spend much of a slice waitin
 
 
 class Slice(Operation):
-    """Some of another operation's tasks. Slices must cover it in order, from part 0 to `PARTS`.
+    """Runs some of another operation's tasks. Slices must cover it in order, from 0 to `PARTS`.
 
     The last slice always has the last task, so ranks reach a lone task, such as a gather, together.
     """

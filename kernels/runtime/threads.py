@@ -27,19 +27,19 @@ def atomic_swap(builder: Builder, cell: Value, value: Value) -> Value:
 
 @primitive(types.int64, LONGS, types.int64)
 def atomic_add(builder: Builder, cell: Value, amount: Value) -> Value:
-    """Returns the value before."""
+    """Add to the cell, and return its value before."""
     return builder.atomic_rmw("add", cell, amount, "seq_cst")
 
 
 @primitive(types.boolean, LONGS, types.int64, types.int64)
 def atomic_replace(builder: Builder, cell: Value, before: Value, value: Value) -> Value:
-    """Only if the cell still holds `before`; says whether it did."""
+    """Compare and swap: store `value` if the cell still holds `before`, and say whether it did."""
     return builder.extract_value(builder.cmpxchg(cell, before, value, "seq_cst"), 1)
 
 
 @primitive(types.int64)
 def now(builder: Builder) -> Value:
-    """CLOCK_MONOTONIC, in nanoseconds."""
+    """Read CLOCK_MONOTONIC, in nanoseconds."""
     time = cgutils.alloca_once(builder, I64, size=2)
     call_named(builder, "clock_gettime", I32, I32(1), time)
     seconds, nanoseconds = (builder.load(builder.gep(time, [I64(i)])) for i in range(2))
@@ -48,7 +48,7 @@ def now(builder: Builder) -> Value:
 
 @primitive(types.void, LONGS, types.int64, types.int64)
 def futex(builder: Builder, cell: Value, operation: Value, value: Value) -> None:
-    """On the cell's low 32 bits: sleep while they equal `value`, or wake `value` sleepers."""
+    """Sleep while the cell's low 32 bits equal `value`, or wake `value` of its sleepers."""
     call_named(builder, "syscall", I64, I64(_SYS_FUTEX), cell, operation, value, I64(0))
 
 

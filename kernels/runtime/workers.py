@@ -14,14 +14,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
 from cpuinfer.kernels.runtime import cache
-from cpuinfer.kernels.runtime.compiler import Kernel, KernelSource, compiled, watcher
+from cpuinfer.kernels.runtime.compiler import Kernel, KernelSource, compiled, observer
 
-_KERNELS_A_WORKER = 6  # Fewer would not repay its imports.
+_KERNELS_PER_WORKER = 6  # Fewer would not repay its imports.
 _workers: set[subprocess.Popen[bytes]] = set()
 
 
 def compiled_together(sources: Sequence[KernelSource]) -> list[Kernel]:
-    with compiling_aside(sources, watcher().processes) as missing:
+    with compiling_aside(sources, observer().processes) as missing:
         _build_unclaimed(missing)
         return [compiled(*source) for source in sources]
 
@@ -30,7 +30,10 @@ def compiled_together(sources: Sequence[KernelSource]) -> list[Kernel]:
 def compiling_aside(
     sources: Sequence[KernelSource], processes: int
 ) -> Iterator[list[KernelSource]]:
-    """Workers compile what the cache lacks, which it yields. This process counts as one."""
+    """Start workers on the kernels that the cache lacks, and yield those.
+
+    This process counts as one of the `processes`.
+    """
     missing = [source for source in sources if cache.read(source.file) is None]
     if missing and not cache.is_writable():
         missing = []
@@ -38,14 +41,14 @@ def compiling_aside(
     missing.sort(key=lambda source: -os.path.getsize(inspect.getfile(source.function)))
     idle = processes - 1 - sum(worker.poll() is None for worker in _workers)
     with ExitStack() as stack:
-        for _ in range(min(idle, len(missing) // _KERNELS_A_WORKER)):
+        for _ in range(min(idle, len(missing) // _KERNELS_PER_WORKER)):
             with suppress(OSError):  # Whatever a worker leaves undone is done here.
                 _start_worker(missing, stack)
         yield missing
 
 
 def python_environment() -> dict[str, str]:
-    """In which `python -P -m` finds the modules that this process has found."""
+    """Return an environment in which `python -P -m` finds the modules that this process does."""
     return os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
 
 
@@ -69,8 +72,8 @@ def _start_worker(sources: list[KernelSource], stack: ExitStack) -> None:
 
 def _build_unclaimed(sources: list[KernelSource]) -> None:
     for source in sources:
-        with cache.alone(source.file, wait=False) as mine:
-            if mine and cache.read(source.file) is None:
+        with cache.alone(source.file, wait=False) as acquired:
+            if acquired and cache.read(source.file) is None:
                 source.build()
 
 

@@ -12,7 +12,7 @@ from cpuinfer.kernels.simd.vectors import Builder, Value
 
 @contextmanager
 def loop(builder: Builder, start: Value, stop: Value, unroll: int = 1) -> Iterator[Value]:
-    """A counted loop that LLVM unrolls just as often as it is told."""
+    """Emit a counted loop that LLVM unrolls just as often as it is told."""
     before = builder.block
     body, after = builder.append_basic_block(), builder.append_basic_block()
     builder.cbranch(builder.icmp_signed("<", start, stop), body, after)
@@ -57,23 +57,23 @@ def pieces(
 
 
 def moved(builder: Builder, pointer: Value, count: Value, size: int) -> Value:
-    """The pointer, `count * size` elements on."""
+    """Advance a pointer by `count * size` elements."""
     return builder.gep(pointer, [builder.mul(count, I64(size))])
 
 
 def cast(builder: Builder, x: Value, element: ir.IntType) -> Value:
-    """The same bits, as a vector of these integers."""
+    """Reinterpret a vector's bits as a vector of these integers."""
     return builder.bitcast(x, ir.VectorType(element, _bits(x) // element.width))
 
 
 def pick(builder: Builder, x: Value, lanes: Sequence[int], more: Value = None) -> Value:
-    """These lanes of x, and of `more` behind it."""
+    """Shuffle: take these lanes of x, and of `more` behind it."""
     indices = ir.VectorType(I32, len(lanes))(list(lanes))
     return builder.shuffle_vector(x, x if more is None else more, indices)
 
 
 def joined(builder: Builder, parts: Sequence[Value]) -> Value:
-    """One vector from a power of two of them."""
+    """Concatenate vectors, whose number is a power of two."""
     if len(parts) == 1:
         return parts[0]
     half = len(parts) // 2
@@ -91,7 +91,9 @@ def by_register(builder: Builder, bits: int, emit: Callable[..., Value], *values
         size = x.type.count // count
         return [pick(builder, x, range(index * size, (index + 1) * size)) for index in range(count)]
 
-    return joined(builder, [emit(*own) for own in zip(*map(registers, values), strict=True)])
+    return joined(
+        builder, [emit(*operands) for operands in zip(*map(registers, values), strict=True)]
+    )
 
 
 def _bits(x: Value) -> int:

@@ -31,7 +31,7 @@ _HALF_PI_LOW = -4.3711390001862428e-08
 
 @helper
 def load_until(pointer: Floats, index: int, stop: int, filler: float) -> Vector:
-    """A vector whose lanes from element `stop` on are `filler`. The memory must be readable."""
+    """Load a vector whose lanes from element `stop` on are `filler`. All must be readable."""
     x = load(pointer, index)
     return x if index + LANES <= stop else select(lanes_between(0, stop - index), x, filler)
 
@@ -55,7 +55,7 @@ def prefetch_floats(pointer: Floats, count: int) -> None:
 
 @helper
 def exp(x: Vector) -> Vector:
-    """Within 3 ulp. Zero below -87, constant above 88, and NaN for NaN."""
+    """Return e**x within 3 ulp: zero below -87, constant above 88, and NaN for NaN."""
     bounded = at_most(x, 88.0)
     shifted = fma(bounded, 1 / _LN2, ROUNDER)
     n = shifted - ROUNDER
@@ -67,7 +67,7 @@ def exp(x: Vector) -> Vector:
 
 @helper
 def softcap(x: Vector, cap: float) -> Vector:
-    """cap * tanh(x / cap)."""
+    """Return cap * tanh(x / cap)."""
     return (1.0 - 2.0 / (exp(x / cap * 2.0) + 1.0)) * cap
 
 
@@ -84,7 +84,7 @@ def gelu_tanh(x: Vector) -> Vector:
 
 @helper
 def gelu(x: Vector) -> Vector:
-    """With erfc from Abramowitz and Stegun 7.1.26, which is within 1.5e-7."""
+    """Return GELU, with erfc from Abramowitz and Stegun 7.1.26, which is within 1.5e-7."""
     z = magnitude(x) * 0.7071067811865476
     t = 1.0 / fma(z, 0.3275911, 1.0)
     series = fma(fma(t, 1.061405429, -1.453152027), t, 1.421413741)
@@ -95,7 +95,7 @@ def gelu(x: Vector) -> Vector:
 
 @helper
 def log(x: float) -> float:
-    """In float64, for a finite x of at least 1."""
+    """Return the natural logarithm in float64, for a finite x of at least 1."""
     halvings = 0
     while x > 1.4142135623730951:
         x *= 0.5
@@ -109,7 +109,7 @@ def log(x: float) -> float:
 
 @helper
 def cos_sin(angle: float) -> tuple[float, float]:
-    """In float64, for an angle from 0 to 2**29."""
+    """Return the cosine and the sine in float64, for an angle from 0 to 2**29."""
     quarter = int(angle / _HALF_PI_HIGH + 0.5)
     r = angle - quarter * _HALF_PI_HIGH - quarter * _HALF_PI_LOW
     cos, sin = 1.0, 1.0

@@ -1,4 +1,4 @@
-"""From a Python function to LLVM's IR, and from a kernel's IR to machine code.
+"""Compiles a Python function to LLVM's IR, and a kernel's IR to machine code.
 
 Numba's decorators would optimise and assemble every helper on its own, only to inline it and do
 both again. Here a helper stays plain IR until it is part of a kernel.
@@ -40,14 +40,14 @@ class _Compiler(compiler.CompilerBase):
 
 
 class _Optimised(codegen.CPUCodeLibrary):
-    """IR that is not assembled."""
+    """A library whose IR is optimised, but not assembled."""
 
     def _finalize_final_module(self) -> None:
         self._finalized = True
 
 
 class _Plain(_Optimised):
-    """IR that is not optimised either."""
+    """A library whose IR is neither optimised nor assembled."""
 
     def _optimize_functions(self, module: Any) -> None:
         module.data_layout = self._codegen._data_layout
@@ -58,7 +58,7 @@ class _Plain(_Optimised):
 
 @global_compiler_lock
 def lower(function: Callable[..., Any], parameters: tuple[Any, ...], result: Any = None) -> Any:
-    """Numba's `CompileResult`, whose code its callers inline. `result` is inferred by default."""
+    """Return Numba's `CompileResult`, whose code callers inline. `result` may be inferred."""
     flags = compiler.Flags()
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.forceinline = True
     flags.error_model = "numpy"
@@ -70,7 +70,7 @@ def lower(function: Callable[..., Any], parameters: tuple[Any, ...], result: Any
 
 @global_compiler_lock
 def optimised(function: Callable[..., Any], parameters: tuple[Any, ...], result: Any) -> Any:
-    """Numba's library, in which `ENTRY` is `function` as a C function. An exception traps."""
+    """Return a library in which `ENTRY` is `function` as a C function. An exception traps."""
     lowered = lower(function, parameters, result)
     context, described = lowered.target_context, lowered.fndesc
     module = context.create_module(ENTRY)
@@ -91,5 +91,5 @@ def optimised(function: Callable[..., Any], parameters: tuple[Any, ...], result:
 
 
 def machine_code(library: Any) -> bytes:
-    """An object file that needs nothing of Numba's."""
+    """Emit an object file that needs nothing of Numba's."""
     return bytes(library.codegen._tm.emit_object(library._final_module))

@@ -48,13 +48,13 @@ def _declare(name: Any, typing: Function, call: Function, *accepts: Any) -> None
 
 
 def helper(function: Function) -> Function:
-    """A function that only kernels call. It is inlined, with the types that they give it."""
+    """Declare a function that only kernels call. It is inlined, with the types that they give."""
     lowered = cache(lambda *given: lower(function, given))
 
     def call(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
-        own = lowered(*signature.args)
-        context.add_linking_libs([own.library])
-        return context.call_internal(builder, own.fndesc, signature, arguments)
+        callee = lowered(*signature.args)
+        context.add_linking_libs([callee.library])
+        return context.call_internal(builder, callee.fndesc, signature, arguments)
 
     _declare(function, lambda *given: lowered(*given).signature, call)
     return function
@@ -106,14 +106,18 @@ def call(function: int, *arguments: Any) -> None:
 
 
 def _typed_call(*given: Any) -> Any:
-    return types.void(*(types.int64 if isinstance(own, types.Integer) else own for own in given))
+    return types.void(*(types.int64 if isinstance(kind, types.Integer) else kind for kind in given))
 
 
-define(call, _typed_call, lambda builder, to, *own: call_address(builder, to, ir.VoidType(), *own))
+def _emit_call(builder: ir.IRBuilder, function: ir.Value, *arguments: ir.Value) -> None:
+    call_address(builder, function, ir.VoidType(), *arguments)
+
+
+define(call, _typed_call, _emit_call)
 
 
 class PointerType(types.CPointer):
-    """`p[i]` reads or writes an element, and `p + n` moves by elements."""
+    """A pointer to numbers: `p[i]` reads or writes an element, and `p + n` moves by elements."""
 
 
 class StructType(types.Type):
@@ -206,7 +210,7 @@ def _set(context: Any, builder: Any, signature: Any, arguments: Any, name: str) 
 
 
 def native_type(annotation: Any) -> Any:
-    """The Numba type of an annotation: `int` and `bool` are int64, and `float` is float32."""
+    """Return an annotation's Numba type: `int` and `bool` are int64, and `float` is float32."""
     if isinstance(annotation, type) and issubclass(annotation, Struct):
         return annotation.native
     plain = {int: types.int64, bool: types.int64, float: types.float32, None: types.void}
@@ -215,7 +219,7 @@ def native_type(annotation: Any) -> Any:
 
 @dataclass_transform(kw_only_default=True, eq_default=False)
 class Struct:
-    """Annotated fields that kernels read and write by name.
+    """A record of annotated fields that kernels read and write by name.
 
     Python attributes keep the values first given, and so keep arrays alive; `record` is the memory
     that kernels see.
@@ -247,14 +251,14 @@ class Struct:
         self.address: int = self.record.ctypes.data
 
     def set(self, **values: Any) -> None:
-        """Give fields that were not known when it was made."""
+        """Set fields that were not known when it was made."""
         vars(self).update(values)
         for name, value in values.items():
             self.record[name] = word(value)
 
     @classmethod
     def array(cls, records: np.ndarray) -> Self:
-        """Records of this type, as the value of a field that points to the first."""
+        """Cast records of this type to the value of a field that points to the first."""
         assert records.dtype == cls.dtype
         return cast(Self, records)
 
@@ -264,7 +268,7 @@ class Struct:
 
 
 def word(value: Any) -> Any:
-    """A field's value as kernels see it."""
+    """Return a field's value as kernels see it: a number or an address."""
     if isinstance(value, np.ndarray):
         return value.ctypes.data
     if isinstance(value, Struct):

@@ -34,14 +34,14 @@ def cpu_name() -> str:
 
 @cache
 def feature_flags() -> str:
-    """As Numba gives them to LLVM. It turns AVX off for some names of CPUs."""
+    """Return the features as Numba gives them to LLVM. It turns AVX off for some names of CPUs."""
     chosen = config.CPU_FEATURES
     return str(codegen.get_host_cpu_features() if chosen is None else chosen)
 
 
 @cache
 def features() -> frozenset[str]:
-    """By LLVM's names. Linux is asked for Arm's, since LLVM takes them from the CPU's name."""
+    """Return the CPU's features by LLVM's names. Linux is asked for Arm's, which LLVM guesses."""
     found = {flag[1:] for flag in feature_flags().split(",") if flag.startswith("+")}
     if platform.machine() == "aarch64" and config.CPU_FEATURES is None:
         entry = ctypes.CDLL(None).getauxval
@@ -50,7 +50,7 @@ def features() -> frozenset[str]:
 
 
 def reads_one_stream() -> bool:
-    """Whether this CPU reads one run of memory, prefetched from afar, faster than several."""
+    """Say whether this CPU reads one run of memory, prefetched from afar, faster than several."""
     return cpu_name() == "znver5"
 
 
@@ -63,13 +63,13 @@ def enable(function: ir.Function, wanted: tuple[str, ...]) -> None:
 
 @cache
 def amx_granted() -> bool:
-    """Linux lets a process use AMX only once it has asked."""
+    """Ask Linux for AMX, which a process must do before it uses it."""
     return bool(ctypes.CDLL(None).syscall(*map(ctypes.c_long, _ASK_FOR_AMX)) == 0)
 
 
 @cache
 def instruction_set() -> str:
-    """One of `REGISTER_BITS`. Refuses a target below AVX2, on which fp16 code would crash."""
+    """Return this CPU's key in `REGISTER_BITS`. Below AVX2, refuse: fp16 code would crash."""
     if platform.machine() == "aarch64":
         return "neon"
     if platform.machine() == "x86_64":
@@ -90,12 +90,12 @@ def instruction_set() -> str:
 
 
 def instruction_set_of(module: ir.Module) -> str:
-    """A module may be compiled for AArch64 on another machine."""
+    """Return a module's instruction set. It may be compiled for AArch64 on another machine."""
     return "neon" if module.triple.startswith("aarch64") else instruction_set()
 
 
 def machine() -> binding.TargetMachine:
-    """A new one. If every kernel is in the cache, Numba never sets LLVM up."""
+    """Make a target machine, and set LLVM up: Numba never does if every kernel is cached."""
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     target = binding.Target.from_triple(binding.get_process_triple())

@@ -9,7 +9,8 @@ from cpuinfer.kernels.simd.vectors import Builder, Value
 
 
 def _transposer(element: ir.IntType) -> Function:
-    line, side = ir.VectorType(element, LANES), 128 // element.width
+    line = ir.VectorType(element, LANES)
+    side = 128 // element.width  # The elements in 16 bytes.
     halves = (0, side // 2)
     zips = [
         [start + half + i + other for start in range(0, LANES, side) for i in range(side // 2)
@@ -34,7 +35,9 @@ def _transposer(element: ir.IntType) -> Function:
                 band = [shuffled(a, b, lanes) for a, b in pairs for lanes in zips]
             lines += band
         if side < LANES:
-            lines = [shuffled(lines[i], lines[side + i], own) for own in joins for i in range(side)]
+            lines = [
+                shuffled(lines[i], lines[side + i], join) for join in joins for i in range(side)
+            ]
         for index, value in enumerate(lines):
             builder.store(value, at(target, I64(index * LANES * element.width // 8)), align=1)
 

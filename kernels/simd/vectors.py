@@ -71,7 +71,7 @@ _operator(operator.gt, MASK, lambda builder, a, b: builder.fcmp_ordered(">", a, 
 
 @primitive(VECTOR, VECTOR, VECTOR, VECTOR)
 def fma(builder: Builder, a: Value, b: Value, c: Value) -> Value:
-    """a * b + c, rounded once."""
+    """Return a * b + c, rounded once."""
     return call_named(builder, f"llvm.fma.v{LANES}f32", FLOATS16, a, b, c)
 
 
@@ -92,7 +92,7 @@ def select(builder: Builder, mask: Value, chosen: Value, otherwise: Value) -> Va
 
 @primitive(VECTOR, VECTOR, VECTOR)
 def at_least(builder: Builder, x: Value, floor: Value) -> Value:
-    """The larger; a NaN in `x` stays, and one in `floor` is ignored."""
+    """Return the larger; a NaN in `x` stays, and one in `floor` is ignored."""
     return builder.select(builder.fcmp_ordered(">", floor, x), floor, x)
 
 
@@ -116,7 +116,7 @@ def any_lane(builder: Builder, mask: Value) -> Value:
 
 
 def _tree(builder: Builder, x: Value, combine: Function) -> Value:
-    """Lane i with lane i + 8, then i + 4, i + 2 and i + 1."""
+    """Reduce the lanes in a fixed tree: lane i with lane i + 8, then i + 4, i + 2 and i + 1."""
     for width in (8, 4, 2, 1):
         indices = ir.VectorType(I32, width)
         low, high = (indices(list(range(start, start + width))) for start in (0, width))
@@ -141,7 +141,7 @@ def first_lane(builder: Builder, x: Value) -> Value:
 
 @primitive(VECTOR, VECTOR)
 def power_of_two(builder: Builder, x: Value) -> Value:
-    """2**n, where the low bits of x hold n in two's complement and -127 < n < 128."""
+    """Return 2**n, where the low bits of x hold n in two's complement and -127 < n < 128."""
     exponent = builder.shl(builder.bitcast(x, INTS16), constant(INTS16, 23))
     return builder.bitcast(builder.add(exponent, constant(INTS16, 127 << 23)), FLOATS16)
 
@@ -162,7 +162,7 @@ def _slot(builder: Builder, element: Element, pointer: Value, index: Value) -> V
 
 
 def read(builder: Builder, element: Element, pointer: Value, index: Value) -> Value:
-    """16 stored elements, from element `index` on, as they are."""
+    """Load 16 stored elements, from element `index` on, without converting them."""
     return builder.load(_slot(builder, element, pointer, index), align=1)
 
 
@@ -218,7 +218,7 @@ store_int8 = _storer(Element.INT8)
 
 @primitive(VECTOR, None, _INDEX, _INDEX)
 def column(builder: Builder, pointer: Value, index: Value, stride: Value) -> Value:
-    """The floats at `index` and every `stride` on."""
+    """Gather the floats at `index` and every `stride` on."""
     first = builder.gep(builder.bitcast(pointer, I32.as_pointer()), [index])
     lanes = INTS16(ir.Undefined)
     for lane in range(LANES):
@@ -234,7 +234,7 @@ def nearest_bf16(builder: Builder, x: Value) -> Value:
 
 @primitive(types.void, None)
 def prefetch(builder: Builder, pointer: Value) -> None:
-    """Any address will do: a prefetch never faults."""
+    """Prefetch a cache line. Any address will do: a prefetch never faults."""
     target = builder.bitcast(pointer, I8.as_pointer())
     call_named(builder, "llvm.prefetch.p0", ir.VoidType(), target, I32(0), I32(3), I32(1))
 

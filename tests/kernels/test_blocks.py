@@ -1,4 +1,4 @@
-"""GGUF's types, against the `gguf` package and the formula in `block_tiles.py`."""
+"""GGUF's types, against the `gguf` package and the formula in `gguf/tiles.py`."""
 
 import gguf
 import numpy as np

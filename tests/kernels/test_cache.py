@@ -106,7 +106,7 @@ def together(log, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(cache, "cache_folder", cache.cache_folder.__wrapped__)
     monkeypatch.setattr(workers, "compiled", compiler.compiled.__wrapped__)
-    monkeypatch.setattr(workers, "_KERNELS_A_WORKER", 1)
+    monkeypatch.setattr(workers, "_KERNELS_PER_WORKER", 1)
     log.processes = 2
     with watched_by(log):
         kernels = workers.compiled_together([KernelSource(negate), KernelSource(square)])

@@ -1,4 +1,4 @@
-"""The weights of GGUF's blocks as they lie in a file, one at a time, for rows that are not packed.
+"""Dequantises GGUF's blocks as they lie in a file, a weight at a time, for rows not packed.
 
 Each term of a weight is a `_Number`: one or two pieces of the block's bits, which index a table.
 """
@@ -46,16 +46,16 @@ def decoder(kind: str) -> Dequantizer:
     format = BLOCK_FORMATS[kind]
     block, groups = format.block, range(format.block_groups)
     codes = [_code(format, k) for k in range(block.inputs)]
-    scales = [n for g in groups for own in (block.scale, block.offset) for n in _factors(own, g)]
-    made = Dequantizer(
+    scales = [n for g in groups for term in (block.scale, block.offset) for n in _factors(term, g)]
+    dequantizer = Dequantizer(
         inputs=block.inputs,
         bytes=block.bytes,
         group=format.groups[0],
         codes=_Number.array(np.concatenate([number.record for number in codes])),
         scales=_Number.array(np.concatenate([number.record for number in scales])),
     )
-    vars(made)["numbers"] = codes, scales  # The records point into them.
-    return made
+    vars(dequantizer)["numbers"] = codes, scales  # The records point into them.
+    return dequantizer
 
 
 def _number(pieces: Sequence[Bits], values: Sequence[float] | np.ndarray) -> _Number:
@@ -67,7 +67,7 @@ def _number(pieces: Sequence[Bits], values: Sequence[float] | np.ndarray) -> _Nu
 
 
 def _code(format: BlockFormat, k: int) -> _Number:
-    """`Block.code` says where the bits lie after `recode`, which is undone here."""
+    """Describe input k's code. The layout gives its bits after `recode`, which is undone here."""
     block, pieces = format.block, format.block.code(k)
     if format.name == "Q8_0":
         return _number(pieces, _BYTES.view(np.int8))
@@ -100,25 +100,26 @@ def _value(number: _Number, block: Bytes) -> float:
 
 
 @helper
-def decode(own: Dequantizer, source: Bytes, count: int, out: Floats) -> None:
-    """`count` weights, which are whole blocks."""
-    for start in range(0, count, own.group):
-        index, first = divmod(start, own.inputs)
-        block, terms = source + index * own.bytes, own.scales + 4 * (first // own.group)
+def decode(layout: Dequantizer, source: Bytes, count: int, out: Floats) -> None:
+    """Write `count` weights, which are whole blocks, to `out`."""
+    for start in range(0, count, layout.group):
+        index, first = divmod(start, layout.inputs)
+        block, terms = source + index * layout.bytes, layout.scales + 4 * (first // layout.group)
         scale = _value(terms, block) * _value(terms + 1, block)
         offset = _value(terms + 2, block) * _value(terms + 3, block)
-        for k in range(own.group):
-            out[start + k] = _value(own.codes + (first + k), block) * scale + offset
+        for k in range(layout.group):
+            out[start + k] = _value(layout.codes + (first + k), block) * scale + offset
 
 
-def _decode_all(own: Dequantizer, source: Bytes, count: int, out: Floats) -> None:
-    decode(own, source, count, out)
+def _decode_all(layout: Dequantizer, source: Bytes, count: int, out: Floats) -> None:
+    decode(layout, source, count, out)
 
 
 def decoded(kind: str, rows: np.ndarray) -> np.ndarray:
-    """float32 [rows, inputs], from uint8 [rows, bytes of a row]."""
-    own, rows = decoder(kind), np.ascontiguousarray(rows)
-    out = np.empty((len(rows), rows.shape[1] // own.bytes * own.inputs), np.float32)
+    """Dequantise uint8 [rows, bytes of a row] to float32 [rows, inputs]."""
+    layout = decoder(kind)
+    rows = np.ascontiguousarray(rows)
+    out = np.empty((len(rows), rows.shape[1] // layout.bytes * layout.inputs), np.float32)
     run = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)(compiled(_decode_all).address)
-    run(own.address, rows.ctypes.data, out.size, out.ctypes.data)
+    run(layout.address, rows.ctypes.data, out.size, out.ctypes.data)
     return out

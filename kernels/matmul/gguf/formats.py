@@ -34,7 +34,7 @@ _SHUFFLES = {
 
 
 class Bits(NamedTuple):
-    """`width` bits from `shift` on, of the block's byte `at`. They are a number's from `to` on."""
+    """A bit field: `width` bits from `shift` on in byte `at`, a number's bits from `to` on."""
 
     at: int
     shift: int
@@ -43,7 +43,7 @@ class Bits(NamedTuple):
 
 
 class Scale(NamedTuple):
-    """The fp16 at byte `at`, times a small integer of the group's own, if it has one."""
+    """A group's scale: the fp16 at byte `at`, times the group's small integer, if it has one."""
 
     at: int
     integer: Callable[[int], list[Bits]] | None = None  # By group.
@@ -53,7 +53,7 @@ class Scale(NamedTuple):
 
 
 class PowerScale(NamedTuple):
-    """2 ** (e - 128), for the byte e at `at`. An e of 0 stands for 0, and 255 for NaN."""
+    """A scale of 2 ** (e - 128), for the byte e at `at`. An e of 0 means 0, and 255 NaN."""
 
     at: int
 
@@ -70,7 +70,7 @@ class BlockLayout(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class BlockFormat(Format):
-    """Tiles see its codes as whole bytes, four inputs to a lane."""
+    """The format of a GGUF type. Tiles see its codes as whole bytes, four inputs to a lane."""
 
     block: BlockLayout
 
@@ -90,7 +90,7 @@ class BlockFormat(Format):
         return inputs // self.block.inputs * self.block.bytes * LANES
 
     def codes(self, builder: Builder, block: Value, k: int) -> Value:
-        """Of inputs k to k + 3 of a panel's block."""
+        """Load the codes of inputs k to k + 3 of a panel's block."""
 
         def word(at: int) -> Value:
             return self.line(builder, _field(builder, block, at))
@@ -101,7 +101,7 @@ class BlockFormat(Format):
         return codes
 
     def group_scales(self, builder: Builder, block: Value, group: int) -> list[Value]:
-        """The scale, and the offset if there is one. Both are exact."""
+        """Load a group's scale, and its offset if it has one. Both are exact."""
         scales = filter(None, (self.block.scale, self.block.offset))
         return [_scale(builder, block, scale, group) for scale in scales]
 
@@ -110,8 +110,8 @@ class BlockFormat(Format):
         word, floats = (ir.VectorType(kind, WORD_INPUTS) for kind in (I8, ir.FloatType()))
 
         def repeated(x: Value) -> Value:
-            own = vectors.splat(builder, builder.extract_element(x, lane))
-            return pick(builder, own, range(WORD_INPUTS))
+            everywhere = vectors.splat(builder, builder.extract_element(x, lane))
+            return pick(builder, everywhere, range(WORD_INPUTS))
 
         for k in range(0, self.block.inputs, WORD_INPUTS):
             if k % self.groups[0] == 0:
@@ -126,25 +126,25 @@ class BlockFormat(Format):
             builder.store(x, builder.bitcast(builder.gep(out, [I64(k)]), floats.as_pointer()), 1)
 
     def is_finite(self, blocks: np.ndarray) -> bool:
-        """`blocks` are [.., a block's bytes], as in the file."""
+        """Say whether all scales are finite. `blocks` are [.., a block's bytes], as in the file."""
         if isinstance(self.block.scale, PowerScale):
             return not (blocks[..., self.block.scale.at] == 255).any()
         high_bytes = [scale.at + 1 for scale in (self.block.scale, self.block.offset) if scale]
         return not any((blocks[..., at] & 0x7C == 0x7C).any() for at in high_bytes)
 
     def interleave(self, blocks: np.ndarray, out: np.ndarray) -> None:
-        """From [16 * panels, blocks, a block's bytes] to [panels, bytes]."""
+        """Pack the file's [16 * panels, blocks, a block's bytes] into [panels, bytes]."""
         source = blocks.reshape(len(out), LANES, *blocks.shape[1:])
         panels = out.reshape(len(out), blocks.shape[1], -1)
         for start, stop, unit in self._fields():
-            own = panels[..., LANES * start : LANES * stop].view(unit)
+            field = panels[..., LANES * start : LANES * stop].view(unit)
             values = source[..., start:stop].view(unit).transpose(0, 2, 3, 1)
-            own.reshape(values.shape)[:] = values
+            field.reshape(values.shape)[:] = values
         if self.block.recode:
             self.block.recode(panels)
 
     def _fields(self) -> Iterator[tuple[int, int, str]]:
-        """Runs of a block's bytes, with the type that they are interleaved by."""
+        """Yield runs of a block's bytes, with the type that they are interleaved by."""
         block, start = self.block, 0
         units = ["u1"] * block.bytes
         for scale in (block.scale, block.offset):
@@ -154,7 +154,9 @@ class BlockFormat(Format):
             for bits in block.code(k):
                 units[bits.at : bits.at + 4] = ["u4"] * 4
         for unit, run in groupby(units):
-            yield start, (start := start + len(list(run))), unit
+            stop = start + len(list(run))
+            yield start, stop, unit
+            start = stop
 
 
 def _field(builder: Builder, block: Value, at: int) -> Value:
@@ -164,7 +166,7 @@ def _field(builder: Builder, block: Value, at: int) -> Value:
 def _assembled(
     builder: Builder, read: Callable[[int], Value], pieces: list[Bits], repeat: int = 1
 ) -> Value:
-    """A number from its bits: one in each lane, or one in each byte that `repeat` marks."""
+    """Join bit fields into a number in each lane, or in each byte that `repeat` marks."""
 
     def placed(bits: Bits) -> Value:
         move = builder.lshr if bits.shift > bits.to else builder.shl

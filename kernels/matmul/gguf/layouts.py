@@ -1,4 +1,4 @@
-"""Where each of GGUF's types keeps the bits of input k and of group g. See `block_formats.py`."""
+"""The block layouts of GGUF's types: where the bits of input k and of group g lie."""
 
 from collections.abc import Callable
 from functools import cache
@@ -14,7 +14,7 @@ _TWICE_FP4 = tuple(sign * size for sign in (1, -1) for size in (0, 1, 2, 3, 4, 6
 
 
 def _packed(at: int, width: int, run: int, index: int, to: int = 0) -> Bits:
-    """Of numbers of `width` bits: `run` of them fill the low bits of `run` bytes, and so on up."""
+    """Locate number `index`, where `run` numbers fill the low bits of `run` bytes, and so on up."""
     layer, per_byte = index // run, 8 // width
     return Bits(at + layer // per_byte * run + index % run, layer % per_byte * width, width, to)
 
@@ -24,12 +24,12 @@ def _nibbles(at: int, run: int = 16) -> Callable[[int], list[Bits]]:
 
 
 def _five_bits(at: int) -> Callable[[int], list[Bits]]:
-    """After `_spread_fifth_bits`."""
+    """Locate Q5_0's and Q5_1's codes, as they lie after `_spread_fifth_bits`."""
     return lambda k: [_packed(at + 4, 4, 16, k), _packed(at, 1, 4, k, to=4)]
 
 
 def _spread_fifth_bits(at: int) -> Callable[[np.ndarray], None]:
-    """In the file, bit k of a word belongs to input k. It moves to bit k / 4 of byte k % 4."""
+    """Move input k's fifth bit from bit k of a word to bit k / 4 of its byte k % 4."""
 
     def recode(blocks: np.ndarray) -> None:
         words = blocks[..., LANES * at : LANES * (at + 4)].view(np.uint32)
@@ -49,14 +49,14 @@ def _make_unsigned(blocks: np.ndarray) -> None:
 
 
 def _six_bits(low: int, shift: int) -> Callable[[int], list[Bits]]:
-    """Q4_K's and Q5_K's integers. The last four have their top bits above the first four."""
+    """Locate Q4_K's and Q5_K's scales. The last four have their top bits above the first four."""
     return lambda g: (
         [Bits(low + g, 0, 6)] if g < 4 else [Bits(8 + g, shift, 4), Bits(low + g - 4, 6, 2, to=4)]
     )
 
 
 class _Type(BlockFormat):
-    """Kernels are compiled again when the file of a format's class changes."""
+    """A class in this file, since kernels are compiled again when their format's file changes."""
 
 
 def _format(name: str, group: int, zero: int, block: BlockLayout) -> BlockFormat:
@@ -89,8 +89,8 @@ _Q8_0 = BlockLayout(32, 34, lambda k: [Bits(2 + k, 0, 8)], Scale(0), recode=_mak
 
 # By GGUF's names. In a type with offsets, `zero` only keeps a group's sums within 16 bits.
 BLOCK_FORMATS = {
-    own.name: own
-    for own in (
+    format.name: format
+    for format in (
         _format("Q4_0", 32, 8, BlockLayout(32, 18, _nibbles(2), Scale(0))),
         _format("Q4_1", 32, 0, BlockLayout(32, 20, _nibbles(4), Scale(0), Scale(2))),
         _format("Q5_0", 32, 16, _Q5_0),

@@ -5,6 +5,7 @@
 of `g * scale`, where `raised = fma(zero, scale, offset)`.
 """
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
@@ -29,13 +30,13 @@ from cpuinfer.kernels.simd.native import I8, I64
 from cpuinfer.kernels.simd.vectors import FLOATS16, INTS16, Builder, Value, constant
 
 _STREAMS = 4  # Panels that a single row reads side by side.
-_COPY_BYTES = 20 * 1024  # Of an unpacked copy, unless one block is more. It stays in the cache.
+_COPY_BYTES = 20 * 1024  # An unpacked copy's size, unless one block is more. It stays in the cache.
 COPY_TILES = {"avx512": (6, 4), "avx2": (5, 1), "neon": (5, 1)}  # The most rows, and panels.
 _LINE = 4 * LANES
 
 
 class _Group(NamedTuple):
-    """Emits the reads of one panel's group."""
+    """The functions that emit the loads of one panel's group."""
 
     operand: Callable[[int], Value]  # By term.
     scales: Callable[[], list[Value]]
@@ -51,7 +52,7 @@ def _terms(method: Method) -> int:
 
 
 def _copy_lines(method: Method) -> int:
-    """A group's copy has a line for each operand and for each scale."""
+    """Count the lines of a group's copy: one for each operand and for each scale."""
     return _terms(method) + 1 + bool(_format(method).block.offset)
 
 
@@ -64,10 +65,10 @@ def _packed_group(builder: Builder, method: Method, block: Value, group: int) ->
         return method.dot.operand(builder, format, codes, part)
 
     def scales() -> list[Value]:
-        own = format.group_scales(builder, block, group)
-        if format.zero and format.block.offset:
-            own[1] = vectors.fma(builder, constant(FLOATS16, format.zero), *own)
-        return own
+        scale, *offset = format.group_scales(builder, block, group)
+        if format.zero and offset:
+            offset = [vectors.fma(builder, constant(FLOATS16, format.zero), scale, *offset)]
+        return [scale, *offset]
 
     return _Group(operand, scales)
 
@@ -102,73 +103,75 @@ class _BlockTile(Tile):
             self.add_sums(sums, scales, builder.gep(x, [I64(terms)]), out)
 
     def advance(self, chain: Value, w: Value, x: Value, term: int) -> None:
-        """A whole group is unrolled, so unless several rows keep their order, LLVM spills."""
-        builder, here = self.builder, target.instruction_set_of(self.builder.module)
+        """Add one term to a sum. Several rows are fenced, or LLVM spills in the unrolled group."""
+        builder = self.builder
+        instruction_set = target.instruction_set_of(builder.module)
         sums = self.dot.add(builder, self.format, builder.load(chain), w, x, term)
 
         def fenced(register: Value) -> Value:
             signature = ir.FunctionType(register.type, [register.type])
-            constraints = f"={'w' if here == 'neon' else 'v'},0,~{{memory}}"
+            constraints = f"={'w' if instruction_set == 'neon' else 'v'},0,~{{memory}}"
             return builder.asm(signature, "", constraints, [register], True)
 
         if len(self.rows) > 1:
-            sums = by_register(builder, target.REGISTER_BITS[here], fenced, sums)
+            sums = by_register(builder, target.REGISTER_BITS[instruction_set], fenced, sums)
         builder.store(sums, chain)
 
 
 class PackedTile(_BlockTile):
-    """Reads blocks first:last as they are stored. Its panels take turns, a group at a time."""
+    """A tile that reads blocks first:last as stored. Its panels take turns, a group at a time."""
 
     def grouped(self) -> None:
-        builder, given, format = self.builder, self.given, _format(self.method)
-        width, groups, size = len(self.panels), format.block_groups, LANES * format.block.bytes
-        blocks_ahead, lines = -(-prefetch_bytes() // (width * size)), range(0, size, CACHE_LINE)
+        builder, args, format = self.builder, self.args, _format(self.method)
+        width, groups = len(self.panels), format.block_groups
+        size = LANES * format.block.bytes
+        blocks_ahead = -(-prefetch_bytes() // (width * size))
         self.clear_unless_resumed()
-        with loop(builder, given.first, given.last) as index:
+        with loop(builder, args.first, args.last) as index:
             # What lies beyond a panel's end is the start of the next tile's.
-            beyond = builder.icmp_signed(">=", builder.add(index, I64(blocks_ahead)), given.last)
-            skipped = builder.select(beyond, builder.mul(given.stride, I64(width - 1)), I64(0))
-            blocks = moved(builder, given.weights, index, size)
+            beyond = builder.icmp_signed(">=", builder.add(index, I64(blocks_ahead)), args.last)
+            skipped = builder.select(beyond, builder.mul(args.stride, I64(width - 1)), I64(0))
+            blocks = moved(builder, args.weights, index, size)
             for group in range(groups):
                 with loop(builder, I64(0), I64(width)) as panel:
-                    block = builder.gep(blocks, [builder.mul(panel, given.stride)])
-                    for line in lines:
+                    block = builder.gep(blocks, [builder.mul(panel, args.stride)])
+                    for line in range(0, size, CACHE_LINE):
                         if line * groups // size == group:
-                            coming = builder.gep(block, [skipped])
-                            self.prefetch([coming], blocks_ahead * size + line)
-                    among_all = builder.add(builder.mul(index, I64(groups)), I64(group))
-                    own = _packed_group(builder, self.method, block, group)
-                    self.add_groups([own], among_all, panel)
+                            upcoming = builder.gep(block, [skipped])
+                            self.prefetch([upcoming], blocks_ahead * size + line)
+                    group_index = builder.add(builder.mul(index, I64(groups)), I64(group))
+                    packed = _packed_group(builder, self.method, block, group)
+                    self.add_groups([packed], group_index, panel)
 
 
 class CopyTile(_BlockTile):
-    """Reads groups first:last from a copy, which is [group - first][panel][lines].
+    """A tile that reads groups first:last from a copy, which is [group - first][panel][lines].
 
-    Meanwhile it prefetches the blocks that are copied next: from `coming` bytes beyond the copy,
+    Meanwhile it prefetches the blocks that are copied next: from `upcoming` bytes beyond the copy,
     `pace` bytes for each group, in panels that are `stride` apart.
     """
 
     def grouped(self) -> None:
-        builder, given, format = self.builder, self.given, _format(self.method)
+        builder, args, format = self.builder, self.args, _format(self.method)
         size = _copy_lines(self.method) * _LINE
         prefetches = -(-LANES * format.block.bytes // format.block_groups // (2 * CACHE_LINE))
-        apart = builder.udiv(given.pace, I64(prefetches))
+        apart = builder.udiv(args.pace, I64(prefetches))
         self.clear_unless_resumed()
-        with loop(builder, I64(0), builder.sub(given.last, given.first)) as done:
-            coming = builder.gep(
-                given.weights, [builder.add(given.coming, builder.mul(done, given.pace))]
+        with loop(builder, I64(0), builder.sub(args.last, args.first)) as done:
+            upcoming = builder.gep(
+                args.weights, [builder.add(args.upcoming, builder.mul(done, args.pace))]
             )
             for panel in self.panels:
-                own = moved(builder, coming, given.stride, panel)
-                self.prefetch([moved(builder, own, apart, i) for i in range(prefetches)], 0)
-            copies = moved(builder, given.weights, done, len(self.panels) * size)
+                start = moved(builder, upcoming, args.stride, panel)
+                self.prefetch([moved(builder, start, apart, i) for i in range(prefetches)], 0)
+            copies = moved(builder, args.weights, done, len(self.panels) * size)
             lines = [builder.gep(copies, [I64(panel * size)]) for panel in self.panels]
-            groups = [_copied_group(builder, self.method, own) for own in lines]
-            self.add_groups(groups, builder.add(given.first, done), I64(0))
+            groups = [_copied_group(builder, self.method, first_line) for first_line in lines]
+            self.add_groups(groups, builder.add(args.first, done), I64(0))
 
 
 def emit_block_product(
-    builder: Builder, method: Method, rows: Value, panels: Value, given: Arguments
+    builder: Builder, method: Method, rows: Value, panels: Value, args: Arguments
 ) -> None:
     with builder.if_else(builder.icmp_signed(">", rows, I64(FEW_ROWS))) as (many, few):
         with few:
@@ -176,51 +179,56 @@ def emit_block_product(
             width = builder.select(builder.icmp_signed("==", rows, I64(1)), I64(streams), I64(1))
             shapes = sorted({(1, streams), *((height, 1) for height in range(1, FEW_ROWS + 1))})
             with _tile_widths(builder, panels, width) as (panel, count):
-                own = given.at(builder, I64(0), panel)
-                _call(builder, PackedTile, method, shapes, rows, count, own)
+                tile_args = args.at(builder, I64(0), panel)
+                _call(builder, PackedTile, method, shapes, rows, count, tile_args)
         with many:
-            _emit_through_copies(builder, method, rows, panels, given)
+            _emit_through_copies(builder, method, rows, panels, args)
 
 
 def _emit_through_copies(
-    builder: Builder, method: Method, rows: Value, panels: Value, given: Arguments
+    builder: Builder, method: Method, rows: Value, panels: Value, args: Arguments
 ) -> None:
-    """Inputs go in the outer loop, so that their share of x stays in the cache for all panels."""
-    format, (tallest, width) = _format(method), COPY_TILES[method.dot.instruction_set]
+    """Emit a product that unpacks a few blocks at a time, and multiplies all rows by the copy.
+
+    Inputs go in the outer loop, so that their share of x stays in the cache for all panels.
+    """
+    format = _format(method)
+    tallest, width = COPY_TILES[method.dot.instruction_set]
     size, groups = LANES * format.block.bytes, format.block_groups
     block_lines = groups * width * _copy_lines(method)
-    most = max(1, _COPY_BYTES // (block_lines * _LINE))
-    room = cgutils.alloca_once(builder, INTS16, size=most * block_lines)
-    shapes = [(high, wide) for high in range(3, tallest + 1) for wide in sorted({1, width})]
-    depth = builder.sub(given.last, given.first)
+    max_blocks = max(1, _COPY_BYTES // (block_lines * _LINE))
+    buffer = cgutils.alloca_once(builder, INTS16, size=max_blocks * block_lines)
+    shapes = list(itertools.product(range(3, tallest + 1), sorted({1, width})))
+    depth = builder.sub(args.last, args.first)
     with (
-        _even_pieces(builder, depth, most) as (done, blocks),
+        _even_pieces(builder, depth, max_blocks) as (done, blocks),
         _tile_widths(builder, panels, I64(width)) as (panel, count),
     ):
-        first, part = builder.add(given.first, done), given.at(builder, I64(0), panel)
+        first = builder.add(args.first, done)
+        part = args.at(builder, I64(0), panel)
         source = moved(builder, part.weights, first, size)
-        _copy(builder, method, source, given.stride, count, blocks, room)
+        _copy(builder, method, source, args.stride, count, blocks, buffer)
         # Next come the following panels; after the last, the first again, or another task's.
         further = builder.mul(builder.add(first, blocks), I64(size))
-        ended = builder.icmp_signed("==", further, given.stride)
-        further = builder.select(ended, builder.mul(panels, given.stride), further)
-        coming = builder.select(
+        ended = builder.icmp_signed("==", further, args.stride)
+        further = builder.select(ended, builder.mul(panels, args.stride), further)
+        upcoming = builder.select(
             builder.icmp_signed("==", builder.add(panel, count), panels),
-            builder.gep(given.weights, [further]),
-            builder.gep(source, [builder.mul(count, given.stride)]),
+            builder.gep(args.weights, [further]),
+            builder.gep(source, [builder.mul(count, args.stride)]),
         )
-        distance = builder.sub(*(builder.ptrtoint(own, I64) for own in (coming, room)))
-        with _even_pieces(builder, rows, tallest) as (row, high):
+        distance = builder.sub(builder.ptrtoint(upcoming, I64), builder.ptrtoint(buffer, I64))
+        with _even_pieces(builder, rows, tallest) as (row, height):
             share = builder.udiv(builder.mul(builder.mul(blocks, I64(size)), row), rows)
-            own = part.at(builder, row, I64(0))._replace(
-                weights=builder.bitcast(room, I8.as_pointer()),
+            tile_args = part.at(builder, row, I64(0))._replace(
+                weights=builder.bitcast(buffer, I8.as_pointer()),
                 first=builder.mul(first, I64(groups)),
                 last=builder.mul(builder.add(first, blocks), I64(groups)),
-                resume=builder.or_(given.resume, done),
-                coming=builder.add(distance, share),
-                pace=builder.udiv(builder.mul(high, I64(size // groups + 1)), rows),
+                resume=builder.or_(args.resume, done),
+                upcoming=builder.add(distance, share),
+                pace=builder.udiv(builder.mul(height, I64(size // groups + 1)), rows),
             )
-            _call(builder, CopyTile, method, shapes, high, count, own)
+            _call(builder, CopyTile, method, shapes, height, count, tile_args)
 
 
 def _copy(
@@ -230,17 +238,20 @@ def _copy(
     stride: Value,
     panels: Value,
     blocks: Value,
-    room: Value,
+    buffer: Value,
 ) -> None:
     format, size = _format(method), _copy_lines(method)
     with loop(builder, I64(0), panels) as panel, loop(builder, I64(0), blocks) as index:
         block = builder.gep(source, [builder.mul(panel, stride)])
         block = moved(builder, block, index, LANES * format.block.bytes)
         for group in range(format.block_groups):
-            own = _packed_group(builder, method, block, group)
-            among_all = builder.add(builder.mul(index, I64(format.block_groups)), I64(group))
-            target = moved(builder, room, builder.add(builder.mul(among_all, panels), panel), size)
-            for line, value in enumerate([*map(own.operand, range(_terms(method))), *own.scales()]):
+            packed = _packed_group(builder, method, block, group)
+            group_index = builder.add(builder.mul(index, I64(format.block_groups)), I64(group))
+            target = moved(
+                builder, buffer, builder.add(builder.mul(group_index, panels), panel), size
+            )
+            operands = [packed.operand(term) for term in range(_terms(method))]
+            for line, value in enumerate(operands + packed.scales()):
                 builder.store(builder.bitcast(value, INTS16), builder.gep(target, [I64(line)]))
 
 
@@ -251,17 +262,18 @@ def _call(
     shapes: Iterable[tuple[int, int]],
     rows: Value,
     panels: Value,
-    given: Arguments,
+    args: Arguments,
 ) -> None:
-    for high, wide in shapes:
-        fits = (builder.icmp_signed("==", *own) for own in ((rows, I64(high)), (panels, I64(wide))))
-        with builder.if_then(builder.and_(*fits)):
-            builder.call(tile.function(builder.module, method, high, wide), given)
+    for height, width in shapes:
+        same_rows = builder.icmp_signed("==", rows, I64(height))
+        same_panels = builder.icmp_signed("==", panels, I64(width))
+        with builder.if_then(builder.and_(same_rows, same_panels)):
+            builder.call(tile.function(builder.module, method, height, width), args)
 
 
 @contextmanager
 def _tile_widths(builder: Builder, panels: Value, width: Value) -> Iterator[tuple[Value, Value]]:
-    """So many panels at a time, and the last few one by one."""
+    """Loop over `width` panels at a time, and over the last few one by one."""
 
     def size(left: Value) -> Value:
         return builder.select(builder.icmp_signed("<", left, width), I64(1), width)
@@ -271,9 +283,9 @@ def _tile_widths(builder: Builder, panels: Value, width: Value) -> Iterator[tupl
 
 
 @contextmanager
-def _even_pieces(builder: Builder, total: Value, most: int) -> Iterator[tuple[Value, Value]]:
+def _even_pieces(builder: Builder, total: Value, limit: int) -> Iterator[tuple[Value, Value]]:
     def size(left: Value) -> Value:
-        count = builder.udiv(builder.add(left, I64(most - 1)), I64(most))
+        count = builder.udiv(builder.add(left, I64(limit - 1)), I64(limit))
         return builder.udiv(left, count)
 
     with pieces(builder, total, size) as piece:
