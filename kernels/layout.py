@@ -5,7 +5,7 @@ from enum import IntEnum
 LANES = 16  # The floats of a logical vector, and the output columns of a weight panel.
 PAGE_TOKENS = LANES
 SEGMENT_TOKENS = 256  # Attention sums each such run of absolute positions on its own.
-ROW_BLOCK = 96  # Rows of activations that one GEMM task multiplies.
+TASK_ROWS = 96  # Rows of activations that one GEMM task multiplies.
 
 
 class Element(IntEnum):

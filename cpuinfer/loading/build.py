@@ -17,7 +17,7 @@ from cpuinfer.kernels.ops.attention.kv_cache import StoreKV
 from cpuinfer.kernels.ops.attention.paging import PartitionAttention
 from cpuinfer.kernels.ops.norm import Norm
 from cpuinfer.kernels.runtime.cache import cache_folder
-from cpuinfer.kernels.runtime.compiler import CompileObserver, watched_by
+from cpuinfer.kernels.runtime.compiler import CompileObserver, observed_by
 from cpuinfer.kernels.runtime.plan import sources_of
 from cpuinfer.kernels.runtime.pool import Pool
 from cpuinfer.kernels.runtime.workers import compiling_aside
@@ -69,7 +69,7 @@ class RunnerBuilder:
             )[0]
         with (
             progress(f"Compiling kernels for {target.cpu_name()}", None, not self._quiet) as bar,
-            watched_by(report := _Report(bar, len(pool.cores))),
+            observed_by(report := _Report(bar, len(pool.cores))),
         ):
 
             def lay_down(limits: Limits) -> Network:

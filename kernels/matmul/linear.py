@@ -1,6 +1,6 @@
 """Activations times packed weights, with what follows the product fused in."""
 
-from cpuinfer.kernels.layout import LANES, ROW_BLOCK
+from cpuinfer.kernels.layout import LANES, TASK_ROWS
 from cpuinfer.kernels.matmul.matrix import PackedMatrix
 from cpuinfer.kernels.matmul.product import UNPACKING_ROWS, WIDENED_TERMS, multiply
 from cpuinfer.kernels.matmul.tile import FEW_ROWS
@@ -32,7 +32,7 @@ _SUMS_STRIDE = (_MOST_PANELS + 1) * LANES
 
 
 class ExpertRows(Struct):
-    """Runs of at most ROW_BLOCK rows that share an expert."""
+    """Runs of at most TASK_ROWS rows that share an expert."""
 
     expert: Ints
     first: Ints
@@ -67,7 +67,7 @@ class Linear(Operation):
 
     def tasks(self, threads: int) -> int:
         rows, panels = self.x.count[0], self.weights.panels
-        row_runs = self.experts.count if present(self.experts) else ceil_div(rows, ROW_BLOCK)
+        row_runs = self.experts.count if present(self.experts) else ceil_div(rows, TASK_ROWS)
         size = best = _SHORT_RUN_PANELS if rows <= _SHORT_RUN_ROWS * row_runs else _MOST_PANELS
         while size > 1 + self.gated:
             size //= 2
@@ -83,8 +83,8 @@ class Linear(Operation):
         weights, sums = self.weights, as_floats(scratch)
         row_run, panel = _place(self, task)
         panels = min(self.task_panels, weights.panels - panel)
-        expert, first = 0, row_run * ROW_BLOCK
-        rows = min(ROW_BLOCK, self.x.count[0] - first)
+        expert, first = 0, row_run * TASK_ROWS
+        rows = min(TASK_ROWS, self.x.count[0] - first)
         if present(self.experts):
             runs = self.experts
             expert, first, rows = runs.expert[row_run], runs.first[row_run], runs.rows[row_run]
@@ -116,7 +116,7 @@ class Linear(Operation):
             _finish(self, row_sums, out, width)
 
     def scratch_bytes(self) -> int:
-        return 4 * ROW_BLOCK * _SUMS_STRIDE
+        return 4 * TASK_ROWS * _SUMS_STRIDE
 
 
 @helper

@@ -50,7 +50,7 @@ def read(name: str, folder: Path | None = None) -> bytes | None:
 
 
 def write(name: str, data: bytes, folder: Path | None = None) -> None:
-    """Store data with its checksum, or raise OSError. Writers whose data differ need `alone`."""
+    """Store data with its checksum, or raise OSError. Writers whose data differ need `locked`."""
     _prune()
     path = (folder or cache_folder()) / name
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -64,7 +64,7 @@ def is_writable() -> bool:
 
 
 @contextmanager
-def alone(name: str, wait: bool = True) -> Iterator[bool]:
+def locked(name: str, wait: bool = True) -> Iterator[bool]:
     """Lock a file, so that one process makes it. Without `wait`, yield False if another has it."""
     with ExitStack() as stack:
         acquired = True

@@ -38,7 +38,7 @@ _observer: ContextVar[CompileObserver] = ContextVar("observer")
 
 
 @contextmanager
-def watched_by(observer: CompileObserver) -> Iterator[None]:
+def observed_by(observer: CompileObserver) -> Iterator[None]:
     token = _observer.set(observer)
     try:
         yield
@@ -74,7 +74,7 @@ class KernelSource(NamedTuple):
         return lowering.optimised(self.function, parameters, result)
 
     def build(self) -> bytes:
-        """Compile it into the cache. Call this while `alone`."""
+        """Compile it into the cache. Call this while `locked`."""
         observer().compiling()
         code = lowering.machine_code(self.optimised())
         keep(self.file, code)
@@ -92,7 +92,7 @@ def compiled(
     target.instruction_set()
     source = KernelSource(function, owner, made_for)
     name = source.file
-    with cache.alone(name):
+    with cache.locked(name):
         code = cache.read(name) or source.build()
     engine = binding.create_mcjit_compiler(binding.parse_assembly(""), target.machine())
     engine.add_object_file(binding.ObjectFileRef.from_data(code))

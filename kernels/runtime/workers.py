@@ -72,7 +72,7 @@ def _start_worker(sources: list[KernelSource], stack: ExitStack) -> None:
 
 def _build_unclaimed(sources: list[KernelSource]) -> None:
     for source in sources:
-        with cache.alone(source.file, wait=False) as acquired:
+        with cache.locked(source.file, wait=False) as acquired:
             if acquired and cache.read(source.file) is None:
                 source.build()
 

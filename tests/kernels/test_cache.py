@@ -8,7 +8,7 @@ import time
 import pytest
 
 from cpuinfer.kernels.runtime import cache, compiler, workers
-from cpuinfer.kernels.runtime.compiler import CompileObserver, KernelSource, watched_by
+from cpuinfer.kernels.runtime.compiler import CompileObserver, KernelSource, observed_by
 from tests.support.kernel_cache import python
 from tests.support.serving import wait_until
 
@@ -30,7 +30,7 @@ def triple(x: int) -> int:
 
 def start():
     """What a process that needs the kernel goes through."""
-    with watched_by(log := Log()):
+    with observed_by(log := Log()):
         kernel = compiler.compiled.__wrapped__(triple)
     assert ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(kernel.address)(14) == 42
     return log.events
@@ -66,7 +66,7 @@ def test_a_damaged_kernel_is_noticed_and_compiled_again(folder, damage):
 
 
 def test_a_file_under_anothers_name_is_not_taken(folder):
-    with cache.alone("one"):
+    with cache.locked("one"):
         cache.write("one", b"code")
     assert cache.read("one") == b"code"
     (folder / "one").rename(folder / "two")
@@ -108,7 +108,7 @@ def together(log, tmp_path, monkeypatch):
     monkeypatch.setattr(workers, "compiled", compiler.compiled.__wrapped__)
     monkeypatch.setattr(workers, "_KERNELS_PER_WORKER", 1)
     log.processes = 2
-    with watched_by(log):
+    with observed_by(log):
         kernels = workers.compiled_together([KernelSource(negate), KernelSource(square)])
     return [ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(own.address)(5) for own in kernels]
 

@@ -7,7 +7,7 @@ from itertools import cycle, islice
 from cpuinfer.cb_check.prompts import DEFAULT_PROMPTS, PROSE
 from cpuinfer.engine.request import Constraint
 from cpuinfer.errors import CpuinferError
-from cpuinfer.kernels.layout import PAGE_TOKENS, ROW_BLOCK, SEGMENT_TOKENS
+from cpuinfer.kernels.layout import PAGE_TOKENS, SEGMENT_TOKENS, TASK_ROWS
 from cpuinfer.sampling_params import SamplingParams
 from cpuinfer.text.tokenizer.tokenizer import Tokenizer
 
@@ -71,7 +71,7 @@ class Cases:
             for i, start in enumerate(starts, 1)
         ]
         scored = replace(greedy(4), prompt_logprobs=ALTERNATIVES)
-        self.medium = Case("medium", self.passage(ROW_BLOCK + 5), scored)
+        self.medium = Case("medium", self.passage(TASK_ROWS + 5), scored)
         # They leave `medium`, and each other, inside a page.
         trunk = self.medium.prompt[: 2 * PAGE_TOKENS + 5]
         self.branch = Case("branch", trunk + self.short[0].prompt, greedy(4))

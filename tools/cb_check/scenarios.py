@@ -13,7 +13,7 @@ from cpuinfer.config import EngineConfig
 from cpuinfer.engine.speculation.draft_model import ModelDrafter
 from cpuinfer.engine.speculation.drafts import Drafter
 from cpuinfer.engine.speculation.ngram import NgramDrafter
-from cpuinfer.kernels.layout import PAGE_TOKENS, ROW_BLOCK, SEGMENT_TOKENS
+from cpuinfer.kernels.layout import PAGE_TOKENS, SEGMENT_TOKENS, TASK_ROWS
 from cpuinfer.kernels.matmul.dots import tile_rows
 
 Scenario = Callable[[Rig, Cases], Result]
@@ -53,7 +53,7 @@ def batch_sizes(rig: Rig, cases: Cases) -> Result:
     runner = rig.runner
     room = min(runner.max_rows, runner.max_outputs, runner.pages // 3)
     tiles = _around(tile_rows())
-    sizes = sorted({*tiles, *(size for size in _around([ROW_BLOCK]) if size <= room)})
+    sizes = sorted({*tiles, *(size for size in _around([TASK_ROWS]) if size <= room)})
     for group in runner.groups:
         if group.window or group.recurrent:  # These may have room for fewer sequences.
             sizes = [size for size in sizes if size <= (group.size + 1) // 2]
@@ -71,7 +71,7 @@ def batch_sizes(rig: Rig, cases: Cases) -> Result:
 
 
 def chunk_sizes(rig: Rig, cases: Cases) -> Result:
-    sizes = [1, 7, PAGE_TOKENS + 1, *_around([ROW_BLOCK])]
+    sizes = [1, 7, PAGE_TOKENS + 1, *_around([TASK_ROWS])]
     differences, seen = [], []
     for size in sizes:
         arrival = Arrival(cases.medium, score=size <= rig.runner.max_outputs)

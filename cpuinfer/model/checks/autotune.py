@@ -15,7 +15,7 @@ from collections.abc import Callable, Collection, Iterator
 import numpy as np
 
 from cpuinfer.errors import CpuinferError
-from cpuinfer.kernels.layout import LANES, ROW_BLOCK
+from cpuinfer.kernels.layout import LANES, TASK_ROWS
 from cpuinfer.kernels.matmul.dots import Dot, usable_dots
 from cpuinfer.kernels.matmul.formats import FORMATS, Format
 from cpuinfer.kernels.matmul.gguf.layouts import BLOCK_FORMATS
@@ -110,7 +110,7 @@ def _remembered(format: Format, dot: Dot) -> Verdict | None:
 
 def _verdict(format: Format, dot: Dot) -> Verdict:
     """A failure that may not be the instruction's own is not remembered."""
-    with cache.alone(_file(format, dot)):
+    with cache.locked(_file(format, dot)):
         if (verdict := _remembered(format, dot)) is not None:
             return verdict
         try:
@@ -146,10 +146,10 @@ def _product(format: Format, dot: Dot) -> Plan:
     """A block of a prompt's rows. No instruction's speed depends on their values."""
     method, group = Method(dot.arranged(format), dot), format.group_for(_INPUTS)
     data = allocate((1, _PANELS, method.format.panel_bytes(_INPUTS, group)))
-    weights, count = make_matrix(data, _INPUTS, group, method), np.array([ROW_BLOCK])
-    x = make_rows(ROW_BLOCK, prepared_width(weights) or _INPUTS, count)
+    weights, count = make_matrix(data, _INPUTS, group, method), np.array([TASK_ROWS])
+    x = make_rows(TASK_ROWS, prepared_width(weights) or _INPUTS, count)
     data[:] = x.data[:] = 0  # Or all their pages would be one.
-    return Plan([Linear(x=x, weights=weights, out=make_rows(ROW_BLOCK, _PANELS * LANES, count))])
+    return Plan([Linear(x=x, weights=weights, out=make_rows(TASK_ROWS, _PANELS * LANES, count))])
 
 
 def _seconds(plan: Plan, pool: Pool) -> float:

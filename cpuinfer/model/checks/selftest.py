@@ -125,7 +125,7 @@ def check(spec: ModelSpec, dots: Mapping[Format, Dot], kv: Element, pool: Pool) 
     cases |= dict.fromkeys(_attention_cases(spec, "-kv-int8" if kv == Element.INT8 else ""))
     for case, dot in cases.items():
         passed = f"{case}-{dot and dot.key}-{ANSWERS[case]}-{sources_digest()}.passed"
-        with cache.alone(passed):
+        with cache.locked(passed):
             if cache.read(passed) is None:
                 _check_case(case, dot, pool)
                 keep(passed, b"")

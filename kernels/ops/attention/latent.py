@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from cpuinfer.kernels.layout import PAGE_TOKENS, ROW_BLOCK
+from cpuinfer.kernels.layout import PAGE_TOKENS, TASK_ROWS
 from cpuinfer.kernels.matmul.linear import ExpertRows
 from cpuinfer.kernels.ops.attention.heads import Heads, rotate, stacked_at
 from cpuinfer.kernels.ops.attention.kv_cache import Cache, scales, store_token
@@ -17,7 +17,7 @@ _LEAST_STEPS = 0.125
 
 
 def make_blocks(heads: int, max_rows: int) -> ExpertRows:
-    expert, first, rows = np.zeros((3, heads * -(-max_rows // ROW_BLOCK)), np.int32)
+    expert, first, rows = np.zeros((3, heads * -(-max_rows // TASK_ROWS)), np.int32)
     return ExpertRows(expert=expert, first=first, rows=rows)
 
 
@@ -69,9 +69,9 @@ class StackHeads(Operation):
     def tasks(self, threads: int) -> int:
         blocks, tokens, count = self.blocks, self.x.count[0], 0
         for head in range(self.heads.count):
-            for first in range(0, tokens, ROW_BLOCK):
+            for first in range(0, tokens, TASK_ROWS):
                 blocks.expert[count], blocks.first[count] = head, head * tokens + first
-                blocks.rows[count] = min(ROW_BLOCK, tokens - first)
+                blocks.rows[count] = min(TASK_ROWS, tokens - first)
                 count += 1
         blocks.count, self.plain.count[0] = count, self.heads.count * tokens
         return row_tasks(self.x)

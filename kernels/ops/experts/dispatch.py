@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from cpuinfer.kernels.layout import LANES, ROW_BLOCK
+from cpuinfer.kernels.layout import LANES, TASK_ROWS
 from cpuinfer.kernels.matmul.linear import ExpertRows
 from cpuinfer.kernels.runtime.memory import allocate
 from cpuinfer.kernels.runtime.plan import Operation, Rows, row, row_tasks, task_rows
@@ -26,7 +26,7 @@ class Routes(Struct):
 
 def make_routes(max_rows: int, experts: int, chosen: int) -> Routes:
     routes = max_rows * chosen
-    expert, first, rows = allocate((3, experts + routes // ROW_BLOCK), np.int32)
+    expert, first, rows = allocate((3, experts + routes // TASK_ROWS), np.int32)
     return Routes(
         experts=experts,
         chosen=chosen,
@@ -56,9 +56,9 @@ class GroupByExpert(Operation):
         start = blocks.count = 0
         for expert in range(routes.experts):
             stop = start + cursor[expert]
-            for first in range(start, stop, ROW_BLOCK):
+            for first in range(start, stop, TASK_ROWS):
                 blocks.expert[blocks.count], blocks.first[blocks.count] = expert, first
-                blocks.rows[blocks.count] = min(ROW_BLOCK, stop - first)
+                blocks.rows[blocks.count] = min(TASK_ROWS, stop - first)
                 blocks.count += 1
             cursor[expert], start = start, stop
         for route in range(count):
