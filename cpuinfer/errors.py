@@ -1,4 +1,4 @@
-"""The faults that a user can mend. Each message is one line: the cause, and the cure if known."""
+"""Errors that a user can fix. Each message is one line: the cause, and the cure if known."""
 
 from enum import IntEnum
 

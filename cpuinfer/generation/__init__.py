@@ -1,1 +1,1 @@
-"""From a request to its events, for the server, the Python API and the terminal."""
+"""The path from a request to its deltas, shared by the server, the Python API and the terminal."""

@@ -1,4 +1,4 @@
-"""The one piece that submits requests to the engine, and delivers, stops and cancels them.
+"""The engine's client, which submits requests, and delivers, stops and cancels them.
 
 Its two subclasses differ only in who runs the engine's loop: `AsyncClient` for the server, and
 `InprocClient` for `LLM`, `cpuinfer chat` and `cpuinfer run-batch`.
@@ -99,10 +99,10 @@ class EngineClient:
             self._open_choices += len(generation.unfinished)
         return stream
 
-    def submit_encoding(self, encoder: Encoder, passages: Sequence[EncoderInput]) -> Encoding:
+    def submit_encoding(self, encoder: Encoder, inputs: Sequence[EncoderInput]) -> Encoding:
         """Start an encoder's request. Cancelling its future stops the work."""
         self.check_room()
-        encoding = Encoding(passages)
+        encoding = Encoding(inputs)
         self.loop.encode(encoder.queue, encoding)
         self._encodings.add(encoding)
         encoding.done.add_done_callback(lambda _: self._encodings.discard(encoding))
@@ -133,7 +133,7 @@ class EngineClient:
             encoding.fail(RequestError(why, kind=ErrorKind.UNAVAILABLE))
 
     def on_step(self, updates: list[Update], stats: Stats) -> None:
-        """Called by the loop, on the thread that runs it."""
+        """Receive a step's updates, on the thread that runs the loop."""
         self.deliver(updates, time.monotonic())
 
     def deliver(self, updates: Sequence[Update], now: float) -> None:

@@ -1,4 +1,4 @@
-"""What comes back: each choice's events in deltas, and the answer that they add up to.
+"""A generation's output: each choice's deltas, and the answer that they add up to.
 
 A failure is a `RequestError`, whose `kind` says whose fault it is. It ends all the choices.
 """
@@ -27,7 +27,7 @@ class Delta:
     events: Sequence[Event] = ()
     tokens: Sequence[Token] = ()
     offsets: Sequence[int] = ()  # The character at which each token starts.
-    reasoning_tokens: int = 0  # How many of the tokens belong to a thought.
+    reasoning_tokens: int = 0  # How many of the tokens are reasoning.
     finish: Finish | None = None
     last: bool = False  # Of the whole generation.
 
@@ -67,7 +67,7 @@ class Answer:
 
     @property
     def parts(self) -> list[Event]:
-        """Each whole thought, text and call, in order."""
+        """The whole reasoning, text and call parts, in order."""
         return [replace(first, text=text.getvalue()) for first, text in self._runs]
 
     @property

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from cpuinfer.engine.request import EngineRequest, Update
 from cpuinfer.errors import RequestError
 from cpuinfer.generation.deltas import Delta, Finish
-from cpuinfer.generation.reader import Detokenizer
+from cpuinfer.generation.detokenizer import Detokenizer
 from cpuinfer.model.run.batch import Token
 from cpuinfer.text.output.parser import ReplyParser
 from cpuinfer.text.output.plan import ReplyPlan
@@ -16,6 +16,8 @@ from cpuinfer.text.tokenizer.tokenizer import Tokenizer
 
 @dataclass(eq=False, slots=True)
 class PreparedPrompt:
+    """One prompt of a generation, with its request to the engine."""
+
     request: EngineRequest
     stops: StopStrings
     choices: range
@@ -56,7 +58,7 @@ class Generation:
         return sum(len(prompt.request.prompt) for prompt in self.prompt_of)
 
     def read(self, update: Update) -> Delta | None:
-        """None for a choice that has finished. A failure is raised.
+        """Turn an update into a delta, or None if its choice has finished. A failure is raised.
 
         If the delta finishes its choice and the update does not, a stop string matched, and the
         caller cancels the choice.
@@ -68,33 +70,43 @@ class Generation:
             return None
         if update.error:
             raise about_prompt(update.error, number, len(self.prompts))
-        if first := choice not in self._running:
+        first = choice not in self._running
+        if first:
             self._begin(prompt, choice, update)
-        reader, parser = self._running[choice]
-        piece = reader.read(update)
-        thought, cut = parser.reasoning_tokens, piece.finish_reason != "stop"
+        detokenizer, parser = self._running[choice]
+        piece = detokenizer.read(update)
+        reasoning_before = parser.reasoning_tokens
+        cut = piece.finish_reason != "stop"
         ids = [token.id for token in piece.tokens]
-        events = parser.feed(piece.text, reader.finished, cut=cut, tokens=ids)
-        thought = parser.reasoning_tokens - thought
+        events = parser.feed(piece.text, detokenizer.finished, cut=cut, tokens=ids)
         finish = None
-        if reader.finished:
+        if detokenizer.finished:
             finish = Finish(parser.finish_reason(piece.finish_reason), piece.stop_reason)
             self.unfinished.remove(choice)
             del self._running[choice]
-        last = not self.unfinished
-        return Delta(choice, first, events, piece.tokens, piece.offsets, thought, finish, last)
+        return Delta(
+            choice=choice,
+            first=first,
+            events=events,
+            tokens=piece.tokens,
+            offsets=piece.offsets,
+            reasoning_tokens=parser.reasoning_tokens - reasoning_before,
+            finish=finish,
+            last=not self.unfinished,
+        )
 
     def _begin(self, prompt: PreparedPrompt, choice: int, update: Update) -> None:
         self.cached_tokens += update.cached_tokens - prompt.cached_tokens
-        prompt.scores, prompt.cached_tokens = update.prompt_logprobs, update.cached_tokens
-        reader = Detokenizer(
+        prompt.cached_tokens = update.cached_tokens
+        prompt.scores = update.prompt_logprobs
+        detokenizer = Detokenizer(
             self._tokenizer,
             prompt.request,
             prompt.stops,
             markers=self._plan.markers,
             offset=len(prompt.echo),
         )
-        self._running[choice] = reader, self._plan.parser(prompt.request, update.choice)
+        self._running[choice] = detokenizer, self._plan.parser(prompt.request, update.choice)
 
 
 def about_prompt(error: RequestError, number: int, prompts: int) -> RequestError:

@@ -20,7 +20,7 @@ from cpuinfer.retrieval.encoder import Encoder
 
 
 class InprocClient(EngineClient):
-    """Whoever waits for a result turns the loop for all, so calls that overlap share batches.
+    """A client whose waiting callers step the engine, so calls that overlap share batches.
 
     Any thread may call the methods that this class adds.
     """
@@ -77,11 +77,11 @@ class InprocClient(EngineClient):
                 self._stepper.submit(steps.close)
 
     def encode(
-        self, encoder: Encoder, passages: Sequence[EncoderInput], advance: Callable[[int], object]
+        self, encoder: Encoder, inputs: Sequence[EncoderInput], advance: Callable[[int], object]
     ) -> np.ndarray:
-        """Return an encoder's row for each passage. `advance` is told of rows as they come."""
+        """Return an encoder's row for each input. `advance` is told of rows as they come."""
         with self._locked():
-            encoding = self.submit_encoding(encoder, passages)
+            encoding = self.submit_encoding(encoder, inputs)
         reported = 0
         try:
             while not encoding.done.done():

@@ -1,4 +1,4 @@
-"""From a request to a generation that is ready to run: template, tokens, grammar and checks."""
+"""Makes a request runnable: renders and tokenises it, compiles its grammar, and checks it."""
 
 import threading
 from collections.abc import Mapping, Sequence
@@ -17,28 +17,29 @@ from cpuinfer.text.output.stops import StopStrings
 
 
 class Preparer:
-    """Any thread may use it. Whatever a request can be refused for beforehand, it is here."""
+    """Prepares requests for one model, on any thread. All refusals before a run come from here."""
 
-    def __init__(self, loaded: ChatModel) -> None:
-        self._loaded = loaded
-        self._grammars = Grammars(loaded.tokenizer, loaded.engine.eos_ids)
+    def __init__(self, model: ChatModel) -> None:
+        self._model = model
+        self._grammars = Grammars(model.tokenizer, model.engine.eos_ids)
 
     def close(self) -> None:
         self._grammars.close()
 
     def params(self, given: Mapping[str, Any], **fallbacks: Any) -> SamplingParams:
-        """What is not given comes from the served defaults, or else from the caller's."""
-        values = {"max_tokens": None, **fallbacks, **self._loaded.sampling_defaults}
+        """Complete `given` from the served defaults, and then from `fallbacks`."""
+        values = {"max_tokens": None, **fallbacks, **self._model.sampling_defaults}
         if values["max_tokens"]:
-            values["max_tokens"] = min(values["max_tokens"], self._loaded.engine.max_model_len)
+            values["max_tokens"] = min(values["max_tokens"], self._model.engine.max_model_len)
         return SamplingParams(**{**values, **given})
 
     def prepare(
         self, request: GenerationRequest, gone: threading.Event | None = None
     ) -> Generation:
-        """Gives up soon after `gone` is set."""
+        """Make a request runnable. This gives up soon after `gone` is set."""
         plan = self._plan(request)
-        given, automaton = request.params, cache(StopStrings)
+        given = request.params
+        stop_strings = cache(StopStrings)  # Prompts with equal stop strings share an automaton.
         prompts: list[PreparedPrompt] = []
         choices = tokens = 0
         for number, source in enumerate(request.prompts):
@@ -48,13 +49,13 @@ class Preparer:
             try:
                 ids = self._encode(source, request, plan)
                 constraint = plan.constraint(self._grammars, ids, choices + params.n, gone)
-                checked = self._loaded.engine.request(
+                engine_request = self._model.engine.request(
                     ids, params, cache_salt=request.cache_salt, constraint=constraint
                 )
             except RequestError as error:
                 raise about_prompt(error, number, len(request.prompts)) from None
-            checked = replace(checked, open_ended=not plan.constrained)
-            tokens += len(checked.prompt)
+            engine_request = replace(engine_request, open_ended=not plan.constrained)
+            tokens += len(engine_request.prompt)
             if number and request.max_prompt_tokens and tokens > request.max_prompt_tokens:
                 raise RequestError(
                     f"The prompts have over {request.max_prompt_tokens} tokens together; "
@@ -62,16 +63,16 @@ class Preparer:
                     "prompt",
                 )
             if params is given and params.seed is None and len(request.prompts) > 1:
-                given = replace(params, seed=checked.seed)
+                given = replace(params, seed=engine_request.seed)
             numbers = range(choices, choices + params.n)
-            prompts.append(PreparedPrompt(checked, automaton(params.stop), numbers))
+            prompts.append(PreparedPrompt(engine_request, stop_strings(params.stop), numbers))
             choices += params.n
         if request.echo:
             for prompt, source in zip(prompts, request.prompts, strict=True):
                 text = source if isinstance(source, str) else None
-                echoed = self._loaded.tokenizer.echo(prompt.request.prompt, text)
+                echoed = self._model.tokenizer.echo(prompt.request.prompt, text)
                 prompt.echo, prompt.echo_offsets = echoed
-        return Generation(prompts, plan, self._loaded.tokenizer)
+        return Generation(prompts, plan, self._model.tokenizer)
 
     def render(
         self, messages: Conversation, chat: ChatOptions, limit: int, response_format: Any = None
@@ -83,11 +84,13 @@ class Preparer:
     def _render(
         self, messages: Conversation, chat: ChatOptions, limit: int, plan: ReplyPlan | None
     ) -> list[int]:
-        opens = chat.add_generation_prompt
-        return self._loaded.template.encode(
+        add_generation_prompt = chat.add_generation_prompt
+        if add_generation_prompt is None:
+            add_generation_prompt = not chat.continue_final_message
+        return self._model.template.encode(
             messages,
             tools=chat.tools,
-            add_generation_prompt=not chat.continue_final_message if opens is None else opens,
+            add_generation_prompt=add_generation_prompt,
             continue_final_message=chat.continue_final_message,
             kwargs=chat.template_kwargs,
             reasoning_effort=chat.reasoning_effort,
@@ -110,22 +113,22 @@ class Preparer:
         structured_outputs: Any = None,
     ) -> ReplyPlan:
         return plan_reply(
-            self._loaded.template,
+            self._model.template,
             response_format=response_format,
             structured_outputs=structured_outputs,
             tools=chat.tools,
             tool_choice=chat.tool_choice,
             parallel_tool_calls=chat.parallel_tool_calls,
-            # Not every template has a switch, so a thought that still begins is closed at once.
+            # Not every template has a switch, so reasoning that still begins is closed at once.
             thinking_budget=0 if chat.reasoning_effort == "none" else chat.thinking_budget,
             inline_reasoning=chat.inline_reasoning,
             names=names,
         )
 
     def _encode(self, source: Any, request: GenerationRequest, plan: ReplyPlan) -> Sequence[int]:
-        limit = self._loaded.engine.max_model_len
+        limit = self._model.engine.max_model_len
         if request.chat is not None:
             return self._render(source, request.chat, limit, plan)
         if isinstance(source, str):
-            return self._loaded.tokenizer.encode(source, request.add_special_tokens, limit)
+            return self._model.tokenizer.encode(source, request.add_special_tokens, limit)
         return source

@@ -1,4 +1,4 @@
-"""What is asked of the model, as plain data, whichever API it came through."""
+"""A generation request as plain data, whichever API it came through."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -22,8 +22,8 @@ class ChatOptions:
     add_generation_prompt: bool | None = None  # By default, unless a message is continued.
     template_kwargs: Mapping[str, Any] | None = None
     reasoning_effort: str | None = None
-    thinking_budget: int | None = None  # Tokens, after which a thought is closed.
-    inline_reasoning: bool = False  # Answers, new and earlier, hold their thoughts in the text.
+    thinking_budget: int | None = None  # Tokens, after which reasoning is closed.
+    inline_reasoning: bool = False  # Answers, new and earlier, hold their reasoning in the text.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,6 +19,5 @@ def check_arguments(messages: Any) -> None:
 
 
 def _objects(items: Any) -> Iterator[Json]:
-    return (
-        (item for item in items if isinstance(item, dict)) if isinstance(items, list) else iter(())
-    )
+    if isinstance(items, list):
+        yield from (item for item in items if isinstance(item, dict))

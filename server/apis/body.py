@@ -17,7 +17,7 @@ Texts = Annotated[list[str], FAIL_FAST]
 
 
 def option(text: str, **rules: Any) -> Any:
-    """An optional field, with its description and pydantic's `rules`."""
+    """Declare an optional field, with its description and pydantic's `rules`."""
     return Field(None, description=text, **rules)
 
 
@@ -45,7 +45,7 @@ class Body(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _whole_numbers(cls, sent: Any) -> Any:
-        """JSON has one type of number, so 16.0 is an integer."""
+        """Read 16.0 as an integer, since JSON has one type of number."""
         if not isinstance(sent, dict):
             return sent
         known = ((name, sent.get(name)) for name in cls.model_fields)
@@ -54,6 +54,8 @@ class Body(BaseModel):
 
 
 class RequestBody(Body):
+    """The whole body of a request."""
+
     GENERATES: ClassVar[bool] = True  # Whether it is for the model that generates.
 
     model: str | None = option("One of the served names. Default: the model for this route.")

@@ -1,4 +1,4 @@
-"""/v1/chat/completions."""
+"""OpenAI's Chat Completions API."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -15,7 +15,7 @@ from cpuinfer.sampling_params import Alternatives, expects
 from cpuinfer.server.apis.body import option
 from cpuinfer.server.apis.context import Context
 from cpuinfer.server.apis.errors import client_params
-from cpuinfer.server.apis.openai import OPENAI, ChoicesWriter, finish_fields, scored
+from cpuinfer.server.apis.openai import OPENAI, ChoicesWriter, finish_fields, logprob_entry
 from cpuinfer.server.apis.reasoning import ReasoningBody
 from cpuinfer.server.apis.route import Route
 from cpuinfer.server.apis.sampling import MaxTokens, SamplingBody
@@ -28,7 +28,7 @@ from cpuinfer.text.output.events import Call, Event, Reasoning, Text, joined
 
 # `cpuinfer.text` checks what is declared with SkipValidation, and needs it as it was sent.
 ChatMessages = SkipValidation[list[Message]]
-_OLD_CALL_ID = "function0"
+_FUNCTION_CALL_ID = "function0"
 
 
 def routes() -> list[Route]:
@@ -41,16 +41,15 @@ class TemplateBody(ReasoningBody):
     continue_final_message: bool | None = option("Leave the last message open, and go on in it.")
     chat_template_kwargs: Json | None = option("Further variables for the template.")
 
-    def template_options(self, **own: Any) -> ChatOptions:
-        shared: dict[str, Any] = {
-            "tools": self.tools,
-            "continue_final_message": bool(self.continue_final_message),
-            "add_generation_prompt": self.add_generation_prompt,
-            "template_kwargs": self.chat_template_kwargs,
-            "reasoning_effort": self.effort(),
-            "thinking_budget": self.budget(),
-        }
-        return ChatOptions(**shared | own)
+    def template_options(self) -> ChatOptions:
+        return ChatOptions(
+            tools=cast(Any, self.tools),
+            continue_final_message=bool(self.continue_final_message),
+            add_generation_prompt=self.add_generation_prompt,
+            template_kwargs=self.chat_template_kwargs,
+            reasoning_effort=self.effort(),
+            thinking_budget=self.budget(),
+        )
 
 
 class ChatBody(SamplingBody, TemplateBody):
@@ -66,8 +65,8 @@ class ChatBody(SamplingBody, TemplateBody):
     top_logprobs: Alternatives | None = None
     tool_choice: SkipValidation[ToolChoice | None] = option("Default: auto.")
     parallel_tool_calls: bool | None = option("Allow several calls in one answer. Default: true.")
-    include_reasoning: bool | None = option("Give the thoughts. Default: true.")
-    separate_reasoning: bool | None = option("False leaves them in the content.")
+    include_reasoning: bool | None = option("Give the reasoning. Default: true.")
+    separate_reasoning: bool | None = option("False leaves reasoning in the content.")
     functions: Annotated[list[Json], FAIL_FAST] | None = option("The older form of tools.")
     function_call: Annotated[str | Json | None, expects("none, auto or an object")] = None
 
@@ -94,8 +93,9 @@ class ChatBody(SamplingBody, TemplateBody):
             raise RequestError(f"{name} cannot be combined with tools.", name)
         if self.functions and self.tool_choice not in (None, "auto"):
             raise RequestError("tool_choice cannot be combined with functions.", "tool_choice")
-        options = self.template_options(
-            tool_choice=self.tool_choice,
+        options = replace(
+            self.template_options(),
+            tool_choice=cast(Any, self.tool_choice),
             parallel_tool_calls=self.parallel_tool_calls is not False,
             inline_reasoning=self.separate_reasoning is False,
         )
@@ -121,20 +121,20 @@ def chat_completions(context: Context, body: ChatBody) -> Writer:
     alternatives = (body.top_logprobs or 0) if body.logprobs else None
     messages = cast(Any, body.messages)
     if isinstance(messages, list):
-        messages = list(map(_in_todays_form, messages))
+        messages = list(map(_upgrade_function_message, messages))
     with client_params(names):
         params = body.params(context, 1, max_tokens=max_tokens, logprobs=alternatives)
         request = body.generation_request(context, [messages], params, chat=body.chat_options())
         return ChatWriter(context, body, context.preparer.prepare(request, context.gone))
 
 
-def _in_todays_form(message: Any) -> Any:
-    """`function_call` and the role `function` came before tools."""
+def _upgrade_function_message(message: Any) -> Any:
+    """Rewrite `function_call` and the role `function`, which came before tools."""
     if isinstance(message, dict) and message.get("role") == "function":
         result = message.get("content") or ""
-        return message | {"role": "tool", "tool_call_id": _OLD_CALL_ID, "content": result}
+        return message | {"role": "tool", "tool_call_id": _FUNCTION_CALL_ID, "content": result}
     if isinstance(message, dict) and message.get("function_call"):
-        call = {"id": _OLD_CALL_ID, "type": "function", "function": message["function_call"]}
+        call = {"id": _FUNCTION_CALL_ID, "type": "function", "function": message["function_call"]}
         return message | {"function_call": None, "tool_calls": message.get("tool_calls") or [call]}
     return message
 
@@ -149,7 +149,7 @@ class ChatWriter(ChoicesWriter):
         self._with_logprobs = bool(body.logprobs)
         self._as_function = body.uses_functions
         excluded = body.include_reasoning is False or (body.reasoning and body.reasoning.exclude)
-        self._with_thoughts = not excluded
+        self._with_reasoning = not excluded
         prompt = generation.prompts[0].request.prompt
         self._prompt_ids = {"prompt_token_ids": prompt} if self.with_ids else {}
 
@@ -161,23 +161,24 @@ class ChatWriter(ChoicesWriter):
         if delta.first:
             role = {"index": delta.choice, "delta": {"role": "assistant", "content": ""}}
             yield {"choices": [role | self._details([], (), None)], **self._prompt_ids}
-        said = self._thought(delta.events) | self._calls(_call_deltas(delta.events))
-        if (content := joined(delta.events, Text)) or not said:
-            said["content"] = content
+        message = self._reasoning(delta.events) | self._calls(_call_deltas(delta.events))
+        content = joined(delta.events, Text)
+        if content or not message:
+            message["content"] = content
         details = self._details([token.id for token in delta.tokens], delta.tokens, delta.finish)
-        yield {"choices": [{"index": delta.choice, "delta": said, **details}]}
+        yield {"choices": [{"index": delta.choice, "delta": message, **details}]}
 
     def _whole(self, index: int, answer: Answer) -> Json:
         text, calls = answer.text, answer.calls
         message: Json = {"role": "assistant", "content": (text or None) if calls else text}
-        message |= self._thought(answer.parts) | self._calls([call.as_dict() for call in calls])
+        message |= self._reasoning(answer.parts) | self._calls([call.as_dict() for call in calls])
         details = self._details(answer.token_ids.tolist(), answer.scores, answer.finish)
         return {"index": index, "message": message, **details}
 
-    def _thought(self, events: Sequence[Event]) -> Json:
-        """Under vLLM's name and under DeepSeek's, since clients know one or the other."""
-        thought = self._with_thoughts and joined(events, Reasoning)
-        return {"reasoning": thought, "reasoning_content": thought} if thought else {}
+    def _reasoning(self, events: Sequence[Event]) -> Json:
+        """Write reasoning under vLLM's name and DeepSeek's, since clients know only one."""
+        text = joined(events, Reasoning) if self._with_reasoning else ""
+        return {"reasoning": text, "reasoning_content": text} if text else {}
 
     def _calls(self, calls: list[Json]) -> Json:
         if calls and self._as_function:
@@ -189,14 +190,16 @@ class ChatWriter(ChoicesWriter):
         if self._as_function and written["finish_reason"] == "tool_calls":
             written["finish_reason"] = "function_call"
         if self._with_logprobs and tokens:
-            written["logprobs"] = {"content": (scored(self.tokenizer, each) for each in tokens)}
+            written["logprobs"] = {
+                "content": (logprob_entry(self.tokenizer, each) for each in tokens)
+            }
         if self.with_ids:
             written["token_ids"] = ids
         return written
 
 
 def _call_deltas(events: Sequence[Event]) -> list[Json]:
-    """One entry per call: some clients drop or duplicate an index that a chunk repeats."""
+    """Merge events into one entry per call: some clients mishandle an index that repeats."""
     calls: dict[int, Json] = {}
     for event in events:
         if not isinstance(event, Call):

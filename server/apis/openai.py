@@ -57,11 +57,11 @@ def floored(logprob: float | None) -> float | None:
     return _LOWEST_LOGPROB if logprob is not None and logprob < _LOWEST_LOGPROB else logprob
 
 
-def scored(tokenizer: Tokenizer, token: Token) -> Json:
-    """A token's logprob, with its alternatives."""
+def logprob_entry(tokenizer: Tokenizer, token: Token) -> Json:
+    """Write a token's logprob, with its alternatives."""
 
-    def entry(number: int, logprob: float | None) -> Json:
-        data = tokenizer.token_bytes(number)
+    def entry(token_id: int, logprob: float | None) -> Json:
+        data = tokenizer.token_bytes(token_id)
         text = data.decode(errors="replace")
         return {"token": text, "logprob": floored(logprob), "bytes": [*data]}
 
@@ -73,7 +73,7 @@ def finish_fields(finish: Finish | None) -> Json:
 
 
 class ChoicesWriter(Writer):
-    """The envelope, streamed as server-sent events. Subclasses write the choices."""
+    """Writes a completion's envelope, whole or streamed. Subclasses write the choices."""
 
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
@@ -99,11 +99,11 @@ class ChoicesWriter(Writer):
 
     @abstractmethod
     def whole_fields(self) -> Json:
-        """What a whole reply has beside the envelope and the usage."""
+        """Return what a whole reply has beside the envelope and the usage."""
 
     @abstractmethod
     def chunks(self, delta: Delta) -> Iterator[Json]:
-        """The same, for each chunk that `delta` makes."""
+        """Yield the same for each chunk that `delta` makes."""
 
     def whole(self) -> Json:
         return {**self._envelope, **self.whole_fields(), "usage": self._usage()}

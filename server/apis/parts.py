@@ -1,4 +1,4 @@
-"""What Responses and Messages share: one answer, as a row of thoughts, texts and calls."""
+"""Code that Responses and Messages share. Their answer is a list of reasoning, texts and calls."""
 
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
@@ -28,12 +28,13 @@ def by_type(*kinds: type[BaseModel]) -> WrapValidator:
     Without a `type` it is of the first kind.
     """
     named = {name: k for k in kinds for name in get_args(k.model_fields["type"].annotation)}
-    usual = next(iter(named))
+    default = next(iter(named))
 
     def validate(sent: Any, _: object) -> BaseModel:
         if not isinstance(sent, dict):
             raise ValueError("must be an object")
-        if not isinstance(name := sent.get("type") or usual, str) or name not in named:
+        name = sent.get("type") or default
+        if not isinstance(name, str) or name not in named:
             raise ValueError(f"the type {name!r:.64} is not served here, only {', '.join(named)}")
         return named[name].model_validate(sent | {"type": name})
 
@@ -49,13 +50,13 @@ def text_as(item: Any, field: str, **others: str) -> BeforeValidator:
 
 
 def message(role: str, texts: Sequence[str], **more: str) -> Json:
-    """As Chat Completions takes it."""
+    """Build a message in the form of Chat Completions."""
     parts = [{"type": "text", "text": text} for text in texts]
     return {"role": role, **more, "content": parts if len(parts) > 1 else "".join(texts)}
 
 
 def assistant_message(parts: Sequence[Event]) -> Json:
-    """As Chat Completions would have given these parts."""
+    """Build the message that Chat Completions would have given for these parts."""
     return {
         "role": "assistant",
         "content": joined(parts, Text),
@@ -65,11 +66,13 @@ def assistant_message(parts: Sequence[Event]) -> Json:
 
 
 def chat_tools(tools: Sequence[ToolFunction] | None) -> list[Json] | None:
-    described = (
-        {name: getattr(tool, name) for name in ToolFunction.model_fields} for tool in tools or ()
-    )
-    given = ({name: x for name, x in each.items() if x is not None} for each in described)
-    return [{"type": "function", "function": function} for function in given] or None
+    """Write tools in the form of Chat Completions."""
+    written = []
+    for tool in tools or ():
+        function = {name: value for name, value in tool if name in ToolFunction.model_fields}
+        function = {name: value for name, value in function.items() if value is not None}
+        written.append({"type": "function", "function": function})
+    return written or None
 
 
 class PartsBody(SamplingBody, ReasoningBody):
@@ -79,7 +82,7 @@ class PartsBody(SamplingBody, ReasoningBody):
 
     @field_validator("reasoning")
     @classmethod
-    def _shows_thoughts(cls, reasoning: ReasoningOptions | None) -> ReasoningOptions | None:
+    def _keeps_reasoning(cls, reasoning: ReasoningOptions | None) -> ReasoningOptions | None:
         if reasoning and reasoning.exclude:
             raise ValueError("exclude is supported only in Chat Completions")
         return reasoning
@@ -110,8 +113,8 @@ class PartsWriter(Writer):
     def parts(self) -> list[Event]:
         return self.answer.parts or [Text("")]
 
-    def own_fields(self) -> Json:
-        """What this server adds to a reply."""
+    def extra_fields(self) -> Json:
+        """Return the fields that this server adds to a reply."""
         written: Json = {"system_fingerprint": self._fingerprint, "seed": self.generation.seed}
         if self._with_ids:
             written["prompt_token_ids"] = self.generation.prompts[0].request.prompt
@@ -125,7 +128,10 @@ class PartsWriter(Writer):
         return self.framed(self.events(delta))
 
     def events(self, delta: Delta) -> Events:
-        for piece in delta.events or ([Text("")] if delta.finish and not self._open else ()):
+        pieces = delta.events
+        if delta.finish and not pieces and not self._open:
+            pieces = [Text("")]
+        for piece in pieces:
             if not (self._open and continues(piece, self._open[0])):
                 yield from self._close()
                 self._index += 1

@@ -12,7 +12,7 @@ from cpuinfer.text.chat.template import EFFORTS
 
 T = TypeVar("T")
 
-_Budget = Annotated[int, Field(ge=-1, description="Close a thought after this many; -1 is never.")]
+_Budget = Annotated[int, Field(ge=-1, description="Close reasoning after this many; -1 is never.")]
 _Think = Annotated[
     bool | Literal["low", "medium", "high", "max"] | None,
     expects("true, false, low, medium, high or max"),
@@ -27,14 +27,14 @@ class ReasoningOptions(Body):
     effort: str | None = option("From none to max; it sets the template's switch.")
     max_tokens: TokenCount | None = None
     enabled: bool | None = None
-    exclude: bool | None = option("Leave the thoughts out, in Chat Completions.")
+    exclude: bool | None = option("Leave the reasoning out, in Chat Completions.")
 
 
 class Thinking(Body):
     """The `thinking` object of Messages, which DeepSeek and GLM also take in Chat Completions."""
 
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
-    budget_tokens: TokenCount | None = option("Close a thought after this many.")
+    budget_tokens: TokenCount | None = option("Close reasoning after this many.")
 
 
 class ReasoningBody(RequestBody):
@@ -50,7 +50,7 @@ class ReasoningBody(RequestBody):
     reasoning_budget_tokens: _Budget | None = None
 
     def effort_fields(self) -> dict[str, str | None]:
-        """Each field that can name a level of effort, with its value."""
+        """Return each field that can name a level of effort, with its value."""
         return {
             "reasoning_effort": self.reasoning_effort,
             "reasoning.effort": self.reasoning.effort if self.reasoning else None,
@@ -58,7 +58,7 @@ class ReasoningBody(RequestBody):
         }
 
     def effort(self) -> str | None:
-        """The level that the fields ask for together. A switch that is off wins over a level."""
+        """Return the level that the fields ask for. A switch that is off wins over a level."""
         levels = {name: value for name, value in self.effort_fields().items() if value}
         for name, value in levels.items():
             if value not in EFFORTS:
@@ -78,7 +78,7 @@ class ReasoningBody(RequestBody):
         return (level or "medium") if enabled else "none"
 
     def budget(self) -> int | None:
-        """The smallest limit that any field sets on a thought's tokens."""
+        """Return the smallest limit that any field sets on reasoning tokens."""
         budgets = (
             self.thinking_token_budget,
             self.thinking_budget,
@@ -92,7 +92,7 @@ class ReasoningBody(RequestBody):
 
 
 def _agreed(given: dict[str, T]) -> T | None:
-    """The one value of these fields, which are refused if they differ."""
+    """Return the one value of these fields, which are refused if they differ."""
     first = next(iter(given), "")
     for name, value in given.items():
         if value != given[first]:

@@ -60,6 +60,8 @@ class StreamOptions(Body):
 
 
 class SamplingBody(RequestBody):
+    """The body of a route that generates. It makes a `GenerationRequest`."""
+
     UNSUPPORTED: ClassVar[NeutralValues] = {**PROMPT_FIELDS, **DECODING_FIELDS}
 
     n: ranges.Choices | None = None
@@ -126,7 +128,7 @@ class SamplingBody(RequestBody):
         return self
 
     def set_format(self, name: str, response_format: Json) -> None:
-        """Take the answer's format from an API's own field `name`."""
+        """Take the answer's format from the API's field `name`."""
         if self.response_format:
             message = f"{name} cannot be combined with response_format."
             raise RequestError(message, "response_format")

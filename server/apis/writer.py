@@ -16,7 +16,7 @@ _TOKEN_BYTES = 40  # Roughly what one token or alternative takes in a reply.
 
 
 class Writer(ABC):
-    """A stream is `opening`, a `write` for each delta, and `ending`.
+    """Writes one reply. A stream is `opening`, a `write` for each delta, and `ending`.
 
     Any other reply is `whole`, from the collected `answers`. `usage` is kept either way. One
     thread at a time calls a writer, not always the event loop's.
@@ -31,8 +31,8 @@ class Writer(ABC):
         self.answers = [Answer() for _ in generation.prompt_of]
         params = generation.prompts[0].request.params
         self._echoed = params.n * sum(len(prompt.echo_offsets) for prompt in generation.prompts)
-        self._echoed_logprobs = self._echoed * _width(params.prompt_logprobs)
-        self._width = _width(params.logprobs)
+        self._echoed_logprobs = self._echoed * _logprob_count(params.prompt_logprobs)
+        self._logprobs_per_token = _logprob_count(params.logprobs)
         repeats_prompts = self._echoed or body.return_token_ids
         if repeats_prompts and generation.repeated_tokens > limits.REPLY_TOKENS:
             raise RequestError(
@@ -57,7 +57,7 @@ class Writer(ABC):
     def ending(self, error: Exception | None) -> bytes: ...
 
     def part(self, deltas: Sequence[Delta]) -> bytes:
-        """The next bytes of a stream."""
+        """Return the next bytes of a stream."""
         written = []
         for delta in deltas:
             self.usage.add(delta)
@@ -76,14 +76,14 @@ class Writer(ABC):
             )
 
     def size(self, deltas: Sequence[Delta] | None = None) -> int:
-        """Roughly the bytes that `deltas` will take, or else the whole reply."""
+        """Estimate the bytes that `deltas` will take, or else the whole reply."""
         tokens = self.usage.completion_tokens if deltas is None else len(deltas)
         echoes = deltas is None or any(delta.first for delta in deltas)
         echoed = self._echoed + self._echoed_logprobs if echoes else 0
-        return (tokens * max(self._width, 1) + echoed) * _TOKEN_BYTES
+        return (tokens * max(self._logprobs_per_token, 1) + echoed) * _TOKEN_BYTES
 
     def check_logprobs(self, tokens: int) -> None:
-        if self._echoed_logprobs + tokens * self._width > limits.REPLY_LOGPROBS:
+        if self._echoed_logprobs + tokens * self._logprobs_per_token > limits.REPLY_LOGPROBS:
             raise RequestError(
                 f"The reply could hold over {limits.REPLY_LOGPROBS} logprobs, alternatives "
                 "included; ask for fewer prompts, choices, tokens or alternatives at a time.",
@@ -91,5 +91,5 @@ class Writer(ABC):
             )
 
 
-def _width(alternatives: int | None) -> int:
+def _logprob_count(alternatives: int | None) -> int:
     return 0 if alternatives is None else 1 + alternatives

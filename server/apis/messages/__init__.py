@@ -18,8 +18,8 @@ def routes() -> list[Route]:
 def messages(context: Context, body: MessagesBody) -> Writer:
     """Answer a conversation, or go on in its last message if that is the assistant's."""
     # Clients must send max_tokens, and many send the most that Anthropic's models allow.
-    most = body.max_tokens and min(body.max_tokens, context.model.engine.max_model_len)
-    params = body.params(context, 1, max_tokens=most)
+    max_tokens = body.max_tokens and min(body.max_tokens, context.model.engine.max_model_len)
+    params = body.params(context, 1, max_tokens=max_tokens)
     request = body.generation_request(
         context, [body.conversation()], params, chat=body.chat_options()
     )
@@ -28,6 +28,9 @@ def messages(context: Context, body: MessagesBody) -> Writer:
 
 def count_tokens(context: Context, body: ConversationBody) -> Json:
     """How many tokens a conversation has, with its system prompt and tools."""
-    chat, asked = body.chat_options(), body.formats().values()
-    ids = context.preparer.render(body.conversation(), chat, context.max_prompt_tokens, *asked)
+    chat = body.chat_options()
+    answer_format = next(iter(body.formats().values()), None)
+    ids = context.preparer.render(
+        body.conversation(), chat, context.max_prompt_tokens, answer_format
+    )
     return {"input_tokens": len(ids)}

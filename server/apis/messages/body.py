@@ -82,7 +82,7 @@ class Turn(Body):
     clear_at: Literal["next_user_message", "never"] | None = option("When it leaves the prompt.")
 
     @model_validator(mode="after")
-    def _has_its_own_blocks(self) -> Self:
+    def _blocks_suit_role(self) -> Self:
         for block in self.content:
             if not isinstance(block, _BLOCKS_OF[self.role]):
                 raise ValueError(f"the role {self.role} cannot have a {block.type} block")
@@ -131,7 +131,7 @@ class OutputConfig(Body):
 
 
 class ClearThinking(Body):
-    """An edit that needs no work: the chat template decides which earlier thoughts are shown."""
+    """An edit that needs no work: the chat template decides which earlier reasoning is shown."""
 
     type: Literal["clear_thinking_20251015"]
 
@@ -162,9 +162,10 @@ class ConversationBody(ReasoningBody):
     chat_template_kwargs: Json | None = option("Further variables for the template.")
 
     def formats(self) -> dict[str, Json]:
-        """The answer's format, if it has one, under the name of its field. It is always strict."""
+        """Return the answer's format, if any, under the name of its field. It is always strict."""
         newer = self.output_config and self.output_config.format
-        if not (asked := newer or self.output_format):
+        asked = newer or self.output_format
+        if not asked:
             return {}
         name = "output_config.format" if newer else "output_format"
         return {
@@ -172,7 +173,7 @@ class ConversationBody(ReasoningBody):
         }
 
     def conversation(self) -> list[Json]:
-        """Messages of one role that follow each other are one turn."""
+        """Return the Chat Completions messages. Neighbours of one role make one turn."""
         system = [block.text for block in self.system or () if block.text]
         written = [message("system", system)] if system else []
         last_user = max(

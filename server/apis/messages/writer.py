@@ -1,4 +1,4 @@
-"""A message, whole or as Anthropic's events; and Anthropic's errors."""
+"""The writer of Anthropic's messages, events and errors."""
 
 import secrets
 from typing import Literal
@@ -32,7 +32,7 @@ _DELTAS = {
     Reasoning: ("thinking_delta", "thinking"),
     Call: ("input_json_delta", "partial_json"),
 }
-_SIGNATURE = "unsigned"  # Some clients send a thought back only if it has one.
+_SIGNATURE = "unsigned"  # Some clients send reasoning back only if it has one.
 
 
 class AnthropicError(Body):
@@ -67,7 +67,7 @@ class MessageWriter(PartsWriter):
             yield {"type": "message_start", "message": self._message()}
         yield from super().events(delta)
         if delta.finish:
-            stop = {"delta": self._stop(), "usage": self._usage(), **self.own_fields()}
+            stop = {"delta": self._stop(), "usage": self._usage(), **self.extra_fields()}
             yield {"type": "message_delta", **stop}
 
     def opened(self, index: int, part: Event) -> Events:
@@ -88,7 +88,7 @@ class MessageWriter(PartsWriter):
         return self.framed([last])
 
     def _message(self) -> Json:
-        """Without what it says."""
+        """Return the message without its content."""
         return {
             "id": f"msg_{secrets.token_hex(16)}",
             "type": "message",
@@ -98,7 +98,7 @@ class MessageWriter(PartsWriter):
             "stop_reason": None,
             "stop_sequence": None,
             "usage": self._usage(),
-            **self.own_fields(),
+            **self.extra_fields(),
         }
 
     def _stop(self) -> Json:
@@ -139,7 +139,7 @@ def _block(part: Event, cut: bool) -> Json:
 
 
 def _input(arguments: str, cut: bool) -> Json:
-    """A call's arguments as an object, or those so far if the answer was `cut` short.
+    """Parse a call's arguments, or those so far if the answer was `cut` short.
 
     Malformed ones are kept as text, so that the client does not run the tool on its defaults.
     """

@@ -1,4 +1,4 @@
-"""/v1/responses."""
+"""OpenAI's Responses API."""
 
 from starlette.responses import Response
 
@@ -21,7 +21,8 @@ def routes() -> list[Route]:
 
     def create_response(context: Context, body: ResponsesBody) -> Writer:
         """Answer input items, perhaps after those of a stored response."""
-        view, previous = StoreView(store, context.caller), None
+        view = StoreView(store, context.caller)
+        previous = None
         if body.previous_response_id:
             previous = view.find(body.previous_response_id, "previous_response_id")
         earlier = previous.conversation() if previous else []

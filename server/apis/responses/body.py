@@ -40,7 +40,7 @@ class AllowedChoice(Body):
 
 
 class ModeChoice(Body):
-    """It is sent as its `type` alone."""
+    """A choice that is sent as its `type` alone."""
 
     type: Literal["none", "auto", "required"]
 
@@ -105,19 +105,20 @@ class ResponsesBody(PartsBody):
     @model_validator(mode="after")
     def _fill_shared_fields(self) -> Self:
         self.max_tokens = self.max_output_tokens or self.max_tokens
-        if (asked := self._format())["type"] != "text":
+        asked = self._format()
+        if asked["type"] != "text":
             self.set_format("text.format", {"type": asked["type"], "json_schema": asked})
         return self
 
     @property
     def alternatives(self) -> int | None:
-        """For each token; None without logprobs."""
+        """The number of alternatives for each token; None without logprobs."""
         included = "message.output_text.logprobs" in (self.include or ())
         return self.top_logprobs or (0 if included else None)
 
     @property
     def has_grammar(self) -> bool:
-        """What it takes from the store is not in its size either."""
+        """Whether preparing may take long. What comes from the store is not in its size."""
         refers = any(item.type == "item_reference" for item in self.input or ())
         return super().has_grammar or bool(self.tools or self.previous_response_id or refers)
 
@@ -137,7 +138,7 @@ class ResponsesBody(PartsBody):
         )
 
     def repeated(self) -> Json:
-        """The fields that a response gives back."""
+        """Return the fields that a response repeats."""
         choice = self.tool_choice or ModeChoice(type="auto")
         return {
             "instructions": self.instructions,

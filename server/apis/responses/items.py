@@ -72,21 +72,23 @@ Item = Annotated[
 
 
 def conversation(items: Iterable[Item], store: StoreView) -> list[Json]:
-    """A thought, a text and calls that come together are one message; two texts are two."""
+    """Turn items into messages. Adjacent reasoning, text and calls are one; two texts are two."""
     turns: list[Json | list[Event]] = []
-    for said in _said(items, store):
+    for entry in _entries(items, store):
         last = turns[-1] if turns else None
-        if isinstance(said, dict):
-            turns.append(said)
-        elif isinstance(last, list) and not (isinstance(said, Text) and isinstance(last[-1], Text)):
-            last.append(said)
+        if isinstance(entry, dict):
+            turns.append(entry)
+        elif isinstance(last, list) and not (
+            isinstance(entry, Text) and isinstance(last[-1], Text)
+        ):
+            last.append(entry)
         else:
-            turns.append([said])
+            turns.append([entry])
     return [turn if isinstance(turn, dict) else assistant_message(turn) for turn in turns]
 
 
 def instructed(instructions: str | None, messages: Sequence[Json]) -> list[Json]:
-    """With one system message for all that lead, since many templates take no second."""
+    """Join the instructions and the leading system messages: many templates take only one."""
     leading = [*takewhile(lambda each: each["role"] in ("system", "developer"), messages)]
     texts = [instructions] if instructions else []
     for content in (each["content"] for each in leading):
@@ -94,8 +96,8 @@ def instructed(instructions: str | None, messages: Sequence[Json]) -> list[Json]
     return [*([message("system", texts)] if texts else []), *messages[len(leading) :]]
 
 
-def _said(items: Iterable[Item], store: StoreView) -> Iterator[Json | Event]:
-    """A message for each item, or else a part of the assistant's."""
+def _entries(items: Iterable[Item], store: StoreView) -> Iterator[Json | Event]:
+    """Yield a message for each item, or else a part of the assistant's message."""
     referred = 0
     for item in items:
         match item:
@@ -111,7 +113,8 @@ def _said(items: Iterable[Item], store: StoreView) -> Iterator[Json | Event]:
                 yield message("tool", _texts(item.output), tool_call_id=item.call_id)
             case ItemReference():
                 part = store.item(item.id)
-                check_size(referred := referred + len(part.text))
+                referred += len(part.text)
+                check_size(referred)
                 yield part
 
 

@@ -1,4 +1,4 @@
-"""Who holds how much of the store, and so which response is evicted next."""
+"""The accounts of who holds how much of the store, which decide what is evicted next."""
 
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
@@ -36,7 +36,7 @@ class Shares:
             self._responses.move_to_end(response_id)
 
     def next_to_evict(self) -> str:
-        """The least recently used response under the largest holder at each level."""
+        """Return the least recently used response under the largest holder at each level."""
         if self._children:
             return max(self._children.values(), key=lambda child: child.size).next_to_evict()
         return next(iter(self._responses))

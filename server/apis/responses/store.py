@@ -24,7 +24,7 @@ _LONG_CONVERSATION_SHARE = 16  # A conversation is long once it holds a sixteent
 
 
 def new_id() -> str:
-    """An id that cannot be guessed. Among clients with one key or none, it is the only secret."""
+    """Make an unguessable id. Among clients with one key or none, it is the only secret."""
     return f"resp_{secrets.token_hex(16)}"
 
 
@@ -58,7 +58,7 @@ class StoredResponse:
     """A response with its whole conversation, so that it outlives the responses before it."""
 
     reply: bytes
-    asked: bytes  # The messages, without the instructions.
+    messages: bytes  # Without the instructions.
     output: dict[str, Event]  # By item id.
     caller: ClientIdentity
     conversation_id: str  # The id of the conversation's first response.
@@ -68,12 +68,12 @@ class StoredResponse:
         """The bytes that it counts for. The minimum bounds the number of responses."""
         output = sum(sys.getsizeof(part.text) for part in self.output.values())
         minimum = limits.STORE_BYTES // limits.STORE_RESPONSES
-        return max(len(self.reply) + len(self.asked) + output, minimum)
+        return max(len(self.reply) + len(self.messages) + output, minimum)
 
     def conversation(self) -> list[Json]:
-        """The messages up to the end of this response."""
-        asked = parse_object(self.asked, "stored conversation")["messages"]
-        return [*asked, assistant_message([*self.output.values()])]
+        """Return the messages up to the end of this response."""
+        earlier = parse_object(self.messages, "stored conversation")["messages"]
+        return [*earlier, assistant_message([*self.output.values()])]
 
 
 class ResponseStore:
@@ -92,7 +92,7 @@ class ResponseStore:
         self._lock = threading.Lock()
 
     def get(self, response_id: str, key: str) -> StoredResponse | None:
-        """The response, if it is stored under this API key. It counts as used."""
+        """Return the response if it is stored under this API key, and mark it as used."""
         with self._lock:
             stored = self._stored.get(response_id)
             if stored is None or stored.caller.key != key:
@@ -134,9 +134,9 @@ class StoreView:
         self._caller = caller
 
     def keeper(self, messages: Sequence[Json], previous: StoredResponse | None = None) -> Keep:
-        """What stores the response to `messages`. Too many are refused before it is generated."""
-        asked = pydantic_core.to_json({"messages": messages})
-        check_size(len(asked))
+        """Return a function that stores the response to `messages`. Too many are refused now."""
+        messages_json = pydantic_core.to_json({"messages": messages})
+        check_size(len(messages_json))
         conversation_id = previous.conversation_id if previous else None
 
         def keep(response: Json, parts: Sequence[Event]) -> None:
@@ -144,7 +144,9 @@ class StoreView:
                 item["id"]: part for item, part in zip(response["output"], parts, strict=True)
             }
             first_id = conversation_id or response["id"]
-            stored = StoredResponse(to_json(response), asked, output, self._caller, first_id)
+            stored = StoredResponse(
+                to_json(response), messages_json, output, self._caller, first_id
+            )
             self._store.add(response["id"], stored)
 
         return keep

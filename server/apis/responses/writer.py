@@ -1,4 +1,4 @@
-"""A response, whole or as OpenAI's events."""
+"""The writer of a response, whole or as OpenAI's events."""
 
 import time
 from collections.abc import Sequence
@@ -25,7 +25,9 @@ class ResponseWriter(PartsWriter):
     ) -> None:
         super().__init__(context, body, generation)
         params = generation.prompts[0].request.params
-        self._id, self._keep, self._numbers = new_id(), keep, count()
+        self._id = new_id()
+        self._keep = keep
+        self._sequence_numbers = count()
         self._logprobs = TextLogprobs(context.model.tokenizer)
         self._begun: Json = {
             "id": self._id,
@@ -38,7 +40,7 @@ class ResponseWriter(PartsWriter):
             "temperature": params.temperature,
             "top_p": params.top_p,
             **body.repeated(),
-            **self.own_fields(),
+            **self.extra_fields(),
         }
 
     def collect(self, deltas: Sequence[Delta]) -> None:
@@ -63,7 +65,9 @@ class ResponseWriter(PartsWriter):
         return response
 
     def framed(self, events: Events) -> bytes:
-        return super().framed(each | {"sequence_number": next(self._numbers)} for each in events)
+        return super().framed(
+            each | {"sequence_number": next(self._sequence_numbers)} for each in events
+        )
 
     def opening(self) -> bytes:
         names = "response.created", "response.in_progress"
@@ -74,17 +78,21 @@ class ResponseWriter(PartsWriter):
         item |= {} if isinstance(part, Call) else {"content": []}
         yield {"type": "response.output_item.added", "output_index": index, "item": item}
         if not isinstance(part, Call):
-            yield self._about(index, part, "content_part.added", part=self._content(index, part))
+            yield self._part_event(
+                index, part, "content_part.added", part=self._content(index, part)
+            )
 
     def grown(self, index: int, piece: Event) -> Events:
-        yield self._about_text(index, piece, "delta", delta=piece.text)
+        yield self._text_event(index, piece, "delta", delta=piece.text)
 
     def closed(self, index: int, part: Event) -> Events:
         if isinstance(part, Call):
-            yield self._about_text(index, part, "done", name=part.name, arguments=part.text)
+            yield self._text_event(index, part, "done", name=part.name, arguments=part.text)
         else:
-            yield self._about_text(index, part, "done", text=part.text)
-            yield self._about(index, part, "content_part.done", part=self._content(index, part))
+            yield self._text_event(index, part, "done", text=part.text)
+            yield self._part_event(
+                index, part, "content_part.done", part=self._content(index, part)
+            )
         item = self._item(index, part, self._status())
         yield {"type": "response.output_item.done", "output_index": index, "item": item}
 
@@ -98,11 +106,11 @@ class ResponseWriter(PartsWriter):
             body = OPENAI.error_body(error)
             fault = body["error"]
             code = "invalid_prompt" if fault["code"] == ErrorKind.INVALID else "server_error"
-            told = {"code": code, "message": fault["message"]}
+            summary = {"code": code, "message": fault["message"]}
             # OpenAI's types have the fields flat, and its SDK raises only for a nested `error`.
-            yield {"type": "error", **told, "param": fault["param"], **body}
+            yield {"type": "error", **summary, "param": fault["param"], **body}
             response = self._response(self.answer.parts, "incomplete")
-            response |= {"status": "failed", "error": told}
+            response |= {"status": "failed", "error": summary}
         yield {"type": f"response.{response['status']}", "response": response}
 
     def _status(self) -> str:
@@ -124,7 +132,7 @@ class ResponseWriter(PartsWriter):
                 "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
                 "total_tokens": usage.prompt_tokens + usage.completion_tokens,
             },
-            **self.own_fields(),
+            **self.extra_fields(),
         }
 
     def _item(self, index: int, part: Event, status: str) -> Json:
@@ -146,12 +154,14 @@ class ResponseWriter(PartsWriter):
             "content": [self._content(index, part)],
         }
 
-    def _about_text(self, index: int, part: Event, stage: str, **fields: object) -> Json:
-        told = self._logprobs.untold if stage == "delta" else self._logprobs.of
-        logprobs: Json = {"logprobs": told(index)} if isinstance(part, Text) else {}
-        return self._about(index, part, f"{_EVENT_NAMES[type(part)]}.{stage}", **fields, **logprobs)
+    def _text_event(self, index: int, part: Event, stage: str, **fields: object) -> Json:
+        entries = self._logprobs.unsent if stage == "delta" else self._logprobs.of
+        logprobs: Json = {"logprobs": entries(index)} if isinstance(part, Text) else {}
+        return self._part_event(
+            index, part, f"{_EVENT_NAMES[type(part)]}.{stage}", **fields, **logprobs
+        )
 
-    def _about(self, index: int, part: Event, name: str, /, **fields: object) -> Json:
+    def _part_event(self, index: int, part: Event, name: str, /, **fields: object) -> Json:
         place = {"item_id": item_id(self._id, index, part), "output_index": index}
         within = {} if isinstance(part, Call) else {"content_index": 0}
         return {"type": f"response.{name}", **place, **within, **fields}

@@ -304,3 +304,18 @@ def test_brackets_in_an_arguments_text_are_not_counted(agent):
 @pytest.mark.parametrize("arguments", ['{"path": a.txt}', '{"path": "a', "[1]", '{"a": NaN}'])
 def test_messages_keeps_a_finished_calls_malformed_arguments(arguments):
     assert _input(arguments, cut=False) == {"INVALID_JSON": arguments}
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"guided_regex": "("}, "`guided_regex` cannot be enforced"),
+        ({"guided_choice": []}, "guided_choice.choice: "),
+        ({"function_call": {"name": "tool_choice"}}, "`function_call` names 'tool_choice', which"),
+        ({"functions": [{"name": "a b"}]}, "functions[0].function.name: "),
+    ],
+)
+def test_a_refusal_names_the_field_as_it_was_sent(agent, fields, words):
+    reply = agent.http.post(CHAT, json={"messages": [{"role": "user", "content": "Hi"}], **fields})
+    assert words in reply.json()["error"]["message"]
+    assert reply.json()["error"]["param"] in fields

@@ -2,7 +2,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cpuinfer.engine.request import EngineRequest, Update
-from cpuinfer.generation.reader import DecodedText, Detokenizer
+from cpuinfer.generation.detokenizer import DecodedText, Detokenizer
 from cpuinfer.model.run.batch import Token
 from cpuinfer.sampling_params import SamplingParams
 from cpuinfer.text.output.stops import StopStrings

@@ -1,4 +1,4 @@
-"""One choice's updates, as pieces of text."""
+"""Incremental detokenization of one choice, with its stop strings."""
 
 from collections import deque
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ class DecodedText:
 
 
 class Detokenizer:
-    """Decides token by token, so the result is the same however updates group the tokens.
+    """Turns updates into text, token by token, so that their grouping never changes the result.
 
     When a piece has a `finish_reason` and its update has none, a stop string matched, and the
     caller cancels the choice. `markers` are special tokens whose text is wanted; `offset` is the
