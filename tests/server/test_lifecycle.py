@@ -94,7 +94,7 @@ def test_requests_that_outlast_the_drain_get_503(long_model, timeout):
     ("module", "owner", "method"),
     [
         ("cpuinfer.engine.engine", "Engine", "add"),
-        ("cpuinfer.generation.detokenizer", "ChoiceReader", "read"),
+        ("cpuinfer.generation.detokenizer", "Detokenizer", "read"),
     ],
     ids=["engine thread", "HTTP thread"],
 )
