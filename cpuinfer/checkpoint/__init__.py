@@ -1,1 +1,1 @@
-"""Checkpoints on disk, read into one description of a decoder and its tensors."""
+"""Reads a checkpoint on disk into a model's spec and its tensors."""

@@ -37,7 +37,7 @@ from cpuinfer.model.spec import ModelSpec
 from cpuinfer.model.weights.tensors import Matrix, Tensors
 
 # Tensors that follow from the config, and the scales of quantised activations and KV caches.
-_SPARE = re.compile(
+_IMPLIED = re.compile(
     r"\.(rotary_emb\.\w+|attn\.(masked_)?bias|weight_shape|(input|output|[qkv])_(scale|zero_point))$"
     r"|activation_scale$"
 )
@@ -45,6 +45,8 @@ _SPARE = re.compile(
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """An opened checkpoint: its model's spec, and tensors that are checked but not yet read."""
+
     folder: Path  # Or the GGUF file, below which no neighbour's file can be found.
     architecture: str
     family: str
@@ -57,7 +59,7 @@ class Checkpoint:
     notices: tuple[str, ...]
     weight_versions: tuple[FileVersion, ...]  # Of the files from which `tensors` read.
     side_files: Snapshot  # Taken before any of them was read.
-    pooling_config: PoolingConfig | None  # An encoder's.
+    pooling_config: PoolingConfig | None  # None unless it is an encoder.
 
     @property
     def weight_files(self) -> tuple[Path, ...]:
@@ -78,19 +80,25 @@ def open_checkpoint(
     overrides: Mapping[str, Any] | None = None,
     encoder: bool = False,
 ) -> Checkpoint:
-    """`max_model_len` fixes length-dependent RoPE; `quantization` is only checked."""
+    """Opens a folder or a GGUF file, and checks its tensors against its config.
+
+    `max_model_len` fixes length-dependent RoPE. `quantization` is only compared with the files.
+    """
     side_files = Snapshot(folder, MODEL_FILES)
     if os.path.isfile(folder):
         if encoder:
             raise CpuinferError(f"{folder} is a file; an embedder or a reranker must be a folder")
-        parsed, blocks, files, kinds = open_gguf(folder, max_model_len, overrides or {})
+        parsed, gguf_tensors, files, block_types = open_gguf(folder, max_model_len, overrides or {})
         if quantization and quantization.lower() != "gguf":
             raise CpuinferError(f"--quantization {quantization} does not match a GGUF file")
         _check_length(parsed, max_model_len)
-        return _checkpoint(folder, parsed, blocks, files, side_files, max_model_len, kinds, ())
+        return _checkpoint(
+            folder, parsed, gguf_tensors, files, side_files, max_model_len, quantization=block_types
+        )
     if os.path.lexists(folder / ADAPTER_CONFIG):
         raise adapter_error(folder)
-    scheme, own_code = None, False
+    scheme = None
+    has_remote_code = False
     has_json = os.path.lexists(folder / "config.json")
     if (
         not encoder
@@ -110,13 +118,14 @@ def open_checkpoint(
         else:
             parsed = parse_config(config, max_model_len)
         scheme = read_scheme(folder, config)
-        own_code = bool(config.get("auto_map"))
+        has_remote_code = bool(config.get("auto_map"))
         files = tuple(map(FileVersion.of, weight_files(folder, config)))
         stored = {n: t for n, t in read_headers(files).items() if not is_spare(n, config)}
         refuse_adapter_tensors(folder, stored)
         if pooling_config := parsed.pooling_config:
             files += tuple(
-                FileVersion.of(folder / own / MODULE_WEIGHTS) for own in pooling_config.folders
+                FileVersion.of(folder / module / MODULE_WEIGHTS)
+                for module in pooling_config.folders
             )
             stored = encoder_tensors(folder, stored, pooling_config)
     else:
@@ -127,15 +136,23 @@ def open_checkpoint(
     store = TensorFiles(stored, str(folder))
     tensors = StoredTensors(store, parsed.model.spec, parsed.names, scheme)
     unused = _unused_tensors(parsed, store, tensors)
-    if unused and own_code:
+    if unused and has_remote_code:
         raise CpuinferError(
             f"{folder} has model code of its own (auto_map), which is never run, and tensors that "
             f"{parsed.family} has no use for, such as {unused[0]}; to serve it without them, "
             """pass --hf-overrides '{"auto_map": null}'"""
         )
     notices = _notices(parsed, unused, tensors) + (scheme.notices if scheme else ())
-    kind = str(scheme) if scheme else None
-    return _checkpoint(folder, parsed, tensors, files, side_files, max_model_len, kind, notices)
+    return _checkpoint(
+        folder,
+        parsed,
+        tensors,
+        files,
+        side_files,
+        max_model_len,
+        quantization=str(scheme) if scheme else None,
+        notices=notices,
+    )
 
 
 def _check_length(parsed: CheckpointConfig, max_model_len: int | None) -> None:
@@ -154,8 +171,9 @@ def _checkpoint(
     files: tuple[FileVersion, ...],
     side_files: Snapshot,
     max_model_len: int | None,
+    *,
     quantization: str | None,
-    notices: tuple[str, ...],
+    notices: tuple[str, ...] = (),
 ) -> Checkpoint:
     eos_ids = read_eos_ids(read_optional(folder / "generation_config.json")) or parsed.eos_ids
     return Checkpoint(
@@ -184,7 +202,7 @@ def _commonest_dtype(tensors: StoredTensors) -> str:
 
 
 def _is_implied(store: TensorFiles, name: str) -> bool:
-    if _SPARE.search(name):
+    if _IMPLIED.search(name):
         return True
     # Quantisers save zeros for the biases and zero points that a model does not have.
     return name.endswith((".bias", "_zero_point")) and not store[name].whole().any()

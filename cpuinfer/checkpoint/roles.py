@@ -24,7 +24,7 @@ _COMPARED_ROWS = 1024
 
 
 class StoredTensors:
-    """The `Tensors` of a checkpoint. `spec` is the one given, with `tied` settled by the files."""
+    """The `Tensors` of a checkpoint's files. `spec.tied` is corrected to match those files."""
 
     def __init__(
         self, store: TensorFiles, spec: ModelSpec, names: TensorNames, scheme: Scheme | None = None
@@ -66,7 +66,7 @@ class StoredTensors:
     def _find(
         self, role: str, layer: int | None, expert: int | None = None
     ) -> tuple[TensorName, str]:
-        """The first place that exists; else the usual one, for the error to name."""
+        """Returns the first of a role's names that exists, or else the usual one for the error."""
         found = [
             (p, ("" if p.outside else self.prefix) + p.module.format(layer=layer, expert=expert))
             for p in self._names[role]
@@ -89,16 +89,17 @@ class StoredTensors:
     def _add_matrix(
         self, role: str, wanted: MatrixSpec, table: Table, layer: int | None, expert: int | None
     ) -> None:
-        place, module = self._find(role, layer, expert)
-        total, store = module_rows(place, role, table), self._store
-        if place.stacked:
+        source, module = self._find(role, layer, expert)
+        total = module_rows(source, role, table)
+        store = self._store
+        if source.stacked:
             assert expert is not None
             store = store.entry(expert, wanted.experts)
-        matrix = self._module(store, module, (total, wanted.inputs), place.transposed)
-        rows = _rows_in(place, role, table)  # Only now are the sizes known to be true.
+        matrix = self._module(store, module, (total, wanted.inputs), source.transposed)
+        rows = _rows_in(source, role, table)  # Only now are the sizes known to be true.
         self._matrices[role, layer, expert] = picked(matrix, rows)
         if wanted.bias:
-            bias = self._store[module + ("_bias" if place.stacked else ".bias")]
+            bias = self._store[module + ("_bias" if source.stacked else ".bias")]
             bias.expect((*wanted.bias_shape[:-1], total))
             self._biases[role, layer] = bias, rows
 
@@ -109,7 +110,7 @@ class StoredTensors:
         return quantized or _plain(store.weight(module), shape, transposed)
 
     def _add_head(self) -> None:
-        """As in transformers, a stored head that differs from the embedding unties them."""
+        """Adds the output head. As in transformers, one that differs unties the embedding."""
         module = next(filter(self._store.has_module, HEADS), None)
         if module is None and self.spec.tied:
             return
@@ -120,32 +121,36 @@ class StoredTensors:
             self.spec = replace(self.spec, tied=False)
 
 
-def module_rows(place: TensorName, role: str, table: Table) -> int:
-    return sum(part.outputs for part in _parts(place, role, table).values())
+def module_rows(source: TensorName, role: str, table: Table) -> int:
+    """Counts the outputs of all the roles that are fused in a module."""
+    return sum(part.outputs for part in _parts(source, role, table).values())
 
 
-def _parts(place: TensorName, role: str, table: Table) -> dict[str, MatrixSpec]:
-    return {name: m for name in place.fused or (role,) if isinstance(m := table[name], MatrixSpec)}
+def _parts(source: TensorName, role: str, table: Table) -> dict[str, MatrixSpec]:
+    return {name: m for name in source.fused or (role,) if isinstance(m := table[name], MatrixSpec)}
 
 
-def _rows_in(place: TensorName, role: str, table: Table) -> range | np.ndarray:
-    """The module's row for each output of a role."""
-    parts = _parts(place, role, table)
+def _rows_in(source: TensorName, role: str, table: Table) -> range | np.ndarray:
+    """Returns the module's row for each output of a role."""
+    parts = _parts(source, role, table)
     sizes = [part.outputs for part in parts.values()]
-    first, total = sum(sizes[: list(parts).index(role)]), sum(sizes)
-    own = parts[role]
-    rows: range | np.ndarray = range(first, first + own.outputs)
-    if place.by_row:
+    first = sum(sizes[: list(parts).index(role)])
+    total = sum(sizes)
+    matrix_spec = parts[role]
+    rows: range | np.ndarray = range(first, first + matrix_spec.outputs)
+    if source.by_row:
         rows = range(list(parts).index(role), total, len(parts))
-    if place.by_head:
-        turns = min(part.outputs // _head_size(part) for part in parts.values())
-        rows = np.arange(total).reshape(turns, -1)[:, first // turns :][:, : own.outputs // turns]
-        rows = rows.ravel()
+    if source.by_head:
+        groups = min(part.outputs // _head_size(part) for part in parts.values())
+        start = first // groups
+        grouped = np.arange(total).reshape(groups, -1)
+        rows = grouped[:, start : start + matrix_spec.outputs // groups].ravel()
     if (
-        place.rope_interleaved
-    ):  # The kernels turn the first half of these dimensions with the second.
-        heads, turned = np.array(rows).reshape(-1, _head_size(own)), own.turned
-        heads[:, turned] = heads[:, [*turned[::2], *turned[1::2]]]
+        source.rope_interleaved
+    ):  # The kernels pair each half of the rotary dimensions with the other.
+        heads = np.array(rows).reshape(-1, _head_size(matrix_spec))
+        rotary = matrix_spec.turned
+        heads[:, rotary] = heads[:, [*rotary[::2], *rotary[1::2]]]
         rows = heads.ravel()
     return rows
 

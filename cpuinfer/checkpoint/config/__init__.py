@@ -1,1 +1,1 @@
-"""Reading `config.json` and `generation_config.json`: what all families share."""
+"""Reads `config.json` and `generation_config.json`, in the ways that all families share."""

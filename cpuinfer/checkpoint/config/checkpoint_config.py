@@ -1,4 +1,4 @@
-"""What `config.json` says: the family, the model, and whether a vision tower sits on it."""
+"""Parses `config.json`: finds the family, also inside a multimodal model, and reads the decoder."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -29,13 +29,15 @@ _GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "Model"
 
 
 class CheckpointConfig(NamedTuple):
+    """A parsed config: the model, its family, its tensors' names and its end tokens."""
+
     architecture: str
     family: str  # The `model_type` of its text.
     model: ModelConfig
     names: TensorNames
     eos_ids: frozenset[int]
     vision: bool = False
-    pooling_config: PoolingConfig | None = None  # An encoder's.
+    pooling_config: PoolingConfig | None = None  # None unless it is an encoder.
 
 
 def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> ConfigFields:
@@ -44,7 +46,7 @@ def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> Con
 
 
 def _overridden(config: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """A nested config, such as `text_config`, is changed key by key. Other values are replaced."""
+    """Applies overrides: key by key in a nested config such as `text_config`, else by replacing."""
     nested = {
         key: _overridden(config[key], value)
         for key, value in overrides.items()
@@ -58,7 +60,9 @@ def parse_config(config: ConfigFields, max_model_len: int | None) -> CheckpointC
     architecture = (config.items("architectures", str) or [str(model_type)])[0]
     known = families()
     multimodal = {
-        name: (own, t) for own, family in known.items() for name, t in family.multimodal.items()
+        wrapper_type: (name, wrapper)
+        for name, family in known.items()
+        for wrapper_type, wrapper in family.multimodal.items()
     }
     if model_type not in (*known, *multimodal):
         raise CpuinferError(
@@ -82,12 +86,12 @@ def parse_config(config: ConfigFields, max_model_len: int | None) -> CheckpointC
     return CheckpointConfig(architecture, name, model, family.names, eos_ids, vision)
 
 
-def _text_config(config: ConfigFields, family: str, tower: Multimodal) -> ConfigFields:
+def _text_config(config: ConfigFields, family: str, wrapper: Multimodal) -> ConfigFields:
     name = config.get("model_type")
     # Qwen2-VL releases keep the decoder's keys at the top.
     text = config.section("text_config") if config.get("text_config") is not None else config
     if text.get("model_type") in (None, name, f"{name}_text"):
-        return text.with_values({"model_type": family}).with_defaults(tower.defaults)
+        return text.with_values({"model_type": family}).with_defaults(wrapper.defaults)
     return text
 
 

@@ -1,4 +1,4 @@
-"""Typed reading of a config, in which every complaint names the file and the key."""
+"""Reads a config's values by type, with errors that name the file and the key."""
 
 import json
 import os
@@ -15,7 +15,7 @@ _LARGEST = 3e38  # Every number ends up in fp32.
 
 @dataclass(frozen=True)
 class ConfigFields:
-    """A key that is null reads as absent: the getter's default, or an error without one."""
+    """A JSON object of settings. A null reads as absent: the getter's default, or else an error."""
 
     values: Mapping[str, Any]
     file: str
@@ -26,7 +26,7 @@ class ConfigFields:
         return default if value is None else value
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> "ConfigFields":
-        """With `defaults` for omitted keys. An explicit null stays null, as in transformers."""
+        """Fills in omitted keys. An explicit null stays null, as in transformers."""
         return replace(self, values={**defaults, **self.values})
 
     def with_values(self, values: Mapping[str, Any]) -> "ConfigFields":
@@ -77,7 +77,7 @@ class ConfigFields:
         return value
 
     def refuse(self, *keys: str) -> None:
-        """Refuse each of these settings, unless it is off or empty."""
+        """Refuses each of these settings, unless it is off or empty."""
         for key in keys:
             if self.get(key):
                 raise self.unsupported(key)

@@ -1,4 +1,4 @@
-"""The sampling defaults of a `generation_config.json`, under `SamplingParams`' names."""
+"""Reads the sampling defaults of a `generation_config.json`, under `SamplingParams`' names."""
 
 import os
 from collections.abc import Mapping
@@ -22,8 +22,9 @@ _GGUF_KEYS |= {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
 
 
 def sampling_defaults(folder: Path, config: EngineConfig) -> dict[str, Any]:
-    """The values that stand in for the sampling fields that a request leaves out."""
-    source, overrides = config.generation_config, config.override_generation_config or {}
+    """Returns the values for the sampling fields that a request leaves out."""
+    source = config.generation_config
+    overrides = config.override_generation_config or {}
     if unknown := sorted(overrides.keys() - {*_FIELDS, "do_sample"}):
         raise CpuinferError(
             f"--override-generation-config cannot set {unknown[0]}; it takes {', '.join(_FIELDS)}"
@@ -41,7 +42,7 @@ def sampling_defaults(folder: Path, config: EngineConfig) -> dict[str, Any]:
 
 
 def sampling_notices(defaults: Mapping[str, Any]) -> list[str]:
-    """A start-up line with the defaults that differ from OpenAI's, if any do."""
+    """Returns a start-up line with the defaults that differ from OpenAI's, if any do."""
     usual = SamplingParams(max_tokens=None)
     unusual = [
         f"{name} {value}" for name, value in defaults.items() if value != getattr(usual, name)
@@ -52,7 +53,7 @@ def sampling_notices(defaults: Mapping[str, Any]) -> list[str]:
 def _of_checkpoint(folder: Path) -> dict[str, Any]:
     if os.path.isfile(folder):
         metadata = read_metadata(folder)
-        given = {key: metadata.get(f"general.sampling.{own}") for key, own in _GGUF_KEYS.items()}
+        given = {key: metadata.get(f"general.sampling.{name}") for key, name in _GGUF_KEYS.items()}
         return _checked(given, str(folder))
     return _read(folder / _FILE) if os.path.lexists(folder / _FILE) else {}
 

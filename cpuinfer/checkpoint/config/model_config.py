@@ -1,4 +1,7 @@
-"""What a family is, and the config keys that families share, read into a model that they amend."""
+"""Defines a model family, and reads the config keys that most families share.
+
+A family starts from the `ModelConfig` of `read_decoder`, and amends it.
+"""
 
 import math
 from collections.abc import Callable, Mapping
@@ -30,7 +33,7 @@ def all_layers(layer: int) -> bool:
 
 
 class ModelConfig(NamedTuple):
-    """All that a config says about a model."""
+    """A model's spec and context lengths, as its family reads them from a config."""
 
     spec: ModelSpec
     context_length: int
@@ -60,19 +63,21 @@ class ModelConfig(NamedTuple):
 
 
 class Multimodal(NamedTuple):
-    """A model that sees or hears too, and whose text runs through a family's decoder."""
+    """A vision or audio model whose text runs through a family's decoder."""
 
     tied: bool = False  # Whether the head is tied, if the config does not say.
-    defaults: Mapping[str, Any] = {}  # Of its text's config, over the family's.
+    defaults: Mapping[str, Any] = {}  # For its `text_config`; they override the family's.
 
 
 class Family(NamedTuple):
+    """One `model_type`: how its config is read, and what its tensors are called."""
+
     read: Callable[[ConfigFields, int | None], ModelConfig]  # From a config and --max-model-len.
     names: TensorNames
     defaults: Mapping[str, Any]  # What transformers assumes for a key that a config omits.
     multimodal: Mapping[
         str, Multimodal
-    ] = {}  # By `model_type`: those on this family unless they name one.
+    ] = {}  # By `model_type`. A `text_config` may name another family.
     extra_keys: tuple[str, ...] = ()  # Settings that other families refuse, and this one reads.
 
 
@@ -87,7 +92,7 @@ def read_layer_count(config: ConfigFields, key: str) -> int:
 
 
 def rope_fields(config: ConfigFields) -> ConfigFields:
-    """transformers 5's `rope_parameters`, from them or from transformers 4's keys."""
+    """Returns RoPE's settings as transformers 5's `rope_parameters`, from either version's keys."""
     fields = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
     fields = fields.with_defaults(
         {key: config.get(key) for key in ("rope_theta", "partial_rotary_factor")}
@@ -114,8 +119,8 @@ def read_attention(
     size = config.integer("head_dim", config.integer("hidden_size") // heads)
     if size % 2 or not 4 <= size <= _LARGEST_HEAD:
         raise config.invalid("head_dim", f"even and from 4 to {_LARGEST_HEAD}")
-    whole = not partial_rotary and rope_type(rope) != "proportional"
-    if whole and rope.get("partial_rotary_factor", 1) != 1:
+    is_full_rotary = not partial_rotary and rope_type(rope) != "proportional"
+    if is_full_rotary and rope.get("partial_rotary_factor", 1) != 1:
         raise rope.unsupported("partial_rotary_factor", "in this family, RoPE turns whole heads")
     return Attention(
         heads, kv_heads, size, 1 / math.sqrt(size), read_head_rope(config, rope, size, max_len)
@@ -125,7 +130,7 @@ def read_attention(
 def read_plain_attention(
     config: ConfigFields, hidden_key: str, heads_key: str, bias: bool
 ) -> Attention:
-    """Without RoPE. Its heads share out the hidden size, and each has its own keys."""
+    """Reads multi-head attention without RoPE, whose heads divide the hidden size."""
     hidden, heads = config.integer(hidden_key), config.integer(heads_key)
     if hidden % heads:
         raise config.invalid(heads_key, f"a divisor of {hidden_key}, {hidden}")
@@ -141,7 +146,7 @@ def read_decoder(
     partial_rotary: bool = False,
     activation_key: str = "hidden_act",
 ) -> ModelConfig:
-    """A Llama without biases. `max_len` is an explicit --max-model-len."""
+    """Reads a Llama without biases. `max_len` is an explicit --max-model-len."""
     rope = rope or rope_fields(config)
     attention = read_attention(config, max_len, rope, partial_rotary=partial_rotary)
     mlp = Mlp(config.integer("intermediate_size"), read_activation(config, activation_key))
@@ -153,8 +158,10 @@ def read_decoder(
         tied=config.flag("tie_word_embeddings"),
     )
     positions = config.integer("max_position_embeddings")
-    usual, longest = context_lengths(rope, positions)
-    return ModelConfig(spec, usual, longest, length_notices(rope, positions, max_len or usual))
+    default_len, longest = context_lengths(rope, positions)
+    return ModelConfig(
+        spec, default_len, longest, length_notices(rope, positions, max_len or default_len)
+    )
 
 
 def with_attention_bias(model: ModelConfig, config: ConfigFields) -> ModelConfig:
@@ -163,7 +170,7 @@ def with_attention_bias(model: ModelConfig, config: ConfigFields) -> ModelConfig
 
 
 def layer_types(config: ConfigFields, count: int, *supported: str) -> list[str]:
-    """One for each layer, or none if the config does not say."""
+    """Reads the type of each layer. The list is empty if the config does not say."""
     kinds = config.items("layer_types", str)
     if set(kinds) - set(supported):
         raise config.unsupported("layer_types", "supported: " + ", ".join(supported))
@@ -173,7 +180,7 @@ def layer_types(config: ConfigFields, count: int, *supported: str) -> list[str]:
 
 
 def sliding_layers(model: ModelConfig, config: ConfigFields, default: LayerFilter) -> LayerFilter:
-    """Which layers have a window: by `layer_types`, or else by the family's rule."""
+    """Picks the layers with a window, by `layer_types` or else by the family's `default`."""
     kinds = layer_types(config, len(model.spec.layers), "full_attention", "sliding_attention")
     return (lambda layer: kinds[layer] == "sliding_attention") if kinds else default
 
@@ -188,7 +195,7 @@ def with_windows(
 def with_optional_windows(
     model: ModelConfig, config: ConfigFields, default: LayerFilter
 ) -> ModelConfig:
-    """Where `use_sliding_window` turns them on."""
+    """Adds sliding windows if `use_sliding_window` is set."""
     if config.flag("use_sliding_window"):
         return with_windows(model, config, default)
     if any(map(sliding_layers(model, config, lambda _: False), range(len(model.spec.layers)))):

@@ -16,7 +16,7 @@ SHARED_GATE_UP = ("shared_gate", "shared_up")
 def expert_names(
     block: str = "mlp", gate: str = "gate_proj", up: str = "up_proj", down: str = "down_proj"
 ) -> TensorNames:
-    """One module an expert, as releases have them, or transformers 5's stacks."""
+    """Names experts both ways: a module each, as in releases, or transformers 5's stacks."""
     gate_up = in_layer("mlp.experts.gate_up_proj", EXPERT_GATE_UP, stacked=True)
     return {
         "router": in_layer(f"{block}.gate") + in_layer("mlp.gate"),
@@ -50,7 +50,7 @@ def read_experts(
     chosen_key: str = "num_experts_per_tok",
     **fields: Any,
 ) -> Experts:
-    """Experts like this MLP, with normalised weights, unless `fields` say otherwise."""
+    """Reads experts shaped like `mlp`, with normalised routing weights. `fields` override both."""
     count, chosen = config.integer(count_key), config.integer(chosen_key)
     experts = replace(Experts(mlp.size, count, chosen, True, mlp.activation, mlp.gated), **fields)
     groups = experts.router.groups
@@ -58,7 +58,8 @@ def read_experts(
         raise config.invalid(
             "n_group", f"a divisor of the {count} experts that leaves {groups.best} to a group"
         )
-    if chosen > (most := count // groups.count * groups.chosen):
+    most = count // groups.count * groups.chosen
+    if chosen > most:
         raise config.invalid(chosen_key, f"at most the {most} experts")
     return experts
 
@@ -70,14 +71,15 @@ def with_experts(
     where: LayerFilter = all_layers,
     **fields: Any,
 ) -> ModelConfig:
-    """Experts in place of MLPs."""
+    """Replaces the MLPs of the chosen layers with experts."""
     return model.swap_blocks(Mlp, lambda mlp: read_experts(config, count_key, mlp, **fields), where)
 
 
 def with_qwen_experts(
     model: ModelConfig, config: ConfigFields, *, shared: bool = True
 ) -> ModelConfig:
-    dense, step = config.items("mlp_only_layers", int), config.integer("decoder_sparse_step", 1)
+    dense = config.items("mlp_only_layers", int)
+    step = config.integer("decoder_sparse_step", 1)
     return with_experts(
         model,
         config,
@@ -99,17 +101,18 @@ def read_groups(config: ConfigFields, best: int) -> ExpertGroups:
 
 
 def sigmoid_router(config: ConfigFields) -> Router:
-    """DeepSeek V3's, which GLM and Nemotron have too."""
+    """Reads DeepSeek V3's router, which GLM and Nemotron use too."""
     config.choice("scoring_func", "sigmoid", default="sigmoid")
     config.choice("topk_method", "noaux_tc", default="noaux_tc")
-    groups, scale = read_groups(config, best=2), config.number("routed_scaling_factor")
+    groups = read_groups(config, best=2)
+    scale = config.number("routed_scaling_factor")
     return Router(sigmoid=True, corrected=True, groups=groups, epsilon=1e-20, scale=scale)
 
 
 def with_deepseek_experts(
     model: ModelConfig, config: ConfigFields, router: Router, where: LayerFilter | None = None
 ) -> ModelConfig:
-    """After the first few layers, unless `where` says otherwise."""
+    """Puts experts in the layers that `where` picks, or else after `first_k_dense_replace`."""
     first = config.integer("first_k_dense_replace", 0, minimum=0)
     size = config.integer("moe_intermediate_size")
     shared = size * config.integer("n_shared_experts", 0, minimum=0)

@@ -1,28 +1,28 @@
-"""How a family says where it keeps the tensor of each role."""
+"""Types with which a family names the tensor of each role."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
 
 
 class TensorName(NamedTuple):
-    """A module's name below the decoder's prefix, with `{layer}` and `{expert}` to fill in."""
+    """A module's name and layout. The name has `{layer}` and `{expert}` to fill in."""
 
     module: str
     fused: tuple[str, ...] = ()  # The roles whose outputs lie side by side in it.
     transposed: bool = False  # [inputs, outputs]
     stacked: bool = False  # A first axis runs over the experts.
-    by_head: bool = False  # The fused roles take turns, once for each head of the one with fewest.
-    by_row: bool = False  # They take turns at every row.
-    rope_interleaved: bool = False  # RoPE turns each even dimension of a head with the next.
-    outside: bool = False  # It is not below the prefix.
+    by_head: bool = False  # The fused roles interleave, once for each head of the one with fewest.
+    by_row: bool = False  # They interleave row by row.
+    rope_interleaved: bool = False  # RoPE pairs each even dimension of a head with the next.
+    outside: bool = False  # The name does not start with the decoder's prefix.
 
 
-TensorNames = Mapping[str, tuple[TensorName, ...]]  # A role's places are tried in order.
+TensorNames = Mapping[str, tuple[TensorName, ...]]  # A role's names are tried in order.
 
 QKV = ("q", "k", "v")
 GATE_UP = ("gate", "up")
 
-# What comes before those names: in a language model, in a bare decoder, and under a tower.
+# What comes before those names: in a language model, in a bare decoder, and in a multimodal model.
 PREFIXES = (
     *("model.", "transformer.", "backbone.", ""),
     *("language_model.model.", "model.language_model.", "model.text_model.", "language_model."),

@@ -1,7 +1,7 @@
-"""RoPE frequencies that are equal on every machine.
+"""Computes RoPE frequencies that are equal on every machine.
 
-The steps and their fp32 roundings follow transformers, since models were trained with those.
-Powers and logarithms come from `decimal`; every other operation is rounded exactly by IEEE 754.
+The steps and their fp32 roundings follow transformers, since models were trained with those. Powers
+and logarithms come from `decimal`; every other operation is rounded exactly by IEEE 754.
 """
 
 import math
@@ -17,10 +17,10 @@ from cpuinfer.model.spec import Rope
 _ORIGINAL = "original_max_position_embeddings"
 
 
-class _Setting(NamedTuple):
+class _RopeConfig(NamedTuple):
     fields: ConfigFields
     theta: float
-    size: int  # How many of a head's dimensions turn.
+    size: int  # The number of rotary dimensions in a head.
     positions: int  # max_position_embeddings
     length: int  # The length that variants which depend on one are fixed at.
 
@@ -35,7 +35,7 @@ def rope_type(fields: ConfigFields) -> str:
 
 
 def read_rope(fields: ConfigFields, head_size: int, positions: int, length: int) -> Rope:
-    """`fields` are in the form of transformers 5's `rope_parameters`."""
+    """Computes a head's RoPE from `fields`, in the form of transformers 5's `rope_parameters`."""
     variant, keys = _VARIANTS[rope_type(fields)]
     part = 1.0 if variant is _proportional else fields.number("partial_rotary_factor", 1.0)
     for key, value in fields.values.items():
@@ -49,14 +49,14 @@ def read_rope(fields: ConfigFields, head_size: int, positions: int, length: int)
     if (theta := fields.number("rope_theta")) <= 1:
         raise fields.invalid("rope_theta", "above 1")
     with np.errstate(all="ignore"):
-        frequencies, amplitude = variant(_Setting(fields, theta, size, positions, length))
+        frequencies, amplitude = variant(_RopeConfig(fields, theta, size, positions, length))
     if not np.isfinite(frequencies).all():
         raise fields.invalid("factor", "such that RoPE's frequencies are finite")
     return Rope(tuple(frequencies.tolist()), float(np.float32(amplitude)))
 
 
 def context_lengths(fields: ConfigFields, positions: int) -> tuple[int, int]:
-    """The context to serve by default, and the longest that may be asked for.
+    """Returns the context to serve by default, and the longest that may be asked for.
 
     Under linear and dynamic scaling, configs disagree on whether `positions` includes the factor.
     """
@@ -70,9 +70,13 @@ def context_lengths(fields: ConfigFields, positions: int) -> tuple[int, int]:
 
 
 def length_notices(fields: ConfigFields, positions: int, length: int) -> tuple[str, ...]:
-    """transformers switches these frequencies as a sequence grows, which would change its past."""
+    """Says when RoPE is fixed at its long-context frequencies.
+
+    transformers switches them as a sequence grows, which would change the sequence's past.
+    """
     trained = {"longrope": fields.integer(_ORIGINAL, positions), "dynamic": positions}
-    if length <= (limit := trained.get(rope_type(fields), length)):
+    limit = trained.get(rope_type(fields), length)
+    if length <= limit:
         return ()
     return (
         f"RoPE uses its long-context frequencies at every position; for texts of up to {limit} "
@@ -81,7 +85,7 @@ def length_notices(fields: ConfigFields, positions: int, length: int) -> tuple[s
 
 
 def yarn_mscale(factor: float, weight: float) -> float:
-    """YaRN's for a context that is stretched by `factor`."""
+    """Computes YaRN's attention scale for a context that is stretched by `factor`."""
     return 0.1 * weight * exact_log(factor) + 1 if factor > 1 else 1.0
 
 
@@ -98,22 +102,22 @@ def _power(base: float, exponent: float) -> float:
 
 
 def _periods(theta: float, size: int) -> np.ndarray:
-    """Positions per radian, for each pair of dimensions."""
+    """Computes the positions per radian of each pair of dimensions."""
     exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
     base = float(np.float32(theta))
     return np.array([_power(base, exponent) for exponent in exponents.tolist()], np.float32)
 
 
-def _default(rope: _Setting) -> tuple[np.ndarray, float]:
+def _default(rope: _RopeConfig) -> tuple[np.ndarray, float]:
     return 1 / _periods(rope.theta, rope.size), 1.0
 
 
-def _linear(rope: _Setting) -> tuple[np.ndarray, float]:
+def _linear(rope: _RopeConfig) -> tuple[np.ndarray, float]:
     return 1 / _periods(rope.theta, rope.size) / rope.fields.number("factor"), 1.0
 
 
-def _proportional(rope: _Setting) -> tuple[np.ndarray, float]:
-    """A whole head's pairs and frequencies, of which only the fastest turn."""
+def _proportional(rope: _RopeConfig) -> tuple[np.ndarray, float]:
+    """Computes a whole head's frequencies, and zeroes all but the fastest."""
     if (part := rope.fields.number("partial_rotary_factor", 1.0)) > 1:
         raise rope.fields.invalid("partial_rotary_factor", "at most 1")
     frequencies = 1 / _periods(rope.theta, rope.size) / rope.fields.number("factor", 1.0)
@@ -121,13 +125,13 @@ def _proportional(rope: _Setting) -> tuple[np.ndarray, float]:
     return frequencies, 1.0
 
 
-def _dynamic(rope: _Setting) -> tuple[np.ndarray, float]:
+def _dynamic(rope: _RopeConfig) -> tuple[np.ndarray, float]:
     factor = rope.fields.number("factor")
     stretch = factor * max(rope.length, rope.positions) / rope.positions - (factor - 1)
     return 1 / _periods(rope.theta * _power(stretch, rope.size / (rope.size - 2)), rope.size), 1.0
 
 
-def _llama3(rope: _Setting) -> tuple[np.ndarray, float]:
+def _llama3(rope: _RopeConfig) -> tuple[np.ndarray, float]:
     factor = rope.fields.number("factor")
     low, high = rope.fields.number("low_freq_factor"), rope.fields.number("high_freq_factor")
     if high < low:
@@ -140,26 +144,30 @@ def _llama3(rope: _Setting) -> tuple[np.ndarray, float]:
     return np.select(bands, [plain / factor, plain], blended), 1.0
 
 
-def _yarn(rope: _Setting) -> tuple[np.ndarray, float]:
+def _yarn(rope: _RopeConfig) -> tuple[np.ndarray, float]:
     factor = rope.fields.number("factor", rope.positions / rope.original)
 
-    def pair_that_turns(key: str, default: float) -> float:
-        turns = rope.fields.number(key, default, zero=True) or default
+    def correction_dim(key: str, default: float) -> float:
+        rotations = rope.fields.number(key, default, zero=True) or default
         return (
-            rope.size * exact_log(rope.original / (turns * math.tau)) / (2 * exact_log(rope.theta))
+            rope.size
+            * exact_log(rope.original / (rotations * math.tau))
+            / (2 * exact_log(rope.theta))
         )
 
-    low, high = pair_that_turns("beta_fast", 32), pair_that_turns("beta_slow", 1)
+    low, high = correction_dim("beta_fast", 32), correction_dim("beta_slow", 1)
     if rope.fields.flag("truncate", True):
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, rope.size - 1)
     ramp = (np.arange(rope.size // 2, dtype=np.float32) - low) / (high - low or 0.001)
     kept = 1 - np.clip(ramp, 0, 1)
     periods = _periods(rope.theta, rope.size)
-    some, every = (rope.fields.number(key, 0, zero=True) for key in ("mscale", "mscale_all_dim"))
+    mscale, all_dim = (
+        rope.fields.number(key, 0, zero=True) for key in ("mscale", "mscale_all_dim")
+    )
     amplitude = (
-        yarn_mscale(factor, some) / yarn_mscale(factor, every)
-        if some and every
+        yarn_mscale(factor, mscale) / yarn_mscale(factor, all_dim)
+        if mscale and all_dim
         else yarn_mscale(factor, 1)
     )
     return (
@@ -168,7 +176,7 @@ def _yarn(rope: _Setting) -> tuple[np.ndarray, float]:
     )
 
 
-def _longrope(rope: _Setting) -> tuple[np.ndarray, float]:
+def _longrope(rope: _RopeConfig) -> tuple[np.ndarray, float]:
     factor = rope.fields.number("factor", rope.positions / rope.original)
     amplitude = math.sqrt(1 + exact_log(factor) / exact_log(rope.original)) if factor > 1 else 1.0
     key = "long_factor" if rope.length > rope.original else "short_factor"
@@ -188,7 +196,7 @@ _YARN_KEYS = (
     *("beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
     *("finetuned", "attn_factor"),  # transformers ignores these.
 )
-_VARIANTS: dict[str, tuple[Callable[[_Setting], tuple[np.ndarray, float]], tuple[str, ...]]] = {
+_VARIANTS: dict[str, tuple[Callable[[_RopeConfig], tuple[np.ndarray, float]], tuple[str, ...]]] = {
     "default": (_default, ()),
     "mrope": (_default, ()),
     "linear": (_linear, ("factor",)),

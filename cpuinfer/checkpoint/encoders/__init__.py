@@ -1,1 +1,1 @@
-"""Models that turn a text into a vector, or a pair of texts into a score."""
+"""Reads embedders, which turn a text into a vector, and rerankers, which score a pair of texts."""

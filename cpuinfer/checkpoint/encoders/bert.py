@@ -59,7 +59,7 @@ _DEFAULTS = {
 
 
 def is_reranker(config: ConfigFields) -> bool:
-    """Whether the model has a head that scores a pair."""
+    """Tells whether the model has a head that scores a pair."""
     return any(a.endswith("ForSequenceClassification") for a in config.items("architectures", str))
 
 
@@ -97,17 +97,17 @@ def _read(
 
 
 def _bert(config: ConfigFields, max_len: int | None) -> ModelConfig:
-    return _read(config, 0, config.integer("type_vocab_size"))
+    return _read(config, first_position=0, types=config.integer("type_vocab_size"))
 
 
 def _roberta(config: ConfigFields, max_len: int | None) -> ModelConfig:
     first = config.integer("pad_token_id", 1, minimum=0) + 1
-    return _read(config, first, config.integer("type_vocab_size"))
+    return _read(config, first_position=first, types=config.integer("type_vocab_size"))
 
 
 def _mpnet(config: ConfigFields, max_len: int | None) -> ModelConfig:
     config.choice("relative_attention_num_buckets", 32, default=32)
-    return _read(config, 2, 0, distance_bias=True)
+    return _read(config, first_position=2, types=0, distance_bias=True)
 
 
 FAMILIES = {

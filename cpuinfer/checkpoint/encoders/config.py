@@ -1,4 +1,4 @@
-"""What a folder says about an embedder or a reranker."""
+"""Parses the config of an embedder or a reranker."""
 
 import re
 from dataclasses import replace
@@ -32,7 +32,7 @@ _BIDIRECTIONAL = "use_bidirectional_attention"
 
 
 def is_encoder_only(config: ConfigFields) -> bool:
-    """Whether it can embed or rerank, and not generate."""
+    """Tells whether the model can embed or rerank, and not generate."""
     known = config.get("model_type") in list(FAMILIES)
     return known or is_reranker(config) or config.get(_BIDIRECTIONAL) is True
 
@@ -41,18 +41,18 @@ def parse_encoder_config(
     folder: Path, config: ConfigFields, max_model_len: int | None
 ) -> CheckpointConfig:
     architecture = (config.items("architectures", str) or [str(config.get("model_type"))])[0]
-    if is_reranker(config) and len(config.section("id2label").values or "01") != 1:
+    if is_reranker(config) and len(config.section("id2label").values) != 1:
         raise config.unsupported("architectures", "it classifies; a reranker has one label")
-    if causal := config.get("model_type") not in list(FAMILIES):
+    causal = config.get("model_type") not in list(FAMILIES)
+    if causal:
         model, names = _from_decoder(config, max_model_len)
     else:
         family = FAMILIES[config.get("model_type")]
-        model, names = (
-            family.read(config.with_defaults(family.defaults), max_model_len),
-            family.names,
-        )
+        model = family.read(config.with_defaults(family.defaults), max_model_len)
+        names = family.names
 
-    pipeline, spec = read_pipeline(folder), model.spec
+    pipeline = read_pipeline(folder)
+    spec = model.spec
     assert isinstance(spec, EncoderSpec)
     if not is_reranker(config):
         causal &= not config.flag(_BIDIRECTIONAL)
@@ -63,7 +63,8 @@ def parse_encoder_config(
                 raise CpuinferError(
                     f"{folder / dense.role} takes {dense.inputs} inputs, not {width}"
                 )
-            spec, width = spec.closed_by(dense), dense.outputs
+            spec = spec.closed_by(dense)
+            width = dense.outputs
             names = {**names, dense.role: (TensorName(f"{dense.role}/linear", outside=True),)}
     elif pipeline.pooling:
         raise CpuinferError(f"{folder / MODULES} pools a model that has a head for scores")
@@ -81,16 +82,16 @@ def parse_encoder_config(
 def encoder_tensors(
     folder: Path, stored: dict[str, DiskArray], pooling_config: PoolingConfig
 ) -> dict[str, DiskArray]:
-    """With those of its modules, without the heads that it was trained with, by today's names."""
-    unused = _TRAINING_HEADS + "|pooler" * (not pooling_config.scores)
+    """Adds the dense modules' tensors, drops the training heads, and updates old names."""
+    unused = _TRAINING_HEADS if pooling_config.scores else _TRAINING_HEADS + "|pooler"
     tensors = {
         name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias"): tensor
         for name, tensor in stored.items()
         if not re.search(rf"(^|\.)({unused})(\.|$)", name)
     }
-    for own in pooling_config.folders:
-        found = read_headers([folder / own / MODULE_WEIGHTS])
-        tensors |= {f"{own}/{name}": tensor for name, tensor in found.items()}
+    for module in pooling_config.folders:
+        found = read_headers([folder / module / MODULE_WEIGHTS])
+        tensors |= {f"{module}/{name}": tensor for name, tensor in found.items()}
     return tensors
 
 

@@ -66,14 +66,16 @@ def _attention(
 
 def _read(config: ConfigFields, max_len: int | None) -> ModelConfig:
     config.refuse("rope_scaling")
-    count, hidden = read_layer_count(config, "num_hidden_layers"), config.integer("hidden_size")
+    count = read_layer_count(config, "num_hidden_layers")
+    hidden = config.integer("hidden_size")
     window = config.integer("local_attention") // 2 + 1
     full = _attention(config, max_len, "full_attention", "global_rope_theta", 0)
     local = _attention(config, max_len, "sliding_attention", "local_rope_theta", window)
     period = config.integer("global_attn_every_n_layers")
     kinds = layer_types(config, count, "full_attention", "sliding_attention")
-    kinds = kinds or ["sliding_attention" * (layer % period > 0) for layer in range(count)]
-    first, *others = (local if kind == "sliding_attention" else full for kind in kinds)
+    sliding = [kind == "sliding_attention" for kind in kinds]
+    sliding = sliding or [layer % period > 0 for layer in range(count)]
+    first, *others = (local if slides else full for slides in sliding)
     activation = read_activation(config, "hidden_activation")
     mlp = Mlp(config.integer("intermediate_size"), activation, bias=config.flag("mlp_bias"))
     spec = EncoderSpec(
@@ -81,7 +83,7 @@ def _read(config: ConfigFields, max_len: int | None) -> ModelConfig:
         hidden_size=hidden,
         layers=(
             (Normalize("embedding_norm"), NoPreNorm(first), mlp),
-            *((own, mlp) for own in others),
+            *((attention, mlp) for attention in others),
         ),
         norm_eps=config.number("norm_eps"),
         norm="layer",

@@ -1,4 +1,4 @@
-"""What sentence-transformers' files add to a model: pooling, dense layers, prompts and a limit."""
+"""Reads what sentence-transformers' files add: pooling, dense layers, prompts and a limit."""
 
 import os
 from collections.abc import Mapping
@@ -26,7 +26,7 @@ _ACTIVATIONS = {"Identity": None, "Tanh": "tanh", "GELU": "gelu", "SiLU": "silu"
 
 @dataclass(frozen=True)
 class PoolingConfig:
-    """What happens to a text before the model, and to its row after it."""
+    """The steps around an encoder: on a text before the model, and on its row after it."""
 
     scores: bool  # Whether it takes pairs and gives scores.
     lowercase: bool = False
@@ -49,11 +49,11 @@ class Pipeline:
 
 
 def read_pipeline(folder: Path) -> Pipeline:
-    pipeline, path = Pipeline(), folder / MODULES
+    pipeline = Pipeline()
+    path = folder / MODULES
     listed = read_json(path, list) if os.path.lexists(path) else []
-    for index, values in enumerate(
-        ConfigFields({"modules": listed}, str(path)).items("modules", dict)
-    ):
+    modules = ConfigFields({"modules": listed}, str(path)).items("modules", dict)
+    for index, values in enumerate(modules):
         module = ConfigFields(values, str(path), f"[{index}].")
         kind, name = _class_name(module, "type"), str(module.get("path", ""))
         if name != Path(name).name or name == "..":
@@ -93,10 +93,10 @@ def read_pooling_config(
 
 
 def read_length(folder: Path, positions: int) -> int:
-    """The longest text that the model was made for."""
-    own = read_optional(folder / "sentence_bert_config.json")
-    if own.get("max_seq_length") is not None:
-        return min(own.integer("max_seq_length", minimum=2), positions)
+    """Reads the length of the longest input that the model was made for."""
+    sbert = read_optional(folder / "sentence_bert_config.json")
+    if sbert.get("max_seq_length") is not None:
+        return min(sbert.integer("max_seq_length", minimum=2), positions)
     tokenizer = read_optional(folder / "tokenizer_config.json")  # Where no limit is 1e30.
     return max(2, int(min(tokenizer.number("model_max_length", positions), positions)))
 
@@ -113,14 +113,15 @@ def _pooling(config: ConfigFields) -> str:
 def _dense(config: ConfigFields, role: str) -> Dense:
     config.refuse("use_residual")
     config.choice("module_input_name", "sentence_embedding", default="sentence_embedding")
-    if (activation := _class_name(config, "activation_function", "Tanh")) not in _ACTIVATIONS:
+    activation = _class_name(config, "activation_function", "Tanh")
+    if activation not in _ACTIVATIONS:
         raise config.unsupported("activation_function", "supported: " + ", ".join(_ACTIVATIONS))
     sizes = config.integer("in_features"), config.integer("out_features")
     return Dense(role, *sizes, config.flag("bias", True), _ACTIVATIONS[activation])
 
 
 def _has_sigmoid(general: ConfigFields, config: ConfigFields) -> bool:
-    """Three generations of files name a cross-encoder's activation in three places."""
+    """Reads a cross-encoder's activation, which three generations of files keep in three places."""
     for fields, key in (
         (general, "activation_fn"),
         (config.section("sentence_transformers"), "activation_fn"),

@@ -84,19 +84,21 @@ def _dense(config: ConfigFields, max_len: int | None) -> ModelConfig:
     config.refuse("mlp_bias", "index_topk")
     config.choice("moe_layer_freq", 1, default=1)
     config.choice("rope_interleave", True, default=True)
-    plain, turned = config.integer("qk_nope_head_dim"), config.integer("qk_rope_head_dim")
-    if turned % 2 or turned < 4:
+    nope_size, rope_size = config.integer("qk_nope_head_dim"), config.integer("qk_rope_head_dim")
+    if rope_size % 2 or rope_size < 4:
         raise config.invalid("qk_rope_head_dim", "even and at least 4")
-    rope, scale = rope_fields(config), 1 / math.sqrt(plain + turned)
+    rope = rope_fields(config)
+    scale = 1 / math.sqrt(nope_size + rope_size)
     if rope_type(rope) == "yarn" and (weight := rope.number("mscale_all_dim", 0, zero=True)):
-        scale *= math.prod([yarn_mscale(rope.number("factor"), weight)] * 2)
+        mscale = yarn_mscale(rope.number("factor"), weight)
+        scale *= mscale * mscale
 
     def latent(attention: Attention) -> LatentAttention:
         assert attention.rope
         return LatentAttention(
             heads=attention.heads,
             latent_size=config.integer("kv_lora_rank"),
-            plain_size=plain,
+            plain_size=nope_size,
             value_size=config.integer("v_head_dim"),
             scale=scale,
             rope=attention.rope,
@@ -105,8 +107,8 @@ def _dense(config: ConfigFields, max_len: int | None) -> ModelConfig:
             bias=config.flag("attention_bias"),
         )
 
-    turned_part = {"head_dim": turned, "num_key_value_heads": None}
-    model = read_decoder(config.with_values(turned_part), max_len)
+    rotary_part = {"head_dim": rope_size, "num_key_value_heads": None}
+    model = read_decoder(config.with_values(rotary_part), max_len)
     return model.swap_blocks(Attention, latent)
 
 

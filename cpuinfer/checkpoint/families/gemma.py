@@ -38,7 +38,7 @@ _GEMMA = llama.DEFAULTS | {
     "tie_word_embeddings": True,
     "eos_token_id": 1,
 }
-_LATER = _GEMMA | {
+_GEMMA2_OR_3 = _GEMMA | {
     "hidden_size": 2304,
     "intermediate_size": 9216,
     "num_hidden_layers": 26,
@@ -48,8 +48,8 @@ _LATER = _GEMMA | {
     "query_pre_attn_scalar": 256,
     "sliding_window": 4096,
 }
-_GEMMA2 = _LATER | {"final_logit_softcapping": 30.0, "attn_logit_softcapping": 50.0}
-_GEMMA3 = _LATER | {
+_GEMMA2 = _GEMMA2_OR_3 | {"final_logit_softcapping": 30.0, "attn_logit_softcapping": 50.0}
+_GEMMA3 = _GEMMA2_OR_3 | {
     "vocab_size": 262208,
     "max_position_embeddings": 131072,
     "rope_theta": 1e6,
@@ -69,7 +69,7 @@ def _gemma(config: ConfigFields, max_len: int | None) -> ModelConfig:
     return model
 
 
-def _later(config: ConfigFields, max_len: int | None, rope: ConfigFields) -> ModelConfig:
+def _gemma2_or_3(config: ConfigFields, max_len: int | None, rope: ConfigFields) -> ModelConfig:
     model = read_decoder(config, max_len, rope=rope, activation_key="hidden_activation")
     model = _as_gemma(model, config).amend_blocks(
         Attention,
@@ -82,7 +82,7 @@ def _later(config: ConfigFields, max_len: int | None, rope: ConfigFields) -> Mod
 
 
 def _gemma2(config: ConfigFields, max_len: int | None) -> ModelConfig:
-    model = _later(config, max_len, rope_fields(config))
+    model = _gemma2_or_3(config, max_len, rope_fields(config))
     return with_windows(model, config, lambda layer: layer % 2 == 0)
 
 
@@ -97,7 +97,7 @@ def _gemma3(config: ConfigFields, max_len: int | None) -> ModelConfig:
     local = kinds.section("sliding_attention")
     local = local.with_defaults({"rope_theta": config.get("rope_local_base_freq")})
 
-    model = _later(config, max_len, full).amend_blocks(Attention, head_norms=True)
+    model = _gemma2_or_3(config, max_len, full).amend_blocks(Attention, head_norms=True)
     period = config.integer("sliding_window_pattern", 6)
     sliding = sliding_layers(model, config, lambda layer: (layer + 1) % period)
     rope = read_head_rope(config, local, model.spec.blocks(Attention)[0].head_size, max_len)

@@ -1,4 +1,4 @@
-"""Gemma 4: heads that differ by layer, borrowed keys, inputs for each layer, and experts."""
+"""Gemma 4: heads that differ by layer, shared KV layers, per-layer embeddings, and experts."""
 
 import math
 from dataclasses import replace
@@ -76,28 +76,30 @@ def _read(config: ConfigFields, max_len: int | None) -> ModelConfig:
     config.choice("use_bidirectional_attention", "vision", default="vision")  # Text is causal.
     rope = config.section("rope_parameters").section("full_attention")
     model = read_decoder(config, max_len, rope=rope, activation_key="hidden_activation")
-    count, mlp = len(model.spec.layers), model.spec.blocks(Mlp)[0]
+    count = len(model.spec.layers)
+    mlp = model.spec.blocks(Mlp)[0]
     sliding = sliding_layers(model, config, lambda layer: (layer + 1) % 6)
-    kinds = [bool(sliding(layer)) and layer < count - 1 for layer in range(count)]
+    is_sliding = [bool(sliding(layer)) and layer < count - 1 for layer in range(count)]
     owners = count - config.integer("num_kv_shared_layers", 0, minimum=0)
-    lenders = {kinds[layer]: layer for layer in range(owners)}
-    if lenders.keys() != set(kinds):
+    kv_sources = {is_sliding[layer]: layer for layer in range(owners)}
+    if kv_sources.keys() != set(is_sliding):
         raise config.invalid("num_kv_shared_layers", "such that each type of layer has keys")
-    attentions = _attentions(config, max_len, kinds)
+    attentions = _attentions(config, max_len, is_sliding)
     inputs = _input_size(config)
 
     def blocks(layer: int) -> tuple[Block, ...]:
         attention: Block = attentions[layer]
-        if borrows := layer >= owners:
-            if attention != attentions[lenders[kinds[layer]]]:
+        shares_kv = layer >= owners
+        if shares_kv:
+            if attention != attentions[kv_sources[is_sliding[layer]]]:
                 raise config.unsupported("per_layer_config", "shared keys need equal heads")
-            attention = SharedKVAttention(attentions[layer], lenders[kinds[layer]])
-        wide = borrows and config.flag("use_double_wide_mlp")
+            attention = SharedKVAttention(attentions[layer], kv_sources[is_sliding[layer]])
+        wide = shares_kv and config.flag("use_double_wide_mlp")
         return (
-            *[LayerInputs(inputs)] * (inputs > 0 and layer == 0),
+            *([LayerInputs(inputs)] if inputs and layer == 0 else []),
             attention,
             _feed_forward(config, replace(mlp, size=mlp.size * (2 if wide else 1))),
-            *[AddInput(inputs, mlp.activation)] * (inputs > 0),
+            *([AddInput(inputs, mlp.activation)] if inputs else []),
             Rescale(),
         )
 
@@ -110,13 +112,16 @@ def _read(config: ConfigFields, max_len: int | None) -> ModelConfig:
 
 def _attentions(config: ConfigFields, max_len: int | None, sliding: list[bool]) -> list[Attention]:
     bias, one_matrix = config.flag("attention_bias"), config.flag("attention_k_eq_v")
-    made: dict[object, Attention] = {}
+    by_shape: dict[object, Attention] = {}
     layers = []
-    for slides, own in zip(sliding, _layer_configs(config, sliding), strict=True):
-        if (key := (slides, *map(own.integer, _HEAD_KEYS))) not in made:
+    for slides, layer_config in zip(sliding, _layer_configs(config, sliding), strict=True):
+        key = (slides, *map(layer_config.integer, _HEAD_KEYS))
+        if key not in by_shape:
             kind = "sliding_attention" if slides else "full_attention"
-            made[key] = replace(
-                read_attention(own, max_len, config.section("rope_parameters").section(kind)),
+            by_shape[key] = replace(
+                read_attention(
+                    layer_config, max_len, config.section("rope_parameters").section(kind)
+                ),
                 scale=1.0,
                 window=config.integer("sliding_window") if slides else 0,
                 qkv_bias=bias,
@@ -125,49 +130,54 @@ def _attentions(config: ConfigFields, max_len: int | None, sliding: list[bool]) 
                 output_norm=True,
                 values=ValueSpec(normed=True, from_keys=one_matrix and not slides),
             )
-        layers.append(made[key])
+        layers.append(by_shape[key])
     return layers
 
 
 def _layer_configs(config: ConfigFields, sliding: list[bool]) -> list[ConfigFields]:
-    """Releases give the full layers' heads in two keys; transformers saves `per_layer_config`."""
+    """Returns each layer's config.
+
+    Releases give the full layers' heads in two keys; transformers saves `per_layer_config`.
+    """
     if "per_layer_config" not in config.values:
         full = {"head_dim": config.integer("global_head_dim", 512)}
         if config.flag("attention_k_eq_v") and config.get("num_global_key_value_heads"):
             full["num_key_value_heads"] = config.integer("num_global_key_value_heads")
         wide = config.with_values(full)
         return [config if slides else wide for slides in sliding]
-    layers, changes = [config] * len(sliding), config.section("per_layer_config")
+    layers = [config] * len(sliding)
+    changes = config.section("per_layer_config")
     for layer in changes.values:
         if not (layer.isdecimal() and int(layer) < len(layers)):
             raise config.invalid("per_layer_config", "an object with layers' numbers as keys")
-        own = changes.section(layer)
-        for key in sorted(own.values.keys() - _HEAD_KEYS):
-            raise own.unsupported(key, "a layer may differ in " + " and ".join(_HEAD_KEYS))
-        layers[int(layer)] = own.with_defaults(config.values)
+        layer_config = changes.section(layer)
+        for key in sorted(layer_config.values.keys() - _HEAD_KEYS):
+            raise layer_config.unsupported(key, "a layer may differ in " + " and ".join(_HEAD_KEYS))
+        layers[int(layer)] = layer_config.with_defaults(config.values)
     return layers
 
 
 def _input_size(config: ConfigFields) -> int:
-    size, vocab = config.integer("hidden_size_per_layer_input", 0, minimum=0), "vocab_size"
-    if size and config.integer("vocab_size_per_layer_input", 0) != config.integer(vocab):
-        raise config.invalid("vocab_size_per_layer_input", f"equal to {vocab}")
+    size = config.integer("hidden_size_per_layer_input", 0, minimum=0)
+    if size and config.integer("vocab_size_per_layer_input", 0) != config.integer("vocab_size"):
+        raise config.invalid("vocab_size_per_layer_input", "equal to vocab_size")
     return size
 
 
 def _feed_forward(config: ConfigFields, mlp: Mlp) -> Block:
     if not config.flag("enable_moe_block"):
         return replace(mlp, output_norm=True)
-    size, router = config.integer("moe_intermediate_size"), Router(expert_scales=True)
+    size = config.integer("moe_intermediate_size")
+    router = Router(expert_scales=True)
     return MlpWithExperts(
         mlp, read_experts(config, "num_experts", mlp, "top_k_experts", size=size, router=router)
     )
 
 
-_OWN_KEYS = ("per_layer_config", "use_bidirectional_attention")
+_EXTRA_KEYS = ("per_layer_config", "use_bidirectional_attention")
 FAMILIES = {
-    "gemma4_text": Family(_read, _NAMES, _GEMMA4, {"gemma4": Multimodal(tied=True)}, _OWN_KEYS),
+    "gemma4_text": Family(_read, _NAMES, _GEMMA4, {"gemma4": Multimodal(tied=True)}, _EXTRA_KEYS),
     "gemma4_unified_text": Family(
-        _read, _NAMES, _UNIFIED, {"gemma4_unified": Multimodal(tied=True)}, _OWN_KEYS
+        _read, _NAMES, _UNIFIED, {"gemma4_unified": Multimodal(tied=True)}, _EXTRA_KEYS
     ),
 }

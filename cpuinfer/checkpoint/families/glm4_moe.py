@@ -1,4 +1,4 @@
-"""GLM-4.5 and later: RoPE on half of each head, and DeepSeek V3's experts."""
+"""GLM-4.5 to 4.7: RoPE on half of each head, and DeepSeek V3's experts."""
 
 from cpuinfer.checkpoint.config.fields import ConfigFields
 from cpuinfer.checkpoint.config.model_config import Family, ModelConfig, read_decoder

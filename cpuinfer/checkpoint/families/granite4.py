@@ -50,7 +50,8 @@ _DEFAULTS = {
 
 
 def read_mamba_groups(config: ConfigFields, key: str, heads: int) -> int:
-    if heads % (groups := config.integer(key)):
+    groups = config.integer(key)
+    if heads % groups:
         raise config.invalid(key, f"a divisor of the {heads} Mamba heads")
     return groups
 
@@ -64,7 +65,8 @@ def _mamba(config: ConfigFields) -> Mamba:
     config.choice("hidden_act", "silu", "swish")  # The convolution has it too.
     refuse_step_limit(config, "time_step_limit")
     inner = config.integer("mamba_expand") * config.integer("hidden_size")
-    if inner % (heads := config.integer("mamba_n_heads")):
+    heads = config.integer("mamba_n_heads")
+    if inner % heads:
         raise config.invalid("mamba_n_heads", f"a divisor of mamba_expand * hidden_size, {inner}")
     config.choice("mamba_d_head", inner // heads, "auto", default="auto")
     return Mamba(

@@ -133,7 +133,8 @@ def _lfm2(config: ConfigFields, max_len: int | None) -> ModelConfig:
 
 def _lfm2_moe(config: ConfigFields, max_len: int | None) -> ModelConfig:
     dense = config.integer("num_dense_layers", minimum=0)
-    corrected, scale = config.flag("use_expert_bias"), config.number("routed_scaling_factor")
+    corrected = config.flag("use_expert_bias")
+    scale = config.number("routed_scaling_factor")
     return with_experts(
         _lfm2_layers(config, max_len),
         config,
@@ -148,7 +149,7 @@ def _lfm2_moe(config: ConfigFields, max_len: int | None) -> ModelConfig:
 def _lfm3_rope(config: ConfigFields, kind: str) -> ConfigFields:
     rope = config.section("rope_parameters").with_defaults(_LFM3_ROPES).section(kind)
     if rope_type(rope) == "default" and rope.get("partial_rotary_factor", 1) != 1:
-        # What the first releases' own code makes of it. transformers ignores the factor.
+        # The first releases' own code reads it so. transformers ignores the factor.
         return rope.with_values({"rope_type": "proportional"})
     return rope
 
@@ -166,7 +167,8 @@ def _lfm3(config: ConfigFields, max_len: int | None) -> ModelConfig:
         window = config.integer("sliding_window") if kind == "sliding_attention" else 0
         layers = {layer for layer in range(count) if kinds[layer] == kind}
         model = model.amend_blocks(Attention, layers.__contains__, rope=rope, window=window)
-    bias, gate = config.flag("attention_bias"), int(config.flag("use_attention_gate"))
+    bias = config.flag("attention_bias")
+    gate = 1 if config.flag("use_attention_gate") else 0
     model = model.amend_blocks(Attention, qkv_bias=bias, output_bias=bias, gate_size=gate)
     for block in (Attention, ShortConv, Mlp):
         model = model.amend_blocks(block, output_norm=config.flag("use_sandwich_norm"))

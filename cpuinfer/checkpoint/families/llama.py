@@ -39,5 +39,5 @@ def read(config: ConfigFields, max_len: int | None) -> ModelConfig:
     return model.amend_blocks(Mlp, bias=config.flag("mlp_bias"))
 
 
-_TOWERS = dict.fromkeys(("llava", "llava_next", "idefics3", "smolvlm"), Multimodal())
-FAMILIES = {"llama": Family(read, NAMES, DEFAULTS, _TOWERS)}
+_MULTIMODAL = dict.fromkeys(("llava", "llava_next", "idefics3", "smolvlm"), Multimodal())
+FAMILIES = {"llama": Family(read, NAMES, DEFAULTS, _MULTIMODAL)}

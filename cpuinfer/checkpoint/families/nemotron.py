@@ -88,10 +88,8 @@ def _attention(config: ConfigFields) -> Attention:
 
 
 def _mlp(config: ConfigFields) -> Mlp:
-    size, activation = (
-        config.integer("intermediate_size"),
-        read_activation(config, "mlp_hidden_act"),
-    )
+    size = config.integer("intermediate_size")
+    activation = read_activation(config, "mlp_hidden_act")
     return Mlp(size, activation, gated=False, bias=config.flag("mlp_bias"))
 
 

@@ -40,7 +40,8 @@ _DEFAULTS = {
 
 
 def _read(config: ConfigFields, max_len: int | None) -> ModelConfig:
-    hidden, bias = config.integer("hidden_size"), config.flag("enable_bias", True)
+    hidden = config.integer("hidden_size")
+    bias = config.flag("enable_bias", True)
     config.refuse("_remove_final_layer_norm")
     config.choice("do_layer_norm_before", True, default=True)
     config.choice("layer_norm_elementwise_affine", True, default=True)

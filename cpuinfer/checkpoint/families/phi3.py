@@ -1,4 +1,4 @@
-"""Phi-3: a Mistral with fused matrices, whose RoPE may turn a part of each head."""
+"""Phi-3: a Mistral with fused matrices, whose RoPE may rotate a part of each head."""
 
 from cpuinfer.checkpoint.config.fields import ConfigFields
 from cpuinfer.checkpoint.config.model_config import (

@@ -56,7 +56,7 @@ _QWEN2_VL = {
     "max_window_layers": 80,
     "eos_token_id": 151645,
 }
-_QWEN2_TOWERS = {
+_QWEN2_MULTIMODAL = {
     "llava_onevision": Multimodal(),
     "internvl": Multimodal(tied=True),
     **dict.fromkeys(("qwen2_vl", "qwen2_5_vl"), Multimodal(defaults=_QWEN2_VL)),
@@ -76,7 +76,8 @@ def _qwen2(config: ConfigFields, max_len: int | None) -> ModelConfig:
 
 
 def _qwen2_moe(config: ConfigFields, max_len: int | None) -> ModelConfig:
-    model, stop = read_decoder(config, max_len), config.integer("max_window_layers", 0, minimum=0)
+    model = read_decoder(config, max_len)
+    stop = config.integer("max_window_layers", 0, minimum=0)
     model = with_optional_windows(model, config, lambda layer: layer % 2 == 0 and layer < stop)
     model = model.amend_blocks(Attention, qkv_bias=config.flag("qkv_bias", True))
     return with_qwen_experts(model, config)
@@ -96,7 +97,7 @@ def _with_head_norms(model: ModelConfig, config: ConfigFields) -> ModelConfig:
 
 
 FAMILIES = {
-    "qwen2": Family(_qwen2, llama.NAMES, _QWEN2, _QWEN2_TOWERS),
+    "qwen2": Family(_qwen2, llama.NAMES, _QWEN2, _QWEN2_MULTIMODAL),
     "qwen2_moe": Family(_qwen2_moe, _MOE_NAMES, _QWEN2_MOE),
     "qwen3": Family(_qwen3, llama.NAMES, _QWEN2 | {"head_dim": 128}, {"qwen3_vl": _QWEN3_VL}),
     "qwen3_moe": Family(_qwen3_moe, _MOE_NAMES, _QWEN3_MOE),

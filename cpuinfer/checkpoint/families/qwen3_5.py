@@ -15,7 +15,9 @@ from cpuinfer.checkpoint.families import llama
 from cpuinfer.model.blocks.attention import Attention
 from cpuinfer.model.blocks.delta_net import DELTA_QKV, DeltaNet
 
-GATED_Q, QKVZ, BETA_DT = ("q", "attention_gate"), (*DELTA_QKV, "z"), ("beta", "dt")
+GATED_Q = ("q", "attention_gate")
+QKVZ = (*DELTA_QKV, "z")
+BETA_DT = ("beta", "dt")
 NAMES: TensorNames = {
     **llama.NAMES,
     **QWEN_NAMES,

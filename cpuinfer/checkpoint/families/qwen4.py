@@ -1,4 +1,4 @@
-"""Qwen4: a Qwen3.5 with residual streams, sparse attention and, beside experts, n-gram tables."""
+"""Qwen4: a Qwen3.5 with hyper-connections, sparse attention and, beside experts, n-gram tables."""
 
 from cpuinfer.checkpoint.config.fields import ConfigFields
 from cpuinfer.checkpoint.config.model_config import Family, ModelConfig, Multimodal

@@ -21,13 +21,14 @@ _DEFAULTS = llama.DEFAULTS | {
 
 def _read(config: ConfigFields, max_len: int | None) -> ModelConfig:
     model = llama.read(config, max_len)
-    count, period = len(model.spec.layers), config.integer("no_rope_layer_interval")
+    count = len(model.spec.layers)
+    period = config.integer("no_rope_layer_interval")
     # Despite its name, the list has a 1 for each layer that has RoPE.
-    turns = config.items("no_rope_layers", int) or [(i + 1) % period for i in range(count)]
-    if len(turns) < count:
+    has_rope = config.items("no_rope_layers", int) or [(i + 1) % period for i in range(count)]
+    if len(has_rope) < count:
         raise config.invalid("no_rope_layers", f"a list of {count}, one for each layer")
-    model = model.amend_blocks(Attention, lambda layer: not turns[layer], rope=None)
-    return with_optional_windows(model, config, lambda layer: not turns[layer])
+    model = model.amend_blocks(Attention, lambda layer: not has_rope[layer], rope=None)
+    return with_optional_windows(model, config, lambda layer: not has_rope[layer])
 
 
 FAMILIES = {"smollm3": Family(_read, llama.NAMES, _DEFAULTS)}

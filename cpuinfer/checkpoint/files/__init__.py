@@ -1,1 +1,1 @@
-"""The files of a checkpoint, and where each tensor lies in them."""
+"""Finds the files of a checkpoint, and where each tensor lies in them."""

@@ -1,4 +1,4 @@
-"""SHA-256 of weight files, remembered for as long as a file stays untouched."""
+"""Computes the SHA-256 of weight files, and caches it for as long as a file stays untouched."""
 
 import hashlib
 import os
@@ -19,7 +19,7 @@ _WORTH_SETTLING_BYTES = 1 << 27  # Waiting for such a file saves the next start 
 
 
 class Hashing:
-    """Hashes files in the background, a thread to each. Without a writable cache, every time."""
+    """Hashes files in the background, a thread to each, unless their digests are cached."""
 
     def __init__(self, files: Iterable[FileVersion], threads: int) -> None:
         self._unread = {file: file.size for file in files}
@@ -28,7 +28,7 @@ class Hashing:
         self._digests = {file: self._threads.submit(self._find, file) for file in self._unread}
 
     def digests(self, quiet: bool = False) -> dict[FileVersion, str]:
-        """Waits for each file's, in hex."""
+        """Waits for each file's digest, in hex."""
         left = sum(self._unread.values())
         with progress("Fingerprinting", left, enabled=not quiet, unit="bytes") as advance:
             while wait(self._digests.values(), timeout=0.1).not_done:
@@ -38,7 +38,7 @@ class Hashing:
         return {file: digest.result() for file, digest in self._digests.items()}
 
     def close(self) -> None:
-        """Gives up what is not done."""
+        """Cancels the hashing that is not done."""
         self._closed.set()
         self._threads.shutdown(cancel_futures=True)
 

@@ -1,4 +1,4 @@
-"""Where each tensor lies in safetensors files.
+"""Finds where each tensor lies in safetensors files.
 
 The headers are parsed here because the safetensors library gives no file offsets, and the pages
 that it maps count as resident memory.
@@ -31,7 +31,7 @@ _DTYPES: dict[str, Any] = {
 
 
 def read_headers(files: Iterable[Path | FileVersion]) -> dict[str, DiskArray]:
-    """As in transformers, the last file that has a tensor decides, whatever an index says."""
+    """Lists the tensors. As in transformers, the last file that has one wins, over any index."""
     versions = (FileVersion.of(file) if isinstance(file, Path) else file for file in files)
     return {tensor.name: tensor for version in versions for tensor in _read_header(version)}
 
@@ -63,7 +63,8 @@ def _read_header(version: FileVersion) -> list[DiskArray]:
 
 
 def _entry(file: FileVersion, data_start: int, name: str, entry: dict[str, Any]) -> DiskArray:
-    (start, stop), shape = entry["data_offsets"], tuple(entry["shape"])
+    start, stop = entry["data_offsets"]
+    shape = tuple(entry["shape"])
     if entry["dtype"] not in _DTYPES:
         raise CpuinferError(f"tensor {name} has type {entry['dtype']!r}, which is not supported")
     if not all(type(number) is int and number >= 0 for number in (start, stop, *shape)):

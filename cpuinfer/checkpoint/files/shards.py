@@ -1,4 +1,4 @@
-"""Which safetensors files hold the tensors that a checkpoint's text needs."""
+"""Finds the safetensors files that hold the tensors of a checkpoint's language model."""
 
 import os
 import re
@@ -48,15 +48,19 @@ def gather(
     config: ConfigFields,
     fetch: Callable[[Sequence[str]], tuple[Path, ...]],
 ) -> tuple[Path, ...]:
-    """`fetch` the weight files among `names`, the files of `source`. An index is in `folder`."""
+    """Calls `fetch` on the weight files among `names`, the files of `source`.
+
+    Their index, if they have one, must be in `folder` already.
+    """
     if SINGLE in names:
         return fetch([SINGLE])
-    places = _read_index(folder / INDEX) if INDEX in names else {}
-    indexed, numbered = set(places.values()), set(filter(_NUMBERED.fullmatch, names))
+    weight_map = _read_index(folder / INDEX) if INDEX in names else {}
+    indexed = set(weight_map.values())
+    numbered = set(filter(_NUMBERED.fullmatch, names))
     # Those who shard a model anew often leave its old index beside the new files.
-    if not places or (indexed.isdisjoint(names) and _is_series(numbered)):
+    if not weight_map or (indexed.isdisjoint(names) and _is_series(numbered)):
         return fetch(_unindexed(names, source))
-    needed = {tensor: file for tensor, file in places.items() if not is_spare(tensor, config)}
+    needed = {tensor: file for tensor, file in weight_map.items() if not is_spare(tensor, config)}
     files = fetch(sorted(set(needed.values())))
     if len(files) < len(indexed) and not needed.keys() <= read_headers(files).keys():
         return fetch(sorted(indexed))  # The index misplaces a tensor.
@@ -64,11 +68,11 @@ def gather(
 
 
 def is_spare(tensor: str, config: ConfigFields) -> bool:
-    """Whether it is of a tower, of a layer that predicts ahead, or for keys that are borrowed."""
+    """Tells whether a tensor is unneeded: a tower's, an MTP layer's, or a shared-KV layer's."""
     text = config.section("text_config") if config.get("text_config") else config
-    borrowing = text.integer("num_kv_shared_layers", 0, minimum=0) if _KEYS.search(tensor) else 0
-    layer = _LAYER.search(tensor) if borrowing or text.get("num_nextn_predict_layers") else None
-    is_extra = layer and int(layer[1]) >= text.integer("num_hidden_layers", 2**31 - 1) - borrowing
+    kv_shared = text.integer("num_kv_shared_layers", 0, minimum=0) if _KEYS.search(tensor) else 0
+    layer = _LAYER.search(tensor) if kv_shared or text.get("num_nextn_predict_layers") else None
+    is_extra = layer and int(layer[1]) >= text.integer("num_hidden_layers", 2**31 - 1) - kv_shared
     return bool(is_extra or _TOWER.search(tensor))
 
 
@@ -93,10 +97,10 @@ def _unindexed(names: Collection[str], source: str) -> list[str]:
 
 
 def _read_index(index: Path) -> dict[str, str]:
-    places = read_json(index).get("weight_map")
-    if not isinstance(places, dict) or not places:
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
         raise CpuinferError(f"{index} has no weight_map")
-    for name in places.values():
+    for name in weight_map.values():
         if not isinstance(name, str) or Path(name).is_absolute() or ".." in Path(name).parts:
             raise CpuinferError(f"{index} names {name!r}, which is not a file in its folder")
-    return places
+    return weight_map

@@ -20,7 +20,7 @@ FLOATS = {
 _WEIGHT_SUFFIXES = (".weight", "", ".qweight", ".weight_packed")
 # Columns cost a system call for each row. With this many at a time, their own bytes cost more.
 LEAST_COLUMNS = 1024
-_TURNED_ROWS = 64  # Few enough to stay in the cache while they are transposed.
+_TRANSPOSED_ROWS = 64  # Few enough to stay in the cache while they are transposed.
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,9 @@ class DiskArray:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def expect(self, shape: tuple[int, ...], *dtypes: np.dtype) -> "DiskArray":
-        """Itself, if it has this shape and one of these types (by default, a float's)."""
-        if self.dtype not in (dtypes := dtypes or tuple(FLOATS.values())):
+        """Checks its shape and its type (by default, any float), and returns it."""
+        dtypes = dtypes or tuple(FLOATS.values())
+        if self.dtype not in dtypes:
             wanted = " or ".join(dtype.name for dtype in dtypes)
             raise CpuinferError(f"tensor {self.name} is {self.dtype.name}, not {wanted}")
         if self.shape != shape:
@@ -54,7 +55,7 @@ class DiskArray:
         return self
 
     def at(self, index: int) -> "DiskArray":
-        """One entry of the first axis."""
+        """Returns one entry of the first axis, still on disk."""
         offset = self.offset + index * (self.nbytes // self.shape[0])
         return replace(self, name=f"{self.name}[{index}]", offset=offset, shape=self.shape[1:])
 
@@ -65,7 +66,7 @@ class DiskArray:
         return out
 
     def finite(self) -> np.ndarray:
-        """All of it, as float32."""
+        """Reads all of it as float32, and refuses NaN and infinity."""
         values = self.whole().astype(np.float32, copy=False)
         if not np.isfinite(values).all():
             raise CpuinferError(f"tensor {self.name} holds NaN or infinity; the file is damaged")
@@ -77,25 +78,26 @@ class DiskArray:
         return replace(self, offset=offset, shape=(stop - start, *self.shape[1:])).whole()
 
     def columns(self, start: int, stop: int) -> np.ndarray:
-        """[:, start:stop] of a matrix. No other byte is read."""
+        """Reads [:, start:stop] of a matrix, and no other byte."""
         height, width = self.shape
         assert 0 <= start <= stop <= width
         if stop - start == width:
             return self.whole()
         out = np.empty((height, stop - start), self.dtype)
         stride, size = width * self.dtype.itemsize, (stop - start) * self.dtype.itemsize
-        view, first = _bytes(out), self.offset + start * self.dtype.itemsize
+        view = _bytes(out)
+        first = self.offset + start * self.dtype.itemsize
         with self.file.open() as file:
             for row in range(height):
                 self._fill(file.fileno(), view[row * size : (row + 1) * size], first + row * stride)
         return out
 
     def transposed(self, start: int, stop: int) -> np.ndarray:
-        """Rows start:stop of a matrix's transpose, contiguous."""
+        """Reads rows start:stop of a matrix's transpose, into a contiguous array."""
         columns = self.columns(start, stop)
         out = np.empty(columns.shape[::-1], self.dtype)
-        for row in range(0, len(columns), _TURNED_ROWS):
-            out[:, row : row + _TURNED_ROWS] = columns[row : row + _TURNED_ROWS].T
+        for row in range(0, len(columns), _TRANSPOSED_ROWS):
+            out[:, row : row + _TRANSPOSED_ROWS] = columns[row : row + _TRANSPOSED_ROWS].T
         return out
 
     def _fill(self, file: int, view: memoryview, offset: int) -> None:
@@ -129,11 +131,11 @@ class TensorFiles:
         return any(module + suffix in self for suffix in _WEIGHT_SUFFIXES)
 
     def entry(self, index: int, count: int) -> "TensorFiles":
-        """Each tensor's entry `index`, where the first axis runs over `count` experts."""
-        return _Entry(self, index, count)
+        """Returns one expert's view of the tensors whose first axis runs over `count` experts."""
+        return _ExpertSlice(self, index, count)
 
 
-class _Entry(TensorFiles):
+class _ExpertSlice(TensorFiles):
     def __init__(self, whole: TensorFiles, index: int, count: int) -> None:
         vars(self).update(vars(whole))
         self._index, self._count = index, count

@@ -1,4 +1,4 @@
-"""A large table that stays on disk: one tensor, or several with some rows each."""
+"""Finds a large embedding table that stays on disk: one tensor, or several with some rows each."""
 
 from collections.abc import Callable, Sequence
 from itertools import count, takewhile
@@ -14,11 +14,12 @@ _FP8 = np.dtype(ml_dtypes.float8_e4m3fn)
 
 
 def find_table(store: TensorFiles, module: str, shape: tuple[int, ...]) -> Callable[[], DiskTable]:
-    """Checks its tensors, and returns what opens them. A shape of -1 rows takes any number."""
+    """Checks a table's tensors, and returns what opens them. -1 rows means any number."""
     names = takewhile(store.has_module, (f"{module}.shard_{index}" for index in count()))
     parts = [store.weight(name) for name in list(names) or [module]]
     lengths = [sum(part.shape[:1]) for part in parts]
-    (rows, width), each = shape, max(lengths)
+    rows, width = shape
+    each = max(lengths)
     last = (rows if rows >= 0 else max(sum(lengths), 1)) - each * (len(parts) - 1)
     dtype = parts[0].expect(parts[0].shape, *FLOATS.values(), _FP8).dtype
     for part in parts:

@@ -1,4 +1,4 @@
-"""Small text and JSON files, and what to say when one cannot be read."""
+"""Reads small text and JSON files, and words the errors for files that cannot be read."""
 
 import json
 from pathlib import Path
@@ -14,7 +14,7 @@ def unreadable(path: Path, error: OSError) -> CpuinferError:
 
 
 def refuse_pointer(path: Path, first_bytes: bytes) -> None:
-    """Refuse the stand-in that a clone without Git LFS leaves in place of a large file."""
+    """Refuses the stand-in that a clone without Git LFS leaves in place of a large file."""
     if first_bytes.startswith(LFS_POINTER):
         raise CpuinferError(
             f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder"
@@ -30,7 +30,7 @@ def require_size(path: Path, size: int, needed: int) -> None:
 
 
 def read_text(path: Path) -> str:
-    """A UTF-8 file's text without a byte order mark, and with every line ending in LF."""
+    """Reads a UTF-8 file without its byte order mark, and with every line ending in LF."""
     try:
         text = path.read_text("utf-8-sig")
     except OSError as error:

@@ -76,7 +76,8 @@ class HeldFile:
     """A file that stays open for serving, so that renaming or deleting it does no harm."""
 
     def __init__(self, version: FileVersion) -> None:
-        self.path, self._overwritten = version.path, False
+        self.path = version.path
+        self._overwritten = False
         with version.open() as file:
             self.descriptor = os.dup(file.fileno())
             weakref.finalize(self, os.close, self.descriptor)

@@ -1,4 +1,4 @@
-"""The Llama folders that xFasterTransformer's converter writes: config.ini and raw arrays."""
+"""Reads the Llama folders that xFasterTransformer's converter writes: config.ini and raw arrays."""
 
 import configparser
 import json
@@ -50,7 +50,8 @@ def read_xft(
     if bias := min(folder.glob("model.layers.*.bias*.bin"), default=None):
         raise CpuinferError(f"{bias} is a bias, which is not supported in these folders")
     eos_ids = read_eos_ids(ini, "end_id")
-    return parsed._replace(architecture="LlamaForCausalLM", names=_NAMES, eos_ids=eos_ids), tensors
+    parsed = parsed._replace(architecture="LlamaForCausalLM", names=_NAMES, eos_ids=eos_ids)
+    return parsed, tensors
 
 
 def _read_ini(path: Path) -> ConfigFields:
@@ -70,7 +71,7 @@ def _read_ini(path: Path) -> ConfigFields:
 
 
 def _value(text: str) -> Any:
-    """The converter writes Python's `str` of numbers, lists, None and words."""
+    """Parses a value. The converter writes Python's `str` of numbers, lists, None and words."""
     try:
         return json.loads(text)
     except (ValueError, RecursionError):
@@ -105,27 +106,28 @@ def _as_config(ini: ConfigFields) -> dict[str, Any]:
 
 
 def _files(spec: ModelSpec) -> Iterator[tuple[str, str, tuple[int, ...]]]:
-    """Each array's name as `_NAMES` has it, its file, and its shape, which no file records."""
+    """Yields each array's name in `_NAMES`, its file, and its shape, which no file records."""
     yield "lm_head.weight", "model.lm_head.weight.bin", (spec.vocab_size, spec.hidden_size)
     yield "model.wte.weight", "model.wte.bin", (spec.vocab_size, spec.hidden_size)
     for layer in (None, *range(len(spec.layers))):
         table = spec.tensors(layer)
         for role, tensor in table.items():
             if role not in ("embedding", "head"):
-                place = _NAMES[role][0]
-                name = f"model.{place.module.format(layer=layer)}.weight"
+                source = _NAMES[role][0]
+                name = f"model.{source.module.format(layer=layer)}.weight"
                 if isinstance(tensor, ArraySpec):
                     yield name, f"{name}.bin", tensor.shape
                 else:
-                    yield name, f"{name}.0.bin", (tensor.inputs, module_rows(place, role, table))
+                    yield name, f"{name}.0.bin", (tensor.inputs, module_rows(source, role, table))
 
 
 def _checked(stored: DiskArray) -> DiskArray:
     with stored.file.open() as file:
         refuse_pointer(stored.path, file.read(64))
-    if (size := stored.file.size) != stored.nbytes:
+    if stored.file.size != stored.nbytes:
         raise CpuinferError(
-            f"{stored.path} has {size:,} bytes, but config.ini implies {stored.nbytes:,} "
-            f"({list(stored.shape)} of {stored.dtype.name}); convert the model again"
+            f"{stored.path} has {stored.file.size:,} bytes, but config.ini implies "
+            f"{stored.nbytes:,} ({list(stored.shape)} of {stored.dtype.name}); "
+            "convert the model again"
         )
     return stored

@@ -1,1 +1,1 @@
-"""llama.cpp's files, read through the same families as any other checkpoint."""
+"""Reads llama.cpp's GGUF files, through the same families as any other checkpoint."""

@@ -1,4 +1,4 @@
-"""llama.cpp's architectures, each as the config of a family.
+"""Maps each of llama.cpp's architectures to a family.
 
 A setting that the converter drops is what llama.cpp assumes for it.
 """
@@ -14,14 +14,16 @@ from cpuinfer.checkpoint.gguf.config import Config, ConfigReader
 class Architecture(NamedTuple):
     model_type: str
     names: TensorNames = names.PLAIN
-    read: Callable[[ConfigReader], Config] = lambda _: {}  # Its own keys, `model_type` among them.
+    read: Callable[[ConfigReader], Config] = (
+        lambda _: {}
+    )  # Its specific keys, or another `model_type`.
     tiled: bool = False  # See `DeltaNet.tiled`.
 
 
 ARCHITECTURES = {
-    "llama": Architecture("llama", names.PAIRED, decoders.llama),
-    "mistral3": Architecture("ministral3", names.PAIRED, decoders.mistral3),
-    "smollm3": Architecture("smollm3", names.PAIRED, decoders.smollm3),
+    "llama": Architecture("llama", names.LLAMA, decoders.llama),
+    "mistral3": Architecture("ministral3", names.LLAMA, decoders.mistral3),
+    "smollm3": Architecture("smollm3", names.LLAMA, decoders.smollm3),
     "phi3": Architecture("phi3", names.PHI3, decoders.phi3),
     "gpt2": Architecture("gpt2", read=decoders.gpt2),
     "qwen2": Architecture("qwen2"),
@@ -39,9 +41,9 @@ ARCHITECTURES = {
     "gemma3": Architecture("gemma3_text", read=decoders.gemma3),
     "gemma4": Architecture("gemma4_text", names.GEMMA4, decoders.gemma4),
     "gpt-oss": Architecture("gpt_oss", names.POST_NORM, decoders.gpt_oss),
-    "granite": Architecture("granite", names.PAIRED, decoders.granite),
-    "granitemoe": Architecture("granitemoe", names.PAIRED, decoders.granite),
-    "granitehybrid": Architecture("granitemoehybrid", names.PAIRED, hybrids.granite_hybrid),
+    "granite": Architecture("granite", names.LLAMA, decoders.granite),
+    "granitemoe": Architecture("granitemoe", names.LLAMA, decoders.granite),
+    "granitehybrid": Architecture("granitemoehybrid", names.LLAMA, hybrids.granite_hybrid),
     "nemotron_h": Architecture("nemotron_h", names.NEMOTRON, hybrids.nemotron),
     "nemotron_h_moe": Architecture("nemotron_h", names.NEMOTRON, hybrids.nemotron),
     "lfm2": Architecture("lfm2", names.LFM2, hybrids.lfm2),

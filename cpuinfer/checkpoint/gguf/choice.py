@@ -1,4 +1,4 @@
-"""Which of a repository's files hold the quantisation that was asked for."""
+"""Chooses the GGUF files of a repository that hold the wanted quantisation."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -16,7 +16,7 @@ _LABEL = re.compile(r"(?<![A-Z0-9])((?:UD-)?(?:[IT]?Q\d\w*|B?FP?(?:16|32)|(?:MX|
 
 
 def models_among(files: Collection[str]) -> list[str]:
-    """The first file of each."""
+    """Returns the first file of each GGUF model."""
     found = (file for file in files if file.endswith(".gguf") and not _NO_MODEL.search(file))
     return sorted({parts_of(file)[0] for file in found})
 
@@ -27,7 +27,7 @@ def gguf_hint(files: Collection[str]) -> str:
 
 
 def choose(repository: str, files: Collection[str], wanted: str | None) -> list[str]:
-    """`wanted` is a quantisation or a file's name, in any case."""
+    """Returns the files of one model. `wanted` is a quantisation or a file's name, in any case."""
     labels = {file: (_LABEL.findall(file.upper()) or [file])[-1] for file in models_among(files)}
     if not labels:
         raise CpuinferError(f"{repository} has no GGUF files; leave :{wanted} out")

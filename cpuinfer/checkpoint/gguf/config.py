@@ -1,4 +1,4 @@
-"""The metadata that architectures share, under the keys of a `config.json`."""
+"""Translates the metadata that GGUF architectures share into the keys of a `config.json`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -15,14 +15,15 @@ _YARN = ("beta_fast", "beta_slow", "truncate")
 
 
 class ConfigReader:
-    """What a file says of its model. `keys` are those below the architecture's name."""
+    """Reads a model's settings from a GGUF file. `keys` are those below the architecture's name."""
 
     def __init__(self, metadata: ConfigFields, architecture: str, store: TensorFiles) -> None:
-        prefix, self.store = f"{architecture}.", store
-        own = {
+        self.store = store
+        prefix = f"{architecture}."
+        values = {
             k.removeprefix(prefix): v for k, v in metadata.values.items() if k.startswith(prefix)
         }
-        self.keys = ConfigFields(own, metadata.file, prefix)
+        self.keys = ConfigFields(values, metadata.file, prefix)
         self.blocks = read_layer_count(self.keys, "block_count")
         # The last ones may predict further tokens.
         self.layers = self.blocks - self.keys.integer("nextn_predict_layers", 0, minimum=0)
@@ -30,37 +31,38 @@ class ConfigReader:
             raise self.keys.invalid("nextn_predict_layers", "less than block_count")
 
     def sizes(self, key: str, default: int | None = None) -> list[int]:
-        """Of each layer. A flag counts as 0 or 1."""
+        """Reads a value for each layer. A flag counts as 0 or 1."""
         if type(values := self.keys.get(key)) is not list:
             values = [self.keys.integer(key, default, minimum=0)] * self.blocks
-        sound = all(isinstance(value, int) and 0 <= value <= _LARGEST for value in values)
-        if len(values) != self.blocks or not sound:
+        is_valid = all(isinstance(value, int) and 0 <= value <= _LARGEST for value in values)
+        if len(values) != self.blocks or not is_valid:
             raise self.keys.invalid(key, f"at most {_LARGEST}, or a list with that for each layer")
         return [int(value) for value in values[: self.layers]]
 
     def size(self, key: str, default: int | None = None) -> int:
-        """Of the layers that have any. Only a default of 0 allows none."""
+        """Reads the one size of the layers that have any. Only a default of 0 allows none."""
         sizes = set(self.sizes(key, default)) - {0}
         if len(sizes) > 1 or not (sizes or default == 0):
             raise self.keys.invalid(key, "one positive size")
         return max(sizes, default=0)
 
     def given(self, **keys: str) -> Config:
-        """Those of the values that the file has, each under its new key."""
+        """Returns those of the values that the file has, each under its new key."""
         return {new: self.keys.get(old) for new, old in keys.items() if old in self.keys.values}
 
     def has(self, tensor: str) -> bool:
-        """Whether any layer has it."""
+        """Tells whether any layer has this tensor."""
         return any(f"blk.{layer}.{tensor}" in self.store for layer in range(self.layers))
 
     def divisors(self, module: str, count: int) -> list[float]:
-        """Of RoPE's frequencies."""
+        """Reads a tensor of divisors for RoPE's frequencies."""
         return list(self.store.weight(module).expect((count,)).finite().tolist())
 
 
-def shared_config(gguf: ConfigReader, own: Mapping[str, Any]) -> Config:
-    """Whatever an architecture's `own` keys leave open."""
-    keys, hidden = gguf.keys, gguf.size("embedding_length")
+def shared_config(gguf: ConfigReader, specific: Mapping[str, Any]) -> Config:
+    """Builds the config: the keys `specific` to an architecture, and what they leave open."""
+    keys = gguf.keys
+    hidden = gguf.size("embedding_length")
     keys.refuse("attention.max_alibi_bias", "attention.clamp_kqv", "pooling_type")
     keys.choice("attention.causal", True, default=True)
     heads = gguf.size("attention.head_count")
@@ -80,16 +82,18 @@ def shared_config(gguf: ConfigReader, own: Mapping[str, Any]) -> Config:
         "eos_token_id": None,
         **gguf.given(rms_norm_eps="attention.layer_norm_rms_epsilon"),
     }
-    if "num_key_value_heads" not in own:
+    if "num_key_value_heads" not in specific:
         config["num_key_value_heads"] = gguf.size("attention.head_count_kv", heads)
-    if "intermediate_size" not in own:
+    if "intermediate_size" not in specific:
         config["intermediate_size"] = gguf.size("feed_forward_length", 0) or 1
-    if "rope_parameters" not in own:
-        turned = gguf.size("rope.dimension_count", size)
-        config["partial_rotary_factor"] = turned / size
+    if "rope_parameters" not in specific:
+        rotary_size = gguf.size("rope.dimension_count", size)
+        config["partial_rotary_factor"] = rotary_size / size
         config |= gguf.given(rope_theta="rope.freq_base")
-        config["rope_scaling"] = rope_scaling(gguf, turned // 2) | own.get("rope_scaling", {})
-    return {**config, **own, "rope_scaling": config.get("rope_scaling")}
+        config["rope_scaling"] = rope_scaling(gguf, rotary_size // 2) | specific.get(
+            "rope_scaling", {}
+        )
+    return {**config, **specific, "rope_scaling": config.get("rope_scaling")}
 
 
 def rope_scaling(gguf: ConfigReader, pairs: int) -> Config:
@@ -129,7 +133,7 @@ def original_length(gguf: ConfigReader) -> int:
 
 
 def experts(gguf: ConfigReader) -> Config:
-    """Under the keys of every family."""
+    """Translates the experts' settings, under the keys of every family."""
     if not (count := gguf.size("expert_count", 0)):
         return {"num_local_experts": 0}
     size = gguf.size("expert_feed_forward_length", 0) or gguf.size("feed_forward_length")
@@ -145,21 +149,21 @@ def experts(gguf: ConfigReader) -> Config:
 
 
 def windows(gguf: ConfigReader, period: int) -> Config:
-    """The last layer of each period sees everything, unless the file lists the layers."""
+    """Gives `layer_types`: as the file lists them, or else full attention last in each period."""
     key = "attention.sliding_window_pattern"
     sliding = gguf.sizes(key, period)
     if type(gguf.keys.get(key)) is not list:
-        sliding = [not own or (layer + 1) % own for layer, own in enumerate(sliding)]
+        sliding = [not every or (layer + 1) % every for layer, every in enumerate(sliding)]
     return {"layer_types": [SLIDING if slides else FULL for slides in sliding]}
 
 
 def rope_by_layer_type(gguf: ConfigReader) -> Config:
-    """Proportional in the layers that see everything, and plain in the others."""
+    """Gives `rope_parameters`: proportional under full attention, and plain under a window."""
     size = gguf.size("attention.key_length")
-    divisors = gguf.divisors("rope_freqs", size // 2)  # 1 for the pairs that turn, else 1e30.
-    turned = sum(divisor == 1 for divisor in divisors)
-    if not all(divisor > 1e20 for divisor in divisors[turned:]):
+    divisors = gguf.divisors("rope_freqs", size // 2)  # 1 for the rotary pairs, else 1e30.
+    pairs = sum(divisor == 1 for divisor in divisors)
+    if not all(divisor > 1e20 for divisor in divisors[pairs:]):
         raise gguf.keys.unsupported("rope.freq_base", "with this rope_freqs.weight")
     full = {"rope_type": "proportional", "rope_theta": gguf.keys.number("rope.freq_base")}
-    full["partial_rotary_factor"] = min((2 * turned + 1) / size, 1)  # It is rounded down.
+    full["partial_rotary_factor"] = min((2 * pairs + 1) / size, 1)  # It is rounded down.
     return {FULL: full, SLIDING: {"rope_theta": gguf.keys.number("rope.freq_base_swa", 1e4)}}

@@ -1,4 +1,4 @@
-"""The metadata of architectures that only attend, under the keys of their families' configs."""
+"""Translates the metadata of attention-only architectures into their families' keys."""
 
 from cpuinfer.checkpoint.gguf.config import (
     FULL,
@@ -62,7 +62,7 @@ def qwen2_moe(gguf: ConfigReader) -> Config:
 
 
 def _gemma(gguf: ConfigReader, period: int, largest: int) -> Config:
-    """The 27B models, which have `largest` layers, scale their queries in their own way."""
+    """Translates Gemma 2 and 3. The 27B models, of `largest` layers, scale queries differently."""
     usual = gguf.size("embedding_length") // gguf.size("attention.head_count")
     return {
         **windows(gguf, period),
@@ -138,7 +138,7 @@ def glm4(gguf: ConfigReader) -> Config:
 
 
 def _deepseek_experts(gguf: ConfigReader) -> Config:
-    """Only a router with a sigmoid has corrections, and older files say no more."""
+    """Translates DeepSeek's experts. In older files, only a correction bias shows a sigmoid."""
     usual = 2 if gguf.has("exp_probs_b.bias") else 1
     scoring = gguf.keys.choice("expert_gating_func", 1, 2, default=usual)
     return {
@@ -156,19 +156,20 @@ def glm4_moe(gguf: ConfigReader) -> Config:
 def deepseek(gguf: ConfigReader) -> Config:
     gguf.keys.refuse("attention.temperature_scale")
     suffix = "_mla" if gguf.has("attn_k_b.weight") else ""  # Older files have whole heads.
-    turned, config = gguf.size("rope.dimension_count"), _deepseek_experts(gguf)
+    rotary_size = gguf.size("rope.dimension_count")
+    config = _deepseek_experts(gguf)
     if config["scoring_func"] == "softmax":
         config |= {"model_type": "deepseek_v2", "topk_method": "group_limited_greedy"}
     weight = 10 * gguf.keys.number("rope.scaling.yarn_log_multiplier", 0, zero=True)
-    if weight and rope_scaling(gguf, turned // 2)["rope_type"] == "yarn":
+    if weight and rope_scaling(gguf, rotary_size // 2)["rope_type"] == "yarn":
         config["rope_scaling"] = {"mscale": weight, "mscale_all_dim": weight}
     return {
         **config,
         "norm_topk_prob": gguf.keys.flag("expert_weights_norm"),
         "q_lora_rank": gguf.size("attention.q_lora_rank", 0),
         "kv_lora_rank": gguf.size("attention.kv_lora_rank"),
-        "qk_nope_head_dim": gguf.size("attention.key_length" + suffix) - turned,
-        "qk_rope_head_dim": turned,
+        "qk_nope_head_dim": gguf.size("attention.key_length" + suffix) - rotary_size,
+        "qk_rope_head_dim": rotary_size,
         "v_head_dim": gguf.size("attention.value_length" + suffix),
         "partial_rotary_factor": 1,
     }

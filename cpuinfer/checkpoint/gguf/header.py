@@ -1,4 +1,4 @@
-"""A GGUF file's metadata, and where its tensors lie.
+"""Parses a GGUF file's header: its metadata, and where its tensors lie.
 
 The gguf library believes the sizes that a header claims, and takes seconds over a vocabulary.
 """
@@ -36,7 +36,10 @@ _MOST_BYTES, _MOST_VALUES, _MOST_ENTRIES = 1 << 27, 1 << 22, 1 << 16
 
 
 class Gguf(NamedTuple):
-    """A quantised tensor's elements are its blocks: records whose one field names their type."""
+    """The headers of a model's files.
+
+    A quantised tensor's elements are its blocks: records whose one field names their type.
+    """
 
     metadata: ConfigFields
     tensors: dict[str, DiskArray]
@@ -44,7 +47,7 @@ class Gguf(NamedTuple):
 
 
 def is_gguf(path: Path) -> bool:
-    """By its name, or by its first bytes."""
+    """Recognises a GGUF file by its first bytes or by its name."""
     with suppress(OSError), path.open("rb") as file:
         if file.read(4) == _MAGIC:
             return True
@@ -52,7 +55,7 @@ def is_gguf(path: Path) -> bool:
 
 
 def parts_of(name: str) -> list[str]:
-    """The names of all the files of a model, from any one of them."""
+    """Returns the names of all the files of a split model, from any one of them."""
     if not ((part := _PART.fullmatch(name)) and int(part[2])):
         return [name]
     return [f"{part[1]}-{index + 1:05}-of-{part[2]}.gguf" for index in range(int(part[2]))]
@@ -66,15 +69,15 @@ def read_metadata(path: Path) -> ConfigFields:
 def read_gguf(path: Path) -> Gguf:
     files = tuple(FileVersion.of(path.with_name(name)) for name in parts_of(path.name))
     headers = [_read(file) for file in files]
-    for index, (own, _) in enumerate(headers):
-        place, count = (own.integer(key, 0, minimum=0) for key in ("split.no", "split.count"))
+    for index, (metadata, _) in enumerate(headers):
+        place, count = (metadata.integer(key, 0, minimum=0) for key in ("split.no", "split.count"))
         if (place, count or 1) != (index, len(files)):
             raise CpuinferError(
-                f"{own.file} is part {place + 1} of {count or 1}, which its name does not say; "
-                "keep the parts of a model in one folder, under their own names"
+                f"{metadata.file} is part {place + 1} of {count or 1}, which its name does not "
+                "say; keep the parts of a model in one folder, under their own names"
             )
-    tensors = {tensor.name: tensor for _, own in headers for tensor in own}
-    if len(tensors) < sum(len(own) for _, own in headers):
+    tensors = {tensor.name: tensor for _, listed in headers for tensor in listed}
+    if len(tensors) < sum(len(listed) for _, listed in headers):
         raise _damaged(path, "two tensors have the same name")
     return Gguf(headers[0][0], tensors, files)
 
@@ -86,7 +89,8 @@ def _damaged(path: Path, cause: str) -> CpuinferError:
 def _read(source: FileVersion, with_tensors: bool = True) -> tuple[ConfigFields, list[DiskArray]]:
     path = source.path
     with source.open(buffering=-1) as file:
-        refuse_pointer(path, first := file.read(64))
+        first = file.read(64)
+        refuse_pointer(path, first)
         if not first.startswith(_MAGIC):
             raise CpuinferError(f"{path} is not a GGUF file; give one, or a model's folder")
         file.seek(len(_MAGIC))
@@ -104,7 +108,9 @@ def _read(source: FileVersion, with_tensors: bool = True) -> tuple[ConfigFields,
 class _Reader:
     def __init__(self, source: FileVersion, file: BinaryIO) -> None:
         self._source, self._path, self._size = source, source.path, source.size
-        self._file, self._at, self._values_left = file, file.tell(), _MOST_VALUES
+        self._file = file
+        self._at = file.tell()
+        self._values_left = _MOST_VALUES
 
     def take(self, count: int) -> bytes:
         self._at += count
@@ -134,7 +140,8 @@ class _Reader:
             (value,) = self.values(kind, 1)
             # The shortest decimal of a float32 is what the config had before it was converted.
             return float(str(np.float32(value))) if _NUMBERS.get(kind) == "f" else value
-        kind, count = self.number("I"), self.count("Q", self._values_left, "values in a list")
+        kind = self.number("I")
+        count = self.count("Q", self._values_left, "values in a list")
         self._values_left -= count
         return self.values(kind, count)
 
@@ -165,7 +172,8 @@ class _Reader:
     def _tensor(self, name: str, offset: int, shape: tuple[int, ...], kind: int) -> DiskArray:
         if kind in _FLOAT_TYPES:
             return DiskArray(name, self._source, offset, shape, _FLOAT_TYPES[kind])
-        if (label := _TYPE_NAMES.get(kind, str(kind))) not in BLOCK_FORMATS:
+        label = _TYPE_NAMES.get(kind, str(kind))
+        if label not in BLOCK_FORMATS:
             raise CpuinferError(
                 f"{self._path}: tensor {name} has type {label}, which is not supported; "
                 f"choose a file with F32, F16, BF16, {', '.join(BLOCK_FORMATS)}"

@@ -1,4 +1,4 @@
-"""The metadata of architectures with recurrent layers, under their families' keys."""
+"""Translates the metadata of architectures with recurrent layers into their families' keys."""
 
 from cpuinfer.checkpoint.gguf.config import (
     FULL,
@@ -12,12 +12,13 @@ from cpuinfer.checkpoint.gguf.decoders import granite, qwen_moe
 
 
 def _mixers(gguf: ConfigReader, other: str) -> Config:
-    """A layer without KV heads has the `other` kind."""
+    """Gives `layer_types`, in which a layer without KV heads has the `other` type."""
     return {"layer_types": [FULL if n else other for n in gguf.sizes("attention.head_count_kv")]}
 
 
 def qwen3_5(gguf: ConfigReader) -> Config:
-    heads, key = gguf.size("ssm.time_step_rank"), "attention.recurrent_layers"
+    heads = gguf.size("ssm.time_step_rank")
+    key = "attention.recurrent_layers"
     listed = gguf.sizes(key) if gguf.keys.get(key) else []
     return {
         **qwen_moe(gguf),

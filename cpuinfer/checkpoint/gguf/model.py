@@ -1,4 +1,4 @@
-"""From a GGUF file to a description of its model, and the tensors that this calls for."""
+"""Opens a GGUF model: parses its metadata as a config, and finds the tensors that it calls for."""
 
 import re
 from collections.abc import Mapping
@@ -29,7 +29,7 @@ class GgufModel(NamedTuple):
 
 
 def open_gguf(path: Path, max_model_len: int | None, overrides: Mapping[str, Any]) -> GgufModel:
-    """`overrides` change the config that the metadata stands for."""
+    """Opens a model by any of its files. `overrides` take the keys of a `config.json`."""
     metadata, stored, files = read_gguf(path)
     if metadata.get("general.type") == "adapter":
         raise CpuinferError(
@@ -37,30 +37,28 @@ def open_gguf(path: Path, max_model_len: int | None, overrides: Mapping[str, Any
             "model with llama.cpp's llama-export-lora"
         )
     name = metadata.choice("general.architecture", *ARCHITECTURES)
-    metadata.refuse(*(key for key in metadata.values if "hadamard" in key))  # Turned weights.
+    metadata.refuse(*(key for key in metadata.values if "hadamard" in key))  # Rotated weights.
     architecture = ARCHITECTURES[name]
     store = TensorFiles({usual_name(key): tensor for key, tensor in stored.items()}, str(path))
-    source = ConfigReader(metadata, name, store)
-    config = shared_config(
-        source, {"model_type": architecture.model_type} | architecture.read(source)
-    )
+    gguf = ConfigReader(metadata, name, store)
+    config = shared_config(gguf, {"model_type": architecture.model_type} | architecture.read(gguf))
     parsed = parse_config(ConfigFields({**config, **overrides}, str(path)), max_model_len)
 
     model = parsed.model.amend(norm_offset=0.0)  # The converter has added it.
     if architecture.tiled and config["linear_num_value_heads"] != config["linear_num_key_heads"]:
         model = model.amend_blocks(DeltaNet, tiled=True)
-    model = model.amend_blocks(LatentAttention, absorbed=source.has("attn_k_b.weight"))
-    tensors = GgufTensors(source, model.spec, architecture.names)
-    _refuse_unused(source)
+    model = model.amend_blocks(LatentAttention, absorbed=gguf.has("attn_k_b.weight"))
+    tensors = GgufTensors(gguf, model.spec, architecture.names)
+    _refuse_unused(gguf)
     parsed = parsed._replace(architecture=name, model=model, eos_ids=end_ids(metadata))
     kinds = sorted({kind for tensor in stored.values() for kind in tensor.dtype.names or ()})
     return GgufModel(parsed, tensors, files, "GGUF " + ", ".join(kinds) if kinds else None)
 
 
-def _refuse_unused(source: ConfigReader) -> None:
-    """A file shows some features only by their tensors, so none may be passed over."""
-    borrowing = source.size("attention.shared_kv_layers", 0)
-    for name in sorted(source.store.unused):
+def _refuse_unused(gguf: ConfigReader) -> None:
+    """Refuses a tensor that nothing reads: a file shows some features only by their tensors."""
+    kv_shared = gguf.size("attention.shared_kv_layers", 0)
+    for name in sorted(gguf.store.unused):
         layer = _LAYER.match(name)
-        if not (layer and int(layer[1]) >= source.layers - (borrowing if layer[2] else 0)):
-            raise CpuinferError(f"{source.keys.file}: its tensor {name} is not supported")
+        if not (layer and int(layer[1]) >= gguf.layers - (kv_shared if layer[2] else 0)):
+            raise CpuinferError(f"{gguf.keys.file}: its tensor {name} is not supported")

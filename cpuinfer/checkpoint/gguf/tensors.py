@@ -1,4 +1,4 @@
-"""A GGUF file's tensors by role, with the converter's changes of shape, order and value undone."""
+"""Finds a GGUF file's tensors by role, and undoes the converter's changes to them."""
 
 import math
 from dataclasses import replace
@@ -29,14 +29,14 @@ _BY_VALUE_HEAD = ("delta_v", "z", "beta", "dt", "dt_bias", "log_rate", "convolut
 
 
 def usual_name(name: str) -> str:
-    """The two kinds of name that `StoredTensors` does not take from a table."""
+    """Renames the head and the experts' biases, which `StoredTensors` expects by fixed names."""
     return "lm_head.weight" if name == "output.weight" else name.replace("_exps.bias", "_exps_bias")
 
 
 class GgufTensors(StoredTensors):
-    def __init__(self, source: ConfigReader, spec: ModelSpec, names: TensorNames) -> None:
-        self._keys = source.keys
-        super().__init__(source.store, spec, names)
+    def __init__(self, gguf: ConfigReader, spec: ModelSpec, names: TensorNames) -> None:
+        self._keys = gguf.keys
+        super().__init__(gguf.store, spec, names)
 
     def _module(
         self, store: TensorFiles, module: str, shape: tuple[int, int], transposed: bool = False
@@ -46,7 +46,9 @@ class GgufTensors(StoredTensors):
         if not stored.dtype.names:
             return super()._module(TensorFiles({module: stored}, ""), module, shape)
         kind = _expect_blocks(stored, shape)
-        return BlockMatrix(stored.name, shape, kind, lambda *r: stored.rows(*r).view(np.uint8))
+        return BlockMatrix(
+            stored.name, shape, kind, lambda start, stop: stored.rows(start, stop).view(np.uint8)
+        )
 
     def _add_matrix(
         self, role: str, wanted: MatrixSpec, table: Table, layer: int | None, expert: int | None
@@ -89,7 +91,7 @@ class GgufTensors(StoredTensors):
             self._biases[role, layer] = bias, range(array.shape[0])
 
     def _order(self, role: str, layer: int | None, rows: int) -> np.ndarray | None:
-        """The file's row for each of ours, if it tiles the value heads that we group by key."""
+        """Returns the file's row for each of ours, if it tiles value heads that we group by key."""
         net = next((b for b in self.spec.layers[layer or 0] if isinstance(b, DeltaNet)), None)
         if not (role in _BY_VALUE_HEAD and net and net.tiled):
             return None
@@ -99,7 +101,7 @@ class GgufTensors(StoredTensors):
 
 
 def _expect_blocks(stored: DiskArray, shape: tuple[int, int]) -> str:
-    """Returns their type."""
+    """Checks the shape of a quantised tensor, and returns the name of its type."""
     (kind,) = stored.dtype.names or ()
     inputs = stored.shape[-1] * BLOCK_FORMATS[kind].block.inputs
     replace(stored, shape=(*stored.shape[:-1], inputs)).expect(shape, stored.dtype)
@@ -107,13 +109,13 @@ def _expect_blocks(stored: DiskArray, shape: tuple[int, int]) -> str:
 
 
 def _reshaped(stored: DiskArray, shape: tuple[int, ...]) -> DiskArray:
-    """The converter adds and drops axes of small tensors."""
+    """Restores the shape of a small tensor, to which the converter adds or drops axes."""
     fits = stored.nbytes == replace(stored, shape=shape).nbytes
     return replace(stored, shape=shape) if fits else stored
 
 
 def _log_rates(stored: DiskArray) -> np.ndarray:
-    """The file has -exp of each."""
+    """Recovers `A_log`, of which the file holds -exp."""
     if (values := stored.finite()).max() >= 0:
         raise CpuinferError(f"tensor {stored.name} must be negative; the file is damaged")
     return np.array([exact_log(-value) for value in values.tolist()], np.float32)

@@ -1,4 +1,4 @@
-"""The tokens that a GGUF file lists, and those that end an answer."""
+"""Reads the tokens that a GGUF file lists, and finds those that end an answer."""
 
 from cpuinfer.checkpoint.config.fields import ConfigFields
 

@@ -1,1 +1,1 @@
-"""Ready-made quantised checkpoints, read as codes with scales and offsets."""
+"""Reads ready-made quantised checkpoints, as codes with scales and offsets."""

@@ -51,7 +51,8 @@ class Awq:
         if module + ".qweight" not in store:
             return None
         outputs, inputs = shape
-        words, groups = ceil_div(outputs, 8), ceil_div(inputs, self.group)
+        words = ceil_div(outputs, 8)
+        groups = ceil_div(inputs, self.group)
         codes = store[module + ".qweight"].expect((inputs, words), WORD)
         zeros = store[module + ".qzeros"].expect((groups, words), WORD)
         scales = store[module + ".scales"].expect((groups, outputs))
@@ -70,7 +71,7 @@ class Awq:
 
 
 def _outputs(packed: DiskArray, start: int, stop: int) -> np.ndarray:
-    """uint8 [stop - start, rows of `packed`]"""
+    """Unpacks some outputs, as uint8 [stop - start, rows of `packed`]."""
     words = packed.transposed(start // 8, ceil_div(stop, 8))
     values = np.empty((len(words), 8, packed.shape[0]), np.uint8)
     for output, nibble in enumerate(_NIBBLES):

@@ -86,7 +86,7 @@ class CompressedTensors:
     def matrix(
         self, store: TensorFiles, module: str, shape: tuple[int, int]
     ) -> QuantizedMatrix | None:
-        """Targets name modules as they are in memory, so shapes and types pick the layout."""
+        """Finds a weight's layout by shapes and types, as `targets` name modules in memory."""
         if module + ".weight_scale" not in store and module + ".weight_packed" not in store:
             return None
         for layout in self.layouts[:-1]:
@@ -122,7 +122,8 @@ def _matrix(
 ) -> QuantizedMatrix:
     outputs, inputs = shape
     grid = (ceil_div(outputs, layout.rows), ceil_div(inputs, layout.group))
-    per_word, middle = 32 // layout.bits, 2 ** (layout.bits - 1)
+    per_word = 32 // layout.bits
+    middle = 2 ** (layout.bits - 1)
     if module + ".weight_g_idx" in store:
         raise CpuinferError(
             f"tensor {module}.weight_g_idx is for act-order, which is not supported"

@@ -49,7 +49,7 @@ class Fp8:
     def matrix(
         self, store: TensorFiles, module: str, shape: tuple[int, int]
     ) -> QuantizedMatrix | None:
-        """The tensors' types show which modules were left out, whatever the config lists."""
+        """Finds a weight. Its type shows whether it was quantised, whatever the config lists."""
         if store.weight(module).dtype in FLOATS.values():
             return None
         codes = store.weight(module).expect(shape, FP8)
@@ -57,7 +57,8 @@ class Fp8:
         scales = as_matrix(store[module + suffix])
         if scales.dtype == np.uint8:
             scales = replace(scales, dtype=_UE8M0)
-        outputs, inputs = rows, group = shape
+        outputs, inputs = shape
+        rows, group = shape
         if self.block and scales.shape != (1, 1):
             rows, group = self.block
         elif scales.shape == (2, 1):  # Gate and up in one tensor have a scale each.

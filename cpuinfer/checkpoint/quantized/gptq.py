@@ -42,7 +42,7 @@ class Gptq:
         if not all(key.startswith("-:") for key in config.section("dynamic").values):
             raise config.unsupported("dynamic", "all modules must share their settings")
         key = "checkpoint_format" if config.get("checkpoint_format") else "format"
-        version = 1 + (config.choice(key, "gptq", "gptq_v2", default="gptq") == "gptq_v2")
+        version = 2 if config.choice(key, "gptq", "gptq_v2", default="gptq") == "gptq_v2" else 1
         group = read_group(config, "group_size", -1)
         if config.flag("desc_act") and group != WHOLE_ROW and not config.flag("static_groups"):
             raise config.unsupported("desc_act", "use a release without act-order")
@@ -57,7 +57,8 @@ class Gptq:
         if module + ".qweight" not in store:
             return None
         outputs, inputs = shape
-        per_word, group = 32 // self.bits, min(self.group, inputs)
+        per_word = 32 // self.bits
+        group = min(self.group, inputs)
         groups = ceil_div(inputs, group)
         codes = store[module + ".qweight"].expect((ceil_div(inputs, per_word), outputs), WORD)
         zeros = store[module + ".qzeros"].expect((groups, ceil_div(outputs, per_word)), WORD)

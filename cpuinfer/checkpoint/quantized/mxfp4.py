@@ -43,7 +43,7 @@ class Mxfp4:
 
 
 def _as_in_gguf(codes: np.ndarray) -> np.ndarray:
-    """There, byte i of a block has inputs i and i + 16."""
+    """Reorders each block's codes as GGUF has them: byte i holds inputs i and i + 16."""
     spread = codes.astype(np.uint16)
     spread |= spread << 4
     spread &= 0x0F0F  # A byte for each input.

@@ -1,4 +1,4 @@
-"""What the quantised layouts share: integers packed in 32-bit words, and scales by group."""
+"""Helpers that the quantised layouts share: integers packed in 32-bit words, and group scales."""
 
 import math
 from dataclasses import replace
@@ -40,7 +40,7 @@ def describe_group(group: int) -> str:
 
 
 def as_matrix(stored: DiskArray) -> DiskArray:
-    """A single number may be stored with any number of axes."""
+    """Makes a single number 1 x 1, since it may be stored with any number of axes."""
     return replace(stored, shape=(1, 1)) if math.prod(stored.shape) == 1 else stored
 
 
@@ -52,7 +52,7 @@ def fp8_codes(codes: DiskArray, start: int, stop: int) -> np.ndarray:
 
 
 def unpack(words: np.ndarray, bits: int) -> np.ndarray:
-    """uint8 [rows, n * 32 / bits] from words [rows, n], the lowest bits of a word first."""
+    """Unpacks words [rows, n] to uint8 [rows, n * 32 / bits], the lowest bits of a word first."""
     octets = np.ascontiguousarray(words).view(np.uint8)
     if bits == 8:
         return octets
@@ -65,7 +65,7 @@ def unpack(words: np.ndarray, bits: int) -> np.ndarray:
 def with_zero_points(
     codes: np.ndarray, scales: np.ndarray, zeros: np.ndarray | int, source: DiskArray
 ) -> Codes:
-    """The rows (codes - zeros) * scales; `source` is where the scales were read."""
+    """Returns the rows (codes - zeros) * scales. Errors name `source`, the scales' tensor."""
     scales = np.ascontiguousarray(scales, np.float32)
     if not np.isfinite(scales).all():
         raise CpuinferError(f"tensor {source.name} holds NaN or infinity; the file is damaged")

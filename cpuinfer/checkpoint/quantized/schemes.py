@@ -21,7 +21,7 @@ class Scheme(Protocol):
 
     @property
     def names(self) -> tuple[str, ...]:
-        """What --quantization may say for it."""
+        """The values of --quantization that match it."""
 
     @property
     def notices(self) -> tuple[str, ...]: ...
@@ -29,7 +29,7 @@ class Scheme(Protocol):
     def matrix(
         self, store: TensorFiles, module: str, shape: tuple[int, int]
     ) -> QuantizedMatrix | BlockMatrix | None:
-        """The module's weight, or None if it was left unquantised."""
+        """Returns the module's weight, or None if it was left unquantised."""
 
 
 _METHODS: dict[str, Callable[[ConfigFields], Scheme]] = {
@@ -61,7 +61,7 @@ def _read(settings: ConfigFields, method: str | None) -> Scheme:
 
 
 def check_scheme(scheme: Scheme | None, asked: str | None) -> None:
-    """Refuse a --quantization that the checkpoint does not have."""
+    """Refuses a --quantization that the checkpoint does not have."""
     if asked is None:
         return
     if asked.lower().replace("_", "-") in (scheme.names if scheme else ("none",)):
