@@ -28,7 +28,7 @@ _MAX_BIAS = 100.0
 
 
 def is_integer(value: object) -> bool:
-    """True for Python's and NumPy's integers, but not for booleans."""
+    """Whether a value is an integer of Python or NumPy, and no boolean."""
     return isinstance(value, Integral) and not isinstance(value, bool)
 
 
@@ -110,7 +110,7 @@ class _UnsetInt(int):
 
 
 class _UnsetFloat(float):
-    """Likewise, for a float."""
+    """A float field's default, like `_UnsetInt`."""
 
 
 _UNSET = (_UnsetInt, _UnsetFloat)
@@ -157,7 +157,7 @@ class SamplingParams:
             raise _refusal("min_tokens", rule, self.min_tokens)
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
-        """A copy in which `defaults` fill the fields that were left unset."""
+        """Return a copy in which `defaults` fill the fields that were left unset."""
         unset = [name for name in defaults if isinstance(getattr(self, name), _UNSET)]
         return replace(self, **{name: defaults[name] for name in unset}) if unset else self
 

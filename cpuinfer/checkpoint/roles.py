@@ -149,7 +149,7 @@ def _rows_in(source: TensorName, role: str, table: Table) -> range | np.ndarray:
         source.rope_interleaved
     ):  # The kernels pair each half of the rotary dimensions with the other.
         heads = np.array(rows).reshape(-1, _head_size(matrix_spec))
-        rotary = matrix_spec.turned
+        rotary = matrix_spec.rotary
         heads[:, rotary] = heads[:, [*rotary[::2], *rotary[1::2]]]
         rows = heads.ravel()
     return rows

@@ -8,15 +8,13 @@ from collections.abc import Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from itertools import accumulate
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from cpuinfer.kernels.runtime.slicing import PARTS
 from cpuinfer.model.encoder import BATCH_INPUTS, BATCH_TOKENS, EncoderInput, spans_of
-
-if TYPE_CHECKING:
-    from cpuinfer.model.run.runner import Runner
+from cpuinfer.model.run.runner import Runner
 
 _QUERY_TOKENS = BATCH_TOKENS // 4  # A request with no more in all its texts is a query.
 _SLICE_FLOPS = 2e8  # No operation is cut into smaller slices.
@@ -25,16 +23,16 @@ _DECAY = 0.9  # Of earlier turns' weight in the measured speed.
 
 
 class Encoding:
-    """A request. `done` gets a row for each passage; cancel it to drop what has not run."""
+    """An encoder's request. `done` gets a row for each input; cancel it to drop the rest."""
 
-    def __init__(self, passages: Sequence[EncoderInput]) -> None:
-        self.passages = passages
+    def __init__(self, inputs: Sequence[EncoderInput]) -> None:
+        self.inputs = inputs
         self.done: Future[np.ndarray] = Future()
-        self.rows: dict[int, np.ndarray] = {}  # By the passage's index.
+        self.rows: dict[int, np.ndarray] = {}  # By the input's index.
 
     def deliver(self, index: int, row: np.ndarray) -> None:
         self.rows[index] = row
-        if len(self.rows) == len(self.passages):
+        if len(self.rows) == len(self.inputs):
             with suppress(InvalidStateError):  # It has ended meanwhile.
                 self.done.set_result(np.stack([self.rows[i] for i in range(len(self.rows))]))
 
@@ -44,12 +42,12 @@ class Encoding:
 
 
 class EncodingQueue:
-    """Sorts passages into the runner's lanes by length, and gives each busy lane a share of a turn.
+    """Sorts inputs into the runner's lanes by length, and gives each busy lane a share of a turn.
 
     Queries have the last lane to themselves, so they wait neither for a long text nor for an index.
     """
 
-    def __init__(self, runner: "Runner") -> None:
+    def __init__(self, runner: Runner) -> None:
         self._lanes = [_LaneQueue(runner, lane) for lane in range(len(runner.lanes))]
 
     @property
@@ -57,7 +55,7 @@ class EncodingQueue:
         return any(lane.busy for lane in self._lanes)
 
     def add(self, encoding: Encoding) -> None:
-        lengths = [len(passage.tokens) for passage in encoding.passages]
+        lengths = [len(encoder_input.tokens) for encoder_input in encoding.inputs]
         shortest_first = self._lanes[::-1] if sum(lengths) <= _QUERY_TOKENS else self._lanes[-2::-1]
         indices: dict[_LaneQueue, deque[int]] = {}
         for index, length in enumerate(lengths):
@@ -73,23 +71,23 @@ class EncodingQueue:
     def step(self, seconds: float) -> int:
         """Work for about this long, and for one operation or slice of each busy lane at least.
 
-        Returns the most passages that were in one batch.
+        Returns the most inputs that were in one batch.
         """
         busy = [lane for lane in reversed(self._lanes) if lane.busy]
         return max([lane.step(seconds / len(busy)) for lane in busy], default=0)
 
 
 class _Entry(NamedTuple):
-    """A passage of a batch."""
+    """An input of a batch."""
 
     encoding: Encoding
     number: int  # Its index in the request.
 
 
 class _LaneQueue:
-    """One lane's batches, to which requests give their passages in rotation."""
+    """One lane's batches, to which requests give their inputs in rotation."""
 
-    def __init__(self, runner: "Runner", number: int) -> None:
+    def __init__(self, runner: Runner, number: int) -> None:
         self._runner = runner
         self._number = number
         self._lane = runner.lanes[number]
@@ -114,14 +112,16 @@ class _LaneQueue:
         self._position = 0
 
     def step(self, seconds: float) -> int:
-        """Returns the size of the batch."""
-        first, spans = self._position, []
+        """Run a batch for about this long, and return its size."""
+        first = self._position
+        spans = []
         abandoned = all(entry.encoding.done.done() for entry in self._batch)
         if abandoned and first % PARTS == 0:
             first = self._position = 0
-            if not (passages := self._start_batch()):
+            inputs = self._start_batch()
+            if not inputs:
                 return 0
-            spans = spans_of(passages)
+            spans = spans_of(inputs)
         stop = self._stop_after(seconds * self._timed_flops / self._timed_seconds)
         if abandoned and first:
             # An operation that has begun must end: attention would keep counts for the next batch.
@@ -141,32 +141,32 @@ class _LaneQueue:
 
     def _start_batch(self) -> list[EncoderInput]:
         self._batch = []
-        passages: list[EncoderInput] = []
+        inputs: list[EncoderInput] = []
         rows = 0
-        while self.waiting and len(passages) < BATCH_INPUTS:
+        while self.waiting and len(inputs) < BATCH_INPUTS:
             encoding, indices = self.waiting[0]
-            passage = encoding.passages[indices[0]]
-            if passages and rows + len(passage.tokens) > BATCH_TOKENS:
+            encoder_input = encoding.inputs[indices[0]]
+            if inputs and rows + len(encoder_input.tokens) > BATCH_TOKENS:
                 break
             self.waiting.popleft()
             if not encoding.done.done():
                 self._batch.append(_Entry(encoding, indices.popleft()))
-                passages.append(passage)
-                rows += len(passage.tokens)
+                inputs.append(encoder_input)
+                rows += len(encoder_input.tokens)
                 if indices:
                     self.waiting.append((encoding, indices))
-        if passages:
-            self._flops_before = [0.0, *accumulate(self._lane.work(len(passages), rows))]
-        return passages
+        if inputs:
+            self._flops_before = [0.0, *accumulate(self._lane.work(len(inputs), rows))]
+        return inputs
 
     def _flops(self, position: int) -> float:
-        """The batch's estimated flops up to a position."""
+        """Estimate the batch's flops up to a position."""
         operation, part = divmod(position, PARTS)
         ends = self._flops_before[operation : operation + 2]
         return ends[0] + (ends[-1] - ends[0]) * part / PARTS
 
     def _stop_after(self, flops: float) -> int:
-        """The position after this much more work, moved on to the end of a slice."""
+        """Return the position after this much more work, moved on to the end of a slice."""
         before = self._flops_before
         target = self._flops(self._position) + flops
         if target >= before[-1]:

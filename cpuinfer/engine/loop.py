@@ -23,7 +23,7 @@ class EngineLoop:
     """Obeys queued commands and steps the models. A server calls `run`; others call `turn`.
 
     `on_step` is called on the engine's thread after every step and every change of state.
-    `alive` holds from construction until `run` ends. However it ends, each choice that is left gets
+    `alive` holds from construction until `run` ends. However it ends, each sequence left gets
     a last update with an error, so that nobody waits for ever.
     """
 
@@ -42,7 +42,7 @@ class EngineLoop:
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
 
     def submit(self, requests: Iterable[EngineRequest], caller: Caller | None = None) -> None:
-        """Add requests as one party. Raises CpuinferError once the loop has ended."""
+        """Add requests as those of one caller. Raises CpuinferError once the loop has ended."""
         assert self._engine
         self._submit(partial(self._engine.add, *requests, caller=caller))
 

@@ -12,16 +12,16 @@ from cpuinfer.sampling_params import SamplingParams
 
 
 class Constraint(Protocol):
-    """Restricts one choice's tokens. It is called on the engine's thread and must not block."""
+    """Restricts one sequence's tokens. It is called on the engine's thread and must not block."""
 
     def fork(self) -> "Constraint":
-        """An independent copy: of a request's for a choice, and of a choice's for its guesses.
+        """Copy a request's constraint for a sequence, or a sequence's for its draft tokens.
 
-        One for guesses may fail or lag without meaning anything.
+        A copy for draft tokens may fail or lag without meaning anything.
         """
 
     def allowed(self) -> np.ndarray | None:
-        """The next token's mask (see `Draw.allowed`), or None while it is still being computed.
+        """Return the next token's mask (see `Draw.allowed`), or None while it is being computed.
 
         EOS is allowed exactly where the text may end. Raises CpuinferError if it cannot go on.
         """
@@ -40,16 +40,16 @@ class EngineRequest:
     rules: Rules = field(default_factory=lambda: Rules(SamplingParams()))
     keys: tuple[bytes, ...] = ()  # The prompt's in the prefix cache, if it is to be cached.
     tally: Tally | None = None  # The prompt's, under penalties.
-    open_ended: bool = False  # Its constraint can go on after EOS, as a budget for thoughts can.
+    open_ended: bool = False  # Its constraint can go on after EOS, as a reasoning budget can.
 
 
 class Update(NamedTuple):
-    """What a step did for one choice. A choice's last update has a `finish_reason`."""
+    """A step's output for one sequence. The last one has a `finish_reason`."""
 
     request: EngineRequest
     choice: int
     tokens: tuple[Token, ...] = ()  # A final EOS or stop token is among them.
-    # On each choice's first update, if asked for: every prompt token but the first.
+    # On each sequence's first update, if asked for: every prompt token but the first.
     prompt_logprobs: tuple[Token, ...] | None = None
     finish_reason: Literal["stop", "length", "error"] | None = None
     stop_token: int | None = None  # The one of `stop_token_ids` that ended it; None for EOS.
@@ -73,6 +73,6 @@ class Stats(NamedTuple):
     preemptions: int = 0
     prefix_cache_queries: int = 0  # Tokens.
     prefix_cache_hits: int = 0
-    drafts: int = 0  # Times that a sequence had guesses verified in a step.
+    drafts: int = 0  # Times that a sequence had draft tokens verified in a step.
     drafted_tokens: int = 0
     accepted_tokens: int = 0

@@ -8,7 +8,7 @@ from cpuinfer.sampling_params import SamplingParams
 
 
 class Rules:
-    """Made off the engine's thread, and shared by the prompts and choices with these fields."""
+    """Token sets and biases, made off the engine's thread and shared by a call's sequences."""
 
     def __init__(
         self, params: SamplingParams, salt: str | None = None, eos_ids: frozenset[int] = frozenset()

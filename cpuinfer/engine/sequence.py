@@ -15,7 +15,7 @@ from cpuinfer.model.run.batch import Draw, Score, Span, Tally, Token
 
 
 class Caller:
-    """Requests of one caller. All their choices share one place in the queue."""
+    """The requests of one caller, whose sequences share one place in the queue."""
 
     def __init__(self) -> None:
         self.turn = 0  # From 1 on, once it has queued.
@@ -27,9 +27,9 @@ class Caller:
 
 
 class SequenceGroup:
-    """What the choices of one request have in common.
+    """The `n` sequences of one request, and what they have in common.
 
-    One choice runs the prompt, and scores it if asked. The others follow once it is through, and
+    One sequence runs the prompt, and scores it if asked. The others follow once it is through, and
     find its state in the prefix cache.
     """
 
@@ -47,15 +47,15 @@ class SequenceGroup:
         self.generates = self.max_length > prompt_length
 
         # Nothing can follow the EOS that completes a constraint.
-        heeds_eos = not params.ignore_eos or (
+        stops_at_eos = not params.ignore_eos or (
             request.constraint is not None and not request.open_ended
         )
-        self.end_ids = request.rules.end_ids if heeds_eos else request.rules.stop_ids
+        self.end_ids = request.rules.end_ids if stops_at_eos else request.rules.stop_ids
 
         self.scores: list[Token] = []  # scores[i] is of prompt[i + 1], from the row at position i.
         self.unscored = 0 if params.prompt_logprobs is None else prompt_length - 1
         self.prompt_logprobs: tuple[Token, ...] | None = None  # The scores, once all are there.
-        self.choices = {index: Seq(self, index) for index in range(params.n)}  # Those not ended.
+        self.seqs = {index: Seq(self, index) for index in range(params.n)}  # Those not ended.
         self.followers: dict[int, Seq] = {}
         self.cached_tokens = 0
         self.scheduled_at: float | None = None
@@ -63,16 +63,16 @@ class SequenceGroup:
 
 
 class Seq:
-    """One sequence. It has a `state` while it runs."""
+    """One sequence: a prompt and the answer so far. It has a `state` while it runs."""
 
     __slots__ = (
-        *("_chain", "_tally", "constraint", "index", "job", "mask", "rank", "state", "tokens"),
-    )
+        "_chain", "_tally", "constraint", "group", "index", "mask", "priority", "state", "tokens",
+    )  # fmt: skip
 
-    def __init__(self, job: SequenceGroup, index: int) -> None:
-        self.job = job
-        self.index = index
-        self.rank = 0  # While it runs: how many of its party were running when it started.
+    def __init__(self, group: SequenceGroup, index: int) -> None:
+        self.group = group
+        self.index = index  # Its choice: the API's index among `n`.
+        self.priority = 0  # Lowest first: how many its caller had running when it started.
         self.tokens = array("i")  # Filled by `open`: a queue holds no copies.
         self.state: State | None = None
         self.constraint: Constraint | None = None
@@ -81,15 +81,12 @@ class Seq:
         self._tally: Tally | None = None
 
     def __lt__(self, other: "Seq") -> bool:
-        return (self.rank, self.job.number, self.index) < (
-            other.rank,
-            other.job.number,
-            other.index,
-        )
+        order = (self.priority, self.group.number, self.index)
+        return order < (other.priority, other.group.number, other.index)
 
     def open(self) -> Chain:
         if self._chain is None:
-            request = self.job.request
+            request = self.group.request
             self.tokens.extend(request.prompt)
             self._chain = Chain(self.tokens, request.keys)
             self._tally = request.tally and request.tally.plus(())
@@ -106,25 +103,25 @@ class Seq:
 
     @property
     def remaining(self) -> int:
-        return (len(self.tokens) or self.job.prompt_length) - self.computed
+        return (len(self.tokens) or self.group.prompt_length) - self.computed
 
     @property
     def first_output(self) -> int:
         """The first position whose logits are still wanted."""
-        return len(self.job.scores) if self.job.unscored else len(self.tokens) - 1
+        return len(self.group.scores) if self.group.unscored else len(self.tokens) - 1
 
     @property
     def may_draw(self) -> bool:
-        job = self.job
-        return job.generates and (job.request.constraint is None or self.mask is not None)
+        group = self.group
+        return group.generates and (group.request.constraint is None or self.mask is not None)
 
     def draw(self, history: Sequence[int], mask: np.ndarray | None) -> Draw:
-        """How to choose the token that follows `history`: its tokens, then any guesses."""
-        request, tally = self.job.request, self._tally
+        """Describe how to sample after `history`, which is its tokens and any draft tokens."""
+        request, tally = self.group.request, self._tally
         params, rules = request.params, request.rules
         if tally and history is not self.tokens:
             tally = tally.plus(history[len(self.tokens) :])
-        early = len(history) - self.job.prompt_length < params.min_tokens
+        early = len(history) - self.group.prompt_length < params.min_tokens
         # A complete constraint wins over min_tokens.
         banned = rules.early_bans if early and (mask is None or rules.may_go_on(mask)) else None
         return Draw(params, request.seed, self.index, history, tally, rules.biases, banned, mask)
@@ -135,46 +132,47 @@ class Seq:
         reason: Literal["stop", "length", "error"] | None,
         error: RequestError | None = None,
     ) -> Update:
-        """`tokens` are not yet among its own."""
-        job = self.job
-        first = len(self.tokens) <= job.prompt_length and error is None
-        stopped = reason == "stop" and tokens[-1].id in job.request.rules.stop_ids
+        """Make the update that reports `tokens`, before they are appended."""
+        group = self.group
+        first = len(self.tokens) <= group.prompt_length and error is None
+        stopped = reason == "stop" and tokens[-1].id in group.request.rules.stop_ids
         return Update(
-            job.request,
-            self.index,
-            tokens,
-            job.prompt_logprobs if first else None,
-            reason,
-            tokens[-1].id if stopped else None,
-            error,
-            job.cached_tokens,
-            job.scheduled_at or time.monotonic(),
+            request=group.request,
+            choice=self.index,
+            tokens=tokens,
+            prompt_logprobs=group.prompt_logprobs if first else None,
+            finish_reason=reason,
+            stop_token=tokens[-1].id if stopped else None,
+            error=error,
+            cached_tokens=group.cached_tokens,
+            scheduled_at=group.scheduled_at or time.monotonic(),
         )
 
 
 class ScheduledChunk(NamedTuple):
-    """A choice's part of a step: its tokens from `start` up to `end`, then any `drafts`."""
+    """A sequence's part of a step: its tokens from `start` up to `end`, then any `drafts`."""
 
-    choice: Seq
+    seq: Seq
     state: State
     start: int
     end: int
     scores: int  # Rows that score the prompt.
     draws: bool  # Whether the row at `end - 1` chooses a token.
-    drafts: tuple[Draw, ...] = ()  # Each one's history ends with a guessed token.
+    drafts: tuple[Draw, ...] = ()  # Each one's history ends with a draft token.
 
     def span(self) -> Span:
-        choice, state, start, end, scores, draws, drafts = self
-        tokens = drafts[-1].history[start:] if drafts else choice.tokens[start:end]
+        seq, state, start, end, scores, draws, drafts = self
+        tokens = drafts[-1].history[start:] if drafts else seq.tokens[start:end]
         return state.span(tokens, start, scores + draws + len(drafts))
 
     def picks(self) -> list[Draw | Score]:
-        choice = self.choice
+        seq = self.seq
         picks: list[Draw | Score] = []
         if self.scores:
-            job = choice.job
-            first, alternatives = len(job.scores) + 1, job.request.params.prompt_logprobs or 0
-            picks += [Score(t, alternatives) for t in choice.tokens[first : first + self.scores]]
+            group = seq.group
+            first = len(group.scores) + 1
+            alternatives = group.request.params.prompt_logprobs or 0
+            picks += [Score(t, alternatives) for t in seq.tokens[first : first + self.scores]]
         if self.draws:
-            picks += (choice.draw(choice.tokens, choice.mask), *self.drafts)
+            picks += (seq.draw(seq.tokens, seq.mask), *self.drafts)
         return picks

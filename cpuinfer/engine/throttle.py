@@ -10,7 +10,7 @@ _RISE = 1.2  # The usual time falls at once and rises by this factor, since dela
 
 
 class Throttle:
-    """Learns from this machine's steps. `cost(position, tokens)` is a span's arithmetic.
+    """Learns step times, to give prompts a share of a step. `cost` is `Runner.cost`.
 
     The time of a unit of cost includes its share of reading the weights, so from step to step
     chunks settle at the size that takes the time aimed at, whatever the model's roofline.
@@ -23,28 +23,29 @@ class Throttle:
         self._seconds = self._total_cost = 0.0  # Fading sums over the other steps.
 
     def allowance(self, streams: Sequence[int], decoding: bool) -> float:
-        """The cost that chunks may add beside streams at these positions.
+        """Return the cost that chunks of prompts may add beside streams at these positions.
 
         Zero, if the usual time has to be measured first; that takes a step that is `decoding`.
         """
         if not streams:
             return math.inf
-        own, usual_cost = self._decode_cost(streams), self._decode_cost(self._usual_streams)
-        if decoding and not 0 < usual_cost <= 2 * own:
+        decode_cost = self._decode_cost(streams)
+        usual_cost = self._decode_cost(self._usual_streams)
+        if decoding and not 0 < usual_cost <= 2 * decode_cost:
             return 0.0
-        usual = own
+        usual = decode_cost
         if self._seconds and usual_cost:
-            seconds = self._usual_seconds * min(own / usual_cost, 1)
-            usual = max(own, seconds * self._total_cost / self._seconds)
-        return _STRETCH * usual - own
+            seconds = self._usual_seconds * min(decode_cost / usual_cost, 1)
+            usual = max(decode_cost, seconds * self._total_cost / self._seconds)
+        return _STRETCH * usual - decode_cost
 
     def tokens_within(self, allowance: float, position: int, most: int) -> int:
-        """At least one, so that the deepest prompt advances too."""
+        """Count the tokens that the allowance buys: at least one, so that any prompt advances."""
         sizes = range(2, most + 1)
         return 1 + bisect_right(sizes, allowance, key=lambda size: self.cost(position, size))
 
     def observe(self, spans: Sequence[tuple[int, int]], seconds: float) -> None:
-        """Note a step, as each span's position and tokens without guesses."""
+        """Note a step, as each span's position and tokens without drafts."""
         streams = [position for position, tokens in spans if tokens == 1]
         if len(streams) < len(spans):
             chunks = sum(self.cost(position, tokens) for position, tokens in spans if tokens > 1)

@@ -34,7 +34,10 @@ class RequestValidator:
         cache_salt: str | None = None,
         constraint: Constraint | None = None,
     ) -> EngineRequest:
-        """Raises `RequestError` for what the model cannot serve. Draws a seed if there is none."""
+        """Make an engine request, with a drawn seed if it has none.
+
+        Raises `RequestError` for what the model cannot serve.
+        """
         tokens = tuple(prompt)
         if not tokens:
             raise RequestError("The prompt is empty; it needs at least one token.", "prompt")
@@ -44,7 +47,7 @@ class RequestValidator:
         _check_vocabulary("prompt", tokens, self._vocab_size)
         rules = self._shared_rules(params, cache_salt)
         keys: tuple[bytes, ...] = ()
-        if self._caching or params.n > 1:  # Choices share their prompt, under a root of their own.
+        if self._caching or params.n > 1:  # Followers find the prompt under a private root.
             keys = prompt_keys(rules.root_key if self._caching else secrets.token_bytes(32), tokens)
         # 53 bits pass unharmed through clients that hold every JSON number as a double.
         seed = self._seeds.getrandbits(53) if params.seed is None else params.seed
@@ -65,7 +68,8 @@ class RequestValidator:
 def _check_lengths(prompt_length: int, max_tokens: int | None, max_model_len: int) -> None:
     # Clients recognise the error by these first words, or by "prompt is too long".
     context = f"This model's maximum context length is {max_model_len} tokens."
-    if prompt_length + (max_tokens != 0) > max_model_len:
+    shortest = prompt_length if max_tokens == 0 else prompt_length + 1
+    if shortest > max_model_len:
         room = ", which leaves no room for an answer" if prompt_length == max_model_len else ""
         raise RequestError(
             f"{context} The prompt is too long: it has {prompt_length} tokens{room}.", "prompt"

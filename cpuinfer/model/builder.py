@@ -1,4 +1,4 @@
-"""What blocks lay their operations down with."""
+"""The builder, with which blocks add their operations to a plan."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Sequence
@@ -39,7 +39,7 @@ class Builder:
     """Collects a plan, and reserves the weights, buffers and state that it needs.
 
     Tensors are named by their role in the table of the layer that was entered last. Every rank
-    lays down the same operations, each over its own columns.
+    adds the same operations, each over its own columns.
     """
 
     def __init__(
@@ -58,18 +58,22 @@ class Builder:
         self.operations: list[Operation] = []
         self.costs: list[Cost] = []
         self.buffer_bytes = 0
-        self._tensors, self._dtype = tensors, dtype
+        self._tensors = tensors
+        self._dtype = dtype
+        self._high_precision_dtype = HIGH_PRECISION_DTYPES.get(dtype, dtype)
         self._shared: dict[Hashable, Any] = {}
         self._mixers_left = sum(block.mixes_tokens for layer in spec.layers for block in layer)
 
         self.step = make_step(limits.max_rows)
         self.add(ReadMessage(step=self.step))
-        self._count, self.capacity = self.step.rows, limits.max_rows
+        self._count = self.step.rows
+        self.capacity = limits.max_rows
         self.residual = self.rows("residual", spec.hidden_size)
         self.enter(None)
 
     def enter(self, layer: int | None) -> None:
-        self.layer, self._table = layer, self.spec.tensors(layer)
+        self.layer = layer
+        self._table = self.spec.tensors(layer)
 
     def add(self, operation: Operation, cost: Cost | None = None) -> None:
         self.operations.append(operation)
@@ -80,22 +84,22 @@ class Builder:
         block.emit(self)
 
     def add_table_read(self, operation: Operation) -> None:
-        """Adds an operation that reads a `lookup`."""
+        """Add an operation that reads a `lookup`."""
         self.add(operation)
         self.disk_tables.reads_end = len(self.operations)
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
-        """Something that layers share."""
+        """Return the value that layers share under `key`, making it on first use."""
         if key not in self._shared:
             self._shared[key] = make()
         return self._shared[key]
 
     def rows(self, name: Hashable, width: int, like: Rows | None = None) -> Rows:
-        """A buffer that layers share, with a row for each token still needed, or of `like`."""
+        """Return a buffer that layers share, with as many rows as `like` or the residual."""
         count, capacity = (like.count, len(like.data)) if like else (self._count, self.capacity)
-        return self.once((name, width, id(count)), lambda: self.own_rows(capacity, width, count))
+        return self.once((name, width, id(count)), lambda: self.new_rows(capacity, width, count))
 
-    def own_rows(self, capacity: int, width: int, count: np.ndarray) -> Rows:
+    def new_rows(self, capacity: int, width: int, count: np.ndarray) -> Rows:
         rows = make_rows(capacity, width, count)
         self.buffer_bytes += rows.data.nbytes
         return rows
@@ -121,7 +125,7 @@ class Builder:
         return self.array(role) + np.float32(self.spec.norm_offset)
 
     def norm(self, role: str) -> NormWeights:
-        """Null if the layer has no such norm."""
+        """Return a norm's weights, or Null if the layer has no such norm."""
         if role not in self._table:
             return Null
         bias = self.bias(role)
@@ -133,35 +137,35 @@ class Builder:
         )
 
     def columns(self, role: str) -> range:
-        """This rank's outputs of a matrix."""
+        """Return this rank's outputs of a matrix."""
         matrix = self.matrix(role)
         return self.shard.columns(matrix.outputs, matrix.split)
 
     def projection(self, *roles: str, gated: bool = False) -> Projection:
         return self.once((roles, self.layer), lambda: self._reserve(roles, gated))
 
-    def linear(self, x: Rows, roles: Sequence[str], out: Rows, **then: Any) -> Rows:
+    def linear(self, x: Rows, roles: Sequence[str], out: Rows, **fields: Any) -> Rows:
         """Write this rank's columns of out = x @ W. Two roles are a gate and what it multiplies.
 
-        `then` are further fields of `Linear`.
+        `fields` go to `Linear`, which declares and checks them.
         """
         projection = self.projection(*roles, gated=len(roles) == 2)
-        return self._multiply(x, projection, out, column=projection.first_output, **then)
+        return self._multiply(x, projection, out, column=projection.first_output, **fields)
 
     def side_by_side(self, x: Rows, *roles: str) -> Rows:
-        """This rank's outputs of several matrices, each from a whole vector on."""
+        """Compute this rank's outputs of several matrices, each padded to whole vectors."""
         projection = self.projection(*roles)
         return self._multiply(x, projection, self.rows(roles, projection.width, x))
 
-    def derived(self, x: Rows, matrices: Sequence[AnyMatrix], out: Rows, **then: Any) -> Rows:
-        """out = x @ W, for careful matrices that a block has made of `stored` ones."""
+    def derived(self, x: Rows, matrices: Sequence[AnyMatrix], out: Rows, **fields: Any) -> Rows:
+        """Compute out = x @ W, for high-precision matrices that a block made of `stored` ones."""
         parts = [[MatrixSlice(matrix, range(matrix.shape[0]))] for matrix in matrices]
-        dtype = HIGH_PRECISION_DTYPES.get(self._dtype, self._dtype)
+        dtype = self._high_precision_dtype
         projection = Projection(self.loader, parts, [None], dtype, gated=False, gain=None)
-        return self._multiply(x, projection, out, **then)
+        return self._multiply(x, projection, out, **fields)
 
     def gather(self, x: Rows, unit: int = LANES, *, to_all: bool = True) -> Rows:
-        """Each rank, or only rank 0, gets the columns that the others have written."""
+        """Give each rank, or only rank 0, the columns that the others have written."""
         if self.link:
             bounds = np.array(self.shard.bounds(x.width, unit), np.int32)
             for operation in self.link.gather(x, bounds, to_all):
@@ -169,16 +173,17 @@ class Builder:
         return x
 
     def mixed(self, x: Rows) -> Rows:
-        """x, in which tokens have met. After the last such, a row serves only its own logits."""
+        """Note that tokens have met in x. After the last such block, only output rows go on."""
         self._mixers_left -= 1
         if self._mixers_left:
             return x
-        self._count, self.capacity = self.step.outputs, self.limits.max_outputs
+        self._count = self.step.outputs
+        self.capacity = self.limits.max_outputs
         self.residual = self.still_needed(self.residual, "residual")
         return self.still_needed(x, "mixed")
 
     def still_needed(self, x: Rows, name: Hashable) -> Rows:
-        """Those of a step's rows that go on from here."""
+        """Return those rows of x that go on from here, which `mixed` may have cut down."""
         if x.count is self._count:
             return x
         out = self.rows(name, x.width)
@@ -186,11 +191,11 @@ class Builder:
         return out
 
     def kept(self, x: Rows) -> Rows:
-        """`still_needed`, copied once, for a buffer that layers only read."""
+        """Return `still_needed` rows, copied only once, of a buffer that layers only read."""
         return self.once(("kept", id(x), id(self._count)), lambda: self.still_needed(x, id(x)))
 
     def add_back(self, x: Rows, role: str, norm_role: str) -> None:
-        """residual += residual_scale * (x @ W), or norm(x @ W) if the layer has that norm."""
+        """Add residual_scale * (x @ W) to the residual, or norm(x @ W) if there is that norm."""
         if norm := self.norm(norm_role):
             assert self.spec.residual_scale == 1
             out = self.gather(self.linear(x, [role], self.rows("block", self.spec.hidden_size)))
@@ -199,10 +204,10 @@ class Builder:
             self.linear(x, [role], self.residual, scale=self.spec.residual_scale, add=True)
             self.gather(self.residual)
 
-    def _multiply(self, x: Rows, projection: Projection, out: Rows, **then: Any) -> Rows:
+    def _multiply(self, x: Rows, projection: Projection, out: Rows, **fields: Any) -> Rows:
         reach = Reach(self._count is self.step.outputs, len(x.data) // self.capacity)
         for operation, cost in projection.operations(
-            x, out, lambda width: self.rows("prepared", width, x), reach, **then
+            x, out, lambda width: self.rows("prepared", width, x), reach, **fields
         ):
             last = self.operations[-1]
             if isinstance(operation, Prepare) and isinstance(last, Norm) and last.out is x:
@@ -213,7 +218,8 @@ class Builder:
         return out
 
     def _reserve(self, roles: Sequence[str], gated: bool) -> Projection:
-        first, matrix = self.matrix(roles[0]), self._tensors.matrix
+        first = self.matrix(roles[0])
+        matrix = self._tensors.matrix
         experts = [
             [MatrixSlice(matrix(role, self.layer, expert), self.columns(role)) for role in roles]
             for expert in range(first.experts) or [None]
@@ -222,9 +228,7 @@ class Builder:
             self.loader,
             experts,
             [self.bias(role) for role in roles],
-            HIGH_PRECISION_DTYPES.get(self._dtype, self._dtype)
-            if first.high_precision
-            else self._dtype,
+            self._high_precision_dtype if first.high_precision else self._dtype,
             gated=gated,
             gain=self.norm_weight(first.after) if first.after else None,
         )

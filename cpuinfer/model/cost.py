@@ -4,7 +4,7 @@ from typing import NamedTuple, Protocol
 
 
 class Load(NamedTuple):
-    """`sequences` that each add `tokens` after `depth` others, and get one row of logits."""
+    """A batch of `sequences` that each add `tokens` after `depth` others, for one output."""
 
     sequences: int
     tokens: int
@@ -20,7 +20,7 @@ class Work(NamedTuple):
 
 
 class Cost(Protocol):
-    """A hashable value, so that equal layers are reckoned once."""
+    """An operation's estimate of its work. It is hashable, so that equal layers count once."""
 
     @property
     def name(self) -> str: ...

@@ -14,7 +14,7 @@ from cpuinfer.model.spec import FINAL_NORM
 
 
 class Network(NamedTuple):
-    """A model's plan, as it has been laid down."""
+    """A model's finished plan, and the buffer of its outputs."""
 
     builder: Builder
     outputs: Rows  # Rank 0 ends up with all of them.
@@ -22,7 +22,8 @@ class Network(NamedTuple):
 
     @property
     def footprint(self) -> Footprint:
-        b, sampler = self.builder, 2 * self.outputs.data.nbytes * self.logits
+        b = self.builder
+        sampler = 2 * self.outputs.data.nbytes if self.logits else 0
         buffers = b.buffer_bytes + sampler + (b.link.buffer_bytes if b.link else 0)
         return Footprint(b.loader.bytes, buffers, b.states.bytes)
 
@@ -30,7 +31,8 @@ class Network(NamedTuple):
 def emit_decoder(b: Builder) -> Network:
     spec = b.spec
     emit_layers(b)
-    x, logits = pre_norm(b, FINAL_NORM), b.rows("logits", spec.vocab_size)
+    x = pre_norm(b, FINAL_NORM)
+    logits = b.rows("logits", spec.vocab_size)
     head = "embedding" if spec.tied else "head"
     b.linear(x, [head], logits, scale=spec.logit_scale, cap=spec.logit_softcap)
     return Network(b, b.gather(logits, to_all=False))
@@ -46,7 +48,8 @@ def emit_layers(b: Builder) -> None:
 
 
 def _embed(b: Builder) -> None:
-    spec, table, hidden = b.spec, b.projection("embedding"), b.spec.hidden_size
+    spec, hidden = b.spec, b.spec.hidden_size
+    table = b.projection("embedding")
     found = b.rows("found", b.shard.ranks * hidden)
     b.add(
         LookUp(

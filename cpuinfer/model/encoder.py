@@ -30,7 +30,7 @@ _LANE_RATIO = 4  # Of the lengths of two texts that share a lane, at most.
 
 @dataclass(frozen=True)
 class EncoderSpec(ModelSpec):
-    """All that follows the embedding is blocks, its norms and its head too."""
+    """The spec of an embedder or reranker, whose last norms and head are blocks too."""
 
     norm_bias: bool = False
     first_token: bool = False  # A text's row is its first token's. Without `Pooling`, its last's.
@@ -42,7 +42,7 @@ class EncoderSpec(ModelSpec):
         return replace(self, layers=(*self.layers[:-1], (*self.layers[-1], *blocks)))
 
     def pooled(self, mode: str) -> Self:
-        """By sentence-transformers' names: cls, lasttoken, mean or max."""
+        """Return the spec with sentence-transformers' pooling: cls, lasttoken, mean or max."""
         if mode in ("mean", "max"):
             return self.closed_by(Pooling(mean=mode == "mean"))
         return replace(self, first_token=mode == "cls")
@@ -58,7 +58,7 @@ class EncoderSpec(ModelSpec):
 
 
 class EncoderInput(NamedTuple):
-    """A text, or a pair of them."""
+    """The tokens of a text, or of a pair of texts."""
 
     tokens: Sequence[int]
     marks: Marks
@@ -66,7 +66,7 @@ class EncoderInput(NamedTuple):
 
 def emit_encoder(b: Builder) -> Network:
     assert isinstance(b.spec, EncoderSpec)
-    b.states = _PassingStates(b.limits)
+    b.states = _OneLayerStates(b.limits)
     if b.spec.first_token:
         b.add(PickFirst(step=b.step))
     emit_layers(b)
@@ -74,7 +74,7 @@ def emit_encoder(b: Builder) -> Network:
 
 
 def emit_lanes(main: Builder, world: World) -> list[Lane]:
-    """Collective. Further lanes, for ever shorter texts, which share the weights of `main`.
+    """Build further lanes, for ever shorter texts, over the weights of `main`. Collective.
 
     The last two, counting `main`, hold `BATCH_TOKENS`. Their memory is added to that of `main`.
     """
@@ -83,7 +83,8 @@ def emit_lanes(main: Builder, world: World) -> list[Lane]:
         sizes.append(max(BATCH_TOKENS, sizes[-1] // _LANE_RATIO))
     lanes = []
     for rows in [*sizes[1:], BATCH_TOKENS]:
-        b, pages = _LaneBuilder(main, rows, world), _pages(rows)
+        b = _LaneBuilder(main, rows, world)
+        pages = _pages(rows)
         network = emit_encoder(b)
         b.states.allocate(pages, 0)
         main.buffer_bytes += network.footprint.buffers + b.states.bytes(pages, 0)
@@ -92,14 +93,14 @@ def emit_lanes(main: Builder, world: World) -> list[Lane]:
 
 
 def encoder_limits(context: int) -> tuple[Limits, int]:
-    """With the pages that any batch fits in."""
+    """Return an encoder's limits, and the pages that any batch fits in."""
     rows = max(BATCH_TOKENS, context)
     return Limits(rows, BATCH_INPUTS, BATCH_INPUTS, context, Element.FP16), _pages(rows)
 
 
-def spans_of(passages: Sequence[EncoderInput]) -> list[Span]:
+def spans_of(inputs: Sequence[EncoderInput]) -> list[Span]:
     spans, page = [], 0
-    for tokens, marks in passages:
+    for tokens, marks in inputs:
         pages = range(page, page + pages_for(len(tokens)))
         page = pages.stop
         spans.append(Span(tokens, 0, (pages, marks), 1))
@@ -111,7 +112,7 @@ def _pages(rows: int) -> int:
 
 
 class _LaneBuilder(Builder):
-    """Lays a model's plan down again, over new buffers and the same weights."""
+    """Builds a model's plan again, over new buffers and the same weights."""
 
     def __init__(self, main: Builder, rows: int, world: World) -> None:
         self._main = main
@@ -127,8 +128,8 @@ class _LaneBuilder(Builder):
         return self._main.projection(*roles, gated=gated)
 
 
-class _PassingStates(States):
-    """Keys and values last for one layer, so all layers have the same pages."""
+class _OneLayerStates(States):
+    """One set of pages for all layers, since an encoder's keys and values last for one layer."""
 
     def __init__(self, limits: Limits) -> None:
         super().__init__(limits)

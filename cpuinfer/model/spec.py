@@ -14,7 +14,7 @@ FINAL_NORM = "final_norm"
 
 @dataclass(frozen=True)
 class Rope:
-    """Dimension i of a head turns with dimension i + len(frequencies); the rest do not turn."""
+    """Rotary embedding: dimension i of a head rotates with i + len(frequencies); the rest stay."""
 
     frequencies: tuple[float, ...]  # Radians per position. fp32 values, equal on every machine.
     amplitude: float = 1.0  # Multiplies cos and sin.
@@ -87,7 +87,7 @@ class ModelSpec:
         return ArraySpec((size,), bias=self.norm == "layer")
 
     def tensors(self, layer: int | None) -> Table:
-        """The table of a layer, or of what lies outside the layers."""
+        """Return the table of a layer's tensors, or of those outside the layers."""
         table = self._plain_tensors(layer)
         return self.streams.tensors(self, table) if self.streams else table
 

@@ -50,7 +50,7 @@ def test_a_pool_full_of_nan_gives_the_bits_of_a_zeroed_one(loaded):
         for state in loaded.runner.states:
             state[:] = byte
         params = replace(GREEDY, prompt_logprobs=0)
-        generate(loaded, params, watcher=lambda *seen: rows.append(seen[-1].tobytes()))
+        generate(loaded, params, logits_observer=lambda *seen: rows.append(seen[-1].tobytes()))
         return rows
 
     zeroed = logits(0)

@@ -26,15 +26,15 @@ class Oracle:
     def __init__(self, chance=0.99, spoil=list):
         self.chance, self.spoil = chance, spoil
 
-    def propose(self, wishes, pacer):
-        return [self.guesses(*wish) for wish in wishes]
+    def propose(self, requests, pacer):
+        return [self.draft_tokens(*request) for request in requests]
 
-    def guesses(self, choice, length):
-        answer = [token.id for token in expected(choice.job.request, choice.index, 1024)[0]]
-        ahead = self.spoil(answer[len(choice.tokens) - choice.job.prompt_length :][:length])
+    def draft_tokens(self, seq, length):
+        answer = [token.id for token in expected(seq.group.request, seq.index, 1024)[0]]
+        ahead = self.spoil(answer[len(seq.tokens) - seq.group.prompt_length :][:length])
         return [DraftToken(token, self.chance**i) for i, token in enumerate(ahead, 1)]
 
-    def forget(self, choice):
+    def forget(self, seq):
         pass
 
 
@@ -124,7 +124,7 @@ def test_speculation_is_on_by_default_and_can_be_switched_off():
 
 
 @pytest.mark.parametrize(
-    ("text", "guesses"),
+    ("text", "draft_tokens"),
     [
         ([1, 2, 3, 4, 5, 6, 1, 2], [3, 4, 5, 6]),
         ([9, 1, 2, 3, 4, 8, 1, 2, 5, 9, 1, 2], [3, 4, 8, 1]),  # The longer match,
@@ -135,23 +135,21 @@ def test_speculation_is_on_by_default_and_can_be_switched_off():
         ([1], []),
     ],
 )
-def test_ngrams_continue_an_earlier_copy_of_the_ending(text, guesses):
-    choice = SequenceGroup(
-        EngineRequest(tuple(text), SamplingParams(), 0), 0, Caller(), 99
-    ).choices[0]
-    choice.tokens = text
-    (draft,) = NgramDrafter().propose([DraftRequest(choice, 4)], None)
-    assert [guess.token for guess in draft] == guesses
+def test_ngrams_continue_an_earlier_copy_of_the_ending(text, draft_tokens):
+    seq = SequenceGroup(EngineRequest(tuple(text), SamplingParams(), 0), 0, Caller(), 99).seqs[0]
+    seq.tokens = text
+    (draft,) = NgramDrafter().propose([DraftRequest(seq, 4)], None)
+    assert [guess.token for guess in draft] == draft_tokens
     assert all(a.chance > b.chance for a, b in pairwise(draft))
 
 
 def test_ngrams_that_keep_missing_lose_their_chance():
-    choice = SequenceGroup(EngineRequest((1,), SamplingParams(), 0), 0, Caller(), 99).choices[0]
+    seq = SequenceGroup(EngineRequest((1,), SamplingParams(), 0), 0, Caller(), 99).seqs[0]
     drafter, chances = NgramDrafter(), []
     for other in range(10, 90, 2):
-        choice.tokens.extend([other, other + 1, 1, 2])
+        seq.tokens.extend([other, other + 1, 1, 2])
         chances += [
-            draft[0].chance for draft in drafter.propose([DraftRequest(choice, 1)], None) if draft
+            draft[0].chance for draft in drafter.propose([DraftRequest(seq, 1)], None) if draft
         ]
     assert chances[0] > 0.3 and chances[-1] < 0.05
 
@@ -179,8 +177,8 @@ def test_drafts_are_longer_where_rows_are_cheap_and_vanish_under_load(timed):
 
 def test_a_batch_is_not_slowed_for_the_guesses_of_one_sequence(timed):
     class Lucky(Oracle):
-        def guesses(self, choice, length):
-            return super().guesses(choice, length) if choice.job.number < self.count else []
+        def draft_tokens(self, seq, length):
+            return super().draft_tokens(seq, length) if seq.group.number < self.count else []
 
     def drafted(lucky):
         engine = Engine(timed(lambda rows: math.hypot(1, rows / 4)), EngineConfig(), [EOS])

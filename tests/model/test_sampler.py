@@ -16,9 +16,9 @@ RANKED = np.argsort(-LOGITS, kind="stable")
 
 def answers(logits, picks):
     sampler = Sampler(rows_of(np.broadcast_to(logits, (len(picks), logits.shape[-1]))))
-    sampler.ask(picks)
+    sampler.set_picks(picks)
     run(*sampler.operations)
-    return sampler.answers()
+    return sampler.results()
 
 
 def draws(logits, count=1, history=(), prompt_length=0, banned=(), allowed=None, **params):

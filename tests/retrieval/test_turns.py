@@ -65,7 +65,7 @@ def assert_bits_of_one_whole_run(encoder, *requests):
     for request in requests:
         turns_until_done(encoder, request)
     for request in requests:
-        for text, row in zip(request.passages, request.done.result(), strict=True):
+        for text, row in zip(request.inputs, request.done.result(), strict=True):
             encoder.runner.run(spans_of([text]))
             assert row.tobytes() == encoder.runner.outputs.tobytes()
 

@@ -44,7 +44,7 @@ class Ledger:
         self.max_rows, self.max_outputs = max_rows, max_outputs
         self.blunders = blunders  # As a draft model, it is wrong at every so many positions.
         self.cells = [{} for _ in self.groups]
-        self.kept_tables = {}  # By seat and group, the table of pages that ranks would have.
+        self.kept_tables = {}  # By table index and group, the table of pages that ranks would have.
         self.batches = []  # For each step, (position, tokens, outputs) of each span.
         self.fault = None  # Raised by the next step, before it stores anything.
 
@@ -66,10 +66,8 @@ class Ledger:
             assert span.position + len(span.tokens) <= self.context_length
         self.batches.append([(span.position, len(span.tokens), span.outputs) for span in spans])
 
-        kept_tables = [span.table_index for span in spans if span.table_index != NO_TABLE_INDEX]
-        assert len(set(kept_tables)) == len(kept_tables) and all(
-            0 <= s < self.max_outputs for s in kept_tables
-        )
+        indices = [span.table_index for span in spans if span.table_index != NO_TABLE_INDEX]
+        assert len(set(indices)) == len(indices) and all(0 <= i < self.max_outputs for i in indices)
         seen = []
         for index, (group, cells) in enumerate(zip(self.groups, self.cells, strict=True)):
             parts = [(span.position, span.tokens, self._table(span, index)) for span in spans]

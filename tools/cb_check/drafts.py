@@ -30,7 +30,7 @@ class ScriptedDrafter:
         pass
 
     def _draft(self, seq: Seq, length: int) -> list[DraftToken]:
-        request = seq.job.request
+        request = seq.group.request
         rng = self._rng
         answers = self._answers.get((request.prompt, request.params.seed), [])
         if seq.index >= len(answers):

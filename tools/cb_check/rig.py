@@ -164,7 +164,12 @@ class Rig:
         config = replace(plain, **schedule.settings)
         draft = self.draft if config.draft_model else None
         engine = Engine(
-            self.runner, config, self.eos_ids, pages=schedule.pages, draft=draft, watcher=watcher
+            self.runner,
+            config,
+            self.eos_ids,
+            pages=schedule.pages,
+            draft=draft,
+            logits_observer=watcher,
         )
         if schedule.drafter:
             engine.drafter = schedule.drafter

@@ -6,7 +6,7 @@ from cpuinfer.engine.cache.prefix import PrefixCache
 
 
 class PagePool:
-    """Every page is in exactly one state: held, idle in the cache, free, or never touched.
+    """One group's pages, each of which is held, idle in the cache, free, or never touched.
 
     Only touched pages cost memory or bookkeeping. A new one is touched only while fewer than
     `idle_limit` are idle, so at most `idle_limit` more are touched than were ever held at once.
@@ -26,7 +26,7 @@ class PagePool:
         return self.size - len(self.holders) - self.promised
 
     def take(self) -> int:
-        """A page to write in. One must be available, or have been promised."""
+        """Take a page to write in. One must be available, or have been promised."""
         idle = self.cache.idle
         if self.free:
             page = self.free.pop()
@@ -47,7 +47,7 @@ class PagePool:
             self.cache.idle.pop(page, None)
 
     def release(self, page: int, cold: bool = False) -> None:
-        """The least recently used page is evicted first, but a `cold` one before all others."""
+        """Drop one hold on a page. Eviction is LRU, but a `cold` page goes before all others."""
         if self.holders[page] > 1:
             self.holders[page] -= 1
             return

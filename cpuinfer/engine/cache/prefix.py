@@ -1,4 +1,4 @@
-"""Finds a sequence's state again by the tokens that led to it."""
+"""The prefix cache, which finds a sequence's state by a hash of the tokens that led to it."""
 
 from array import array
 from collections import OrderedDict
@@ -14,7 +14,7 @@ _REWRITTEN_TOKENS = 8
 
 
 def root_key(salt: str | None) -> bytes:
-    """The start of a chain that requests with an equal salt share."""
+    """Return the first key of a hash chain, which requests with an equal salt share."""
     return sha256(b"n" if salt is None else b"s" + salt.encode(errors="surrogatepass")).digest()
 
 
@@ -23,23 +23,23 @@ def page_key(parent: bytes, tokens: Sequence[int]) -> bytes:
 
 
 def prompt_keys(root: bytes, prompt: Sequence[int]) -> tuple[bytes, ...]:
-    """The root, then a key for each full page."""
+    """Return the root, then a key for each full page."""
     chain = Chain(prompt, [root])
     chain.key(len(prompt) // PAGE_TOKENS)
     return tuple(chain.keys)
 
 
 class Chain:
-    """A sequence's tokens as the cache sees them. Point n is the end of their first n pages."""
+    """The hash chain over a sequence's tokens. Point n is the end of their first n pages."""
 
     def __init__(self, tokens: Sequence[int], keys: Iterable[bytes]) -> None:
         self.tokens = tokens  # The prompt; its owner appends to it.
         self.keys = list(keys)  # Of the points from 0. Without any, nothing is cached.
-        # Where others are likely to resume: a repeat or another choice, and the next turn.
+        # Where others are likely to resume: a repeat or a follower, and the next turn.
         self.marks = {max(len(tokens) - back, 0) // PAGE_TOKENS for back in (1, _REWRITTEN_TOKENS)}
 
     def key(self, point: int) -> bytes:
-        """It names the page that ends at the point, and the recurrent state there."""
+        """Return the key of the page that ends at the point, and of the recurrent state there."""
         keys = self.keys
         while len(keys) <= point:
             end = len(keys) * PAGE_TOKENS

@@ -10,16 +10,17 @@ from cpuinfer.model.run.batch import NO_TABLE_INDEX, Span, StateGroup
 
 
 class State:
-    """What a running sequence holds. Its first `computed` tokens have left their state there."""
+    """The pages and slots of a running sequence, filled by its first `computed` tokens."""
 
     def __init__(
-        self, tables: Sequence[PageTable | SlotTable], point: int, kept_tables: list[int]
+        self, tables: Sequence[PageTable | SlotTable], point: int, free_table_indices: list[int]
     ) -> None:
         self.tables = tables
         # Most steps stay within a page, and then only these tables have anything to do.
         self._slot_tables = [table for table in tables if isinstance(table, SlotTable)]
         self.computed = self._matched = point * PAGE_TOKENS
-        self._free_table_indices, self._table_index = kept_tables, NO_TABLE_INDEX
+        self._free_table_indices = free_table_indices
+        self._table_index = NO_TABLE_INDEX
 
     def start(self) -> None:
         """Hold what was matched, and room for all tokens or a whole window."""
@@ -29,7 +30,7 @@ class State:
             self._table_index = self._free_table_indices.pop()
 
     def reserve(self) -> bool:
-        """Hold room for the next token, if there is any."""
+        """Hold room for the next token. Returns False if there is none."""
         if self.computed % PAGE_TOKENS:
             return True
         if any(table.reach() <= self.computed for table in self.tables):
@@ -39,34 +40,36 @@ class State:
         return True
 
     def grow(self, end: int) -> int:
-        """How far towards `end` there is room. The next step must compute exactly that far."""
+        """Take room up to at most `end`, and return where the next step must end."""
         start = self.computed
-        within = start % PAGE_TOKENS and end // PAGE_TOKENS == start // PAGE_TOKENS
-        for table in () if within else self.tables:
-            end = min(end, table.reach())
-        for table in self._slot_tables if within else self.tables:
+        same_page = start % PAGE_TOKENS and end // PAGE_TOKENS == start // PAGE_TOKENS
+        if not same_page:
+            for table in self.tables:
+                end = min(end, table.reach())
+        for table in self._slot_tables if same_page else self.tables:
             table.grow(start, end)
         return end
 
-    def guess_room(self, start: int, running: int) -> int:
-        """How many guesses may follow `start` tokens, in room that nobody is about to need."""
-        return min(table.guess_room(start, running) for table in self.tables)
+    def draft_room(self, start: int, running: int) -> int:
+        """Count the draft tokens that fit after `start`, in room that nobody is about to need."""
+        return min(table.draft_room(start, running) for table in self.tables)
 
-    def guess(self, start: int, end: int) -> None:
-        """Hold room for guesses, such that any number of them can be committed."""
+    def reserve_drafts(self, start: int, end: int) -> None:
+        """Hold room for draft tokens, such that any number of them can be committed."""
         for table in self.tables:
-            table.guess(start, end)
+            table.reserve_drafts(start, end)
 
     def span(self, tokens: Sequence[int], start: int, outputs: int) -> Span:
-        """The first starts where the match ended, and brings whole tables to the seat."""
+        """Return the runner's input for these tokens. The first span sends whole tables."""
         tables = [table.entries(start, start + len(tokens)) for table in self.tables]
         kept = start // PAGE_TOKENS if start > self._matched else 0
         return Span(tokens, start, tables, outputs, self._table_index, kept)
 
     def commit(self, end: int) -> None:
-        """Keep what the first `end` tokens left, and rewind the guesses behind them."""
-        within, self.computed = end // PAGE_TOKENS == self.computed // PAGE_TOKENS, end
-        for table in self._slot_tables if within else self.tables:
+        """Keep what the first `end` tokens left, and drop the draft tokens behind them."""
+        same_page = end // PAGE_TOKENS == self.computed // PAGE_TOKENS
+        self.computed = end
+        for table in self._slot_tables if same_page else self.tables:
             table.commit(end)
 
     def release(self) -> None:
@@ -80,17 +83,15 @@ class StateCache:
     """A pool for each group, cut down to `pages` of context.
 
     Past `idle_pages` that no sequence holds, cached pages are evicted before new ones are touched.
-    A state takes one of the runner's `kept_tables` while any is free.
+    A state takes one of the runner's `table_indices` while any is free.
     """
 
     def __init__(
-        self, groups: Sequence[StateGroup], pages: int, idle_pages: int, kept_tables: int
+        self, groups: Sequence[StateGroup], pages: int, idle_pages: int, table_indices: int
     ) -> None:
         self.pages = pages
-        self._table_indices, self._free_table_indices = (
-            kept_tables,
-            list(reversed(range(kept_tables))),
-        )
+        self._table_indices = table_indices
+        self._free_table_indices = list(reversed(range(table_indices)))
         self._groups = groups
         # A group that keeps all pages shows where prompts part, so windows need not keep the rest.
         self._frugal = any(not (group.window or group.recurrent) for group in groups)
@@ -103,8 +104,8 @@ class StateCache:
 
     @property
     def pages_used(self) -> int:
-        """The fullest group's share of `pages`."""
-        return max(-((own.available - own.size) * self.pages // own.size) for own in self.pools)
+        """The share of the fullest group that is in use, scaled to `pages`."""
+        return max(-((pool.available - pool.size) * self.pages // pool.size) for pool in self.pools)
 
     def clear(self) -> None:
         """Forget everything. States that were started must be dropped, not released."""
@@ -112,7 +113,7 @@ class StateCache:
         self._free_table_indices = list(reversed(range(self._table_indices)))
 
     def match(self, chain: Chain, reusable: int, running: int) -> State | None:
-        """The longest cached prefix within `reusable` tokens, or None if there is no room to go on.
+        """Find the longest cached prefix within `reusable` tokens. None means no room to go on.
 
         The state holds nothing until it is started, which must come before any other change.
         """

@@ -14,7 +14,7 @@ _SNAPSHOT_INTERVAL = 1024 // PAGE_TOKENS
 
 
 class PageTable:
-    """The pages of all tokens, or under a window those that the next token reads.
+    """A sequence's block table: the pages of all its tokens, or those within a sliding window.
 
     If it is `frugal`, the pages that the window passes are the first to leave the cache, so that a
     long prompt recycles its own. Those that a mark needs stay as long as any other.
@@ -23,7 +23,7 @@ class PageTable:
     def __init__(self, pool: PagePool, chain: Chain, window: int, frugal: bool) -> None:
         self.pool = pool
         self._chain = chain
-        self._behind = _pages(window - 1) if window else sys.maxsize  # That a point needs.
+        self._behind = _pages(window - 1) if window else sys.maxsize  # Pages read at a point.
         self._frugal = frugal
         self._pages: list[int] = []
         self._first = 0  # Earlier pages are not held.
@@ -36,8 +36,10 @@ class PageTable:
         return self._pages[self._first :]
 
     def points(self, last: int) -> set[int]:
-        """Those up to `last` from which the cache lets the sequence go on."""
-        find, key, points, run = self.pool.cache.find, self._chain.key, {0}, 0
+        """Return the points up to `last` from which the cache lets the sequence resume."""
+        find, key = self.pool.cache.find, self._chain.key
+        points = {0}
+        run = 0  # Consecutive cached pages.
         for point in range(1, last + 1):
             run = 0 if find(key(point)) is None else run + 1
             if run >= min(point, self._behind):
@@ -47,19 +49,20 @@ class PageTable:
         return points
 
     def fits(self, point: int, running: int) -> bool:
-        """With a spare page for each running sequence, or this one would be preempted at once."""
+        """Whether it can start, leaving each running sequence a page to avoid preemption."""
         revived = sum(page not in self.pool.holders for page in self._cached(point))
         return revived + self._fresh(point) + running <= self.pool.available
 
     def start(self, point: int) -> None:
         cached = self._cached(point)
         self.pool.share(cached)
-        self._first, self._published = point - len(cached), point
+        self._first = point - len(cached)
+        self._published = point
         self._pages = [_NONE] * self._first + cached
         self._promise(self._fresh(point))
 
     def reach(self) -> int:
-        """How many tokens there could be room for."""
+        """Return the most tokens that there could be room for."""
         return (len(self._pages) + self._promised + self.pool.available) * PAGE_TOKENS
 
     def reserve(self, end: int) -> None:
@@ -72,11 +75,11 @@ class PageTable:
         # Offered before they are computed: a step stores all its keys before any span attends.
         self._publish(end)
 
-    def guess_room(self, start: int, running: int) -> int:
+    def draft_room(self, start: int, running: int) -> int:
         pages = len(self._pages) + self._promised + max(self.pool.available - running, 0)
         return pages * PAGE_TOKENS - start
 
-    def guess(self, start: int, end: int) -> None:
+    def reserve_drafts(self, start: int, end: int) -> None:
         self.reserve(end)
 
     def entries(self, start: int, end: int) -> list[int]:
@@ -107,7 +110,7 @@ class PageTable:
         return [page for page in pages if page is not None]
 
     def _fresh(self, point: int) -> int:
-        """The new pages that make a whole window, or room for all tokens."""
+        """Count the new pages that make a whole window, or room for all tokens."""
         return min(_pages(len(self._chain.tokens)), max(point, self._behind) + 1) - point
 
     def _publish(self, end: int) -> None:
@@ -117,24 +120,24 @@ class PageTable:
 
 
 class SlotTable:
-    """One slot that steps update in place, and one for each position whose state is set aside.
+    """A sequence's recurrent state: a slot that steps update in place, and snapshots.
 
-    A recurrent state cannot be cut back, so it is set aside after each guess, and as a snapshot for
-    the cache: at marks, at intervals, and at an answer's latest point, which may prove its last.
-    Snapshots are left out if no slot is available.
+    A recurrent state cannot be cut back, so a snapshot is taken after each draft token. The cache
+    gets one at marks, at intervals, and at an answer's latest point, which may prove its last.
+    Those are left out if no slot is available.
     """
 
     def __init__(self, pool: PagePool, chain: Chain) -> None:
         self.pool = pool
         self._chain = chain
-        self._own = _NONE
-        self._certain = 0  # Where the tokens end and guesses begin.
-        self._aside: dict[int, int] = {}  # By the number of tokens that led to each.
+        self._current = _NONE
+        self._drafts_start = 0
+        self._snapshots: dict[int, int] = {}  # By the number of tokens that led to each.
         self._latest = 0  # The point of the answer's last snapshot.
 
     @property
     def held(self) -> list[int]:
-        return [self._own, *self._aside.values()]
+        return [self._current, *self._snapshots.values()]
 
     def points(self, last: int) -> set[int]:
         return {0, *(point for point in range(1, last + 1) if self._cached(point) is not None)}
@@ -146,44 +149,50 @@ class SlotTable:
     def start(self, point: int) -> None:
         if point and (slot := self._cached(point)) is not None:
             self.pool.share([slot])
-            self._aside[point * PAGE_TOKENS] = slot
-        self._own = self.pool.take()
+            self._snapshots[point * PAGE_TOKENS] = slot
+        self._current = self.pool.take()
 
     def reach(self) -> int:
         return sys.maxsize
 
     def reserve(self, end: int) -> None:
-        """Its own slot has room for any number of tokens."""
+        """Do nothing: one slot has room for any number of tokens."""
 
     def grow(self, start: int, end: int) -> None:
-        chain, self._certain = self._chain, end
-        for point in range(start // PAGE_TOKENS + 1, end // PAGE_TOKENS + 1) if chain.keys else ():
+        self._drafts_start = end
+        chain = self._chain
+        if not chain.keys:
+            return
+        for point in range(start // PAGE_TOKENS + 1, end // PAGE_TOKENS + 1):
             latest = point == len(chain.tokens) // PAGE_TOKENS
             wanted = latest or point in chain.marks or point % _SNAPSHOT_INTERVAL == 0
             if wanted and self.pool.available and self._cached(point) is None:
-                self._aside[point * PAGE_TOKENS] = self.pool.take()
+                self._snapshots[point * PAGE_TOKENS] = self.pool.take()
 
-    def guess_room(self, start: int, running: int) -> int:
-        # Half at most, since guesses evict snapshots.
+    def draft_room(self, start: int, running: int) -> int:
+        # Half at most, since drafts evict cached snapshots.
         return max(self.pool.available - self._spare(running), 0) // 2
 
-    def guess(self, start: int, end: int) -> None:
+    def reserve_drafts(self, start: int, end: int) -> None:
         for position in range(start + 1, end + 1):
-            self._aside[position] = self.pool.take()
+            self._snapshots[position] = self.pool.take()
 
     def entries(self, start: int, end: int) -> list[int]:
-        slots = {start: self._own if start else _NONE, self._certain: self._own} | self._aside
+        slots = {
+            start: self._current if start else _NONE,
+            self._drafts_start: self._current,
+        } | self._snapshots
         return [slots.get(position, _NONE) for position in range(start, end + 1)]
 
     def commit(self, end: int) -> None:
         marks = self._chain.marks
-        for position, slot in list(self._aside.items()):
+        for position, slot in list(self._snapshots.items()):
             point, rest = divmod(position, PAGE_TOKENS)
             if not rest and position <= end and self._chain.keys and slot not in self.pool.cache:
                 self._publish(point, slot)
             if position != end:
                 self.pool.release(slot, cold=point not in marks and point < max(marks))
-                del self._aside[position]
+                del self._snapshots[position]
 
     def release(self) -> None:
         for slot in self.held:
@@ -193,7 +202,7 @@ class SlotTable:
         return self.pool.cache.find(self._chain.key(point))
 
     def _spare(self, running: int) -> int:
-        """Slots that are left for the snapshots of running sequences."""
+        """Count the slots that are left for the snapshots of running sequences."""
         return min(running, self.pool.size // 4)
 
     def _publish(self, point: int, slot: int) -> None:

@@ -1,1 +1,1 @@
-"""Guessing tokens ahead, which changes the number of steps and no bit."""
+"""Speculative decoding, which changes the number of steps and no bit."""

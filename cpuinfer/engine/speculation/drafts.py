@@ -1,7 +1,7 @@
-"""Guesses at the next tokens, verified as further rows of a step.
+"""Draft tokens, which are verified as further rows of a step.
 
-A guess is kept exactly when the sampler picks it at that position, so drafts change the number of
-steps and nothing else. Everything here, timing included, may therefore be as rough as it likes.
+A draft token is accepted exactly when the sampler picks it at that position, so drafts change the
+number of steps and nothing else. Everything here, timing included, may therefore be rough.
 """
 
 from array import array
@@ -21,26 +21,26 @@ MAX_DRAFT = 11  # Less than a page.
 
 class DraftToken(NamedTuple):
     token: int
-    chance: float  # That this guess and all before it are right.
+    chance: float  # That this token and all before it are accepted.
 
 
 class DraftRequest(NamedTuple):
-    choice: Seq
-    length: int  # The most guesses that are of use; at least one.
+    seq: Seq
+    length: int  # The most draft tokens that are of use; at least one.
 
 
 class Drafter(Protocol):
     def propose(
-        self, wishes: Sequence[DraftRequest], pacer: Pacer | None
+        self, requests: Sequence[DraftRequest], pacer: Pacer | None
     ) -> list[list[DraftToken]]:
-        """A continuation, perhaps empty, for each wish. Without a pacer, time is no object."""
+        """Return a draft, perhaps empty, for each request. Without a pacer, ignore the time."""
 
-    def forget(self, choice: Seq) -> None:
-        """The choice has ended."""
+    def forget(self, seq: Seq) -> None:
+        """Drop what is kept for a sequence that has ended."""
 
 
 class Rate:
-    """How often something has come true lately, starting from a belief."""
+    """A moving estimate of how often something comes true, starting from a prior."""
 
     def __init__(self, prior: float) -> None:
         self.value = prior
@@ -54,63 +54,67 @@ class Rate:
 def add_drafts(
     chunks: list[ScheduledChunk], drafter: Drafter, pacer: Pacer | None, scheduler: Scheduler
 ) -> None:
-    """Extend decodes with the guesses that pay, from what the step's budget has left."""
+    """Extend decodes with the draft tokens that pay, from what the step's budget has left."""
     room = scheduler.spare_rows
     if pacer and not pacer.begin(scheduler.scheduled_rows):
         return
-    indices, wishes = [], []
+    indices, requests = [], []
     for index, chunk in enumerate(chunks):
-        length = min(MAX_DRAFT, room, chunk.choice.job.max_length - chunk.end - 1)
+        length = min(MAX_DRAFT, room, chunk.seq.group.max_length - chunk.end - 1)
         if chunk.draws and chunk.end == chunk.start + 1 and length > 0:
             indices.append(index)
-            wishes.append(DraftRequest(chunk.choice, length))
-    if not wishes:
+            requests.append(DraftRequest(chunk.seq, length))
+    if not requests:
         return
-    proposals = drafter.propose(wishes, pacer)
+    proposals = drafter.propose(requests, pacer)
 
     # The likeliest first. Chances fall along a draft, so each draft is taken from its start.
-    ranked = sorted((-g.chance, i) for i, guesses in enumerate(proposals) for g in guesses)[:room]
+    ranked = sorted((-token.chance, i) for i, draft in enumerate(proposals) for token in draft)[
+        :room
+    ]
     if pacer:
         worth = _evenness(proposals, len(chunks))
         del ranked[pacer.rows_that_pay([-chance * worth for chance, _ in ranked]) :]
-    lengths = [0] * len(wishes)
+    lengths = [0] * len(requests)
     for _, which in ranked:
         lengths[which] += 1
-    for index, guesses, length in zip(indices, proposals, lengths, strict=True):
+    for index, draft, length in zip(indices, proposals, lengths, strict=True):
         if length:
             chunk = chunks[index]
-            room = chunk.state.guess_room(chunk.end, len(scheduler.running))
-            drafts = _draws(chunk.choice, guesses[: min(length, room)])
-            chunk.state.guess(chunk.end, chunk.end + len(drafts))
+            room = chunk.state.draft_room(chunk.end, len(scheduler.running))
+            drafts = _draws(chunk.seq, draft[: min(length, room)])
+            chunk.state.reserve_drafts(chunk.end, chunk.end + len(drafts))
             chunks[index] = chunk._replace(drafts=drafts)
 
 
 def _evenness(proposals: Sequence[Sequence[DraftToken]], sequences: int) -> float:
-    """A guess delays every sequence and helps one, so it is worth less where few have any."""
-    chances = [guesses[0].chance for guesses in proposals if guesses]
+    """Return a draft token's worth, which is less where few have one: it delays all sequences."""
+    chances = [draft[0].chance for draft in proposals if draft]
     return sum(chances) / (max(chances) * sequences) if any(chances) else 0.0
 
 
-def _draws(choice: Seq, guesses: Sequence[DraftToken]) -> tuple[Draw, ...]:
-    """For each guess that could be kept and followed, the draw of the token after it."""
-    history, mask, constraint = choice.tokens, choice.mask, None
+def _draws(seq: Seq, draft: Sequence[DraftToken]) -> tuple[Draw, ...]:
+    """Return the draw that follows each draft token, up to one that cannot be accepted."""
+    history, mask = seq.tokens, seq.mask
+    constraint = None
     draws = []
-    for token, _ in guesses:
-        if token in choice.job.end_ids or (mask is not None and not _allows(mask, token)):
+    for token, _ in draft:
+        if token in seq.group.end_ids or (mask is not None and not _allows(mask, token)):
             break
-        if choice.constraint is not None:
+        if seq.constraint is not None:
             try:
-                constraint = constraint or choice.constraint.fork()
+                constraint = constraint or seq.constraint.fork()
                 constraint.advance(token)
                 mask = constraint.allowed()
-            except CpuinferError:  # If the guess is right, the choice meets this itself.
+            except CpuinferError:  # If the token is accepted, the sequence meets this itself.
                 break
             if mask is None:
                 break
         history = history + array("i", [token])
-        draws.append(choice.draw(history, mask))
+        draws.append(seq.draw(history, mask))
     return tuple(draws)
 
 
 def _allows(mask: np.ndarray, token: int) -> bool:
-    return token >> 5 < len(mask) and bool(int(mask[token >> 5]) >> (token & 31) & 1)
+    word, bit = divmod(token, 32)
+    return word < len(mask) and bool(int(mask[word]) & (1 << bit))

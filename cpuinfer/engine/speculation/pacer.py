@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 # Row counts at which a step's arithmetic takes as long as reading the weights. Under the smallest,
-# a near-certain guess still pays for a lone stream, so a wrong estimate is measured again.
+# a near-certain draft still pays for a lone stream, so a wrong estimate is measured again.
 _KNEES = (1.5, 2.0, 2.6, 3.4, 4.4, 5.7, 7.5, 10.0, 14.0, 20.0, 32.0)
 _FIRST_KNEE = 3.4
 _MEMORY = 0.97  # The weight that earlier evidence keeps at each new piece.
@@ -15,7 +15,7 @@ _CERTAIN = 0.9  # Where a row needs a better chance than this, the step is bound
 
 
 def _cost(rows: int, knee: float) -> float:
-    """A roofline with a rounded corner, in units of one reading of the weights."""
+    """Estimate a step's time in readings of the weights, by a roofline with a rounded corner."""
     return math.cbrt(1 + (rows / knee) ** 3)
 
 
@@ -34,19 +34,19 @@ class Pacer:
         self._repeats = 0  # Steps in a row with the same number of rows.
 
     def begin(self, rows: int) -> bool:
-        """Start on a step with this many rows of its own. False if no guess could pay."""
+        """Start on a step with this many rows of its own. False if no draft could pay."""
         self._rows = rows
         return (_cost(rows + 1, self.knee) / _cost(rows, self.knee) - 1) * rows < _CERTAIN
 
     def rows_that_pay(self, chances: Sequence[float]) -> int:
-        """How many of these guesses, likeliest first, give the most tokens a second."""
+        """Count how many of these draft tokens, likeliest first, give the most tokens a second."""
         count = self._best(chances, 0.0)[1]
         # Steps of one size say nothing about the knee, so now and then a draft is cut short.
         stuck = self._repeats >= _REPEATS and self._rows + count == self._last[1]
         return count // 2 if stuck else count
 
     def speed(self, chances: Sequence[float], seconds: float) -> float:
-        """The best tokens per unit of cost with these guesses, if making them takes `seconds`."""
+        """Return the best tokens per unit of cost with these drafts, which take `seconds`."""
         return self._best(sorted(chances, reverse=True), seconds / (self._unit or math.inf))[0]
 
     def observe(self, sequences: int, rows: int, seconds: float) -> None:

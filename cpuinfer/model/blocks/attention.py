@@ -1,7 +1,6 @@
 """Attention with grouped queries, over pages of keys and values."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -28,7 +27,7 @@ class ValueSpec:
 
 @dataclass(frozen=True)
 class QueryGrowth:
-    """Queries are multiplied by 1 + rate * ln(1 + position // period)."""
+    """A factor on queries, 1 + rate * ln(1 + position // period)."""
 
     rate: float
     period: int
@@ -61,18 +60,20 @@ class Attention(BuildableBlock):
     def tensors(self, model: ModelSpec) -> Table:
         hidden, size = model.hidden_size, self.head_size
 
-        turned = range(2 * len(self.rope.frequencies) if self.rope else 0)
+        rotary = range(2 * len(self.rope.frequencies) if self.rope else 0)
 
         def heads(count: int, size: int = size) -> MatrixSpec:
-            split, bias = Split(size, self.heads // count), self.qkv_bias and size > 1
+            split = Split(size, self.heads // count)
+            bias = self.qkv_bias and size > 1
             return MatrixSpec(count * size, hidden, split, bias, after="attention_norm")
 
+        head_norms = ("q_norm", "k_norm") if self.head_norms else ()
         return {
             "attention_norm": model.norm_over(hidden),
-            "q": heads(self.heads)._replace(turned=turned),
-            "k": heads(self.kv_heads)._replace(turned=turned),
+            "q": heads(self.heads)._replace(rotary=rotary),
+            "k": heads(self.kv_heads)._replace(rotary=rotary),
             **({} if self.values.from_keys else {"v": heads(self.kv_heads)}),
-            **dict.fromkeys(("q_norm", "k_norm") * self.head_norms, model.norm_over(size)),
+            **dict.fromkeys(head_norms, model.norm_over(size)),
             **({"sinks": ArraySpec((self.heads,))} if self.sinks else {}),
             **({"distance_bias": ArraySpec((32, self.heads))} if self.distance_bias else {}),
             **({"attention_gate": heads(self.heads, self.gate_size)} if self.gate_size else {}),
@@ -81,7 +82,8 @@ class Attention(BuildableBlock):
         }
 
     def emit(self, b: Builder) -> None:
-        x, pages = pre_norm(b, "attention_norm"), self.pages(b, b.layer)
+        x = pre_norm(b, "attention_norm")
+        pages = self.pages(b, b.layer)
         ahead = (self.window or b.limits.context_length) - 1 if self.bidirectional else 0
         mask = AttentionMask(self.window, ahead)
         queries = self.store(b, x, pages, mask)
@@ -92,8 +94,10 @@ class Attention(BuildableBlock):
 
     def store(self, b: Builder, x: Rows, pages: KeyPages, mask: AttentionMask) -> Rows:
         """Write the keys and values of x to their pages, and return its queries."""
-        heads, growth = pages.heads, self.query_growth or QueryGrowth(0, 1)
-        qkv = b.side_by_side(x, *(("q", "k") if self.values.from_keys else ("q", "k", "v")))
+        heads = pages.heads
+        growth = self.query_growth or QueryGrowth(0, 1)
+        roles = ("q", "k") if self.values.from_keys else ("q", "k", "v")
+        qkv = b.side_by_side(x, *roles)
         keys = padded(heads.count * heads.size)
         values = keys if self.values.from_keys else keys + padded(heads.kv_count * heads.size)
         ones = np.ones(heads.padded_size, np.float32)
@@ -116,13 +120,15 @@ class Attention(BuildableBlock):
         queries: Rows,
         pages: KeyPages,
         mask: AttentionMask,
-        **fields: Any,
+        chosen: Rows = Null,
     ) -> Rows:
-        """This rank's heads, gated by x. `fields` are further fields of `Attend`."""
+        """Compute this rank's heads, gated by x. `chosen` has sparse attention's bundles."""
         out = b.rows("attended", self.heads * self.head_size)
         sinks = b.array("sinks") if self.sinks else None
-        fields |= _distance_bias(b) if self.distance_bias else {}
-        pages.attend(mask, queries, out, sinks, scale=self.scale, cap=self.softcap, **fields)
+        pages.attend(
+            mask, queries, out, scale=self.scale, cap=self.softcap, sinks=sinks, chosen=chosen,
+            distance_bias=_distance_bias(b) if self.distance_bias else None,
+        )  # fmt: skip
         if self.gate_size:
             gates = b.side_by_side(x, "attention_gate")
             b.add(GateHeads(x=out, heads=pages.heads, gates=gates, gate_size=self.gate_size))
@@ -144,14 +150,15 @@ class Attention(BuildableBlock):
         )
 
 
-def _distance_bias(b: Builder) -> dict[str, Any]:
-    """`Attend`'s fields for it."""
+def _distance_bias(b: Builder) -> np.ndarray:
+    """Return each head's score by the distance from a query to a key, for `Attend`."""
     farthest = b.limits.context_length + LANES
     buckets = [_bucket(distance) for distance in range(-farthest, farthest)]
-    return {"distance_bias": b.array("distance_bias")[buckets].T.copy(), "farthest": farthest}
+    return b.array("distance_bias")[buckets].T.copy()
 
 
 def _bucket(distance: int) -> int:
-    """16 for each direction: distances below 8, then steps of a factor of sqrt(2)."""
+    """Return one of 16 buckets a direction: distances below 8, then steps of a factor sqrt(2)."""
     far = min(15, (distance * distance).bit_length() + 1)
-    return 16 * (distance > 0) + (abs(distance) if abs(distance) < 8 else far)
+    bucket = abs(distance) if abs(distance) < 8 else far
+    return 16 + bucket if distance > 0 else bucket

@@ -57,7 +57,8 @@ class DeltaNet(BuildableBlock):
         }
 
     def emit(self, b: Builder) -> None:
-        size, per_key = self.key_size, self.value_heads // self.key_heads
+        size = self.key_size
+        per_key = self.value_heads // self.key_heads
         out = b.rows("recurred", self.value_heads * self.value_size)
         y = columns_of(out, b.columns("z"))
 

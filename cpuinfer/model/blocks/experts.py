@@ -19,7 +19,7 @@ from cpuinfer.model.weights.tensors import ArraySpec, MatrixSpec, Table
 
 @dataclass(frozen=True)
 class ExpertGroups:
-    """Experts form `count` equal runs, and only those of the `chosen` best may be picked."""
+    """Equal runs of experts, of which only the `chosen` best runs may be picked from."""
 
     count: int = 1
     chosen: int = 1
@@ -28,7 +28,7 @@ class ExpertGroups:
 
 @dataclass(frozen=True)
 class Router:
-    """A chosen expert's weight is its score, normalised or not, times the scales."""
+    """How experts are scored. A weight is the score, normalised or not, times the scales."""
 
     sigmoid: bool = False  # Or else the scores are a softmax.
     bias: bool = False  # On the logits.
@@ -49,7 +49,7 @@ class SharedExpert:
 
 @dataclass(frozen=True)
 class Clamp:
-    """An expert's inner value is g * sigmoid(slope * g) * (u + 1), for g and |u| up to `limit`."""
+    """gpt-oss's activation, g * sigmoid(slope * g) * (u + 1), for g and |u| up to `limit`."""
 
     limit: float
     slope: float
@@ -88,54 +88,63 @@ class Experts(BuildableBlock):
         return table
 
     def routed_tensors(self, hidden: int, router_norm: str, norm: str | None) -> Table:
-        """Those of the router and the experts, which come after these norms."""
-        router, width, each = self.router, self.latent or hidden, ArraySpec((self.count,))
+        """Return the tensors of the router and the experts, which come after these norms."""
+        router = self.router
+        width = self.latent or hidden
+        per_expert = ArraySpec((self.count,))
         up = MatrixSpec(self.size, width, bias=self.bias, experts=self.count, after=norm)
         return {
             "router": MatrixSpec(
                 self.count, hidden, None, router.bias, after=router_norm, high_precision=True
             ),
-            **({"router_correction": each} if router.corrected else {}),
-            **({"expert_scales": each} if router.expert_scales else {}),
+            **({"router_correction": per_expert} if router.corrected else {}),
+            **({"expert_scales": per_expert} if router.expert_scales else {}),
             **dict.fromkeys(self._up("expert"), up),
             "expert_down": MatrixSpec(width, self.size, bias=self.bias, experts=self.count),
         }
 
     def emit(self, b: Builder) -> None:
-        x, joining = pre_norm(b, "mlp_norm"), {"scale": b.spec.residual_scale, "add": True}
-        weighted = bool(self.shared and self.shared.weighted)
-        logits = b.side_by_side(x, "router", *["shared_weight"] * weighted)
+        x = pre_norm(b, "mlp_norm")
+        scale = b.spec.residual_scale
+        roles = ("router", "shared_weight") if self.shared and self.shared.weighted else ("router",)
+        logits = b.side_by_side(x, *roles)
         if self.shared:
             inner = self._shared_inner(b, x, logits, self.shared)
-            b.linear(inner, ["shared_down"], b.residual, **joining)
+            b.linear(inner, ["shared_down"], b.residual, scale=scale, add=True)
         if self.latent:
             narrow = b.gather(b.linear(x, ["latent_in"], b.rows("latent", self.latent)))
             self.mix(b, logits, narrow, narrow)
-            b.linear(b.gather(narrow), ["latent_out"], b.residual, **joining)
+            b.linear(b.gather(narrow), ["latent_out"], b.residual, scale=scale, add=True)
         else:
-            self.mix(b, logits, x, b.residual, **joining)
+            self.mix(b, logits, x, b.residual, scale=scale, add=True)
         b.gather(b.residual)
 
-    def mix(self, b: Builder, logits: Rows, x: Rows, out: Rows, **then: Any) -> Rows:
-        """Write this rank's columns of the routed experts' sum. `then` are fields of `Combine`."""
+    def mix(
+        self, b: Builder, logits: Rows, x: Rows, out: Rows, scale: float = 1.0, add: bool = False
+    ) -> Rows:
+        """Write or add this rank's columns of `scale` times the routed experts' sum to `out`."""
         routes, grouped = self._routes(b, x.width)
         inner, results = b.rows("inner", self.size, grouped), b.rows("out", x.width, grouped)
-        own, each = b.columns("expert_down"), routes.blocks
+        columns = b.columns("expert_down")
+        blocks = routes.blocks
 
         b.add(self._route(b, logits, routes))
         b.add(GroupByExpert(x=x, routes=routes, out=grouped))
-        b.gather(b.linear(grouped, self._up("expert"), inner, experts=each, **self._activation))
-        b.linear(inner, ["expert_down"], results, experts=each)
+        b.gather(b.linear(grouped, self._up("expert"), inner, experts=blocks, **self._activation))
+        b.linear(inner, ["expert_down"], results, experts=blocks)
         b.add(
-            Combine(results=results, routes=routes, out=out, start=own.start, stop=own.stop, **then)
-        )
+            Combine(
+                results=results, routes=routes, out=out, start=columns.start, stop=columns.stop,
+                scale=scale, add=add,
+            )
+        )  # fmt: skip
         return out
 
     def _shared_inner(self, b: Builder, x: Rows, logits: Rows, shared: SharedExpert) -> Rows:
         inner = b.linear(x, self._up("shared"), b.rows("inner", shared.size), **self._activation)
         if shared.weighted:
-            own, column = b.columns("shared_up"), padded(self.count)
-            b.add(Damp(x=inner, start=own.start, stop=own.stop, logits=logits, column=column))
+            start, stop = b.columns("shared_up").start, b.columns("shared_up").stop
+            b.add(Damp(x=inner, start=start, stop=stop, logits=logits, column=padded(self.count)))
         return b.gather(inner)
 
     def _route(self, b: Builder, logits: Rows, routes: Routes) -> SelectExperts:
@@ -155,18 +164,18 @@ class Experts(BuildableBlock):
         )
 
     def _routes(self, b: Builder, width: int) -> tuple[Routes, Rows]:
-        """With a buffer that has a row for each route."""
+        """Return the table of routes, and a buffer that has a row for each."""
 
         def make() -> tuple[Routes, Rows]:
             routes = make_routes(b.capacity, self.count, self.chosen)
-            return routes, b.own_rows(b.capacity * self.chosen, width, routes.count)
+            return routes, b.new_rows(b.capacity * self.chosen, width, routes.count)
 
         return b.once(("routes", self.count, self.chosen, b.capacity, width), make)
 
     def _up(self, kind: str) -> list[str]:
-        return [f"{kind}_gate"] * self.gated + [f"{kind}_up"]
+        return [f"{kind}_gate", f"{kind}_up"] if self.gated else [f"{kind}_up"]
 
     @property
     def _activation(self) -> dict[str, Any]:
-        """As fields of `Linear`."""
+        """The fields of `Linear` that apply the activation."""
         return asdict(self.clamp) if self.clamp else {"activation": ACTIVATIONS[self.activation]}

@@ -32,7 +32,7 @@ _TASK_HEADS = 32  # More heads are shared out among tasks, which each read the l
 class LatentAttention(BuildableBlock):
     heads: int
     latent_size: int
-    plain_size: int  # Of a query's first part. RoPE turns the rest.
+    plain_size: int  # Of a query's first part. RoPE rotates the rest.
     value_size: int
     scale: float
     rope: Rope
@@ -44,14 +44,15 @@ class LatentAttention(BuildableBlock):
     mixes_tokens = True
 
     def tensors(self, model: ModelSpec) -> Table:
-        hidden, plain, turned = model.hidden_size, self.plain_size, 2 * len(self.rope.frequencies)
+        hidden = model.hidden_size
+        plain, rotary = self.plain_size, 2 * len(self.rope.frequencies)
         down = MatrixSpec(self.latent_size, hidden, None, self.bias, after="attention_norm")
 
         def heads(size: int, inputs: int, norm: str) -> MatrixSpec:
             return MatrixSpec(self.heads * size, inputs, Split(size), after=norm)
 
         low = self.query_latent_size
-        queries = heads(plain + turned, low or hidden, "q_latent_norm" if low else "attention_norm")
+        queries = heads(plain + rotary, low or hidden, "q_latent_norm" if low else "attention_norm")
         query_latent: Table = {
             "q_latent": down._replace(outputs=low, split=Split()),
             "q_latent_norm": model.norm_over(low),
@@ -64,9 +65,9 @@ class LatentAttention(BuildableBlock):
         return {
             "attention_norm": model.norm_over(hidden),
             **(query_latent if low else {}),
-            "q_up" if low else "q": queries._replace(turned=range(plain, plain + turned)),
+            "q_up" if low else "q": queries._replace(rotary=range(plain, plain + rotary)),
             "latent": down,
-            "rope_key": down._replace(outputs=turned, turned=range(turned)),
+            "rope_key": down._replace(outputs=rotary, rotary=range(rotary)),
             "latent_norm": model.norm_over(self.latent_size),
             **(key_and_value if self.absorbed else both),
             "o": MatrixSpec(hidden, self.heads * self.value_size, bias=self.bias),
@@ -74,8 +75,9 @@ class LatentAttention(BuildableBlock):
 
     def emit(self, b: Builder) -> None:
         start, stop = b.shard.bounds(self.heads, 1)[b.shard.rank :][:2]
-        own = range(start, max(stop, start + 1))  # A rank with no share repeats its neighbour's.
-        pages = KeyPages(b, self._own_heads(len(own)), 0, LATENT)
+        # A rank with no share repeats its neighbour's.
+        local_heads = range(start, max(stop, start + 1))
+        pages = KeyPages(b, self._heads(len(local_heads)), 0, LATENT)
         out = b.rows("attended", self.heads * self.value_size)
 
         x = pre_norm(b, "attention_norm")
@@ -86,7 +88,7 @@ class LatentAttention(BuildableBlock):
                 norm=self._norm(b, "latent_norm"), angles=angles(b, self.rope),
             )
         )  # fmt: skip
-        values = self._attend(b, self._queries(b, x), pages, own)
+        values = self._attend(b, self._queries(b, x), pages, local_heads)
         b.add(JoinHeads(x=values, heads=pages.heads, out=out, column=start * self.value_size))
         b.add_back(b.gather(b.mixed(out), self.value_size), "o", "attention_output_norm")
 
@@ -97,40 +99,47 @@ class LatentAttention(BuildableBlock):
         b.add(Norm(x=low, weights=self._norm(b, "q_latent_norm"), out=low))
         return b.side_by_side(low, "q_up")
 
-    def _attend(self, b: Builder, x: Rows, pages: KeyPages, own: range) -> Rows:
-        """Returns stacked heads."""
+    def _attend(self, b: Builder, x: Rows, pages: KeyPages, local_heads: range) -> Rows:
+        """Attend with this rank's heads, and return their outputs stacked."""
         heads = pages.heads
-        to_latents, to_values = zip(*(self._head_matrices(b, head) for head in own), strict=True)
+        to_latents, to_values = zip(
+            *(self._head_matrices(b, head) for head in local_heads), strict=True
+        )
         plain, blocks = b.once(
-            ("stacked heads", self.plain_size, own),
+            ("stacked heads", self.plain_size, local_heads),
             lambda: (
-                b.own_rows(b.capacity * len(own), self.plain_size, np.zeros(1, np.int64)),
-                make_blocks(len(own), b.capacity),
+                b.new_rows(b.capacity * len(local_heads), self.plain_size, np.zeros(1, np.int64)),
+                make_blocks(len(local_heads), b.capacity),
             ),
         )
         queries, latents = b.rows("wide", heads.key_size, plain), b.rows("met", heads.size, plain)
 
-        turns = angles(b, self.rope)
+        rotations = angles(b, self.rope)
         b.add(
-            StackHeads(x=x, heads=heads, angles=turns, plain=plain, queries=queries, blocks=blocks)
+            StackHeads(
+                x=x, heads=heads, angles=rotations, plain=plain, queries=queries, blocks=blocks
+            )
         )
         b.derived(plain, to_latents, queries, experts=blocks)
         pages.attend(AttentionMask(), queries, latents, scale=self.scale)
-        return b.derived(latents, to_values, b.rows("own", self.value_size, plain), experts=blocks)
+        return b.derived(
+            latents, to_values, b.rows("head values", self.value_size, plain), experts=blocks
+        )
 
     def _head_matrices(self, b: Builder, head: int) -> tuple[AnyMatrix, AnyMatrix]:
-        """From its query to the latents, and from those to its value."""
+        """Return a head's matrices: from its query to the latents, and from those to its value."""
 
-        def own(role: str) -> AnyMatrix:
+        def of_head(role: str) -> AnyMatrix:
             size = b.matrix(role).outputs // self.heads
             return picked(b.stored(role), range(head * size, (head + 1) * size))
 
         if self.absorbed:
-            return own("k_up"), own("v_up")
-        both, plain = own("kv_up"), self.plain_size
+            return of_head("k_up"), of_head("v_up")
+        both = of_head("kv_up")
+        plain = self.plain_size
         return _transposed(picked(both, range(plain))), picked(both, range(plain, both.shape[0]))
 
-    def _own_heads(self, count: int) -> Heads:
+    def _heads(self, count: int) -> Heads:
         tasks = -(-count // _TASK_HEADS)
         return Heads(
             size=self.latent_size,
@@ -150,7 +159,7 @@ class LatentAttention(BuildableBlock):
 
 
 def _transposed(matrix: AnyMatrix) -> Matrix:
-    """Groups of codes would run the wrong way, so these weights are multiplied out."""
+    """Transpose a matrix into fp32, since its groups of codes would run the wrong way."""
     outputs, inputs = matrix.shape
 
     def read(start: int, stop: int) -> np.ndarray:

@@ -13,7 +13,7 @@ from cpuinfer.model.weights.tensors import ArraySpec, MatrixSpec, Table
 
 @dataclass(frozen=True)
 class LayerInputs(BuildableBlock):
-    """A model's first block, which makes them all from the embedding and a table on disk."""
+    """A model's first block, which makes every layer's input from the embedding and a table."""
 
     size: int
 
@@ -26,7 +26,8 @@ class LayerInputs(BuildableBlock):
         }
 
     def emit(self, b: Builder) -> None:
-        x, scale = _inputs(b, self.size), 1 / math.sqrt(b.spec.hidden_size)
+        x = _inputs(b, self.size)
+        scale = 1 / math.sqrt(b.spec.hidden_size)
         b.gather(b.linear(b.residual, ["inputs_projection"], x, scale=scale))
         b.add_table_read(
             MixInputs(
@@ -39,7 +40,7 @@ class LayerInputs(BuildableBlock):
 
 @dataclass(frozen=True)
 class AddInput(BuildableBlock):
-    """residual += norm(up(activation(gate residual) * the layer's input))"""
+    """Adds norm(up(activation(gate residual) * the layer's input)) to the residual."""
 
     size: int
     activation: str
@@ -63,7 +64,7 @@ class AddInput(BuildableBlock):
 
 @dataclass(frozen=True)
 class Rescale(BuildableBlock):
-    """residual *= a learned number"""
+    """Multiplies the residual by a learned number."""
 
     def tensors(self, model: ModelSpec) -> Table:
         return {"layer_scalar": ArraySpec((1,))}

@@ -56,7 +56,8 @@ class Mamba(BuildableBlock):
 
     def emit(self, b: Builder) -> None:
         out = b.rows("recurred", self.heads * self.head_size)
-        y, skips = columns_of(out, b.columns("z")), b.array("skip")[b.columns("dt")]
+        y = columns_of(out, b.columns("z"))
+        skips = b.array("skip")[b.columns("dt")]
 
         z, x, keys, queries, dt = products(b, pre_norm(b, "mixer_norm"), *MAMBA_INPUTS)
         convolve(b, "convolution", x, _XBC, silu=True)

@@ -32,7 +32,7 @@ class Mlp(BuildableBlock):
         b.add_back(self.inner(b), "down", "mlp_output_norm")
 
     def inner(self, b: Builder) -> Rows:
-        """All but the last product."""
+        """Compute the input of the down projection."""
         out = b.rows("inner", self.size)
         b.linear(pre_norm(b, "mlp_norm"), self._up, out, activation=ACTIVATIONS[self.activation])
         return b.gather(out)

@@ -16,7 +16,10 @@ _NORMS = ("dense_output", "router", "experts", "experts_output", "mlp_output")
 
 @dataclass(frozen=True)
 class MlpWithExperts(BuildableBlock):
-    """The router reads the residual through its own norm, divided by the root of the width."""
+    """Gemma 4's feed-forward block, with both an MLP and experts.
+
+    The router reads the residual through its own norm, divided by the root of the width.
+    """
 
     mlp: Mlp
     experts: Experts  # Routed ones only.

@@ -17,7 +17,7 @@ _NORMS = ("ngram_key_norm", "ngram_query_norm", "ngram_value_norm")
 
 @dataclass(frozen=True)
 class NGrams(BuildableBlock):
-    """It comes before a block that mixes tokens, and every rank does all of it."""
+    """Qwen4's n-gram embeddings. Every rank does all of it, before a block that mixes tokens."""
 
     longest: int  # n runs from 2 to this, which is the convolution's dilation too.
     heads: int  # Rows of the table for each n.

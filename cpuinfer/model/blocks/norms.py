@@ -24,7 +24,7 @@ def pre_norm(b: Builder, role: str) -> Rows:
 
 @dataclass(frozen=True)
 class Normalize(BuildableBlock):
-    """residual = norm(residual)"""
+    """Replaces the residual with its norm."""
 
     role: str
 

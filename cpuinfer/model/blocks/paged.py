@@ -1,6 +1,6 @@
 """What every kind of attention has: pages of keys and values, and the operations that attend."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,11 +26,13 @@ class KeyPages:
     """One layer's keys and values on this rank."""
 
     def __init__(self, b: Builder, heads: Heads, window: int, layout: int) -> None:
-        self._b, self.heads = b, heads
-        self.cache = cache = make_cache(
-            heads, b.limits.kv_element, layout, b.loader.instruction_set
+        self._b = b
+        self.heads = heads
+        cache = make_cache(heads, b.limits.kv_element, layout, b.loader.instruction_set)
+        self.cache = cache
+        self.group = b.states.claim_pages(
+            window, cache.page_bytes, lambda data: cache.set(data=data)
         )
-        self.group = b.states.claim_pages(window, cache.page_bytes, lambda own: cache.set(data=own))
 
     def paging(self, mask: AttentionMask) -> Paging:
         return paging(self._b, self.group, self.heads.per_kv, self.heads.kv_count, mask)
@@ -40,18 +42,25 @@ class KeyPages:
         mask: AttentionMask,
         queries: Rows,
         out: Rows,
+        *,
+        scale: float,
+        cap: float = 0.0,
         sinks: np.ndarray | None = None,
-        **fields: Any,
+        distance_bias: np.ndarray | None = None,
+        chosen: Rows = Null,
     ) -> Rows:
-        """Write this rank's heads of `out`. `fields` are further fields of `Attend`."""
+        """Write this rank's heads of `out`. `Attend` describes the keyword arguments."""
         b, heads = self._b, self.heads
         shape = (heads.count, heads.kv_count, heads.padded_size)
-        fields |= {"partials": b.once(("partials", shape), self._partials), "sinks": sinks}
-        fields |= {"paging": self.paging(mask), "heads": heads, "cache": self.cache}
+        operation = Attend(
+            partials=b.once(("partials", shape), self._partials), paging=self.paging(mask),
+            queries=queries, heads=heads, cache=self.cache, out=out, scale=scale, cap=cap,
+            sinks=sinks, chosen=chosen, distance_bias=distance_bias,
+            farthest=0 if distance_bias is None else distance_bias.shape[1] // 2,
+        )  # fmt: skip
         flops = 2 * heads.count * (heads.key_size + heads.size)
         key_bytes = self.cache.page_bytes / PAGE_TOKENS
-        cost = KeysCost("Attend", mask, key_bytes, flops)
-        b.add(Attend(queries=queries, out=out, **fields), cost)
+        b.add(operation, KeysCost("Attend", mask, key_bytes, flops))
         return out
 
     def _partials(self) -> Partials:
@@ -67,7 +76,8 @@ class KeysCost(NamedTuple):
     key_flops: float  # For each token that sees it.
 
     def work(self, load: Load) -> Work:
-        stop, tokens = load.depth + load.tokens, 1 if self.mask.outputs_only else load.tokens
+        stop = load.depth + load.tokens
+        tokens = 1 if self.mask.outputs_only else load.tokens
         most = min(stop, self.mask.window or self.mask.budget or stop)
         rising = range(stop - tokens + 1, most + 1)  # What tokens see until the window is full.
         seen = len(rising) * (rising.start + most) / 2 + (tokens - len(rising)) * most
@@ -80,22 +90,22 @@ def paging(
     # Where tokens see ahead, a piece's tokens share their keys, so longer pieces waste nothing.
     tokens = piece_tokens(heads_per_key) * (4 if mask.ahead else 1)
 
-    def cut() -> Paging:
+    def make() -> Paging:
         made = make_paging(group, b.limits.max_rows, tokens, key_heads, mask)
         b.add(PartitionAttention(step=b.step, paging=made))
         return made
 
-    return b.once(("paging", group, tokens, mask), cut)
+    return b.once(("paging", group, tokens, mask), make)
 
 
 def angles(b: Builder, rope: Rope | None, period: int = 1) -> Rows:
-    """For the rows that are still needed; null without RoPE."""
+    """Return RoPE's cosines and sines for the rows that are still needed, or Null without RoPE."""
     if rope is None:
         return Null
 
     def compute() -> Rows:
         frequencies = np.array(rope.frequencies, np.float32)
-        out = b.own_rows(b.limits.max_rows, 2 * len(frequencies), b.step.rows)
+        out = b.new_rows(b.limits.max_rows, 2 * len(frequencies), b.step.rows)
         b.add(
             Angles(
                 step=b.step, frequencies=frequencies, amplitude=rope.amplitude, period=period,

@@ -23,7 +23,7 @@ class TokenTypes(BuildableBlock):
 
 @dataclass(frozen=True)
 class Pooling(BuildableBlock):
-    """From here on a text is one row. Its first or its last row needs no block."""
+    """Reduces a text's rows to one. Taking its first or its last row needs no block."""
 
     mean: bool  # Or else the largest.
 
@@ -53,10 +53,10 @@ class Dense(BuildableBlock):
         }
 
     def emit(self, b: Builder) -> None:
-        then: dict[str, float] = {}
+        activation: dict[str, float] = {}
         if self.activation == "tanh":
-            then["cap"] = 1.0
+            activation["cap"] = 1.0
         elif self.activation:
-            then["activation"] = ACTIVATIONS[self.activation]
+            activation["activation"] = ACTIVATIONS[self.activation]
         out = b.rows(self.role, self.outputs)
-        b.residual = b.gather(b.linear(b.residual, [self.role], out, **then))
+        b.residual = b.gather(b.linear(b.residual, [self.role], out, **activation))

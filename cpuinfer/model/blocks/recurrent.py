@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -29,13 +29,14 @@ class _Cost(NamedTuple):
 
 
 def columns_of(x: Rows, columns: range) -> Rows:
-    """The same memory."""
+    """Return a view of some columns of x."""
     return Rows(data=x.data[:, columns.start :], width=len(columns), stride=x.stride, count=x.count)
 
 
 def products(b: Builder, x: Rows, *roles: str) -> list[Rows]:
-    """This rank's outputs of each matrix. They lie side by side."""
-    x, widths = b.side_by_side(x, *roles), [len(b.columns(role)) for role in roles]
+    """Compute this rank's outputs of each matrix, side by side in one buffer."""
+    x = b.side_by_side(x, *roles)
+    widths = [len(b.columns(role)) for role in roles]
     starts = accumulate(map(padded, widths), initial=0)
     return [columns_of(x, range(at, at + width)) for width, at in zip(widths, starts, strict=False)]
 
@@ -47,26 +48,30 @@ def claim_slots(b: Builder, floats: int) -> Slots:
 
 
 def convolve(
-    b: Builder, role: str, x: Rows, roles: Sequence[str], dilation: int = 1, **then: Any
-) -> None:
+    b: Builder, role: str, x: Rows, roles: Sequence[str], dilation: int = 1, *,
+    out: Rows = Null, silu: bool = False, before: Rows = Null, after: Rows = Null,
+    add: bool = False,
+) -> None:  # fmt: skip
     """Convolve the `products` of `roles`, of which x is the first, by default in place.
 
-    `then` are further fields of `Convolve`.
+    `Convolve` describes the keyword arguments.
     """
     weight, bias = b.array(role)[:, 0], b.bias(role)
     table = np.column_stack([np.zeros(len(weight), np.float32) if bias is None else bias, weight])
-    own, start = [], 0
+    parts, start = [], 0
     for name in roles:
         channels = table[start:][b.columns(name)]
-        own.append(np.pad(channels, ((0, -len(channels) % LANES), (0, 0))))
+        parts.append(np.pad(channels, ((0, -len(channels) % LANES), (0, 0))))
         start += b.matrix(name).outputs
-    table, taps = np.concatenate(own), weight.shape[1]
-    x, state = columns_of(x, range(len(table))), (taps - 1) * dilation * len(table)
+    table = np.concatenate(parts)
+    taps = weight.shape[1]
+    x = columns_of(x, range(len(table)))
+    state = (taps - 1) * dilation * len(table)
     b.add(
         Convolve(
             slots=claim_slots(b, state), x=x, bias=table[:, 0].copy(), taps=taps, dilation=dilation,
             weights=table[:, 1:].reshape(-1, LANES, taps).transpose(0, 2, 1).copy(),
-            **{"out": x, **then},
+            out=out or x, silu=silu, before=before, after=after, add=add,
         ),
         _Cost("Convolve", state, 2 * taps * x.width),
     )  # fmt: skip
@@ -75,8 +80,9 @@ def convolve(
 def norm_parts(
     b: Builder, x: Rows, size: int, weight: np.ndarray, eps: float = 0, out: Rows = Null
 ) -> Rows:
-    """RMSNorm of each `size` columns, by default in place. `weight` repeats to fill a row."""
-    weight, out = np.resize(weight.astype(np.float32), x.width + LANES), out or x
+    """Apply RMSNorm to each `size` columns, by default in place. `weight` repeats over a row."""
+    weight = np.resize(weight.astype(np.float32), x.width + LANES)
+    out = out or x
     b.add(NormParts(x=x, size=size, weight=weight, eps=eps or b.spec.norm_eps, out=out))
     return out
 
@@ -86,18 +92,23 @@ def decay_tensors(heads: int) -> Table:
 
 
 def decay(b: Builder, dt: Rows, beta: Rows = Null) -> Rows:
-    """From the outputs of the role `dt`, which become the step sizes."""
+    """Compute each head's decay from the outputs of the role `dt`, which become step sizes."""
     bias, rates = (whole_vectors(b.array(r)[b.columns("dt")]) for r in ("dt_bias", "log_rate"))
     out = b.rows("decays", dt.width)
     b.add(Decay(dt=dt, bias=bias, rates=rates, out=out, beta=beta))
     return out
 
 
-def recur(b: Builder, decays: Rows, key_size: int, value_size: int, **fields: Any) -> None:
-    """For the heads of the role `dt`. `fields` are those of `Recur`."""
+def recur(
+    b: Builder, decays: Rows, key_size: int, value_size: int, *,
+    queries: Rows, keys: Rows, values: Rows, strengths: Rows, per_key: int, out: Rows,
+    delta: bool = False, skips: np.ndarray | None = None,
+) -> None:  # fmt: skip
+    """Run the recurrence for the heads of the role `dt`. `Recur` describes the arguments."""
     state = decays.width * key_size * -(-value_size // STRIP) * STRIP
     operation = Recur(
         slots=claim_slots(b, state), decays=decays, key_size=key_size, value_size=value_size,
-        first_head=b.columns("dt").start, **fields,
+        first_head=b.columns("dt").start, queries=queries, keys=keys, values=values,
+        strengths=strengths, per_key=per_key, out=out, delta=delta, skips=skips,
     )  # fmt: skip
-    b.add(operation, _Cost("Recur", state, (7 if operation.delta else 5) * state))
+    b.add(operation, _Cost("Recur", state, (7 if delta else 5) * state))

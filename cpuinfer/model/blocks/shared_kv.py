@@ -14,23 +14,25 @@ from cpuinfer.model.weights.tensors import Table
 
 @dataclass(frozen=True)
 class SharedKVAttention(BuildableBlock):
-    """It leaves nothing for later tokens, so a prompt's rows may end before it."""
+    """Attention that stores no keys or values, so a prompt's rows may end before it."""
 
     attention: Attention  # With the lender's heads and window.
-    lender: int  # A layer.
+    lender: int  # The layer whose keys and values it reads.
 
     def tensors(self, model: ModelSpec) -> Table:
         table = self.attention.tensors(model)
         return {role: table[role] for role in table if role not in ("k", "v", "k_norm")}
 
     def emit(self, b: Builder) -> None:
-        own, x = self.attention, pre_norm(b, "attention_norm")
-        pages, queries = own.pages(b, self.lender), b.side_by_side(x, "q")
+        attention = self.attention
+        x = pre_norm(b, "attention_norm")
+        pages = attention.pages(b, self.lender)
+        queries = b.side_by_side(x, "q")
         b.add(
             RotateHeads(
-                x=queries, count=pages.heads.count, size=own.head_size, norm=b.norm("q_norm"),
-                angles=angles(b, own.rope),
+                x=queries, count=pages.heads.count, size=attention.head_size,
+                norm=b.norm("q_norm"), angles=angles(b, attention.rope),
             )
         )  # fmt: skip
-        mask = AttentionMask(own.window, outputs_only=x.count is b.step.outputs)
-        own.add_back(b, own.attend(b, x, queries, pages, mask))
+        mask = AttentionMask(attention.window, outputs_only=x.count is b.step.outputs)
+        attention.add_back(b, attention.attend(b, x, queries, pages, mask))

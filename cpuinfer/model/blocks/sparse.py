@@ -34,7 +34,10 @@ class Indexer:
 
 @dataclass(frozen=True)
 class SparseAttention(BuildableBlock):
-    """While all bundles fit the budget, it has the bits of `attention`. Every rank indexes."""
+    """Attention over the bundles that an indexer picks. Every rank runs the whole indexer.
+
+    While all bundles fit the budget, it has the bits of `attention`.
+    """
 
     attention: Attention  # With RoPE, which the indexer shares, and without a window.
     indexer: Indexer
@@ -52,17 +55,21 @@ class SparseAttention(BuildableBlock):
         }
 
     def emit(self, b: Builder) -> None:
-        own, x = self.attention, pre_norm(b, "attention_norm")
-        pages = own.pages(b, b.layer, BY_TOKEN)
+        attention = self.attention
+        x = pre_norm(b, "attention_norm")
+        pages = attention.pages(b, b.layer, BY_TOKEN)
         mask = AttentionMask(budget=self.indexer.budget, bundle=self.indexer.bundle)
-        queries = own.store(b, x, pages, mask)
-        own.add_back(b, b.mixed(own.attend(b, x, queries, pages, mask, chosen=self._choose(b, x))))
+        queries = attention.store(b, x, pages, mask)
+        chosen = self._choose(b, x)
+        attention.add_back(b, b.mixed(attention.attend(b, x, queries, pages, mask, chosen)))
 
     def _choose(self, b: Builder, x: Rows) -> Rows:
         heads, size, bundle = self.indexer.heads, self.indexer.size, self.indexer.bundle
         index = make_index(size, bundle, self.indexer.budget, b.loader.instruction_set)
         group = b.states.claim_pages(0, index.page_bytes, lambda data: index.set(data=data))
-        cut, rope = paging(b, group, heads, 1, AttentionMask()), self.attention.rope
+        index_paging = paging(b, group, heads, 1, AttentionMask())
+        pages = index_paging.pages
+        rope = self.attention.rope
         scores = b.rows("index scores", b.limits.context_length // bundle)
         chosen = b.rows("chosen", index.most + 1)
         cost = KeysCost(
@@ -72,11 +79,9 @@ class SparseAttention(BuildableBlock):
         qk = b.side_by_side(x, "index_q", "index_k")
         q_norm, k_norm = b.norm("index_q_norm"), b.norm("index_k_norm")
         b.add(RotateHeads(x=qk, count=heads, size=size, norm=q_norm, angles=angles(b, rope)))
-        b.add(
-            StoreIndex(step=b.step, pages=cut.pages, x=qk, column=padded(heads * size), index=index)
-        )
+        b.add(StoreIndex(step=b.step, pages=pages, x=qk, column=padded(heads * size), index=index))
         firsts = angles(b, rope, bundle)
-        b.add(Bundle(step=b.step, pages=cut.pages, index=index, norm=k_norm, angles=firsts))
-        b.add(ScoreBundles(paging=cut, x=qk, heads=heads, index=index, out=scores), cost)
+        b.add(Bundle(step=b.step, pages=pages, index=index, norm=k_norm, angles=firsts))
+        b.add(ScoreBundles(paging=index_paging, x=qk, heads=heads, index=index, out=scores), cost)
         b.add(Choose(step=b.step, scores=scores, index=index, out=chosen))
         return chosen

@@ -54,27 +54,30 @@ def choose(format: Format, pool: Pool, warn: Callable[[str], None]) -> Dot:
 
 
 def describe() -> Iterator[str]:
-    """For each format that `--dtype` names, its instruction here. Nothing is tried for this."""
+    """Yield the instruction here of each format that `--dtype` names, without any trial."""
     for format in FORMATS.values():
         if format.name.startswith("given-"):
             continue
         basic, *others = usable_dots(format)
-        known = {dot: own for dot in others if (own := _remembered(format, dot)) is not None}
+        verdicts = {dot: _remembered(format, dot) for dot in others}
+        known = {dot: verdict for dot, verdict in verdicts.items() if verdict is not None}
         if forced := _forced(format):
             yield f"{format.name} {forced.name}"
         elif len(known) < len(others):
             yield f"{format.name} {' or '.join(dot.name for dot in (basic, *others))} (untried)"
         else:
-            failed = [f" ({dot.name} failed)" for dot, own in known.items() if isinstance(own, str)]
+            failed = [f" ({dot.name} failed)" for dot in known if isinstance(known[dot], str)]
             yield f"{format.name} {_fastest(basic, known).name}{''.join(failed)}"
 
 
 def faster_dtypes(dtype: str, formats: Collection[str]) -> list[str]:
-    """Those that would read prompts much faster here than a model that uses these formats."""
+    """List the dtypes that would prefill much faster here than a model in these formats."""
 
     def has_more(name: str) -> bool:
         verdicts = (_remembered(FORMATS[name], dot) for dot in usable_dots(FORMATS[name])[1:])
-        return any(own is None or (isinstance(own, float) and own > 1.3) for own in verdicts)
+        return any(
+            speed is None or (isinstance(speed, float) and speed > 1.3) for speed in verdicts
+        )
 
     if any(f"{name}-a8" in FORMATS for name in formats):
         return ["w8a8"]
@@ -82,20 +85,23 @@ def faster_dtypes(dtype: str, formats: Collection[str]) -> list[str]:
         return []
     # Intel's vdpbf16ps is no faster than its FMAs.
     pairs = dtype in ("fp16", "bf16") and target.cpu_name().startswith("znver")
-    return [name for name in ["w16a16"] * pairs + ["w8a8"] if has_more(name)]
+    candidates = ["w16a16", "w8a8"] if pairs else ["w8a8"]
+    return [name for name in candidates if has_more(name)]
 
 
 def _forced(format: Format) -> Dot | None:
     if not (name := os.environ.get("CPUINFER_DOT")):
         return None
-    names = sorted({dot.name for own in FORMATS.values() for dot in usable_dots(own)})
+    names = sorted({dot.name for other in FORMATS.values() for dot in usable_dots(other)})
     if name not in names:
         raise CpuinferError(f"CPUINFER_DOT must be one of {', '.join(names)} here, not {name!r}")
     return next((dot for dot in usable_dots(format) if dot.name == name), None)
 
 
 def _fastest(basic: Dot, verdicts: dict[Dot, Verdict]) -> Dot:
-    speeds = {basic: 1.0} | {dot: own for dot, own in verdicts.items() if isinstance(own, float)}
+    speeds = {basic: 1.0} | {
+        dot: speed for dot, speed in verdicts.items() if isinstance(speed, float)
+    }
     return max(speeds, key=speeds.__getitem__)
 
 
@@ -109,7 +115,7 @@ def _remembered(format: Format, dot: Dot) -> Verdict | None:
 
 
 def _verdict(format: Format, dot: Dot) -> Verdict:
-    """A failure that may not be the instruction's own is not remembered."""
+    """Return a kept verdict, or run a trial. Only the instruction's own failures are kept."""
     with cache.locked(_file(format, dot)):
         if (verdict := _remembered(format, dot)) is not None:
             return verdict
@@ -136,14 +142,14 @@ def _verdict(format: Format, dot: Dot) -> Verdict:
 def try_dot(format: Format, dot: Dot, pool: Pool) -> Verdict:
     if answer(format.name, pool, dot) != ANSWERS[format.name]:
         return "it fails the known-answer test"
-    plans = [_product(format, own) for own in (usable_dots(format)[0], dot)]
+    plans = [_product(format, usable_dots(format)[0]), _product(format, dot)]
     rounds = [[_seconds(plan, pool) for plan in plans] for _ in range(_ROUNDS)]
-    basic, own = np.min(rounds, axis=0)
-    return float(basic / own)
+    basic_seconds, seconds = np.min(rounds, axis=0)
+    return float(basic_seconds / seconds)
 
 
 def _product(format: Format, dot: Dot) -> Plan:
-    """A block of a prompt's rows. No instruction's speed depends on their values."""
+    """Build a product over a block of rows. No instruction's speed depends on their values."""
     method, group = Method(dot.arranged(format), dot), format.group_for(_INPUTS)
     data = allocate((1, _PANELS, method.format.panel_bytes(_INPUTS, group)))
     weights, count = make_matrix(data, _INPUTS, group, method), np.array([TASK_ROWS])

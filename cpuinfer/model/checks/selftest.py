@@ -82,8 +82,9 @@ ANSWERS = {
     "sparse-kv-int8": "1ca195479ce8a880",
 }
 _SIGMOID = Router(
-    True, True, True, ExpertGroups(4, 2, 2), epsilon=0.25, scale=2.5, expert_scales=True
-)
+    sigmoid=True, bias=True, corrected=True, groups=ExpertGroups(4, 2, 2), epsilon=0.25, scale=2.5,
+    expert_scales=True,
+)  # fmt: skip
 # What follows attention in each of the two layers, unless it is a plain MLP.
 _FEED_FORWARD = {
     "experts": (Experts(300, 5, 2, normalize=True), Mlp(72)),
@@ -116,13 +117,7 @@ _CHUNKS = (*range(1, 14), 100, 100, 1, 3)  # Every tile height, several row bloc
 def check(spec: ModelSpec, dots: Mapping[Format, Dot], kv: Element, pool: Pool) -> None:
     """Run, once per compilation, the cases that cover a model's kernels."""
     cases: dict[str, Dot | None] = {format.name: dot for format, dot in dots.items()}
-    cases |= {"kv-int8": None} if kv == Element.INT8 else {}
-    routed = bool(spec.blocks(Experts)) or bool(spec.blocks(MlpWithExperts))
-    cases |= dict.fromkeys(_FEED_FORWARD) if routed else {}
-    cases |= {"recurrent": None} if any(spec.blocks(type(own)) for own in _RECURRENT) else {}
-    cases |= {"streams": None} if spec.streams else {}
-    cases |= {"encoder": None} if isinstance(spec, EncoderSpec) else {}
-    cases |= dict.fromkeys(_attention_cases(spec, "-kv-int8" if kv == Element.INT8 else ""))
+    cases |= dict.fromkeys(_block_cases(spec, kv))
     for case, dot in cases.items():
         passed = f"{case}-{dot and dot.key}-{ANSWERS[case]}-{sources_digest()}.passed"
         with cache.locked(passed):
@@ -131,14 +126,21 @@ def check(spec: ModelSpec, dots: Mapping[Format, Dot], kv: Element, pool: Pool) 
                 keep(passed, b"")
 
 
-def _attention_cases(spec: ModelSpec, kv: str) -> list[str]:
+def _block_cases(spec: ModelSpec, kv: Element) -> list[str]:
+    suffix = "-kv-int8" if kv == Element.INT8 else ""
+    routed = [*spec.blocks(Experts), *spec.blocks(MlpWithExperts)]
     sparse = spec.blocks(SparseAttention)
     attentions = spec.blocks(Attention) + [block.attention for block in sparse]
     needed = {
-        "gates": any(own.sinks or own.gate_size or own.query_growth for own in attentions),
+        "kv-int8": kv == Element.INT8,
+        **dict.fromkeys(_FEED_FORWARD, routed),
+        "recurrent": any(spec.blocks(type(block)) for block in _RECURRENT),
+        "streams": spec.streams,
+        "encoder": isinstance(spec, EncoderSpec),
+        "gates": any(block.sinks or block.gate_size or block.query_growth for block in attentions),
         "borrowed": spec.blocks(Rescale),
-        f"latent{kv}": spec.blocks(LatentAttention),
-        f"sparse{kv}": sparse,
+        f"latent{suffix}": spec.blocks(LatentAttention),
+        f"sparse{suffix}": sparse,
     }
     return [case for case in needed if needed[case]]
 
@@ -154,7 +156,7 @@ def _check_case(case: str, dot: Dot | None, pool: Pool) -> None:
 
 
 def answer(case: str, pool: Pool, dot: Dot | None = None) -> str:
-    """A digest of a tiny model's logits, samples and logprobs, with `dot` wherever it serves."""
+    """Hash a tiny model's logits, samples and logprobs, using `dot` wherever it serves."""
     if case == "encoder":
         return _encoder_answer(pool)
     first, second = _FEED_FORWARD.get(case, (Mlp(300), Mlp(72)))
@@ -167,8 +169,11 @@ def answer(case: str, pool: Pool, dot: Dot | None = None) -> str:
     given = re.fullmatch(r"given-(\w+)(-a8)?", case)
     code: Any = given and given[1]
     if case in BLOCK_FORMATS:  # Rows are whole blocks, and some are too long for one copy.
-        code, spec = case, replace(spec, hidden_size=256, layers=((_ATTENTION, Mlp(1280)),))
-    dtype = "w8a8" if given and given[2] else case if case in FORMATS and not given else "fp16"
+        code = case
+        spec = replace(spec, hidden_size=256, layers=((_ATTENTION, Mlp(1280)),))
+    dtype = case if case in FORMATS and not given else "fp16"
+    if given and given[2]:
+        dtype = "w8a8"
     here = target.instruction_set()
     loader = Loader(
         dot.instruction_set if dot else here,
@@ -196,7 +201,8 @@ def _encoder_answer(pool: Pool) -> str:
     first = (TokenTypes(2), NoPreNorm(whole), Normalize("after"), Mlp(72, "gelu", gated=False))
     last = (replace(whole, window=40), Pooling(mean=True), Dense("out", 80, 20, True, "tanh"))
     spec = EncoderSpec(83, 80, (first, last), norm_eps=1e-5, norm="layer", norm_bias=True)
-    here, (limits, pages) = target.instruction_set(), encoder_limits(320)
+    here = target.instruction_set()
+    limits, pages = encoder_limits(320)
     loader = Loader(here, lambda format: basic_dot(format, here))
     network = emit_encoder(Builder(spec, SyntheticTensors(spec), "fp16", limits, loader))
     loader.fill(pool, lambda _: None)

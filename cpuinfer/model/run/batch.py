@@ -32,17 +32,15 @@ class Span(NamedTuple):
     each token the slot that takes the state after it, or -1. The last token has one. A step writes
     no slot twice, nor one that another span starts from. A span may write the one it starts from.
 
-    Every rank keeps the tables of a span that has a seat, so that later ones send only the changes.
+    Every rank keeps a span's tables under its `table_index`, so that later ones send only changes.
     """
 
     tokens: Sequence[int]
     position: int  # Of the first of them.
     tables: Sequence[Sequence[int]]  # One for each of the runner's `groups`.
     outputs: int  # How many of the last tokens get a row of logits.
-    table_index: int = (
-        NO_TABLE_INDEX  # Below the runner's `max_outputs`, and no other span's of the batch.
-    )
-    kept: int = 0  # The seat has this many entries of each table of pages already.
+    table_index: int = NO_TABLE_INDEX  # Below the runner's `max_outputs`; unique in the batch.
+    kept: int = 0  # The ranks have this many entries of each table of pages already.
 
     @classmethod
     def plain(
@@ -53,7 +51,7 @@ class Span(NamedTuple):
         pages: Sequence[int],
         slot: int = 0,
     ) -> "Span":
-        """Of a sequence that has these pages or this slot in every group, and wants all logits."""
+        """Make a span that has these pages or this slot in every group, and wants all logits."""
         slots = [slot if position else -1, *[-1] * (len(tokens) - 1), slot]
         tables = [slots if group.recurrent else pages for group in groups]
         return cls(tokens, position, tables, len(tokens))
@@ -99,7 +97,7 @@ class Tally(NamedTuple):
 
 
 class Draw(NamedTuple):
-    """Choose a token from a row of logits. The random number is f(seed, choice, len(history))."""
+    """How to sample from a row of logits. The random number is f(seed, choice, len(history))."""
 
     params: SamplingParams
     seed: int  # int64
@@ -113,13 +111,15 @@ class Draw(NamedTuple):
 
 
 class Score(NamedTuple):
-    """Give the logprob of a known token under a row of logits."""
+    """A request for the logprob of a known token under a row of logits."""
 
     token: int
     alternatives: int
 
 
 class Token(NamedTuple):
+    """The result of a `Draw` or a `Score`."""
+
     id: int
     logprob: float | None = None  # The raw model's; None where none was asked for.
     top: tuple[tuple[int, float], ...] = ()  # (id, logprob), best first, ties to the lowest id.

@@ -45,7 +45,7 @@ class Lane:
         return outputs.data[: outputs.count[0], : outputs.width]
 
     def work(self, sequences: int, rows: int) -> list[float]:
-        """An estimate of each operation's time for a batch, in flops."""
+        """Estimate each operation's time for a batch, in flops."""
         load = Load(sequences, rows // sequences, 0)
         one_pass = rows * self._hidden_size * _VALUE_FLOPS
         works = (cost.work(load) for cost in self._distinct_costs)

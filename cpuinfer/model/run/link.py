@@ -1,4 +1,4 @@
-"""How a model's ranks gather each other's columns: through a window, or else through MPI."""
+"""How a model's ranks gather each other's columns: through shared memory, or else through MPI."""
 
 from abc import ABC, abstractmethod
 
@@ -20,36 +20,39 @@ class Link(ABC):
 
     @abstractmethod
     def gather(self, x: Rows, bounds: np.ndarray, to_all: bool) -> list[Operation]:
-        """Rank r has written columns bounds[r]:bounds[r + 1]. Only a plan's last gather may go to
-        rank 0 alone."""
+        """Return operations that gather x. Rank r has written columns bounds[r]:bounds[r + 1].
+
+        Only a plan's last gather may go to rank 0 alone.
+        """
 
 
 def connect(world: World) -> Link | None:
-    """Collective. One rank has no link."""
+    """Link the ranks of a world, or return None for one rank. Collective."""
     if world.size == 1:
         return None
-    window = world.window()
-    return SharedMemoryLink(world, window) if window else MpiLink(world)
+    shared_memory = world.window()
+    return SharedMemoryLink(world, shared_memory) if shared_memory else MpiLink(world)
 
 
 class SharedMemoryLink(Link):
-    """Each rank keeps rows of its own, and so may change them in place once all have fetched."""
+    """Gathers by copying from the others' rows, which they may change once all have fetched."""
 
-    def __init__(self, world: World, window: SharedMemory) -> None:
+    def __init__(self, world: World, shared_memory: SharedMemory) -> None:
         super().__init__(world)
-        self._window, self._progress = window, world.native.progress
-        self._own = allocate(1, np.int64)
-        self._arrivals = window.expose(self._own)
+        self._shared_memory = shared_memory
+        self._progress = world.native.progress
+        self._arrived = allocate(1, np.int64)
+        self._arrivals = shared_memory.expose(self._arrived)
         self._sources: dict[Rows, np.ndarray] = {}
 
     def gather(self, x: Rows, bounds: np.ndarray, to_all: bool) -> list[Operation]:
         if x not in self._sources:
-            self._sources[x] = self._window.expose(x.data)
+            self._sources[x] = self._shared_memory.expose(x.data)
         sources, rank = self._sources[x], self.shard.rank
         ranks = self.shard.ranks if to_all or rank == 0 else 0
         meet = Meet(
-            own=self._own, arrivals=self._arrivals, spacing=self._arrivals.shape[1], ranks=ranks,
-            progress=self._progress,
+            own=self._arrived, arrivals=self._arrivals, spacing=self._arrivals.shape[1],
+            ranks=ranks, progress=self._progress,
         )  # fmt: skip
         fetch = Fetch(
             x=x, sources=sources, spacing=sources.shape[1], bounds=bounds, rank=rank, ranks=ranks

@@ -13,7 +13,7 @@ from cpuinfer.model.run.sizing import Limits, pages_for
 
 
 class StepMessageWriter:
-    """Gives a step its message, and a seat for each row of logits."""
+    """Allocates a step's message, and a set of kept tables for each row of logits."""
 
     def __init__(self, step: Step, limits: Limits, groups: Sequence[StateGroup]) -> None:
         self._limits = limits
@@ -28,21 +28,24 @@ class StepMessageWriter:
         step.set(message=self.words, kept_tables=kept_table_words, table_room=self._room)
 
     def encode(self, spans: Sequence[Span]) -> list[int]:
-        """Asserts that no span would make a kernel leave its buffers."""
+        """Return the message. Asserts that no span would make a kernel leave its buffers."""
         limits, recurrent = self._limits, self._recurrent
-        words, rows, wanted = [len(spans)], 0, 0
+        words = [len(spans)]
+        rows = wanted = 0
         for tokens, position, tables, outputs, table_index, kept in spans:
             count = len(tokens)
-            rows, wanted, end = rows + count, wanted + outputs, position + count
+            end = position + count
+            rows += count
+            wanted += outputs
             assert end <= limits.context_length and table_index < limits.max_outputs
             words += (count, position, outputs, len(tables), table_index)
             words.extend(tokens)
-            for group, slots in enumerate(recurrent):
+            for group, is_recurrent in enumerate(recurrent):
                 entries = tables[group]
-                assert len(entries) > count if slots else len(entries) * PAGE_TOKENS >= end
+                assert len(entries) > count if is_recurrent else len(entries) * PAGE_TOKENS >= end
                 if table_index != NO_TABLE_INDEX:
                     assert len(entries) <= self._room and len(tables) == len(recurrent)
-                    first = 0 if slots else kept
+                    first = 0 if is_recurrent else kept
                     words += (1 + len(entries) - first, first)
                     words.extend(entries[first:])
             if table_index == NO_TABLE_INDEX:

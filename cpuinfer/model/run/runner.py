@@ -19,11 +19,11 @@ from cpuinfer.model.run.message import StepMessageWriter
 from cpuinfer.model.run.sampler import Sampler
 from cpuinfer.mpi.world import World
 
-_OWN_THREADS = 0  # In an order: each rank keeps the threads that it started with.
+_INITIAL_THREADS = 0  # In a header: each rank keeps the threads that it started with.
 
 
-class _Order(NamedTuple):
-    """What the other ranks are told before a step's spans."""
+class _Header(NamedTuple):
+    """The start of a step's message to the other ranks, before its spans."""
 
     runner: int
     threads: int
@@ -32,11 +32,11 @@ class _Order(NamedTuple):
     stop: int
 
 
-_ORDER_WORDS = len(_Order._fields)
+_HEADER_WORDS = len(_Header._fields)
 
 
 class Runner:
-    """Rank 0 calls `run`; the other ranks are inside `follow`."""
+    """Executes a model's plan on a batch. Rank 0 calls `run`; the others are inside `follow`."""
 
     def __init__(
         self,
@@ -47,19 +47,22 @@ class Runner:
         slots: int = 1,
         more_lanes: Sequence[Lane] = (),
     ) -> None:
-        """`pages` is how much context the pool holds. No sequence is longer, so none can block."""
+        """Allocate `pages` of context. No sequence is longer, so none can block the pool."""
         b, limits = network.builder, network.builder.limits
         self.spec = b.spec
         self.number = 0  # Tells it from the other runners of its world.
         self.max_rows, self.max_outputs = limits.max_rows, limits.max_outputs
         self.max_sequences = limits.max_sequences
-        self.context_length, self.pages = min(limits.context_length, pages * PAGE_TOKENS), pages
-        self.groups, self.states = b.states.groups(pages, slots), b.states.allocate(pages, slots)
+        self.pages = pages
+        self.context_length = min(limits.context_length, pages * PAGE_TOKENS)
+        self.groups = b.states.groups(pages, slots)
+        self.states = b.states.allocate(pages, slots)
         weights, buffers, state = network.footprint
         self.weight_bytes, self.state_bytes = weights, state(pages, slots)
         self.most_bytes = weights + buffers + self.state_bytes
-        self.pool = self._own_pool = pool
-        self._world, self._threads = world, _OWN_THREADS
+        self.pool = self._initial_pool = pool
+        self._world = world
+        self._threads = _INITIAL_THREADS
 
         within = replace(limits, context_length=self.context_length)
         self._disk_tables = b.disk_tables
@@ -78,7 +81,7 @@ class Runner:
         self._row_flops = self._flops(0, 2) - self._flops(0, 1) or 1.0
 
     def cost(self, position: int, tokens: int) -> float:
-        """A span's arithmetic, in rows at the start of a sequence."""
+        """Estimate a span's arithmetic, in rows at the start of a sequence."""
         return 1 + (self._flops(position, tokens) - self._flops(0, 1)) / self._row_flops
 
     @property
@@ -87,7 +90,7 @@ class Runner:
 
     @threads.setter
     def threads(self, count: int) -> None:
-        self._use_threads(_OWN_THREADS if count == len(self._own_pool.cores) else count)
+        self._use_threads(_INITIAL_THREADS if count == len(self._initial_pool.cores) else count)
 
     @property
     def outputs(self) -> np.ndarray:
@@ -99,18 +102,18 @@ class Runner:
     def run(
         self, spans: Sequence[Span], picks: Sequence[Draw | Score] = ()
     ) -> list[Token | Failure]:
-        """One pick for each row of logits, in the order of the spans, or none at all."""
+        """Run a step. `picks` has one for each row of logits, in the spans' order, or is empty."""
         assert len(picks) in (0, sum([span.outputs for span in spans]))
         if picks:
-            self._sampler.ask(picks)
+            self._sampler.set_picks(picks)
         self.run_part(0, spans, 0, self.lanes[0].end - (0 if picks else self._sampling_parts))
-        return self._sampler.answers() if picks else []
+        return self._sampler.results() if picks else []
 
     def run_part(self, lane: int, spans: Sequence[Span], first: int, stop: int) -> None:
         """Run a lane from one position to another. Only a step's first part has its spans."""
         shared_stop = min(stop, self.lanes[lane].end - self._sampling_parts)  # Only rank 0 samples.
-        order = _Order(self.number, self._threads, lane, first, shared_stop)
-        message = np.array([*order, *self.lanes[lane].messages.encode(spans)], np.int32)
+        header = _Header(self.number, self._threads, lane, first, shared_stop)
+        message = np.array([*header, *self.lanes[lane].messages.encode(spans)], np.int32)
         self._world.send(message)
         self._step(self.lanes[lane], message, first, stop)
 
@@ -118,17 +121,17 @@ class Runner:
         """Do this rank's part of every step that rank 0 runs, of this model or of `others`."""
         runners = {runner.number: runner for runner in (self, *others)}
         while (message := self._world.receive()) is not None:
-            order = _Order(*message[:_ORDER_WORDS].tolist())
-            runner = runners[order.runner]
-            runner._use_threads(order.threads)
-            runner._step(runner.lanes[order.lane], message, order.first, order.stop)
+            header = _Header(*message[:_HEADER_WORDS].tolist())
+            runner = runners[header.runner]
+            runner._use_threads(header.threads)
+            runner._step(runner.lanes[header.lane], message, header.first, header.stop)
 
     def close(self) -> None:
-        self._use_threads(_OWN_THREADS)
+        self._use_threads(_INITIAL_THREADS)
 
     def _step(self, lane: Lane, message: np.ndarray, first: int, stop: int) -> None:
         if first == 0:
-            lane.messages.words[: len(message) - _ORDER_WORDS] = message[_ORDER_WORDS:]
+            lane.messages.words[: len(message) - _HEADER_WORDS] = message[_HEADER_WORDS:]
         with self._world.stepping():
             # Another host has its own files, whose rows must be checked before rank 0 gets logits.
             reads_end = self._disk_tables.reads_end * PARTS
@@ -141,11 +144,14 @@ class Runner:
             self._disk_tables.check()
 
     def _use_threads(self, count: int) -> None:
-        if count != self._threads:
-            own, self._threads = self._own_pool, count
-            if self.pool is not own:
-                self.pool.close()
-            self.pool = Pool(tuple(islice(cycle(own.cores), count)), own.pinned) if count else own
+        if count == self._threads:
+            return
+        self._threads = count
+        initial = self._initial_pool
+        if self.pool is not initial:
+            self.pool.close()
+        cores = tuple(islice(cycle(initial.cores), count))
+        self.pool = initial if count == _INITIAL_THREADS else Pool(cores, initial.pinned)
 
     def _flops(self, position: int, tokens: int) -> float:
         load = Load(1, tokens, position)

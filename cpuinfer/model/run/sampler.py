@@ -1,4 +1,4 @@
-"""Hands draws and scores to the sampling kernel, and reads its answers."""
+"""Hands draws and scores to the sampling kernel, and reads its results."""
 
 from collections.abc import Sequence
 from itertools import starmap
@@ -34,26 +34,27 @@ class Sampler:
         sampling = make_sampling(logits, picks)
         self._records = picks.view(np.uint8).data
         self._tokens, self._logprobs = sampling.tokens, sampling.logprobs
-        self._lent: list[object] = []  # What this step's records point to.
+        self._borrowed: list[object] = []  # What this step's records point to.
         self._alternatives: list[int] = []
         self.operations = [stage(sampling=sampling) for stage in (Adjust, Weigh, Sample)]
 
-    def ask(self, picks: Sequence[Draw | Score]) -> None:
-        self._lent = [picks]
+    def set_picks(self, picks: Sequence[Draw | Score]) -> None:
+        self._borrowed = [picks]
         fields = [self._draw(p) if isinstance(p, Draw) else (*p, *_NO_DRAW) for p in picks]
         self._records[: len(picks) * _RECORD.size] = b"".join(starmap(_RECORD.pack, fields))
         self._alternatives = [record[1] for record in fields]
 
-    def answers(self) -> list[Token | Failure]:
+    def results(self) -> list[Token | Failure]:
         tokens = self._tokens[: len(self._alternatives), 0].tolist()
-        return [
-            _FAILURES[token]
-            if token < 0
-            else Token(token)
-            if count < 0
-            else self._scored(row, count)
-            for row, (token, count) in enumerate(zip(tokens, self._alternatives, strict=True))
-        ]
+        results: list[Token | Failure] = []
+        for row, (token, alternatives) in enumerate(zip(tokens, self._alternatives, strict=True)):
+            if token < 0:
+                results.append(_FAILURES[token])
+            elif alternatives < 0:
+                results.append(Token(token))
+            else:
+                results.append(self._scored(row, alternatives))
+        return results
 
     def _scored(self, row: int, alternatives: int) -> Token:
         stop = 1 + min(alternatives, self._vocab)
@@ -61,12 +62,12 @@ class Sampler:
         return Token(tokens[0], logprobs[0], tuple(zip(tokens[1:], logprobs[1:], strict=True)))
 
     def _draw(self, draw: Draw) -> tuple[Any, ...]:
-        """`Pick`'s fields, in their order."""
+        """Return the fields of a draw's `Pick`, in their order."""
         params, seed, choice, history, tally, biases, banned, allowed, scored = draw
         assert allowed is None or 32 * len(allowed) >= self._vocab
         return (
             -1,
-            params.logprobs or 0 if scored or params.logprobs is not None else -1,
+            (params.logprobs or 0) if scored or params.logprobs is not None else -1,
             min(params.temperature, _EXTREME),
             params.top_k,
             params.top_p,
@@ -78,14 +79,15 @@ class Sampler:
             params.frequency_penalty,
             min(max(params.repetition_penalty, 1 / _EXTREME), _EXTREME),
             *(_tally_fields(tally) if tally else _NO_TALLY),
-            *((*map(self._lend, biases), len(biases.tokens)) if biases else _NO_BIASES),
-            *(_NO_BANS if banned is None else (self._lend(banned), len(banned))),
-            0 if allowed is None else self._lend(allowed),
+            *((*map(self._address, biases), len(biases.tokens)) if biases else _NO_BIASES),
+            *(_NO_BANS if banned is None else (self._address(banned), len(banned))),
+            0 if allowed is None else self._address(allowed),
         )
 
-    def _lend(self, array: np.ndarray) -> int:
-        self._lent.append(whole := np.ascontiguousarray(array))
-        return int(whole.ctypes.data)
+    def _address(self, array: np.ndarray) -> int:
+        contiguous = np.ascontiguousarray(array)
+        self._borrowed.append(contiguous)
+        return int(contiguous.ctypes.data)
 
 
 def _tally_fields(tally: Tally) -> tuple[int, ...]:

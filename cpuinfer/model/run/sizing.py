@@ -14,13 +14,13 @@ KV_ELEMENTS = {"fp16": Element.FP16, "int8": Element.INT8}
 _MOST_ROWS = 1024  # Larger steps are no faster, and stall running streams for longer.
 _SCALES, _THREADS_A_SCALE = (4, 2, 1), 16  # Of default limits: 8 sequences and 16 tokens a thread.
 _SCORED_ROWS = 64  # Logit rows that a step can always hold, for scoring prompts.
-_SLOTS, _MORE_SLOTS = 3, 16  # A running sequence has one; the rest hold snapshots and guesses.
+_SLOTS, _MORE_SLOTS = 3, 16  # A running sequence has one; the rest hold snapshots and drafts.
 _RESERVE = 256 << 20  # For the compiler, the tokenizer and requests in flight.
 
 
 @dataclass(frozen=True)
 class Limits:
-    """What the settings ask for, whatever the memory."""
+    """The batch and context limits that the settings ask for, whatever the memory."""
 
     max_rows: int  # Tokens in a step.
     max_outputs: int  # Rows of logits in a step.
@@ -31,7 +31,7 @@ class Limits:
 
 
 class Footprint(NamedTuple):
-    """One rank's bytes."""
+    """The memory that a model takes on one rank, in bytes."""
 
     weights: int
     buffers: int
@@ -44,14 +44,15 @@ def wanted_limits(
     sequences, tokens = config.batch_limits(scale)
     rows = min(tokens, max(_MOST_ROWS, 2 * sequences))
     outputs = min(rows, max(sequences, _SCORED_ROWS))
-    context, fixed = config.max_model_len or model_context, bool(config.kv_cache_tokens)
+    context = config.max_model_len or model_context
+    fixed = bool(config.kv_cache_tokens)
     return Limits(rows, outputs, sequences, context, KV_ELEMENTS[kv_dtype], fixed)
 
 
 def limits_to_try(
     config: EngineConfig, model_context: int, kv_dtype: str, threads: int
 ) -> list[Limits]:
-    """For the threads of all ranks, largest first. The last needs no `is_roomy`."""
+    """Return limits for the threads of all ranks, largest first. The last need not be roomy."""
     # A draft model is sized later, from what is left.
     most = 1 if config.draft_model else max(threads // _THREADS_A_SCALE, 1)
     scales = [scale for scale in _SCALES if scale <= most]
@@ -69,7 +70,7 @@ def is_roomy(limits: Limits, config: EngineConfig, needs: Footprint, memory: int
 def affordable_pool(
     limits: Limits, config: EngineConfig, needs: Footprint, memory: int
 ) -> tuple[int, int]:
-    """This rank's pages and recurrent slots.
+    """Return the pages and recurrent slots that this rank's memory allows.
 
     Slots take up to a quarter of the memory left. Pages take half of the rest, or more if one full
     context needs it.
@@ -79,7 +80,8 @@ def affordable_pool(
     work = needs.buffers + _RESERVE
     left = memory - needs.weights - work
     required = pages_for(config.kv_cache_tokens or config.max_model_len or 1)
-    if (kv := needs.state(required, 1)) > left:
+    kv = needs.state(required, 1)
+    if kv > left:
         flag = "--kv-cache-tokens" if config.kv_cache_tokens else "--max-model-len"
         cure = f"lower {flag}" if left > 0 else "try --dtype int8 or int4, or more hosts"
         raise CpuinferError(

@@ -20,7 +20,7 @@ class _Claim(NamedTuple):
 
 
 class States:
-    """Blocks claim state first, so that the pool can be sized from what a page and a slot cost."""
+    """Collects blocks' claims on state, so that the pool can be sized before it is allocated."""
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
@@ -28,16 +28,16 @@ class States:
         self._claims: list[_Claim] = []
 
     def claim_pages(self, window: int, page_bytes: int, receive: Receiver) -> int:
-        """Returns the group."""
+        """Claim bytes in every page of a group, and return the group's index."""
         window = window if window < self._limits.context_length else 0
         return self._claim(StateGroup(0, window), page_bytes, receive)
 
     def claim_slots(self, slot_bytes: int, receive: Receiver) -> int:
-        """Returns the group."""
+        """Claim bytes in every recurrent slot, and return the group's index."""
         return self._claim(_RECURRENT, slot_bytes, receive)
 
     def groups(self, pages: int, slots: int) -> tuple[StateGroup, ...]:
-        """For a pool that holds `pages` of context."""
+        """Return the groups, sized for a pool that holds `pages` of context."""
         return tuple(
             kind._replace(size=slots if kind.recurrent else self._size(kind.window, pages))
             for kind in self._kinds

@@ -6,7 +6,7 @@ from cpuinfer.model.weights.tensors import DiskTable, TableFile
 
 
 class DiskTables:
-    """Keeps their files open, and tells whether the rows that a step has read can be trusted."""
+    """Keeps tables' files open, and checks that the rows that a step read can be trusted."""
 
     def __init__(self) -> None:
         self.reads_end = 0  # No operation from this index on reads a table.
@@ -21,7 +21,7 @@ class DiskTables:
         return lookup
 
     def check(self) -> None:
-        """Raises, naming the file, if one was modified or could not be read."""
+        """Raise an error that names any file that was modified or could not be read."""
         for file in self._files:
             file.check()
         for table, lookup in self._tables:

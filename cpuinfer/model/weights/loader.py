@@ -51,7 +51,7 @@ class MatrixSlice(NamedTuple):
 
 
 class Storage(NamedTuple):
-    """Matrices can be packed together if they agree in this."""
+    """A format and its group size. Matrices that agree in this can be packed together."""
 
     format: Format
     group: int
@@ -94,7 +94,7 @@ class _Job(NamedTuple):
 
 
 class Loader:
-    """`choose` gives the instruction for a format. By default it is the basic one."""
+    """Reserves and packs weights. `choose` gives a format's instruction; else it is basic."""
 
     def __init__(self, instruction_set: str, choose: Callable[[Format], Dot] | None = None) -> None:
         self.instruction_set = instruction_set
@@ -115,7 +115,7 @@ class Loader:
         gated: bool = False,
         gain: np.ndarray | None = None,
     ) -> PackedMatrix:
-        """One matrix per expert, each its parts side by side, or with their panels alternating.
+        """Reserve a matrix per expert, with its parts side by side or, if gated, alternating.
 
         `gain` is the weight of the norm before it, which tells the quantiser what inputs matter.
         """
@@ -149,12 +149,12 @@ class Loader:
         jobs, self._jobs = self._jobs, []
         weights = min(_CHUNK_WEIGHTS, _ALL_CHUNKS_WEIGHTS // len(pool.cores))
         chunks = [chunk for job in jobs for chunk in job.chunks(weights)]
-        own = threading.local()
+        per_thread = threading.local()
 
         def pack(chunk: _Job) -> int:
-            if not hasattr(own, "pool"):
-                own.pool = Pool(pool.cores[:1], pinned=False)
-            chunk.pack(own.pool)
+            if not hasattr(per_thread, "pool"):
+                per_thread.pool = Pool(pool.cores[:1], pinned=False)
+            chunk.pack(per_thread.pool)
             return chunk.out.size
 
         threads = ThreadPoolExecutor(min(len(pool.cores), _most_at_once(chunks)), "loading")
@@ -166,7 +166,7 @@ class Loader:
 
 
 def _most_at_once(chunks: Sequence[_Job]) -> int:
-    """Matrices that are stored by columns come in larger chunks, of which fewer fit."""
+    """Count the chunks that fit in memory at once. Those stored by columns are larger."""
     weights = sum(len(chunk.part.rows) * chunk.part.matrix.shape[1] for chunk in chunks)
     return max(1, _ALL_CHUNKS_WEIGHTS * len(chunks) // max(1, weights))
 
@@ -175,7 +175,7 @@ def _convert(
     pool: Pool,
     matrix: Matrix,
     rows: range,
-    own: Storage,
+    target: Storage,
     out: np.ndarray,
     gain: np.ndarray | None,
 ) -> None:
@@ -194,15 +194,15 @@ def _convert(
         panel_bytes=out.strides[0],
         faults=faults,
     )
-    pool.run(Plan([_packer(slab, own, gain)]))
+    pool.run(Plan([_packer(slab, target, gain)]))
     if faults.any():
         if not np.isfinite(source.astype(np.float32)).all():
             raise CpuinferError(f"{matrix.name} holds a NaN or an infinity; the file is damaged")
         raise CpuinferError(f"{matrix.name} holds weights beyond fp16's range; use --dtype bf16")
 
 
-def _packer(slab: Slab, own: Storage, gain: np.ndarray | None) -> Operation:
-    format, group = own
+def _packer(slab: Slab, target: Storage, gain: np.ndarray | None) -> Operation:
+    format, group = target
     if not group:
         flushed = format.precision == Precision.BF16
         return Round(slab=slab, code=format.code, fields=format.fields, flushed=flushed)
@@ -224,17 +224,17 @@ def _packer(slab: Slab, own: Storage, gain: np.ndarray | None) -> Operation:
     )
 
 
-def _keep_codes(matrix: QuantizedMatrix, rows: range, own: Storage, out: np.ndarray) -> None:
+def _keep_codes(matrix: QuantizedMatrix, rows: range, target: Storage, out: np.ndarray) -> None:
     codes, scales, offsets = matrix.read(rows.start, rows.stop)
     if not (np.isfinite(scales).all() and np.isfinite(offsets).all()):
         raise CpuinferError(f"{matrix.name} has a NaN or an infinite scale; the file is damaged")
-    if own.format.code == Element.FP8 and ((codes & 0x7F) == 0x7F).any():
+    if target.format.code == Element.FP8 and ((codes & 0x7F) == 0x7F).any():
         raise CpuinferError(f"{matrix.name} holds a NaN; the file is damaged")
-    groups = np.arange(0, matrix.shape[1], own.group) // matrix.group
+    groups = np.arange(0, matrix.shape[1], target.group) // matrix.group
     more_rows = (0, len(out) * LANES - len(rows))
-    codes = np.pad(codes, (more_rows, (0, len(groups) * own.group - matrix.shape[1])))
+    codes = np.pad(codes, (more_rows, (0, len(groups) * target.group - matrix.shape[1])))
     scales, offsets = (np.pad(x[:, groups], (more_rows, (0, 0))) for x in (scales, offsets))
-    own.format.pack(codes, scales, offsets, out)
+    target.format.pack(codes, scales, offsets, out)
 
 
 def _keep_blocks(matrix: BlockMatrix, rows: range, out: np.ndarray) -> None:

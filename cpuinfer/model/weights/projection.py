@@ -53,7 +53,7 @@ class _Run(NamedTuple):
 
 
 class Projection:
-    """Its parts lie side by side, each from a new panel on, or are a gate and what it multiplies.
+    """Matrices that share an input: side by side in whole panels, or a gate and its factor.
 
     Parts may differ in format. It holds data once the loader has filled it.
     """
@@ -68,19 +68,22 @@ class Projection:
         gated: bool,
         gain: np.ndarray | None,
     ) -> None:
-        parts, self._runs = experts[0], []
+        parts = experts[0]
+        self._runs = []
         for _, alike in groupby(range(len(parts)), lambda i: storage(parts[i].matrix, dtype)):
             indices = list(alike)
-            own, fused = slice(indices[0], indices[-1] + 1), gated and len(indices) == 2
-            weights = loader.reserve([e[own] for e in experts], dtype, gated=fused, gain=gain)
-            self._runs.append(_Run(weights, _packed_bias(parts[own], biases[own], fused)))
-        self.width = (sum(part.panels for part in parts) >> gated) * LANES
+            chosen = slice(indices[0], indices[-1] + 1)
+            fused = gated and len(indices) == 2
+            weights = loader.reserve([e[chosen] for e in experts], dtype, gated=fused, gain=gain)
+            self._runs.append(_Run(weights, _packed_bias(parts[chosen], biases[chosen], fused)))
+        panels = sum(part.panels for part in parts)
+        self.width = (panels // 2 if gated else panels) * LANES
         self.first_output = parts[0].rows.start  # Among those of all ranks.
         self._experts, self._gated = len(experts), gated
 
     @property
     def weights(self) -> PackedMatrix:
-        """Of a projection that has one format."""
+        """The packed weights of a projection that has one format."""
         (run,) = self._runs
         return run.weights
 
@@ -91,29 +94,35 @@ class Projection:
         spare: Callable[[int], Rows],
         reach: Reach,
         column: int = 0,
-        **then: Any,
+        **fields: Any,
     ) -> Iterator[tuple[Operation, Cost]]:
-        """`spare(width)` gives rows like x's. `then` are further fields of `Linear`."""
+        """Yield the operations that compute `out`, each with its cost.
+
+        `spare(width)` gives rows like x's. `fields` go to `Linear`, which declares and checks them.
+        """
         for index, (weights, bias) in enumerate(self._runs):
-            own, fields = x, then
+            inputs = x
+            run_fields = fields
             if width := prepared_width(weights):
-                own = spare(width)
-                yield prepare(x, own, weights), Negligible("Prepare")
+                inputs = spare(width)
+                yield prepare(x, inputs, weights), Negligible("Prepare")
             if self._gated and len(self._runs) == 1:
-                fields = then | {"gated": True}
+                run_fields = fields | {"gated": True}
             elif self._gated:  # The gate's sums wait in `out`.
-                assert not then.get("add")
-                fields = then | {"after_gate": True} if index else {"experts": then.get("experts")}
+                assert not fields.get("add")
+                run_fields = (
+                    fields | {"after_gate": True} if index else {"experts": fields.get("experts")}
+                )
             outputs, size = weights.panels * LANES, weights.panels * weights.panel_bytes
             yield (
-                Linear(x=own, weights=weights, bias=bias, out=out, column=column, **fields),
+                Linear(x=inputs, weights=weights, bias=bias, out=out, column=column, **run_fields),
                 ProductCost(weights.inputs, outputs, size, self._experts, reach, weights.method),
             )
             column += 0 if self._gated else outputs
 
 
 def whole_vectors(values: np.ndarray) -> np.ndarray:
-    """Padded along the last axis."""
+    """Pad the last axis to whole vectors, in fp32."""
     more = padded(values.shape[-1]) - values.shape[-1]
     return np.pad(values.astype(np.float32), [(0, 0)] * (values.ndim - 1) + [(0, more)])
 
@@ -121,11 +130,11 @@ def whole_vectors(values: np.ndarray) -> np.ndarray:
 def _packed_bias(
     parts: Sequence[MatrixSlice], biases: Sequence[np.ndarray | None], gated: bool
 ) -> np.ndarray | None:
-    """A bias is [outputs], or [experts, outputs]."""
+    """Lay out biases, each [outputs] or [experts, outputs], as the panels lie."""
     if all(bias is None for bias in biases):
         return None
     panels = []
     for part, bias in zip(parts, biases, strict=True):
-        own = np.atleast_2d(np.zeros(len(part.rows)) if bias is None else bias[..., part.rows])
-        panels.append(whole_vectors(own).reshape(len(own), part.panels, LANES))
-    return np.concatenate(panels, axis=1 + gated).ravel()
+        values = np.atleast_2d(np.zeros(len(part.rows)) if bias is None else bias[..., part.rows])
+        panels.append(whole_vectors(values).reshape(len(values), part.panels, LANES))
+    return np.concatenate(panels, axis=2 if gated else 1).ravel()

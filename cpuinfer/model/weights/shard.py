@@ -21,12 +21,12 @@ class Shard(NamedTuple):
     ranks: int
 
     def bounds(self, width: int, unit: int = LANES) -> list[int]:
-        """Rank r has columns bounds[r]:bounds[r + 1], in whole units. A share may be empty."""
+        """Split a width in whole units: rank r has bounds[r]:bounds[r + 1], perhaps empty."""
         units = -(-width // unit)
         return [min(width, units * rank // self.ranks * unit) for rank in range(self.ranks + 1)]
 
     def columns(self, width: int, split: Split | None) -> range:
-        """This rank's share. Without a split, every rank has all."""
+        """Return this rank's share of a matrix's outputs. Without a split, every rank has all."""
         if split is None:
             return range(width)
         unit, users = split

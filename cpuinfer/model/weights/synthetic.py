@@ -32,13 +32,13 @@ _MFD_CLOEXEC = 1
 
 
 def noise(seed: int, shape: tuple[int, ...]) -> np.ndarray:
-    """Multiples of 1/128 in [-1, 1), which fp16 and bf16 both hold exactly."""
+    """Return multiples of 1/128 in [-1, 1), which fp16 and bf16 both hold exactly."""
     data = hashlib.shake_128(str(seed).encode()).digest(math.prod(shape))
     return np.frombuffer(data, np.int8).reshape(shape).astype(np.float32) / 128
 
 
 def random_blocks(seed: int, shape: tuple[int, int], format: BlockFormat) -> np.ndarray:
-    """Rows of any codes, with scales of either sign that keep the weights below about 1/4."""
+    """Return rows of any codes, with scales of either sign that keep weights below about 1/4."""
     block = format.block
     size = (shape[0], shape[1] // block.inputs)
     blocks = (noise(seed, (*size, block.bytes)) * 128 + 128).astype(np.uint8)

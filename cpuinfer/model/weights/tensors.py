@@ -19,10 +19,8 @@ class MatrixSpec(NamedTuple):
     bias: bool = False
     experts: int = 0  # If any, each has such a matrix.
     after: str | None = None  # The norm before it, whose weight tells the quantiser what matters.
-    high_precision: bool = (
-        False  # Its errors reach the logits undamped, or flip a choice of expert.
-    )
-    turned: range = range(0)  # The dimensions of each head that RoPE turns.
+    high_precision: bool = False  # Its errors reach the logits undamped, or change the experts.
+    rotary: range = range(0)  # The dimensions of each head that RoPE rotates.
 
     @property
     def bias_shape(self) -> tuple[int, ...]:
@@ -43,7 +41,7 @@ Table = Mapping[str, MatrixSpec | ArraySpec]  # By role. A role occurs once in a
 
 @dataclass(frozen=True)
 class Matrix:
-    """[outputs, inputs] of float32, float16 or bfloat16, read a few rows at a time."""
+    """A matrix [outputs, inputs] of float32, float16 or bfloat16, read a few rows at a time."""
 
     name: str  # As in the file, for messages.
     shape: tuple[int, int]
@@ -86,16 +84,20 @@ M = TypeVar("M", bound=AnyMatrix)
 
 
 def picked(matrix: M, rows: range | np.ndarray) -> M:
-    """These rows of a matrix, in this order. All rows between those of one read are read too."""
+    """Return these rows of a matrix, in this order. A read also reads the rows in between."""
 
     def read(start: int, stop: int) -> Any:
         wanted = rows[start:stop]
         if isinstance(wanted, range):
-            first, last, own = wanted.start, wanted[-1], slice(None, None, wanted.step)
+            first, last = wanted.start, wanted[-1]
+            offsets = slice(None, None, wanted.step)
         else:
-            first, last, own = int(wanted.min()), int(wanted.max()), wanted - wanted.min()
+            first, last = int(wanted.min()), int(wanted.max())
+            offsets = wanted - first
         block = matrix.read(first, last + 1)
-        return Codes(*(part[own] for part in block)) if isinstance(block, Codes) else block[own]
+        if isinstance(block, Codes):
+            return Codes(*(part[offsets] for part in block))
+        return block[offsets]
 
     changes: dict[str, Any] = {"shape": (len(rows), matrix.shape[1]), "read": read}
     return replace(matrix, **changes)
@@ -127,16 +129,16 @@ class DiskTable(NamedTuple):
 
 
 class Tensors(Protocol):
-    """All that a model's tables list, in their shapes. Outside the layers, `layer` is None."""
+    """The source of all tensors that a model's tables list. Outside layers, `layer` is None."""
 
     def matrix(
         self, role: str, layer: int | None = None, expert: int | None = None
     ) -> AnyMatrix: ...
 
     def array(self, role: str, layer: int | None = None) -> np.ndarray:
-        """Finite float32, or int64."""
+        """Return a small tensor, as finite float32 or as int64."""
 
     def disk_table(self, role: str, layer: int | None = None) -> DiskTable: ...
 
     def bias(self, role: str, layer: int | None = None) -> np.ndarray:
-        """Finite float32."""
+        """Return a tensor's bias, as finite float32."""
