@@ -1,7 +1,7 @@
-"""The engine's settings, declared once for the command line, the Python API and the docs."""
+"""The settings of loading and of inference, for the command line, the Python API and the docs."""
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
 
 from cpuinfer.errors import CpuinferError
 from cpuinfer.settings import Settings, setting, token_count
@@ -16,6 +16,7 @@ NEAREST_DTYPES = {
     **dict.fromkeys(("bf16_w8a8", "w8a8_int8"), "w8a8"),
     **dict.fromkeys(("bf16_int4", "bf16_nf4", "w8a8_int4", "w8a8_nf4"), "int4"),
 }
+NEAREST_KV_DTYPES = {"bf16": "fp16", "fp8": "int8"}  # For vLLM's other types of KV cache.
 
 _DTYPES = ("auto", "fp16", "bf16", "w16a16", "int8", "w8a8", "int4")
 _DTYPE_ALIASES = {"float16": "fp16", "half": "fp16", "bfloat16": "bf16"}
@@ -27,7 +28,9 @@ class BatchLimits(NamedTuple):
 
 
 @dataclass(frozen=True)
-class EngineConfig(Settings):
+class ModelConfig(Settings):
+    """Which checkpoint to load, how to read its text, and in what types to hold it."""
+
     model: str = setting(DEFAULT_MODEL, "A Hugging Face name, a folder or a GGUF file.")
     tokenizer: str | None = setting(
         None, "A tokenizer file, folder or Hugging Face name. Default: the model's."
@@ -64,8 +67,9 @@ class EngineConfig(Settings):
         "auto",
         "How weights are held. auto is w16a16 for a bf16 checkpoint that generates, bf16 for one "
         "that embeds or reranks, and fp16 for fp16 and fp32. "
-        "xFasterTransformer's names, from nf4 on, select the nearest type.",
+        "xFasterTransformer's other names select the nearest type.",
         choices=(*_DTYPES, *NEAREST_DTYPES),
+        hidden_choices=tuple(NEAREST_DTYPES),
         aliases=_DTYPE_ALIASES,
     )
     kv_cache_dtype: str = setting(
@@ -81,6 +85,12 @@ class EngineConfig(Settings):
     quantization: str | None = setting(
         None, "The scheme of a quantised checkpoint. It is detected; this only checks it."
     )
+
+
+@dataclass(frozen=True)
+class SchedulerConfig(Settings):
+    """How a loaded generator batches, caches and speculates."""
+
     max_model_len: int | None = setting(
         None,
         "The longest prompt plus answer, in tokens, such as 4096, 32k or 32K. "
@@ -111,6 +121,18 @@ class EngineConfig(Settings):
         "Guess tokens ahead from a sequence's own text, and verify them. It changes no bit.",
         choices=("ngram", "off"),
     )
+
+    def batch_limits(self, scale: int = 1) -> BatchLimits:
+        """Return the limits of a step. Those not given are `scale` times a small machine's."""
+        sequences = self.max_num_seqs or 128 * scale
+        tokens = self.max_num_batched_tokens or max(256 * scale, 2 * sequences)
+        return BatchLimits(sequences, tokens)
+
+
+@dataclass(frozen=True)
+class EngineConfig(SchedulerConfig, ModelConfig):
+    """All settings of a job: its main model's, the models beside that, and its threads."""
+
     draft_model: str | None = setting(
         None, "A small model with the same vocabulary, which guesses instead of --speculate ngram."
     )
@@ -136,9 +158,6 @@ class EngineConfig(Settings):
         if self.draft_model is not None and self.speculate == "off":
             raise CpuinferError("--draft-model cannot be combined with --speculate off")
 
-    def batch_limits(self, scale: int = 1) -> BatchLimits:
-        """Those that were not given are `scale` times a small machine's."""
-        sequences = self.max_num_seqs or 128 * scale
-        return BatchLimits(
-            sequences, self.max_num_batched_tokens or max(256 * scale, 2 * sequences)
-        )
+    def generator_only(self) -> Self:
+        """Return these settings for a job that serves no embedder and no reranker."""
+        return replace(self, runner="generate", embedding_model=None, rerank_model=None)

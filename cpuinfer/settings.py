@@ -29,6 +29,7 @@ def setting(
     text: str,
     *,
     choices: tuple[str, ...] = (),
+    hidden_choices: tuple[str, ...] = (),
     aliases: Mapping[str, Any] | None = None,
     minimum: float | None = None,
     above: float | None = None,
@@ -37,12 +38,18 @@ def setting(
 ) -> Any:
     """Declare a field of a `Settings` class, whose annotation gives its type.
 
-    `aliases` maps other spellings to values. `parse` reads a value that is given as text; its
-    ValueError says what it wants.
+    `hidden_choices` are the `choices` that `--help` leaves out. `aliases` maps other spellings to
+    values. `parse` reads a value that is given as text; its ValueError says what it wants.
     """
-    bounds = pydantic.Field(ge=minimum, gt=above, le=maximum)
-    rules = {"choices": choices, "aliases": aliases or {}, "bounds": bounds, "parse": parse}
-    return field(default=default, metadata={"help": text, **rules})
+    metadata = {
+        "help": text,
+        "choices": choices,
+        "hidden_choices": hidden_choices,
+        "aliases": aliases or {},
+        "bounds": pydantic.Field(ge=minimum, gt=above, le=maximum),
+        "parse": parse,
+    }
+    return field(default=default, metadata=metadata)
 
 
 def flag_of(name: str) -> str:
@@ -50,11 +57,12 @@ def flag_of(name: str) -> str:
 
 
 def token_count(text: str) -> int:
-    """As in vLLM, 32k is 32,000 and 32K is 32,768."""
+    """Parse a number of tokens. As in vLLM, 32k is 32,000 and 32K is 32,768."""
     found = re.fullmatch(r"(-?\d[\d_]{0,18}(?:\.\d{1,9})?)([kmgKMG]?)", text.strip())
     if found:
-        base, power = 1024 if found[2].isupper() else 1000, " kmg".index(found[2].lower() or " ")
-        count = Decimal(found[1]) * base**power
+        number, suffix = found.groups()
+        base = 1024 if suffix.isupper() else 1000
+        count = Decimal(number) * base ** ("", "k", "m", "g").index(suffix.lower())
         if count == int(count):
             return int(count)
     raise ValueError("a whole number, such as 8192, 8K or 32k")
@@ -66,10 +74,12 @@ class Settings:
 
     def __post_init__(self) -> None:
         for declared in fields(self):
-            object.__setattr__(self, declared.name, _valid(declared, getattr(self, declared.name)))
+            object.__setattr__(
+                self, declared.name, _validate(declared, getattr(self, declared.name))
+            )
 
 
-def _valid(declared: Field, given: Any) -> Any:
+def _validate(declared: Field, given: Any) -> Any:
     value = os.fspath(given) if isinstance(given, os.PathLike) else given
     if isinstance(value, str | int):
         value = declared.metadata["aliases"].get(str(value), value)
@@ -91,10 +101,11 @@ def _valid(declared: Field, given: Any) -> Any:
 
 @cache
 def _adapter(declared: Field) -> pydantic.TypeAdapter:
-    rules, kind = declared.metadata, declared.type
+    rules = declared.metadata
+    kind = declared.type
     if type(None) in get_args(kind):
         kind = get_args(kind)[0]
-    checked: Any = Literal[choices] if (choices := rules["choices"]) else kind
+    checked: Any = Literal[rules["choices"]] if rules["choices"] else kind
     checked = Annotated[checked, rules["bounds"]]
     if parse := rules["parse"]:
         read = pydantic.BeforeValidator(lambda v: parse(v) if isinstance(v, str) else v)

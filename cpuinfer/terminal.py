@@ -17,7 +17,7 @@ def notice(text: str) -> None:
 
 
 class Bar(tqdm):
-    """Also drawn off a terminal, which is where ranks under mpirun write, but seldom."""
+    """A progress bar. Off a terminal, where ranks under mpirun write, it is drawn seldom."""
 
     monitor_interval = 0  # No thread of its own, and no lock between processes.
     _lock = threading.RLock()
@@ -35,7 +35,7 @@ def progress(
     enabled: bool = True,
     unit: Literal["items", "bytes"] = "items",
 ) -> Iterator[Callable[[float], Any]]:
-    """Yield `advance(amount)`. Without a total, it counts."""
+    """Show a progress bar, and yield its `advance(amount)`. Without a total, it only counts."""
     units = {"unit": "B", "unit_scale": True} if unit == "bytes" else {"unit": ""}
     with Bar(
         desc=description, total=total, disable=not enabled, delay=_QUIET_SECONDS, **units

@@ -1,4 +1,4 @@
-"""From a model's name to its folder or GGUF file, with just the files that serving needs.
+"""Finds a model's folder or GGUF file by its name, and downloads just what serving needs.
 
 A model that is whole in Hugging Face's cache needs no network, and so stays at its commit.
 """
@@ -6,20 +6,21 @@ A model that is whole in Hugging Face's cache needs no network, and so stays at 
 import glob
 import os
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import huggingface_hub
 from huggingface_hub import constants, errors
 
 from cpuinfer.checkpoint.adapters import ADAPTER_CONFIG, adapter_error
 from cpuinfer.checkpoint.config.checkpoint_config import parse_config, read_config
+from cpuinfer.checkpoint.config.fields import ConfigFields
 from cpuinfer.checkpoint.encoders.config import is_encoder_only, parse_encoder_config
 from cpuinfer.checkpoint.files import shards
 from cpuinfer.checkpoint.gguf.choice import check_architecture, choose, models_among
@@ -32,8 +33,27 @@ from cpuinfer.terminal import Bar
 _REPOSITORY = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _ANSWER_SECONDS = 10
 
-# Refuses, by a CpuinferError, the folder of a model whose vocabulary has this size.
-Vet = Callable[[Path, int], object]
+
+@dataclass(frozen=True)
+class MissingWeights:
+    """The weights of a model whose config and tokenizer are downloaded, and whose config passed."""
+
+    repository: "_Repository"
+    folder: Path
+    listed: Collection[str]  # The repository's files.
+    config: ConfigFields
+    vocab_size: int | None  # None for a model that only encodes.
+
+    def download(self) -> None:
+        repository, commit = self.repository, self.folder.name
+        fetch = partial(repository.fetch, revision=commit, shown=not repository.quiet)
+        with repository.explaining_errors(commit):
+            shards.gather(self.folder, self.listed, repository.name, self.config, fetch)
+
+
+class Location(NamedTuple):
+    path: Path  # A folder or a GGUF file.
+    missing_weights: MissingWeights | None = None
 
 
 def locate(
@@ -44,41 +64,67 @@ def locate(
     weights: bool = True,
     quiet: bool = False,
     overrides: Mapping[str, Any] | None = None,
-    vet: Vet | None = None,
 ) -> Path:
-    """The folder or GGUF file `name`, or that of the Hugging Face model `name[:QUANTISATION]`.
+    """Return the path that `find` gives, once its weights have downloaded too."""
+    location = find(
+        name,
+        revision=revision,
+        download_dir=download_dir,
+        weights=weights,
+        quiet=quiet,
+        overrides=overrides,
+    )
+    if location.missing_weights:
+        location.missing_weights.download()
+    return location.path
 
-    No weights are fetched before the config, with its `overrides`, and `vet` have passed.
+
+def find(
+    name: str,
+    *,
+    revision: str | None = None,
+    download_dir: str | None = None,
+    weights: bool = True,
+    quiet: bool = False,
+    overrides: Mapping[str, Any] | None = None,
+) -> Location:
+    """Find the folder or GGUF file `name`, or the Hugging Face model `name[:QUANTISATION]`.
+
+    A folder's small files are downloaded and its config, with its `overrides`, is checked. Its
+    weights are left to the caller, which may check more first. Without `weights`, only a tokenizer
+    is wanted.
     """
     path = Path(os.path.expanduser(name))
     if name and (os.path.isdir(path) or (os.path.isfile(path) and is_gguf(path))):
-        return path
+        return Location(path)
     if name and os.path.exists(path):
         raise CpuinferError(f"{name} is a file, and not GGUF; give the model's folder")
     model, _, variant = name.partition(":")
     if not _REPOSITORY.fullmatch(model) or model.endswith(".gguf"):
         raise CpuinferError(f"there is no {'file' if '.gguf' in name else 'folder'} {name!r}")
     cache = Path(download_dir or constants.HF_HUB_CACHE).expanduser()
-    repository = _Repository(model, variant or None, cache, weights, quiet, overrides, vet)
+    repository = _Repository(model, variant or None, cache, weights, quiet, overrides)
 
     cached = None if variant else repository.cached(revision)
     if not cached and (file := repository.cached_gguf(revision)):
-        return file
+        return Location(file)
     lacking = repository.lacking(cached) if cached else None
     if cached and lacking == []:
-        return cached
+        return Location(cached)
+    revision = cached.name if cached else revision
     try:
-        return repository.download(cached.name if cached else revision)
+        with repository.explaining_errors(revision):
+            return repository.download(revision)
     except CpuinferError as error:
         if not cached:
             raise
         if lacking:
             raise CpuinferError(f"the cached {name} lacks {', '.join(lacking)}: {error}") from None
-        return cached
+        return Location(cached)
 
 
 def commit_of(folder: Path) -> str | None:
-    """The commit that a folder or a GGUF file in Hugging Face's cache is of."""
+    """Return the commit of a folder or a GGUF file in Hugging Face's cache."""
     places = folder.parents if folder.is_file() else [folder]
     return next((place.name for place in places if place.parent.name == "snapshots"), None)
 
@@ -107,10 +153,9 @@ class _Repository:
     weights: bool
     quiet: bool
     overrides: Mapping[str, Any] | None
-    vet: Vet | None
 
     def cached(self, revision: str | None) -> Path | None:
-        """The revision's snapshot, if it has what no start can do without."""
+        """Return the revision's cached snapshot, if it has the weights or the vocabulary wanted."""
         with suppress(OSError, ValueError, CpuinferError):
             folder = Path(self._snapshot(revision, [], local_files_only=True))
             if self.weights:
@@ -129,7 +174,7 @@ class _Repository:
         return None
 
     def lacking(self, folder: Path) -> list[str] | None:
-        """The needed small files that a snapshot lacks. None if its commit's files are unknown."""
+        """Return the small files that a snapshot lacks, or None if its commit's are unknown."""
         if (listed := self._listed(folder)) is None:
             return None
         needed = _matching(listed, MODEL_FILES if self.weights else TOKENIZER_FILES)
@@ -138,7 +183,7 @@ class _Repository:
         return [name for name in needed if not (folder / name).exists()]
 
     def _gguf_files(self, listed: Collection[str]) -> list[str]:
-        """Empty if the repository is used as a folder."""
+        """Return the chosen GGUF model's files, or none if the repository is used as a folder."""
         only = models_among(listed) and not any(file.endswith(".safetensors") for file in listed)
         if self.variant or (only and (self.weights or not _small(listed))):
             return choose(self.name, listed, self.variant)
@@ -153,47 +198,44 @@ class _Repository:
             return None
         return [file.path for file in tree]
 
-    def download(self, revision: str | None) -> Path:
+    @contextmanager
+    def explaining_errors(self, revision: str | None) -> Iterator[None]:
         try:
-            return self._download(revision)
+            yield
         except CpuinferError:
             raise
         except Exception as error:  # The HTTP library's own errors differ between releases.
             raise CpuinferError(_explain(error, self.name, revision, self.cache)) from error
 
-    def _download(self, revision: str | None) -> Path:
+    def download(self, revision: str | None) -> Location:
+        """Download a GGUF file whole, or a folder's small files."""
         api = huggingface_hub.HfApi()
         info = api.model_info(self.name, revision=revision, timeout=_ANSWER_SECONDS)
         listed = [file.rfilename for file in info.siblings or ()]
         if files := self._gguf_files(listed):
             if self.weights:
                 check_architecture(self.name, listed, info.gguf or {})
-            return self._fetch(files, revision, shown=not self.quiet)[0]
+            return Location(self.fetch(files, revision, shown=not self.quiet)[0])
         small = _small(listed)
         if self.weights and ADAPTER_CONFIG in listed:
-            self._fetch([ADAPTER_CONFIG], revision)  # So that a cached copy is refused too.
+            self.fetch([ADAPTER_CONFIG], revision)  # So that a cached copy is refused too.
             raise adapter_error(self.name)
         if not small or (self.weights and "config.json" not in small):
             wanted = "config.json" if self.weights else "tokenizer"
             raise CpuinferError(f"{self.name} has no {wanted}")
-        folder = self._fetch(small, revision)[0].parent
-        if self.weights:
-            self._fetch_weights(folder, listed)
-        return folder
-
-    def _fetch_weights(self, folder: Path, listed: Collection[str]) -> None:
+        folder = self.fetch(small, revision)[0].parent
+        if not self.weights:
+            return Location(folder)
         config = read_config(folder, self.overrides)
         read_scheme(folder, config)
         if is_encoder_only(config):
             parse_encoder_config(folder, config, None)
+            vocab_size = None
         else:
-            spec = parse_config(config, None).model.spec
-            if self.vet:
-                self.vet(folder, spec.vocab_size)
-        fetch = partial(self._fetch, revision=folder.name, shown=not self.quiet)
-        shards.gather(folder, listed, self.name, config, fetch)
+            vocab_size = parse_config(config, None).model.spec.vocab_size
+        return Location(folder, MissingWeights(self, folder, listed, config, vocab_size))
 
-    def _fetch(
+    def fetch(
         self, files: Sequence[str], revision: str | None, shown: bool = False
     ) -> tuple[Path, ...]:
         """Downloads files of one commit in parallel, and caches that commit's list of files."""

@@ -1,4 +1,4 @@
-"""`cpuinfer bench`."""
+"""`cpuinfer bench` measures tokens/s beside the machine's limits."""
 
 import argparse
 import json
@@ -17,7 +17,7 @@ from cpuinfer.terminal import notice, progress
 if TYPE_CHECKING:
     from cpuinfer.loading.registry import ChatModel
 
-_LOSERS = 5
+_WORST_OPERATIONS = 5
 
 
 @dataclass(frozen=True)
@@ -49,10 +49,10 @@ def run(arguments: argparse.Namespace, world: World) -> int:
         )
     if config.simulate_threads and world.size > 1:
         raise CpuinferError("--simulate-threads simulates one rank; run it without mpirun")
-    with start(config, world) as loaded:
-        if loaded is None:
+    with start(config, world) as model:
+        if model is None:
             return 0
-        results = (_simulate if config.simulate_threads else _measure)(loaded, config)
+        results = _simulate(model, config) if config.simulate_threads else _measure(model, config)
     if config.json:
         print(json.dumps(results, indent=2))
     elif results and config.simulate_threads:
@@ -62,25 +62,26 @@ def run(arguments: argparse.Namespace, world: World) -> int:
     return 0
 
 
-def _measure(loaded: "ChatModel", config: BenchConfig) -> list[dict[str, Any]]:
+def _measure(model: "ChatModel", config: BenchConfig) -> list[dict[str, Any]]:
     from cpuinfer.bench.report import STEPS, measure, standard_cells, summary
 
     cells = []
     for cell in standard_cells(config.prefill, config.batches, config.depth):
-        if cell.load.depth + cell.load.tokens + 2 * STEPS > loaded.runner.context_length:
+        if cell.load.depth + cell.load.tokens + 2 * STEPS > model.runner.context_length:
             notice(f"Skipping {cell.name}: the context is too short.")
         else:
             cells.append(cell)
     with progress("Measuring", config.rounds * len(cells)) as advance:
-        measure(loaded, cells, config.rounds, advance)
-    return [summary(loaded, cell) for cell in cells]
+        measure(model, cells, config.rounds, advance)
+    return [summary(model, cell) for cell in cells]
 
 
-def _simulate(loaded: "ChatModel", config: BenchConfig) -> list[dict[str, Any]]:
+def _simulate(model: "ChatModel", config: BenchConfig) -> list[dict[str, Any]]:
     from cpuinfer.bench.report import SHORT
     from cpuinfer.bench.simulation import fits, simulate, standard_loads
 
-    runner, threads = loaded.runner, config.simulate_threads or 1
+    runner = model.runner
+    threads = config.simulate_threads or 1
     loads = standard_loads(config.prefill, config.batches, [SHORT, config.depth or SHORT])
     for name in [name for name, load in loads.items() if not fits(runner, load)]:
         notice(f"Skipping {name}: it does not fit one step, the context or the KV pool.")
@@ -107,7 +108,9 @@ def _simulated(results: list[dict[str, Any]]) -> list[str]:
             "  Check on the {threads} here: {simulated_ms:.1f} ms simulated, {measured_ms:.1f} ms "
             "measured".format(**row["check"]),
         ]
-        for name, spent, ideal in (own.values() for own in row["operations"][:_LOSERS]):
+        for name, spent, ideal in (
+            operation.values() for operation in row["operations"][:_WORST_OPERATIONS]
+        ):
             lost = (spent - ideal) / row["simulated_ms"]
             lines.append(f"  {name:<24}{spent:>9.3f} ms, not {ideal:.3f}: loses {lost:.1%}")
     return lines

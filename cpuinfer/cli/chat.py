@@ -1,4 +1,4 @@
-"""`cpuinfer chat`."""
+"""`cpuinfer chat` holds a conversation in the terminal."""
 
 import argparse
 import io
@@ -22,7 +22,7 @@ from cpuinfer.settings import setting
 from cpuinfer.terminal import notice
 
 if TYPE_CHECKING:
-    from cpuinfer.loading.registry import ChatModel
+    from cpuinfer.loading.registry import ModelRegistry
 
 _HELP = "/clear starts again, /exit or Ctrl-D leaves, Ctrl-C stops an answer, \\ continues a line."
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # A model must not steer the terminal.
@@ -57,57 +57,60 @@ def run(arguments: argparse.Namespace, world: World) -> int:
         given = {name: value for name, value in flags.items() if value is not None}
         SamplingParams(**given)  # A wrong value is refused before the model loads.
 
-    from cpuinfer.loading.start import start
+    from cpuinfer.loading.start import start_models
 
-    with start(config, world) as loaded:
-        return 0 if loaded is None else _Chat(loaded, given, config.system_prompt).run()
+    with start_models(config.generator_only(), world) as models:
+        return 0 if models is None else _Chat(models, given, config.system_prompt).run()
 
 
 class _Chat:
-    """Answers go to stdout and all else to stderr, so that a pipe gets only the answers."""
+    """A conversation. Answers go to stdout and all else to stderr, so a pipe gets only answers."""
 
-    def __init__(self, loaded: "ChatModel", given: dict[str, Any], system: str | None) -> None:
+    def __init__(self, models: "ModelRegistry", given: dict[str, Any], system: str | None) -> None:
         from cpuinfer.generation.inproc import InprocClient
         from cpuinfer.generation.prepare import Preparer
-        from cpuinfer.loading.registry import ModelRegistry
 
-        self._loaded = loaded
-        self._preparer = Preparer(loaded)
-        self._client = InprocClient(ModelRegistry(loaded.world, loaded))
+        self._model = models.get_generator()
+        self._preparer = Preparer(self._model)
+        self._client = InprocClient(models)
         self._params = self._preparer.params(given, temperature=0.7, top_p=0.9)
-        self._opening = [] if system is None else [{"role": "system", "content": system}]
-        self._messages = list(self._opening)
+        self._system_messages = [] if system is None else [{"role": "system", "content": system}]
+        self._messages = list(self._system_messages)
         # mpirun hides the terminal behind pipes.
-        self._attended = sys.stdin.isatty() or loaded.world.size > 1
+        self._interactive = sys.stdin.isatty() or models.world.size > 1
         self._editing = sys.stdin.isatty() and sys.stdout.isatty()
 
     def run(self) -> int:
-        """The status is 1 if a message from a pipe got no answer."""
-        self._loaded.template.compiled(self._loaded.template.source)
+        """Chat until the input ends. Return 1 if a message from a pipe got no answer."""
+        self._model.template.compiled(self._model.template.source)
         if isinstance(sys.stdin, io.TextIOWrapper) and not sys.stdin.isatty():
             sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)
         if self._editing:
             with suppress(ImportError):
                 import_module("readline")  # Gives `input` editing and history.
-        if self._attended:
+        if self._interactive:
             notice(_HELP)
         status = 0
         while True:
             try:
-                if not self._obey(self._read()):
+                if not self._handle(self._read()):
                     return status
             except (EOFError, KeyboardInterrupt) as ending:
-                if self._attended:
+                if self._interactive:
                     print(file=sys.stderr)
                 if isinstance(ending, EOFError):
                     return status
-                if not self._attended:
+                if not self._interactive:
                     return 130
             except BrokenPipeError:
                 sys.stdout = sys.stderr  # Or the flush at exit would fail too.
                 return status
             except (RequestError, UnicodeError) as error:
-                cure = " /clear starts again." if len(self._messages) > len(self._opening) else ""
+                cure = (
+                    " /clear starts again."
+                    if len(self._messages) > len(self._system_messages)
+                    else ""
+                )
                 notice(f"{error}{cure}")
                 status = int(not sys.stdin.isatty())
 
@@ -122,15 +125,15 @@ class _Chat:
         return "\n".join(lines).strip()
 
     def _line(self, prompt: str) -> str:
-        if self._attended and not self._editing:
+        if self._interactive and not self._editing:
             print(prompt, end="", file=sys.stderr, flush=True)
         return input(prompt if self._editing else "")
 
-    def _obey(self, line: str) -> bool:
+    def _handle(self, line: str) -> bool:
         if line in ("/exit", "/quit"):
             return False
         if line == "/clear":
-            self._messages = list(self._opening)
+            self._messages = list(self._system_messages)
         elif re.fullmatch(r"/[a-z?]*", line):
             notice(_HELP)
         elif line:
@@ -143,7 +146,8 @@ class _Chat:
 
         messages = [*self._messages, question]
         request = GenerationRequest(prompts=[messages], params=self._params, chat=ChatOptions())
-        answer, first = Answer(), 0.0  # When the first token came.
+        answer = Answer()
+        first = 0.0  # When the first token came.
         shown: object = None
         try:
             with closing(self._client.deltas(self._preparer.prepare(request))) as steps:
@@ -165,5 +169,6 @@ class _Chat:
         print(flush=True)
         if answer.finish and answer.finish.reason == "length":
             notice("The answer was cut off by --max-tokens or the end of the context.")
-        if self._attended and (later := len(answer.token_ids) - 1):
-            notice(f"[{later / (time.monotonic() - first):.1f} tokens/s]")
+        decoded = len(answer.token_ids) - 1
+        if self._interactive and decoded:
+            notice(f"[{decoded / (time.monotonic() - first):.1f} tokens/s]")

@@ -14,7 +14,7 @@ S = TypeVar("S", bound=Settings)
 
 
 class Parser(argparse.ArgumentParser):
-    """Takes `_` for `-` in every flag, and reports a usage error in one line, with status 2."""
+    """A parser that takes `_` for `-` in flags, and reports an error in one line, with status 2."""
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         return super().parse_known_args(None if args is None else _dashed(args), namespace)
@@ -47,17 +47,23 @@ def add_settings(
             text += f" Default: {declared.default}."
         flags = (flag_of(declared.name), *(also or {}).get(declared.name, ()))
         parser.add_argument(
-            *flags, dest=declared.name, default=argparse.SUPPRESS, help=text, **_reading(declared)
+            *flags,
+            dest=declared.name,
+            default=argparse.SUPPRESS,
+            help=text,
+            **_argparse_options(declared),
         )
 
 
-def _reading(declared: Field) -> dict[str, Any]:
-    """How argparse reads the field's words."""
-    hint, rules = declared.type, declared.metadata
+def _argparse_options(declared: Field) -> dict[str, Any]:
+    """Return the options with which argparse reads the field's words."""
+    hint = declared.type
+    rules = declared.metadata
     if hint is bool:
         return {"action": argparse.BooleanOptionalAction if declared.default else "store_true"}
     if rules["choices"]:
-        return {"metavar": "|".join(rules["choices"])}
+        shown = [choice for choice in rules["choices"] if choice not in rules["hidden_choices"]]
+        return {"metavar": "|".join(shown)}
     if rules["parse"]:
         return {}
     kind = (get_args(hint) or (hint,))[0]

@@ -35,7 +35,8 @@ def run(arguments: argparse.Namespace, world: World) -> int:
             here = [rank for rank, (p, _) in enumerate(ranks) if p.host == host]
             lines += [f"Host {host}", *(f"  {line}" for line in ranks[here[0]][1])]
             lines += [f"  Rank {rank}: {_describe(ranks[rank][0])}" for rank in here]
-        lines += [world.transport] * (world.size > 1)
+        if world.size > 1:
+            lines.append(world.transport)
         lines += dict.fromkeys(f"Warning: {text}" for p, _ in ranks for text in p.warnings)
         print("\n".join(lines))
     return 0

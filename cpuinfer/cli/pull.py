@@ -1,4 +1,4 @@
-"""`cpuinfer pull`. It takes the flags of `serve`, so that one command line does for both."""
+"""`cpuinfer pull` fills the caches. It takes `serve`'s flags, so one command line does for both."""
 
 import argparse
 

@@ -1,4 +1,4 @@
-"""`cpuinfer run-batch`."""
+"""`cpuinfer run-batch` answers a file of requests in OpenAI's batch format."""
 
 import argparse
 import gc

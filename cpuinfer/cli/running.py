@@ -65,10 +65,11 @@ def run_command(
             time.sleep(1)  # Once a rank exits, the launcher may kill the one that reports.
         return error_status
 
+    message = None
     previous_hook = threading.excepthook
     threading.excepthook = lambda fault: _crash(world, fault.exc_value)
     try:
-        status, message = _run(parsed, ranks, run, world), None
+        status = _run(parsed, ranks, run, world)
     except CpuinferError as error:
         status, message = error_status, str(error)
     except KeyboardInterrupt:

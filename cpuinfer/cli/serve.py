@@ -1,9 +1,7 @@
-"""`cpuinfer serve`."""
+"""`cpuinfer serve` serves the models over HTTP."""
 
 import argparse
 from contextlib import ExitStack
-from functools import partial
-from importlib import import_module
 
 from cpuinfer.cli.flags import add_positional_model, add_settings, read_settings
 from cpuinfer.cli.running import add_rank_flags
@@ -47,12 +45,7 @@ def run(arguments: argparse.Namespace, world: World) -> int:
 
         from cpuinfer.loading.start import start_models
 
-        with start_models(config, world, meanwhile=partial(_import_http, world)) as models:
+        with start_models(config, world, preload=["cpuinfer.server.lifecycle"]) as models:
             if models is not None:
                 service.run(models)
     return 0
-
-
-def _import_http(world: World) -> None:
-    if world.rank == 0:
-        import_module("cpuinfer.server.lifecycle")

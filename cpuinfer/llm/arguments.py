@@ -46,7 +46,8 @@ class ChatArguments(FormatArguments, total=False):
 def engine_config(settings: dict[str, Any], quiet: bool) -> EngineConfig:
     known = [declared.name for declared in fields(EngineConfig)]
     launcher = detect(os.environ)
-    ranks, asked = launcher.size if launcher else 1, settings.pop("tensor_parallel_size", None)
+    ranks = launcher.size if launcher else 1
+    asked = settings.pop("tensor_parallel_size", None)
     if asked is not None and ranks not in (None, asked):
         raise CpuinferError(
             f"tensor_parallel_size is {asked!r}, but this program runs on {ranks}; "
@@ -61,7 +62,7 @@ def engine_config(settings: dict[str, Any], quiet: bool) -> EngineConfig:
 
 
 def listed_prompts(given: Any) -> list[Prompt]:
-    """One prompt or several, as a list."""
+    """Return one prompt or several as a list."""
     if isinstance(given, str | Mapping):
         return [_prompt(given)]
     prompts = _items(given)
@@ -79,7 +80,7 @@ def is_conversation(given: Any) -> bool:
 
 
 def listed_params(given: Any, prompts: int, defaults: Mapping[str, Any]) -> list[SamplingParams]:
-    """One for each prompt, with `defaults` in the fields that were left unset."""
+    """Return the parameters of each prompt, with `defaults` in the fields that were left unset."""
     each = list(given) if isinstance(given, list | tuple) else [given]
     if not all(isinstance(params, SamplingParams) for params in each):
         raise RequestError("`sampling_params` must be SamplingParams.", "sampling_params")
@@ -92,7 +93,8 @@ def model_class(form: Any) -> type[BaseModel] | None:
 
 
 def plain_format(form: Any) -> Mapping[str, Any] | None:
-    if (kind := model_class(form)) is None:
+    kind = model_class(form)
+    if kind is None:
         return form
     schema = {"name": kind.__name__, "schema": kind.model_json_schema()}
     return {"type": "json_schema", "json_schema": schema}
@@ -101,7 +103,7 @@ def plain_format(form: Any) -> Mapping[str, Any] | None:
 def scored_sequences(
     tokenizer: Tokenizer, prompts: Any, continuations: Any
 ) -> list[tuple[list[int], int]]:
-    """Each sequence's ids, and the first position to score."""
+    """Return each sequence's ids, and the first position to score."""
     heads = listed_prompts(prompts)
     tails: Sequence[Prompt | None] = [None] * len(heads)
     if continuations is not None:

@@ -25,6 +25,7 @@ class LLMBase:
             world = stack.enter_context(program_world())
             models = stack.enter_context(start_models(config, world, quiet=quiet))
             if models:
+                self._preparer = None
                 if models.generator:
                     self._preparer = stack.enter_context(closing(Preparer(models.generator)))
                 self._client = stack.enter_context(closing(InprocClient(models)))
@@ -53,7 +54,13 @@ class LLMBase:
         if self._thread not in (None, threading.get_ident()):
             raise CpuinferError("Under mpirun, only the thread that made an LLM may use it")
 
-    def _open(self) -> ModelRegistry:
+    def _get_models(self) -> ModelRegistry:
         if self._models is None:
             raise CpuinferError("This LLM is closed")
         return self._models
+
+    def _get_preparer(self) -> Preparer:
+        models = self._get_models()
+        if self._preparer is None:
+            raise models.no_generator_error()
+        return self._preparer

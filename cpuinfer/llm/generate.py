@@ -72,7 +72,7 @@ class GenerateMixin(LLMBase):
         sampling_params: Params = None,
         **options: Unpack[ChatArguments],
     ) -> Generator[StreamOutput, None, None]:
-        """One prompt's or conversation's answer, as it grows. Leaving the loop stops it.
+        """Yield one prompt's or conversation's answer as it grows. Leaving the loop stops it.
 
         `options` are those of `generate` or of `chat`.
         """
@@ -88,7 +88,7 @@ class GenerateMixin(LLMBase):
         sampling_params: Params = None,
         **options: Unpack[FormatArguments],
     ) -> list[RequestOutput]:
-        """`generate`, without blocking the event loop. Cancelling the task stops the work."""
+        """Run `generate` without blocking the event loop. Cancelling the task stops the work."""
         self._check_thread()
         results = await asyncio.to_thread(self._completions, prompts, sampling_params, **options)
         return await self._arun(results)
@@ -99,7 +99,7 @@ class GenerateMixin(LLMBase):
         sampling_params: Params = None,
         **options: Unpack[ChatArguments],
     ) -> list[RequestOutput]:
-        """`chat`, without blocking the event loop."""
+        """Run `chat` without blocking the event loop."""
         self._check_thread()
         results = await asyncio.to_thread(self._chats, messages, sampling_params, **options)
         return await self._arun(results)
@@ -110,7 +110,7 @@ class GenerateMixin(LLMBase):
         sampling_params: Params = None,
         **options: Unpack[ChatArguments],
     ) -> AsyncGenerator[StreamOutput, None]:
-        """`stream`, without blocking the event loop."""
+        """Run `stream` without blocking the event loop."""
         self._check_thread()
         results = await asyncio.to_thread(self._single, prompt, sampling_params, options)
         async with aclosing(self._client.deltas_async(results.generation)) as steps:
@@ -125,13 +125,13 @@ class GenerateMixin(LLMBase):
         *,
         use_tqdm: bool = True,
     ) -> list[ScoreOutput]:
-        """The logprobs of each continuation after its prompt, or else of each prompt's own tokens.
+        """Return the logprobs of each continuation after its prompt, or else of the prompts.
 
         One prompt may go with many continuations.
         """
         self._check_thread()
         cases = arguments.scored_sequences(
-            self._open().get_generator().tokenizer, prompts, continuations
+            self._get_models().get_generator().tokenizer, prompts, continuations
         )
         params = SamplingParams(max_tokens=0, prompt_logprobs=0)
         results = self._run(
@@ -144,9 +144,8 @@ class GenerateMixin(LLMBase):
         return outputs
 
     def get_default_sampling_params(self) -> SamplingParams:
-        """The values of the fields that a call to `generate` leaves unset."""
-        self._open().get_generator()
-        return self._preparer.params({}, max_tokens=SamplingParams.max_tokens)
+        """Return the values of the fields that a call to `generate` leaves unset."""
+        return self._get_preparer().params({}, max_tokens=SamplingParams.max_tokens)
 
     def _completions(
         self,
@@ -169,8 +168,7 @@ class GenerateMixin(LLMBase):
         thinking_token_budget: int | None = None,
         **options: Any,
     ) -> OutputCollector:
-        self._open().get_generator()
-        params = params or self._preparer.params({})
+        params = params or self._get_preparer().params({})
         chat = ChatOptions(
             template_kwargs=chat_template_kwargs, thinking_budget=thinking_token_budget, **options
         )
@@ -195,8 +193,9 @@ class GenerateMixin(LLMBase):
         structured_outputs: Mapping[str, Any] | None,
     ) -> OutputCollector:
         """Prepare a generation, and the collector of its results."""
-        model = self._open().get_generator()
-        served = self._preparer.params({})
+        model = self._get_models().get_generator()
+        preparer = self._get_preparer()
+        served = preparer.params({})
         defaults = {name: getattr(served, name) for name in model.sampling_defaults}
         request = GenerationRequest(
             prompts=prompts,
@@ -205,16 +204,16 @@ class GenerateMixin(LLMBase):
             response_format=arguments.plain_format(response_format),
             structured_outputs=structured_outputs,
         )
-        generation = self._preparer.prepare(request)
+        generation = preparer.prepare(request)
         return OutputCollector(
             generation, prompts, model.tokenizer, arguments.model_class(response_format)
         )
 
     def _run(self, results: OutputCollector, activity: str, shown: bool) -> OutputCollector:
-        choices = len(results.generation.prompt_of)
-        shown = shown and choices > 1 and not self._quiet
+        sequences = len(results.generation.prompt_of)
+        shown = shown and sequences > 1 and not self._quiet
         with (
-            terminal.progress(activity, choices, shown) as advance,
+            terminal.progress(activity, sequences, shown) as advance,
             closing(self._client.deltas(results.generation)) as steps,
         ):
             for deltas in steps:

@@ -32,16 +32,18 @@ class CompletionOutput:
     stop_reason: str | int | None
     tool_calls: list[dict[str, Any]]
     reasoning: str = ""
-    _kind: type[BaseModel] | None = field(default=None, repr=False, compare=False)
+    _response_model: type[BaseModel] | None = field(default=None, repr=False, compare=False)
 
     @property
     def parsed(self) -> Any:
         """The text as an instance of the `response_format` class; None for a call."""
-        if self._kind is None or self.tool_calls:
+        if self._response_model is None or self.tool_calls:
             return None
         if self.finish_reason == "length":
-            raise CpuinferError(f"The answer was cut off before it was a {self._kind.__name__}")
-        return self._kind.model_validate_json(self.text)
+            raise CpuinferError(
+                f"The answer was cut off before it was a {self._response_model.__name__}"
+            )
+        return self._response_model.model_validate_json(self.text)
 
 
 @dataclass(frozen=True)
@@ -92,12 +94,12 @@ class OutputCollector:
         generation: Generation,
         given: Sequence[object],
         tokenizer: Tokenizer,
-        kind: type[BaseModel] | None,
+        response_model: type[BaseModel] | None,
     ) -> None:
         self.generation = generation
         self._given = given
         self._tokenizer = tokenizer
-        self._kind = kind
+        self._response_model = response_model
         self._answers = [Answer() for _ in generation.prompt_of]
 
     def add(self, deltas: Sequence[Delta]) -> None:
@@ -113,7 +115,7 @@ class OutputCollector:
             joined(delta.events, Text),
             joined(delta.events, Reasoning),
             [token.id for token in delta.tokens],
-            self._tables(delta.tokens) if scored else None,
+            self._logprob_dicts(delta.tokens) if scored else None,
             delta.finish.reason if delta.finish else None,
             self.outputs()[0] if delta.last else None,
         )
@@ -123,7 +125,7 @@ class OutputCollector:
             RequestOutput(
                 given if isinstance(given, str) else self._tokenizer.decode(prompt.request.prompt),
                 list(prompt.request.prompt),
-                None if prompt.scores is None else [None, *self._tables(prompt.scores)],
+                None if prompt.scores is None else [None, *self._logprob_dicts(prompt.scores)],
                 [self._output(*each) for each in enumerate(prompt.choices)],
                 prompt.request.seed,
                 prompt.cached_tokens,
@@ -139,17 +141,17 @@ class OutputCollector:
             index,
             answer.text,
             answer.token_ids.tolist(),
-            self._tables(answer.scores) if scored else None,
+            self._logprob_dicts(answer.scores) if scored else None,
             math.fsum(map(logprob_of, answer.scores)) if scored else None,
             answer.finish.reason,
             answer.finish.stop,
             [call.as_dict() for call in answer.calls],
             answer.reasoning,
-            self._kind,
+            self._response_model,
         )
 
-    def _tables(self, tokens: Sequence[Token]) -> list[dict[int, Logprob]]:
-        """For each position, the actual token and then the best alternatives."""
+    def _logprob_dicts(self, tokens: Sequence[Token]) -> list[dict[int, Logprob]]:
+        """Return, for each position, the actual token and then the best alternatives."""
         return [
             {
                 number: Logprob(logprob, self._tokenizer.token_text(number))

@@ -24,18 +24,18 @@ class PoolingMixin(LLMBase):
         add_special_tokens: bool = True,
         use_tqdm: bool = True,
     ) -> list[EmbeddingRequestOutput]:
-        """A vector for each text or list of token ids. Arguments are as in the HTTP API."""
+        """Return a vector for each text or list of token ids. Arguments are as in the HTTP API."""
         self._check_thread()
-        (encoder,) = self._open().get_encoders("embedder")
+        (encoder,) = self._get_models().get_encoders("embedder")
         encoder.check_dimensions(dimensions)
         texts = arguments.listed_prompts(prompts)
-        passages = encoder.texts(
+        inputs = encoder.texts(
             texts, prompt_name, truncate_prompt_tokens, add_special_tokens=add_special_tokens
         )
-        vectors = encoder.vectors(self._encode(encoder, passages, use_tqdm), dimensions)
+        vectors = encoder.vectors(self._encode(encoder, inputs, use_tqdm), dimensions)
         return [
-            EmbeddingRequestOutput(list(passage.tokens), EmbeddingOutput(vector))
-            for passage, vector in zip(passages, vectors.tolist(), strict=True)
+            EmbeddingRequestOutput(list(item.tokens), EmbeddingOutput(vector))
+            for item, vector in zip(inputs, vectors.tolist(), strict=True)
         ]
 
     def rerank(
@@ -47,17 +47,17 @@ class PoolingMixin(LLMBase):
         truncate_prompt_tokens: int | None = None,
         use_tqdm: bool = True,
     ) -> list[RerankOutput]:
-        """The documents, most relevant first: by the reranker, or else by the embedder."""
+        """Rank the documents, most relevant first, by the reranker or else by the embedder."""
         self._check_thread()
-        encoder = self._open().get_encoders("reranker", "embedder")[0]
+        encoder = self._get_models().get_encoders("reranker", "embedder")[0]
         texts = [documents] if isinstance(documents, str) else list(documents)
-        passages = encoder.pairs([query], texts, truncate_prompt_tokens)
-        scores = encoder.scores(self._encode(encoder, passages, use_tqdm), 1)
+        inputs = encoder.pairs([query], texts, truncate_prompt_tokens)
+        scores = encoder.scores(self._encode(encoder, inputs, use_tqdm), 1)
         return [RerankOutput(i, scores[i], texts[i]) for i in ranking(scores, top_n)]
 
-    def _encode(self, encoder: Encoder, passages: list[EncoderInput], shown: bool) -> np.ndarray:
-        if not passages:
+    def _encode(self, encoder: Encoder, inputs: list[EncoderInput], shown: bool) -> np.ndarray:
+        if not inputs:
             return np.empty((0, encoder.dimensions), np.float32)
-        shown = shown and len(passages) > 1 and not self._quiet
-        with terminal.progress("Encoding", len(passages), shown) as advance:
-            return self._client.encode(encoder, passages, advance)
+        shown = shown and len(inputs) > 1 and not self._quiet
+        with terminal.progress("Encoding", len(inputs), shown) as advance:
+            return self._client.encode(encoder, inputs, advance)

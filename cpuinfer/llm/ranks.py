@@ -11,19 +11,19 @@ from cpuinfer.errors import CpuinferError
 from cpuinfer.mpi.launcher import detect
 from cpuinfer.mpi.world import World
 
-_spent = False  # MPI starts once in a process's life.
+_mpi_started = False  # MPI starts once in a process's life.
 
 
 @contextmanager
 def program_world() -> Iterator[World]:
-    global _spent
+    global _mpi_started
     launcher = detect(os.environ)
     if not launcher or launcher.size == 1:
         yield World.solo()
         return
-    if _spent:
+    if _mpi_started:
         raise CpuinferError("Under mpirun, a program can make only one LLM")
-    _spent = True
+    _mpi_started = True
     if launcher.rank and threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # Rank 0's program decides what it means.
     world = World.join()

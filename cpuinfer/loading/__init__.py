@@ -1,1 +1,1 @@
-"""From settings to running models: `resolve`, then `build`, then `start`."""
+"""Loading turns settings into running models. `start.py` calls the other modules in order."""

@@ -1,14 +1,11 @@
-"""From checkpoints to runners: size everything and test the kernels, and only then load."""
+"""The second stage: size each model's runner, compile and test its kernels, then load weights."""
 
 import gc
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache
 
-from cpuinfer.checkpoint.open import Checkpoint
-from cpuinfer.config import EngineConfig
 from cpuinfer.kernels.layout import PAGE_TOKENS
 from cpuinfer.kernels.matmul.linear import Linear
 from cpuinfer.kernels.matmul.packing import Round
@@ -24,6 +21,8 @@ from cpuinfer.kernels.runtime.workers import compiling_aside
 from cpuinfer.kernels.sampling.logits import Adjust, Weigh
 from cpuinfer.kernels.sampling.sample import Sample
 from cpuinfer.kernels.simd import target
+from cpuinfer.loading.registry import Role
+from cpuinfer.loading.resolve import ResolvedModel, ResolvedModels
 from cpuinfer.model.builder import Builder
 from cpuinfer.model.checks import selftest
 from cpuinfer.model.checks.autotune import choose
@@ -36,107 +35,117 @@ from cpuinfer.model.weights.loader import Loader
 from cpuinfer.mpi.world import Placement, World
 from cpuinfer.terminal import notice, progress
 
-# Workers start on these, while this process compiles the pool and the tiles.
-_EVERY_MODELS = (Attend, StoreKV, Linear, Round, PartitionAttention, Norm, Adjust, Weigh, Sample)
+# Every model needs these. Workers start on them while this process compiles the pool and the tiles.
+_COMMON_KERNELS = (Attend, StoreKV, Linear, Round, PartitionAttention, Norm, Adjust, Weigh, Sample)
 
 
 class RunnerBuilder:
-    """One rank's runners, which share its threads and its memory."""
+    """Builds one rank's runners, which share its threads and its memory."""
 
     def __init__(self, placement: Placement, quiet: bool) -> None:
         with ExitStack() as stack:
-            stack.enter_context(compiling_aside(sources_of(_EVERY_MODELS), len(placement.cores)))
-            self.pool = Pool(placement.cores, placement.pinned)
-            self._ahead = stack.pop_all()
-        self.runners: list[Runner] = []
+            stack.enter_context(compiling_aside(sources_of(_COMMON_KERNELS), len(placement.cores)))
+            self._pool = Pool(placement.cores, placement.pinned)
+            self._compile_workers = stack.pop_all()
+        self._runners: dict[Role, Runner] = {}
         self._loaders: list[Loader] = []
-        self._memory, self._quiet = placement.memory, quiet
+        self._free_memory = placement.memory
+        self._quiet = quiet
 
-    def add(
-        self, checkpoint: Checkpoint, config: EngineConfig, dtype: str, kv_dtype: str, world: World
-    ) -> Runner:
-        """Collective. The runner has no weights until `load`."""
-        pool = self.pool
-        if encoder := isinstance(checkpoint.spec, EncoderSpec):
+    def build(
+        self, models: ResolvedModels, draft: ResolvedModel | None, world: World
+    ) -> dict[Role, Runner]:
+        """Collective. Return a runner for each model. They have no weights until `load`."""
+        for model in models.all:
+            self._add(model, world)
+        if draft:
+            self._add(draft, World.solo())
+        return self._runners
+
+    def load(self) -> None:
+        """Read every runner's weights, and pack them for its kernels."""
+        total = sum(loader.bytes for loader in self._loaders)
+        with progress("Loading", total, not self._quiet, "bytes") as advance:
+            for loader in self._loaders:
+                loader.fill(self._pool, advance)
+
+    def _add(self, model: ResolvedModel, world: World) -> None:
+        checkpoint, config = model.checkpoint, model.config
+        is_encoder = isinstance(checkpoint.spec, EncoderSpec)
+        if is_encoder:
             limits, pages = encoder_limits(checkpoint.context_length)
-            choices = [limits]
+            candidates = [limits]
             config = replace(config, max_model_len=None, kv_cache_tokens=pages * PAGE_TOKENS)
         else:
-            threads = sum(world.share(len(pool.cores)))
-            # Rank 0's, since only it has to know of a draft model.
-            choices = world.share(
-                limits_to_try(config, checkpoint.context_length, kv_dtype, threads)
-            )[0]
-        with (
-            progress(f"Compiling kernels for {target.cpu_name()}", None, not self._quiet) as bar,
-            observed_by(report := _Report(bar, len(pool.cores))),
-        ):
-
-            def lay_down(limits: Limits) -> Network:
-                loader = Loader(
-                    target.instruction_set(), lambda own: choose(own, pool, report.notes.append)
-                )
-                link = connect(world)
-                return (emit_encoder if encoder else emit_decoder)(
-                    Builder(checkpoint.spec, checkpoint.tensors, dtype, limits, loader, link)
-                )
-
-            network = self._first_roomy(choices, lay_down, config, world)
-            limits, loader = network.builder.limits, network.builder.loader
-            lanes = emit_lanes(network.builder, world) if encoder else []
+            threads = sum(world.share(len(self._pool.cores)))
+            wanted = limits_to_try(config, checkpoint.context_length, model.kv_cache_dtype, threads)
+            candidates = world.share(wanted)[0]  # Only rank 0 has to know of a draft model.
+        with ExitStack() as stack:
+            activity = f"Compiling kernels for {target.cpu_name()}"
+            advance = stack.enter_context(progress(activity, None, not self._quiet))
+            report = _CompileReport(advance, len(self._pool.cores))
+            stack.enter_context(observed_by(report))
+            network = self._emit_largest(model, candidates, world, report.notes)
+            builder = network.builder
+            lanes = emit_lanes(builder, world) if is_encoder else []
             # Ranks name operations by their index, and would hang if these differed.
-            assert len(set(world.share(len(network.builder.operations)))) == 1
-            affordable = affordable_pool(limits, config, network.footprint, self._memory)
+            assert len(set(world.share(len(builder.operations)))) == 1
+            affordable = affordable_pool(
+                builder.limits, config, network.footprint, self._free_memory
+            )
             pages, slots = map(min, zip(*world.share(affordable), strict=True))
-            runner = Runner(network, pages, pool, world, slots, lanes)
-            selftest.check(checkpoint.spec, loader.dots, limits.kv_element, pool)
-        for notes in world.share(report.notes):
-            for note in notes if world.rank == 0 else []:
+            runner = Runner(network, pages, self._pool, world, slots, lanes)
+            selftest.check(
+                checkpoint.spec, builder.loader.dots, builder.limits.kv_element, self._pool
+            )
+        notes = [note for rank_notes in world.share(report.notes) for note in rank_notes]
+        if world.rank == 0:
+            for note in notes:
                 _note_once(note)
-        runner.number = len(self.runners)
-        self.runners.append(runner)
-        self._loaders.append(loader)
-        self._memory -= runner.most_bytes
-        return runner
+        runner.number = len(self._runners)
+        self._runners[model.role] = runner
+        self._loaders.append(builder.loader)
+        self._free_memory -= runner.most_bytes
 
-    def _first_roomy(
-        self,
-        choices: list[Limits],
-        lay_down: Callable[[Limits], Network],
-        config: EngineConfig,
-        world: World,
+    def _emit_largest(
+        self, model: ResolvedModel, candidates: list[Limits], world: World, notes: list[str]
     ) -> Network:
-        """Collective. The first choice for which every rank has ample memory, or else the last."""
-        for limits in choices[:-1]:
-            network = lay_down(limits)
-            if all(world.share(is_roomy(limits, config, network.footprint, self._memory))):
+        """Collective. Emit with the first limits that leave all ranks ample memory, or the last."""
+        *larger, smallest = candidates
+        for limits in larger:
+            network = self._emit(model, limits, world, notes)
+            if all(
+                world.share(is_roomy(limits, model.config, network.footprint, self._free_memory))
+            ):
                 return network
             del network
             gc.collect()  # It holds address space, which may be limited.
-        return lay_down(choices[-1])
+        return self._emit(model, smallest, world, notes)
 
-    def load(self, meanwhile: Callable[[], object]) -> None:
-        """Loading hardly needs the GIL, so that is the time for other work in Python."""
-        total = sum(loader.bytes for loader in self._loaders)
-        with (
-            ThreadPoolExecutor(1, "meanwhile") as side,
-            progress("Loading", total, not self._quiet, "bytes") as advance,
-        ):
-            other = side.submit(meanwhile)
-            for loader in self._loaders:
-                loader.fill(self.pool, advance)
-        other.result()
+    def _emit(
+        self, model: ResolvedModel, limits: Limits, world: World, notes: list[str]
+    ) -> Network:
+        """Collective. Lay down the model's plan, and add the autotuner's remarks to `notes`."""
+        spec, tensors = model.checkpoint.spec, model.checkpoint.tensors
+        loader = Loader(
+            target.instruction_set(), lambda dots: choose(dots, self._pool, notes.append)
+        )
+        builder = Builder(spec, tensors, model.dtype, limits, loader, connect(world))
+        return emit_encoder(builder) if isinstance(spec, EncoderSpec) else emit_decoder(builder)
 
     def close(self) -> None:
-        self._ahead.close()
-        for runner in self.runners:
+        self._compile_workers.close()
+        for runner in self._runners.values():
             runner.close()
-        self.pool.close()
+        self._pool.close()
 
 
-class _Report(CompileObserver):
+class _CompileReport(CompileObserver):
+    """Advances the progress bar as kernels compile, and collects notes for the user."""
+
     def __init__(self, advance: Callable[[float], object], processes: int) -> None:
-        self._advance, self.processes = advance, processes
+        self._advance = advance
+        self.processes = processes
         self.notes: list[str] = []
 
     def compiling(self) -> None:

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from cpuinfer.checkpoint.encoders.pipeline import PoolingConfig
 from cpuinfer.checkpoint.open import Checkpoint
-from cpuinfer.config import EngineConfig
+from cpuinfer.config import ModelConfig
 from cpuinfer.loading.stable_form import numbered_fields, stable_form
 from cpuinfer.text.chat.template import ChatTemplate
 from cpuinfer.text.tokenizer.encoder_tokenizer import EncoderTokenizer
@@ -63,7 +63,7 @@ def fingerprint_of(parts: Mapping[str, str]) -> str:
 
 @dataclass(frozen=True)
 class Numerics:
-    """All that decides the logits of given token ids."""
+    """The parts of a fingerprint that decide the logits of given token ids."""
 
     arithmetic: str  # The arithmetics in use that are past their first version, or else "1".
     weights: str
@@ -73,7 +73,7 @@ class Numerics:
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, weights: list[str], dtype: str, kv_dtype: str) -> Self:
-        """`weights` are the digests of the weight files."""
+        """Describe a checkpoint in these types. `weights` are the digests of its weight files."""
         used = ["shared", f"{dtype} weights", f"{kv_dtype} KV cache"]
         used += ["quantised checkpoint"] if checkpoint.quantization else []
         corrected = [f"{name} {ARITHMETIC[name]}" for name in used if ARITHMETIC[name] != 1]
@@ -94,7 +94,7 @@ class Numerics:
 
 
 def generator_parts(
-    config: EngineConfig,
+    config: ModelConfig,
     tokenizer: Tokenizer,
     template: ChatTemplate,
     eos_ids: frozenset[int],
@@ -130,5 +130,5 @@ def encoder_parts(
 
 
 def _digest(*values: object) -> str:
-    """The order of an object's keys counts, since a template may print them."""
+    """Hash JSON values. The order of an object's keys counts, since a template may print them."""
     return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:24]

@@ -1,7 +1,7 @@
 """The models that a job serves, by their roles."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal
 
 from cpuinfer.checkpoint.open import Checkpoint
 from cpuinfer.config import EngineConfig
@@ -9,14 +9,19 @@ from cpuinfer.engine.engine import Engine
 from cpuinfer.errors import ErrorKind, RequestError
 from cpuinfer.model.run.runner import Runner
 from cpuinfer.mpi.world import World
-from cpuinfer.retrieval.encoder import FLAGS, Encoder
+from cpuinfer.retrieval.encoder import Encoder
+from cpuinfer.settings import flag_of
 from cpuinfer.text.chat.template import ChatTemplate
 from cpuinfer.text.tokenizer.tokenizer import Tokenizer
+
+Role = Literal["generator", "embedder", "reranker", "draft"]
+# The setting that serves an encoder of each role beside the main model.
+ENCODER_SETTINGS: dict[Role, str] = {"embedder": "embedding_model", "reranker": "rerank_model"}
 
 
 @dataclass(frozen=True)
 class ChatModel:
-    """A model that generates."""
+    """A loaded generator, with its engine, tokenizer and chat template."""
 
     config: EngineConfig  # With the batch limits that were chosen for the machine.
     world: World
@@ -33,35 +38,43 @@ class ChatModel:
     fingerprint_parts: dict[str, str]
 
 
-class ModelRegistry(NamedTuple):
-    """All that one job serves: at most one model of each kind, on the same threads."""
+@dataclass(frozen=True)
+class ModelRegistry:
+    """The models that one job serves: at most one of each role, all on the same threads."""
 
     world: World
+    main: ChatModel | Encoder  # The one that `--model` names. It is also one of the next three.
     generator: ChatModel | None
-    encoders: tuple[Encoder, ...] = ()
+    embedder: Encoder | None
+    reranker: Encoder | None
 
     @property
-    def main(self) -> ChatModel | Encoder:
-        """The one that `--model` names."""
-        return self.generator or self.encoders[-1]
+    def encoders(self) -> tuple[Encoder, ...]:
+        return tuple(encoder for encoder in (self.reranker, self.embedder) if encoder)
 
     @property
     def fingerprints(self) -> str:
         return " ".join(model.fingerprint for model in (self.generator, *self.encoders) if model)
 
     def get_generator(self) -> ChatModel:
+        """Return the generator for a request, which is refused if there is none."""
         if self.generator is None:
-            raise RequestError(
-                "No model here generates text. Serve one as the main model, and this one with "
-                f"{FLAGS[self.encoders[-1].kind]}.",
-                kind=ErrorKind.NOT_FOUND,
-            )
+            raise self.no_generator_error()
         return self.generator
 
-    def get_encoders(self, *kinds: str) -> list[Encoder]:
-        """Those that are an "embedder" or a "reranker", in the order asked for."""
-        found = [encoder for kind in kinds for encoder in self.encoders if encoder.kind == kind]
+    def no_generator_error(self) -> RequestError:
+        role: Role = "embedder" if self.main is self.embedder else "reranker"
+        return RequestError(
+            "No model here generates text. Serve one as the main model, and this one with "
+            f"{flag_of(ENCODER_SETTINGS[role])}.",
+            kind=ErrorKind.NOT_FOUND,
+        )
+
+    def get_encoders(self, *roles: Role) -> list[Encoder]:
+        """Return the encoders in the order of `roles`. A request is refused if there is none."""
+        found = [encoder for role in roles for encoder in self.encoders if encoder.role == role]
         if not found:
-            message = f"There is no {kinds[0]} here; add one with {FLAGS[kinds[0]]} NAME."
+            flag = flag_of(ENCODER_SETTINGS[roles[0]])
+            message = f"There is no {roles[0]} here; add one with {flag} NAME."
             raise RequestError(message, kind=ErrorKind.NOT_FOUND)
         return found

@@ -1,186 +1,178 @@
-"""From settings to the checkpoints that they name, on which all ranks agree."""
+"""The first stage: from settings to checkpoints, tokenizers and templates.
 
-import glob
+It downloads what is missing and reads no weights. What it can refuse without the weights, it
+refuses before they download.
+"""
+
 import os
-import socket
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any
 
+from cpuinfer.checkpoint import hub
 from cpuinfer.checkpoint.config.checkpoint_config import read_config
+from cpuinfer.checkpoint.config.generation_config import sampling_defaults
 from cpuinfer.checkpoint.encoders.config import is_encoder_only
 from cpuinfer.checkpoint.encoders.pipeline import MODULES
-from cpuinfer.checkpoint.files.digests import Hashing
-from cpuinfer.checkpoint.files.versions import Snapshot
-from cpuinfer.checkpoint.hub import Vet, locate
 from cpuinfer.checkpoint.open import Checkpoint, open_checkpoint
-from cpuinfer.checkpoint.side_files import TOKENIZER_FILES
-from cpuinfer.config import NEAREST_DTYPES, EngineConfig
+from cpuinfer.config import NEAREST_DTYPES, NEAREST_KV_DTYPES, EngineConfig
 from cpuinfer.errors import CpuinferError
+from cpuinfer.loading.agreement import (
+    check_agreement,
+    check_same_checkpoint,
+    first_on_host_goes_first,
+)
 from cpuinfer.loading.fingerprint import Numerics
+from cpuinfer.loading.registry import ENCODER_SETTINGS, Role
 from cpuinfer.mpi.world import World
 from cpuinfer.settings import flag_of
+from cpuinfer.text.chat.template import ChatTemplate, load_template
+from cpuinfer.text.tokenizer.encoder_tokenizer import EncoderTokenizer
 from cpuinfer.text.tokenizer.tokenizer import Tokenizer, load_tokenizer
-
-T = TypeVar("T")
 
 # Besides the model and its types, these shape every rank's buffers.
 _SHARED_SETTINGS = (
-    *("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens"),
-    *("runner", "embedding_model", "rerank_model"),
+    "max_model_len",
+    "max_num_seqs",
+    "max_num_batched_tokens",
+    "kv_cache_tokens",
+    "runner",
+    "embedding_model",
+    "rerank_model",
 )
-# vLLM's types of KV cache, with the nearest here and how it differs.
-KV_STAND_INS = {
-    "bf16": ("fp16", "which is as small and has three more bits of precision"),
-    "fp8": ("int8", "with a scale per token and head"),
-}
 
 
-class ResolvedModel(NamedTuple):
+@dataclass(frozen=True)
+class ResolvedModel:
     """One model, whose weights are still on disk. `config.model` names it."""
 
+    role: Role
     config: EngineConfig
     checkpoint: Checkpoint
     dtype: str
     kv_cache_dtype: str
 
-    def numerics(self, weights: list[str]) -> Numerics:
-        return Numerics.of(self.checkpoint, weights, self.dtype, self.kv_cache_dtype)
+    def numerics(self, weight_digests: list[str]) -> Numerics:
+        return Numerics.of(self.checkpoint, weight_digests, self.dtype, self.kv_cache_dtype)
+
+
+@dataclass(frozen=True)
+class ResolvedModels:
+    """The models that all ranks run together."""
+
+    main: ResolvedModel  # The one that `--model` names.
+    others: tuple[ResolvedModel, ...] = ()
 
     @property
-    def scores(self) -> bool | None:
-        """True for a reranker, False for an embedder, and None for a generator."""
-        return self.checkpoint.pooling_config.scores if self.checkpoint.pooling_config else None
+    def all(self) -> tuple[ResolvedModel, ...]:
+        """The models in the order of building: the main one's KV pool takes the memory left."""
+        return (*self.others, self.main)
 
 
-def open_models(config: EngineConfig, world: World, quiet: bool) -> list[ResolvedModel]:
-    """Collective. Encoders come first, since a generator's pool takes the memory that is left."""
-    _check_agreement(world, {flag_of(name): getattr(config, name) for name in _SHARED_SETTINGS})
-    models = _hosts_first(world, partial(_open_all, config, world, quiet))
-    _check_agreement(world, {"their number of models": len(models)})
-    for model in models:
-        _check_agreement(world, {"--dtype": model.dtype, "--kv-cache-dtype": model.kv_cache_dtype})
-        _check_same_checkpoint(world, model.numerics([]))
+@dataclass(frozen=True)
+class ChatFrontend:
+    """What stands between a generator's token ids and the text of its requests and answers."""
+
+    tokenizer: Tokenizer
+    template: ChatTemplate
+    eos_ids: frozenset[int]
+    sampling_defaults: dict[str, Any]
+
+
+@dataclass
+class Frontend:
+    """What rank 0 alone reads. On other ranks it is empty."""
+
+    encoder_tokenizers: dict[Role, EncoderTokenizer] = field(default_factory=dict)
+    chat: ChatFrontend | None = None
+    draft: ResolvedModel | None = None  # It runs on rank 0 alone, and decides no bit.
+
+
+def resolve_models(config: EngineConfig, world: World, quiet: bool) -> ResolvedModels:
+    """Collective. Download and open the checkpoints, and check that all ranks have the same."""
+    check_agreement(world, {flag_of(name): getattr(config, name) for name in _SHARED_SETTINGS})
+    with first_on_host_goes_first(world):
+        folder = _download(config, quiet, check_tokenizer=world.rank == 0)
+        models = _add_encoders(_open_main(config, folder), config, quiet)
+    check_agreement(world, {"their number of models": len(models.all)})
+    for model in models.all:
+        check_agreement(world, {"--dtype": model.dtype, "--kv-cache-dtype": model.kv_cache_dtype})
+        check_same_checkpoint(world, model.numerics([]))
     return models
 
 
-@contextmanager
-def identifying(
-    models: list[ResolvedModel], world: World, threads: int, quiet: bool
-) -> Iterator[Callable[[], list[Numerics]]]:
-    """Collective. Hashes the weights' files meanwhile. What it yields waits for that, and refuses
-    the models if any of their files has changed."""
-    files = [file for model in models for file in model.checkpoint.weight_versions]
-    named_files = [snapshot for model in models for snapshot in _files_named_by_flags(model.config)]
-    with ExitStack() as stack:
-
-        def start() -> Hashing:
-            return stack.enter_context(closing(Hashing(files, threads)))
-
-        def finish() -> list[Numerics]:
-            digests = _hosts_first(world, lambda: (ahead or start()).digests(quiet))
-            for model in models:
-                model.checkpoint.check_unchanged()
-            for snapshot in named_files:
-                snapshot.check()
-            found = [
-                model.numerics([digests[file] for file in model.checkpoint.weight_versions])
-                for model in models
-            ]
-            for numerics in found:
-                _check_same_checkpoint(world, numerics)
-            return found
-
-        ahead = start() if _is_first_on_host(world) else None
-        yield finish
+def resolve_frontend(models: ResolvedModels, world: World, quiet: bool) -> Frontend:
+    """Read the tokenizers, the chat template and the draft model, on rank 0."""
+    frontend = Frontend()
+    if world.rank > 0:
+        return frontend
+    for model in models.all:
+        checkpoint = model.checkpoint
+        if pooling := checkpoint.pooling_config:
+            frontend.encoder_tokenizers[model.role] = EncoderTokenizer(
+                checkpoint.folder, pooling.lowercase, checkpoint.spec.vocab_size
+            )
+        else:
+            frontend.chat = _read_chat_frontend(model, quiet)
+            frontend.draft = _open_draft(model.config, frontend.chat.tokenizer, quiet)
+    return frontend
 
 
-def open_tokenizer(config: EngineConfig, quiet: bool, folder: Path, vocab_size: int) -> Tokenizer:
-    path, name = folder, config.tokenizer
-    if name is not None and os.path.isfile(os.path.expanduser(name)):
-        path = Path(name).expanduser()
-    elif name is not None:
-        path = locate(name, download_dir=config.download_dir, weights=False, quiet=quiet)
-    return load_tokenizer(path, vocab_size)
-
-
-def open_draft(config: EngineConfig, tokenizer: Tokenizer, quiet: bool) -> Checkpoint | None:
-    if not (name := config.draft_model):
-        return None
-    folder = locate(name, download_dir=config.download_dir, quiet=quiet, vet=load_tokenizer)
-    checkpoint = open_checkpoint(folder)
-    own = load_tokenizer(folder, checkpoint.spec.vocab_size)
-    shared = min(own.vocab_size, tokenizer.vocab_size)
-    # Sister models often name their special tokens differently, which only costs a few guesses.
-    ids = [token for token in range(0, shared, 1 + shared // 2000) if token not in own.special_ids]
-    if sum(own.token_bytes(token) != tokenizer.token_bytes(token) for token in ids) > len(ids) / 20:
-        raise CpuinferError(f"--draft-model {name} has another vocabulary than {config.model}")
-    return checkpoint
-
-
-def _files_named_by_flags(config: EngineConfig) -> Iterator[Snapshot]:
-    """The local files that stand in for a checkpoint's own."""
-    for name, patterns in (
-        (config.tokenizer, TOKENIZER_FILES),
-        (config.chat_template, ()),
-        (config.generation_config, ("generation_config.json",)),
-    ):
-        path = Path(os.path.expanduser(name or ""))
-        if name and os.path.isdir(path):
-            yield Snapshot(path, patterns)
-        elif os.path.isfile(path):
-            yield Snapshot(path.parent, (glob.escape(path.name), *patterns))
-
-
-def _open_all(config: EngineConfig, world: World, quiet: bool) -> list[ResolvedModel]:
-    vet = None if world.rank else partial(open_tokenizer, config, quiet)
-    models = _open_main(config, _locate(config, quiet, vet))
-    for setting, scores in (("embedding_model", False), ("rerank_model", True)):
-        if (name := getattr(config, setting)) is None:
-            continue
-        kind = "a reranker" if scores else "an embedder"
-        if any(model.scores == scores for model in models):
-            raise CpuinferError(f"{config.model} is {kind} already; leave {flag_of(setting)} out")
-        own = EngineConfig(name, download_dir=config.download_dir, dtype=config.retrieval_dtype)
-        opened = _open(own, _locate(own, quiet), encoder=True)
-        if opened.scores != scores:
-            raise CpuinferError(f"{flag_of(setting)} needs {kind}, and {name} is not one")
-        models.insert(0, opened)
-    return models
-
-
-def _open_main(config: EngineConfig, folder: Path) -> list[ResolvedModel]:
-    """A decoder with sentence-transformers' files does all that it can of the two."""
-    if config.runner != "auto":
-        return [_open(config, folder, encoder=config.runner == "pooling")]
-    if not os.path.lexists(folder / "config.json"):
-        return [_open(config, folder, encoder=False)]
-    encodes = is_encoder_only(read_config(folder, config.hf_overrides))
-    if encodes or not os.path.lexists(folder / MODULES):
-        return [_open(config, folder, encoder=encodes)]
-    models, faults = [], []
-    for encoder in (True, False):
-        try:
-            models.append(_open(config, folder, encoder=encoder))
-        except CpuinferError as fault:
-            faults.append(fault)
-    if not models:
-        raise faults[0]
-    return models
-
-
-def _locate(config: EngineConfig, quiet: bool, vet: Vet | None = None) -> Path:
-    return locate(
+def _download(config: EngineConfig, quiet: bool, *, check_tokenizer: bool) -> Path:
+    """Return the model's folder or GGUF file. Its weights download last."""
+    location = hub.find(
         config.model,
         revision=config.revision,
         download_dir=config.download_dir,
         quiet=quiet,
         overrides=config.hf_overrides,
-        vet=vet,
     )
+    if weights := location.missing_weights:
+        if check_tokenizer and weights.vocab_size:
+            _open_tokenizer(config, location.path, weights.vocab_size, quiet)
+        weights.download()
+    return location.path
+
+
+def _open_main(config: EngineConfig, folder: Path) -> ResolvedModels:
+    """Open `--model`. A decoder with sentence-transformers' files may generate and encode."""
+    if config.runner != "auto":
+        return ResolvedModels(_open(config, folder, encoder=config.runner == "pooling"))
+    if not os.path.lexists(folder / "config.json"):
+        return ResolvedModels(_open(config, folder, encoder=False))
+    encodes = is_encoder_only(read_config(folder, config.hf_overrides))
+    if encodes or not os.path.lexists(folder / MODULES):
+        return ResolvedModels(_open(config, folder, encoder=encodes))
+    try:
+        encoder = _open(config, folder, encoder=True)
+    except CpuinferError as encoder_error:
+        try:
+            return ResolvedModels(_open(config, folder, encoder=False))
+        except CpuinferError:
+            raise encoder_error from None
+    try:
+        return ResolvedModels(_open(config, folder, encoder=False), (encoder,))
+    except CpuinferError:
+        return ResolvedModels(encoder)
+
+
+def _add_encoders(models: ResolvedModels, config: EngineConfig, quiet: bool) -> ResolvedModels:
+    """Add the models that `--embedding-model` and `--rerank-model` name."""
+    for role, setting in ENCODER_SETTINGS.items():
+        name = getattr(config, setting)
+        if name is None:
+            continue
+        noun = "an embedder" if role == "embedder" else "a reranker"
+        if any(model.role == role for model in models.all):
+            raise CpuinferError(f"{config.model} is {noun} already; leave {flag_of(setting)} out")
+        settings = EngineConfig(
+            name, download_dir=config.download_dir, dtype=config.retrieval_dtype
+        )
+        encoder = _open(settings, _download(settings, quiet, check_tokenizer=False), encoder=True)
+        if encoder.role != role:
+            raise CpuinferError(f"{flag_of(setting)} needs {noun}, and {name} is not one")
+        models = replace(models, others=(encoder, *models.others))
+    return models
 
 
 def _open(config: EngineConfig, folder: Path, *, encoder: bool) -> ResolvedModel:
@@ -193,13 +185,16 @@ def _open(config: EngineConfig, folder: Path, *, encoder: bool) -> ResolvedModel
         overrides=config.hf_overrides,
         encoder=encoder,
     )
+    role: Role = "generator"
+    if checkpoint.pooling_config:
+        role = "reranker" if checkpoint.pooling_config.scores else "embedder"
     dtype = _auto_dtype(checkpoint, encoder) if config.dtype == "auto" else config.dtype
     if dtype in NEAREST_DTYPES:
         dtype = NEAREST_DTYPES[dtype]
         notices = (*checkpoint.notices, f"--dtype {config.dtype} selects {dtype}, the nearest type")
         checkpoint = replace(checkpoint, notices=notices)
-    kv_dtype = KV_STAND_INS.get(config.kv_cache_dtype, [config.kv_cache_dtype])[0]
-    return ResolvedModel(config, checkpoint, dtype, kv_dtype)
+    kv_dtype = NEAREST_KV_DTYPES.get(config.kv_cache_dtype, config.kv_cache_dtype)
+    return ResolvedModel(role, config, checkpoint, dtype, kv_dtype)
 
 
 def _auto_dtype(checkpoint: Checkpoint, encoder: bool) -> str:
@@ -209,28 +204,54 @@ def _auto_dtype(checkpoint: Checkpoint, encoder: bool) -> str:
     return "bf16" if encoder else "w16a16"
 
 
-def _hosts_first(world: World, work: Callable[[], T]) -> T:
-    """One rank of each host goes first, so that the others find its downloads and digests."""
-    first = _is_first_on_host(world)
-    with world.together():
-        results = [work()] if first else []
-    return results[0] if results else work()
+def _read_chat_frontend(generator: ResolvedModel, quiet: bool) -> ChatFrontend:
+    config, checkpoint = generator.config, generator.checkpoint
+    defaults = sampling_defaults(checkpoint.folder, config)
+    tokenizer = _open_tokenizer(config, checkpoint.folder, checkpoint.spec.vocab_size, quiet)
+    eos_ids = checkpoint.eos_ids
+    if tokenizer.eos_id is not None:
+        eos_ids |= {tokenizer.eos_id}
+    template = load_template(
+        tokenizer,
+        config.chat_template,
+        eos_ids=eos_ids,
+        default_kwargs=config.default_chat_template_kwargs,
+        reasoning_parser=config.reasoning_parser,
+        tool_call_parser=config.tool_call_parser,
+    )
+    return ChatFrontend(tokenizer, template, eos_ids, defaults)
 
 
-def _is_first_on_host(world: World) -> bool:
-    hosts = world.share(socket.gethostname())
-    return hosts.index(hosts[world.rank]) == world.rank
+def _open_tokenizer(config: EngineConfig, folder: Path, vocab_size: int, quiet: bool) -> Tokenizer:
+    """Load the tokenizer that `--tokenizer` names, or else the one in the model's `folder`."""
+    name = config.tokenizer
+    if name is None:
+        path = folder
+    elif os.path.isfile(os.path.expanduser(name)):
+        path = Path(name).expanduser()
+    else:
+        path = hub.locate(name, download_dir=config.download_dir, weights=False, quiet=quiet)
+    return load_tokenizer(path, vocab_size)
 
 
-def _check_same_checkpoint(world: World, numerics: Numerics) -> None:
-    _check_agreement(world, {"the checkpoint": numerics.digest()[:12]})
+def _open_draft(config: EngineConfig, tokenizer: Tokenizer, quiet: bool) -> ResolvedModel | None:
+    """Open `--draft-model`, whose vocabulary must be that of the generator's `tokenizer`."""
+    name = config.draft_model
+    if not name:
+        return None
+    source = EngineConfig(name, download_dir=config.download_dir)
+    folder = _download(source, quiet, check_tokenizer=True)
+    checkpoint = open_checkpoint(folder)
+    if not _same_vocabulary(load_tokenizer(folder, checkpoint.spec.vocab_size), tokenizer):
+        raise CpuinferError(f"--draft-model {name} has another vocabulary than {config.model}")
+    sizes = replace(config, model=name, max_model_len=None, kv_cache_tokens=None)
+    return ResolvedModel("draft", sizes, checkpoint, "int8", "fp16")
 
 
-def _check_agreement(world: World, own: dict[str, object]) -> None:
-    first, *others = world.share(own)
-    for rank, other in enumerate(others, 1):
-        for name, value in first.items():
-            if other[name] != value:
-                raise CpuinferError(
-                    f"ranks differ in {name}: rank 0 has {value} and rank {rank} has {other[name]}"
-                )
+def _same_vocabulary(draft: Tokenizer, target: Tokenizer) -> bool:
+    shared = min(draft.vocab_size, target.vocab_size)
+    sample = range(0, shared, 1 + shared // 2000)
+    # Sister models often name their special tokens differently, which only costs a few drafts.
+    ids = [token for token in sample if token not in draft.special_ids]
+    different = sum(draft.token_bytes(token) != target.token_bytes(token) for token in ids)
+    return different <= len(ids) / 20

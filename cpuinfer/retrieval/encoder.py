@@ -1,4 +1,4 @@
-"""A loaded embedder or reranker: from a request's texts to passages, and from rows to results."""
+"""A loaded embedder or reranker, which turns texts into its inputs and its rows into results."""
 
 import math
 import reprlib
@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from decimal import Context, Decimal
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -21,15 +21,14 @@ from cpuinfer.sampling_params import is_integer
 from cpuinfer.text.tokenizer.encoder_tokenizer import EncoderTokenizer
 
 TextOrIds = str | Sequence[int]
-FLAGS = {"embedder": "--embedding-model", "reranker": "--rerank-model"}
 _LANGCHAIN = "LangChain sends OpenAI's ids unless check_embedding_ctx_length=False."
 
 
 @dataclass(frozen=True)
 class Encoder:
-    """Only `queue` and `runner` belong to the engine's thread.
+    """An embedder or a reranker. Only `queue` and `runner` belong to the engine's thread.
 
-    `truncate` is the most tokens to keep of a passage, -1 for the model's limit, or None to refuse
+    `truncate` is the most tokens to keep of an input, -1 for the model's limit, or None to refuse
     a longer one. `check` gets the number of tokens read so far, and may raise to give up.
     """
 
@@ -43,7 +42,7 @@ class Encoder:
     fingerprint_parts: dict[str, str]
 
     @property
-    def kind(self) -> str:
+    def role(self) -> Literal["embedder", "reranker"]:
         return "reranker" if self.pooling_config.scores else "embedder"
 
     @property
@@ -62,26 +61,29 @@ class Encoder:
         check: Callable[[int], None] = lambda tokens: None,
         add_special_tokens: bool = True,
     ) -> list[EncoderInput]:
-        """A passage for each text or list of ids.
+        """Return an input for each text or list of token ids.
 
         Ids must have the model's special tokens, unless `add_special_tokens` is off.
         """
-        prompt, limit, passages = self._prompt(prompt_name), self._limit(truncate, 1), []
+        prompt = self._prompt(prompt_name)
+        limit = self._limit(truncate, 1)
+        encoded = []
         skipped = 0 if self.pooling_config.pools_prompt else self.tokenizer.prompt_tokens(prompt)
         read = 0
         for index, text in enumerate(inputs):
             name = f"input[{index}]"
             if not isinstance(text, str):
                 part = text
-                passages.append(self._given_ids(text, limit, truncate, name, add_special_tokens))
+                encoded.append(self._given_ids(text, limit, truncate, name, add_special_tokens))
             elif add_special_tokens:
                 part = self._read(prompt + text, truncate, name)
-                passages.append(self._passage([part], limit, truncate, name, skipped))
+                encoded.append(self._join([part], limit, truncate, name, skipped))
             else:
                 message = f"add_special_tokens may be false only for token ids; {name} is text."
                 raise RequestError(message, "add_special_tokens")
-            check(read := read + len(part))
-        return passages
+            read += len(part)
+            check(read)
+        return encoded
 
     def pairs(
         self,
@@ -90,14 +92,16 @@ class Encoder:
         truncate: int | None = None,
         check: Callable[[int], None] = lambda tokens: None,
     ) -> list[EncoderInput]:
-        """Each document with its query, or with the only one. An embedder reads them apart."""
+        """Pair each document with its query, or with the only one. An embedder reads them apart."""
         for name, texts in (("query", queries), ("documents", documents)):
             for index, text in enumerate(texts):
                 if not isinstance(text, str):
                     raise RequestError(f"{name}[{index}] must be text.", name)
         if not self.pooling_config.scores:
             return self.texts([*queries, *documents], None, truncate, check)
-        limit, passages, read = self._limit(truncate, 2), [], 0
+        limit = self._limit(truncate, 2)
+        encoded = []
+        read = 0
         for index, document in enumerate(documents):
             if index < len(queries):
                 query = self._read(
@@ -105,9 +109,10 @@ class Encoder:
                 )
             name = f"documents[{index}]"
             parts = [query, self._read(document, truncate, name)]
-            passages.append(self._passage(parts, limit, truncate, name, 0))
-            check(read := read + sum(map(len, parts)))
-        return passages
+            encoded.append(self._join(parts, limit, truncate, name, 0))
+            read += sum(map(len, parts))
+            check(read)
+        return encoded
 
     def check_dimensions(self, dimensions: int | None) -> None:
         if dimensions is not None and not 1 <= dimensions <= self.dimensions:
@@ -115,7 +120,7 @@ class Encoder:
             raise RequestError(f"dimensions must be {wanted}, not {dimensions}.", "dimensions")
 
     def vectors(self, rows: np.ndarray, dimensions: int | None = None) -> np.ndarray:
-        """The first `dimensions` of each row, at length one if the model normalises."""
+        """Return the first `dimensions` of each row, at length one if the model normalises."""
         rows = _finite(rows)[:, :dimensions]
         if not self.pooling_config.normalize:
             return rows
@@ -123,7 +128,7 @@ class Encoder:
         return (rows / np.array(lengths)[:, None]).astype(np.float32)
 
     def scores(self, rows: np.ndarray, queries: int) -> list[float]:
-        """Of `pairs`. An embedder's are cosines."""
+        """Return a score for each of `pairs`, from its rows. An embedder's scores are cosines."""
         if not self.pooling_config.scores:
             vectors = _finite(rows)
             return [_cosine(vectors[i % queries], v) for i, v in enumerate(vectors[queries:])]
@@ -153,7 +158,7 @@ class Encoder:
             raise self._too_long(name, f"{len(text)} characters")
         return self.tokenizer.read(text[:most], _param(name))
 
-    def _passage(
+    def _join(
         self, parts: Sequence[Any], limit: int, truncate: int | None, name: str, skipped: int
     ) -> EncoderInput:
         frame = self.tokenizer.frame_tokens(len(parts))
@@ -201,14 +206,14 @@ class Encoder:
 
 
 def ranking(scores: Sequence[float], top_n: int | None) -> list[int]:
-    """The best first, and ties in the order given. No `top_n`, or 0, is all."""
+    """Return the indices of the best `top_n` (None or 0: all), with ties in the order given."""
     if top_n is not None and not (is_integer(top_n) and top_n >= 0):
         raise RequestError(f"top_n must be an integer of at least 0, not {top_n!r}.", "top_n")
     return sorted(range(len(scores)), key=lambda index: -scores[index])[: top_n or None]
 
 
 def _dot(a: np.ndarray, b: np.ndarray) -> float:
-    """Products of fp32 are exact in fp64, and their sum is rounded once."""
+    """Return a dot product that is rounded once: products of fp32 are exact in fp64."""
     return math.fsum((a.astype(np.float64) * b).tolist())
 
 
@@ -227,5 +232,5 @@ def _finite(rows: np.ndarray) -> np.ndarray:
 
 
 def _sigmoid(logit: float) -> float:
-    """Through `decimal`, since libm's exp differs between machines."""
+    """Compute the sigmoid through `decimal`, since libm's exp differs between machines."""
     return 1 / (1 + float(Context(prec=20, traps=[]).exp(Decimal.from_float(-logit))))

@@ -1,4 +1,4 @@
-"""The Python API's results. Where vLLM has the same thing, it has the same name."""
+"""The results of `LLM.embed` and `LLM.rerank`, under vLLM's names where it has them."""
 
 from dataclasses import dataclass
 

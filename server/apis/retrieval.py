@@ -81,43 +81,43 @@ def embeddings(context: Context, body: EmbeddingsBody) -> EncoderReply:
     """A vector for each text or list of token ids."""
     encoder = context.pick(body.model, context.models.get_encoders("embedder"))
     encoder.check_dimensions(body.dimensions)
-    inputs, check = _inputs(body.input), _budget(context)
-    passages = encoder.texts(
-        inputs,
+    inputs = encoder.texts(
+        _inputs(body.input),
         body.prompt_name,
         body.truncate_prompt_tokens,
-        check,
-        body.add_special_tokens is not False,
+        check=_budget(context),
+        add_special_tokens=body.add_special_tokens is not False,
     )
 
-    def spelled(vector: np.ndarray) -> object:
+    def serialize(vector: np.ndarray) -> object:
         if body.encoding_format == "base64":
             return base64.b64encode(vector.astype("<f4").tobytes()).decode()
         return vector.tolist()
 
     def write(rows: np.ndarray) -> Json:
         vectors = enumerate(encoder.vectors(rows, body.dimensions))
-        data = ({"object": "embedding", "index": i, "embedding": spelled(v)} for i, v in vectors)
-        return _envelope("embd", context, encoder, passages) | {"object": "list", "data": data}
+        data = ({"object": "embedding", "index": i, "embedding": serialize(v)} for i, v in vectors)
+        return _envelope("embd", context, encoder, inputs) | {"object": "list", "data": data}
 
-    return EncoderReply(encoder, passages, write)
+    return EncoderReply(encoder, inputs, write)
 
 
 def rerank(context: Context, body: RerankBody) -> EncoderReply:
     """The documents by their relevance to the query, ties in the order given."""
     documents = _texts(body.documents, "documents")
-    encoder, passages = _scoring(context, body, [body.query], documents)
+    encoder, inputs = _scoring(context, body, [body.query], documents)
 
     def write(rows: np.ndarray) -> Json:
-        scores, shown = encoder.scores(rows, 1), body.return_documents is not False
+        scores = encoder.scores(rows, 1)
+        shown = body.return_documents is not False
         results = [
             {"index": index, "relevance_score": scores[index]}
             | ({"document": {"text": documents[index]}} if shown else {})
             for index in ranking(scores, body.top_n)
         ]
-        return _envelope("rerank", context, encoder, passages) | {"results": results}
+        return _envelope("rerank", context, encoder, inputs) | {"results": results}
 
-    return EncoderReply(encoder, passages, write)
+    return EncoderReply(encoder, inputs, write)
 
 
 def score(context: Context, body: ScoreBody) -> EncoderReply:
@@ -126,33 +126,33 @@ def score(context: Context, body: ScoreBody) -> EncoderReply:
     seconds = _texts(body.documents if body.text_2 is None else body.text_2, "text_2")
     if len(firsts) not in (1, len(seconds)):
         raise RequestError(f"text_1 has {len(firsts)} texts for {len(seconds)}.", "text_1")
-    encoder, passages = _scoring(context, body, firsts, seconds)
+    encoder, inputs = _scoring(context, body, firsts, seconds)
 
     def write(rows: np.ndarray) -> Json:
         scores = enumerate(encoder.scores(rows, len(firsts)))
-        data = [{"object": "score", "index": index, "score": own} for index, own in scores]
-        return _envelope("score", context, encoder, passages) | {"object": "list", "data": data}
+        data = [{"object": "score", "index": index, "score": value} for index, value in scores]
+        return _envelope("score", context, encoder, inputs) | {"object": "list", "data": data}
 
-    return EncoderReply(encoder, passages, write)
+    return EncoderReply(encoder, inputs, write)
 
 
 def _scoring(
     context: Context, body: EncoderBody, firsts: list[str], seconds: list[str]
 ) -> tuple[Encoder, list[EncoderInput]]:
-    """By the reranker, or by the cosines of the embedder's vectors if it is named or alone."""
+    """Pick the reranker, or the embedder if it is named or alone, and tokenise the pairs."""
     encoder = context.pick(body.model, context.models.get_encoders("reranker", "embedder"))
-    passages = encoder.pairs(firsts, seconds, body.truncate_prompt_tokens, _budget(context))
-    return encoder, passages
+    inputs = encoder.pairs(firsts, seconds, body.truncate_prompt_tokens, _budget(context))
+    return encoder, inputs
 
 
 def _inputs(given: str | list[Any]) -> list[TextOrIds]:
-    """One text or list of ids, or several."""
+    """List the inputs of a request, which has one text or list of ids, or several."""
     several = isinstance(given, list) and not (given and type(given[0]) is int)
     return _counted(list(given) if several else [given], "input")
 
 
 def _texts(given: str | list[Any] | None, param: str) -> list[Any]:
-    """Cohere's clients may send a document as an object with its text."""
+    """List the texts of a field. Cohere's clients may send one as an object with a `text`."""
     items = _counted([given] if isinstance(given, str) else given or [], param)
     return [item.get("text") if isinstance(item, dict) else item for item in items]
 
@@ -165,7 +165,7 @@ def _counted(items: list[Any], param: str) -> list[Any]:
 
 
 def _budget(context: Context) -> Callable[[int], None]:
-    """Stops tokenising once the client has left, or the request has too many tokens."""
+    """Return a check that stops tokenising if the client has left or has sent too many tokens."""
 
     def check(tokens: int) -> None:
         if context.gone and context.gone.is_set():
@@ -177,9 +177,9 @@ def _budget(context: Context) -> Callable[[int], None]:
 
 
 def _envelope(
-    prefix: str, context: Context, encoder: Encoder, passages: Sequence[EncoderInput]
+    prefix: str, context: Context, encoder: Encoder, inputs: Sequence[EncoderInput]
 ) -> Json:
-    tokens = sum(len(passage.tokens) for passage in passages)
+    tokens = sum(len(item.tokens) for item in inputs)
     return {
         "id": f"{prefix}-{secrets.token_hex(16)}",
         "created": int(time.time()),

@@ -15,7 +15,7 @@ from pathlib import PurePath
 
 from cpuinfer.checkpoint.config.generation_config import sampling_defaults
 from cpuinfer.errors import CpuinferError
-from cpuinfer.loading.resolve import open_models
+from cpuinfer.loading.resolve import resolve_models
 from cpuinfer.mpi.world import World
 from cpuinfer.server.apis.context import Context
 from cpuinfer.server.apis.writer import Writer
@@ -44,7 +44,10 @@ _VARYING_FIELDS = ("id", "created", "model", "system_fingerprint", "max_model_le
 
 def earlier_config(config: ApiConfig, world: World) -> ApiConfig | None:
     """The settings to replay with, if `--dtype auto` then chose another type. Collective."""
-    if config.dtype == "auto" and open_models(config, world, world.rank > 0)[-1].dtype == "w16a16":
+    if (
+        config.dtype == "auto"
+        and resolve_models(config, world, world.rank > 0).main.dtype == "w16a16"
+    ):
         return replace(config, dtype="bf16")
     return None
 
@@ -130,7 +133,8 @@ def _possible_contexts(context: Context) -> Iterator[Context]:
     earlier = sampling_defaults(model.checkpoint.folder, flagless)
     for defaults in [earlier] if earlier == model.sampling_defaults else [earlier, None]:
         generator = model if defaults is None else replace(model, sampling_defaults=defaults)
-        yield Context.open(context.config, context.models._replace(generator=generator))
+        models = replace(context.models, main=generator, generator=generator)
+        yield Context.open(context.config, models)
 
 
 def _is_same_model(

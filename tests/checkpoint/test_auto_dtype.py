@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from cpuinfer.config import EngineConfig
-from cpuinfer.loading.resolve import open_models
+from cpuinfer.loading.resolve import resolve_models
 from cpuinfer.loading.start import start
 from cpuinfer.model.weights.projection import formats_of
 from cpuinfer.mpi.world import World
@@ -17,9 +17,8 @@ MODULES = '[{"path": "", "type": "sentence_transformers.models.Transformer"}]'
 
 def dtypes(model, **settings):
     """Of each model that would be served, encoders first."""
-    return [
-        own.dtype for own in open_models(EngineConfig(str(model), **settings), World.solo(), True)
-    ]
+    models = resolve_models(EngineConfig(str(model), **settings), World.solo(), True)
+    return [each.dtype for each in models.all]
 
 
 def converted(folder, dtype, part=""):

@@ -145,7 +145,7 @@ def _encoder(
 
 def _beside(encoder: Encoder, prompts: Sequence[str]) -> list[Result]:
     results = EncoderRig(encoder, prompts).scenarios()
-    return [replace(result, scenario=f"{encoder.kind}, {result.scenario}") for result in results]
+    return [replace(result, scenario=f"{encoder.role}, {result.scenario}") for result in results]
 
 
 def _prepare(arguments: argparse.Namespace) -> record.Record | None:

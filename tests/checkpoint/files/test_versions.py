@@ -66,7 +66,7 @@ def during_start(monkeypatch):
 
 
 @pytest.mark.parametrize("change", [move_over, copy_over, copy_over_keeping_times, cut_short])
-@pytest.mark.parametrize(("method", "after"), [("add", False), ("load", False), ("load", True)])
+@pytest.mark.parametrize(("method", "after"), [("build", False), ("load", False), ("load", True)])
 def test_weights_that_change_during_a_start_are_refused(
     tmp_path, during_start, change, method, after
 ):

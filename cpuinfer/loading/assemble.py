@@ -1,0 +1,81 @@
+"""The last stage: rank 0 joins each runner with its tokenizer, engine and fingerprint."""
+
+from dataclasses import replace
+
+from cpuinfer.engine.encoding import EncodingQueue
+from cpuinfer.engine.engine import Engine
+from cpuinfer.loading.fingerprint import Numerics, encoder_parts, fingerprint_of, generator_parts
+from cpuinfer.loading.registry import ChatModel, ModelRegistry, Role
+from cpuinfer.loading.resolve import ChatFrontend, Frontend, ResolvedModel, ResolvedModels
+from cpuinfer.model.run.runner import Runner
+from cpuinfer.mpi.world import World
+from cpuinfer.retrieval.encoder import Encoder
+
+
+def assemble_registry(
+    models: ResolvedModels,
+    frontend: Frontend,
+    runners: dict[Role, Runner],
+    numerics: dict[Role, Numerics],
+    world: World,
+) -> ModelRegistry:
+    generator = None
+    encoders: dict[Role, Encoder] = {}
+    for model in models.all:
+        role, checkpoint = model.role, model.checkpoint
+        if pooling := checkpoint.pooling_config:
+            tokenizer = frontend.encoder_tokenizers[role]
+            parts = numerics[role].parts()
+            parts |= encoder_parts(tokenizer, pooling, checkpoint.context_length)
+            encoders[role] = Encoder(
+                name=model.config.model,
+                checkpoint=checkpoint,
+                runner=runners[role],
+                queue=EncodingQueue(runners[role]),
+                tokenizer=tokenizer,
+                pooling_config=pooling,
+                fingerprint=fingerprint_of(parts),
+                fingerprint_parts=parts,
+            )
+        elif frontend.chat:
+            generator = _chat_model(model, frontend.chat, runners, numerics[role], world)
+    return ModelRegistry(
+        world=world,
+        main=generator or encoders[models.main.role],
+        generator=generator,
+        embedder=encoders.get("embedder"),
+        reranker=encoders.get("reranker"),
+    )
+
+
+def _chat_model(
+    model: ResolvedModel,
+    chat: ChatFrontend,
+    runners: dict[Role, Runner],
+    numerics: Numerics,
+    world: World,
+) -> ChatModel:
+    runner, draft = runners["generator"], runners.get("draft")
+    parts = numerics.parts() | generator_parts(
+        model.config, chat.tokenizer, chat.template, chat.eos_ids, chat.sampling_defaults
+    )
+    config = replace(
+        model.config,
+        max_num_seqs=runner.max_sequences,
+        max_num_batched_tokens=model.config.max_num_batched_tokens or runner.max_rows,
+    )
+    return ChatModel(
+        config=config,
+        world=world,
+        checkpoint=model.checkpoint,
+        dtype=model.dtype,
+        kv_cache_dtype=model.kv_cache_dtype,
+        runner=runner,
+        draft=draft,
+        engine=Engine(runner, config, chat.eos_ids, draft=draft),
+        tokenizer=chat.tokenizer,
+        template=chat.template,
+        sampling_defaults=chat.sampling_defaults,
+        fingerprint=fingerprint_of(parts),
+        fingerprint_parts=parts,
+    )
