@@ -9,7 +9,7 @@ from cpuinfer.kernels.simd.vectors import Vector, fma, load, splat, sqrt, total
 
 @helper
 def dot(x: Floats, y: Floats, size: int) -> Vector:
-    """In every lane."""
+    """Return the dot product of x and y, in every lane."""
     sums = splat(0.0)
     for index in range(0, size, LANES):
         sums = fma(load_until(x, index, size, 0.0), load_until(y, index, size, 0.0), sums)
@@ -17,7 +17,7 @@ def dot(x: Floats, y: Floats, size: int) -> Vector:
 
 
 class NormParts(Operation):
-    """out = RMSNorm of each `size` columns of x. `out` may be x."""
+    """Writes the RMSNorm of each `size` columns of x to `out`, which may be x."""
 
     x: Rows
     size: int
@@ -40,7 +40,7 @@ class NormParts(Operation):
 
 
 class Gate(Operation):
-    """x *= silu(gate), or sigmoid(gate)"""
+    """Multiplies x by silu(gate), or by sigmoid(gate)."""
 
     x: Rows
     gate: Rows

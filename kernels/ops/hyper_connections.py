@@ -8,7 +8,10 @@ from cpuinfer.kernels.simd.vectors import fma, load, splat, store
 
 
 class Spread(Operation):
-    """Each stream = fma(x, 2 * sigmoid(its share), itself), or x without shares. Then x = 0."""
+    """Adds x to each stream as fma(x, 2 * sigmoid(its share), stream), then zeroes x.
+
+    Without shares, each stream becomes x.
+    """
 
     x: Rows
     shares: Rows
@@ -34,7 +37,7 @@ class Spread(Operation):
 
 
 class Blend(Operation):
-    """out = the sum over ascending streams of x * sigmoid(gates)"""
+    """Writes the sum of x * sigmoid(gates) over ascending streams to `out`."""
 
     x: Rows
     gates: Rows

@@ -37,7 +37,7 @@ def normalize(
 
 
 class Norm(Operation):
-    """out (+)= norm(x)"""
+    """Writes or adds norm(x) to `out`."""
 
     x: Rows
     weights: NormWeights

@@ -1,4 +1,4 @@
-"""What an encoder does with whole texts. Each has `Marks` as its table after its pages."""
+"""An encoder's operations on whole texts. A text's table after its pages is its `Marks`."""
 
 from typing import NamedTuple
 
@@ -22,14 +22,15 @@ class AddTypes(Operation):
     x: Rows
 
     def tasks(self, threads: int) -> int:
-        return self.step.run_count
+        return self.step.span_count
 
     def run(self, task: int, scratch: Bytes) -> None:
-        run, width = self.step.runs + task, self.x.width
-        for token in range(run.tokens):
-            x, own = row(self.x, run.row + token), self.types + width * (token >= table(run, 1)[0])
+        span, width = self.step.spans + task, self.x.width
+        for token in range(span.tokens):
+            x = row(self.x, span.row + token)
+            embedding = self.types + width * (token >= table(span, 1)[0])
             for k in range(width):
-                x[k] += own[k]
+                x[k] += embedding[k]
 
 
 class PickFirst(Operation):
@@ -41,9 +42,9 @@ class PickFirst(Operation):
         return 1
 
     def run(self, task: int, scratch: Bytes) -> None:
-        for index in range(self.step.run_count):
-            run = self.step.runs + index
-            self.step.output_rows[index] = run.row + table(run, 1)[1]
+        for index in range(self.step.span_count):
+            span = self.step.spans + index
+            self.step.output_rows[index] = span.row + table(span, 1)[1]
 
 
 class Reduce(Operation):
@@ -54,11 +55,11 @@ class Reduce(Operation):
     mean: bool
 
     def tasks(self, threads: int) -> int:
-        return self.step.run_count
+        return self.step.span_count
 
     def run(self, task: int, scratch: Bytes) -> None:
-        run = self.step.runs + task
-        first, last = run.row + table(run, 1)[1], run.row + run.tokens - 1
+        span = self.step.spans + task
+        first, last = span.row + table(span, 1)[1], span.row + span.tokens - 1
         for k in range(0, self.x.width, LANES):
             y = load(row(self.x, first), k)
             for index in range(first + 1, last + 1):

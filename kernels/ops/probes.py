@@ -43,7 +43,7 @@ _SPIN_FLOATS = 16 * LANES
 
 
 class Read(Operation):
-    """Four prefetched streams at once, which keeps more loads in flight than one does."""
+    """Reads four prefetched streams at once, which keeps more loads in flight than one does."""
 
     data: Floats
     blocks: int
@@ -64,7 +64,7 @@ class Read(Operation):
 
 
 class Spin(Operation):
-    """Independent chains of one instruction, which stay in registers."""
+    """Runs independent chains of one instruction, which stay in registers."""
 
     function: int  # From `spinner`.
     rounds: int
@@ -84,7 +84,7 @@ class Spin(Operation):
 
 
 def round_flops(method: Method) -> int:
-    """Of one round of `Spin`. A multiply-add is two."""
+    """Count the flops of one round of `Spin`. A multiply-add is two."""
     dot = method.dot
     terms = LANES * LANES if isinstance(dot, Amx) else 2 if isinstance(dot, I8mm) else 1
     return 2 * _chains(method) * LANES * terms * dot.term_inputs
@@ -114,7 +114,7 @@ def chains_function(module: ir.Module, method: Method) -> ir.Function:
 
 
 def _chains(method: Method) -> int:
-    """Enough to fill the multipliers, and few enough for the registers."""
+    """Return enough chains to fill the multipliers, and few enough for the registers."""
     if isinstance(method.dot, Amx):
         return 4
     return 12 if method.dot.instruction_set == "avx512" else 6
@@ -136,7 +136,9 @@ def _emit_chains(builder: Builder, method: Method, rounds: Value, values: Value)
     with loop(builder, I64(0), rounds, 4):
         for chain in chains:
             w, sums = builder.load(operand), builder.load(chain)
-            w = dot.each_register(builder, lambda own: dot.hidden(builder, own), w)  # Seems new.
+            w = dot.each_register(
+                builder, partial(dot.hidden, builder), w
+            )  # LLVM sees a new value.
             if isinstance(dot, I8mm):
                 sums = dot.accumulate(builder, dot.MATRICES, sums, *[cast(builder, w, I8)] * 2)
             elif dot.name == "smlal":
@@ -150,7 +152,7 @@ def _emit_chains(builder: Builder, method: Method, rounds: Value, values: Value)
 
 
 def _smlal_twice(builder: Builder, dot: Dot, sums: Value, w: Value) -> Value:
-    """A term's products, without the shuffles that tiles need to pair them."""
+    """Add a term's products, without the shuffles that tiles need to pair them."""
     for half in (range(4), range(4, 8)):
         factor = builder.sext(pick(builder, cast(builder, w, I16), half), sums.type)
         sums = dot.hidden(builder, builder.add(sums, builder.mul(factor, factor)))

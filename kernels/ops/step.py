@@ -6,13 +6,13 @@ from cpuinfer.kernels.runtime.memory import allocate
 from cpuinfer.kernels.runtime.plan import Operation, Rows, row, row_tasks, task_rows
 from cpuinfer.kernels.simd.native import Bytes, Ints, Longs, Struct, copy, helper
 
-# Tokens, position, outputs, tables, and a seat or -1. Then the tokens, and each table after its
-# length. With a seat, a table is a change to the one there: where it starts, then its entries.
+# A span's tokens, position, outputs, tables, and table index or -1. Then its tokens, and each table
+# after its length. With an index, a table is a change to the kept one: its start, then its entries.
 SPAN_WORDS = 5
 
 
-class SeqRows(Struct):
-    """The rows of one sequence."""
+class SpanRows(Struct):
+    """The rows of one span, which are consecutive tokens of one sequence."""
 
     row: int
     tokens: int
@@ -22,21 +22,19 @@ class SeqRows(Struct):
 
 class Step(Struct):
     message: Ints
-    kept_tables: Ints = (
-        None  # [seat][group][1 + table_room]: tables that stay, laid out as a message's
-    )
+    kept_tables: Ints = None  # [table index][group][1 + table_room], laid out as in a message
     table_room: int = 0
     rows: Longs  # [1]
     outputs: Longs  # [1]
     tokens: Ints  # [rows], as are the positions
     positions: Ints
     output_rows: Ints  # [outputs]
-    runs: SeqRows
-    run_count: int = 0
+    spans: SpanRows
+    span_count: int = 0
 
 
 def make_step(max_rows: int) -> Step:
-    """Its message and seats come later, when the number of tables is known."""
+    """Allocate a step. Its message and kept tables come once the number of groups is known."""
     tokens, positions, output_rows = allocate((3, max_rows), np.int32)
     return Step(
         message=None,
@@ -45,14 +43,14 @@ def make_step(max_rows: int) -> Step:
         tokens=tokens,
         positions=positions,
         output_rows=output_rows,
-        runs=SeqRows.array(allocate(max_rows, SeqRows.dtype)),
+        spans=SpanRows.array(allocate(max_rows, SpanRows.dtype)),
     )
 
 
 @helper
-def table(run: SeqRows, group: int) -> Ints:
-    """The sequence's table for one group of state."""
-    words = run.tables
+def table(span: SpanRows, group: int) -> Ints:
+    """Return the span's table for one group of state."""
+    words = span.tables
     for _ in range(group):
         words = words + (1 + words[0])
     return words + 1
@@ -68,12 +66,17 @@ class ReadMessage(Operation):
 
     def run(self, task: int, scratch: Bytes) -> None:
         step = self.step
-        words, step.run_count = step.message + 1, step.message[0]
+        words, step.span_count = step.message + 1, step.message[0]
         rows = outputs = 0
-        for span in range(step.run_count):
+        for number in range(step.span_count):
             count, position, wanted = words[0], words[1], words[2]
-            run, tokens = step.runs + span, words + SPAN_WORDS
-            run.row, run.tokens, run.position, run.tables = rows, count, position, tokens + count
+            span, tokens = step.spans + number, words + SPAN_WORDS
+            span.row, span.tokens, span.position, span.tables = (
+                rows,
+                count,
+                position,
+                tokens + count,
+            )
             for index in range(count):
                 step.tokens[rows + index] = tokens[index]
                 step.positions[rows + index] = position + index
@@ -82,22 +85,22 @@ class ReadMessage(Operation):
             rows += count
             outputs += wanted
             groups, table_index = words[3], words[4]
-            words = table(run, groups) + -1
+            words = table(span, groups) + -1
             if table_index >= 0:
-                _table_index(step, run, groups, table_index)
+                _keep_tables(step, span, groups, table_index)
         step.rows[0], step.outputs[0] = rows, outputs
 
 
 @helper
-def _table_index(step: Step, run: SeqRows, groups: int, table_index: int) -> None:
-    """Write the run's changes into the seat's tables, which become its own."""
+def _keep_tables(step: Step, span: SpanRows, groups: int, table_index: int) -> None:
+    """Write a span's changes into its kept tables, and point the span at those."""
     stride = 1 + step.table_room
     kept = step.kept_tables + table_index * groups * stride
     for group in range(groups):
-        change = table(run, group)
+        change = table(span, group)
         kept[group * stride] = step.table_room
         copy(kept + (group * stride + 1 + change[0]), change + 1, (change + -1)[0] - 1)
-    run.tables = kept
+    span.tables = kept
 
 
 class KeepOutputs(Operation):

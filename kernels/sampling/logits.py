@@ -82,7 +82,7 @@ def _extent(sampling: Sampling, task: int) -> tuple[int, int, int]:
 
 @helper
 def _peak(logits: Floats, start: int, stop: int) -> tuple[float, bool]:
-    """The largest logit, and whether all are finite."""
+    """Return the largest logit, and whether all are finite."""
     peaks, poison = splat(-INFINITY), splat(0.0)
     for token in range(start, stop, LANES):
         x = load_until(logits, token, stop, logits[start])
@@ -92,7 +92,7 @@ def _peak(logits: Floats, start: int, stop: int) -> tuple[float, bool]:
 
 @helper
 def _below(tokens: Ints, count: int, limit: int) -> int:
-    """How many of the ascending `tokens` are below `limit`."""
+    """Count the ascending `tokens` that are below `limit`."""
     low, high = 0, count
     while low < high:
         middle = (low + high) // 2
@@ -107,10 +107,8 @@ def _below(tokens: Ints, count: int, limit: int) -> int:
 def _penalize(pick: Pick, logits: Floats, start: int, stop: int) -> None:
     """Walk the prompt's tokens and the answer's side by side, so that each is met once."""
     prompted, answered = pick.prompted, pick.answered
-    p, a = (
-        _below(prompted, pick.prompted_count, start),
-        _below(answered, pick.answered_count, start),
-    )
+    p = _below(prompted, pick.prompted_count, start)
+    a = _below(answered, pick.answered_count, start)
     while True:
         in_answer = answered[a] if a < pick.answered_count else stop
         in_prompt = prompted[p] if p < pick.prompted_count else stop

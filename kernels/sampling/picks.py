@@ -86,7 +86,7 @@ def drawn_logits(sampling: Sampling, index: int) -> Floats:
 
 @helper
 def row_peaks(sampling: Sampling, index: int) -> tuple[bool, float, float]:
-    """Whether the raw row is finite, its largest logit, and the largest adjusted one."""
+    """Return whether the raw row is finite, its largest logit, and the largest adjusted one."""
     first = sampling.blocks + index * sampling.row_blocks
     finite, raw_peak, peak = first.finite, first.raw_peak, first.peak
     for number in range(1, sampling.row_blocks):

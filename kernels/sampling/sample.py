@@ -62,7 +62,7 @@ class Sample(Operation):
 
 @helper
 def _best(logits: Floats, vocab: int, count: int, best: Ints) -> None:
-    """The `count` largest logits, by insertion; ties go to the lowest id."""
+    """List the tokens of the `count` largest logits, by insertion; ties go to the lowest id."""
     found, floor = 0, -INFINITY
     for start in range(0, vocab if count else 0, LANES):
         if any_lane(load(logits, start) > floor):
@@ -149,7 +149,7 @@ def _candidates(
 
 @helper
 def _uniform(seed: int, choice: int, position: int) -> float:
-    """In [0, 1). Each input goes through SplitMix64's mixing function in turn."""
+    """Return a number in [0, 1), by passing each input through SplitMix64's mixing function."""
     state = np.uint64(0)
     for value in (seed, choice, position):
         state = (state ^ np.uint64(value)) + np.uint64(0x9E3779B97F4A7C15)

@@ -23,7 +23,7 @@ def key_token(key: int) -> int:
 
 @helper
 def cutoff(keys: Longs, masses: Longs, count: int, goal: int, by_mass: bool, room: Longs) -> int:
-    """The largest key at which the keys from the top down number `goal`, or have that mass.
+    """Find the largest key at which the keys from the top number `goal`, or have that mass.
 
     Each round sorts the remaining keys into bins by one digit and keeps one bin. Masses are
     integers, so their sums have no order. `room` holds DIGITS + count numbers.

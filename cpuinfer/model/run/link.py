@@ -51,7 +51,7 @@ class SharedMemoryLink(Link):
         sources, rank = self._sources[x], self.shard.rank
         ranks = self.shard.ranks if to_all or rank == 0 else 0
         meet = Meet(
-            own=self._arrived, arrivals=self._arrivals, spacing=self._arrivals.shape[1],
+            arrived=self._arrived, arrivals=self._arrivals, spacing=self._arrivals.shape[1],
             ranks=ranks, progress=self._progress,
         )  # fmt: skip
         fetch = Fetch(

@@ -56,12 +56,12 @@ _TRANSPOSED_PAGES = 4  # At a time: as many as the widest tile takes.
 
 
 def piece_tokens(heads_per_kv: int) -> int:
-    """How many neighbouring tokens one task takes, so that its tiles have about 48 rows."""
+    """Count the neighbouring tokens that one task takes, for tiles of about 48 rows."""
     return max(1, min(24, 48 // heads_per_kv))
 
 
 class Attend(Operation):
-    """Tasks go by [KV head][piece], so that a thread keeps a head's keys in its cache.
+    """Paged attention. Tasks go by [KV head][piece], so a thread keeps a head's keys cached.
 
     A task's tiles have a row for each [token][query head].
     """
@@ -139,7 +139,7 @@ def _query_stride(heads: Heads) -> int:
 
 @helper
 def _visible(piece: Piece, token: int, segment: int) -> tuple[int, int]:
-    """The keys that a token sees, counted from the segment's start. The range may be empty."""
+    """Return the keys that a token sees, counted from the segment's start; perhaps none."""
     start, stop = seen(piece, token)
     first = segment * SEGMENT_TOKENS
     return max(0, start - first), min(SEGMENT_TOKENS, stop - first)
@@ -166,8 +166,9 @@ def _attend_segment(
         _gather(op, piece, blocks, segment, latest, gathered)
         blocks, pages = gathered, cache.in_order
     page = earliest // PAGE_TOKENS
-    count, own = ceil_div(latest, PAGE_TOKENS) - page, scores + page * PAGE_TOKENS
-    _score(op, blocks, pages + page, count, queries, tokens * group, own, room)
+    count = ceil_div(latest, PAGE_TOKENS) - page
+    page_scores = scores + page * PAGE_TOKENS
+    _score(op, blocks, pages + page, count, queries, tokens * group, page_scores, room)
 
     first_head = heads.first + query_heads(heads, kv_head)[0]
     # Chains run over a token's own older keys, then those that all share, then its own newer ones.
@@ -212,7 +213,7 @@ def _score(
     scores: Floats,
     room: Bytes,
 ) -> None:
-    """scores = queries . the keys of `count` pages."""
+    """Write the products of the queries and the keys of `count` pages to `scores`."""
     heads, cache, stride = op.heads, op.cache, _query_stride(op.heads)
     if cache.layout == BY_DIMENSION:
         multiply(

@@ -12,7 +12,7 @@ from cpuinfer.kernels.simd.vectors import load, splat
 
 
 class Heads(Struct):
-    """This rank's. A row of queries has only these, and a row of outputs all of the model's."""
+    """This rank's heads. A row of queries has only these, a row of outputs all the model's."""
 
     size: int  # Of a value, and of an output.
     padded_size: int
@@ -26,7 +26,7 @@ class Heads(Struct):
 
 @helper
 def query_heads(heads: Heads, kv_head: int) -> tuple[int, int]:
-    """The first and the number of this rank's query heads that use its `kv_head`."""
+    """Return the first and the number of this rank's query heads that use its `kv_head`."""
     start = kv_head * heads.per_kv - heads.first % heads.per_kv
     return max(start, 0), min(start + heads.per_kv, heads.count) - max(start, 0)
 
@@ -51,7 +51,7 @@ def output_at(rows: Rows, heads: Heads, token: int, head: int) -> Floats:
 
 
 class Angles(Operation):
-    """Each row's cosines, then its sines. The angle is rounded to fp32, as in transformers."""
+    """Writes each row's RoPE cosines, then its sines. Angles are in fp32, as in transformers."""
 
     step: Step
     frequencies: Floats
@@ -75,16 +75,18 @@ class Angles(Operation):
 
 @helper
 def rotate(x: Floats, angles: Rows, token: int, spare: Floats) -> None:
-    own, pairs = row(angles, token), angles.width // 2
+    cos_sines, pairs = row(angles, token), angles.width // 2
     for index in range(0, pairs, LANES):
         a, b = load(x, index), load(x, pairs + index)
-        cos, sin = load(own, index), load(own, pairs + index)
+        cos, sin = load(cos_sines, index), load(cos_sines, pairs + index)
         store_until(x, index, pairs, a * cos - b * sin, spare)
         store_until(x + pairs, index, pairs, b * cos + a * sin, spare)
 
 
 @helper
-def turn(x: Floats, size: int, norm: NormWeights, angles: Rows, token: int, spare: Floats) -> None:
+def norm_and_rotate(
+    x: Floats, size: int, norm: NormWeights, angles: Rows, token: int, spare: Floats
+) -> None:
     """Normalise a head, then rotate it. Either may be left out."""
     if present(norm):
         normalize(norm, x, x, size, False, spare)
@@ -93,7 +95,7 @@ def turn(x: Floats, size: int, norm: NormWeights, angles: Rows, token: int, spar
 
 
 class RotateHeads(Operation):
-    """`turn` the first heads of each row in place."""
+    """Normalises and rotates the first `count` heads of each row, in place."""
 
     x: Rows
     count: int
@@ -108,11 +110,11 @@ class RotateHeads(Operation):
         for index in task_rows(self.x, task):
             for head in range(self.count):
                 x = row(self.x, index) + head * self.size
-                turn(x, self.size, self.norm, self.angles, index, as_floats(scratch))
+                norm_and_rotate(x, self.size, self.norm, self.angles, index, as_floats(scratch))
 
 
 class GateHeads(Operation):
-    """x *= sigmoid(gates), for this rank's outputs. A head has one gate, or one a dimension."""
+    """Multiplies this rank's heads by sigmoid(gates), with one gate a head or a dimension."""
 
     x: Rows
     heads: Heads

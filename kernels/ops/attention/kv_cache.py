@@ -5,7 +5,7 @@ import numpy as np
 from cpuinfer.kernels.layout import LANES, PAGE_TOKENS, Element, padded
 from cpuinfer.kernels.matmul.product import page_product
 from cpuinfer.kernels.matmul.tile import Walk
-from cpuinfer.kernels.ops.attention.heads import Heads, query_heads, turn
+from cpuinfer.kernels.ops.attention.heads import Heads, norm_and_rotate, query_heads
 from cpuinfer.kernels.ops.attention.paging import IN_ORDER
 from cpuinfer.kernels.ops.norm import NormWeights, normalize
 from cpuinfer.kernels.ops.step import Step
@@ -70,7 +70,7 @@ class Cache(Struct):
 
 
 def make_cache(heads: Heads, element: Element, layout: int, instruction_set: str) -> Cache:
-    """Its data comes later, when the pool has been sized."""
+    """Lay out a layer's cache. Its data comes later, when the pool has been sized."""
     line, quantized = LANES * element.bits // 8, element == Element.INT8
     keys = padded(heads.key_size) * line
     scales_at = keys if layout == LATENT else keys + heads.padded_size * line
@@ -93,7 +93,7 @@ def make_cache(heads: Heads, element: Element, layout: int, instruction_set: str
 
 @helper
 def scales(cache: Cache, block: Bytes) -> Floats:
-    """The keys' 16, then the values'."""
+    """Return a block's scales: the keys' 16, then the values'."""
     return as_floats(block + cache.scales_at)
 
 
@@ -123,7 +123,7 @@ def copy_tokens(cache: Cache, block: Bytes, slot: int, out: Bytes, place: int, c
 
 
 class StoreKV(Operation):
-    """`turn` queries and keys in place, and write keys and values to their pages.
+    """Normalises and rotates queries and keys in place, and stores keys and values.
 
     A task is one KV head, and the pages whose first row is among 16 rows.
     """
@@ -132,7 +132,7 @@ class StoreKV(Operation):
     pages: Ints  # [rows]
     qkv: Rows
     key_column: int
-    value_column: int  # It may be the keys': a value is read before its key is turned.
+    value_column: int  # It may be the keys': a value is read before its key is rotated.
     heads: Heads
     cache: Cache
     angles: Rows
@@ -169,7 +169,7 @@ class StoreKV(Operation):
             for head in range(count + 1):
                 x = qkv + (first + head) * size if head < count else key
                 norm = self.q_norm if head < count else self.k_norm
-                turn(x, size, norm, self.angles, index, spare)
+                norm_and_rotate(x, size, norm, self.angles, index, spare)
             if self.growth:
                 factor = np.float32(1.0 + self.growth * log(1.0 + position // self.growth_period))
                 for k in range(first * size, (first + count) * size):
@@ -193,7 +193,7 @@ class StoreKV(Operation):
 
 @helper
 def _next_page(op: StoreKV, index: int) -> int:
-    """The first row from this one on that is the step's first for its page, or else the end."""
+    """Return the first row from `index` on that starts a page in this step, or else the end."""
     while 0 < index < op.qkv.count[0] and op.pages[index] == op.pages[index - 1]:
         index += 1
     return min(index, op.qkv.count[0])

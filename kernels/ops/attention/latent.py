@@ -39,10 +39,8 @@ class StoreLatent(Operation):
         heads, cache, spare = self.heads, self.cache, as_floats(scratch)
         for index in task_rows(self.x, task):
             latent, slot = row(self.x, index), self.step.positions[index] % PAGE_TOKENS
-            key, block = (
-                latent + heads.padded_size,
-                cache.data + self.pages[index] * cache.page_bytes,
-            )
+            key = latent + heads.padded_size
+            block = cache.data + self.pages[index] * cache.page_bytes
             normalize(self.norm, latent, latent, heads.size, False, spare)
             rotate(key, self.angles, index, spare)
             scale = store_token(cache, latent, heads.size, block, slot, 0.0)
@@ -77,13 +75,13 @@ class StackHeads(Operation):
         return row_tasks(self.x)
 
     def run(self, task: int, scratch: Bytes) -> None:
-        heads, plain, turned = self.heads, self.plain.width, self.angles.width
+        heads, plain, rotary = self.heads, self.plain.width, self.angles.width
         for index in task_rows(self.x, task):
             for head in range(heads.count):
-                x = row(self.x, index) + head * (plain + turned)
+                x = row(self.x, index) + head * (plain + rotary)
                 copy(stacked_at(self.plain, heads, index, head), x, plain)
                 end = stacked_at(self.queries, heads, index, head) + heads.padded_size
-                copy(end, x + plain, turned)
+                copy(end, x + plain, rotary)
                 rotate(end, self.angles, index, as_floats(scratch))
 
 

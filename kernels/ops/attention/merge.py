@@ -32,7 +32,7 @@ def make_partials(heads: Heads) -> Partials:
 
 @helper
 def merge(partials: Partials, heads: Heads, piece: Piece, kv_head: int, folded: Floats) -> bool:
-    """The last of a split piece's tasks folds all their results, and says so."""
+    """Count a split piece's task as done. The last one folds all results, and returns True."""
     start, stop = seen_segments(piece, 0, piece.tokens - 1)
     arrived = partials.arrived + (kv_head * PARTIALS + piece.partial + start * piece.tokens)
     if atomic_add(arrived, 1) + 1 < stop - start:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cpuinfer.kernels.layout import PAGE_TOKENS, SEGMENT_TOKENS
-from cpuinfer.kernels.ops.step import SeqRows, Step, table
+from cpuinfer.kernels.ops.step import SpanRows, Step, table
 from cpuinfer.kernels.runtime.memory import allocate
 from cpuinfer.kernels.runtime.plan import Operation, ceil_div
 from cpuinfer.kernels.simd.native import Bytes, Ints, Struct, copy, helper
@@ -24,7 +24,7 @@ class AttentionMask(NamedTuple):
     """Which tokens see which keys."""
 
     window: int = 0  # A token sees this many up to its own; 0 is all.
-    ahead: int = 0  # And this many later ones of its run.
+    ahead: int = 0  # And this many later ones of its span.
     # With a budget, it sees that many keys in whole bundles, and its own unfinished bundle.
     budget: int = 0
     bundle: int = 0
@@ -40,7 +40,7 @@ class Piece(Struct):
     pages: Ints
     window: int
     ahead: int
-    end: int  # Of its run.
+    end: int  # Of its span.
     selective: bool  # It is one token, whose position counts only the keys that it has chosen.
     first_segment: int
     last_segment: int  # Exclusive.
@@ -55,7 +55,7 @@ class Paging(Struct):
     group: int
     piece_tokens: int
     piece_tasks: int  # About how many tasks each piece makes.
-    window: int  # This and the next four are a `AttentionMask`.
+    window: int  # This and the next four are an `AttentionMask`.
     ahead: int
     budget: int
     bundle: int
@@ -79,7 +79,7 @@ def make_paging(group: int, max_rows: int, tokens: int, tasks: int, mask: Attent
 
 @helper
 def seen(piece: Piece, token: int) -> tuple[int, int]:
-    """The first position that a token sees, and the one after the last."""
+    """Return the first position that a token sees, and the one after the last."""
     after = piece.position + token + 1
     return max(0, after - piece.window) if piece.window else 0, min(after + piece.ahead, piece.end)
 
@@ -91,7 +91,7 @@ def seen_segments(piece: Piece, first_token: int, last_token: int) -> tuple[int,
 
 
 class PartitionAttention(Operation):
-    """Fill a `Paging`. How runs are cut changes no bit."""
+    """Fill a `Paging`. How spans are cut changes no bit."""
 
     step: Step
     paging: Paging
@@ -104,46 +104,48 @@ class PartitionAttention(Operation):
     def run(self, task: int, scratch: Bytes) -> None:
         step, paging = self.step, self.paging
         paging.piece_count = paging.partials = cost = rows = 0
-        for span in range(step.run_count):
-            run = step.runs + span
-            pages, tokens = table(run, paging.group), _attending(step, paging, run, rows)
-            for index in range(run.tokens):
-                paging.pages[run.row + index] = pages[(run.position + index) // PAGE_TOKENS]
-            cost += (tokens + _READING * ceil_div(tokens, paging.piece_tokens)) * _keys(paging, run)
+        for number in range(step.span_count):
+            span = step.spans + number
+            pages, tokens = table(span, paging.group), _attending(step, paging, span, rows)
+            for index in range(span.tokens):
+                paging.pages[span.row + index] = pages[(span.position + index) // PAGE_TOKENS]
+            cost += (tokens + _READING * ceil_div(tokens, paging.piece_tokens)) * _keys(
+                paging, span
+            )
             rows += tokens
         most, rows = cost * paging.piece_tasks // (_THREAD_TASKS * self.threads), 0
-        for span in range(step.run_count):
-            tokens = _attending(step, paging, step.runs + span, rows)
-            _cut(paging, step.runs + span, rows, tokens, most)
+        for number in range(step.span_count):
+            tokens = _attending(step, paging, step.spans + number, rows)
+            _cut(paging, step.spans + number, rows, tokens, most)
             rows += tokens
 
 
 @helper
-def _attending(step: Step, paging: Paging, run: SeqRows, outputs: int) -> int:
-    """How many of a run's last tokens attend, after the earlier runs' `outputs`."""
+def _attending(step: Step, paging: Paging, span: SpanRows, outputs: int) -> int:
+    """Count the span's last tokens that attend, after the earlier spans' `outputs`."""
     if not paging.outputs_only:
-        return run.tokens
+        return span.tokens
     stop = outputs
-    while stop < step.outputs[0] and step.output_rows[stop] < run.row + run.tokens:
+    while stop < step.outputs[0] and step.output_rows[stop] < span.row + span.tokens:
         stop += 1
     return stop - outputs
 
 
 @helper
-def _keys(paging: Paging, run: SeqRows) -> int:
-    """About as many as its last token sees."""
-    end = run.position + run.tokens
+def _keys(paging: Paging, span: SpanRows) -> int:
+    """Estimate how many keys the span's last token sees."""
+    end = span.position + span.tokens
     return min(end, paging.window or paging.budget or end)
 
 
 @helper
-def _cut(paging: Paging, run: SeqRows, first_row: int, tokens: int, most: int) -> None:
-    """The run's last tokens, in pieces that cost at most `most` where that can be had.
+def _cut(paging: Paging, span: SpanRows, first_row: int, tokens: int, most: int) -> None:
+    """Cut the span's last tokens into pieces that cost at most `most`, where that can be had.
 
     A piece is split into its segments while there is room for their results, or else shortened.
     """
-    size, end, left = paging.piece_tokens, run.position + run.tokens, tokens
-    keys = _keys(paging, run)
+    size, end, left = paging.piece_tokens, span.position + span.tokens, tokens
+    keys = _keys(paging, span)
     needed = tokens * (ceil_div(min(end, keys + paging.ahead + size), SEGMENT_TOKENS) + 1)
     splits = keys > SEGMENT_TOKENS and paging.partials + needed <= PARTIALS
     if not splits:
@@ -156,7 +158,7 @@ def _cut(paging: Paging, run: SeqRows, first_row: int, tokens: int, most: int) -
             last = paging.budget + (last + 1) % paging.bundle - 1
         left -= piece.tokens
         piece.row, piece.position = first_row + left, last + 1 - piece.tokens
-        piece.pages, piece.end = table(run, paging.group), end
+        piece.pages, piece.end = table(span, paging.group), end
         piece.window, piece.ahead = paging.window, paging.ahead
         piece.first_segment, piece.last_segment = seen_segments(piece, 0, piece.tokens - 1)
         segments = piece.last_segment - piece.first_segment

@@ -1,6 +1,6 @@
 """Which bundles of neighbouring keys a token attends to.
 
-A bundle's index key is the mean of its tokens', added in order, then turned. Its score is the sum,
+A bundle's index key is the mean of its tokens', added in order, then rotated. Its score is the sum,
 over the index heads in order, of what is positive of their chains. Keys are kept in fp16.
 """
 
@@ -9,7 +9,7 @@ import numpy as np
 from cpuinfer.kernels.layout import LANES, PAGE_TOKENS, SEGMENT_TOKENS, Element, padded
 from cpuinfer.kernels.matmul.product import multiply, page_product
 from cpuinfer.kernels.matmul.tile import Walk
-from cpuinfer.kernels.ops.attention.heads import turn
+from cpuinfer.kernels.ops.attention.heads import norm_and_rotate
 from cpuinfer.kernels.ops.attention.kv_cache import narrow
 from cpuinfer.kernels.ops.attention.paging import IN_ORDER, Paging
 from cpuinfer.kernels.ops.norm import NormWeights
@@ -36,7 +36,7 @@ class Index(Struct):
 
 
 def make_index(size: int, bundle: int, budget: int, instruction_set: str) -> Index:
-    """Its data comes later, when the pool has been sized."""
+    """Lay out a layer's index. Its data comes later, when the pool has been sized."""
     return Index(
         data=None,
         page_bytes=(PAGE_TOKENS + PAGE_TOKENS // bundle) * 2 * padded(size),
@@ -94,7 +94,7 @@ class Bundle(Operation):
                     for member in range(slot + 1 - bundle, slot + 1):
                         sums = sums + load_fp16(_key(index, page, member), k)
                     store(spare, LANES + k, sums / bundle)
-                turn(spare + LANES, index.size, self.norm, self.angles, token, spare)
+                norm_and_rotate(spare + LANES, index.size, self.norm, self.angles, token, spare)
                 out = _key(index, page, PAGE_TOKENS + slot // bundle)
                 narrow(spare + LANES, index.size, out, LANES, False, 0.0)
 
@@ -103,7 +103,7 @@ class Bundle(Operation):
 
 
 class ScoreBundles(Operation):
-    """A task is one piece. Its tiles' rows are [token][index head]."""
+    """Scores each token's bundles. A task is a piece, with tile rows [token][index head]."""
 
     paging: Paging
     x: Rows  # It starts with the queries.
@@ -156,8 +156,8 @@ def _make_panels(index: Index, pages: Ints, first: int, count: int, out: Bytes) 
     spare = out + _BATCH * size
     for start in range(0, count, LANES):
         for k in range(0, min(LANES, count - start), per_page):
-            own = _key(index, pages[(first + start + k) // per_page], PAGE_TOKENS)
-            copy(spare + k * size, own, per_page * size // 4)
+            bundle_keys = _key(index, pages[(first + start + k) // per_page], PAGE_TOKENS)
+            copy(spare + k * size, bundle_keys, per_page * size // 4)
         for offset in range(0, size, 2 * LANES):
             transpose_shorts(out + (start * size + offset * LANES), spare + offset, size)
 

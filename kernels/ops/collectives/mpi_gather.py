@@ -23,7 +23,7 @@ _TESTS_BEFORE_YIELDING = 20
 
 
 class Collective(Struct):
-    """MPI, by address, so that a step needs no Python."""
+    """MPI's functions and buffers by address, so that a step needs no Python."""
 
     rank: int
     ranks: int
@@ -57,7 +57,7 @@ class Send(Operation):
 
 
 class Exchange(Operation):
-    """One task, so it runs on the thread that may call MPI. It polls, and shares its core."""
+    """Gathers in one task, so on the thread that may call MPI. It polls, and shares its core."""
 
     mpi: Collective
     x: Rows

@@ -14,8 +14,8 @@ class Meet(Operation):
     has waited for it does next.
     """
 
-    own: Longs
-    arrivals: Longs  # [rank][spacing]; each rank's `own`
+    arrived: Longs
+    arrivals: Longs  # [rank][spacing]; each rank's `arrived`
     spacing: int
     ranks: int
     progress: Longs  # A counter that is odd during the wait.
@@ -24,7 +24,7 @@ class Meet(Operation):
         return 1
 
     def run(self, task: int, scratch: Bytes) -> None:
-        earlier, waits = atomic_add(self.own, 1), 0
+        earlier, waits = atomic_add(self.arrived, 1), 0
         atomic_add(self.progress, 1)
         for rank in range(self.ranks):
             while atomic_load(self.arrivals + rank * self.spacing) <= earlier:

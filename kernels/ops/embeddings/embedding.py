@@ -31,7 +31,7 @@ class LookUp(Operation):
 
 
 class Embed(Operation):
-    """out = scale * (the embedding that the token's rank found) + its position's."""
+    """Writes scale * (the embedding that the token's rank found) + its position's to `out`."""
 
     step: Step
     found: Rows  # [rank][out.width], gathered

@@ -10,7 +10,7 @@ from cpuinfer.kernels.simd.vectors import load, store
 
 
 class MixInputs(Operation):
-    """x = (norm(x) + table[token] * table_scale) * scale, with a norm for each `size` columns."""
+    """Sets x = (norm(x) + table[token] * table_scale) * scale. A norm covers `size` columns."""
 
     step: Step
     x: Rows
@@ -36,7 +36,7 @@ class MixInputs(Operation):
 
 
 class Multiply(Operation):
-    """x *= factors[:, column:], or else by one factor."""
+    """Multiplies x by factors[:, column:], or else by one factor."""
 
     x: Rows
     factor: float = 1.0

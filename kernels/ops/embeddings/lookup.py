@@ -52,16 +52,16 @@ class Lookup(Struct):
     blocks: Dequantizer  # If it has one of GGUF's types.
 
     def scratch_bytes(self) -> int:
-        """The room that `read_row` needs."""
+        """Return the room that `read_row` needs."""
         return 4 * (padded(self.width) + LANES) + self.row_bytes
 
 
 def make_lookup(
     parts: Sequence[tuple[int, int, int]], dtype: np.dtype, columns: int, scale: float
 ) -> Lookup:
-    """A part is a file descriptor, an offset and a number of rows, the same in all but the last.
+    """Describe a table in parts: each a file descriptor, an offset and a number of rows.
 
-    `scale` multiplies FP8 codes.
+    All parts but the last have the same number of rows. `scale` multiplies FP8 codes.
     """
     descriptors, offsets, rows = np.array(parts, np.int64).T.copy()
     for descriptor in set(descriptors.tolist()):

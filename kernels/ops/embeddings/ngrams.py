@@ -13,7 +13,7 @@ from cpuinfer.kernels.simd.vectors import at_least, load, magnitude, select, spl
 
 
 class HashNGrams(Operation):
-    """A head's row = offset + (the XOR of its n tokens, each times its multiplier) mod size.
+    """Finds each head's row: offset + (the XOR of token * multiplier over n tokens) mod size.
 
     A slot holds the earlier tokens, latest first. Those before the text's start or its last
     separator count as separators.
@@ -28,17 +28,17 @@ class HashNGrams(Operation):
     out: Rows  # Of int64.
 
     def tasks(self, threads: int) -> int:
-        return self.slots.step.run_count
+        return self.slots.step.span_count
 
     def run(self, task: int, scratch: Bytes) -> None:
         slots, earlier = self.slots, as_ints(scratch)
-        run, data = slots.step.runs + task, as_ints(slots.data)
-        start = slot_after(slots, run, 0)
+        span, data = slots.step.spans + task, as_ints(slots.data)
+        start = slot_after(slots, span, 0)
         for back in range(slots.size):
             earlier[back] = data[start + back] if start >= 0 else self.separator
-        for index in range(run.tokens):
-            token = slots.step.tokens[run.row + index]
-            out = as_longs(row(self.out, run.row + index))
+        for index in range(span.tokens):
+            token = slots.step.tokens[span.row + index]
+            out = as_longs(row(self.out, span.row + index))
             mixed = np.int64(token) * self.multipliers[0]
             for back in range(slots.size):
                 mixed ^= np.int64(earlier[back]) * self.multipliers[back + 1]
@@ -46,7 +46,7 @@ class HashNGrams(Operation):
                     out[head] = self.offsets[head] + mixed % self.sizes[head]
             for back in range(slots.size - 1, -1, -1):
                 earlier[back] = earlier[back - 1] if back and token != self.separator else token
-            slot = slot_after(slots, run, index + 1)
+            slot = slot_after(slots, span, index + 1)
             if slot >= 0:
                 copy(data + slot, earlier, slots.size)
 
@@ -55,7 +55,7 @@ class HashNGrams(Operation):
 
 
 class ReadNGrams(Operation):
-    """Each row of the table is a task, so that all threads wait for the disk at once."""
+    """Reads the table's rows, one a task, so that all threads wait for the disk at once."""
 
     table: Lookup
     ids: Rows  # From `HashNGrams`.
@@ -75,8 +75,10 @@ class ReadNGrams(Operation):
 
 
 class Admit(Operation):
-    """For each stream, with s = key . query / sqrt(width): the key becomes
-    value * sigmoid(sign(s) * sqrt(max(|s|, 1e-6))), which is added to the stream too."""
+    """Gates the value into each stream, and replaces the stream's key with what was added.
+
+    That is value * sigmoid(sign(s) * sqrt(max(|s|, 1e-6))), for s = key . query / sqrt(width).
+    """
 
     keys: Rows
     queries: Rows

@@ -12,7 +12,7 @@ from cpuinfer.kernels.simd.vectors import fma, load, splat, store
 
 
 class Routes(Struct):
-    """A route is one row's visit to one expert. Tables are [row][chosen], by ascending expert."""
+    """Each row's visits to experts. Its tables are [row][chosen], by ascending expert."""
 
     experts: int
     chosen: int
@@ -74,7 +74,7 @@ class GroupByExpert(Operation):
 
 
 class Combine(Operation):
-    """out[:, start:stop] (+)= scale * (the chain of weight * result over a row's routes)."""
+    """Writes or adds scale * (the chain of weight * result over routes) to out[:, start:stop]."""
 
     results: Rows
     routes: Routes
@@ -101,7 +101,7 @@ class Combine(Operation):
 
 
 class Damp(Operation):
-    """x[:, start:stop] *= sigmoid(logits[:, column])"""
+    """Multiplies x[:, start:stop] by sigmoid(logits[:, column])."""
 
     x: Rows
     start: int

@@ -58,7 +58,7 @@ class SelectExperts(Operation):
 
 @helper
 def _score(op: SelectExperts, logits: Floats, scores: Floats, ranks: Floats) -> np.float32:
-    """Returns what the scores are yet to be divided by."""
+    """Write a row's scores and ranks, and return what the scores are yet to be divided by."""
     experts = op.routes.experts
     if op.sigmoid:
         for start in range(0, experts, LANES):
@@ -82,11 +82,11 @@ def _score(op: SelectExperts, logits: Floats, scores: Floats, ranks: Floats) -> 
 def _close_groups(op: SelectExperts, ranks: Floats, group_ranks: Floats, best: Ints) -> None:
     size = op.routes.experts // op.groups
     for group in range(op.groups):
-        own = ranks + group * size
-        _highest(own, size, op.group_best, best)
+        members = ranks + group * size
+        _highest(members, size, op.group_best, best)
         group_ranks[group] = 0
         for place in range(op.group_best):
-            group_ranks[group] += own[best[place]]
+            group_ranks[group] += members[best[place]]
     _highest(group_ranks, op.groups, op.groups, best)
     for place in range(op.open_groups, op.groups):
         for expert in range(best[place] * size, (best[place] + 1) * size):
@@ -95,7 +95,7 @@ def _close_groups(op: SelectExperts, ranks: Floats, group_ranks: Floats, best: I
 
 @helper
 def _highest(values: Floats, count: int, wanted: int, best: Ints) -> None:
-    """Their indices, from the highest value down. They are distinct even among NaNs."""
+    """Write the indices of the highest values, from the top. They are distinct even for NaNs."""
     for index in range(count):
         place, value = min(index, wanted), values[index]
         while place and value > values[best[place - 1]]:

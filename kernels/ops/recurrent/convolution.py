@@ -1,7 +1,7 @@
 """A causal convolution of each channel by itself. A sequence's state is its latest inputs."""
 
 from cpuinfer.kernels.layout import LANES
-from cpuinfer.kernels.ops.recurrent.recurrence import Slots, run_and_part, slot_after
+from cpuinfer.kernels.ops.recurrent.recurrence import Slots, slot_after, span_and_part
 from cpuinfer.kernels.runtime.plan import Operation, Rows, ceil_div, row
 from cpuinfer.kernels.simd.functions import times_sigmoid
 from cpuinfer.kernels.simd.native import Bytes, Floats, Null, as_floats, helper, present
@@ -11,7 +11,7 @@ _CHANNELS = 256  # A task's.
 
 
 class Convolve(Operation):
-    """out (+)= after * silu(convolution(before * x)). `out` may be x.
+    """Writes or adds after * silu(convolution(before * x)) to `out`, which may be x.
 
     An output is one FMA chain from its bias, oldest input first. A slot holds, for each task's
     channels, the inputs that later tokens reach back to.
@@ -30,24 +30,25 @@ class Convolve(Operation):
     add: bool = False
 
     def tasks(self, threads: int) -> int:
-        return self.slots.step.run_count * ceil_div(self.x.width, _CHANNELS)
+        return self.slots.step.span_count * ceil_div(self.x.width, _CHANNELS)
 
     def run(self, task: int, scratch: Bytes) -> None:
         slots, ring, taps, dilation = self.slots, as_floats(scratch), self.taps, self.dilation
-        run, part = run_and_part(slots, task)
+        span, part = span_and_part(slots, task)
         first, reach = part * _CHANNELS, (taps - 1) * dilation
         count = min(_CHANNELS, ceil_div(self.x.width - first, LANES) * LANES)
-        own, mask = slots.data + first * reach, 0
+        state = slots.data + first * reach
+        mask = 0
         while mask < reach:  # The input of token t is line (t + reach) & mask of the ring.
             mask = 2 * mask + 1
 
-        start = slot_after(slots, run, 0)
+        start = slot_after(slots, span, 0)
         for line in range(reach):
             for index in range(0, count, LANES):
-                kept = load(own, start + line * count + index) if start >= 0 else splat(0.0)
+                kept = load(state, start + line * count + index) if start >= 0 else splat(0.0)
                 store(_line(ring, line, mask), index, kept)
-        for token in range(run.tokens):
-            at = run.row + token
+        for token in range(span.tokens):
+            at = span.row + token
             x, out = row(self.x, at) + first, row(self.out, at) + first
             for index in range(0, count, LANES):
                 prefetch(x + (2 * self.x.stride + index))
@@ -65,11 +66,11 @@ class Convolve(Operation):
                 if present(self.after):
                     y = y * load(row(self.after, at), first + index)
                 store(out, index, y + load(out, index) if self.add else y)
-            slot = slot_after(slots, run, token + 1)
+            slot = slot_after(slots, span, token + 1)
             for line in range(reach if slot >= 0 else 0):
                 kept_line = _line(ring, token + 1 + line, mask)
                 for index in range(0, count, LANES):
-                    store(own, slot + line * count + index, load(kept_line, index))
+                    store(state, slot + line * count + index, load(kept_line, index))
 
     def scratch_bytes(self) -> int:
         return 4 * _CHANNELS << ((self.taps - 1) * self.dilation).bit_length()

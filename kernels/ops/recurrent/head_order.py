@@ -5,7 +5,7 @@ from cpuinfer.kernels.simd.native import Bytes
 
 
 class TileHeads(Operation):
-    """From `groups` of heads side by side to the first head of each, then the second, and so on."""
+    """Reorders `groups` of heads into the first head of each, then the second, and so on."""
 
     x: Rows
     size: int

@@ -5,7 +5,7 @@ strips of 32, and a task takes one strip through all of a sequence's tokens whil
 """
 
 from cpuinfer.kernels.layout import LANES
-from cpuinfer.kernels.ops.step import SeqRows, Step, table
+from cpuinfer.kernels.ops.step import SpanRows, Step, table
 from cpuinfer.kernels.runtime.plan import Operation, Rows, ceil_div, row, row_tasks, task_rows
 from cpuinfer.kernels.simd.functions import exp, load_until, store_until, times_sigmoid
 from cpuinfer.kernels.simd.native import Bytes, Floats, Null, Struct, as_floats, helper, present
@@ -35,20 +35,20 @@ class Slots(Struct):
 
 
 @helper
-def slot_after(slots: Slots, run: SeqRows, tokens: int) -> int:
-    """Where in `data` the state after this many of a run's tokens lies; negative if nowhere."""
-    return table(run, slots.group)[tokens] * slots.size
+def slot_after(slots: Slots, span: SpanRows, tokens: int) -> int:
+    """Return where in `data` the state after so many of a span's tokens lies, or a negative."""
+    return table(span, slots.group)[tokens] * slots.size
 
 
 @helper
-def run_and_part(slots: Slots, task: int) -> tuple[SeqRows, int]:
-    """Sequences take turns, so that any stretch of tasks has its share of the long ones."""
+def span_and_part(slots: Slots, task: int) -> tuple[SpanRows, int]:
+    """Find a task's span. Spans alternate, so any stretch of tasks shares the long ones."""
     step = slots.step
-    return step.runs + task % step.run_count, task // step.run_count
+    return step.spans + task % step.span_count, task // step.span_count
 
 
 class Decay(Operation):
-    """For each head: dt = softplus(dt + bias); out = exp(-exp(rate) * dt); beta = sigmoid(beta)."""
+    """Sets dt = softplus(dt + bias), out = exp(-exp(rate) * dt) and beta = sigmoid(beta)."""
 
     dt: Rows
     bias: Floats
@@ -73,7 +73,7 @@ class Decay(Operation):
 
 @helper
 def _softplus(x: Vector) -> Vector:
-    """max(x, 0) + log(1 + e), with e = exp(-|x|). The logarithm is 2 atanh(e / (2 + e))."""
+    """Return max(x, 0) + log(1 + e), for e = exp(-|x|). The log is 2 atanh(e / (2 + e))."""
     e = exp(0.0 - magnitude(x))
     z, series = e / (e + 2.0), splat(0.0)
     for odd in range(15, 0, -2):
@@ -82,7 +82,7 @@ def _softplus(x: Vector) -> Vector:
 
 
 class Recur(Operation):
-    """For each token and head, in this order:
+    """Advances the state. For each token and head, in this order:
 
         u = strength * v, or by the delta rule, u = strength * fma(-decay, S' k, v)
         S = fma(k, u, decay * S)
@@ -106,30 +106,30 @@ class Recur(Operation):
     skips: Floats = None
 
     def tasks(self, threads: int) -> int:
-        return self.slots.step.run_count * self.decays.width * ceil_div(self.value_size, STRIP)
+        return self.slots.step.span_count * self.decays.width * ceil_div(self.value_size, STRIP)
 
     def run(self, task: int, scratch: Bytes) -> None:
         slots, size, strips = self.slots, self.key_size, ceil_div(self.value_size, STRIP)
-        run, strip = run_and_part(slots, task)
+        span, strip = span_and_part(slots, task)
         head, first = strip // strips, strip % strips * STRIP
         column, width = head * self.value_size + first, self.value_size - first
         key_column = (head + self.first_head % self.per_key) // self.per_key * size
-        own, work = slots.data + strip * size * STRIP, as_floats(scratch)
+        stored, work = slots.data + strip * size * STRIP, as_floats(scratch)
         spare = work + size * STRIP
 
-        start = slot_after(slots, run, 0)
-        state = own + start if start >= 0 else work
+        start = slot_after(slots, span, 0)
+        state = stored + start if start >= 0 else work
         for index in range(size * STRIP if start < 0 else 0):
             work[index] = 0
         # The first and the last pass each fetch half of the next task's strip.
-        next_run, next_strip = run_and_part(slots, task + 1)
-        next_start = slots.data + (slot_after(slots, next_run, 0) + next_strip * size * STRIP)
+        next_span, next_strip = span_and_part(slots, task + 1)
+        next_start = slots.data + (slot_after(slots, next_span, 0) + next_strip * size * STRIP)
         m0 = m1 = splat(0.0)
         if self.delta:
-            m0, m1 = _recall(state, next_start, size, row(self.keys, run.row) + key_column)
+            m0, m1 = _recall(state, next_start, size, row(self.keys, span.row) + key_column)
 
-        for token in range(run.tokens):
-            index, last = run.row + token, token + 1 == run.tokens
+        for token in range(span.tokens):
+            index, last = span.row + token, token + 1 == span.tokens
             q, k = row(self.queries, index) + key_column, row(self.keys, index) + key_column
             v, out = row(self.values, index) + column, row(self.out, index) + column
             if not last:
@@ -139,8 +139,8 @@ class Recur(Operation):
             decay, strength = row(self.decays, index)[head], row(self.strengths, index)[head]
             v0 = load_until(v, 0, width, 0.0)
             v1 = load_until(v, LANES, width, 0.0) if width > LANES else splat(0.0)
-            slot = slot_after(slots, run, token + 1)
-            target = own + slot if slot >= 0 else work
+            slot = slot_after(slots, span, token + 1)
+            target = stored + slot if slot >= 0 else work
             ahead = next_start + size * LANES if last else target
             if self.delta:
                 u0, u1 = fma(-decay, m0, v0) * strength, fma(-decay, m1, v1) * strength
@@ -167,7 +167,7 @@ def _fetch(x: Floats, count: int) -> None:
 
 @helper
 def _recall(state: Floats, ahead: Floats, size: int, k: Floats) -> tuple[Vector, Vector]:
-    """S' k"""
+    """Return S' k."""
     m0 = m1 = splat(0.0)
     for line in range(size):
         prefetch(ahead + line * LANES)
