@@ -28,7 +28,7 @@ class BatchLimits(NamedTuple):
 
 
 @dataclass(frozen=True)
-class ModelConfig(Settings):
+class LoadConfig(Settings):
     """Which checkpoint to load, how to read its text, and in what types to hold it."""
 
     model: str = setting(DEFAULT_MODEL, "A Hugging Face name, a folder or a GGUF file.")
@@ -130,7 +130,7 @@ class SchedulerConfig(Settings):
 
 
 @dataclass(frozen=True)
-class EngineConfig(SchedulerConfig, ModelConfig):
+class EngineConfig(SchedulerConfig, LoadConfig):
     """All settings of a job: its main model's, the models beside that, and its threads."""
 
     draft_model: str | None = setting(
