@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from cpuinfer.checkpoint.encoders.pipeline import PoolingConfig
 from cpuinfer.checkpoint.open import Checkpoint
-from cpuinfer.config import ModelConfig
+from cpuinfer.config import LoadConfig
 from cpuinfer.loading.stable_form import numbered_fields, stable_form
 from cpuinfer.text.chat.template import ChatTemplate
 from cpuinfer.text.tokenizer.encoder_tokenizer import EncoderTokenizer
@@ -94,7 +94,7 @@ class Numerics:
 
 
 def generator_parts(
-    config: ModelConfig,
+    config: LoadConfig,
     tokenizer: Tokenizer,
     template: ChatTemplate,
     eos_ids: frozenset[int],

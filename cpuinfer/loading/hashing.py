@@ -8,7 +8,7 @@ from pathlib import Path
 from cpuinfer.checkpoint.files.digests import Hashing
 from cpuinfer.checkpoint.files.versions import Snapshot
 from cpuinfer.checkpoint.side_files import TOKENIZER_FILES
-from cpuinfer.config import ModelConfig
+from cpuinfer.config import LoadConfig
 from cpuinfer.loading.agreement import (
     check_same_checkpoint,
     first_on_host_goes_first,
@@ -52,7 +52,7 @@ class WeightHasher:
             self._hashing.close()
 
 
-def _files_named_by_flags(config: ModelConfig) -> Iterator[Snapshot]:
+def _files_named_by_flags(config: LoadConfig) -> Iterator[Snapshot]:
     """Yield the local files that stand in for a checkpoint's own."""
     for name, patterns in (
         (config.tokenizer, TOKENIZER_FILES),
