@@ -90,6 +90,11 @@ Seed = Annotated[
 ]
 Penalty = Annotated[float, Field(ge=-2, le=2, description="Lowers the answer's earlier tokens.")]
 RepetitionPenalty = Annotated[float, Field(gt=0, description="Counts the prompt too; 1 is off.")]
+PenaltyWindow = Annotated[
+    int,
+    Field(ge=-1, description="Penalties count only so many last tokens; 0 is none, and -1 all."),
+    _NUMPY,
+]
 TokenCount = Annotated[int, Field(ge=0), _NUMPY]
 Alternatives = Annotated[
     int, Field(ge=0, le=MAX_LOGPROBS, description="Alternatives beside each token."), _NUMPY
@@ -103,6 +108,7 @@ _Stops = Annotated[
     expects("a non-empty string or a list of them, without lone surrogates"),
 ]
 _TokenIds = Annotated[Sequence[_TokenId], BeforeValidator(_items), expects("a list of token ids")]
+_AnyIds = Annotated[Sequence[int], BeforeValidator(_items), expects("a list of token ids")]
 
 
 class _UnsetInt(int):
@@ -113,7 +119,12 @@ class _UnsetFloat(float):
     """A float field's default, like `_UnsetInt`."""
 
 
-_UNSET = (_UnsetInt, _UnsetFloat)
+class _UnsetIds(tuple[int, ...]):
+    """The default of a list of ids, like `_UnsetInt`."""
+
+
+_UNSET = (_UnsetInt, _UnsetFloat, _UnsetIds)
+_NO_IDS = _UnsetIds()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,7 +143,10 @@ class SamplingParams:
     presence_penalty: Penalty = _UnsetFloat(0.0)
     frequency_penalty: Penalty = _UnsetFloat(0.0)
     repetition_penalty: RepetitionPenalty = _UnsetFloat(1.0)
+    repeat_last_n: PenaltyWindow = _UnsetInt(-1)
     logit_bias: _Biases = field(default_factory=dict)
+    suppress_tokens: _AnyIds = _NO_IDS  # Never chosen.
+    begin_suppress_tokens: _AnyIds = _NO_IDS  # Never chosen as an answer's first token.
     max_tokens: TokenCount | None = _UnsetInt(16)  # None is the rest of the context.
     min_tokens: TokenCount = 0
     ignore_eos: bool = False

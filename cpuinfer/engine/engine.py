@@ -206,8 +206,11 @@ class Engine:
                     group.unscored -= 1
                 if not chunk.draws:
                     chunk.state.commit(chunk.end)
-                if not group.prompt_counted and chunk.end >= group.prompt_length - 1:
-                    self._finish_prompt(group)
+                if not group.prompt_done:
+                    if chunk.end >= group.prompt_length - 1:
+                        self._finish_prompt(group)
+                    else:
+                        self._count_prompt(group, chunk.end)
                 if chunk.draws:
                     self._append(chunk, results, row + chunk.scores)
             except CpuinferError as error:
@@ -221,11 +224,17 @@ class Engine:
             raise RequestError(result.message, kind=result.kind)
         return result
 
+    def _count_prompt(self, group: SequenceGroup, end: int) -> None:
+        """Count the prompt's tokens up to `end` once each, be they cached or recomputed."""
+        if end > group.counted_tokens:
+            self._prompt_tokens += end - group.counted_tokens
+            group.counted_tokens = end
+
     def _finish_prompt(self, group: SequenceGroup) -> None:
-        group.prompt_counted = True
+        group.prompt_done = True
         if group.request.params.prompt_logprobs is not None:
             group.prompt_logprobs = tuple(group.scores)
-        self._prompt_tokens += group.prompt_length
+        self._count_prompt(group, group.prompt_length)
         self.scheduler.release_followers(group)
         if not group.generates:
             self._end(group)

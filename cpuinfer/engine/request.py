@@ -68,7 +68,7 @@ class Stats(NamedTuple):
     steps: int = 0
     last_step_tokens: int = 0
     largest_batch: int = 0  # Sequences in one step.
-    prompt_tokens: int = 0
+    prompt_tokens: int = 0  # Each counts once, when its chunk is computed or found in the cache.
     generation_tokens: int = 0
     preemptions: int = 0
     prefix_cache_queries: int = 0  # Tokens.

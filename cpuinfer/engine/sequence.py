@@ -59,7 +59,8 @@ class SequenceGroup:
         self.followers: dict[int, Seq] = {}
         self.cached_tokens = 0
         self.scheduled_at: float | None = None
-        self.prompt_counted = False
+        self.counted_tokens = 0  # Of the prompt, in the engine's `Stats.prompt_tokens`.
+        self.prompt_done = False
 
 
 class Seq:
@@ -89,13 +90,13 @@ class Seq:
             request = self.group.request
             self.tokens.extend(request.prompt)
             self._chain = Chain(self.tokens, request.keys)
-            self._tally = request.tally and request.tally.plus(())
+            self._tally = request.tally and request.tally.copy()
         return self._chain
 
     def append(self, token: int) -> None:
         self.tokens.append(token)
         if self._tally:
-            self._tally.add(token)
+            self._tally.advance(self.tokens, len(self.tokens) - 1)
 
     @property
     def computed(self) -> int:
@@ -120,10 +121,9 @@ class Seq:
         request, tally = self.group.request, self._tally
         params, rules = request.params, request.rules
         if tally and history is not self.tokens:
-            tally = tally.plus(history[len(self.tokens) :])
-        early = len(history) - self.group.prompt_length < params.min_tokens
-        # A complete constraint wins over min_tokens.
-        banned = rules.early_bans if early and (mask is None or rules.may_go_on(mask)) else None
+            tally = tally.copy()
+            tally.advance(history, len(self.tokens))
+        banned = rules.banned(len(history) - self.group.prompt_length, mask)
         return Draw(params, request.seed, self.index, history, tally, rules.biases, banned, mask)
 
     def update(

@@ -52,7 +52,8 @@ class RequestValidator:
         # 53 bits pass unharmed through clients that hold every JSON number as a double.
         seed = self._seeds.getrandbits(53) if params.seed is None else params.seed
         penalties = (params.presence_penalty, params.frequency_penalty, params.repetition_penalty)
-        tally = None if penalties == (0, 0, 1) else Tally.of(tokens)
+        penalized = penalties != (0, 0, 1) and params.repeat_last_n != 0
+        tally = Tally.of(tokens, params.repeat_last_n) if penalized else None
         return EngineRequest(tokens, params, seed, constraint, rules, keys, tally)
 
     def _shared_rules(self, params: SamplingParams, salt: str | None) -> Rules:
@@ -61,7 +62,8 @@ class RequestValidator:
         if (rules := self._rules.get((id(params), salt))) is None:
             _check_vocabulary("logit_bias", list(params.logit_bias), self._vocab_size)
             _check_vocabulary("stop_token_ids", params.stop_token_ids, self._vocab_size)
-            rules = self._rules[id(params), salt] = Rules(params, salt, self._eos_ids)
+            rules = Rules(params, salt, self._eos_ids, self._vocab_size)
+            self._rules[id(params), salt] = rules
         return rules
 
 

@@ -115,7 +115,11 @@ class SamplingBody(RequestBody):
     options: Annotated[Json | None, BeforeValidator(_only_load_options)] = option("Not used.")
     n_cmpl: ranges.Choices | None = None
     repeat_penalty: ranges.RepetitionPenalty | None = None
-    repeat_last_n: int | None = option("Only -1, the whole context, goes with a penalty.")
+    repeat_last_n: ranges.PenaltyWindow | None = None
+    suppress_tokens: Ids | None = option("Never chosen.", max_length=limits.STOP_TOKEN_IDS)
+    begin_suppress_tokens: Ids | None = option(
+        "Never chosen first.", max_length=limits.STOP_TOKEN_IDS
+    )
     _format_field: str = "response_format"  # Where the client put it.
 
     @model_validator(mode="after")
@@ -189,10 +193,6 @@ class SamplingBody(RequestBody):
         if given.get("max_tokens") == -1:
             given["max_tokens"] = None
         params = context.preparer.params(given, max_tokens=usual_length)
-        penalties = params.repetition_penalty, params.presence_penalty, params.frequency_penalty
-        if self.repeat_last_n not in (None, -1) and penalties != (1, 0, 0):
-            message = "Penalties cover the whole context here; make repeat_last_n -1."
-            raise RequestError(message, "repeat_last_n")
         if params.n * prompts > limits.CHOICES:
             message = f"n times the number of prompts may be at most {limits.CHOICES}."
             raise RequestError(message, "n" if params.n > 1 else "prompt")

@@ -87,6 +87,7 @@ def test_a_record_is_replayed_with_its_own_settings(tmp_path):
     flags += ["--hf-overrides", json.dumps(stretched)]
     assert check("-m", model, *flags, "--record", path)[0] == 0
     sampling = {"do_sample": True, "temperature": 2.0, "top_k": 2, "repetition_penalty": 1.5}
+    sampling["suppress_tokens"] = list(range(128))
     (model / "generation_config.json").write_text(json.dumps(sampling))
     assert check("-m", model, "--verify", path)[0] == 0
     assert check("-m", model, "--dtype", "auto", "--verify", path)[0] == 0

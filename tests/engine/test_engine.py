@@ -77,6 +77,24 @@ def test_choices_share_their_prompt_and_it_is_scored_once(caching, sequences):
     assert engine.stats().prompt_tokens == 65
 
 
+def test_prompt_tokens_are_counted_chunk_by_chunk_and_once_each():
+    engine, ledger = make(max_num_batched_tokens=16)
+
+    def counts():
+        while engine.busy:
+            engine.step()
+            yield engine.stats().prompt_tokens
+
+    add(engine, TEXT[:70], max_tokens=1)
+    engine.step()
+    engine.step()
+    assert engine.stats().prompt_tokens == 32
+    engine.scheduler.restart()  # As a preemption that keeps nothing.
+    assert list(counts()) == [32, 32, 48, 64, 70] and ledger.computed == 32 + 70
+    add(engine, TEXT[:90], max_tokens=2)  # The cache has 64 of them.
+    assert list(counts()) == [70 + 80, 70 + 90, 70 + 90]
+
+
 def test_when_the_choice_that_runs_the_prompt_is_cancelled_another_takes_over():
     engine, _ = make(max_num_batched_tokens=20)
     request = add(engine, TEXT[:65], n=3, prompt_logprobs=0)

@@ -116,8 +116,50 @@ class Patient:
         return mask
 
 
-def test_speculation_changes_nothing_under_a_grammar_with_penalties(loaded):
+@pytest.mark.parametrize("window", [0, 1, 8, 64, 10**30])
+def test_penalties_count_the_last_tokens_of_prompt_and_answer(loaded, window):
+    penalties = {"repetition_penalty": 1.1, "presence_penalty": 0.5, "frequency_penalty": 0.25}
+    params = replace(GREEDY, max_tokens=60, repeat_last_n=window, **penalties)
+    rows = []
+    (tokens,) = generate(loaded, params, logits_observer=lambda *seen: rows.append(seen[-1].copy()))
+    history = list(PROMPT)
+    for token, x in zip(tokens, rows, strict=True):
+        last = history[max(len(history) - window, 0) :]
+        counts = np.bincount(np.array(last, int), minlength=len(x))
+        penalized = np.where(x > 0, x / 1.1, x * 1.1) - 0.25 * counts - 0.5
+        assert token.id == np.where(counts > 0, penalized, x).argmax()
+        history.append(token.id)
+    (unpenalized,) = generate(loaded, replace(GREEDY, max_tokens=60))
+    assert (tokens == unpenalized) == (window == 0)
+
+
+def test_suppressed_tokens_outweigh_a_bias_always_or_at_first(loaded):
+    masks = {"suppress_tokens": [7], "begin_suppress_tokens": [8]}
+    params = replace(GREEDY, max_tokens=3, logit_bias={7: 100, 8: 75, 9: 50}, **masks)
+    for tokens in generate(loaded, params, replace(params, min_tokens=2)):
+        assert [token.id for token in tokens] == [9, 8, 8]
+
+
+def test_a_grammar_keeps_only_the_tokens_that_are_not_suppressed(loaded):
+    def answer(grammar, **fields):
+        engine = new_engine(loaded)
+        constraint = Patient(grammars.compile(Grammar(f"start: /{grammar}/", "grammar")))
+        params = SamplingParams(seed=1, suppress_tokens=list(b"b"), **fields)
+        engine.add(request := engine.request(PROMPT, params, constraint=constraint))
+        updates = drain(engine)
+        return [token.id for token in tokens_of(updates, request)], updates[-1].error
+
+    (eos,) = loaded.engine.eos_ids
+    with closing(Grammars(loaded.tokenizer, loaded.engine.eos_ids)) as grammars:
+        assert answer("[ab]{9}", logit_bias={ord("b"): 100}) == ([*b"a" * 9, eos], None)
+        assert answer("ab*", min_tokens=5) == ([*b"a", eos], None)
+        assert "No token is allowed" in str(answer("ab")[1])
+
+
+@pytest.mark.parametrize("window", [-1, 5])
+def test_speculation_changes_nothing_under_a_grammar_with_penalties(loaded, window):
     params = SamplingParams(seed=3, temperature=3, max_tokens=150, logprobs=2, presence_penalty=1)
+    params = replace(params, repeat_last_n=window)
 
     def answer(drafting):
         engine = new_engine(loaded)

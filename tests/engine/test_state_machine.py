@@ -102,6 +102,7 @@ class Traffic(RuleBasedStateMachine):
             n=n,
             seed=length,
             frequency_penalty=length % 2,
+            repeat_last_n=(-1, 3, 20)[length % 3],
             max_tokens=tokens,
             prompt_logprobs=0 if score else None,
             ignore_eos=ending == "length",

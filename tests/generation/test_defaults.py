@@ -70,6 +70,32 @@ def test_defaults_decide_answers_and_enter_the_fingerprint(tmp_path):
         assert tuned.fingerprint != plain.fingerprint
 
 
+def test_suppressed_tokens_are_masked_and_enter_the_fingerprint_only_where_set(tmp_path):
+    def load(**written):
+        defaults(tmp_path, {"temperature": 0, **written})
+        with LLM(tmp_path) as llm:
+            results = llm.generate(
+                ["a", "a"], [SamplingParams(), SamplingParams(suppress_tokens=[])]
+            )
+            return llm.fingerprint, *(result.outputs[0].token_ids for result in results)
+
+    write_llama(tmp_path)
+    fingerprint, usual, _ = plain = load()
+    assert load(suppress_tokens=[], begin_suppress_tokens=None) == plain
+    other, masked, unmasked = load(suppress_tokens=[*usual, -1, 10**12])
+    assert other != fingerprint and not set(masked) & set(usual) and unmasked == usual
+    other, masked, _ = load(begin_suppress_tokens=[usual[0]])
+    assert other != fingerprint and masked[0] != usual[0]
+
+
+def test_a_mask_can_be_overridden_and_a_damaged_one_is_named(tmp_path):
+    found, said = defaults(tmp_path, {"suppress_tokens": list(range(1000))})
+    assert len(found["suppress_tokens"]) == 1000 and len(said) < 80
+    assert defaults(tmp_path, {"suppress_tokens": [1]}, overrides={"suppress_tokens": []})[0] == {}
+    with pytest.raises(CpuinferError, match="json: suppress_tokens must be a list of token ids"):
+        defaults(tmp_path, {"suppress_tokens": ["<eoi>"]})
+
+
 def test_a_field_stays_unset_in_a_copy():
     params = pickle.loads(pickle.dumps(replace(SamplingParams(top_k=0), top_p=1.0)))
     filled = params.with_defaults({"temperature": 0.6, "top_k": 20, "top_p": 0.9})

@@ -24,7 +24,8 @@ def answers(logits, picks):
 def draws(logits, count=1, history=(), prompt_length=0, banned=(), allowed=None, **params):
     params = SamplingParams(**params)
     rules = (Biases.of(params.logit_bias), np.array(banned, np.int32), allowed)
-    tally = Tally.of(history[:prompt_length]).plus(history[prompt_length:])
+    tally = Tally.of(history[:prompt_length], params.repeat_last_n)
+    tally.advance(history, prompt_length)
     picks = [Draw(params, s, 0, history, tally, *rules) for s in range(count)]
     return [token.id for token in answers(logits, picks)]
 

@@ -145,7 +145,7 @@ def test_a_small_request_cannot_ask_for_a_vast_reply(server):
         (CHAT, {"x": [0] * limits.JSON_VALUES}, f"{limits.JSON_VALUES} JSON values"),
         (CHAT, {"n": 128, "logprobs": True, "top_logprobs": 20, "max_tokens": 400}, "logprobs"),
         (CHAT, {"guided_regex": "a", "grammar": "b"}, "cannot be combined"),
-        (CHAT, {"repeat_penalty": 1.1, "repeat_last_n": 64}, "repeat_last_n"),
+        (CHAT, {"repeat_penalty": 1.1, "repeat_last_n": -2}, "repeat_last_n"),
         (COMPLETIONS, {"prompt": "1," * limits.JSON_VALUES}, "maximum context length"),
         (COMPLETIONS, {"prompt": [[1] * 30000] * 18}, f"{limits.PROMPT_TOKENS} tokens together"),
         (COMPLETIONS, {"prompt": [1] * 2049, "n": 2048, "echo": True}, f"{limits.REPLY_TOKENS}"),

@@ -44,6 +44,10 @@ def test_a_constraint_is_enforced_under_any_name(server, path, field, value, pat
     ("theirs", "ours"),
     [
         ({"repeat_penalty": 9, "repeat_last_n": -1}, {"repetition_penalty": 9}),
+        (
+            {"repeat_penalty": 9, "repeat_last_n": 64},
+            {"repetition_penalty": 9, "repeat_last_n": 64},
+        ),
         ({"n_predict": 3, "max_tokens": None}, {"max_tokens": 3}),
         ({"n_cmpl": 2}, {"n": 2}),
         ({"top_p": 0}, {"temperature": 0}),

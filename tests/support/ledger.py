@@ -94,8 +94,12 @@ class Ledger:
         if isinstance(pick, Score):
             return Token(pick.token, logprob(history, pick.token))
         assert tuple(pick.history) == history
-        if pick.tally:
-            prompted, answered, counts = pick.tally
+        if pick.tally and pick.params.repeat_last_n > 0:
+            prompted, answered, counts, _ = pick.tally
+            window = sorted(Counter(history[-pick.params.repeat_last_n :]).items())
+            assert not prompted and list(zip(answered, counts, strict=True)) == window
+        elif pick.tally:
+            prompted, answered, counts, _ = pick.tally
             prompt_length = len(history) - sum(counts)
             assert list(prompted) == sorted(set(history[:prompt_length]))
             answer = sorted(Counter(history[prompt_length:]).items())

@@ -1,6 +1,7 @@
 """Reads the sampling defaults of a `generation_config.json`, under `SamplingParams`' names."""
 
 import os
+import reprlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,13 +13,18 @@ from cpuinfer.errors import CpuinferError, RequestError
 from cpuinfer.sampling_params import SamplingParams
 
 _FILE = "generation_config.json"
-_PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
+_PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty", "repeat_last_n")
+_MASKS = ("suppress_tokens", "begin_suppress_tokens")
 _FIELDS = {
-    **{name: name for name in ("temperature", "top_p", "top_k", "min_p", *_PENALTIES)},
+    **{name: name for name in ("temperature", "top_p", "top_k", "min_p", *_PENALTIES, *_MASKS)},
     "max_new_tokens": "max_tokens",
 }
-_GGUF_KEYS = {name: name for name in ("top_p", "top_k", "min_p")}
-_GGUF_KEYS |= {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
+_GGUF_KEYS = {
+    **{name: f"general.sampling.{name}" for name in ("top_p", "top_k", "min_p")},
+    "temperature": "general.sampling.temp",
+    "repetition_penalty": "general.sampling.penalty_repeat",
+    "suppress_tokens": "tokenizer.ggml.suppress_tokens",
+}
 
 
 def sampling_defaults(folder: Path, config: EngineConfig) -> dict[str, Any]:
@@ -38,14 +44,18 @@ def sampling_defaults(folder: Path, config: EngineConfig) -> dict[str, Any]:
     elif source != "vllm":
         path = Path(source).expanduser()
         values = _read(path / _FILE if path.is_dir() else path)
-    return values | _checked(overrides, "--override-generation-config")
+    values |= _checked(overrides, "--override-generation-config")
+    # An empty mask is no default, and so leaves the fingerprint alone.
+    return {name: value for name, value in values.items() if value != ()}
 
 
 def sampling_notices(defaults: Mapping[str, Any]) -> list[str]:
     """Returns a start-up line with the defaults that differ from OpenAI's, if any do."""
     usual = SamplingParams(max_tokens=None)
     unusual = [
-        f"{name} {value}" for name, value in defaults.items() if value != getattr(usual, name)
+        f"{name} {reprlib.repr(value)}"
+        for name, value in defaults.items()
+        if value != getattr(usual, name)
     ]
     return [f"requests default to {', '.join(unusual)}"] if unusual else []
 
@@ -53,7 +63,7 @@ def sampling_notices(defaults: Mapping[str, Any]) -> list[str]:
 def _of_checkpoint(folder: Path) -> dict[str, Any]:
     if os.path.isfile(folder):
         metadata = read_metadata(folder)
-        given = {key: metadata.get(f"general.sampling.{name}") for key, name in _GGUF_KEYS.items()}
+        given = {key: metadata.get(name) for key, name in _GGUF_KEYS.items()}
         return _checked(given, str(folder))
     return _read(folder / _FILE) if os.path.lexists(folder / _FILE) else {}
 

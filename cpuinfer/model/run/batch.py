@@ -2,6 +2,7 @@
 
 from array import array
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -70,18 +71,36 @@ class Biases(NamedTuple):
 
 
 class Tally(NamedTuple):
-    """What penalties need of a history. A sequence keeps its own up to date, token by token."""
+    """What penalties need of a history. A sequence keeps its own up to date, token by token.
 
-    prompted: "array[int]"  # The prompt's distinct tokens, ascending. Choices share them.
+    With a window, as in llama.cpp, the last tokens of prompt and answer alike are `answered`.
+    """
+
+    prompted: "array[int]"  # The prompt's distinct tokens, ascending. Copies share them.
     answered: "array[int]"  # Likewise the answer's,
     counts: "array[int]"  # and how often it has each.
+    window: int  # `SamplingParams.repeat_last_n`: positive, or -1 for none.
 
     @classmethod
-    def of(cls, prompt: Sequence[int]) -> "Tally":
-        return cls(array("i", sorted(set(prompt))), array("i"), array("i"))
+    def of(cls, prompt: Sequence[int], window: int = -1) -> "Tally":
+        if window < 0:
+            return cls(array("i", sorted(set(prompt))), array("i"), array("i"), window)
+        counts = Counter(prompt[-window:])
+        tokens = sorted(counts)
+        return cls(array("i"), array("i", tokens), array("i", [counts[t] for t in tokens]), window)
 
-    def add(self, token: int) -> None:
-        _, answered, counts = self
+    def copy(self) -> "Tally":
+        return Tally(self.prompted, self.answered[:], self.counts[:], self.window)
+
+    def advance(self, history: Sequence[int], start: int) -> None:
+        """Count the history's tokens from `start` on, and drop those that leave the window."""
+        for position in range(start, len(history)):
+            self._add(history[position])
+            if 0 < self.window <= position:
+                self._remove(history[position - self.window])
+
+    def _add(self, token: int) -> None:
+        answered, counts = self.answered, self.counts
         place = bisect_left(answered, token)
         if place < len(answered) and answered[place] == token:
             counts[place] += 1
@@ -89,11 +108,11 @@ class Tally(NamedTuple):
             answered.insert(place, token)
             counts.insert(place, 1)
 
-    def plus(self, tokens: Sequence[int]) -> "Tally":
-        tally = Tally(self.prompted, self.answered[:], self.counts[:])
-        for token in tokens:
-            tally.add(token)
-        return tally
+    def _remove(self, token: int) -> None:
+        place = bisect_left(self.answered, token)
+        self.counts[place] -= 1
+        if not self.counts[place]:
+            del self.answered[place], self.counts[place]
 
 
 class Draw(NamedTuple):

@@ -91,5 +91,5 @@ class Sampler:
 
 
 def _tally_fields(tally: Tally) -> tuple[int, ...]:
-    prompted, answered, counts = tally
+    prompted, answered, counts, _ = tally
     return prompted.buffer_info() + answered.buffer_info() + counts.buffer_info()[:1]

@@ -124,6 +124,17 @@ def test_sampling_defaults_come_from_the_metadata(tmp_path):
     assert sampling_defaults(path, config) == {"temperature": 0.6}
 
 
+def test_the_tokens_that_a_file_suppresses_are_not_generated(tmp_path):
+    def tokens(path):
+        with LLM(path) as llm:
+            (result,) = llm.generate("a", SamplingParams(temperature=0, ignore_eos=True))
+        return set(result.outputs[0].token_ids)
+
+    usual = tokens(FILES / "llama3.gguf")
+    path = edited("llama3", tmp_path / "m.gguf", {"tokenizer.ggml.suppress_tokens": sorted(usual)})
+    assert not tokens(path) & usual
+
+
 def test_the_fingerprint_covers_every_part(tmp_path):
     def fingerprint(path):
         with start(EngineConfig(str(path), threads=1), World.solo(), quiet=True) as loaded:

@@ -27,7 +27,7 @@ CONVERSATION = [
     {"role": "tool", "tool_call_id": "a", "content": "Snow"},
 ]
 TOOLS = [{"type": "function", "function": FUNCTION}]
-SAMPLING = {"seed": 5, "ignore_eos": True}
+SAMPLING = {"seed": 5, "ignore_eos": True, "repeat_last_n": 8}
 DEFAULTS = {"temperature": 0.7, "top_p": 0.8, "top_k": 20, "repetition_penalty": 1.1}
 BODIES = {
     CHAT: {"messages": CONVERSATION, "tools": TOOLS, "max_tokens": 24},
