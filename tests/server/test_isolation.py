@@ -8,6 +8,7 @@ import httpx
 import pytest
 from starlette.responses import Response
 
+from cpuinfer.server import limits
 from cpuinfer.server.config import ServerConfig
 from cpuinfer.server.guards import guarded
 from tests.support.serving import serving
@@ -92,10 +93,13 @@ def test_large_metadata_evicts_nobody_elses_response(server):
 
 def test_going_on_from_a_large_response_evicts_nobody_elses(server):
     first = post(server, RESPONSES, **BRIEF)
-    thought = {"type": "reasoning", "content": "x" * 8_000_000}  # The template leaves it out.
+    thought = {"type": "reasoning", "content": "x" * 1_000_000}  # The template leaves it out.
     turns = [{"role": "user", "content": "Hi"}, thought, {"role": "assistant", "content": "Yes"}]
     large = post(server, RESPONSES, **BRIEF | {"input": [*turns, turns[0]]})
-    later = [post(server, RESPONSES, **BRIEF, previous_response_id=large["id"]) for _ in range(17)]
+    count = limits.STORE_BYTES // len(thought["content"]) + 1
+    later = [
+        post(server, RESPONSES, **BRIEF, previous_response_id=large["id"]) for _ in range(count)
+    ]
     assert server.http.get(f"{RESPONSES}/{first['id']}").json() == first
     assert any(server.http.get(f"{RESPONSES}/{each['id']}").status_code == 404 for each in later)
 
