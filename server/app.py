@@ -19,6 +19,7 @@ from cpuinfer.server.apis.route import Route
 from cpuinfer.server.config import ServerConfig
 from cpuinfer.server.guards import guarded
 from cpuinfer.server.handler import RequestHandler
+from cpuinfer.server.log import log_refusal
 from cpuinfer.server.metrics import CONTENT_TYPE, Metrics
 from cpuinfer.server.openapi import describe
 from cpuinfer.server.page import page
@@ -112,9 +113,10 @@ class App:
         return route is not None and route.public
 
     def _refuse(self, scope: Scope, fault: Exception) -> Response:
-        """Write an error in the format of the API that was asked."""
+        """Log an error, and write it in the format of the API that was asked."""
         route = self._route(scope, Match.PARTIAL)
         error = for_client(fault)
+        log_refusal(scope, error, route.body.model_fields if route and route.body else ())
         body = (route.error_style if route else OPENAI).write_error(error)
         return Response(
             to_json(body), int(error.kind), _HEADERS.get(error.kind), "application/json"

@@ -13,9 +13,11 @@ from starlette.types import Receive, Scope, Send
 from cpuinfer.generation.client import EngineClient
 from cpuinfer.server.apis.body import RequestBody
 from cpuinfer.server.apis.context import Context
+from cpuinfer.server.apis.errors import for_client
 from cpuinfer.server.apis.route import EncoderReply, Route
 from cpuinfer.server.apis.writer import Writer
 from cpuinfer.server.guards import caller_of
+from cpuinfer.server.log import log_refusal
 from cpuinfer.server.metrics import Metrics, RequestTimer
 from cpuinfer.server.receiving import cancel_on_disconnect, read_body
 from cpuinfer.server.streaming import stream_reply
@@ -81,7 +83,8 @@ class RequestHandler:
         stream = self._client.submit(writer.generation, timer.observe)
         try:
             if writer.streamed:
-                await stream_reply(writer, stream, self._workers, send)
+                if failure := await stream_reply(writer, stream, self._workers, send):
+                    log_refusal(scope, for_client(failure), fields=())
                 return
             async for deltas in stream:
                 writer.collect(deltas)

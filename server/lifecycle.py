@@ -25,7 +25,7 @@ from cpuinfer.terminal import notice
 FLUSH_SECONDS = 1.0  # For the last errors to reach the clients, before their connections are cut.
 ECHO_SECONDS = 1.0  # A launcher may repeat the signal that the terminal has just sent.
 # Longer than clients and proxies keep idle connections, so that they never use one as it closes.
-KEEP_ALIVE_SECONDS = 75
+IDLE_SECONDS = 75
 
 
 def _is_worth_logging(record: logging.LogRecord) -> bool:
@@ -69,7 +69,7 @@ class HttpServer:
                 proxy_headers=False,
                 server_header=False,
                 backlog=BACKLOG,
-                timeout_keep_alive=KEEP_ALIVE_SECONDS,
+                timeout_keep_alive=IDLE_SECONDS,
                 ssl_context_factory=None if tls is None else lambda *_: tls,
             )
         )

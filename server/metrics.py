@@ -6,7 +6,6 @@ Only the event loop's thread touches them.
 import asyncio
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count, takewhile
 
@@ -18,7 +17,7 @@ from cpuinfer.engine.request import Stats, Update
 from cpuinfer.errors import ErrorKind, RequestError
 from cpuinfer.generation.deltas import Delta
 from cpuinfer.generation.generation import Generation, PreparedPrompt
-from cpuinfer.terminal import notice
+from cpuinfer.server.log import log
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 FINISH_REASONS = ("stop", "length", "abort", "error")
@@ -42,7 +41,6 @@ class Metrics:
         self._labels = (model_name, "0")
         self._registry = CollectorRegistry()
         self._registry.register(self)
-        self.prompt_tokens = self._counter("prompt_tokens", "Tokens of prompts that were run.")
         self.generation_tokens = self._counter("generation_tokens", "Tokens generated.")
         finished = Counter(
             "vllm:request_success",
@@ -96,6 +94,7 @@ class Metrics:
             (gauge, "num_requests_running", "Sequences in the batch.", stats.running),
             (gauge, "num_requests_waiting", "Sequences in the queue.", stats.waiting),
             (gauge, "kv_cache_usage_perc", "The share of KV pages in use, 0 to 1.", usage),
+            (counter, "prompt_tokens", "Tokens of prompts that were run.", stats.prompt_tokens),
             (counter, "prefix_cache_queries", "Tokens looked up.", stats.prefix_cache_queries),
             (counter, "prefix_cache_hits", "Tokens found.", stats.prefix_cache_hits),
             (counter, "num_preemptions", "Sequences set back for pages.", stats.preemptions),
@@ -137,9 +136,6 @@ class RequestTimer:
         if delta.first:
             self._timings[delta.choice] = _Timing(now, now)
             metrics.first_token.observe(now - self._arrived_at)
-            if prompt not in self._lengths:
-                self._lengths[prompt] = []
-                metrics.prompt_tokens.inc(len(prompt.request.prompt))
         else:
             metrics.inter_token.observe(now - self._timings[delta.choice].last_at)
         timing = self._timings[delta.choice]
@@ -170,7 +166,7 @@ class RequestTimer:
         metrics.answer_length.observe(timing.tokens)
         room = metrics.max_model_len - len(prompt.request.prompt)
         metrics.max_tokens.observe(room if params.max_tokens is None else params.max_tokens)
-        lengths = self._lengths[prompt]
+        lengths = self._lengths.setdefault(prompt, [])
         lengths.append(timing.tokens)
         if len(lengths) == params.n:
             metrics.n.observe(params.n)
@@ -194,6 +190,5 @@ async def log_activity(metrics: Metrics) -> None:
             if drafted := stats.drafted_tokens - before.drafted_tokens:
                 accepted = stats.accepted_tokens - before.accepted_tokens
                 line += f", {accepted / drafted:.0%} of {drafted} drafted tokens accepted"
-            with suppress(OSError):  # A full or closed log must not stop the streams.
-                await asyncio.to_thread(notice, line)
+            log(line)
         before, since = stats, now

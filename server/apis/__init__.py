@@ -1,6 +1,15 @@
 """The APIs. Each is a request model and a writer over the generation layer, and needs no HTTP."""
 
-from cpuinfer.server.apis import chat, completions, messages, models, responses, retrieval, tokens
+from cpuinfer.server.apis import (
+    chat,
+    completions,
+    infill,
+    messages,
+    models,
+    responses,
+    retrieval,
+    tokens,
+)
 from cpuinfer.server.apis.route import Route
 
 
@@ -8,6 +17,7 @@ def routes() -> list[Route]:
     return [
         *chat.routes(),
         *completions.routes(),
+        *infill.routes(),
         *messages.routes(),
         *models.routes(),
         *responses.routes(),

@@ -15,6 +15,7 @@ from cpuinfer.server import limits
 from cpuinfer.server.apis.body import Ids, Texts, option
 from cpuinfer.server.apis.context import Context
 from cpuinfer.server.apis.errors import client_params
+from cpuinfer.server.apis.infill import infill_template, with_fim_stops
 from cpuinfer.server.apis.openai import OPENAI, ChoicesWriter, finish_fields, floored
 from cpuinfer.server.apis.route import Route
 from cpuinfer.server.apis.sampling import SamplingBody
@@ -56,6 +57,7 @@ class CompletionBody(PromptBody):
     best_of: int | None = option("Generate this many choices, and give the likeliest n.", ge=0)
     echo: bool | None = option("Put the prompt, and its logprobs, before the answer.")
     logprobs: Alternatives | None = None
+    suffix: str | None = option("The text after the answer, for a model that can fill in a middle.")
 
 
 def completions(context: Context, body: CompletionBody) -> Writer:
@@ -65,7 +67,7 @@ def completions(context: Context, body: CompletionBody) -> Writer:
     if ranked:
         overrides |= {"n": body.best_of, "logprobs": body.logprobs or 0}
     with client_params(FieldNames(n="best_of" if ranked else "n")):
-        generation = _generation(context, body, bool(body.echo), overrides)
+        generation = _generation(context, body, bool(body.echo), overrides, body.suffix or "")
         return CompletionWriter(context, body, generation)
 
 
@@ -74,11 +76,13 @@ def generate(context: Context, body: PromptBody) -> Writer:
     return GenerateWriter(context, body, _generation(context, body, echo=True, overrides={}))
 
 
-def _generation(context: Context, body: PromptBody, echo: bool, overrides: Json) -> Generation:
+def _generation(
+    context: Context, body: PromptBody, echo: bool, overrides: Json, suffix: str = ""
+) -> Generation:
     given: Any = body.prompt
     is_one_prompt = isinstance(given, str) or not given or isinstance(given[0], int)
     prompts = [given] if is_one_prompt else given
-    characters = sum(len(prompt) for prompt in prompts if isinstance(prompt, str))
+    characters = sum(len(prompt) + len(suffix) for prompt in prompts if isinstance(prompt, str))
     if len(prompts) > 1 and characters > limits.PROMPT_CHARACTERS:
         raise RequestError(
             f"The prompts have over {limits.PROMPT_CHARACTERS} characters together; "
@@ -86,12 +90,20 @@ def _generation(context: Context, body: PromptBody, echo: bool, overrides: Json)
             "prompt",
         )
     params = body.params(context, len(prompts), usual_length=_DEFAULT_MAX_TOKENS, **overrides)
+    add_special_tokens = body.add_special_tokens is not False
+    if suffix:
+        template = infill_template(context, "suffix")
+        if echo or not prompts or not all(isinstance(prompt, str) for prompt in prompts):
+            raise RequestError("`suffix` needs a `prompt` in text, and no `echo`.", "suffix")
+        limit = context.model.engine.max_model_len
+        prompts = [template.encode(prompt, suffix, limit, add_special_tokens) for prompt in prompts]
+        params = with_fim_stops(params, template)
     request = body.generation_request(
         context,
         # An empty text stays empty, and is refused, even where BOS would be added.
         prompts=[prompt or [] for prompt in prompts],
         params=params,
-        add_special_tokens=body.add_special_tokens is not False,
+        add_special_tokens=add_special_tokens,
         echo=echo,
     )
     return context.preparer.prepare(request, context.gone)
@@ -182,6 +194,9 @@ class GenerateWriter(Writer):
     def whole(self) -> Json:
         pairs = zip(self.generation.prompt_of, self.answers, strict=True)
         return {"text": (prompt.echo + answer.text for prompt, answer in pairs), **self._replay}
+
+    def keep_alive(self) -> bytes:
+        return b" "  # It leads the next line, where an empty line would be no JSON.
 
     def write(self, delta: Delta) -> bytes:
         return self.part([delta])

@@ -14,6 +14,7 @@ from cpuinfer.server import limits
 from cpuinfer.server.apis.arguments import check_arguments
 from cpuinfer.server.apis.body import Body, Ids, RequestBody, Texts, option
 from cpuinfer.server.apis.context import Context
+from cpuinfer.server.apis.samplers import sampler_settings
 from cpuinfer.server.apis.unsupported import DECODING_FIELDS, PROMPT_FIELDS, NeutralValues
 from cpuinfer.server.wire import Json, check_embedded_json
 from cpuinfer.text.chat.tools import ResponseFormat, StructuredOutputs
@@ -120,6 +121,7 @@ class SamplingBody(RequestBody):
     begin_suppress_tokens: Ids | None = option(
         "Never chosen first.", max_length=limits.STOP_TOKEN_IDS
     )
+    samplers: Texts | None = option("The steps that are on, such as top_k. Default: all.")
     _format_field: str = "response_format"  # Where the client put it.
 
     @model_validator(mode="after")
@@ -127,6 +129,9 @@ class SamplingBody(RequestBody):
         for synonym, name in _SYNONYMS.items():
             if getattr(self, name) is None:
                 setattr(self, name, getattr(self, synonym))
+        if self.samplers:
+            for name, value in sampler_settings(self.samplers).items():
+                setattr(self, name, value)
         if self.do_sample is False:
             self.temperature = 0
         return self

@@ -74,7 +74,7 @@ DECODING_FIELDS: NeutralValues = {
     **dict.fromkeys(("dry_multiplier", "xtc_probability", "n_indent", "n_probs"), (0,)),
     **dict.fromkeys(("top_n_sigma", "t_max_predict_ms"), (0, -1)),
     **dict.fromkeys(("grammar_lazy", "post_sampling_probs"), (False,)),
-    **dict.fromkeys(("lora", "samplers", "grammar_triggers", "preserved_tokens"), ([],)),
+    **dict.fromkeys(("lora", "grammar_triggers", "preserved_tokens"), ([],)),
     "adaptive_target": (-1,),
     "parse_tool_calls": (True,),
     # SGLang's

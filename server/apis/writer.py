@@ -50,6 +50,10 @@ class Writer(ABC):
     def opening(self) -> bytes:
         return b""
 
+    def keep_alive(self) -> bytes:
+        """Return bytes that add nothing to a stream, but show its client that it is alive."""
+        return b": keep-alive\n\n"
+
     @abstractmethod
     def write(self, delta: Delta) -> bytes: ...
 

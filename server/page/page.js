@@ -71,6 +71,7 @@ async function* choices(request) {
       const events = (rest + value).split("\n\n");
       rest = events.pop();
       for (const event of events) {
+        if (event.startsWith(":")) continue; // A keep-alive.
         if (event === "data: [DONE]") return;
         const chunk = JSON.parse(event.slice("data: ".length));
         if (chunk.error) throw Error(chunk.error.message);

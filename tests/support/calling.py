@@ -30,6 +30,7 @@ def events(text):
     """The chunks of a whole event stream, whose framing is checked."""
     *blocks, done, rest = text.split("\n\n")
     assert (done, rest) == ("data: [DONE]", "")
+    blocks = [block for block in blocks if block != ": keep-alive"]
     assert all(block.startswith("data: {") and len(block.splitlines()) == 1 for block in blocks)
     return [strict_json(block.removeprefix("data: ")) for block in blocks]
 

@@ -84,6 +84,14 @@ PRE_TOKENIZERS = {
 }
 _TEMPLATES = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
 _NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+_FIM = {
+    "prefix": "fim_pre",
+    "suffix": "fim_suf",
+    "middle": "fim_mid",
+    "pad": "fim_pad",
+    "repository": "fim_rep",
+    "file": "fim_sep",
+}
 
 
 def open_gguf_vocabulary(path: Path) -> tuple[Vocabulary, dict[str, Any]]:
@@ -141,12 +149,19 @@ def _config(metadata: ConfigFields, tokens: Tokens) -> dict[str, Any]:
         for token, (name, kind) in enumerate(tokens)
         if name and kind in (UNKNOWN, CONTROL, ADDED)
     }
-    ids = {key: metadata.get(f"{PREFIX}{role}_token_id") for key, role in _NAMED.items()}
+
+    def named(roles: dict[str, str]) -> dict[str, str]:
+        ids = {key: metadata.get(f"{PREFIX}{role}_token_id") for key, role in roles.items()}
+        return {
+            key: tokens[i][0] for key, i in ids.items() if type(i) is int and 0 <= i < len(tokens)
+        }
+
     templates = {name: metadata.get(key) for name, key in _TEMPLATES.items() if metadata.get(key)}
     return {
         "added_tokens_decoder": added,
         "chat_template": templates,
-        **{key: tokens[i][0] for key, i in ids.items() if type(i) is int and 0 <= i < len(tokens)},
+        "gguf_fim_tokens": named(_FIM),
+        **named(_NAMED),
     }
 
 

@@ -41,6 +41,7 @@ class Tokenizer:
         self.named = vocabulary.named | named_tokens(config)
         self.bos_id = vocabulary.find(self.named.get("bos_token", ""))
         self.eos_id = vocabulary.find(self.named.get("eos_token", ""))
+        self.prefix_ids = vocabulary.prefix  # What `add_special_tokens` puts before a text.
         self.added = {added.content: token for token, added in vocabulary.added.items()}
         self.special_ids = frozenset(t for t, added in vocabulary.added.items() if added.special)
         self.special_text = any_of([vocabulary.added[token].content for token in self.special_ids])
@@ -146,6 +147,11 @@ class Tokenizer:
                 spelled = spelled.removeprefix(" ")
             length += len(spelled)
         return text, offsets
+
+    def token_id(self, name: str) -> int | None:
+        """Return the id of the token that the vocabulary spells so, if the model has one."""
+        token = self._vocabulary.find(name)
+        return token if token is not None and token < self.vocab_size else None
 
     def token_bytes(self, token: int) -> bytes:
         data = self._bytes.get(token)

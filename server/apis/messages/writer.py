@@ -83,6 +83,9 @@ class MessageWriter(PartsWriter):
             yield _delta(index, {"type": "signature_delta", "signature": _SIGNATURE})
         yield {"type": "content_block_stop", "index": index}
 
+    def keep_alive(self) -> bytes:
+        return self.framed([{"type": "ping"}])
+
     def ending(self, error: Exception | None) -> bytes:
         last = {"type": "message_stop"} if error is None else ANTHROPIC.error_body(error)
         return self.framed([last])

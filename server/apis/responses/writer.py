@@ -96,6 +96,12 @@ class ResponseWriter(PartsWriter):
         item = self._item(index, part, self._status())
         yield {"type": "response.output_item.done", "output_index": index, "item": item}
 
+    def keep_alive(self) -> bytes:
+        # Codex's idle timer ignores comments. Later on, this event would erase a client's items.
+        if self.answer.parts:
+            return super().keep_alive()
+        return self.framed([{"type": "response.in_progress", "response": self._begun}])
+
     def ending(self, error: Exception | None) -> bytes:
         return self.framed(self._last_events(error))
 
