@@ -6,6 +6,8 @@ A model that is whole in Hugging Face's cache needs no network, and so stays at 
 import glob
 import os
 import re
+import shutil
+import tempfile
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
@@ -13,47 +15,83 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub import constants, errors
 
 from cpuinfer.checkpoint.adapters import ADAPTER_CONFIG, adapter_error
 from cpuinfer.checkpoint.config.checkpoint_config import parse_config, read_config
-from cpuinfer.checkpoint.config.fields import ConfigFields
 from cpuinfer.checkpoint.encoders.config import is_encoder_only, parse_encoder_config
 from cpuinfer.checkpoint.files import shards
-from cpuinfer.checkpoint.gguf.choice import check_architecture, choose, models_among
+from cpuinfer.checkpoint.gguf.choice import DEFAULT_TYPE, choose, models_among
 from cpuinfer.checkpoint.gguf.header import is_gguf
 from cpuinfer.checkpoint.quantized.schemes import read_scheme
 from cpuinfer.checkpoint.side_files import MODEL_FILES, TOKENIZER_FILES, VOCABULARIES
+from cpuinfer.checkpoint.stand_ins import RangeUnavailable, write_stand_in
 from cpuinfer.errors import CpuinferError
 from cpuinfer.terminal import Bar
 
 _REPOSITORY = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _ANSWER_SECONDS = 10
+_PARALLEL_HEADERS = 8
 
 
 @dataclass(frozen=True)
 class MissingWeights:
-    """The weights of a model whose config and tokenizer are downloaded, and whose config passed."""
+    """A model whose weights are not downloaded yet. If it is a folder, its small files are."""
 
     repository: "_Repository"
-    folder: Path
-    listed: Collection[str]  # The repository's files.
-    config: ConfigFields
-    vocab_size: int | None  # None for a model that only encodes.
+    revision: str | None
+    files: Sequence[str]  # Of the GGUF model, or else of the whole repository.
+    folder: Path | None = None
+    vocab_size: int | None = None  # Of a folder whose model generates.
 
-    def download(self) -> None:
-        repository, commit = self.repository, self.folder.name
-        fetch = partial(repository.fetch, revision=commit, shown=not repository.quiet)
-        with repository.explaining_errors(commit):
-            shards.gather(self.folder, self.listed, repository.name, self.config, fetch)
+    def download(self) -> Path:
+        """Download the weights, and return the model's folder or GGUF file."""
+        repository = self.repository
+        fetch = partial(repository.fetch, revision=self.revision, shown=not repository.quiet)
+        with repository.explaining_errors(self.revision):
+            return self._gather(self.folder, fetch)
 
+    @contextmanager
+    def preview(self) -> Iterator[Path | None]:
+        """Yield a copy of the model that has only its headers, if the server gives ranges."""
+        with tempfile.TemporaryDirectory(prefix="cpuinfer-") as temporary:
+            root = Path(temporary)
+            try:
+                path = None
+                with suppress(RangeUnavailable, OSError):
+                    if self.folder:
+                        source = self.folder.absolute()
+                        shutil.copytree(source, root, copy_function=os.symlink, dirs_exist_ok=True)
+                    path = self._gather(
+                        root if self.folder else None, partial(self._stand_ins, root)
+                    )
+                yield path
+            except CpuinferError as error:
+                raise CpuinferError(str(error).replace(temporary, self.repository.name)) from None
 
-class Location(NamedTuple):
-    path: Path  # A folder or a GGUF file.
-    missing_weights: MissingWeights | None = None
+    def _gather(self, folder: Path | None, fetch: shards.Fetch) -> Path:
+        if folder is None:
+            return fetch(self.files)[0]
+        config = read_config(folder, self.repository.overrides)
+        shards.gather(folder, self.files, self.repository.name, config, fetch)
+        return folder
+
+    def _stand_ins(self, root: Path, files: Sequence[str]) -> tuple[Path, ...]:
+        def write(file: str) -> Path:
+            path = root / file
+            if ".." in path.parts or not path.is_relative_to(root):
+                raise CpuinferError(f"{self.repository.name} lists {file!r}, which is outside it")
+            if not path.exists():
+                path.parent.mkdir(parents=True, exist_ok=True)
+                url = huggingface_hub.hf_hub_url(self.repository.name, file, revision=self.revision)
+                write_stand_in(url, path)
+            return path
+
+        with ThreadPoolExecutor(_PARALLEL_HEADERS, "headers") as threads:
+            return tuple(threads.map(write, files))
 
 
 def locate(
@@ -66,7 +104,7 @@ def locate(
     overrides: Mapping[str, Any] | None = None,
 ) -> Path:
     """Return the path that `find` gives, once its weights have downloaded too."""
-    location = find(
+    found = find(
         name,
         revision=revision,
         download_dir=download_dir,
@@ -74,9 +112,7 @@ def locate(
         quiet=quiet,
         overrides=overrides,
     )
-    if location.missing_weights:
-        location.missing_weights.download()
-    return location.path
+    return found.download() if isinstance(found, MissingWeights) else found
 
 
 def find(
@@ -87,16 +123,16 @@ def find(
     weights: bool = True,
     quiet: bool = False,
     overrides: Mapping[str, Any] | None = None,
-) -> Location:
+) -> Path | MissingWeights:
     """Find the folder or GGUF file `name`, or the Hugging Face model `name[:QUANTISATION]`.
 
-    A folder's small files are downloaded and its config, with its `overrides`, is checked. Its
+    A folder's small files are downloaded and its config, with its `overrides`, is checked. Any
     weights are left to the caller, which may check more first. Without `weights`, only a tokenizer
     is wanted.
     """
     path = Path(os.path.expanduser(name))
     if name and (os.path.isdir(path) or (os.path.isfile(path) and is_gguf(path))):
-        return Location(path)
+        return path
     if name and os.path.exists(path):
         raise CpuinferError(f"{name} is a file, and not GGUF; give the model's folder")
     model, _, variant = name.partition(":")
@@ -107,10 +143,10 @@ def find(
 
     cached = None if variant else repository.cached(revision)
     if not cached and (file := repository.cached_gguf(revision)):
-        return Location(file)
+        return file
     lacking = repository.lacking(cached) if cached else None
     if cached and lacking == []:
-        return Location(cached)
+        return cached
     revision = cached.name if cached else revision
     try:
         with repository.explaining_errors(revision):
@@ -120,7 +156,7 @@ def find(
             raise
         if lacking:
             raise CpuinferError(f"the cached {name} lacks {', '.join(lacking)}: {error}") from None
-        return Location(cached)
+        return cached
 
 
 def commit_of(folder: Path) -> str | None:
@@ -168,7 +204,10 @@ class _Repository:
         with suppress(OSError, ValueError, CpuinferError):
             folder = Path(self._snapshot(revision, [], local_files_only=True))
             present = [str(path.relative_to(folder)) for path in folder.rglob("*")]
-            files = [folder / file for file in self._gguf_files(self._listed(folder) or present)]
+            listed = self._listed(folder)
+            # Without the list, a file that is alone in the cache may be one of many.
+            chosen = self._gguf_files(listed or present, None if listed else DEFAULT_TYPE)
+            files = [folder / file for file in chosen]
             if files and all(map(Path.exists, files)):
                 return files[0]
         return None
@@ -182,11 +221,11 @@ class _Repository:
             needed = [name for name in needed if name not in (*VOCABULARIES[1:], "merges.txt")]
         return [name for name in needed if not (folder / name).exists()]
 
-    def _gguf_files(self, listed: Collection[str]) -> list[str]:
+    def _gguf_files(self, listed: Collection[str], default: str | None = None) -> list[str]:
         """Return the chosen GGUF model's files, or none if the repository is used as a folder."""
         only = models_among(listed) and not any(file.endswith(".safetensors") for file in listed)
         if self.variant or (only and (self.weights or not _small(listed))):
-            return choose(self.name, listed, self.variant)
+            return choose(self.name, listed, self.variant or default)
         return []
 
     def _listed(self, folder: Path) -> list[str] | None:
@@ -207,15 +246,13 @@ class _Repository:
         except Exception as error:  # The HTTP library's own errors differ between releases.
             raise CpuinferError(_explain(error, self.name, revision, self.cache)) from error
 
-    def download(self, revision: str | None) -> Location:
-        """Download a GGUF file whole, or a folder's small files."""
+    def download(self, revision: str | None) -> Path | MissingWeights:
+        """Download a folder's small files, or choose the files of a GGUF model."""
         api = huggingface_hub.HfApi()
         info = api.model_info(self.name, revision=revision, timeout=_ANSWER_SECONDS)
         listed = [file.rfilename for file in info.siblings or ()]
         if files := self._gguf_files(listed):
-            if self.weights:
-                check_architecture(self.name, listed, info.gguf or {})
-            return Location(self.fetch(files, revision, shown=not self.quiet)[0])
+            return MissingWeights(self, revision, files)
         small = _small(listed)
         if self.weights and ADAPTER_CONFIG in listed:
             self.fetch([ADAPTER_CONFIG], revision)  # So that a cached copy is refused too.
@@ -225,15 +262,15 @@ class _Repository:
             raise CpuinferError(f"{self.name} has no {wanted}")
         folder = self.fetch(small, revision)[0].parent
         if not self.weights:
-            return Location(folder)
+            return folder
         config = read_config(folder, self.overrides)
-        read_scheme(folder, config)
         if is_encoder_only(config):
             parse_encoder_config(folder, config, None)
             vocab_size = None
         else:
             vocab_size = parse_config(config, None).model.spec.vocab_size
-        return Location(folder, MissingWeights(self, folder, listed, config, vocab_size))
+        read_scheme(folder, config)
+        return MissingWeights(self, folder.name, listed, folder, vocab_size)
 
     def fetch(
         self, files: Sequence[str], revision: str | None, shown: bool = False

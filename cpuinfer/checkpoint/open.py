@@ -93,7 +93,14 @@ def open_checkpoint(
             raise CpuinferError(f"--quantization {quantization} does not match a GGUF file")
         _check_length(parsed, max_model_len)
         return _checkpoint(
-            folder, parsed, gguf_tensors, files, side_files, max_model_len, quantization=block_types
+            folder,
+            parsed,
+            gguf_tensors,
+            files,
+            side_files,
+            max_model_len,
+            quantization=block_types,
+            notices=_notices(parsed, [], gguf_tensors),
         )
     if os.path.lexists(folder / ADAPTER_CONFIG):
         raise adapter_error(folder)
@@ -173,7 +180,7 @@ def _checkpoint(
     max_model_len: int | None,
     *,
     quantization: str | None,
-    notices: tuple[str, ...] = (),
+    notices: tuple[str, ...],
 ) -> Checkpoint:
     eos_ids = read_eos_ids(read_optional(folder / "generation_config.json")) or parsed.eos_ids
     return Checkpoint(

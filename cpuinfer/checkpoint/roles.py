@@ -91,11 +91,17 @@ class StoredTensors:
     ) -> None:
         source, module = self._find(role, layer, expert)
         total = module_rows(source, role, table)
+        shape = (total, wanted.inputs)
         store = self._store
         if source.stacked:
             assert expert is not None
             store = store.entry(expert, wanted.experts)
-        matrix = self._module(store, module, (total, wanted.inputs), source.transposed)
+        if source.either_order and shape != store.weight(module).shape == shape[::-1]:
+            matrix = replace(
+                self._module(store.transposed(), module, shape), least_rows=LEAST_COLUMNS
+            )
+        else:
+            matrix = self._module(store, module, shape, source.transposed)
         rows = _rows_in(source, role, table)  # Only now are the sizes known to be true.
         self._matrices[role, layer, expert] = picked(matrix, rows)
         if wanted.bias:
@@ -123,7 +129,8 @@ class StoredTensors:
 
 def module_rows(source: TensorName, role: str, table: Table) -> int:
     """Counts the outputs of all the roles that are fused in a module."""
-    return sum(part.outputs for part in _parts(source, role, table).values())
+    whole = source._replace(fused=source.fused + source.followed_by)
+    return sum(part.outputs for part in _parts(whole, role, table).values())
 
 
 def _parts(source: TensorName, role: str, table: Table) -> dict[str, MatrixSpec]:
@@ -145,9 +152,7 @@ def _rows_in(source: TensorName, role: str, table: Table) -> range | np.ndarray:
         start = first // groups
         grouped = np.arange(total).reshape(groups, -1)
         rows = grouped[:, start : start + matrix_spec.outputs // groups].ravel()
-    if (
-        source.rope_interleaved
-    ):  # The kernels pair each half of the rotary dimensions with the other.
+    if source.rope_interleaved:  # The kernels pair the two halves of the rotary dimensions.
         heads = np.array(rows).reshape(-1, _head_size(matrix_spec))
         rotary = matrix_spec.rotary
         heads[:, rotary] = heads[:, [*rotary[::2], *rotary[1::2]]]

@@ -119,19 +119,24 @@ def resolve_frontend(models: ResolvedModels, world: World, quiet: bool) -> Front
 
 
 def _download(config: EngineConfig, quiet: bool, *, check_tokenizer: bool) -> Path:
-    """Return the model's folder or GGUF file. Its weights download last."""
-    location = hub.find(
+    """Return the model's folder or GGUF file. Its weights download once all else has passed."""
+    found = hub.find(
         config.model,
         revision=config.revision,
         download_dir=config.download_dir,
         quiet=quiet,
         overrides=config.hf_overrides,
     )
-    if weights := location.missing_weights:
-        if check_tokenizer and weights.vocab_size:
-            _open_tokenizer(config, location.path, weights.vocab_size, quiet)
-        weights.download()
-    return location.path
+    if not isinstance(found, hub.MissingWeights):
+        return found
+    if check_tokenizer and found.folder and found.vocab_size:
+        _open_tokenizer(config, found.folder, found.vocab_size, quiet)
+    with found.preview() as headers:
+        if headers:
+            checkpoint = _open_main(config, headers).main.checkpoint
+            if check_tokenizer and headers.is_file():
+                _open_tokenizer(config, headers, checkpoint.spec.vocab_size, quiet)
+    return found.download()
 
 
 def _open_main(config: EngineConfig, folder: Path) -> ResolvedModels:
@@ -168,7 +173,8 @@ def _add_encoders(models: ResolvedModels, config: EngineConfig, quiet: bool) -> 
         settings = EngineConfig(
             name, download_dir=config.download_dir, dtype=config.retrieval_dtype
         )
-        encoder = _open(settings, _download(settings, quiet, check_tokenizer=False), encoder=True)
+        folder = _download(replace(settings, runner="pooling"), quiet, check_tokenizer=False)
+        encoder = _open(settings, folder, encoder=True)
         if encoder.role != role:
             raise CpuinferError(f"{flag_of(setting)} needs {noun}, and {name} is not one")
         models = replace(models, others=(encoder, *models.others))
@@ -239,7 +245,7 @@ def _open_draft(config: EngineConfig, tokenizer: Tokenizer, quiet: bool) -> Reso
     name = config.draft_model
     if not name:
         return None
-    source = EngineConfig(name, download_dir=config.download_dir)
+    source = EngineConfig(name, download_dir=config.download_dir, runner="generate")
     folder = _download(source, quiet, check_tokenizer=True)
     checkpoint = open_checkpoint(folder)
     if not _same_vocabulary(load_tokenizer(folder, checkpoint.spec.vocab_size), tokenizer):

@@ -49,7 +49,9 @@ def test_omitted_keys_take_the_defaults_of_transformers(family):
     assert read(config) == read(resaved(config))
 
 
-@pytest.mark.parametrize("tower", ["gemma3", "llava", "qwen2_vl", "qwen2_5_vl", "qwen3_vl"])
+@pytest.mark.parametrize(
+    "tower", ["gemma3", "llava", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"]
+)
 def test_omitted_keys_under_a_vision_tower_take_the_defaults_of_transformers(tower):
     config = {"model_type": tower, "text_config": {"vocab_size": 1000}}
     assert read(config) == read(resaved(config))
@@ -116,6 +118,8 @@ def test_overrides_change_a_nested_config_key_by_key(models):
     [
         (text("falcon", architectures=["FalconForCausalLM"]), "FalconForCausalLM"),
         (text("llama", architectures=["LlamaForSequenceClassification"]), "SequenceClassification"),
+        (text("deepseek_v32"), "of this line, DeepSeek V2 to V3.1 and R1 are"),
+        (text("glm_moe_dsa"), "GLM-4 to 4.7"),
         ({"model_type": "llava", "text_config": text("cohere")}, "cohere"),
         ({"model_type": "paligemma", "text_config": text("gemma")}, "paligemma"),
         (text("llama", **scaled("sideways")), "sideways"),

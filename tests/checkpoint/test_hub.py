@@ -5,19 +5,26 @@ import json
 import shutil
 import socket
 import threading
+from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import gguf
+import numpy as np
 import pytest
 from huggingface_hub import constants, hf_hub_download
+from safetensors.torch import load, save
 
 from cpuinfer import LLM
+from cpuinfer.checkpoint import stand_ins
 from cpuinfer.checkpoint.hub import commit_of, locate
 from cpuinfer.checkpoint.open import open_checkpoint
 from cpuinfer.config import EngineConfig
+from cpuinfer.loading.resolve import resolve_models
 from cpuinfer.loading.start import pull
 from cpuinfer.mpi.world import World
 from tests.checkpoint.checks import refused
+from tests.checkpoint.gguf.tiny import FILES, SPLIT, edited, write_metadata
 
 NAME, COMMIT = "maker/tiny", "c0" * 20
 
@@ -36,13 +43,20 @@ class Handler(BaseHTTPRequestHandler):
             self.answer(*((200, json.dumps(tree).encode()) if hub.lists_trees else (404, b"{}")))
         elif path.startswith("/api/"):
             siblings = [{"rfilename": name} for name in hub.files]
-            info = {"id": NAME, "sha": COMMIT, "siblings": siblings, "gguf": hub.gguf}
+            info = {"id": NAME, "sha": COMMIT, "siblings": siblings}
             self.answer(200, json.dumps(info).encode())
         elif hub.gated:
             self.answer(401, b"{}", {"X-Error-Code": "GatedRepo"})
         else:
             tag = hashlib.sha1(hub.files[file]).hexdigest()
-            self.answer(200, hub.files[file], {"ETag": f'"{tag}"', "X-Repo-Commit": COMMIT})
+            data, headers = hub.files[file], {"ETag": f'"{tag}"', "X-Repo-Commit": COMMIT}
+            if hub.gives_ranges and "Range" in self.headers:
+                first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
+                last = min(last, len(data) - 1)
+                headers["Content-Range"] = f"bytes {first}-{last}/{len(data)}"
+                self.answer(206, data[first : last + 1], headers)
+            else:
+                self.answer(200, data, headers)
 
     do_HEAD = do_GET
 
@@ -52,6 +66,7 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header(key, value)
         self.end_headers()
         if self.command == "GET":
+            self.server.sent[self.path.rpartition("/")[2]] += len(body)
             self.wfile.write(body)
 
     def log_message(self, *arguments):
@@ -67,7 +82,8 @@ def aim_at(monkeypatch, port):
 @pytest.fixture
 def hub(models, tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.requests, server.gated, server.lists_trees, server.gguf = [], False, True, None
+    server.requests, server.sent = [], Counter()
+    server.gated, server.lists_trees, server.gives_ranges = False, True, True
     server.files = {path.name: path.read_bytes() for path in models["llama"].iterdir()}
     server.files |= {"tokenizer.json": b"{}", "tokenizer_config.json": b"{ }"}
     server.files |= dict.fromkeys(("pytorch_model.bin", "consolidated.safetensors", "a.py"), b"no")
@@ -312,28 +328,118 @@ def test_a_gguf_that_is_not_there_gets_a_list_of_those_that_are(gguf_hub):
         locate(f"{NAME}:F16")
     with refused("several Q5_0", "a-Q5_0.gguf, b-Q5_0.gguf"):
         locate(f"{NAME}:Q5_0")
-    del gguf_hub.files["m-Q4_K_M.gguf"]
-    with refused("no Q4_K_M files", f"{NAME}:BF16"):
+    gguf_hub.files = {n: b"" for n in gguf_hub.files if "Q4_K_M" not in n and "Q8_0" not in n}
+    with refused("no Q4_K_M or Q8_0 files", f"{NAME}:BF16"):
         locate(NAME)
     assert not any("/resolve/" in path for path in gguf_hub.requests)
 
 
-def test_another_architecture_is_refused_before_its_gguf_is_fetched(gguf_hub):
-    del gguf_hub.files["a-Q5_0.gguf"], gguf_hub.files["b-Q5_0.gguf"]
-    gguf_hub.gguf = {"architecture": "rwkv7"}
-    with refused(NAME, "rwkv7", "supported: llama"):
-        locate(NAME)
-    assert not any("/resolve/" in path for path in gguf_hub.requests)
-    assert locate(f"{NAME}:Q4_K_M", weights=False).exists()  # For its tokenizer.
+HALVES = ("m-Q4_K_M-00001-of-00002", "m-Q4_K_M-00002-of-00002")
 
 
 @pytest.mark.parametrize(
-    ("architecture", "other"), [("llama", "m-F16"), ("clip", "mmproj"), ("eagle3", "mtp-m-F16")]
+    "names",  # The first is the model.
+    [
+        ("m-Q8_0", "m-F16", "m-Q2_K"),
+        ("m-UD-Q4_K_M", "m-Q8_0"),
+        ("m-IQ2_M",),
+        ("model", "mmproj-Q8_0", "m.mmproj-Q8_0", "imatrix", "imatrix_maker", "m-F16.imatrix"),
+        ("m-Q4_K_M-imatrix", "m-Q8_0"),
+        ("m-Q5_K_M", "mtp-m-Q8_0", "eagle3-m-Q4_K_M", "dflash-m-Q4_K_M", "dspark-m-Q8_0"),
+        ("m-Q5_K_M", "MTP/m-Q8_0", "m-Q4_K_M-MTP", "m-DFlash-Q8_0"),
+        ("m-MTP-Q4_K_M", "m-MTP-Q8_0", "mtp-m-Q4_K_M"),
+        ("m-Q4_K_M", "ple-m-Q4_K_M", "no-ple-m-Q4_K_M"),
+        ("m-Q4_K_M", *HALVES),
+        ("m-Q4_K_M", *(f"split/{half}" for half in HALVES)),
+    ],
 )
-def test_the_architecture_of_a_file_beside_the_model_refuses_nothing(hub, architecture, other):
-    hub.files = {"m-Q4_K_M.gguf": b"m", f"{other}.gguf": b"other"}
-    hub.gguf = {"architecture": architecture}
-    assert locate(NAME).read_bytes() == b"m"
+def test_a_repositorys_default_gguf_is_a_model_of_the_commonest_type(hub, unplug, names):
+    hub.files = {f"{name}.gguf": name.encode() for name in names}
+    path = locate(NAME)
+    assert path.read_text() == names[0]
+    unplug()
+    assert locate(NAME) == path
+
+
+@pytest.mark.parametrize("lists_trees", [True, False])
+def test_the_only_gguf_in_the_cache_is_not_taken_for_the_default(gguf_hub, lists_trees):
+    gguf_hub.lists_trees = lists_trees
+    locate(f"{NAME}:Q8_0")
+    assert locate(NAME).stem == "m-Q4_K_M"
+
+
+@pytest.fixture
+def resolve(monkeypatch):
+    """Downloads and opens as a start does, with ranges that are far smaller than a tiny file."""
+    monkeypatch.setattr(stand_ins, "_REQUEST_BYTES", 2048)
+    return lambda **settings: (
+        resolve_models(
+            EngineConfig(**{"model": NAME} | settings), World.solo(), quiet=True
+        ).main.checkpoint
+    )
+
+
+def assert_only_headers_were_sent(hub, suffix):
+    sizes = {name: len(data) for name, data in hub.files.items() if name.endswith(suffix)}
+    assert 0 < sum(hub.sent[name] for name in sizes) < sum(sizes.values()) / 3
+
+
+@pytest.mark.parametrize(
+    ("changes", "settings", "words"),
+    [
+        ({"general.architecture": "rwkv7"}, {}, (f"{NAME}/m.gguf", "rwkv7", "supported: llama")),
+        ({"general.architecture": "clip"}, {}, ("vision projector",)),
+        ({"general.type": "adapter"}, {}, ("LoRA adapter",)),
+        ({"llama.attention.causal": False}, {}, ("attention.causal",)),
+        ({"llama.block_count": 3}, {}, ("no tensor blk.2.",)),
+        ({"tokenizer.ggml.pre": "unheard-of"}, {}, ("unheard-of", "--tokenizer")),
+        ({}, {"max_model_len": 100_000}, ("--max-model-len 100000",)),
+        ({}, {"quantization": "awq"}, ("--quantization awq",)),
+        ({}, {"model": str(SPLIT), "embedding_model": NAME}, ("an embedder", "folder")),
+    ],
+)
+def test_a_gguf_is_refused_from_its_header(hub, resolve, tmp_path, changes, settings, words):
+    hub.files = {"m.gguf": edited("llama3", tmp_path / "m.gguf", changes).read_bytes()}
+    with refused(*words):
+        resolve(**settings)
+    assert_only_headers_were_sent(hub, ".gguf")
+
+
+def test_a_type_in_the_last_part_of_a_gguf_is_refused_from_its_header(hub, resolve, tmp_path):
+    last = SPLIT.with_name(SPLIT.name.replace("00001", "00002"))
+    tensors = list(gguf.GGUFReader(last).tensors)
+    ternary = {"tensor_type": gguf.GGMLQuantizationType.TQ2_0, "data": np.zeros((1, 66), np.uint8)}
+    tensors[-1] = tensors[-1]._replace(**ternary)
+    keys = {"general.architecture": "llama", "split.no": 1, "split.count": 2}
+    parts = (SPLIT, write_metadata(tmp_path / last.name, keys, tensors))
+    hub.files = {part.name: part.read_bytes() for part in parts}
+    with refused(f"{NAME}/{last.name}", "type TQ2_0"):
+        resolve()
+    assert_only_headers_were_sent(hub, ".gguf")
+
+
+def test_a_missing_tensor_is_refused_from_the_headers_of_safetensors(hub, resolve):
+    name = json.loads(hub.files["model.safetensors.index.json"])["weight_map"]["model.norm.weight"]
+    tensors = load(hub.files[name])
+    del tensors["model.norm.weight"]
+    hub.files[name] = save(tensors)
+    with refused(NAME, "no tensor model.norm.weight"):
+        resolve(tokenizer=str(SPLIT))
+    assert_only_headers_were_sent(hub, ".safetensors")
+
+
+@pytest.mark.parametrize("gives_ranges", [True, False])
+@pytest.mark.parametrize("name", ["llama3", "phi3-longrope", "gemma4", "qwen4-moe", "wide"])
+def test_a_gguf_that_passes_is_downloaded_whole(hub, resolve, name, gives_ranges):
+    parts = sorted(FILES.glob("wide-*" if name == "wide" else f"{name}.gguf"))
+    hub.files, hub.gives_ranges = {part.name: part.read_bytes() for part in parts}, gives_ranges
+    assert {path.name: path.read_bytes() for path in resolve().weight_files} == hub.files
+
+
+@pytest.mark.parametrize("name", ["llama", "gptq-int4", "compressed-fp8", "qwen4-moe", "gemma4"])
+def test_zeros_in_place_of_the_weights_refuse_no_sound_folder(hub, resolve, models, name):
+    hub.files = {path.name: path.read_bytes() for path in models[name].iterdir()}
+    assert resolve(tokenizer=str(SPLIT)).spec == open_checkpoint(models[name]).spec
 
 
 def test_a_cached_gguf_does_not_stand_in_for_the_safetensors_beside_it(hub):

@@ -34,6 +34,7 @@ TABLE = "model.layers.0.ple.ple_embedding."
         ("qwen4-moe", "eos_token_id", None),
         ("lfm2", "layer_types", ["conv"]),
         ("granite4", "time_step_limit", [0.0, 100.0]),
+        ("granite4", "time_step_limit", [0.001, 1e308]),
         ("granite4", "mamba_d_head", 16),
         ("granite4", "mamba_n_groups", 3),
         ("granite4", "position_embedding_type", "alibi"),
@@ -49,9 +50,10 @@ def test_a_setting_that_cannot_be_served_is_refused_by_name(name, key, value):
 
 
 @pytest.mark.parametrize("name", ["granite4", "nemotron"])
-def test_an_infinite_step_limit_is_none(name):
+@pytest.mark.parametrize("limit", [math.inf, 1e308, 3.4e38, "Infinity", {"__float__": "Infinity"}])
+def test_an_infinite_step_limit_is_none(name, limit):
     config = CASES[name].config
-    assert read(config | {"time_step_limit": [0.0, math.inf]}) == read(config)
+    assert read(config | {"time_step_limit": [0.0, limit]}) == read(config)
 
 
 def test_the_first_lfm3_releases_have_proportional_rope_under_another_name():

@@ -1,6 +1,6 @@
 """Parses `config.json`: finds the family, also inside a multimodal model, and reads the decoder."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,6 +25,7 @@ _UNIMPLEMENTED = (
     "rope_interleaved",
     "use_bidirectional_attention",
 )
+_VERSIONS = {"deepseek": "DeepSeek V2 to V3.1 and R1", "glm": "the text models of GLM-4 to 4.7"}
 _GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "Model")
 
 
@@ -67,7 +68,7 @@ def parse_config(config: ConfigFields, max_model_len: int | None) -> CheckpointC
     if model_type not in (*known, *multimodal):
         raise CpuinferError(
             f"{config.file}: architecture {architecture!r} (model_type {model_type!r}) is not "
-            f"supported; supported: {', '.join(known)}"
+            f"supported; {_supported(str(model_type), known)}"
         )
     if config.get("architectures") and not architecture.endswith(_GENERATORS):
         raise config.unsupported("architectures", "it does not generate text")
@@ -86,12 +87,22 @@ def parse_config(config: ConfigFields, max_model_len: int | None) -> CheckpointC
     return CheckpointConfig(architecture, name, model, family.names, eos_ids, vision)
 
 
+def _supported(model_type: str, known: Iterable[str]) -> str:
+    """Says which versions of this line of models run, or else which families do."""
+    for line, versions in _VERSIONS.items():
+        if model_type.startswith(line):
+            return f"of this line, {versions} are"
+    return "supported: " + ", ".join(known)
+
+
 def _text_config(config: ConfigFields, family: str, wrapper: Multimodal) -> ConfigFields:
     name = config.get("model_type")
     # Qwen2-VL releases keep the decoder's keys at the top.
     text = config.section("text_config") if config.get("text_config") is not None else config
     if text.get("model_type") in (None, name, f"{name}_text"):
-        return text.with_values({"model_type": family}).with_defaults(wrapper.defaults)
+        return text.with_values({"model_type": family, **wrapper.fixed}).with_defaults(
+            wrapper.defaults
+        )
     return text
 
 

@@ -67,6 +67,7 @@ class Multimodal(NamedTuple):
 
     tied: bool = False  # Whether the head is tied, if the config does not say.
     defaults: Mapping[str, Any] = {}  # For its `text_config`; they override the family's.
+    fixed: Mapping[str, Any] = {}  # What transformers does, whatever the `text_config` says.
 
 
 class Family(NamedTuple):

@@ -11,19 +11,20 @@ from cpuinfer.model.blocks.mlp import Mlp
 
 EXPERT_GATE_UP = ("expert_gate", "expert_up")
 SHARED_GATE_UP = ("shared_gate", "shared_up")
+_STACK = {"stacked": True, "either_order": True}  # Qwen3-VL's releases have inputs first.
 
 
 def expert_names(
     block: str = "mlp", gate: str = "gate_proj", up: str = "up_proj", down: str = "down_proj"
 ) -> TensorNames:
     """Names experts both ways: a module each, as in releases, or transformers 5's stacks."""
-    gate_up = in_layer("mlp.experts.gate_up_proj", EXPERT_GATE_UP, stacked=True)
+    gate_up = in_layer("mlp.experts.gate_up_proj", EXPERT_GATE_UP, **_STACK)
     return {
         "router": in_layer(f"{block}.gate") + in_layer("mlp.gate"),
         "expert_gate": in_layer(f"{block}.experts.{{expert}}.{gate}") + gate_up,
         "expert_up": in_layer(f"{block}.experts.{{expert}}.{up}") + gate_up,
         "expert_down": in_layer(f"{block}.experts.{{expert}}.{down}")
-        + in_layer("mlp.experts.down_proj", stacked=True),
+        + in_layer("mlp.experts.down_proj", (), **_STACK),
     }
 
 

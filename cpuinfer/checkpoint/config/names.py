@@ -9,7 +9,9 @@ class TensorName(NamedTuple):
 
     module: str
     fused: tuple[str, ...] = ()  # The roles whose outputs lie side by side in it.
+    followed_by: tuple[str, ...] = ()  # Further roles, whose outputs come after those.
     transposed: bool = False  # [inputs, outputs]
+    either_order: bool = False  # It is transposed, scales and all, if only that fits its shape.
     stacked: bool = False  # A first axis runs over the experts.
     by_head: bool = False  # The fused roles interleave, once for each head of the one with fewest.
     by_row: bool = False  # They interleave row by row.
@@ -32,4 +34,4 @@ HEADS = ("lm_head", "language_model.lm_head")
 
 
 def in_layer(module: str, fused: tuple[str, ...] = (), **layout: bool) -> tuple[TensorName, ...]:
-    return (TensorName("layers.{layer}." + module, fused, **layout),)
+    return (TensorName("layers.{layer}." + module, fused, (), **layout),)

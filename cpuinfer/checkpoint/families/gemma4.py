@@ -23,6 +23,8 @@ from cpuinfer.model.blocks.mlp_with_experts import MlpWithExperts
 from cpuinfer.model.blocks.shared_kv import SharedKVAttention
 from cpuinfer.model.spec import Block
 
+# Experts are released as stacks. Quantisers give each a module.
+_GATE_UP = in_layer("experts.gate_up_proj", EXPERT_GATE_UP, stacked=True)
 _NAMES: TensorNames = {
     **gemma.NAMES,
     "layer_scalar": in_layer("layer_scalar"),
@@ -37,8 +39,10 @@ _NAMES: TensorNames = {
     "router": in_layer("router.proj"),
     "expert_scales": in_layer("router.per_expert_scale"),
     "experts_norm": in_layer("pre_feedforward_layernorm_2"),
-    **dict.fromkeys(EXPERT_GATE_UP, in_layer("experts.gate_up_proj", EXPERT_GATE_UP, stacked=True)),
-    "expert_down": in_layer("experts.down_proj", stacked=True),
+    "expert_gate": _GATE_UP + in_layer("experts.{expert}.gate_proj"),
+    "expert_up": _GATE_UP + in_layer("experts.{expert}.up_proj"),
+    "expert_down": in_layer("experts.down_proj", stacked=True)
+    + in_layer("experts.{expert}.down_proj"),
     "experts_output_norm": in_layer("post_feedforward_layernorm_2"),
 }
 _ROPES = {

@@ -13,7 +13,8 @@ from cpuinfer.model.blocks.mamba import MAMBA_INPUTS, Mamba
 from cpuinfer.model.blocks.mlp import Mlp
 
 MAMBA_TYPES, ATTENTION_TYPES = ("linear_attention", "mamba"), ("full_attention", "attention")
-_UNLIMITED = ([0, math.inf], [0, {"__float__": "Infinity"}])  # As transformers 4 and 5 write it.
+_INFINITIES = ({"__float__": "Infinity"}, "Infinity", "inf")  # JSON has no number for it.
+_LARGEST_STEP = 1e30  # No step comes near it, so such a limit is none.
 
 
 def mamba_names(module: str) -> TensorNames:
@@ -57,7 +58,10 @@ def read_mamba_groups(config: ConfigFields, key: str, heads: int) -> int:
 
 
 def refuse_step_limit(config: ConfigFields, key: str) -> None:
-    if config.get(key) not in (None, *_UNLIMITED):
+    limits = config.get(key, [0, math.inf])
+    lowest, highest = limits if type(limits) is list and len(limits) == 2 else (None, None)
+    is_huge = isinstance(highest, int | float) and highest >= _LARGEST_STEP
+    if lowest != 0 or not (is_huge or highest in _INFINITIES):
         raise config.unsupported(key, "transformers applies it to prompts and not to answers")
 
 

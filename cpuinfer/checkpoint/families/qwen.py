@@ -63,6 +63,19 @@ _QWEN2_MULTIMODAL = {
 }
 _QWEN3_VL = Multimodal(defaults={"max_position_embeddings": 128000, "rope_theta": 5e5})
 
+_QWEN3_VL_MOE = Multimodal(
+    defaults={
+        **_QWEN3_VL.defaults,
+        "intermediate_size": 5632,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 16,
+        "moe_intermediate_size": 1408,
+        "num_experts": 60,
+        "num_experts_per_tok": 4,
+    },
+    fixed={"norm_topk_prob": True, "tie_word_embeddings": False},  # The outer config may tie.
+)
+
 
 def _dense(config: ConfigFields, max_len: int | None) -> ModelConfig:
     first = config.integer("max_window_layers", 0, minimum=0)
@@ -100,5 +113,5 @@ FAMILIES = {
     "qwen2": Family(_qwen2, llama.NAMES, _QWEN2, _QWEN2_MULTIMODAL),
     "qwen2_moe": Family(_qwen2_moe, _MOE_NAMES, _QWEN2_MOE),
     "qwen3": Family(_qwen3, llama.NAMES, _QWEN2 | {"head_dim": 128}, {"qwen3_vl": _QWEN3_VL}),
-    "qwen3_moe": Family(_qwen3_moe, _MOE_NAMES, _QWEN3_MOE),
+    "qwen3_moe": Family(_qwen3_moe, _MOE_NAMES, _QWEN3_MOE, {"qwen3_vl_moe": _QWEN3_VL_MOE}),
 }

@@ -7,7 +7,7 @@ that it maps count as resident memory.
 import json
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import ml_dtypes
 import numpy as np
@@ -37,18 +37,23 @@ def read_headers(files: Iterable[Path | FileVersion]) -> dict[str, DiskArray]:
 
 
 def _read_header(version: FileVersion) -> list[DiskArray]:
+    with version.open(buffering=-1) as file:
+        return parse_header(version, file)
+
+
+def parse_header(version: FileVersion, file: BinaryIO) -> list[DiskArray]:
+    """Parses the header of `version`, whose bytes `file` reads."""
     path, size = version.path, version.size
     damaged = CpuinferError(f"{path} is not a safetensors file, or is damaged; download it again")
     try:
-        with version.open(buffering=-1) as file:
-            first = file.read(64)
-            refuse_pointer(path, first)
-            length = int.from_bytes(first[:8], "little")
-            if length > _HEADER_LIMIT:
-                raise damaged
-            require_size(path, size, 8 + length)
-            file.seek(8)
-            header = json.loads(file.read(length))
+        first = file.read(64)
+        refuse_pointer(path, first)
+        length = int.from_bytes(first[:8], "little")
+        if length > _HEADER_LIMIT:
+            raise damaged
+        require_size(path, size, 8 + length)
+        file.seek(8)
+        header = json.loads(file.read(length))
         header.pop("__metadata__", None)
         tensors = [_entry(version, 8 + length, name, entry) for name, entry in header.items()]
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):

@@ -12,6 +12,8 @@ from cpuinfer.checkpoint.files.text import read_json, unreadable
 from cpuinfer.checkpoint.gguf.choice import gguf_hint
 from cpuinfer.errors import CpuinferError
 
+Fetch = Callable[[Sequence[str]], tuple[Path, ...]]  # From names of files to their local paths.
+
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 _NUMBERED = re.compile(r"[^/]*-\d+-of-\d+\.safetensors")
@@ -46,7 +48,7 @@ def gather(
     names: Collection[str],
     source: str,
     config: ConfigFields,
-    fetch: Callable[[Sequence[str]], tuple[Path, ...]],
+    fetch: Fetch,
 ) -> tuple[Path, ...]:
     """Calls `fetch` on the weight files among `names`, the files of `source`.
 

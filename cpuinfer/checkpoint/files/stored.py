@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -132,17 +132,35 @@ class TensorFiles:
 
     def entry(self, index: int, count: int) -> "TensorFiles":
         """Returns one expert's view of the tensors whose first axis runs over `count` experts."""
-        return _ExpertSlice(self, index, count)
+        return _View(
+            self, lambda stack: stack.expect((count, *stack.shape[1:]), stack.dtype).at(index)
+        )
+
+    def transposed(self) -> "TensorFiles":
+        """Returns a view in which each matrix is transposed."""
+        return _View(
+            self,
+            lambda array: _Transposed(
+                array.name, array.file, array.offset, array.shape[::-1], array.dtype
+            ),
+        )
 
 
-class _ExpertSlice(TensorFiles):
-    def __init__(self, whole: TensorFiles, index: int, count: int) -> None:
+class _View(TensorFiles):
+    def __init__(self, whole: TensorFiles, change: Callable[[DiskArray], DiskArray]) -> None:
         vars(self).update(vars(whole))
-        self._index, self._count = index, count
+        self._whole, self._change = whole, change
 
     def __getitem__(self, name: str) -> DiskArray:
-        stack = super().__getitem__(name)
-        return stack.expect((self._count, *stack.shape[1:]), stack.dtype).at(self._index)
+        return self._change(self._whole[name])
+
+
+class _Transposed(DiskArray):
+    """A matrix that is stored column by column, and is read only by `rows`."""
+
+    def rows(self, start: int, stop: int) -> np.ndarray:
+        stored = DiskArray(self.name, self.file, self.offset, self.shape[::-1], self.dtype)
+        return stored.transposed(start, stop)
 
 
 def _bytes(array: np.ndarray) -> memoryview:

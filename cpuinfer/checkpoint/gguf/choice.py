@@ -1,24 +1,29 @@
 """Chooses the GGUF files of a repository that hold the wanted quantisation."""
 
 import re
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Collection
 
-from cpuinfer.checkpoint.config.fields import ConfigFields
-from cpuinfer.checkpoint.gguf.architectures import ARCHITECTURES
 from cpuinfer.checkpoint.gguf.header import parts_of
 from cpuinfer.errors import CpuinferError
 
-_DEFAULT = "Q4_K_M"
-_AID = re.compile(r"mmproj|imatrix\.gguf$", re.IGNORECASE)
-_NO_MODEL = re.compile(_AID.pattern + "|(^|/)mtp-", re.IGNORECASE)
+DEFAULT_TYPE = "Q4_K_M"
+_FALLBACK_TYPE = "Q8_0"
+_DRAFT = "mtp|eagle3|dflash|dspark"
+# Vision projectors, draft heads, and the two halves of a model whose embedding table is apart.
+_NO_MODEL = re.compile(rf"mmproj|(^|/)({_DRAFT}|(no-)?ple)[-_.][^/]*$", re.IGNORECASE)
+_MAYBE_DRAFT = re.compile(rf"(?<![a-z0-9])({_DRAFT})(?![a-z0-9])", re.IGNORECASE)
 _LABEL = re.compile(r"(?<![A-Z0-9])((?:UD-)?(?:[IT]?Q\d\w*|B?FP?(?:16|32)|(?:MX|NV)FP4\w*))")
+_FIRST_PART = re.compile(r"-00001-of-\d{5}(?=\.gguf$)")
 
 
 def models_among(files: Collection[str]) -> list[str]:
-    """Returns the first file of each GGUF model."""
-    found = (file for file in files if file.endswith(".gguf") and not _NO_MODEL.search(file))
-    return sorted({parts_of(file)[0] for file in found})
+    """Returns the first file of each GGUF model. Of a whole and a split copy, the whole counts."""
+    first_parts = {parts_of(file)[0] for file in files if _is_model(file)}
+    # A model that has a draft head may say so in its name, but then the others beside it do too.
+    found = {file for file in first_parts if not _MAYBE_DRAFT.search(file)} or first_parts
+    whole = {_base_name(file) for file in found if not _FIRST_PART.search(file)}
+    copies = {file for file in found if _FIRST_PART.search(file) and _base_name(file) in whole}
+    return sorted(found - copies)
 
 
 def gguf_hint(files: Collection[str]) -> str:
@@ -28,24 +33,42 @@ def gguf_hint(files: Collection[str]) -> str:
 
 def choose(repository: str, files: Collection[str], wanted: str | None) -> list[str]:
     """Returns the files of one model. `wanted` is a quantisation or a file's name, in any case."""
-    labels = {file: (_LABEL.findall(file.upper()) or [file])[-1] for file in models_among(files)}
+    for file in files:
+        if wanted and file.endswith(".gguf") and file.upper() == wanted.upper():
+            return parts_of(file)
+    labels = {file: _label(file) or file for file in models_among(files)}
     if not labels:
-        raise CpuinferError(f"{repository} has no GGUF files; leave :{wanted} out")
-    name = (wanted or _DEFAULT).upper()
-    found = [file for file, label in labels.items() if name in (label, file.upper())]
-    found = found or [file for file, label in labels.items() if label == f"UD-{name}"]
-    if len(found) == 1:
-        return parts_of(found[0])
-    fault, choices = ("several", found) if found else ("no", sorted(set(labels.values())))
-    raise CpuinferError(
-        f"{repository} has {fault} {wanted or _DEFAULT} files; "
+        raise CpuinferError(f"{repository} has no GGUF models; leave :{wanted} out")
+    if not wanted and len(labels) == 1:
+        return parts_of(min(labels))
+    types = [wanted.upper()] if wanted else [DEFAULT_TYPE, _FALLBACK_TYPE]
+    for name in (prefix + kind for kind in types for prefix in ("", "UD-")):
+        found = [file for file, label in labels.items() if label == name]
+        if len(found) == 1:
+            return parts_of(found[0])
+        if found:
+            raise _ask_for_a_name(repository, f"several {name}", found)
+    raise _ask_for_a_name(repository, "no " + " or ".join(types), sorted(set(labels.values())))
+
+
+def _ask_for_a_name(repository: str, fault: str, choices: list[str]) -> CpuinferError:
+    return CpuinferError(
+        f"{repository} has {fault} files; "
         f"name one as {repository}:{choices[0]}, from {', '.join(choices)}"
     )
 
 
-def check_architecture(repository: str, files: Collection[str], summary: Mapping[str, Any]) -> None:
-    """The hub's `summary` is of any one GGUF file, so it counts only if all are of one model."""
-    names = (file.rpartition("/")[2].upper() for file in files if file.endswith(".gguf"))
-    models = {_LABEL.split(name)[0].rstrip("-_.") for name in names if not _AID.search(name)}
-    if len(models) == 1 and summary.get("architecture") not in (None, "clip"):  # A tower's.
-        ConfigFields(summary, repository).choice("architecture", *ARCHITECTURES)
+def _is_model(file: str) -> bool:
+    # A model that was quantised with an importance matrix may say so, beside its type.
+    is_imatrix = "imatrix" in file.lower() and not re.match("(UD-)?[IT]?Q", _label(file))
+    return file.endswith(".gguf") and not is_imatrix and not _NO_MODEL.search(file)
+
+
+def _label(file: str) -> str:
+    labels: list[str] = _LABEL.findall(file.upper())
+    return labels[-1] if labels else ""
+
+
+def _base_name(file: str) -> str:
+    """Returns a file's name without its folder and the number of its part."""
+    return _FIRST_PART.sub("", file).rpartition("/")[2].upper()

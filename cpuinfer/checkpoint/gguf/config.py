@@ -54,6 +54,11 @@ class ConfigReader:
         """Tells whether any layer has this tensor."""
         return any(f"blk.{layer}.{tensor}" in self.store for layer in range(self.layers))
 
+    def outputs(self, tensor: str) -> int:
+        """Returns this matrix's rows in the first layer that has it, or else 0."""
+        names = (f"blk.{layer}.{tensor}" for layer in range(self.layers))
+        return next((self.store[name].shape[0] for name in names if name in self.store), 0)
+
     def divisors(self, module: str, count: int) -> list[float]:
         """Reads a tensor of divisors for RoPE's frequencies."""
         return list(self.store.weight(module).expect((count,)).finite().tolist())

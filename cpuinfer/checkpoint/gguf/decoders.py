@@ -93,7 +93,11 @@ def gemma4(gguf: ConfigReader) -> Config:
     heads, widths = gguf.sizes("attention.head_count_kv"), gguf.sizes("feed_forward_length")
     shared = gguf.size("attention.shared_kv_layers", 0)
     owners = enumerate(kinds["layer_types"][: gguf.layers - shared])
-    values = [f"blk.{layer}.attn_v.weight" in gguf.store for layer, kind in owners if kind == FULL]
+    values = [
+        any(f"blk.{layer}.attn_{name}.weight" in gguf.store for name in ("v", "qkv"))
+        for layer, kind in owners
+        if kind == FULL
+    ]
     return {
         **kinds,
         **experts(gguf),

@@ -15,6 +15,7 @@ from cpuinfer.checkpoint.config.fields import ConfigFields
 from cpuinfer.checkpoint.files.stored import FLOATS, DiskArray
 from cpuinfer.checkpoint.files.text import refuse_pointer, require_size
 from cpuinfer.checkpoint.files.versions import FileVersion
+from cpuinfer.checkpoint.gguf.ollama import translate_metadata
 from cpuinfer.errors import CpuinferError
 from cpuinfer.kernels.matmul.gguf.layouts import BLOCK_FORMATS
 
@@ -87,22 +88,29 @@ def _damaged(path: Path, cause: str) -> CpuinferError:
 
 
 def _read(source: FileVersion, with_tensors: bool = True) -> tuple[ConfigFields, list[DiskArray]]:
-    path = source.path
     with source.open(buffering=-1) as file:
-        first = file.read(64)
-        refuse_pointer(path, first)
-        if not first.startswith(_MAGIC):
-            raise CpuinferError(f"{path} is not a GGUF file; give one, or a model's folder")
-        file.seek(len(_MAGIC))
-        reader = _Reader(source, file)
-        if (version := reader.number("I")) not in (2, 3):
-            kind = f"of version {version}" if version < 1 << 24 else "for big-endian machines"
-            raise CpuinferError(f"{path} is a GGUF file {kind}, which is not supported")
-        tensors, keys = (reader.count("Q", _MOST_ENTRIES, kind) for kind in ("tensors", "keys"))
-        values = {reader.name(): reader.value(reader.number("I")) for _ in range(keys)}
-        metadata = ConfigFields(values, str(path))
-        alignment = metadata.integer("general.alignment", 32)
-        return metadata, reader.tensors(tensors, alignment) if with_tensors else []
+        return parse_header(source, file, with_tensors)
+
+
+def parse_header(
+    source: FileVersion, file: BinaryIO, with_tensors: bool = True
+) -> tuple[ConfigFields, list[DiskArray]]:
+    """Parses the header of `source`, whose bytes `file` reads."""
+    path = source.path
+    first = file.read(64)
+    refuse_pointer(path, first)
+    if not first.startswith(_MAGIC):
+        raise CpuinferError(f"{path} is not a GGUF file; give one, or a model's folder")
+    file.seek(len(_MAGIC))
+    reader = _Reader(source, file)
+    if (version := reader.number("I")) not in (2, 3):
+        kind = f"of version {version}" if version < 1 << 24 else "for big-endian machines"
+        raise CpuinferError(f"{path} is a GGUF file {kind}, which is not supported")
+    tensors, keys = (reader.count("Q", _MOST_ENTRIES, kind) for kind in ("tensors", "keys"))
+    values = {reader.name(): reader.value(reader.number("I")) for _ in range(keys)}
+    metadata = translate_metadata(ConfigFields(values, str(path)))
+    alignment = metadata.integer("general.alignment", 32)
+    return metadata, reader.tensors(tensors, alignment) if with_tensors else []
 
 
 class _Reader:

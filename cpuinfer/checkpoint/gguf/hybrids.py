@@ -88,7 +88,7 @@ def nemotron(gguf: ConfigReader) -> Config:
         **gguf.given(layer_norm_epsilon="attention.layer_norm_epsilon"),
         **gguf.given(layer_norm_epsilon="attention.layer_norm_rms_epsilon"),
         "moe_shared_expert_intermediate_size": gguf.size("expert_shared_feed_forward_length", 0),
-        "moe_latent_size": gguf.size("moe_latent_size", 0),
+        "moe_latent_size": gguf.size("moe_latent_size", gguf.outputs("ffn_latent_down.weight")),
         "mamba_num_heads": heads,
         "mamba_head_dim": gguf.size("ssm.inner_size") / heads,
         "n_groups": gguf.size("ssm.group_count"),
@@ -112,6 +112,8 @@ def lfm2(gguf: ConfigReader) -> Config:
         **experts(gguf),
         **_lfm(gguf),
         "block_auto_adjust_ff_dim": False,
+        # Ollama's files give the size before it was adjusted.
+        "block_ff_dim": gguf.outputs("ffn_gate.weight") or None,
         "num_dense_layers": gguf.size("leading_dense_block_count", 0),
         "use_expert_bias": gguf.has("exp_probs_b.bias"),
     }

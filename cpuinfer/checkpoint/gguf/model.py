@@ -12,6 +12,7 @@ from cpuinfer.checkpoint.files.versions import FileVersion
 from cpuinfer.checkpoint.gguf.architectures import ARCHITECTURES
 from cpuinfer.checkpoint.gguf.config import ConfigReader, shared_config
 from cpuinfer.checkpoint.gguf.header import read_gguf
+from cpuinfer.checkpoint.gguf.ollama import TOWER_TENSOR, translate_tensors
 from cpuinfer.checkpoint.gguf.tensors import GgufTensors, usual_name
 from cpuinfer.checkpoint.gguf.tokens import end_ids
 from cpuinfer.errors import CpuinferError
@@ -36,10 +37,15 @@ def open_gguf(path: Path, max_model_len: int | None, overrides: Mapping[str, Any
             f"{path} is a LoRA adapter, and adapters are not supported; merge it into its base "
             "model with llama.cpp's llama-export-lora"
         )
+    if metadata.get("general.architecture") == "clip":
+        raise CpuinferError(f"{path} is a vision projector (mmproj); give the model's own file")
     name = metadata.choice("general.architecture", *ARCHITECTURES)
     metadata.refuse(*(key for key in metadata.values if "hadamard" in key))  # Rotated weights.
     architecture = ARCHITECTURES[name]
-    store = TensorFiles({usual_name(key): tensor for key, tensor in stored.items()}, str(path))
+    text_tensors = translate_tensors(stored)
+    store = TensorFiles(
+        {usual_name(key): tensor for key, tensor in text_tensors.items()}, str(path)
+    )
     gguf = ConfigReader(metadata, name, store)
     config = shared_config(gguf, {"model_type": architecture.model_type} | architecture.read(gguf))
     parsed = parse_config(ConfigFields({**config, **overrides}, str(path)), max_model_len)
@@ -50,8 +56,12 @@ def open_gguf(path: Path, max_model_len: int | None, overrides: Mapping[str, Any
     model = model.amend_blocks(LatentAttention, absorbed=gguf.has("attn_k_b.weight"))
     tensors = GgufTensors(gguf, model.spec, architecture.names)
     _refuse_unused(gguf)
-    parsed = parsed._replace(architecture=name, model=model, eos_ids=end_ids(metadata))
-    kinds = sorted({kind for tensor in stored.values() for kind in tensor.dtype.names or ()})
+    model = model.amend(tied=tensors.spec.tied)  # A file has no setting for it.
+    vision = any(map(TOWER_TENSOR.match, stored))
+    parsed = parsed._replace(
+        architecture=name, model=model, eos_ids=end_ids(metadata), vision=vision
+    )
+    kinds = sorted({kind for tensor in text_tensors.values() for kind in tensor.dtype.names or ()})
     return GgufModel(parsed, tensors, files, "GGUF " + ", ".join(kinds) if kinds else None)
 
 

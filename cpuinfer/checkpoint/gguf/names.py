@@ -10,7 +10,7 @@ from cpuinfer.model.blocks.short_conv import CONV_INPUTS
 
 
 def _in_block(module: str, fused: tuple[str, ...] = (), **layout: bool) -> tuple[TensorName, ...]:
-    return (TensorName("blk.{layer}." + module, fused, **layout),)
+    return (TensorName("blk.{layer}." + module, fused, (), **layout),)
 
 
 def _heads(*roles: str, rope_interleaved: bool = False) -> TensorNames:
@@ -56,12 +56,24 @@ _ONE_MLP_MATRIX = dict.fromkeys(GATE_UP, _in_block("ffn_up", GATE_UP))
 PHI3: TensorNames = {**PLAIN, **_ONE_MLP_MATRIX}
 GLM4: TensorNames = {**LLAMA, **_ONE_MLP_MATRIX}
 POST_NORM: TensorNames = {**PLAIN, "mlp_norm": _in_block("post_attention_norm")}
+GPT_OSS: TensorNames = {  # The second names are Ollama's.
+    **PLAIN,
+    "mlp_norm": _in_block("post_attention_norm") + _in_block("ffn_norm"),
+    **{
+        f"expert_{part}": _in_block(f"ffn_{part}_exps", stacked=True)
+        + _in_block("ffn_gate_up_exps", EXPERT_GATE_UP, stacked=True, by_row=True)
+        for part in GATE_UP
+    },
+}
 
 _ALL_INPUTS = _in_block("attn_qkv_gate", QKVZ) + _in_block("ssm_in", QKVZ, by_head=True)
 _BOTH_GATES = _in_block("ssm_beta_alpha", BETA_DT) + _in_block("ssm_ba", BETA_DT, by_head=True)
+_KV = ("k", "v")
+_GATED_QKV = TensorName("blk.{layer}.attn_qkv", GATED_Q, followed_by=_KV, by_head=True)
 QWEN3_5: TensorNames = {
     **POST_NORM,
-    **dict.fromkeys(GATED_Q, _in_block("attn_q", GATED_Q, by_head=True)),
+    **dict.fromkeys(GATED_Q, (*_in_block("attn_q", GATED_Q, by_head=True), _GATED_QKV)),
+    **{role: _in_block(f"attn_{role}") + _in_block("attn_qkv", (*GATED_Q, *_KV)) for role in _KV},
     **dict.fromkeys(DELTA_QKV, _in_block("attn_qkv", DELTA_QKV) + _ALL_INPUTS),
     "z": _in_block("attn_gate") + _ALL_INPUTS,
     "beta": _in_block("ssm_beta") + _BOTH_GATES,

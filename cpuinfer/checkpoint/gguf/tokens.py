@@ -32,5 +32,5 @@ def end_ids(metadata: ConfigFields) -> frozenset[int]:
     if "<|call|>" in ends:  # Here it only ends a channel.
         ends.pop("<|end|>", None)
     keys = (f"{PREFIX}{role}_token_id" for role in ("eos", "eot", "eom"))
-    named = (metadata.get(key) for key in keys)
+    named = [*map(metadata.get, keys), *metadata.items(PREFIX + "eos_token_ids", int)]  # Ollama's.
     return frozenset([*ends.values(), *(token for token in named if type(token) is int)])

@@ -63,14 +63,15 @@ class Gptq:
         codes = store[module + ".qweight"].expect((ceil_div(inputs, per_word), outputs), WORD)
         zeros = store[module + ".qzeros"].expect((groups, ceil_div(outputs, per_word)), WORD)
         scales = store[module + ".scales"].expect((groups, outputs))
+        order = None
         if module + ".g_idx" in store:
             order = store[module + ".g_idx"].expect((inputs,), WORD, np.dtype(np.int64))
-            if not np.array_equal(order.whole(), np.arange(inputs) // group):
+
+        def read(start: int, stop: int) -> Codes:
+            if order and not np.array_equal(order.whole(), np.arange(inputs) // group):
                 raise CpuinferError(
                     f"tensor {order.name} is in act-order (desc_act), which is not supported"
                 )
-
-        def read(start: int, stop: int) -> Codes:
             points = unpack(zeros.columns(start // per_word, ceil_div(stop, per_word)), self.bits)
             points = points.T[start % per_word :][: stop - start]
             if self.version == 1:

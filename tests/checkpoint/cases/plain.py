@@ -88,6 +88,7 @@ QWEN3_VL = text(
     head_dim=16,
     **scaled("default", mrope_section=[4, 2, 2], mrope_interleaved=True),
 )
+QWEN3_VL_MOE = QWEN3_VL | QWEN3_MOE | {"model_type": "qwen3_vl_moe_text"}
 
 CASES = {
     "llama": Case(text("llama", num_key_value_heads=4), "float32", shard_size="100KB"),
@@ -130,6 +131,9 @@ CASES = {
     "llava-one-vision": Case(tower("llava_onevision", text("qwen2", tie_word_embeddings=True))),
     "internvl-vision": Case(tower("internvl", text("qwen3", head_dim=16))),
     "qwen2-vision": Case(tower("qwen2_vl", text("qwen2_vl_text", **MROPE), **QWEN_VISION)),
+    "qwen3-moe-vision": Case(
+        tower("qwen3_vl_moe", QWEN3_VL_MOE, **QWEN_VISION), original_names=False
+    ),
     "qwen3-vision": Case(tower("qwen3_vl", QWEN3_VL, **QWEN_VISION)),
     "qwen2.5-vision": Case(tower("qwen2_5_vl", text("qwen2_5_vl_text", **MROPE), **QWEN_VISION)),
 }

@@ -19,6 +19,7 @@ from cpuinfer.mpi.launcher import launcher_command
 from cpuinfer.mpi.world import World
 from tests.checkpoint import run_models
 from tests.checkpoint.cases import TOKENS
+from tests.checkpoint.checks import assert_same_model
 from tests.checkpoint.gguf.tiny import CONFIGS, FILES, SPLIT, WIDE, edited, rounded_model
 from tests.checkpoint.reference import logits_of, random_model
 
@@ -69,6 +70,23 @@ def test_an_older_file_of_latent_attention_agrees_too(tmp_path):
     changes = {f"deepseek2.attention.{key}": size for key, size in sizes.items()}
     path = edited("deepseek-v2", tmp_path / "m.gguf", changes, with_whole_heads)
     assert error_of(logits(path), logits_of(rounded_model("deepseek-v2"))) < 0.15
+
+
+def with_fused_qkv(tensors):
+    """As the converter's --fuse-qkv leaves the layers that have all three."""
+    by_name = {tensor.name: tensor for tensor in tensors}
+    for name in [name for name in by_name if name.endswith("attn_v.weight")]:
+        parts = [by_name.pop(name.replace("attn_v", f"attn_{role}")) for role in "qkv"]
+        data = np.concatenate([part.data for part in parts])
+        by_name[name] = parts[0]._replace(name=name.replace("attn_v", "attn_qkv"), data=data)
+    assert len(by_name) < len(tensors)
+    return list(by_name.values())
+
+
+@pytest.mark.parametrize("name", ["llama3", "qwen3.5", "qwen4-moe", "gemma4"])
+def test_queries_keys_and_values_may_be_one_tensor(name, tmp_path):
+    fused = open_checkpoint(edited(name, tmp_path / "m.gguf", {}, with_fused_qkv))
+    assert_same_model(fused, open_checkpoint(FILES / f"{name}.gguf"))
 
 
 def test_a_split_file_of_mixed_types_is_read_from_any_part():

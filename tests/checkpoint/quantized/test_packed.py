@@ -113,7 +113,7 @@ def test_act_order_is_refused_even_if_the_config_hides_it(variant):
     with edited_tensors(folder := variant("gptq-int4")) as tensors:
         tensors[f"{UP}.g_idx"] = tensors[f"{UP}.g_idx"].flip(0)
     with refused(f"{UP}.g_idx", "act-order"):
-        open_checkpoint(folder)
+        open_checkpoint(folder).tensors.matrix("up", 0).read(0, 1)
 
 
 @pytest.mark.parametrize("name", ["compressed-int8", "compressed-fp8", "awq"])
