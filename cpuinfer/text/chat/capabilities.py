@@ -4,21 +4,24 @@ import hashlib
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import Flag, auto
-from itertools import groupby
 from typing import Any
 
 from cpuinfer.text.grammars.keywords import JsonObject
 
 Tools = Sequence[Mapping[str, Any]] | None
+# Gives a template's output for messages and tools, or None if it refuses them.
+Trial = Callable[[list[JsonObject], Tools], str | None]
 
 
 class Capability(Flag):
     """A form that a template needs, without which it fails or silently leaves something out."""
 
+    TOOLS_LIST = auto()  # Even an empty one.
     DESCRIPTIONS = auto()  # Every tool has a description.
     TEXT_ARGUMENTS = auto()
     OBJECT_ARGUMENTS = auto()  # Even for a call that was cut short.
     NULL_BESIDE_CALLS = auto()
+    CALL_TYPE = auto()
     SHORT_IDS = auto()
     ONE_CALL = auto()  # A message holds at most one call.
     THINKING_FIELD = auto()
@@ -31,12 +34,13 @@ def _message(role: str, content: Any = "", **more: Any) -> JsonObject:
     return {"role": role, "content": content, **more}
 
 
+def trial_call(call_id: str | None, arguments: Any) -> JsonObject:
+    return {"id": call_id, "type": "function", "function": {"name": "qf", "arguments": arguments}}
+
+
 def _tool_round(*arguments: Any, ids: str = "12345678", **more: Any) -> list[JsonObject]:
     """Return a question, calls with these arguments, and their results."""
-    calls: list[JsonObject] = [
-        {"id": f"{ids}{i}", "type": "function", "function": {"name": "qf", "arguments": each}}
-        for i, each in enumerate(arguments)
-    ]
+    calls = [trial_call(f"{ids}{i}", each) for i, each in enumerate(arguments)]
     results = [_message("tool", "Q", tool_call_id=call["id"], name="qf") for call in calls]
     return [_USER, _message("assistant", tool_calls=calls, **more), *results]
 
@@ -47,9 +51,10 @@ _USER = _message("user", "Q")
 _SYSTEM = _message("system", "Q")
 _ANSWER = _message("assistant", "Q")
 _FUNCTION = {"name": "qf", "parameters": {"type": "object", "properties": {}}}
-_TOOLS = [{"type": "function", "function": _FUNCTION | {"description": "Q"}}]
+TRIAL_TOOLS = [{"type": "function", "function": _FUNCTION | {"description": "Q"}}]
 _REASONING = {"reasoning": _A, "reasoning_content": _A}
 _THINKING = (Capability.THINKING_FIELD, Capability.THINKING_PART)
+_UNTYPED_CALL = {"id": "123456780", "function": {"name": "qf", "arguments": {"k": _A}}}
 _CALLING = (
     Capability.TEXT_ARGUMENTS,
     Capability.NULL_BESIDE_CALLS,
@@ -59,6 +64,11 @@ _CALLING = (
 _TRIALS: Sequence[tuple[list[JsonObject], Sequence[str], Sequence[Capability]]] = (
     (_tool_round({"k": _A}), [_A], _CALLING),
     (_tool_round({"k": _A}, ids="call_1234567890"), [_A], [Capability.SHORT_IDS]),
+    (
+        [_USER, _message("assistant", tool_calls=[_UNTYPED_CALL]), _tool_round({})[-1]],
+        [_A],
+        [Capability.CALL_TYPE],
+    ),
     (_tool_round({"k": _A}, {"k": _B}), [_A, _B], [Capability.ONE_CALL]),
     (_tool_round('{"k": '), [], [Capability.OBJECT_ARGUMENTS]),
     (_tool_round({}, **_REASONING), [_A], _THINKING),
@@ -83,33 +93,35 @@ class TemplateCapabilities:
         self._capabilities = Capability(0)
         self._needs_parts: set[str] = set()  # Roles whose content cannot be a string,
         self._takes_parts: set[str] = set()  # and those for which it may be several parts.
+        self._try([_USER], None, [], [Capability.TOOLS_LIST])
         for role in _AROUND:
             self._try_content(role)
         self._try(
             [_USER], [{"type": "function", "function": _FUNCTION}], [], [Capability.DESCRIPTIONS]
         )
         for chat, words, capabilities in _TRIALS:
-            self._try(chat, _TOOLS, words, capabilities)
+            self._try(chat, TRIAL_TOOLS, words, capabilities)
+        self.one_call = Capability.ONE_CALL in self._capabilities
         named = [{"type": "function", "function": _FUNCTION | {"name": _A, "description": "Q"}}]
         self.shows_tools = self._shows([_USER], named, [_A])
         self.shows_tools_with_system = self._shows([_SYSTEM, _USER], named, [_A])
         self.shows_system = self._shows([_message("system", _A), _USER], None, [_A])
-        self.shows_calls = self._shows(_tool_round({"k": _A}), _TOOLS, [_A])
+        self.shows_calls = self._shows(_tool_round({"k": _A}), TRIAL_TOOLS, [_A])
         self.shows_calls_with_content = self._shows(
-            _tool_round({"k": _A}, content="Q"), _TOOLS, [_A]
+            _tool_round({"k": _A}, content="Q"), TRIAL_TOOLS, [_A]
         )
         question, call, result = _tool_round({})
         answered = [question, call if self.shows_calls else _ANSWER, result | {"content": _A}]
-        self.shows_results = self._shows(answered, _TOOLS, [_A])
+        self.shows_results = self._shows(answered, TRIAL_TOOLS, [_A])
         # What stands between a question and its answer.
-        self.before_answer = (self._prompt([_message("user", _A)], None) or "").partition(_A)[2]
+        self.before_answer = (self.prompt([_message("user", _A)], None) or "").partition(_A)[2]
 
     def sample_prompts(self) -> tuple[str, str]:
         """Return what the template writes around plain turns, and around calls and results."""
 
         def sample(*chats: list[JsonObject]) -> str:
             return "".join(
-                self._prompt(chat, None, enable_thinking=False, add_generation_prompt=opens) or ""
+                self.prompt(chat, None, enable_thinking=False, add_generation_prompt=opens) or ""
                 for chat in chats
                 for opens in (True, False)
             )
@@ -118,8 +130,10 @@ class TemplateCapabilities:
         return plain, sample(_tool_round({}), [*_tool_round({}), _ANSWER], _tool_round({}, {}))
 
     def tools(self, tools: Tools) -> Tools:
-        if not tools or Capability.DESCRIPTIONS not in self._capabilities:
-            return tools or None
+        if not tools:
+            return [] if Capability.TOOLS_LIST in self._capabilities else None
+        if Capability.DESCRIPTIONS not in self._capabilities:
+            return tools
         described = ({"description": tool["function"].get("description") or ""} for tool in tools)
         return [
             {**tool, "function": {**tool["function"], **more}}
@@ -168,10 +182,10 @@ class TemplateCapabilities:
         arguments = call["function"]["arguments"]
         if Capability.OBJECT_ARGUMENTS in self._capabilities and not isinstance(arguments, dict):
             arguments = {}
-        if Capability.TEXT_ARGUMENTS in self._capabilities:
+        if self._capabilities & (Capability.TEXT_ARGUMENTS | Capability.CALL_TYPE):
             call["type"] = "function"
-            if not isinstance(arguments, str):
-                arguments = json.dumps(arguments, ensure_ascii=False)
+        if Capability.TEXT_ARGUMENTS in self._capabilities and not isinstance(arguments, str):
+            arguments = json.dumps(arguments, ensure_ascii=False)
         if Capability.SHORT_IDS in self._capabilities:
             call["id"] = _short_id(call.get("id"))
         return call | {"function": call["function"] | {"arguments": arguments}}
@@ -181,7 +195,8 @@ class TemplateCapabilities:
             before, after = _AROUND[role]
             message = _message(role, content, tool_call_id="123456780")
             return (
-                self._prompt([*before, message, *after], _TOOLS if role == "tool" else None) or ""
+                self.prompt([*before, message, *after], TRIAL_TOOLS if role == "tool" else None)
+                or ""
             )
 
         if _A not in prompt(_A):
@@ -210,12 +225,13 @@ class TemplateCapabilities:
         self._capabilities = known
 
     def _shows(self, chat: list[JsonObject], tools: Tools, words: Sequence[str]) -> bool:
-        prompt = self._prompt(chat, tools)
+        prompt = self.prompt(chat, tools)
         if prompt is None or '"type": "thinking"' in prompt.replace("'", '"'):
             return False  # It does not know such a part, and prints it as it is.
         return all(word in prompt for word in words)
 
-    def _prompt(self, chat: list[JsonObject], tools: Tools, **variables: Any) -> str | None:
+    def prompt(self, chat: list[JsonObject], tools: Tools, **variables: Any) -> str | None:
+        """Return the template's output for a trial, or None if it refuses."""
         try:
             return self._render(self.messages(chat), self.tools(tools), variables)
         except Exception:  # A template is a program, and may raise anything.
@@ -231,20 +247,14 @@ def _short_id(call_id: str | None) -> str:
 def _one_call_each(chat: list[JsonObject]) -> Iterator[JsonObject]:
     """Split parallel calls into messages, as if each had waited for the previous one's result."""
     waiting: list[JsonObject] = []
-    for are_results, run in groupby(chat, lambda message: message["role"] == "tool"):
-        messages = list(run)
-        if are_results:
-            ids = (message["tool_calls"][0].get("id") for message in waiting)
-            order = {call_id: place for place, call_id in enumerate(ids)}
-            messages.sort(key=lambda result: order.get(result.get("tool_call_id"), -1))
-        for message in messages:
-            if are_results:
-                yield message
-                yield from waiting[:1]
-                del waiting[:1]
-                continue
-            yield from waiting
-            calls = message.get("tool_calls", [])
-            yield message | {"tool_calls": calls[:1]} if calls else message
-            waiting = [_message("assistant", tool_calls=[call]) for call in calls[1:]]
-    yield from waiting
+    for message in chat:
+        if message["role"] == "tool":
+            yield message
+            if waiting:
+                yield waiting.pop()
+            continue
+        yield from reversed(waiting)
+        calls = message.get("tool_calls", [])
+        yield message | {"tool_calls": calls[:1]} if calls else message
+        waiting = [_message("assistant", tool_calls=[call]) for call in reversed(calls[1:])]
+    yield from reversed(waiting)

@@ -25,6 +25,23 @@ class RefusalPart(RequestFields):
     text: StrictStr = Field(alias="refusal")
 
 
+class MediaPart(RequestFields):
+    """An image, sound or file. The model gets a note in its place."""
+
+    type: Literal[
+        "image_url", "image", "input_image", "input_audio", "audio_url", "audio",
+        "video_url", "video", "file", "input_file",
+    ]  # fmt: skip
+
+    @property
+    def text(self) -> str:
+        return media_note(self.type.removeprefix("input_").removesuffix("_url"))
+
+
+def media_note(kind: str) -> str:
+    return f"[{kind} left out: this model reads only text]"
+
+
 class CalledFunction(RequestFields):
     name: StrictStr
     arguments: Annotated[StrictStr | dict[str, Any] | None, expects("JSON text or an object")] = (
@@ -41,7 +58,9 @@ class MessageCall(RequestFields):
 class Message(RequestFields):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[
-        StrictStr | Annotated[list[TextPart | RefusalPart | StrictStr], FAIL_FAST] | None,
+        StrictStr
+        | Annotated[list[TextPart | RefusalPart | MediaPart | StrictStr], FAIL_FAST]
+        | None,
         expects('a string or a list of {"type": "text", "text": ...} parts; only text is served'),
     ] = None
     refusal: StrictStr | None = None
@@ -51,7 +70,7 @@ class Message(RequestFields):
     tool_call_id: StrictStr | None = None
     tool_calls: Annotated[list[MessageCall], FAIL_FAST] | None = None
     thinking: StrictStr | None = None
-    images: Annotated[tuple[()] | None, expects("empty; only text is served")] = None
+    images: Annotated[list[Any] | None, expects("a list")] = None
     prefix: _NotContinued = None
     partial: _NotContinued = None
     audio: None = None
@@ -59,7 +78,7 @@ class Message(RequestFields):
 
     @model_validator(mode="after")
     def _has_content(self) -> Self:
-        if self.content is None and self.role != "assistant":
+        if "content" not in self.model_fields_set and self.role != "assistant":
             raise ValueError("must have `content`")
         return self
 
@@ -79,7 +98,24 @@ def normalise(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
             "messages",
         )
     checked = _Conversation.checked(messages=messages).messages
+    _refuse_media_in_question(checked)
     return list(map(_normalised, messages, checked))
+
+
+def _refuse_media_in_question(messages: list[Message]) -> None:
+    """Refuse media in a last user message that has no answer yet, since that asks about them."""
+    for index, message in reversed(list(enumerate(messages))):
+        if message.role == "assistant":
+            return
+        if message.role == "user":
+            parts = message.content if isinstance(message.content, list) else []
+            media = [part.type for part in parts if isinstance(part, MediaPart)]
+            if media or message.images:
+                field = (
+                    f"content: has a part of type {media[0]!r}" if media else "images: not empty"
+                )
+                raise RequestError(f"messages[{index}].{field}; only text is served", "messages")
+            return
 
 
 def _normalised(sent: Mapping[str, Any], checked: Message) -> dict[str, Any]:
@@ -93,9 +129,14 @@ def _normalised(sent: Mapping[str, Any], checked: Message) -> dict[str, Any]:
     if reasoning := checked.reasoning_content or checked.reasoning or checked.thinking:
         message |= {"reasoning": reasoning, "reasoning_content": reasoning}
     content = checked.content or checked.refusal or ""
-    if isinstance(content, str):
+    if isinstance(content, str) and not checked.images:
         return message | {"content": content}
-    return message | {"content": [part if isinstance(part, str) else part.text for part in content]}
+    parts = [content] if isinstance(content, str) else content
+    texts = [part if isinstance(part, str) else part.text for part in parts]
+    if checked.images:  # As Ollama sends them.
+        del message["images"]
+        texts.append(media_note("image"))
+    return message | {"content": texts}
 
 
 def _with_parsed_arguments(function: Mapping[str, Any]) -> dict[str, Any]:

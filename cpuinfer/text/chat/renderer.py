@@ -1,16 +1,23 @@
 """Renders conversations with one compiled chat template."""
 
 from collections.abc import Collection, Mapping
+from functools import cached_property
 from typing import Any
 
 from cpuinfer.errors import RequestError
 from cpuinfer.text.chat.capabilities import TemplateCapabilities, Tools
 from cpuinfer.text.chat.dates import date_variables
+from cpuinfer.text.chat.effort import template_levels
 from cpuinfer.text.chat.escaping import Escaper
+from cpuinfer.text.chat.results import ResultPairer
 from cpuinfer.text.chat.tool_fallback import RESULT, ToolFallback
+from cpuinfer.text.chat.tool_schemas import fit_tools
+from cpuinfer.text.chat.turns import TurnFitter
 from cpuinfer.text.grammars.keywords import JsonObject
 from cpuinfer.text.output.formats import OutputFormat
 from cpuinfer.text.tokenizer.tokenizer import Tokenizer
+
+_QUESTION = {"role": "user", "content": "Q"}
 
 
 class Renderer:
@@ -40,6 +47,10 @@ class Renderer:
         self._defaults = {**tokenizer.named, "documents": None, **defaults}
         self.capabilities = TemplateCapabilities(self._probe)
         self.fallback = ToolFallback(self.capabilities, output_format.calls)
+        self._results = ResultPairer(self._trial_prompt, self.capabilities.one_call)
+        self._turns = TurnFitter(
+            lambda chat, tools: self._trial_prompt(self._results.pair(chat), tools), self.fallback
+        )
 
         calls = self.fallback.call_format
         reasoning = output_format.reasoning
@@ -57,6 +68,19 @@ class Renderer:
         ends = [name for name, token in tokenizer.added.items() if token in eos_ids]
         framing = [tokenizer.named.get(name, "") for name in ("bos_token", "eos_token")]
         self._turn_markers = turns.union(ends, framing)
+
+    @cached_property
+    def effort_levels(self) -> list[str]:
+        def renders(level: str) -> bool:
+            return self.capabilities.prompt([_QUESTION], None, reasoning_effort=level) is not None
+
+        return template_levels(self._source, renders)
+
+    def fit_tools(self, tools: Tools) -> Tools:
+        """Return the tools, with schemas that the template can write."""
+        if not self.capabilities.shows_tools:
+            return tools
+        return fit_tools(tools, lambda some: self.capabilities.prompt([_QUESTION], some))
 
     def escape(
         self, message: JsonObject, inline_reasoning: bool, continued: bool = False
@@ -89,6 +113,7 @@ class Renderer:
         """Fit escaped messages and tools to the template, and return its output."""
         variables = self._variables(kwargs)
         try:
+            chat = self._turns.fit(self._results.pair(chat), bool(tools))
             chat, tools = self.fallback.apply(chat, tools)
             return self._template.render(
                 variables,
@@ -105,6 +130,9 @@ class Renderer:
     def _variables(self, kwargs: Mapping[str, Any]) -> dict[str, Any]:
         given = {**self._defaults, **kwargs}
         return date_variables(given, self._source) | given
+
+    def _trial_prompt(self, chat: list[JsonObject], tools: Tools) -> str | None:
+        return self.capabilities.prompt(*self.fallback.apply(chat, tools))
 
     def _probe(self, chat: list[JsonObject], tools: Tools, kwargs: Mapping[str, Any]) -> str:
         variables = {"add_generation_prompt": True, **self._variables(kwargs)}

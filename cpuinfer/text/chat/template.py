@@ -11,6 +11,7 @@ from cpuinfer.errors import CpuinferError, RequestError
 from cpuinfer.text.calls.formats import CallFormat
 from cpuinfer.text.chat.capabilities import Tools
 from cpuinfer.text.chat.dates import date_variables
+from cpuinfer.text.chat.effort import effort_variables
 from cpuinfer.text.chat.escaping import ESCAPE, count_characters
 from cpuinfer.text.chat.messages import normalise
 from cpuinfer.text.chat.renderer import Renderer
@@ -19,7 +20,6 @@ from cpuinfer.text.output.formats import find_output_format
 from cpuinfer.text.tokenizer.tokenizer import Tokenizer, check_characters
 
 _RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt")
-EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 # Follows a tool's result when a grammar allows only a call or JSON. Without it, a model that would
 # write prose repeats its call.
 # Small models overlook it in a system message, and take any mention of tools as a cue to call.
@@ -94,10 +94,12 @@ class ChatTemplate:
         source = self.tool_source if tools else self.source
         renderer = self.compiled(source)
         escaper = renderer.escaper
-        kwargs = _effort_variables(reasoning_effort, source or "") | _checked_kwargs(kwargs)
+        kwargs = _checked_kwargs(kwargs)
+        if reasoning_effort is not None:
+            kwargs = effort_variables(reasoning_effort, renderer.effort_levels) | kwargs
         with _refusing_deep_nesting("tools"):
             check_characters(count_characters(tools), limit, "tools")
-            tools = escaper.escape(tools)
+            tools = renderer.fit_tools(escaper.escape(tools))
         with _refusing_deep_nesting("chat_template_kwargs"):
             check_characters(count_characters(kwargs), limit, "chat_template_kwargs")
             kwargs = escaper.escape(kwargs)
@@ -150,25 +152,6 @@ def _checked_kwargs(kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
                 f"`chat_template_kwargs` cannot set `{name}`.", "chat_template_kwargs"
             )
     return dict(kwargs or {})
-
-
-def _effort_variables(effort: str | None, source: str) -> dict[str, Any]:
-    """Return the variables that switch reasoning, with the template's nearest level of effort."""
-    if effort is None:
-        return {}
-    if effort not in EFFORTS:
-        raise RequestError(
-            f"`reasoning_effort` must be one of {', '.join(EFFORTS)}.", "reasoning_effort"
-        )
-    thinks = effort != "none"
-    levels = [level for level in EFFORTS if re.search(f"['\"]{level}['\"]", source)]
-    if len(levels) < 2 or "high" not in levels:
-        levels = ["low", "medium", "high"]
-    level = min(
-        (level for level in levels if level != "none" or not thinks),
-        key=lambda level: abs(EFFORTS.index(level) - EFFORTS.index(effort)),
-    )
-    return {"enable_thinking": thinks, "thinking": thinks, "reasoning_effort": level}
 
 
 def _cut_after_final_message(text: str) -> str:

@@ -60,6 +60,10 @@ class ToolFallback:
         )
         if "tool_calls" not in message or (shown and not self._borrows_format):
             return message
+        return self.calls_as_text(message)
+
+    def calls_as_text(self, message: JsonObject) -> JsonObject:
+        """Return an assistant's message with its calls written after its text."""
         message = dict(message)
         functions = [call["function"] for call in message.pop("tool_calls")]
         calls = write_calls(self.call_format or HERMES, functions)
@@ -78,6 +82,10 @@ class ToolFallback:
         if first["role"] == "system":
             return [first | {"content": _joined("\n\n", _text(first), description)}, *rest]
         return [{"role": "system", "content": description}, *chat]
+
+
+def result_as_user(message: JsonObject) -> JsonObject:
+    return {"role": "user", "content": RESULT.format(_text(message))}
 
 
 def _results_as_user(chat: list[JsonObject]) -> list[JsonObject]:
