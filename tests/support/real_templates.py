@@ -70,7 +70,7 @@ def conversation(letters):
 
 
 def words(value):
-    return set(re.findall(r"w\d+w", str(value)))
+    return set(re.findall(r"w\d+w|777\d", str(value)))
 
 
 def _tool(name, parameters, **more):
@@ -82,12 +82,12 @@ def _object(**properties):
 
 
 WEATHER = _tool(
-    "weather", _object(city={"type": "string", "description": "Where."}), description="Looks out."
+    "weather", _object(city={"type": "string", "description": "Where."}), description="w99w"
 )
 _ITEM = _object(w1w={"type": "string", "description": "w2w"}, w3w={"enum": ["w4w", "w5w"]})
 # Schemas of the kinds that coding agents and MCP servers send.
 SCHEMAS = {
-    "default beside enum": _object(w1w={"type": "integer", "enum": [1, 2], "default": 2}),
+    "default beside enum": _object(w1w={"type": "integer", "enum": [7771, 7772], "default": 7772}),
     "null default": _object(w1w={"type": "string", "enum": ["w2w", None], "default": None}),
     "oneOf": _object(w1w={"oneOf": [{"const": "w2w"}, {"type": "number"}], "default": 1}),
     "anyOf": _object(w6w={"anyOf": [_ITEM, {"type": "null"}], "default": None}),
