@@ -214,6 +214,7 @@ def written_call(model, tools):
 def test_the_templates_own_call_parses_back_and_passes_the_grammar(model):
     parameters = {"type": "object", "properties": PARAMETERS, "required": ["city"]}
     tools = [WEATHER | {"function": WEATHER["function"] | {"parameters": parameters}}]
+    tools[0]["strict"] = True
     prompt, text = written_call(model, tools)
     tokenizer = model.template.tokenizer
     reasoning = model.template.output_format.reasoning
@@ -227,7 +228,9 @@ def test_the_templates_own_call_parses_back_and_passes_the_grammar(model):
     ]
 
     grammars = Grammars(tokenizer, [tokenizer.eos_id])
-    plan = plan_reply(model.template, tools=tools, tool_choice="required")
+    # The form that we teach a model without one of its own is for `auto`; a forced call is JSON.
+    choice = "required" if model.template.output_format.calls else "auto"
+    plan = plan_reply(model.template, tools=tools, tool_choice=choice)
     constraint = plan.constraint(grammars, prompt).fork()
     ids = [*tokenizer.encode(text), tokenizer.eos_id]
     for i, token in enumerate(ids):

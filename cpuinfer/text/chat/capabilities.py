@@ -34,6 +34,13 @@ def _message(role: str, content: Any = "", **more: Any) -> JsonObject:
     return {"role": role, "content": content, **more}
 
 
+_FUNCTION = {"name": "qf", "parameters": {"type": "object", "properties": {}}}
+
+
+def trial_tool(name: str) -> JsonObject:
+    return {"type": "function", "function": _FUNCTION | {"name": name, "description": "Q"}}
+
+
 def trial_call(call_id: str | None, arguments: Any) -> JsonObject:
     return {"id": call_id, "type": "function", "function": {"name": "qf", "arguments": arguments}}
 
@@ -50,8 +57,7 @@ _A, _B = "qzxa", "qzxb"
 _USER = _message("user", "Q")
 _SYSTEM = _message("system", "Q")
 _ANSWER = _message("assistant", "Q")
-_FUNCTION = {"name": "qf", "parameters": {"type": "object", "properties": {}}}
-TRIAL_TOOLS = [{"type": "function", "function": _FUNCTION | {"description": "Q"}}]
+TRIAL_TOOLS = [trial_tool("qf")]
 _REASONING = {"reasoning": _A, "reasoning_content": _A}
 _THINKING = (Capability.THINKING_FIELD, Capability.THINKING_PART)
 _UNTYPED_CALL = {"id": "123456780", "function": {"name": "qf", "arguments": {"k": _A}}}
@@ -102,7 +108,7 @@ class TemplateCapabilities:
         for chat, words, capabilities in _TRIALS:
             self._try(chat, TRIAL_TOOLS, words, capabilities)
         self.one_call = Capability.ONE_CALL in self._capabilities
-        named = [{"type": "function", "function": _FUNCTION | {"name": _A, "description": "Q"}}]
+        named = [trial_tool(_A)]
         self.shows_tools = self._shows([_USER], named, [_A])
         self.shows_tools_with_system = self._shows([_SYSTEM, _USER], named, [_A])
         self.shows_system = self._shows([_message("system", _A), _USER], None, [_A])

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from enum import Enum
 from functools import cache, partial
 
-from cpuinfer.text.chat.capabilities import TRIAL_TOOLS, Trial, trial_call
+from cpuinfer.text.chat.capabilities import TRIAL_TOOLS, Trial, trial_call, trial_tool
 from cpuinfer.text.chat.tool_fallback import ToolFallback, result_as_user
 from cpuinfer.text.grammars.keywords import JsonObject
 
@@ -27,6 +27,8 @@ class _Kind(Enum):
 # For trials: what leads up to a message of each kind, and what follows one. B is text beside calls.
 _LEADS_TO = {"": "", "S": "", "U": "U", "A": "UA", "C": "UC", "R": "UCR"}
 _FOLLOWS = {"": "UAU", "S": "UAU", "U": "AU", "A": "U", "C": "RAU", "R": "AU"}
+_UNCALLED = "qztool"
+_TOOLS = [*TRIAL_TOOLS, trial_tool(_UNCALLED)]
 _OPENING = (_Kind.START, _Kind.SYSTEM)
 # If the second may not follow the first, its text is added to the first's. After a result, that
 # keeps the reasoning of the calls so far, which many templates drop at a new user message.
@@ -72,7 +74,9 @@ class TurnFitter:
             is_waiting = trial[end:].startswith("R")
             if end == len(trial) or (is_turn and not is_waiting):
                 chat, words = _trial_conversation(trial[:end])
-                prompt = self._render(chat, TRIAL_TOOLS if has_tools else None)
+                if has_tools:
+                    words.append(_UNCALLED)
+                prompt = self._render(chat, _TOOLS if has_tools else None)
                 if prompt is None or not all(word in prompt for word in words):
                     return False
         return True

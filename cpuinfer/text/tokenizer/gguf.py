@@ -40,12 +40,25 @@ _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
 
+_HAN = (
+    r"\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\x{20000}-\x{2a6df}\x{2a700}-\x{2ebef}"
+    r"\x{2f800}-\x{2fa1f}"
+)
+_KIMI_K2 = (
+    rf"[{_HAN}]+|{_LEAD}[\p{{L}}&&[^{_HAN}]]+{_CONTRACTIONS}?|\p{{N}}{{1,3}}"
+    rf"| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
+)
+_SEED_CODER = rf"{_CONTRACTIONS}|{_LEAD}\p{{L}}+|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+|{_SPACES}"
+_CJK = r"[\u0800-\u9fa5\uac00-\ud7ff]+"
+_DEEPSEEK_CODER = (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, r"\p{N}")
 _DEEPSEEK_V2 = (
     r"[\r\n]",
     r"\s?[\p{LC}&&[^\u0560-\u0588\u10c7-\u10ff\u1c80-\u1c8a\u2d00-\u2d2d\ua790-\uab68"
     r"\x{10570}-\x{105bc}\x{10d50}-\x{10d85}\x{16e40}-\x{1df2a}]]+",
     r"\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
-    *(r"\s+$", r"[\u0800-\u9fa5\uac00-\ud7ff]+", r"\p{N}+"),
+    r"\s+$",
+    _CJK,
+    r"\p{N}+",
 )
 _DEEPSEEK_V3 = (
     *(r"\p{N}{1,3}", r"[\u4e00-\u9fa5\u3040-\u30ff]+"),
@@ -64,23 +77,29 @@ def _cased_words(digits: int, ending: str = "") -> tuple[str, ...]:
     return (rf"{words}|\p{{N}}{{1,{digits}}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}",)
 
 
-PRE_TOKENIZERS = {
-    **dict.fromkeys(
-        ("llama-bpe", "llama3", "falcon3", "lfm2"),
-        _PreTokenizer(_words(3), ignore_merges=True, add_bos=True),
+# Values of `tokenizer.ggml.pre`, and how each splits text.
+_NAMED_PRE_TOKENIZERS = {
+    "default": _PreTokenizer((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
+    "llama-bpe llama3 llama-v3 falcon3 lfm2 midm-2.0": _PreTokenizer(
+        _words(3), ignore_merges=True, add_bos=True
     ),
-    **dict.fromkeys(("dbrx", "smaug-bpe", "chatglm-bpe"), _PreTokenizer(_words(3))),
-    "glm4": _PreTokenizer(_words(3), ignore_merges=True),
-    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _PreTokenizer(_words(1))),
+    "dbrx smaug-bpe chatglm-bpe": _PreTokenizer(_words(3)),
+    "glm4 glm5": _PreTokenizer(_words(3), ignore_merges=True),
+    "qwen2 deepseek-r1-qwen kormo megrez stablelm2 solar-open": _PreTokenizer(_words(1)),
     "qwen35": _PreTokenizer(_words(1, r"\p{L}\p{M}")),
-    "gpt-4o": _PreTokenizer(_cased_words(3, _CONTRACTIONS + "?")),
-    **dict.fromkeys(
-        ("tekken", "pixtral"), _PreTokenizer(_cased_words(1), ignore_merges=True, add_bos=True)
-    ),
-    **dict.fromkeys(("smollm", "refact", "starcoder"), _PreTokenizer((r"\p{N}", _GPT2))),
+    "gpt-4o llama4 kanana2": _PreTokenizer(_cased_words(3, _CONTRACTIONS + "?")),
+    "tekken pixtral": _PreTokenizer(_cased_words(1), ignore_merges=True, add_bos=True),
+    "smollm refact starcoder minerva-7b": _PreTokenizer((r"\p{N}", _GPT2)),
+    "gpt-2 phi-2 gigachat a.x-4.0 mellum trillion granite-docling": _PreTokenizer((_GPT2,)),
+    "deepseek-coder": _PreTokenizer(_DEEPSEEK_CODER),
     "deepseek-llm": _PreTokenizer(_DEEPSEEK_V2),
-    "deepseek-v3": _PreTokenizer(_DEEPSEEK_V3),
-    "gpt-2": _PreTokenizer((_GPT2,)),
+    "deepseek-v3 joyai-llm": _PreTokenizer(_DEEPSEEK_V3),
+    "kimi-k2": _PreTokenizer((_KIMI_K2,)),
+    "seed-coder": _PreTokenizer((_SEED_CODER,)),
+    "minicpm5": _PreTokenizer((r"\p{N}{1,3}", *_words(3)), ignore_merges=True),
+}
+PRE_TOKENIZERS = {
+    name: each for names, each in _NAMED_PRE_TOKENIZERS.items() for name in names.split()
 }
 _TEMPLATES = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
 _NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}

@@ -23,9 +23,7 @@ def test_ids_equal_llama_cpps_and_spell_the_text(case, tmp_path):
         assert tokenizer.decode(tokenizer.encode(text), skip_special_tokens=True) == text
 
 
-@pytest.mark.parametrize(
-    ("key", "value"), [("pre", "chameleon"), ("pre", "default"), ("pre", None), ("model", "t5")]
-)
+@pytest.mark.parametrize(("key", "value"), [("pre", "chameleon"), ("pre", None), ("model", "t5")])
 def test_an_unknown_tokenizer_is_refused(key, value, tmp_path):
     path = edited("llama3", tmp_path / "m.gguf", {f"tokenizer.ggml.{key}": value})
     with refused(f"tokenizer.ggml.{key}", value or "null", "--tokenizer"):
