@@ -28,6 +28,8 @@ _ADDED = r"</?(?:think|tool_call|tool_response|arg_key|arg_value)>"
 def load_real(source, folder):
     """Load a template with a tokenizer that has a token for each byte and each of its markers."""
     added = dict.fromkeys(["<s>", "</s>", *re.findall(_SPECIAL, source)], True)
+    if "<|tool_list_start|>" in source or "keep_past_thinking" in source:  # LFM2's vocabulary.
+        added |= {"<|tool_call_start|>": True, "<|tool_call_end|>": True}
     added |= dict.fromkeys(re.findall(_ADDED, source), False)
     file = byte_tokenizer()
     file["added_tokens"] = [

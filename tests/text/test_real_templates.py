@@ -34,6 +34,7 @@ CONVERSATIONS = [
     *("UCU", "UPRU", "UCRR", "UAR", "RU", "UC"),  # Calls without results, and the reverse.
     *("u", "sU", "UaU", "UCr"),  # Empty messages.
 ]
+NEED_PARTS = ("idefics3", "llava_next", "smolvlm")  # transformers loses a string's text.
 ARGUMENTS = {
     "city": 'Tromsø "N"\nit\'s here',
     "days": 3,
@@ -50,12 +51,18 @@ PARAMETERS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def pinned_date(monkeypatch):
+    clock = SimpleNamespace(now=lambda: datetime.fromisoformat(DATE["current_date"]))
+    monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", clock)
+
+
 @pytest.fixture(scope="module")
 def load(tmp_path_factory):
     @cache
     def load(name):
         folder = tmp_path_factory.mktemp(name)
-        return make_model((FOLDER / f"{name}.jinja").read_text(), folder)
+        return make_model(FOLDER / f"{name}.jinja", folder)
 
     return load
 
@@ -65,14 +72,15 @@ def model(request, load):
     return load(request.param)
 
 
-def make_model(source, folder):
-    template = load_real(source, folder)
+def make_model(path, folder):
+    name = path.stem
+    template = load_real(path.read_text(), folder)
 
     def prompt(messages, tools=(WEATHER,), **options):
         return template.tokenizer.decode(template.encode(messages, tools=list(tools), **options))
 
     reference = PreTrainedTokenizerFast.from_pretrained(folder)
-    return SimpleNamespace(template=template, prompt=prompt, reference=reference)
+    return SimpleNamespace(name=name, template=template, prompt=prompt, reference=reference)
 
 
 def reference_ids(model, messages, tools):
@@ -85,7 +93,6 @@ def reference_ids(model, messages, tools):
             tools=tools or None,
             add_generation_prompt=True,
             tokenize=False,
-            strftime_now=moment.strftime,
             date_string=moment.strftime("%d %b %Y"),
         )
     except Exception:
@@ -120,7 +127,7 @@ def test_no_conversation_loses_text_and_ids_equal_those_of_transformers(model):
             if expected is not None and not differs_on_purpose(model, letters):
                 assert ids == expected, (letters, bool(tools))
                 compared.append(letters)
-    assert "U" in compared or "image" in model.template.source  # Those need content in parts.
+    assert "U" in compared or model.name in NEED_PARTS
 
 
 def test_no_schema_loses_text_and_ids_equal_those_of_transformers(model):
@@ -204,8 +211,11 @@ def written_call(model, tools):
     form = model.template.call_format
     starts = [turn.find(opener) for opener in (*form.openers, '{"name"') if opener in turn]
     text = turn[min(starts) :]
-    if form.closer:
+    if form.closer and form.closer in text:
         text = text[: text.rindex(form.closer) + len(form.closer)]
+    elif form.closer:  # DeepSeek R1's distilled templates close only a second call.
+        end = form.tail.split()[-1]
+        text = text[: text.rindex(end) + len(end)] + form.closer
     else:
         text = text[: text.rindex("]" if form.listed else "}") + 1]
     return prompt, text

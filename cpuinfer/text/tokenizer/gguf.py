@@ -84,7 +84,7 @@ _NAMED_PRE_TOKENIZERS = {
         _words(3), ignore_merges=True, add_bos=True
     ),
     "dbrx smaug-bpe chatglm-bpe": _PreTokenizer(_words(3)),
-    "glm4 glm5": _PreTokenizer(_words(3), ignore_merges=True),
+    "glm4": _PreTokenizer(_words(3), ignore_merges=True),
     "qwen2 deepseek-r1-qwen kormo megrez stablelm2 solar-open": _PreTokenizer(_words(1)),
     "qwen35": _PreTokenizer(_words(1, r"\p{L}\p{M}")),
     "gpt-4o llama4 kanana2": _PreTokenizer(_cased_words(3, _CONTRACTIONS + "?")),
@@ -96,7 +96,6 @@ _NAMED_PRE_TOKENIZERS = {
     "deepseek-v3 joyai-llm": _PreTokenizer(_DEEPSEEK_V3),
     "kimi-k2": _PreTokenizer((_KIMI_K2,)),
     "seed-coder": _PreTokenizer((_SEED_CODER,)),
-    "minicpm5": _PreTokenizer((r"\p{N}{1,3}", *_words(3)), ignore_merges=True),
 }
 PRE_TOKENIZERS = {
     name: each for names, each in _NAMED_PRE_TOKENIZERS.items() for name in names.split()
