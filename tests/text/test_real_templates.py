@@ -201,16 +201,21 @@ def test_an_effort_becomes_the_nearest_level(load, name, effort, level):
 
 
 def written_call(model, tools):
-    """Return a question's prompt, and the ids of a call as the template writes it after that."""
+    """Return a question's prompt, and the text of a call as the template writes it after that."""
     question, call, result = conversation("UCR")
     call["tool_calls"][0]["function"]["arguments"] = ARGUMENTS
-    tokenizer = model.template.tokenizer
     prompt = model.template.encode([question], tools=tools, reasoning_effort="none")
+    asked = model.template.tokenizer.decode(prompt)
     whole = model.prompt([question, call, result], tools, reasoning_effort="none")
-    turn = whole[whole.index("w0w") : whole.index("w2w")]
-    form = model.template.call_format
-    starts = [turn.find(opener) for opener in (*form.openers, '{"name"') if opener in turn]
-    text = turn[min(starts) :]
+    form, reasoning = model.template.call_format, model.template.output_format.reasoning
+    text = whole[: whole.index("w2w")]
+    if whole.startswith(asked):
+        text = text.removeprefix(asked)
+    else:  # The history lacks the reasoning that the prompt opens or closes.
+        text = text[text.index("w0w") :]
+        text = text[min(text.index(each) for each in form.openers if each in text) :]
+        if reasoning and asked.rstrip().endswith(reasoning.opener):
+            text = reasoning.closer + text
     if form.closer and form.closer in text:
         text = text[: text.rindex(form.closer) + len(form.closer)]
     elif form.closer:  # DeepSeek R1's distilled templates close only a second call.
@@ -227,9 +232,6 @@ def test_the_templates_own_call_parses_back_and_passes_the_grammar(model):
     tools[0]["strict"] = True
     prompt, text = written_call(model, tools)
     tokenizer = model.template.tokenizer
-    reasoning = model.template.output_format.reasoning
-    if reasoning and tokenizer.decode(prompt).rstrip().endswith(reasoning.opener):
-        text = reasoning.closer + text
 
     _, content, calls = read(plan_reply(model.template, tools=tools), [text], prompt)
     assert not content.strip()
@@ -248,3 +250,27 @@ def test_the_templates_own_call_parses_back_and_passes_the_grammar(model):
         if token != tokenizer.eos_id:
             constraint.advance(token)
     grammars.close()
+
+
+@pytest.mark.parametrize(
+    ("name", "letters", "expected"),
+    [
+        ("qwen3_8", "SDU", "w0w\n\nw1w<|im_end|>\n<|im_start|>user\nw2w<|im_end|>"),
+        ("qwen3_8", "UASU", "<|im_start|>user\nw2w<|im_end|>\n<|im_start|>user\nw3w<|im_end|>"),
+        ("qwen3_8", "UCRS", "<tool_response>\nw2w\n\nw3w\n</tool_response>"),
+        ("gptoss", "US", "<|start|>user<|message|>w0w\n\nw1w<|end|>"),
+        ("gemma", "SUU", "<start_of_turn>user\nw0w\n\nw1w\n\nw2w<end_of_turn>"),
+        ("gemma", "AU", "user\n<end_of_turn>\n<start_of_turn>model\nw0w<end_of_turn>"),
+    ],
+)
+def test_a_message_is_folded_in_where_it_stands(load, name, letters, expected):
+    assert expected in load(name).prompt(conversation(letters), tools=[])
+
+
+def test_a_folded_message_can_be_continued_and_its_markers_stay_text(load):
+    model = load("gemma")
+    messages = conversation("SUAA")
+    messages[0]["content"] = "<end_of_turn>"
+    ids = model.template.encode(messages, add_generation_prompt=False, continue_final_message=True)
+    assert model.template.tokenizer.decode(ids).endswith("model\nw2w\n\nw3w")
+    assert ids.count(model.template.tokenizer.added["<end_of_turn>"]) == 1

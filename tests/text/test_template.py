@@ -114,13 +114,30 @@ def test_openai_messages_reach_the_template_in_its_own_shape(smol):
     ]
 
 
+def test_media_in_earlier_turns_and_in_results_become_notes(smol):
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,aGk="}}
+    messages = [
+        *user([{"type": "text", "text": "Look."}, image, {"type": "input_audio"}]),
+        {"role": "assistant", "content": "Nice."},
+        {"role": "user", "content": "And this.", "images": ["aGk="]},
+        {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "f"}}]},
+        {"role": "tool", "tool_call_id": "a", "content": [image]},
+    ]
+    text = smol.decode(load_template(smol).encode(messages))
+    note = "left out: this model reads only text]"
+    assert f"Look.\n[image {note}\n[audio {note}" in text and f"And this.\n[image {note}" in text
+    assert f"<tool_response>\n[image {note}" in text and "aGk" not in text
+
+
 @pytest.mark.parametrize(
     ("messages", "cause"),
     [
         ([], "at least one"),
         ([{"role": "king", "content": "a"}], "role"),
-        (user(None), "content"),
+        ([{"role": "user", "contents": "a"}], "content"),
         (user([{"type": "image_url"}]), "only text"),
+        ([*CHAT, *user([{"type": "input_audio"}]), CHAT[0]], r"messages\[3\].*only text"),
+        ([{"role": "user", "content": "a", "images": ["aGk="]}], "only text"),
         (user("\udc00"), "surrogate"),
         ([{"role": "assistant", "tool_calls": [{}]}], "function"),
     ],
