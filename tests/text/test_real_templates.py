@@ -111,7 +111,17 @@ def differs_on_purpose(model, letters):
 
 
 def test_every_family_has_its_templates():
-    for family in "deepseekv3 gemma4 glm4_7 gptoss lfm2 llama3_1 mistral phi3 qwen3_8".split():
+    for family in [
+        "deepseekv3",
+        "gemma4",
+        "glm4_7",
+        "gptoss",
+        "lfm2",
+        "llama3_1",
+        "mistral",
+        "phi3",
+        "qwen3_8",
+    ]:
         assert family in NAMES
 
 

@@ -19,7 +19,7 @@ CHAT = [
 TOOLS = [{"type": "function", "function": {"name": "f", "description": "<é> & 'b'"}}]
 FEATURES = """{{ bos_token }}{{ strftime_now("%Y") }}
   {% for message in messages %}
-    {% if message.role == "system" %}{% continue %}{% endif %}
+    {% if message.role == "system" %}{{ message.content }}{% continue %}{% endif %}
 [{{ message.role }}] {% generation %}{{ message.content | trim }}{% endgeneration %}{{ eos_token }}
   {% endfor %}
 {{ tools | tojson(indent=1) }}{{ mood }}{% if add_generation_prompt %}[assistant]{% endif %}"""
