@@ -141,6 +141,9 @@ class EngineConfig(SchedulerConfig, LoadConfig):
     retrieval_dtype: str = setting(
         "auto", "--dtype for those two.", choices=_DTYPES, aliases=_DTYPE_ALIASES
     )
+    auto_truncate: bool = setting(
+        False, "Cut a text to an embedder's or reranker's limit, instead of refusing it."
+    )
     runner: str = setting(
         "auto",
         "Whether the main model generates, or embeds or reranks. auto is all that it is made for.",

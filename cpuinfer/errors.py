@@ -28,6 +28,18 @@ class CpuinferError(Exception):
     """A wrong setting, file, machine or request, as opposed to a bug."""
 
 
+class MainModelError(CpuinferError):
+    """A fault in a checkpoint, whose `cure` is a flag that applies to the main model alone."""
+
+    def __init__(self, cause: str, cure: str) -> None:
+        super().__init__(cause, cure)
+        self.cause = cause
+        self.cure = cure
+
+    def __str__(self) -> str:
+        return f"{self.cause}; {self.cure}"
+
+
 class RequestError(CpuinferError, ValueError):
     """A request that cannot be served; `param` is the field at fault."""
 

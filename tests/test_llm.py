@@ -168,7 +168,8 @@ def test_a_program_written_for_vllm_runs(llm, tiny_model, capsys):
         (lambda llm: llm.chat("a"), "list of at least one message"),
         (lambda llm: llm.score("abc", ""), "a token to score"),
         (lambda llm: next(llm.stream(PROMPTS)), "one prompt or one conversation"),
-        (lambda llm: LLM(tensor_parallel_size=2), "mpirun -n"),
+        (lambda llm: LLM(tensor_parallel_size=2), "python -m cpuinfer.mpi.local 2 python"),
+        (lambda llm: LLM(tensor_parallel_size=0), "at least 1"),
         (lambda llm: LLM(gpus=2), "no setting `gpus`"),
     ],
 )
@@ -230,7 +231,7 @@ except CpuinferError as error:
     assert done.returncode == 0, done.stderr
     assert done.stdout.splitlines() == [
         ascii(llm.generate("a", GREEDY)[0].outputs),
-        "Under mpirun, a program can make only one LLM",
+        "On several ranks, a program can make only one LLM",
     ]
 
 

@@ -1,6 +1,5 @@
 import json
 import shutil
-from dataclasses import replace
 
 import pytest
 
@@ -10,6 +9,7 @@ from cpuinfer.loading import fingerprint
 from cpuinfer.loading.start import start
 from cpuinfer.mpi.world import World
 from cpuinfer.sampling_params import SamplingParams
+from tests.support.memory import with_memory
 from tests.support.models import SMOL
 from tests.support.serving import serving
 from tests.support.tiny import write_llama
@@ -18,13 +18,6 @@ from tests.support.tiny import write_llama
 def fingerprint_of(model, **settings):
     with start(EngineConfig(model=str(model), **settings), World.solo(), quiet=True) as loaded:
         return loaded.fingerprint
-
-
-def with_memory(size):
-    world = World.solo()
-    place = world.place
-    world.place = lambda threads: replace(place(threads), memory=size)
-    return world
 
 
 def test_the_fingerprint_ignores_what_changes_no_bit(tiny_model, tmp_path):
@@ -123,7 +116,7 @@ def test_the_default_pool_fits_the_memory(tiny_model):
 
 @pytest.mark.parametrize(
     ("memory", "tokens", "cure"),
-    [(1 << 20, None, "--dtype"), (1 << 30, 10**8, "--kv-cache-tokens")],
+    [(1 << 20, None, "available; free"), (1 << 30, 10**8, "--kv-cache-tokens")],
 )
 def test_too_little_memory_states_the_bytes_needed(tiny_model, memory, tokens, cure):
     config = EngineConfig(model=str(tiny_model), kv_cache_tokens=tokens)

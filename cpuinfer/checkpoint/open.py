@@ -32,7 +32,7 @@ from cpuinfer.checkpoint.gguf.model import open_gguf
 from cpuinfer.checkpoint.quantized.schemes import check_scheme, read_scheme
 from cpuinfer.checkpoint.roles import StoredTensors
 from cpuinfer.checkpoint.side_files import MODEL_FILES
-from cpuinfer.errors import CpuinferError
+from cpuinfer.errors import CpuinferError, MainModelError
 from cpuinfer.model.spec import ModelSpec
 from cpuinfer.model.weights.tensors import Matrix, Tensors
 
@@ -144,10 +144,10 @@ def open_checkpoint(
     tensors = StoredTensors(store, parsed.model.spec, parsed.names, scheme)
     unused = _unused_tensors(parsed, store, tensors)
     if unused and has_remote_code:
-        raise CpuinferError(
+        raise MainModelError(
             f"{folder} has model code of its own (auto_map), which is never run, and tensors that "
-            f"{parsed.family} has no use for, such as {unused[0]}; to serve it without them, "
-            """pass --hf-overrides '{"auto_map": null}'"""
+            f"{parsed.family} has no use for, such as {unused[0]}",
+            """to serve it without them, pass --hf-overrides '{"auto_map": null}'""",
         )
     notices = _notices(parsed, unused, tensors) + (scheme.notices if scheme else ())
     return _checkpoint(

@@ -48,7 +48,7 @@ def run(arguments: argparse.Namespace, world: World) -> int:
             "--batches must be from 1 to --max-num-seqs and --max-num-batched-tokens"
         )
     if config.simulate_threads and world.size > 1:
-        raise CpuinferError("--simulate-threads simulates one rank; run it without mpirun")
+        raise CpuinferError("--simulate-threads simulates one rank; start only one")
     with start(config, world) as model:
         if model is None:
             return 0

@@ -48,10 +48,12 @@ def engine_config(settings: dict[str, Any], quiet: bool) -> EngineConfig:
     launcher = detect(os.environ)
     ranks = launcher.size if launcher else 1
     asked = settings.pop("tensor_parallel_size", None)
+    if asked is not None and not (is_integer(asked) and asked >= 1):
+        raise CpuinferError(f"tensor_parallel_size must be a number of at least 1, not {asked!r}")
     if asked is not None and ranks not in (None, asked):
         raise CpuinferError(
-            f"tensor_parallel_size is {asked!r}, but this program runs on {ranks}; "
-            "`mpirun -n N python ...` starts it on N ranks"
+            f"tensor_parallel_size is {asked}, but this program runs on {ranks}; leave it out, or "
+            f"start the program with `python -m cpuinfer.mpi.local {asked} python SCRIPT`"
         )
     for name, value in settings.items():
         if name not in known and flag_of(name) not in _ACCEPTED:

@@ -52,7 +52,7 @@ class LLMBase:
 
     def _check_thread(self) -> None:
         if self._thread not in (None, threading.get_ident()):
-            raise CpuinferError("Under mpirun, only the thread that made an LLM may use it")
+            raise CpuinferError("On several ranks, only the thread that made an LLM may use it")
 
     def _get_models(self) -> ModelRegistry:
         if self._models is None:

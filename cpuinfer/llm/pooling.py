@@ -29,9 +29,8 @@ class PoolingMixin(LLMBase):
         (encoder,) = self._get_models().get_encoders("embedder")
         encoder.check_dimensions(dimensions)
         texts = arguments.listed_prompts(prompts)
-        inputs = encoder.texts(
-            texts, prompt_name, truncate_prompt_tokens, add_special_tokens=add_special_tokens
-        )
+        truncate = encoder.truncation(truncate_prompt_tokens)
+        inputs = encoder.texts(texts, prompt_name, truncate, add_special_tokens=add_special_tokens)
         vectors = encoder.vectors(self._encode(encoder, inputs, use_tqdm), dimensions)
         return [
             EmbeddingRequestOutput(list(item.tokens), EmbeddingOutput(vector))
@@ -44,6 +43,7 @@ class PoolingMixin(LLMBase):
         documents: str | Sequence[str],
         *,
         top_n: int | None = None,
+        max_tokens_per_doc: int | None = None,
         truncate_prompt_tokens: int | None = None,
         use_tqdm: bool = True,
     ) -> list[RerankOutput]:
@@ -51,7 +51,8 @@ class PoolingMixin(LLMBase):
         self._check_thread()
         encoder = self._get_models().get_encoders("reranker", "embedder")[0]
         texts = [documents] if isinstance(documents, str) else list(documents)
-        inputs = encoder.pairs([query], texts, truncate_prompt_tokens)
+        truncate = encoder.truncation(truncate_prompt_tokens)
+        inputs = encoder.pairs([query], texts, truncate, max_tokens_per_doc=max_tokens_per_doc)
         scores = encoder.scores(self._encode(encoder, inputs, use_tqdm), 1)
         return [RerankOutput(i, scores[i], texts[i]) for i in ranking(scores, top_n)]
 

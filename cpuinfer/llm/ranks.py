@@ -22,7 +22,7 @@ def program_world() -> Iterator[World]:
         yield World.solo()
         return
     if _mpi_started:
-        raise CpuinferError("Under mpirun, a program can make only one LLM")
+        raise CpuinferError("On several ranks, a program can make only one LLM")
     _mpi_started = True
     if launcher.rank and threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # Rank 0's program decides what it means.

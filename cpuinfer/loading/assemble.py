@@ -19,6 +19,7 @@ def assemble_registry(
     numerics: dict[Role, Numerics],
     world: World,
 ) -> ModelRegistry:
+    auto_truncate = models.main.config.auto_truncate
     generator = None
     encoders: dict[Role, Encoder] = {}
     for model in models.all:
@@ -26,7 +27,7 @@ def assemble_registry(
         if pooling := checkpoint.pooling_config:
             tokenizer = frontend.encoder_tokenizers[role]
             parts = numerics[role].parts()
-            parts |= encoder_parts(tokenizer, pooling, checkpoint.context_length)
+            parts |= encoder_parts(tokenizer, pooling, checkpoint.context_length, auto_truncate)
             encoders[role] = Encoder(
                 name=model.config.model,
                 checkpoint=checkpoint,
@@ -34,6 +35,7 @@ def assemble_registry(
                 queue=EncodingQueue(runners[role]),
                 tokenizer=tokenizer,
                 pooling_config=pooling,
+                auto_truncate=auto_truncate,
                 fingerprint=fingerprint_of(parts),
                 fingerprint_parts=parts,
             )

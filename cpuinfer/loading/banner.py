@@ -66,9 +66,11 @@ def print_notes(
     notes += [note for model in models.all for note in model.checkpoint.notices]
     if registry.generator:
         notes += _generator_notes(registry.generator)
-        name = registry.generator.config.model
-        if any(encoder.name == name for encoder in registry.encoders):
-            notes.append(f"{name} is loaded to generate and to embed; --runner picks one")
+    config = models.main.config
+    if any(model.flag is None for model in models.others):
+        notes.append(f"{config.model} is loaded to generate and to embed; --runner picks one")
+    if config.auto_truncate and not registry.encoders:
+        notes.append("--auto-truncate is for embedders and rerankers; a prompt is never cut")
     for note in dict.fromkeys(notes):
         notice(f"Note: {note}")
 

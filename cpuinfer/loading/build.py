@@ -6,6 +6,8 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache
 
+from cpuinfer.config import EngineConfig
+from cpuinfer.errors import CpuinferError
 from cpuinfer.kernels.layout import PAGE_TOKENS
 from cpuinfer.kernels.matmul.linear import Linear
 from cpuinfer.kernels.matmul.packing import Round
@@ -21,8 +23,9 @@ from cpuinfer.kernels.runtime.workers import compiling_aside
 from cpuinfer.kernels.sampling.logits import Adjust, Weigh
 from cpuinfer.kernels.sampling.sample import Sample
 from cpuinfer.kernels.simd import target
+from cpuinfer.loading.memory_advice import memory_advice
 from cpuinfer.loading.registry import Role
-from cpuinfer.loading.resolve import ResolvedModel, ResolvedModels
+from cpuinfer.loading.resolve import ResolvedModel, ResolvedModels, beside_main_model
 from cpuinfer.model.builder import Builder
 from cpuinfer.model.checks import selftest
 from cpuinfer.model.checks.autotune import choose
@@ -30,7 +33,13 @@ from cpuinfer.model.decoder import Network, emit_decoder
 from cpuinfer.model.encoder import EncoderSpec, emit_encoder, emit_lanes, encoder_limits
 from cpuinfer.model.run.link import connect
 from cpuinfer.model.run.runner import Runner
-from cpuinfer.model.run.sizing import Limits, affordable_pool, is_roomy, limits_to_try
+from cpuinfer.model.run.sizing import (
+    Limits,
+    NotEnoughMemoryError,
+    affordable_pool,
+    is_roomy,
+    limits_to_try,
+)
 from cpuinfer.model.weights.loader import Loader
 from cpuinfer.mpi.world import Placement, World
 from cpuinfer.terminal import notice, progress
@@ -48,7 +57,7 @@ class RunnerBuilder:
             self._pool = Pool(placement.cores, placement.pinned)
             self._compile_workers = stack.pop_all()
         self._runners: dict[Role, Runner] = {}
-        self._loaders: list[Loader] = []
+        self._loaders: list[tuple[ResolvedModel, Loader]] = []
         self._free_memory = placement.memory
         self._quiet = quiet
 
@@ -64,10 +73,13 @@ class RunnerBuilder:
 
     def load(self) -> None:
         """Read every runner's weights, and pack them for its kernels."""
-        total = sum(loader.bytes for loader in self._loaders)
+        total = sum(loader.bytes for _, loader in self._loaders)
         with progress("Loading", total, not self._quiet, "bytes") as advance:
-            for loader in self._loaders:
-                loader.fill(self._pool, advance)
+            for model, loader in self._loaders:
+                # Weights beyond fp16's range need bf16, and a draft is always held in int8.
+                cure = "choose another" if model.role == "draft" else "use --retrieval-dtype bf16"
+                with beside_main_model(model.flag, cure):
+                    loader.fill(self._pool, advance)
 
     def _add(self, model: ResolvedModel, world: World) -> None:
         checkpoint, config = model.checkpoint, model.config
@@ -90,9 +102,7 @@ class RunnerBuilder:
             lanes = emit_lanes(builder, world) if is_encoder else []
             # Ranks name operations by their index, and would hang if these differed.
             assert len(set(world.share(len(builder.operations)))) == 1
-            affordable = affordable_pool(
-                builder.limits, config, network.footprint, self._free_memory
-            )
+            affordable = self._affordable_pool(model, config, network)
             pages, slots = map(min, zip(*world.share(affordable), strict=True))
             runner = Runner(network, pages, self._pool, world, slots, lanes)
             selftest.check(
@@ -104,8 +114,23 @@ class RunnerBuilder:
                 _note_once(note)
         runner.number = len(self._runners)
         self._runners[model.role] = runner
-        self._loaders.append(builder.loader)
+        self._loaders.append((model, builder.loader))
         self._free_memory -= runner.most_bytes
+
+    def _affordable_pool(
+        self, model: ResolvedModel, config: EngineConfig, network: Network
+    ) -> tuple[int, int]:
+        needs = network.footprint
+        try:
+            return affordable_pool(network.builder.limits, config, needs, self._free_memory)
+        except NotEnoughMemoryError as error:
+            others = {
+                other.flag: self._runners[other.role].most_bytes
+                for other, _ in self._loaders
+                if other.flag
+            }
+            advice = memory_advice(model, needs, error.kv_bytes, error.missing, others)
+            raise CpuinferError(f"{error}; {advice}.") from None
 
     def _emit_largest(
         self, model: ResolvedModel, candidates: list[Limits], world: World, notes: list[str]

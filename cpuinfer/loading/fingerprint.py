@@ -54,6 +54,7 @@ PARTS = (
     "pooling",
     "length",
     "encoder_version",
+    "auto_truncate",
 )
 
 
@@ -118,15 +119,18 @@ def generator_parts(
 
 
 def encoder_parts(
-    tokenizer: EncoderTokenizer, pooling_config: PoolingConfig, length: int
+    tokenizer: EncoderTokenizer, pooling_config: PoolingConfig, length: int, auto_truncate: bool
 ) -> dict[str, str]:
     """The parts of an embedder or a reranker, besides its `Numerics`."""
-    return {
+    parts = {
         "tokenizer": _digest(tokenizer.digest),
         "pooling": _digest(numbered_fields(pooling_config)),
         "length": str(length),
         "encoder_version": str(ENCODER_VERSION),
     }
+    if auto_truncate:
+        parts["auto_truncate"] = "on"
+    return parts
 
 
 def _digest(*values: object) -> str:

@@ -5,6 +5,8 @@ refuses before they download.
 """
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -16,7 +18,7 @@ from cpuinfer.checkpoint.encoders.config import is_encoder_only
 from cpuinfer.checkpoint.encoders.pipeline import MODULES
 from cpuinfer.checkpoint.open import Checkpoint, open_checkpoint
 from cpuinfer.config import NEAREST_DTYPES, NEAREST_KV_DTYPES, EngineConfig
-from cpuinfer.errors import CpuinferError
+from cpuinfer.errors import CpuinferError, MainModelError
 from cpuinfer.loading.agreement import (
     check_agreement,
     check_same_checkpoint,
@@ -51,6 +53,7 @@ class ResolvedModel:
     checkpoint: Checkpoint
     dtype: str
     kv_cache_dtype: str
+    flag: str | None = None  # The flag that names it, unless it is the main model.
 
     def numerics(self, weight_digests: list[str]) -> Numerics:
         return Numerics.of(self.checkpoint, weight_digests, self.dtype, self.kv_cache_dtype)
@@ -118,6 +121,17 @@ def resolve_frontend(models: ResolvedModels, world: World, quiet: bool) -> Front
     return frontend
 
 
+@contextmanager
+def beside_main_model(flag: str | None, cure: str = "choose another") -> Iterator[None]:
+    """Replace advice that only the main model can take, for the model that `flag` names."""
+    try:
+        yield
+    except MainModelError as error:
+        if flag is None:
+            raise
+        raise CpuinferError(f"{flag}: {error.cause}; {cure}") from None
+
+
 def _download(config: EngineConfig, quiet: bool, *, check_tokenizer: bool) -> Path:
     """Return the model's folder or GGUF file. Its weights download once all else has passed."""
     found = hub.find(
@@ -173,8 +187,9 @@ def _add_encoders(models: ResolvedModels, config: EngineConfig, quiet: bool) -> 
         settings = EngineConfig(
             name, download_dir=config.download_dir, dtype=config.retrieval_dtype
         )
-        folder = _download(replace(settings, runner="pooling"), quiet, check_tokenizer=False)
-        encoder = _open(settings, folder, encoder=True)
+        with beside_main_model(flag_of(setting)):
+            folder = _download(replace(settings, runner="pooling"), quiet, check_tokenizer=False)
+            encoder = replace(_open(settings, folder, encoder=True), flag=flag_of(setting))
         if encoder.role != role:
             raise CpuinferError(f"{flag_of(setting)} needs {noun}, and {name} is not one")
         models = replace(models, others=(encoder, *models.others))
@@ -246,12 +261,14 @@ def _open_draft(config: EngineConfig, tokenizer: Tokenizer, quiet: bool) -> Reso
     if not name:
         return None
     source = EngineConfig(name, download_dir=config.download_dir, runner="generate")
-    folder = _download(source, quiet, check_tokenizer=True)
-    checkpoint = open_checkpoint(folder)
-    if not _same_vocabulary(load_tokenizer(folder, checkpoint.spec.vocab_size), tokenizer):
+    with beside_main_model("--draft-model"):
+        folder = _download(source, quiet, check_tokenizer=True)
+        checkpoint = open_checkpoint(folder)
+        draft_tokenizer = load_tokenizer(folder, checkpoint.spec.vocab_size)
+    if not _same_vocabulary(draft_tokenizer, tokenizer):
         raise CpuinferError(f"--draft-model {name} has another vocabulary than {config.model}")
     sizes = replace(config, model=name, max_model_len=None, kv_cache_tokens=None)
-    return ResolvedModel("draft", sizes, checkpoint, "int8", "fp16")
+    return ResolvedModel("draft", sizes, checkpoint, "int8", "fp16", "--draft-model")
 
 
 def _same_vocabulary(draft: Tokenizer, target: Tokenizer) -> bool:

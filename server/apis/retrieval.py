@@ -1,9 +1,12 @@
-"""OpenAI's embeddings, and vLLM's routes that rerank and score."""
+"""The routes that embed, rerank and score.
+
+They are OpenAI's, vLLM's and Cohere's, and those of Hugging Face's Text Embeddings Inference (TEI).
+"""
 
 import base64
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -23,6 +26,7 @@ from cpuinfer.server.wire import Json
 def routes() -> list[Route]:
     return [
         Route("POST", "/v1/embeddings", embeddings, OPENAI, EmbeddingsBody),
+        Route("POST", "/embed", embed, OPENAI, EmbedBody),
         *(Route("POST", f"{v}/rerank", rerank, OPENAI, RerankBody) for v in ("", "/v1", "/v2")),
         *(Route("POST", f"{v}/score", score, OPENAI, ScoreBody) for v in ("", "/v1")),
     ]
@@ -37,13 +41,21 @@ class EncoderBody(RequestBody):
         ),
         "rank_fields": (["text"],),
         "truncation_side": ("right",),
+        "truncation_direction": ("right", "Right"),
         "embed_dtype": ("float32",),
         "endianness": ("native", "little"),
     }
 
     truncate_prompt_tokens: int | None = option(
-        "Keep this many tokens of a longer text, or with -1 the model's limit. Default: refuse it."
+        "Keep this many tokens of a longer text, or with -1 the model's limit."
     )
+    truncate: Literal[True, False, "END", "NONE"] | None = option(
+        "Cut a longer text to the model's limit, or refuse it. Default: --auto-truncate."
+    )
+
+    def truncation(self, encoder: Encoder) -> int | None:
+        allowed = None if self.truncate is None else self.truncate in (True, "END")
+        return encoder.truncation(self.truncate_prompt_tokens, allowed)
 
 
 class EmbeddingsBody(EncoderBody):
@@ -59,16 +71,35 @@ class EmbeddingsBody(EncoderBody):
     )
 
 
-class RerankBody(EncoderBody):
+class EmbedBody(EncoderBody):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"inputs": ["Hello"]}]})
+
+    inputs: str | list[Any]
+    normalize: bool | None = option("Give vectors of length one. Default: true.")
+    dimensions: int | None = option("Keep the first so many. Default: all.")
+    prompt_name: str | None = option("One of the model's prompts, such as query.")
+
+
+class PairsBody(EncoderBody):
+    max_tokens_per_doc: int | None = option(
+        "Cut each document to this many tokens, or to fewer if no more fit. Default, and 0: none.",
+        ge=0,
+    )
+
+
+class RerankBody(PairsBody):
     model_config = ConfigDict(json_schema_extra={"examples": [{"query": "a", "documents": ["b"]}]})
 
     query: str
-    documents: list[Any]
+    documents: list[Any] | None = None
     top_n: int | None = option("How many results to give. Default, and 0: all.", ge=0)
     return_documents: bool | None = option("Give each document back. Default: true.")
+    texts: list[Any] | None = option("TEI's name for documents. It selects TEI's reply, a list.")
+    return_text: bool | None = option("With texts: give each back. Default: false.")
+    raw_scores: bool | None = option("With texts: give logits, not their sigmoids. Default: false.")
 
 
-class ScoreBody(EncoderBody):
+class ScoreBody(PairsBody):
     model_config = ConfigDict(json_schema_extra={"examples": [{"text_1": "a", "text_2": ["b"]}]})
 
     text_1: str | list[Any] | None = option("One text, or one for each of text_2.")
@@ -82,9 +113,9 @@ def embeddings(context: Context, body: EmbeddingsBody) -> EncoderReply:
     encoder = context.pick(body.model, context.models.get_encoders("embedder"))
     encoder.check_dimensions(body.dimensions)
     inputs = encoder.texts(
-        _inputs(body.input),
+        _inputs(body.input, "input"),
         body.prompt_name,
-        body.truncate_prompt_tokens,
+        body.truncation(encoder),
         check=_budget(context),
         add_special_tokens=body.add_special_tokens is not False,
     )
@@ -102,8 +133,26 @@ def embeddings(context: Context, body: EmbeddingsBody) -> EncoderReply:
     return EncoderReply(encoder, inputs, write)
 
 
+def embed(context: Context, body: EmbedBody) -> EncoderReply:
+    """A plain list of vectors, as TEI gives it."""
+    encoder = context.pick(body.model, context.models.get_encoders("embedder"))
+    encoder.check_dimensions(body.dimensions)
+    texts = _inputs(body.inputs, "inputs")
+    inputs = encoder.texts(
+        texts, body.prompt_name, body.truncation(encoder), _budget(context), field="inputs"
+    )
+
+    def write(rows: np.ndarray) -> Iterator[list[float]]:
+        vectors = encoder.vectors(rows, body.dimensions, normalize=body.normalize is not False)
+        return (vector.tolist() for vector in vectors)
+
+    return EncoderReply(encoder, inputs, write)
+
+
 def rerank(context: Context, body: RerankBody) -> EncoderReply:
     """The documents by their relevance to the query, ties in the order given."""
+    if body.documents is None and body.texts is not None:
+        return _rerank_as_tei(context, body)
     documents = _texts(body.documents, "documents")
     encoder, inputs = _scoring(context, body, [body.query], documents)
 
@@ -116,6 +165,21 @@ def rerank(context: Context, body: RerankBody) -> EncoderReply:
             for index in ranking(scores, body.top_n)
         ]
         return _envelope("rerank", context, encoder, inputs) | {"results": results}
+
+    return EncoderReply(encoder, inputs, write)
+
+
+def _rerank_as_tei(context: Context, body: RerankBody) -> EncoderReply:
+    texts = _texts(body.texts, "texts")
+    encoder, inputs = _scoring(context, body, [body.query], texts, "texts")
+
+    def write(rows: np.ndarray) -> list[Any]:
+        scores = encoder.scores(rows, 1, sigmoid=not body.raw_scores)
+        return [
+            {"index": index, "score": scores[index]}
+            | ({"text": texts[index]} if body.return_text else {})
+            for index in ranking(scores, body.top_n)
+        ]
 
     return EncoderReply(encoder, inputs, write)
 
@@ -137,18 +201,24 @@ def score(context: Context, body: ScoreBody) -> EncoderReply:
 
 
 def _scoring(
-    context: Context, body: EncoderBody, firsts: list[str], seconds: list[str]
+    context: Context,
+    body: PairsBody,
+    firsts: list[str],
+    seconds: list[str],
+    field: str = "documents",
 ) -> tuple[Encoder, list[EncoderInput]]:
     """Pick the reranker, or the embedder if it is named or alone, and tokenise the pairs."""
     encoder = context.pick(body.model, context.models.get_encoders("reranker", "embedder"))
-    inputs = encoder.pairs(firsts, seconds, body.truncate_prompt_tokens, _budget(context))
+    inputs = encoder.pairs(
+        firsts, seconds, body.truncation(encoder), _budget(context), body.max_tokens_per_doc, field
+    )
     return encoder, inputs
 
 
-def _inputs(given: str | list[Any]) -> list[TextOrIds]:
+def _inputs(given: str | list[Any], param: str) -> list[TextOrIds]:
     """List the inputs of a request, which has one text or list of ids, or several."""
     several = isinstance(given, list) and not (given and type(given[0]) is int)
-    return _counted(list(given) if several else [given], "input")
+    return _counted(list(given) if several else [given], param)
 
 
 def _texts(given: str | list[Any] | None, param: str) -> list[Any]:

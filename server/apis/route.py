@@ -1,6 +1,6 @@
 """How an API declares its routes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ class EncoderReply(NamedTuple):
 
     encoder: Encoder
     inputs: Sequence[EncoderInput]
-    write: Callable[[np.ndarray], Json]
+    write: Callable[[np.ndarray], Json | Iterable[Any]]
 
 
 @dataclass(frozen=True)

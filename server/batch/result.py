@@ -23,7 +23,7 @@ _ID_PREFIX = "batch_req_"
 _ID = re.compile(_ID_PREFIX + "[0-9a-f]{32}")
 _OPENING = f'{{"id":"{_ID_PREFIX}'.encode()
 # The fingerprint's parts that `Origin.settings` leaves out, as it does each `*_version`.
-_NO_SETTINGS = ("arithmetic", "weights", "config", "length")
+_NO_SETTINGS = ("arithmetic", "weights", "config", "length", "auto_truncate")
 _installed_version = cache(lambda: version("cpuinfer"))
 
 
@@ -84,7 +84,7 @@ def result_id(line: Line, fingerprints: str) -> str:
     return _ID_PREFIX + hashlib.sha256(f"{fingerprints} {line.digest}".encode()).hexdigest()[:32]
 
 
-def success(line: Line, body: Json, model: Model, cut_off: bool) -> Json:
+def success(line: Line, body: object, model: Model, cut_off: bool) -> Json:
     """The result of a line that `model` answered. `cut_off` says that its context was full."""
     recorded = {"request": line.digest, **asdict(Origin.of(model)), "cut_off": cut_off}
     result = _result(line, result_id(line, model.fingerprint), 200, body, None)
@@ -100,7 +100,7 @@ def failure(line: Line, error: CpuinferError, error_style: ErrorStyle) -> Json:
     )
 
 
-def _result(line: Line, identifier: str, status: int, body: Json, error: Json | None) -> Json:
+def _result(line: Line, identifier: str, status: int, body: object, error: Json | None) -> Json:
     response = {"status_code": status, "request_id": identifier, "body": body}
     return {"id": identifier, "custom_id": line.custom_id, "response": response, "error": error}
 

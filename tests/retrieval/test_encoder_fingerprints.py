@@ -28,7 +28,7 @@ def parts(folder):
     pooling_config, length = checkpoint.pooling_config, checkpoint.context_length
     tokenizer = EncoderTokenizer(folder, pooling_config.lowercase, checkpoint.spec.vocab_size)
     numerics = fingerprint.Numerics.of(checkpoint, [], "fp16", "fp16")
-    return numerics.parts() | fingerprint.encoder_parts(tokenizer, pooling_config, length)
+    return numerics.parts() | fingerprint.encoder_parts(tokenizer, pooling_config, length, False)
 
 
 def results(folder):

@@ -1,6 +1,7 @@
 """One server with a generator, an embedder and a reranker, on three ranks."""
 
 import json
+import math
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -84,6 +85,61 @@ def test_scores_are_the_rerankers_or_the_named_embedders_cosines(server, llm, na
     assert same == pytest.approx(1) and other < 0.99
 
 
+def test_teis_rerank_gives_a_list_with_sigmoids_or_logits(server, llm):
+    results = post(server, "/rerank", query=QUERY, texts=TEXTS)
+    ranked = llm.rerank(QUERY, TEXTS)
+    assert results == [{"index": each.index, "score": each.relevance_score} for each in ranked]
+    raw = post(server, "/rerank", query=QUERY, texts=TEXTS, raw_scores=True, return_text=True)
+    assert [each["text"] for each in raw] == [each.document for each in ranked]
+    sigmoids = [1 / (1 + math.exp(-each["score"])) for each in raw]
+    assert sigmoids == pytest.approx([each["score"] for each in results])
+
+
+def test_teis_embed_gives_a_list_of_vectors(server, llm):
+    expected = [each.outputs.embedding for each in llm.embed(TEXTS[:2])]
+    assert post(server, "/embed", inputs=TEXTS[:2]) == expected
+    (raw,) = post(server, "/embed", inputs=TEXTS[0], normalize=False)
+    assert raw != expected[0] and [x / math.hypot(*raw) for x in raw] == pytest.approx(expected[0])
+
+
+@pytest.mark.parametrize("truncate", [True, "END"])
+def test_a_request_may_ask_for_a_cut_to_the_limit(server, llm, truncate):
+    vector = llm.embed(PROSE, truncate_prompt_tokens=-1)[0].outputs.embedding
+    assert post(server, "/embed", inputs=PROSE, truncate=truncate) == [vector]
+    (result,) = post(server, "/v1/embeddings", input=PROSE, truncate=truncate)["data"]
+    assert result["embedding"] == vector
+    (result,) = post(server, "/rerank", query=QUERY, texts=[PROSE], truncate=truncate)
+    (expected,) = llm.rerank(QUERY, PROSE, truncate_prompt_tokens=-1)
+    assert result["score"] == expected.relevance_score
+
+
+@pytest.mark.parametrize("model", [0, 1], ids=["embedder", "reranker"])
+def test_max_tokens_per_doc_cuts_documents_and_never_the_query(server, names, model):
+    def ranked(query, document, **options):
+        body = {"model": names[model], "query": query, "documents": [document], **options}
+        reply = post(server, "/v2/rerank", **body)
+        return reply["results"][0]["relevance_score"], reply["usage"]["total_tokens"]
+
+    def words(count):
+        return " ".join(["the"] * count)
+
+    long = f"{words(LIMIT)} {PROSE * 50}"
+    assert ranked(QUERY, long, max_tokens_per_doc=5) == ranked(QUERY, words(5))
+    assert ranked(QUERY, words(3), max_tokens_per_doc=5) == ranked(QUERY, words(3))
+    assert ranked(QUERY, words(9), max_tokens_per_doc=0) == ranked(QUERY, words(9))
+    query = " ".join(["a"] * 200)
+    room = LIMIT - ranked(query, "the")[1] + 1 if model else LIMIT - 2
+    assert ranked(query, long, max_tokens_per_doc=4096) == ranked(query, words(room))
+
+
+def test_auto_truncate_cuts_only_what_is_too_long_and_has_its_own_fingerprint(llm, names):
+    texts, cut = [QUERY, PROSE], {"truncate_prompt_tokens": -1}
+    with LLM(names[0], rerank_model=names[1], auto_truncate=True, quiet=True) as cutting:
+        assert cutting.embed(texts) == llm.embed(QUERY) + llm.embed(PROSE, **cut)
+        assert cutting.rerank(QUERY, texts) == llm.rerank(QUERY, texts, **cut)
+        assert cutting.fingerprint != llm.fingerprint
+
+
 def test_each_model_is_listed_and_has_its_own_fingerprint(server, names):
     listed = {
         own["id"]: own["max_model_len"] for own in server.http.get("/v1/models").json()["data"]
@@ -147,6 +203,17 @@ def test_a_client_that_leaves_disturbs_nobody(server):
         ("/v1/embeddings", {"input": "a", "model": "chat"}, "`chat` cannot do this"),
         ("/rerank", {"query": "a", "documents": ["a", PROSE]}, "tokens with the query"),
         ("/rerank", {"query": "a", "documents": [{"title": "a"}]}, "documents[0] must be text"),
+        ("/rerank", {"query": "a", "texts": [PROSE]}, "texts[0] has"),
+        ("/rerank", {"query": "a"}, "documents must have from 1"),
+        ("/rerank", {"query": PROSE, "documents": ["a"], "max_tokens_per_doc": 9}, "the query"),
+        ("/rerank", {"query": "a", "documents": ["a"], "max_tokens_per_doc": -1}, "max_tokens_per"),
+        ("/embed", {"inputs": PROSE}, "--auto-truncate"),
+        (
+            "/embed",
+            {"inputs": PROSE, "truncate": True, "truncation_direction": "Left"},
+            "direction",
+        ),
+        ("/v1/embeddings", {"input": PROSE, "truncate": "START"}, "truncate"),
         ("/v1/score", {"text_1": ["a", "b"], "text_2": ["a", "b", "c"]}, "2 texts for 3"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -157,7 +224,9 @@ def test_a_bad_request_is_told_its_cause(server, path, body, words):
 
 
 def test_an_embedder_alone_says_what_it_lacks(names):
-    with serving(names[0]) as server:
+    with serving(names[0], "--auto-truncate") as server:
+        assert post(server, "/v1/embeddings", input=PROSE)["usage"]["total_tokens"] == LIMIT
+        assert server.http.post("/embed", json={"inputs": PROSE, "truncate": False}).is_client_error
         assert post(server, "/v1/embeddings", input=PROSE, truncate_prompt_tokens=9)["usage"] == {
             "prompt_tokens": 9,
             "total_tokens": 9,
@@ -193,3 +262,8 @@ def test_a_batch_file_may_embed_and_rerank_and_a_bad_line_fails_alone(names, llm
     assert replies[0]["body"]["results"][0]["index"] == llm.rerank(QUERY, TEXTS)[0].index
     vectors = [reply["body"]["data"][0]["embedding"] for reply in replies[3:]]
     assert vectors == [own.outputs.embedding for own in llm.embed(TEXTS)]
+
+    # The flag that the error names finishes the same file.
+    subprocess.run([sys.executable, "-m", *command, "--auto-truncate"], cwd=tmp_path, check=True)
+    results = map(json.loads, (tmp_path / "out").read_text().splitlines())
+    assert [each["custom_id"] for each in results if each["error"]] == ["1"]

@@ -73,5 +73,5 @@ def check_scheme(scheme: Scheme | None, asked: str | None) -> None:
         )
     raise CpuinferError(
         f"--quantization {asked} does not match the checkpoint, which is not quantised; "
-        "--dtype int8 or int4 quantises it at load"
+        "leave the flag out: --dtype int8 or int4 quantises it at load"
     )

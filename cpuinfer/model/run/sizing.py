@@ -38,6 +38,15 @@ class Footprint(NamedTuple):
     state: Callable[[int, int], int]  # By the pool's pages and recurrent slots.
 
 
+class NotEnoughMemoryError(CpuinferError):
+    """A model that does not fit. Loading adds the advice, which depends on the model's role."""
+
+    def __init__(self, message: str, *, kv_bytes: int, missing: int) -> None:
+        super().__init__(message)
+        self.kv_bytes = kv_bytes
+        self.missing = missing
+
+
 def wanted_limits(
     config: EngineConfig, model_context: int, kv_dtype: str, scale: int = 1
 ) -> Limits:
@@ -82,12 +91,12 @@ def affordable_pool(
     required = pages_for(config.kv_cache_tokens or config.max_model_len or 1)
     kv = needs.state(required, 1)
     if kv > left:
-        flag = "--kv-cache-tokens" if config.kv_cache_tokens else "--max-model-len"
-        cure = f"lower {flag}" if left > 0 else "try --dtype int8 or int4, or more hosts"
-        raise CpuinferError(
+        raise NotEnoughMemoryError(
             f"Not enough memory: {needs.weights + work + kv:,} bytes are needed "
             f"({size_text(needs.weights)} of weights, {size_text(work)} to work in, "
-            f"{size_text(kv)} of KV cache) and {max(memory, 0):,} are available; {cure}."
+            f"{size_text(kv)} of KV cache) and {max(memory, 0):,} are available",
+            kv_bytes=kv,
+            missing=kv - left,
         )
     slot = needs.state(0, 1)
     slots = min(_SLOTS * limits.max_sequences + _MORE_SLOTS, 1 + (left - kv) // (4 * slot or 1))

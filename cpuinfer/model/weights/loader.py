@@ -9,7 +9,7 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-from cpuinfer.errors import CpuinferError
+from cpuinfer.errors import CpuinferError, MainModelError
 from cpuinfer.kernels.layout import LANES, Element, padded
 from cpuinfer.kernels.matmul.dots import Dot, basic_dot
 from cpuinfer.kernels.matmul.formats import FORMATS, Format, Precision
@@ -198,7 +198,7 @@ def _convert(
     if faults.any():
         if not np.isfinite(source.astype(np.float32)).all():
             raise CpuinferError(f"{matrix.name} holds a NaN or an infinity; the file is damaged")
-        raise CpuinferError(f"{matrix.name} holds weights beyond fp16's range; use --dtype bf16")
+        raise MainModelError(f"{matrix.name} holds weights beyond fp16's range", "use --dtype bf16")
 
 
 def _packer(slab: Slab, target: Storage, gain: np.ndarray | None) -> Operation:

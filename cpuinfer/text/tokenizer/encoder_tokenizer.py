@@ -67,7 +67,7 @@ class EncoderTokenizer:
             shorter = min(min(lengths), room // 2) if len(parts) == 2 else 0
             longer = max(range(len(parts)), key=lambda index: (lengths[index], index))
             parts = [
-                _first(part, room - shorter if index == longer else shorter)
+                first_tokens(part, room - shorter if index == longer else shorter)
                 for index, part in enumerate(parts)
             ]
         whole = self._library.post_process(*parts)
@@ -91,7 +91,7 @@ class EncoderTokenizer:
         return ids[:place], ids[place + 1 :]
 
 
-def _first(encoding: Any, count: int) -> Any:
+def first_tokens(encoding: Any, count: int) -> Any:
     """Return a copy with the first `count` tokens.
 
     The library keeps what it cuts off, so the copy is cut twice: the second cut leaves one token

@@ -18,7 +18,7 @@ from cpuinfer.checkpoint.gguf.tokens import (
     UNUSED,
     typed_tokens,
 )
-from cpuinfer.errors import CpuinferError
+from cpuinfer.errors import CpuinferError, MainModelError
 from cpuinfer.text.tokenizer.sentencepiece import SentencePieceVocabulary
 from cpuinfer.text.tokenizer.tokenizer_json import JsonVocabulary
 from cpuinfer.text.tokenizer.vocabulary import SPACE, Vocabulary
@@ -149,8 +149,8 @@ def open_gguf_vocabulary(path: Path) -> tuple[Vocabulary, dict[str, Any]]:
 
 def _known(metadata: ConfigFields, key: str, *known: str) -> str:
     if metadata.get(PREFIX + key) not in known:
-        hint = f"name the model's own tokenizer with --tokenizer; supported: {', '.join(known)}"
-        raise metadata.unsupported(PREFIX + key, hint)
+        cause = metadata.unsupported(PREFIX + key, f"supported: {', '.join(known)}")
+        raise MainModelError(str(cause), "name the model's own tokenizer with --tokenizer")
     return str(metadata.get(PREFIX + key))
 
 

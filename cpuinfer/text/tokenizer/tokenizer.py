@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from cpuinfer.checkpoint.files.text import unreadable
-from cpuinfer.errors import CpuinferError, RequestError
+from cpuinfer.errors import CpuinferError, MainModelError, RequestError
 from cpuinfer.text.tokenizer.files import FILES, open_vocabulary
 from cpuinfer.text.tokenizer.vocabulary import Vocabulary, any_of, named_tokens
 
@@ -203,8 +203,8 @@ def load_tokenizer(path: str | Path, vocab_size: int) -> Tokenizer:
     if path.is_dir():
         found = next((path / name for name in FILES if (path / name).is_file()), None)
         if found is None:
-            raise CpuinferError(
-                f"{path} has no {', '.join(FILES[:-1])} or {FILES[-1]}; name one with --tokenizer"
+            raise MainModelError(
+                f"{path} has no {', '.join(FILES[:-1])} or {FILES[-1]}", "name one with --tokenizer"
             )
         path = found
     try:
