@@ -179,7 +179,9 @@ async def log_activity(metrics: Metrics) -> None:
     while True:
         await asyncio.sleep(LOG_SECONDS)
         stats, now = metrics.stats, time.monotonic()
-        if stats.steps > before.steps or stats.running or stats.waiting:
+        if stats.steps == before.steps and (stats.running or stats.waiting):
+            continue  # A long step's tokens count over all of its time.
+        if stats.steps > before.steps:
             prompt = (stats.prompt_tokens - before.prompt_tokens) / (now - since)
             generation = (stats.generation_tokens - before.generation_tokens) / (now - since)
             line = (

@@ -60,8 +60,8 @@ def infill(context: Context, body: InfillBody) -> Writer:
     template = infill_template(context, "input_suffix")
     max_model_len = context.model.engine.max_model_len
     params = with_fim_stops(body.params(context, 1), template)
-    if params.max_tokens == 0:  # The engine would not even compute the prompt.
-        params = replace(params, max_tokens=1)
+    if params.max_tokens is not None:  # With 0, the engine would not even compute the prompt.
+        params = replace(params, max_tokens=max(1, min(params.max_tokens, max_model_len)))
     prompt, truncated = template.fit(
         body.input_prefix + (body.prompt or ""),
         body.input_suffix,

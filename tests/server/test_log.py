@@ -1,7 +1,11 @@
+import asyncio
 import uuid
+from types import SimpleNamespace
 
 import pytest
 
+from cpuinfer.engine.request import Stats
+from cpuinfer.server import metrics
 from tests.support.calling import CHAT, COMPLETIONS, HELLO
 from tests.support.serving import wait_until
 
@@ -63,3 +67,22 @@ def test_a_path_or_header_cannot_forge_a_line_or_move_the_cursor(server):
     assert line == "Refused GET /a%0AServing%20%1B%5B2J with 404: Not Found"
     line = logged_by(server, lambda: server.http.get("/", headers={"Origin": b"a\x9b2J\x85b"}))
     assert line.startswith(r"Refused GET / with 403: The origin a\x9b2J\x85b is not among")
+
+
+def test_a_step_that_outlasts_the_logs_interval_gives_its_true_rate(monkeypatch):
+    busy = Stats(running=1, pages_total=1, steps=1)
+    figures, clock, lines = SimpleNamespace(stats=busy), SimpleNamespace(now=0), []
+
+    async def sleep(seconds):
+        clock.now += seconds
+        if clock.now == 20:
+            figures.stats = busy._replace(steps=2, prompt_tokens=256)
+        elif clock.now > 20:
+            raise TimeoutError
+
+    monkeypatch.setattr(metrics, "asyncio", SimpleNamespace(sleep=sleep))
+    monkeypatch.setattr(metrics, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(metrics, "log", lines.append)
+    with pytest.raises(TimeoutError):
+        asyncio.run(metrics.log_activity(figures))
+    assert [line.partition(",")[0] for line in lines] == ["Prompt 12.8 tokens/s"]

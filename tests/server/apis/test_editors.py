@@ -83,7 +83,7 @@ def test_a_stream_holds_back_what_a_stop_may_cut(coder, stop, content, stop_type
 
 
 def test_only_infill_cuts_a_long_file(coder):
-    reply = post(coder, "/infill", input_prefix="a" * 5000, input_suffix="b", n_predict=1)
+    reply = post(coder, "/infill", input_prefix="a" * 5000, input_suffix="b", n_predict=9999)
     assert (reply["truncated"], reply["tokens_evaluated"]) == (True, 1536)
     refused = coder.http.post(COMPLETIONS, json={"prompt": "a" * 5000, "suffix": "b"})
     assert "maximum context length" in refused.json()["error"]["message"]
