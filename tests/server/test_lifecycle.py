@@ -17,10 +17,10 @@ import sys
 from cpuinfer.cli.main import main
 from {module} import {owner} as owner
 healthy = owner.{method}
-def broken(self, argument):
+def broken(self, argument, *more, **named):
     if getattr(argument, "request", argument).seed == 13:
         raise ZeroDivisionError("planted")
-    return healthy(self, argument)
+    return healthy(self, argument, *more, **named)
 owner.{method} = broken
 sys.exit(main())
 """
