@@ -8,7 +8,7 @@ from cpuinfer.errors import RequestError
 from cpuinfer.sampling_params import TokenCount, expects
 from cpuinfer.server.apis.body import Body, RequestBody, option
 from cpuinfer.server.apis.unsupported import NeutralValues
-from cpuinfer.text.chat.template import EFFORTS
+from cpuinfer.text.chat.effort import EFFORTS
 
 T = TypeVar("T")
 
