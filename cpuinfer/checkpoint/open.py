@@ -39,7 +39,7 @@ from cpuinfer.model.weights.tensors import Matrix, Tensors
 # Tensors that follow from the config, and the scales of quantised activations and KV caches.
 _IMPLIED = re.compile(
     r"\.(rotary_emb\.\w+|attn\.(masked_)?bias|weight_shape|(input|output|[qkv])_(scale|zero_point))$"
-    r"|activation_scale$"
+    r"|(activation|\.input_global)_scale$"
 )
 
 

@@ -22,6 +22,7 @@ from cpuinfer.kernels.simd.native import (
     Bytes,
     Floats,
     Struct,
+    as_floats,
     primitive,
 )
 from cpuinfer.kernels.simd.vectors import FLOATS16, Builder, Value, constant
@@ -97,6 +98,7 @@ def row_reader(format: Format) -> int:
 
 def _block_reader(format: BlockFormat) -> int:
     size, block_bytes = format.block.inputs, LANES * format.block.bytes
+    row_scale = format.block.row_scale
 
     @primitive(types.void, BYTES, types.int64, FLOATS)
     def read(builder: Builder, block: Value, lane: Value, out: Value) -> None:
@@ -105,5 +107,9 @@ def _block_reader(format: BlockFormat) -> int:
     def read_row(panel: Bytes, lane: int, inputs: int, _group: int, out: Floats) -> None:
         for index in range(inputs // size):
             read(panel + index * block_bytes, lane, out + index * size)
+        if row_scale:
+            scale = as_floats(panel + inputs // size * block_bytes)[lane]
+            for k in range(inputs):
+                out[k] *= scale
 
     return specialised(read_row, format.name, format)

@@ -3,6 +3,7 @@
 The gguf library believes the sizes that a header claims, and takes seconds over a vocabulary.
 """
 
+import math
 import re
 import struct
 from contextlib import suppress
@@ -30,8 +31,9 @@ _TYPE_NAMES = {
     12: "Q4_K", 13: "Q5_K", 14: "Q6_K", 15: "Q8_K", 16: "IQ2_XXS", 17: "IQ2_XS", 18: "IQ3_XXS",
     19: "IQ1_S", 20: "IQ4_NL", 21: "IQ3_S", 22: "IQ2_S", 23: "IQ4_XS", 24: "I8", 25: "I16",
     26: "I32", 27: "I64", 28: "F64", 29: "IQ1_M", 34: "TQ1_0", 35: "TQ2_0", 39: "MXFP4",
-    40: "NVFP4", 41: "Q1_0", 42: "Q2_0", 43: "F8_E4M3",
+    40: "NVFP4", 41: "Q1_0", 42: "Q2_0", 43: "F8_E4M3", 142: "PQ2_0", 143: "PTQ1_0",
 }  # fmt: skip
+_Q2_0, _PQ2_0 = 42, 142
 # Several times what any model needs, and few enough to read in seconds.
 _MOST_BYTES, _MOST_VALUES, _MOST_ENTRIES = 1 << 27, 1 << 22, 1 << 16
 
@@ -113,6 +115,29 @@ def parse_header(
     return metadata, reader.tensors(tensors, alignment) if with_tensors else []
 
 
+class _Entry(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    kind: int
+    offset: int
+
+
+def _has_old_q2_0(entries: list[_Entry], data_bytes: int, alignment: int) -> bool:
+    """Tells by the room that tensors take whether Q2_0's id stands for PQ2_0, as it first did."""
+
+    def size(entry: _Entry, kind: int) -> int:
+        block = BLOCK_FORMATS[_TYPE_NAMES[kind]].block
+        return math.prod(entry.shape) // block.inputs * block.bytes
+
+    ends = [entry.offset for entry in entries[1:]] + [data_bytes]
+    return any(
+        0 <= end - entry.offset - size(entry, _PQ2_0) < alignment
+        and end - entry.offset < size(entry, _Q2_0)
+        for entry, end in zip(entries, ends, strict=False)
+        if entry.kind == _Q2_0
+    )
+
+
 class _Reader:
     def __init__(self, source: FileVersion, file: BinaryIO) -> None:
         self._source, self._path, self._size = source, source.path, source.size
@@ -162,8 +187,10 @@ class _Reader:
         return list(form.unpack(self.take(form.size)))
 
     def tensors(self, count: int, alignment: int) -> list[DiskArray]:
-        entries = [(self.name(), *self._layout(), self.number("Q")) for _ in range(count)]
+        entries = [_Entry(self.name(), *self._layout(), self.number("Q")) for _ in range(count)]
         start = end = self._at + -self._at % alignment
+        if _has_old_q2_0(entries, self._size - start, alignment):
+            entries = [e._replace(kind=_PQ2_0) if e.kind == _Q2_0 else e for e in entries]
         tensors = []
         for name, shape, kind, offset in entries:
             tensors.append(self._tensor(name, start + offset, shape, kind))

@@ -1,6 +1,7 @@
 """Finds a GGUF file's tensors by role, and undoes the converter's changes to them."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -22,20 +23,26 @@ from cpuinfer.model.weights.tensors import (
     MatrixSpec,
     Table,
     picked,
+    with_row_scales,
 )
 
 # These have a part for each value head of a delta net.
 _BY_VALUE_HEAD = ("delta_v", "z", "beta", "dt", "dt_bias", "log_rate", "convolution")
+# The scales with which a GPU would quantise activations and the KV cache.
+_UNNEEDED_SCALES = (".input_scale", ".k_scale", ".v_scale")
 
 
 def usual_name(name: str) -> str:
     """Renames the head and the experts' biases, which `StoredTensors` expects by fixed names."""
-    return "lm_head.weight" if name == "output.weight" else name.replace("_exps.bias", "_exps_bias")
+    if name in ("output.weight", "output.scale"):
+        return name.replace("output", "lm_head")
+    return name.replace("_exps.bias", "_exps_bias")
 
 
 class GgufTensors(StoredTensors):
     def __init__(self, gguf: ConfigReader, spec: ModelSpec, names: TensorNames) -> None:
         self._keys = gguf.keys
+        gguf.store.unused -= {name for name in gguf.store.unused if name.endswith(_UNNEEDED_SCALES)}
         super().__init__(gguf.store, spec, names)
 
     def _module(
@@ -46,9 +53,22 @@ class GgufTensors(StoredTensors):
         if not stored.dtype.names:
             return super()._module(TensorFiles({module: stored}, ""), module, shape)
         kind = _expect_blocks(stored, shape)
-        return BlockMatrix(
-            stored.name, shape, kind, lambda start, stop: stored.rows(start, stop).view(np.uint8)
-        )
+        scale = self._tensor_scale(store, module, kind)
+
+        def read(start: int, stop: int) -> np.ndarray:
+            rows = stored.rows(start, stop).view(np.uint8)
+            return with_row_scales(rows, scale()) if BLOCK_FORMATS[kind].block.row_scale else rows
+
+        return BlockMatrix(stored.name, shape, kind, read)
+
+    def _tensor_scale(self, store: TensorFiles, module: str, kind: str) -> Callable[[], float]:
+        """Returns what reads an NVFP4 tensor's scale, which is left out if it is 1."""
+        # The converter multiplies the scales of Gemma 4's experts into those of its router.
+        in_router = "expert_scales" in self._names and module.endswith("ffn_down_exps")
+        if in_router or not (BLOCK_FORMATS[kind].block.row_scale and module + ".scale" in store):
+            return lambda: 1.0
+        stored = _reshaped(store[module + ".scale"], (1,)).expect((1,))
+        return lambda: float(stored.finite()[0])
 
     def _add_matrix(
         self, role: str, wanted: MatrixSpec, table: Table, layer: int | None, expert: int | None
@@ -66,8 +86,9 @@ class GgufTensors(StoredTensors):
             self._add_floats(role, module, array, layer)
         elif (table := self._store.weight(module)).dtype.names:
             rows, width = array.shape
-            _expect_blocks(table, (rows if rows >= 0 else table.shape[0] or 1, width))
-            self._disk_tables[role, layer] = lambda: open_table([table])
+            kind = _expect_blocks(table, (rows if rows >= 0 else table.shape[0] or 1, width))
+            scale = self._tensor_scale(self._store, module, kind)
+            self._disk_tables[role, layer] = lambda: open_table([table], scale())
         else:
             super()._add_array(role, array, layer)
 

@@ -4,6 +4,8 @@ weight             int8 or float8_e4m3fn [outputs, inputs], or else
 weight_packed      int32 [outputs, inputs * bits / 32], each code plus 2^(bits - 1)
 weight_scale       float [row blocks, groups], or a single number
 weight_zero_point  if asymmetric: int8 as the scales, or packed likewise along the outputs
+
+NVFP4's tensors are in `nvfp4.py`.
 """
 
 from contextlib import suppress
@@ -14,6 +16,7 @@ import numpy as np
 
 from cpuinfer.checkpoint.config.fields import ConfigFields
 from cpuinfer.checkpoint.files.stored import DiskArray, TensorFiles
+from cpuinfer.checkpoint.quantized import nvfp4
 from cpuinfer.checkpoint.quantized.packing import (
     FP8,
     UNUSED_ACTIVATION_SCALES,
@@ -29,15 +32,21 @@ from cpuinfer.checkpoint.quantized.packing import (
     with_zero_points,
 )
 from cpuinfer.errors import CpuinferError
-from cpuinfer.model.weights.tensors import Codes, QuantizedMatrix
+from cpuinfer.model.weights.tensors import BlockMatrix, Codes, QuantizedMatrix
 
-_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
+_FORMATS = (
+    "pack-quantized",
+    "int-quantized",
+    "float-quantized",
+    "naive-quantized",
+    "nvfp4-pack-quantized",
+)
 _INT8 = np.dtype(np.int8)
 
 
 class _Layout(NamedTuple):
     symmetric: bool  # First, so that layouts which need a zero point sort first.
-    code: Literal["int4", "int8", "fp8"]
+    code: Literal["int4", "int8", "fp8", "nvfp4"]
     rows: int  # How many outputs share a scale,
     group: int  # and how many inputs.
 
@@ -77,15 +86,15 @@ class CompressedTensors:
 
     @property
     def names(self) -> tuple[str, ...]:
-        fp8 = any(layout.code == "fp8" for layout in self.layouts)
-        return ("compressed-tensors", "fp8") if fp8 else ("compressed-tensors",)
+        floats = {layout.code for layout in self.layouts} & {"fp8", "nvfp4"}
+        return ("compressed-tensors", *sorted(floats))
 
     def __str__(self) -> str:
         return "compressed-tensors " + ", ".join(map(str, self.layouts))
 
     def matrix(
         self, store: TensorFiles, module: str, shape: tuple[int, int]
-    ) -> QuantizedMatrix | None:
+    ) -> QuantizedMatrix | BlockMatrix | None:
         """Finds a weight's layout by shapes and types, as `targets` name modules in memory."""
         if module + ".weight_scale" not in store and module + ".weight_packed" not in store:
             return None
@@ -106,9 +115,11 @@ def _read_layout(group: ConfigFields) -> _Layout:
     if weights.choice("type", "int", "float", default="int") == "int":
         code = "int4" if weights.choice("num_bits", 4, 8, default=8) == 4 else "int8"
     else:
-        weights.choice("num_bits", 8, default=8)
         if not symmetric:
-            raise weights.unsupported("symmetric", "FP8 weights have no zero point")
+            raise weights.unsupported("symmetric", "float weights have no zero point")
+        if weights.choice("num_bits", 4, 8, default=8) == 4:
+            weights.choice("strategy", "tensor_group", default="tensor_group")
+            return _Layout(symmetric, "nvfp4", 1, weights.choice("group_size", nvfp4.GROUP))
     implied = "tensor" if weights.get("group_size") is None else "group"
     strategy = weights.choice("strategy", "tensor", "channel", "group", "block", default=implied)
     if strategy == "block":
@@ -119,7 +130,11 @@ def _read_layout(group: ConfigFields) -> _Layout:
 
 def _matrix(
     layout: _Layout, store: TensorFiles, module: str, shape: tuple[int, int]
-) -> QuantizedMatrix:
+) -> QuantizedMatrix | BlockMatrix:
+    if layout.code == "nvfp4":
+        packed, steps = store[module + ".weight_packed"], store[module + ".weight_scale"]
+        divisor = store[module + ".weight_global_scale"]
+        return nvfp4.nvfp4_matrix(packed, steps, divisor, shape, divides=True)
     outputs, inputs = shape
     grid = (ceil_div(outputs, layout.rows), ceil_div(inputs, layout.group))
     per_word = 32 // layout.bits

@@ -12,6 +12,7 @@ from cpuinfer.checkpoint.quantized.compressed import CompressedTensors
 from cpuinfer.checkpoint.quantized.fp8 import Fp8
 from cpuinfer.checkpoint.quantized.gptq import Gptq
 from cpuinfer.checkpoint.quantized.mxfp4 import Mxfp4
+from cpuinfer.checkpoint.quantized.nvfp4 import ModelOpt
 from cpuinfer.errors import CpuinferError
 from cpuinfer.model.weights.tensors import BlockMatrix, QuantizedMatrix
 
@@ -38,6 +39,7 @@ _METHODS: dict[str, Callable[[ConfigFields], Scheme]] = {
     "compressed-tensors": CompressedTensors.read,
     "mxfp4": lambda _: Mxfp4(),
     "fp8": Fp8.read,
+    "modelopt": ModelOpt.read,
 }
 # Where releases kept their settings before config.json had a place for them.
 SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}

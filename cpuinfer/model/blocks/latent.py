@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from cpuinfer.kernels.layout import padded
-from cpuinfer.kernels.matmul.gguf.dequantize import decoded
+from cpuinfer.kernels.matmul.gguf.dequantize import dequantize_rows
 from cpuinfer.kernels.ops.attention.heads import Heads
 from cpuinfer.kernels.ops.attention.kv_cache import LATENT
 from cpuinfer.kernels.ops.attention.latent import JoinHeads, StackHeads, StoreLatent, make_blocks
@@ -166,7 +166,7 @@ def _transposed(matrix: AnyMatrix) -> Matrix:
         if isinstance(matrix, Matrix):
             return matrix.read(0, outputs)[:, start:stop].T.astype(np.float32)
         if isinstance(matrix, BlockMatrix):
-            return decoded(matrix.kind, matrix.read(0, outputs))[:, start:stop].T
+            return dequantize_rows(matrix.kind, matrix.read(0, outputs))[:, start:stop].T
         codes, scales, offsets = matrix.read(0, outputs)
         values = codes.view(ml_dtypes.float8_e4m3fn) if matrix.code == "fp8" else codes
         groups = np.arange(start, stop) // matrix.group

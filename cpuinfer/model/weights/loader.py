@@ -241,7 +241,6 @@ def _keep_blocks(matrix: BlockMatrix, rows: range, out: np.ndarray) -> None:
     format, stored = BLOCK_FORMATS[matrix.kind], matrix.read(rows.start, rows.stop)
     if more := len(out) * LANES - len(rows):
         stored = np.pad(stored, ((0, more), (0, 0)))
-    blocks = stored.reshape(len(stored), -1, format.block.bytes)
-    if not format.is_finite(blocks):
+    if not format.is_finite(stored):
         raise CpuinferError(f"{matrix.name} has a NaN or an infinite scale; the file is damaged")
-    format.interleave(blocks, out)
+    format.interleave(stored, out)

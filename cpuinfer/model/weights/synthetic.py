@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from cpuinfer.kernels.matmul.gguf.formats import BlockFormat, PowerScale
+from cpuinfer.kernels.matmul.gguf.fields import Fp8Scale, PowerScale
+from cpuinfer.kernels.matmul.gguf.formats import BlockFormat
 from cpuinfer.kernels.matmul.gguf.layouts import BLOCK_FORMATS
 from cpuinfer.model.spec import ModelSpec
 from cpuinfer.model.weights.tensors import (
@@ -45,11 +46,20 @@ def random_blocks(seed: int, shape: tuple[int, int], format: BlockFormat) -> np.
     for scale in filter(None, (block.scale, block.offset)):
         if isinstance(scale, PowerScale):
             blocks[..., scale.at] = 120 + blocks[..., scale.at] % 3
+        elif isinstance(scale, Fp8Scale):
+            blocks[..., scale.at : scale.at + scale.groups] %= 0x7F
         else:
-            unit = np.float32(1 / (4 * format.largest * (32 if scale.integer else 1)))
+            unit = np.float32(1 / (4 * format.largest * (32 if scale.integer else 1) * scale.unit))
             values = noise(seed + 1 + scale.at, (*size, 1)) * unit
-            blocks[..., scale.at : scale.at + 2] = values.astype(np.float16).view(np.uint8)
-    return blocks.reshape(shape[0], -1)
+            halves = values[..., 0].astype(np.float16).view(np.uint16)
+            for bits in scale.half:  # Each fills its byte from `shift` up.
+                blocks[..., bits.at] &= (1 << bits.shift) - 1
+                blocks[..., bits.at] |= (halves >> bits.to << bits.shift).astype(np.uint8)
+    rows = blocks.reshape(shape[0], -1)
+    if block.row_scale:
+        row_scales = noise(seed + 1, (shape[0], 1)) / 8192
+        return np.hstack([rows, row_scales.view(np.uint8)])
+    return rows
 
 
 class _MemoryFile:

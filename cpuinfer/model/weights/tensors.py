@@ -79,6 +79,11 @@ class BlockMatrix:
     least_rows: int = 1
 
 
+def with_row_scales(rows: np.ndarray, scale: float | np.float32) -> np.ndarray:
+    """Append a tensor's scale to each row of blocks, as a `BlockMatrix` of NVFP4 gives them."""
+    return np.hstack([rows, np.full((len(rows), 1), scale, np.float32).view(np.uint8)])
+
+
 AnyMatrix = Matrix | QuantizedMatrix | BlockMatrix
 M = TypeVar("M", bound=AnyMatrix)
 
@@ -125,7 +130,7 @@ class DiskTable(NamedTuple):
     parts: Sequence[TablePart]
     dtype: np.dtype
     columns: int  # Elements of `dtype` in a row.
-    scale: float = 1.0  # Of FP8 codes.
+    scale: float = 1.0  # Of FP8 codes, and NVFP4's weights.
 
 
 class Tensors(Protocol):

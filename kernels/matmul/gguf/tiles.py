@@ -2,7 +2,8 @@
 
 `g` is a group's exact sum of `(code - zero) * x`, with x in whole units. Group by group,
 `out = fma(g * scale, unit, out)`. A type with offsets has `fma(g, scale, sum_x * raised)` in place
-of `g * scale`, where `raised = fma(zero, scale, offset)`.
+of `g * scale`, where `raised = fma(zero, scale, offset)`. A row scale multiplies `out` once,
+after the last group.
 """
 
 import itertools
@@ -15,6 +16,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from cpuinfer.kernels.layout import LANES
+from cpuinfer.kernels.matmul.gguf.fields import Codebook
 from cpuinfer.kernels.matmul.gguf.formats import WORD_INPUTS, BlockFormat
 from cpuinfer.kernels.matmul.tile import (
     CACHE_LINE,
@@ -58,10 +60,11 @@ def _copy_lines(method: Method) -> int:
 
 def _packed_group(builder: Builder, method: Method, block: Value, group: int) -> _Group:
     format = _format(method)
+    read_codes = format.code_reader(builder, block)
 
     def operand(term: int) -> Value:
         word, part = divmod(term, method.line_terms)
-        codes = format.codes(builder, block, group * format.groups[0] + word * WORD_INPUTS)
+        codes = read_codes(group * format.groups[0] + word * WORD_INPUTS)
         return method.dot.operand(builder, format, codes, part)
 
     def scales() -> list[Value]:
@@ -173,24 +176,59 @@ class CopyTile(_BlockTile):
 def emit_block_product(
     builder: Builder, method: Method, rows: Value, panels: Value, args: Arguments
 ) -> None:
-    with builder.if_else(builder.icmp_signed(">", rows, I64(FEW_ROWS))) as (many, few):
-        with few:
-            streams = 1 if target.reads_one_stream() else _STREAMS
-            width = builder.select(builder.icmp_signed("==", rows, I64(1)), I64(streams), I64(1))
-            shapes = sorted({(1, streams), *((height, 1) for height in range(1, FEW_ROWS + 1))})
-            with _tile_widths(builder, panels, width) as (panel, count):
-                tile_args = args.at(builder, I64(0), panel)
-                _call(builder, PackedTile, method, shapes, rows, count, tile_args)
-        with many:
-            _emit_through_copies(builder, method, rows, panels, args)
+    format = _format(method)
+    if isinstance(format.block.code, Codebook):
+        # Looking codes up costs far more than copying them, and its long code is compiled once.
+        _emit_through_copies(builder, method, rows, panels, args, lowest=1)
+    else:
+        with builder.if_else(builder.icmp_signed(">", rows, I64(FEW_ROWS))) as (many, few):
+            with few:
+                _emit_packed(builder, method, rows, panels, args)
+            with many:
+                _emit_through_copies(builder, method, rows, panels, args, lowest=3)
+    if format.block.row_scale:
+        _emit_row_scales(builder, format, rows, panels, args)
+
+
+def _emit_packed(
+    builder: Builder, method: Method, rows: Value, panels: Value, args: Arguments
+) -> None:
+    """Emit a product of a few rows, which unpacks codes as it goes."""
+    streams = 1 if target.reads_one_stream() else _STREAMS
+    width = builder.select(builder.icmp_signed("==", rows, I64(1)), I64(streams), I64(1))
+    shapes = sorted({(1, streams), *((height, 1) for height in range(1, FEW_ROWS + 1))})
+    with _tile_widths(builder, panels, width) as (panel, count):
+        _call(builder, PackedTile, method, shapes, rows, count, args.at(builder, I64(0), panel))
+
+
+def _emit_row_scales(
+    builder: Builder, format: BlockFormat, rows: Value, panels: Value, args: Arguments
+) -> None:
+    """Multiply `out` by the row scales, if this product has taken the panels' last blocks."""
+    end = builder.mul(args.last, I64(LANES * format.block.bytes))
+    with (
+        builder.if_then(builder.icmp_signed("==", end, _blocks_bytes(builder, format, args))),
+        loop(builder, I64(0), panels) as panel,
+        loop(builder, I64(0), rows) as row,
+    ):
+        part = args.at(builder, row, panel)
+        scales = vectors.load(builder, builder.gep(part.weights, [end]), I64(0))
+        sums = vectors.load(builder, part.out, I64(0))
+        vectors.store(builder, part.out, I64(0), builder.fmul(sums, scales))
+
+
+def _blocks_bytes(builder: Builder, format: BlockFormat, args: Arguments) -> Value:
+    """Return the size of a panel without its row scales."""
+    return builder.sub(args.stride, I64(LANES * format.row_scale_bytes))
 
 
 def _emit_through_copies(
-    builder: Builder, method: Method, rows: Value, panels: Value, args: Arguments
+    builder: Builder, method: Method, rows: Value, panels: Value, args: Arguments, lowest: int
 ) -> None:
     """Emit a product that unpacks a few blocks at a time, and multiplies all rows by the copy.
 
     Inputs go in the outer loop, so that their share of x stays in the cache for all panels.
+    `lowest` is the height of the lowest tile that these rows can need.
     """
     format = _format(method)
     tallest, width = COPY_TILES[method.dot.instruction_set]
@@ -198,7 +236,7 @@ def _emit_through_copies(
     block_lines = groups * width * _copy_lines(method)
     max_blocks = max(1, _COPY_BYTES // (block_lines * _LINE))
     buffer = cgutils.alloca_once(builder, INTS16, size=max_blocks * block_lines)
-    shapes = list(itertools.product(range(3, tallest + 1), sorted({1, width})))
+    shapes = list(itertools.product(range(lowest, tallest + 1), sorted({1, width})))
     depth = builder.sub(args.last, args.first)
     with (
         _even_pieces(builder, depth, max_blocks) as (done, blocks),
@@ -210,7 +248,7 @@ def _emit_through_copies(
         _copy(builder, method, source, args.stride, count, blocks, buffer)
         # Next come the following panels; after the last, the first again, or another task's.
         further = builder.mul(builder.add(first, blocks), I64(size))
-        ended = builder.icmp_signed("==", further, args.stride)
+        ended = builder.icmp_signed("==", further, _blocks_bytes(builder, format, args))
         further = builder.select(ended, builder.mul(panels, args.stride), further)
         upcoming = builder.select(
             builder.icmp_signed("==", builder.add(panel, count), panels),

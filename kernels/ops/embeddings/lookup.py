@@ -11,7 +11,7 @@ import numpy as np
 from numba import types
 
 from cpuinfer.kernels.layout import LANES, Element, padded
-from cpuinfer.kernels.matmul.gguf.dequantize import Dequantizer, decode, decoder
+from cpuinfer.kernels.matmul.gguf.dequantize import Dequantizer, dequantize_blocks, make_dequantizer
 from cpuinfer.kernels.simd.native import (
     BYTES,
     I32,
@@ -61,13 +61,13 @@ def make_lookup(
 ) -> Lookup:
     """Describe a table in parts: each a file descriptor, an offset and a number of rows.
 
-    All parts but the last have the same number of rows. `scale` multiplies FP8 codes.
+    All parts but the last have the same number of rows. `scale` multiplies FP8 codes or blocks.
     """
     descriptors, offsets, rows = np.array(parts, np.int64).T.copy()
     for descriptor in set(descriptors.tolist()):
         with suppress(OSError):
             os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
-    blocks = decoder(dtype.names[0]) if dtype.names else Null
+    blocks = make_dequantizer(dtype.names[0], scale) if dtype.names else Null
     codes = np.arange(256, dtype=np.uint8)
     return Lookup(
         descriptors=descriptors,
@@ -108,7 +108,7 @@ def read_row(table: Lookup, index: int, out: Floats) -> None:
     codes = as_bytes(out + (table.width + LANES))
     if present(table.blocks):
         _read_bytes(table, index, codes)
-        decode(table.blocks, codes, table.width, out)
+        dequantize_blocks(table.blocks, codes, table.width, out)
         return
     if table.element == _FP8:
         _read_bytes(table, index, codes)

@@ -51,7 +51,9 @@ def with_extra(name, kind="F32", data=None):
         ({"llama.attention.causal": False}, list, ("llama.attention.causal",)),
         ({}, lambda own: own[:-1], ("has no tensor blk.1.",)),
         ({}, with_extra("blk.0.attn_q_norm.weight"), ("attn_q_norm.weight is not supported",)),
-        ({}, with_extra("x", "IQ2_XXS", np.zeros((1, 66), np.uint8)), ("x has type IQ2_XXS",)),
+        ({}, with_extra("x", "TQ2_0", np.zeros((1, 66), np.uint8)), ("x has type TQ2_0",)),
+        ({}, with_extra("blk.0.attn_q.scale"), ("attn_q.scale is not supported",)),
+        ({"prism.hadamard.version": 1}, list, ("prism.hadamard.version", "not supported")),
     ],
 )
 def test_what_cannot_be_run_as_it_is_meant_is_refused(changes, tensors, words, tmp_path):

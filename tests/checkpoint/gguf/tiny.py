@@ -109,7 +109,9 @@ def write_metadata(path, values, tensors=()):
             each = kind.UINT64 if key.endswith("multipliers") else None
             writer.add_key_value(key, value, kind.UINT32 if kind == kind.INT32 else kind, each)
     for tensor in tensors:
-        writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+        # As int8, blocks may be of a type that the library does not know.
+        shape = tensor.shape[::-1].tolist() if tensor.data.dtype == "int8" else None
+        writer.add_tensor(tensor.name, tensor.data, shape, tensor.tensor_type)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
