@@ -148,7 +148,7 @@ def test_any_path_through_the_grammar_is_a_call_that_fits_the_schema(speaker, fa
     model = speaker(family, "none")
     options = {"tools": tool(Trip.model_json_schema(), strict=True), "tool_choice": "required"}
     constraint, names = model.constraint(parallel_tool_calls=False, **options), set()
-    for seed in range(6):
+    for seed in range(8):
         text = model.tokenizer.decode(random_answer(constraint, model.tokenizer, seed))
         _, content, ((name, arguments),) = model.split(text, **options)
         assert (content, name) == ("", "f")

@@ -225,9 +225,7 @@ def written_call(model, tools):
     return prompt, text
 
 
-def test_the_templates_own_call_parses_back_and_passes_the_grammar(model, request):
-    if model.name.startswith(("lfm2_2_5", "lfm2_v2", "qwen3_coder_v2")):
-        request.applymarker(pytest.mark.xfail(reason="It writes Python's literals."))
+def test_the_templates_own_call_parses_back_and_passes_the_grammar(model):
     parameters = {"type": "object", "properties": PARAMETERS, "required": ["city"]}
     tools = [WEATHER | {"function": WEATHER["function"] | {"parameters": parameters}}]
     tools[0]["strict"] = True

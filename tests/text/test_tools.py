@@ -69,7 +69,7 @@ def compiler(pieces):
         ("hermes", '<tool_call>{"name": "now"}</tool_call>', None, [("now", "{}")]),
         ("hermes", '<tool_call>{"name": "now", "arguments": "{}"}', None, [("now", "{}")]),
         ("hermes", f"<tool_call>{CALL[:-1]}\n</tool_call><tool_call>{NOW}", None, BOTH),
-        ("hermes", f"<tool_call>{CALL[:-5]}", None, [("weather", '{"city": "Os')]),
+        ("hermes", f"<tool_call>{CALL[:-5]}", None, [("weather", '{"city": "Os"}')]),
         ("llama", CALL.replace("arguments", "parameters"), None, [OSLO]),
         ("llama", f'<|python_tag|>{{"type": "function", {CALL[1:]}; {NOW}', None, BOTH),
         ("mistral", f'[TOOL_CALLS] [{CALL[:-1]}, "id": "abcdefghi"}}, {NOW}]', None, BOTH),

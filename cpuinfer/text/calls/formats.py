@@ -1,7 +1,8 @@
 """Each model family's tool call format, from which both the parser and the grammar follow.
 
-A pattern is words with optional whitespace before each. A word that ends in `?` may be left out.
-NAME in it stands for a tool's name, KEY for an argument's, and ID for letters and digits.
+A pattern is words with optional whitespace before each. A word that ends in `?` may be left out;
+one that ends in `??` usually is. NAME stands for a tool's name, KEY for an argument's, and ID for
+letters and digits.
 """
 
 import re
@@ -17,15 +18,16 @@ class Word(NamedTuple):
     hole: str
     after: str
     optional: bool
+    rare: bool
 
 
 @cache
 def words(pattern: str) -> tuple[Word, ...]:
     found = []
     for word in pattern.split():
-        before, *rest = re.split("(NAME|KEY|ID$)", word.removesuffix("?"))
+        before, *rest = re.split("(NAME|KEY|ID$)", word.rstrip("?"))
         hole, after = rest or ("", "")
-        found.append(Word(before, hole, after, word.endswith("?")))
+        found.append(Word(before, hole, after, word.endswith("?"), word.endswith("??")))
     return tuple(found)
 
 
@@ -49,6 +51,10 @@ class Literals:
     sorts: bool = False  # The model writes keys in alphabetical order.
 
 
+JSON = Literals("{}", ":")
+PYTHON = Literals("()", "=", constants=("True", "False", "None"))
+
+
 @dataclass(frozen=True)
 class CallFormat:
     """A syntax for calls: an opener, calls with a separator between them, and a closer.
@@ -65,9 +71,14 @@ class CallFormat:
     listed: bool = False  # The calls are between square brackets.
     bare: bool = False  # At the start of an answer, a call needs no opener.
     parallel: bool = True  # The model was taught to make several calls at once.
-    ends_reasoning: bool = (
-        False  # An answer's last calls count even if its reasoning is still open.
-    )
+    unopened: str = ""  # The start of a head that begins a call even without the opener.
+    needs_closer: bool = True  # If not, even the template may leave it out.
+    ids: bool = False  # A call's object may end with an `id`.
+
+    @property
+    def starts(self) -> tuple[str, ...]:
+        """The texts that may begin a call in the middle of an answer."""
+        return (*self.openers, self.unopened) if self.unopened else self.openers
 
     @property
     def markers(self) -> str:
@@ -86,7 +97,8 @@ def _deepseek(name: str) -> str:
 
 HERMES = CallFormat(("<tool_call>",), closer="</tool_call>")
 LLAMA3 = CallFormat(("<|python_tag|>",), separator=";", bare=True, parallel=False)
-MISTRAL = CallFormat(("[TOOL_CALLS]",), separator=",", listed=True)
+MISTRAL = CallFormat(("[TOOL_CALLS]",), separator=",", listed=True, ids=True)
+NEMOTRON = CallFormat(("<TOOLCALL>",), separator=",", closer="</TOOLCALL>", listed=True)
 MINISTRAL = CallFormat(("[TOOL_CALLS]",), "NAME [CALL_ID]ID? [ARGS]?")
 # Granite 3.1 writes the second opener, though its template has only the first.
 GRANITE = CallFormat(("<|tool_call|>", "<tool_call>"), separator=",", listed=True)
@@ -95,18 +107,21 @@ QWEN_XML = replace(
     head="<function=NAME>",
     arguments=Tags("<parameter=KEY>", "</parameter>", padding="\n"),
     tail="</function>",
-    ends_reasoning=True,
+    unopened="<function=",
 )
 GLM = replace(
     HERMES, head="NAME", arguments=Tags("<arg_key>KEY</arg_key> <arg_value>", "</arg_value>")
 )
 GEMMA = CallFormat(
-    ("<|tool_call>",), "call:NAME", Literals("{}", ":", '<|"|>', sorts=True), closer="<tool_call|>"
+    ("<|tool_call>",),
+    "call? :NAME",
+    Literals("{}", ":", '<|"|>', sorts=True),
+    closer="<tool_call|>",
 )
 LFM2 = CallFormat(
     ("<|tool_call_start|>",),
     "NAME",
-    Literals("()", "=", constants=("True", "False", "None")),
+    PYTHON,
     separator=",",
     closer="<|tool_call_end|>",
     listed=True,
@@ -119,11 +134,14 @@ DEEPSEEK = CallFormat(
     closer=_deepseek("calls end"),
 )
 DEEPSEEK_FENCED = replace(
-    DEEPSEEK, head=f"function {_deepseek('sep')} NAME ```json", tail=f"``` {DEEPSEEK.tail}"
+    DEEPSEEK,
+    head=f"function {_deepseek('sep')} NAME ```json",
+    tail=f"``` {DEEPSEEK.tail}",
+    needs_closer=False,
 )
 HARMONY = CallFormat(
     ("<|channel|>commentary to=functions.", "<|channel|>analysis to=functions.", "to=functions."),
-    "NAME <|channel|>commentary? <|constrain|>? json? <|message|>",
+    "NAME <|channel|>commentary? <|channel|>analysis?? <|constrain|>? json? code?? <|message|>",
     parallel=False,
 )
 # For forced calls from a model with no format of its own. It may end after any call, and seldom

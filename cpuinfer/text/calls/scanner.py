@@ -27,6 +27,10 @@ class Scanner:
         self._waiting.extend(text)
         self._ended, self._cut = final, cut
 
+    @property
+    def untaken(self) -> int:
+        return len(self._waiting)
+
     def peek(self, ahead: int = 0) -> ScanStep[str]:
         """Return a coming character, or an empty string past the end."""
         while len(self._waiting) <= ahead:
@@ -54,6 +58,17 @@ class Scanner:
         """Put back what was taken since `mark`."""
         self._waiting.extendleft(reversed(self._taken[mark:]))
         del self._taken[mark:]
+
+    def since(self, mark: int) -> str:
+        """Return what was taken since `mark`."""
+        return "".join(self._taken[mark:])
+
+    def ahead(self, step: ScanStep[T]) -> ScanStep[T]:
+        """Return the result of a step, and put back what it took."""
+        start = self.mark()
+        result = yield from step
+        self.rewind(start)
+        return result
 
     def sees(self, word: str) -> ScanStep[bool]:
         """Return whether `word` comes next and is not empty."""
@@ -112,7 +127,7 @@ class Scanner:
         start = self.mark()
         filled = ""
         if word.hole == "NAME":
-            name = yield from self.take_while(lambda char: char.isalnum() or char in "_.:/-")
+            name = yield from self.take_while(in_name)
             filled = max(filter(name.startswith, names), key=len, default="")
             self.rewind(start + len(filled))
         elif word.hole == "KEY":
@@ -123,28 +138,11 @@ class Scanner:
             return None
         return filled
 
-    def json_value(self, sink: Sink) -> ScanStep[bool]:
-        """Pass on one value by its quotes and brackets, unchecked; false if it is cut off."""
-        yield from self.spaces()
-        if (yield from self.peek()) not in ('"', "{", "["):
-            word = yield from self.take_while(lambda char: char.isalnum() or char in "+-.")
-            sink(word)
-            return bool(word)
-        depth = 0
-        quoted = escaped = False
-        # Outside a string, `<` can only begin the tag that closes a malformed call.
-        while (char := (yield from self.peek())) and (quoted or char != "<"):
-            sink(self.take())
-            if escaped:
-                escaped = False
-            elif char == '"':
-                quoted = not quoted
-            elif quoted:
-                escaped = char == "\\"
-            elif char in "{[":
-                depth += 1
-            elif char in "}]":
-                depth -= 1
-            if not depth and not quoted:
-                return True
-        return False
+
+def in_name(char: str) -> bool:
+    """Return whether a tool's name may have this character."""
+    return char.isalnum() or char in "_.:/-"
+
+
+def discard(text: str) -> None:
+    """The sink for text that nobody wants."""

@@ -56,8 +56,8 @@ def _literal(style: Literals, value: Any) -> str:
 
 
 def _filled(pattern: str, name: str) -> str:
-    """Return a pattern's text, with `name` in its hole, and no word for a call's id."""
-    kept = (word for word in words(pattern) if word.hole != "ID")
+    """Return a pattern's text, with `name` in its hole, and no rare word or id."""
+    kept = (word for word in words(pattern) if word.hole != "ID" and not word.rare)
     return "".join(word.before + (name if word.hole else "") + word.after for word in kept)
 
 

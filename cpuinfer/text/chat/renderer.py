@@ -63,7 +63,7 @@ class Renderer:
 
         find = self.escaper.markers.findall
         turns = set(find(plain)) | (set(find(with_results + RESULT)) - set(find(call_text)))
-        if reasoning and not reasoning.anywhere:  # Otherwise reasoning is a turn of its own.
+        if reasoning and not reasoning.is_message:  # Otherwise reasoning is a turn of its own.
             turns -= set(find(reasoning_text))
         ends = [name for name, token in tokenizer.added.items() if token in eos_ids]
         framing = [tokenizer.named.get(name, "") for name in ("bos_token", "eos_token")]
@@ -145,7 +145,7 @@ class Renderer:
         """
         escape = self.escaper.escape
         form = self._reasoning_format
-        if form is None or form.anywhere or form.closer not in text:
+        if form is None or form.is_message or form.closer not in text:
             return escape(text)
         reasoning, closer, answer = text.partition(form.closer)
         if reasoning.lstrip().startswith(form.opener):

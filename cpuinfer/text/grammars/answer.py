@@ -71,11 +71,14 @@ def _text_and_calls(lark: Lark, call_format: CallFormat, expected: ExpectedReply
     reasoning = expected.reasoning
     starts = [rules.bare_starts()] if call_format.bare else []
     starts += [rf"/\s*/ {literal(reasoning.opener)}"] if reasoning else []
-    text = lark.terminal(without(call_format.openers) + "".join(f" & ~({s} {ANY})" for s in starts))
+    text = lark.terminal(without(call_format.starts) + "".join(f" & ~({s} {ANY})" for s in starts))
     frame = lark.special_tokens(" ".join(reasoning.frame)) if reasoning else []
     framed = f"({text} {lark.either(frame)})*" if frame else ""
     opened = lark.either(lark.ended(text, opener) for opener in call_format.openers)
     call = lark.rule(f"{framed} {opened} {rules.group}")
+    if call_format.unopened:
+        unopened = f"{lark.ended(text, call_format.unopened)} {rules.unopened_call()}"
+        call = lark.either([call, unopened])
     if rules.several:
         return f"{call}* {framed} {text}"
     return f"{call} | {framed} {text}" + (f" | {rules.bare_calls()}" if call_format.bare else "")

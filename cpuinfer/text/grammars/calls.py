@@ -42,10 +42,13 @@ class CallRules:
             call = f"{call} ({separator} {call})*"
         if call_format.listed:
             call = f'{GAP} "[" {call} {GAP} "]"'
-        # What follows an opener.
-        self.group = lark.rule(
-            f"{call} {GAP} {lark.text(call_format.closer)}" if call_format.closer else call
-        )
+        self._closer = f"{GAP} {lark.text(call_format.closer)}" if call_format.closer else ""
+        closer = self._closer if call_format.needs_closer else f"({self._closer})?"
+        self.group = lark.rule(f"{call} {closer}".rstrip())  # What follows an opener.
+
+    def unopened_call(self) -> str:
+        """Return an expression for the rest of a call that began with its format's `unopened`."""
+        return f"{self._from_head_name()} ({self._closer})?"
 
     def calls(self) -> str:
         """Return an expression for an answer of nothing but calls."""
@@ -56,7 +59,10 @@ class CallRules:
         if call_format.bare:
             opener += "?"
         group = f"{opener} {self.group}"
-        return f"({group})+" if self.several and not call_format.separator else group
+        if not self.several or call_format.separator:
+            return group
+        blank_line = '"\\n\\n"?' if isinstance(call_format.arguments, Tags) else ""  # As in LFM3.
+        return f"{group} ({blank_line} {group})*"
 
     def bare_starts(self) -> str:
         """Return, for use in a terminal, the starts that make an answer a call with no opener."""
@@ -76,11 +82,15 @@ class CallRules:
         )
 
     def _headed_call(self) -> str:
+        before, _ = self._lark.pattern(self._format.head, "\0").split("\0")
+        return f"{before} {self._from_head_name()}"
+
+    def _from_head_name(self) -> str:
         lark, call_format = self._lark, self._format
-        before, after = lark.pattern(call_format.head, "\0").split("\0")
+        _, after = lark.pattern(call_format.head, "\0").split("\0")
         after = lark.rule(f'"" {after} {GAP if call_format.arguments is None else ""}')
         named = (f"{literal(name)} {after} {rule}" for name, rule in self._arguments.items())
-        return f"{before} {lark.either(named)} {lark.pattern(call_format.tail)}"
+        return f"{lark.either(named)} {lark.pattern(call_format.tail)}"
 
     def _object_call(self) -> str:
         tools = self._arguments.items()
@@ -101,6 +111,8 @@ class CallRules:
     def _after_name(self, arguments: str) -> str:
         key = f'"," {GAP} {_KEY} ":" {GAP}'
         end = f'{GAP} "}}"'
+        if self._format.ids:
+            end = f'("," {GAP} {_quoted("id")} ":" {GAP} /"[0-9A-Za-z]{{1,16}}"/)? {end}'
         return f"{self._lark.rule(key)} {arguments} {self._lark.rule(end)}"
 
     def _arguments_rule(self, schema: Schema, number: int) -> str:

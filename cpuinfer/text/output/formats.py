@@ -24,6 +24,7 @@ _CALL_FORMATS = (
     (formats.QWEN_XML, "qwen3_coder qwen3_xml", ("<tool_call>", "<function=")),
     (formats.GLM, "glm45 glm47", ("<tool_call>", "<arg_key>")),
     (formats.HERMES, "hermes granite4", ("<tool_call>",)),
+    (formats.NEMOTRON, "nemotron_json", ("<TOOLCALL>",)),
     (formats.LLAMA3, "llama3_json", ("<|start_header_id|>ipython",)),
     (formats.LLAMA3, "llama4_json", ("<|python_tag|>",)),
     (formats.GRANITE, "granite", ("<|tool_call|>", "<|start_of_role|>")),
@@ -58,8 +59,6 @@ def find_output_format(
     """
     declared = tokenizer.config.get("response_template")
     evidence = source + json.dumps(declared, ensure_ascii=False).replace("\\\\", "")
-    if "<|tool_call_start|>" in tokenizer.added:  # Most of LFM2's templates write no calls.
-        evidence += "<|tool_call_start|>"
     notices = []
 
     def choose(table: tuple[Any, ...], flag: str, name: str | None, found: Any = None) -> Any:
@@ -71,11 +70,13 @@ def find_output_format(
             return next(fitting, named[0])[0]
         return found or next(fitting, [None])[0]
 
-    return OutputFormat(
-        choose(_CALL_FORMATS, "--tool-call-parser", tool_call_parser),
-        choose(_REASONING_FORMATS, "--reasoning-parser", reasoning_parser, _declared(declared)),
-        tuple(notices),
+    calls = choose(_CALL_FORMATS, "--tool-call-parser", tool_call_parser)
+    if calls is None and formats.LFM2.openers[0] in tokenizer.added:
+        calls = formats.LFM2  # Many of LFM2's templates write no calls.
+    reasoning_format = choose(
+        _REASONING_FORMATS, "--reasoning-parser", reasoning_parser, _declared(declared)
     )
+    return OutputFormat(calls, reasoning_format, tuple(notices))
 
 
 def _declared(response_template: Any) -> ReasoningFormat | None:
@@ -89,7 +90,7 @@ def _declared(response_template: Any) -> ReasoningFormat | None:
         if isinstance(field, Mapping):
             opener, closer = _marker(field, "open"), _marker(field, "close")
             known = (row[0] for row in _REASONING_FORMATS)
-            matching = (each for each in known if each.anywhere and each.opener == opener)
+            matching = (each for each in known if each.recurs and each.opener == opener)
             if opener and closer:
                 return next(matching, ReasoningFormat(opener, closer))
     return None

@@ -1,13 +1,14 @@
 """The streaming parser that splits an answer into reasoning, content and tool calls."""
 
 import hashlib
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 from cpuinfer.text.calls.formats import CallFormat
+from cpuinfer.text.calls.harmony import NAMESPACE, Header, read_header
 from cpuinfer.text.calls.reader import CallReader
-from cpuinfer.text.calls.scanner import Scanner, ScanStep, Sink
+from cpuinfer.text.calls.scanner import Scanner, ScanStep, Sink, discard
 from cpuinfer.text.chat.tools import ToolFunction
 from cpuinfer.text.output.events import Call, Event, Reasoning, Text
 from cpuinfer.text.output.reasoning import ReasoningFormat, ReasoningTracker
@@ -32,12 +33,18 @@ class ExpectedReply:
     def is_plain(self) -> bool:
         return self.calls is None and self.reasoning is None
 
+    @property
+    def constrained(self) -> bool:
+        """Whether a grammar shapes the answers."""
+        return self.forced or self.verbatim or any(f.strict for f in self.functions.values())
+
 
 class ReplyParser:
     """Parses one answer as it streams, holding back text that may yet be a marker or a call.
 
     What turns out to be neither is content, without the silent markers. Whitespace around calls
-    and reasoning is dropped. `salt` decides the calls' ids.
+    and reasoning is dropped, unless it parts two pieces of content.
+    `salt` decides the calls' ids.
     """
 
     def __init__(
@@ -47,7 +54,10 @@ class ReplyParser:
         self._tracker = tracker
         self._salt = salt
         self._source = Scanner()
+        self._call_starts = expected.calls.starts if expected.calls else ()
         self._calls = 0
+        self._has_content = False
+        self._gap = ""  # Dropped whitespace, to be put back if content goes on.
         self._runs: list[tuple[Event, list[str]]] = []  # What this feed has produced, by kind.
         in_reasoning = tracker is not None and tracker.inside
         self._steps = None if expected.is_plain else self._answer(in_reasoning)
@@ -77,48 +87,77 @@ class ReplyParser:
 
     def _answer(self, in_reasoning: bool) -> ScanStep[None]:
         source, expected = self._source, self._expected
-        reasoning, calls = expected.reasoning, expected.calls
-        reader = calls and CallReader(source, calls, expected.functions, self._begin_call)
+        reasoning = expected.reasoning
+        reader = self._call_reader(source, self._begin_call)
         fresh = True  # Nothing is said yet.
         trims = False  # The whitespace here is dropped.
         while True:
             if in_reasoning and reasoning:
                 yield from self._reasoning(reasoning)
                 trims = not expected.inline_reasoning
-            yield from source.spaces()
-            char = yield from source.peek()
-            if not char:
-                self._content("" if trims else source.release())
+                in_reasoning = False
+            space = yield from source.spaces()
+            source.release()
+            if not (yield from source.peek()):
+                self._content("" if trims else space)
                 return
-            opener = reasoning.opener if reasoning and (fresh or reasoning.anywhere) else ""
-            in_reasoning = yield from source.skip(opener)
-            if in_reasoning:
-                continue
-            if (yield from self._frame()):
-                trims = False
-                continue
-            if reader and (
-                (yield from source.skip_any(reader.call_format.openers))
-                or (fresh and reader.call_format.bare and char == "{")
-            ):
-                called = yield from reader.group()
-                self._content(source.release().lstrip() if trims else source.release())
-                trims = called
-            elif not (yield from source.skip_any(expected.silent)):
-                space = source.release()
-                if trims:
-                    space = space.lstrip("\n") if expected.verbatim else ""
-                source.take()
+            called = (yield from reader.calls(fresh)) if reader else None
+            if called is None and reasoning:
+                header = (yield from read_header(source)) if reasoning.is_message else None
+                if header:
+                    in_reasoning = yield from self._message(header, reasoning)
+                elif fresh or reasoning.recurs:
+                    in_reasoning = yield from source.skip_any(
+                        (reasoning.opener, reasoning.short_opener)
+                    )
+                if in_reasoning and expected.inline_reasoning:
+                    self._add(_TEXT, space + reasoning.opener)
+                elif in_reasoning:
+                    self._drop(space)
+                if header or in_reasoning or (yield from self._frame()):
+                    source.release()
+                    trims = False
+                    continue
+            if called:
+                self._drop(space)
+            elif called is None and (yield from source.skip_any(expected.silent)):
+                if source.cut_off:  # The rest is half a marker.
+                    return
                 self._content(space + source.release())
-                trims = False
-            elif source.cut_off:  # The rest is half a header.
-                return
+                fresh = False
+                continue
             else:
-                self._content(source.release())
+                if called is None:
+                    source.take()
+                if trims:
+                    self._drop(space)
+                    space = space.lstrip("\n") if expected.verbatim else ""
+                self._content(space + source.release())
+            trims = bool(called)
             fresh = False
             while expected.verbatim and not self._calls and (yield from source.peek()):
                 source.take()
                 self._add(_TEXT, source.release())
+
+    def _call_reader(self, source: Scanner, begin: Callable[[str], Sink]) -> CallReader | None:
+        expected = self._expected
+        if expected.calls is None:
+            return None
+        return CallReader(source, expected.calls, expected.functions, begin, expected.constrained)
+
+    def _message(self, header: Header, reasoning: ReasoningFormat) -> ScanStep[bool]:
+        """Deal with a Harmony header that begins no call, and return whether reasoning follows."""
+        source = self._source
+        if source.cut_off:  # The rest is half a header.
+            yield from source.take_while(bool)
+        elif header.recipient.startswith(NAMESPACE):
+            self._content(f"to={header.recipient} ")
+        elif header.recipient:  # It is for a built-in tool, which nobody will run.
+            while (yield from source.peek()) and not (yield from source.skip(reasoning.closer)):
+                source.take()
+        else:
+            return header.channel == "analysis"
+        return False
 
     def _frame(self) -> ScanStep[bool]:
         reasoning = self._expected.reasoning
@@ -131,9 +170,8 @@ class ReplyParser:
     def _reasoning(self, reasoning: ReasoningFormat) -> ScanStep[None]:
         source, expected = self._source, self._expected
         inline = expected.inline_reasoning
-        if inline:
-            self._add(_TEXT, source.release())  # The opener.
-        else:
+        if not inline:
+            yield from source.symbol(reasoning.opener)  # Models repeat one that was written.
             yield from source.spaces()
             source.release()
         while True:
@@ -152,24 +190,31 @@ class ReplyParser:
             self._add(_TEXT, closer)
 
     def _last_calls(self, reasoning: ReasoningFormat) -> ScanStep[bool]:
-        """Take what look like calls within reasoning; true if the model stopped after them."""
-        source, call_format = self._source, self._expected.calls
-        end = None
-        while (
-            call_format
-            and call_format.ends_reasoning
-            and (yield from source.skip_any(call_format.openers))
-        ):
-            while not (yield from source.skip(call_format.closer)):
-                if not (yield from source.peek()) or (yield from source.sees(reasoning.closer)):
-                    return False
-                source.take()
-            end = source.mark()
+        """Take what look like calls within reasoning; true if the model stopped after them.
+
+        The text is copied to a scanner of its own, so that a trial reading emits nothing.
+        """
+        source = self._source
+        if not (yield from source.ahead(source.skip_any(self._call_starts))):
+            return False
+        trial = Scanner()
+        steps = self._only_calls(trial)
+        while not (yield from source.sees(reasoning.closer)):
+            char = yield from source.peek()
+            trial.add(source.take() if char else "", final=not char, cut=source.cut_off)
+            try:
+                next(steps)
+            except StopIteration as finished:
+                source.rewind(source.mark() - trial.untaken)
+                return bool(finished.value) and not source.cut_off
+        return False
+
+    def _only_calls(self, source: Scanner) -> ScanStep[bool]:
+        reader = self._call_reader(source, lambda name: discard)
+        while reader and (yield from reader.calls(is_first=False)):
             yield from source.spaces()
             if not (yield from source.peek()):
-                return not source.cut_off
-        if end is not None:
-            source.rewind(end)
+                return True
         return False
 
     def _without_markers(self, text: str) -> str:
@@ -178,14 +223,21 @@ class ReplyParser:
         return text
 
     def _content(self, text: str) -> None:
-        if not self._expected.forced:
-            self._add(_TEXT, self._without_markers(text))
+        text = self._without_markers(text)
+        if text and not self._expected.forced:
+            self._add(_TEXT, self._gap + text)
+            self._has_content = True
+            self._gap = ""
+
+    def _drop(self, space: str) -> None:
+        if self._has_content:
+            self._gap = self._gap or space
 
     def _begin_call(self, name: str) -> Sink:
         index = self._calls
         self._calls += 1
         if index and not self._expected.parallel:
-            return lambda text: None
+            return discard
         # Mistral's templates insist on nine letters or digits.
         digest = hashlib.sha256(self._salt + f"{index} {name}".encode()).hexdigest()
         self._runs.append((Call(index, "", digest[:9], name), []))

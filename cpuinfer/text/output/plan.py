@@ -105,9 +105,7 @@ class ReplyPlan:
         self._template = template
         self._compiled: dict[PromptEnd, tuple[Grammar, Constraint]] = {}
         self._last: _PromptState | None = None
-        strict = any(function.strict for function in expected.functions.values())
-        # Whether there is a grammar, which may be slow to compile.
-        self.constrained = strict or expected.forced or expected.verbatim
+        self.constrained = expected.constrained  # A grammar may be slow to compile.
         self.call_or_json = bool(expected.calls) and not expected.forced and options.wants_json
         # The special tokens whose text the parser must see.
         self.markers = frozenset(self._tokenizer.added[marker] for marker in expected.silent)

@@ -22,7 +22,10 @@ class ReasoningFormat:
     resume: str = ""  # It follows the closer.
     headers: tuple[str, ...] = ()  # Patterns, as in `CallFormat`, that may come before content.
     footer: str = ""
-    anywhere: bool = False  # Otherwise reasoning can only come before all content and calls.
+    short_opener: str = ""  # Models sometimes write only this much of the opener.
+    recurs: bool = False  # Otherwise reasoning can only come before all content and calls.
+    is_message: bool = False  # Reasoning is a message of its own, under a Harmony header.
+    call_marker: str = ""  # After this, the opener begins a call's arguments instead.
 
     @property
     def frame(self) -> tuple[str, ...]:
@@ -54,14 +57,18 @@ THINK = ReasoningFormat("<think>", "</think>")
 THINK_RESPONSE = replace(THINK, headers=("<response>",), footer="</response>")
 GRANITE_REASONING = ReasoningFormat("Here is my thought process:", "Here is my response:")
 MISTRAL_REASONING = ReasoningFormat("[THINK]", "[/THINK]")
-GEMMA_REASONING = ReasoningFormat("<|channel>thought", "<channel|>")
+GEMMA_REASONING = ReasoningFormat(
+    "<|channel>thought", "<channel|>", short_opener="<|channel>", recurs=True
+)
 HARMONY_REASONING = ReasoningFormat(
     "<|channel|>analysis<|message|>",
     "<|end|>",
     resume="<|start|>assistant",
     headers=("<|channel|>final <|constrain|>ID? <|message|>", "<|channel|>commentary<|message|>"),
     footer="<|end|>",
-    anywhere=True,
+    recurs=True,
+    is_message=True,
+    call_marker="to=functions.",
 )
 
 
@@ -75,6 +82,7 @@ class ReasoningTracker:
     count: int = 0
     pending: tuple[bytes, ...] = ()  # The last tokens, while a marker may begin in the first.
     over: bool = False  # No more reasoning can begin.
+    recent: bytes = b""  # The last bytes outside reasoning, in which to look for the call marker.
 
     def after(self, token: int) -> Self:
         if self.over:
@@ -82,7 +90,12 @@ class ReasoningTracker:
         marker = (self.format.closer if self.inside else self.format.opener).encode()
         pending = (*self.pending, self.tokenizer.token_bytes(token))
         text = b"".join(pending)
-        if not (self.inside or self.format.anywhere):
+        recent = b""
+        if self.format.call_marker and not self.inside:
+            recent = self.recent[-len(self.format.call_marker) :] + pending[-1]
+            if self.format.call_marker.encode() in recent:
+                return replace(self, over=True)
+        if not (self.inside or self.format.recurs):
             text = text.lstrip()
             if not marker.startswith(text[: len(marker)]):
                 return replace(self, over=True)
@@ -101,8 +114,8 @@ class ReasoningTracker:
         if found:
             if self.inside and begins > 0:  # The marker's first token has reasoning too.
                 count += 1
-            return replace(self, inside=not self.inside, count=count, pending=())
-        return replace(self, count=count, pending=pending)
+            return replace(self, inside=not self.inside, count=count, pending=(), recent=b"")
+        return replace(self, count=count, pending=pending, recent=recent)
 
 
 @dataclass
