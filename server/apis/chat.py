@@ -15,6 +15,7 @@ from cpuinfer.sampling_params import Alternatives, expects
 from cpuinfer.server.apis.body import option
 from cpuinfer.server.apis.context import Context
 from cpuinfer.server.apis.errors import client_params
+from cpuinfer.server.apis.hosted import forced_hosted_tool, is_hosted_tool
 from cpuinfer.server.apis.openai import OPENAI, ChoicesWriter, finish_fields, logprob_entry
 from cpuinfer.server.apis.reasoning import ReasoningBody
 from cpuinfer.server.apis.route import Route
@@ -43,7 +44,7 @@ class TemplateBody(ReasoningBody):
 
     def template_options(self) -> ChatOptions:
         return ChatOptions(
-            tools=cast(Any, self.tools),
+            tools=_without_hosted(self.tools),
             continue_final_message=bool(self.continue_final_message),
             add_generation_prompt=self.add_generation_prompt,
             template_kwargs=self.chat_template_kwargs,
@@ -95,7 +96,7 @@ class ChatBody(SamplingBody, TemplateBody):
             raise RequestError("tool_choice cannot be combined with functions.", "tool_choice")
         options = replace(
             self.template_options(),
-            tool_choice=cast(Any, self.tool_choice),
+            tool_choice=_choice_without_hosted(self.tool_choice),
             parallel_tool_calls=self.parallel_tool_calls is not False,
             inline_reasoning=self.separate_reasoning is False,
         )
@@ -126,6 +127,23 @@ def chat_completions(context: Context, body: ChatBody) -> Writer:
         params = body.params(context, 1, max_tokens=max_tokens, logprobs=alternatives)
         request = body.generation_request(context, [messages], params, chat=body.chat_options())
         return ChatWriter(context, body, context.preparer.prepare(request, context.gone))
+
+
+def _without_hosted(tools: Any) -> Any:
+    if not isinstance(tools, list) or not any(map(is_hosted_tool, tools)):
+        return tools
+    return [tool for tool in tools if not is_hosted_tool(tool)] or None
+
+
+def _choice_without_hosted(choice: Any) -> Any:
+    if is_hosted_tool(choice):
+        raise forced_hosted_tool(choice["type"])
+    subset = choice.get("allowed_tools") if isinstance(choice, dict) else None
+    if isinstance(subset, dict) and isinstance(subset.get("tools"), list):
+        return choice | {
+            "allowed_tools": subset | {"tools": _without_hosted(subset["tools"]) or []}
+        }
+    return choice
 
 
 def _upgrade_function_message(message: Any) -> Any:

@@ -37,6 +37,7 @@ def routes() -> list[Route]:
 
 
 class PromptBody(SamplingBody):
+    CAPS_MAX_TOKENS: ClassVar[bool] = False
     UNSUPPORTED: ClassVar[NeutralValues] = {
         **SamplingBody.UNSUPPORTED,
         # No template is applied here, and /generate always echoes.

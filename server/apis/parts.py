@@ -5,12 +5,15 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, Literal, get_args
 
+import pydantic_core
 from pydantic import BaseModel, BeforeValidator, WrapValidator, field_validator
 
+from cpuinfer.errors import RequestError
 from cpuinfer.generation.deltas import Delta
 from cpuinfer.generation.generation import Generation
 from cpuinfer.server.apis.body import option
 from cpuinfer.server.apis.context import Context
+from cpuinfer.server.apis.hosted import HostedTool, is_hosted_tool
 from cpuinfer.server.apis.reasoning import ReasoningBody, ReasoningOptions
 from cpuinfer.server.apis.sampling import SamplingBody
 from cpuinfer.server.apis.writer import Writer
@@ -22,10 +25,17 @@ from cpuinfer.text.output.events import Call, Event, Reasoning, Text, continues,
 Events = Iterable[Json]  # Of a stream. Each has its name as its `type`.
 
 
-def by_type(*kinds: type[BaseModel]) -> WrapValidator:
-    """Read an object as the kind that has its `type`, and refuse other types by name.
+# A piece of a message: text, or a part of Chat Completions that stands for media.
+Content = str | Json
+IMAGE: Json = {"type": "image_url"}
+AUDIO: Json = {"type": "input_audio"}
+FILE: Json = {"type": "file"}
 
-    Without a `type` it is of the first kind.
+
+def by_type(*kinds: type[BaseModel], hosted: type[HostedTool] | None = None) -> WrapValidator:
+    """Read an object as the kind that has its `type`; without a `type`, as the first kind.
+
+    Any other type is refused by name, unless it is a hosted tool and there is a kind for those.
     """
     named = {name: k for k in kinds for name in get_args(k.model_fields["type"].annotation)}
     default = next(iter(named))
@@ -34,9 +44,12 @@ def by_type(*kinds: type[BaseModel]) -> WrapValidator:
         if not isinstance(sent, dict):
             raise ValueError("must be an object")
         name = sent.get("type") or default
-        if not isinstance(name, str) or name not in named:
+        kind = named.get(name) if isinstance(name, str) else None
+        if kind is None and is_hosted_tool(sent):
+            kind = hosted
+        if kind is None:
             raise ValueError(f"the type {name!r:.64} is not served here, only {', '.join(named)}")
-        return named[name].model_validate(sent | {"type": name})
+        return kind.model_validate(sent | {"type": name})
 
     return WrapValidator(validate)
 
@@ -49,10 +62,29 @@ def text_as(item: Any, field: str, **others: str) -> BeforeValidator:
     )
 
 
-def message(role: str, texts: Sequence[str], **more: str) -> Json:
+def message(role: str, content: Sequence[Content], **more: str) -> Json:
     """Build a message in the form of Chat Completions."""
-    parts = [{"type": "text", "text": text} for text in texts]
-    return {"role": role, **more, "content": parts if len(parts) > 1 else "".join(texts)}
+    if len(content) <= 1 and all(isinstance(each, str) for each in content):
+        return {"role": role, **more, "content": content[0] if content else ""}
+    parts = [{"type": "text", "text": each} if isinstance(each, str) else each for each in content]
+    return {"role": role, **more, "content": parts}
+
+
+def refuse_media(content: Sequence[Content], path: str, sent_type: str, param: str) -> None:
+    """Refuse media in the last user message. Anywhere else, the model gets a note instead."""
+    if not all(isinstance(each, str) for each in content):
+        raise RequestError(
+            f"{path}: the type {sent_type!r} has media, and this model reads only text.", param
+        )
+
+
+def parse_arguments(arguments: str, cut: bool | Literal["trailing-strings"]) -> Json | None:
+    """Parse a call's arguments, or those so far if it was `cut` short. Malformed ones give None."""
+    try:
+        parsed = pydantic_core.from_json(arguments or "{}", allow_inf_nan=False, allow_partial=cut)
+    except ValueError:
+        return None
+    return parsed if isinstance(parsed, dict) else None
 
 
 def assistant_message(parts: Sequence[Event]) -> Json:
@@ -65,10 +97,10 @@ def assistant_message(parts: Sequence[Event]) -> Json:
     }
 
 
-def chat_tools(tools: Sequence[ToolFunction] | None) -> list[Json] | None:
+def chat_tools(tools: Iterable[ToolFunction]) -> list[Json] | None:
     """Write tools in the form of Chat Completions."""
     written = []
-    for tool in tools or ():
+    for tool in tools:
         function = {name: value for name, value in tool if name in ToolFunction.model_fields}
         function = {name: value for name, value in function.items() if value is not None}
         written.append({"type": "function", "function": function})

@@ -64,6 +64,8 @@ class SamplingBody(RequestBody):
     """The body of a route that generates. It makes a `GenerationRequest`."""
 
     UNSUPPORTED: ClassVar[NeutralValues] = {**PROMPT_FIELDS, **DECODING_FIELDS}
+    # Whether `max_tokens` may pass the context. Agents send the most that a hosted model allows.
+    CAPS_MAX_TOKENS: ClassVar[bool] = True
 
     n: ranges.Choices | None = None
     best_of: int | None = option("At most n.", ge=0)
@@ -197,6 +199,8 @@ class SamplingBody(RequestBody):
             given |= {"top_p": 1, "top_k": 1}
         if given.get("max_tokens") == -1:
             given["max_tokens"] = None
+        if self.CAPS_MAX_TOKENS and given.get("max_tokens"):
+            given["max_tokens"] = min(given["max_tokens"], context.model.engine.max_model_len)
         params = context.preparer.params(given, max_tokens=usual_length)
         if params.n * prompts > limits.CHOICES:
             message = f"n times the number of prompts may be at most {limits.CHOICES}."

@@ -84,7 +84,7 @@ def test_a_bad_option_is_refused_by_name_before_a_stream_starts(server, path, fi
         (CHAT, "messages", [{"role": "wizard", "content": "Hi"}]),
         (CHAT, "messages", [{"role": "user"}]),
         (CHAT, "messages", [{"role": "user", "content": [IMAGE]}]),
-        (CHAT, "max_completion_tokens", 32769),
+        (CHAT, "max_completion_tokens", 0),
         (CHAT, "max_tokens", 0),
         (CHAT, "top_logprobs", 2),
         (CHAT, "tool_choice", "required"),

@@ -32,8 +32,11 @@ def _tool_name(name: str) -> str:
     return name
 
 
+ToolName = Annotated[StrictStr, AfterValidator(_tool_name)]
+
+
 class ToolFunction(RequestFields):
-    name: Annotated[StrictStr, AfterValidator(_tool_name)]
+    name: ToolName
     description: StrictStr | None = None
     parameters: JsonObject | None = Field(None, description="A JSON schema for the arguments.")
     strict: StrictBool | None = Field(None, description="Hold every call to the whole schema.")

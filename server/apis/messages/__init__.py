@@ -17,9 +17,7 @@ def routes() -> list[Route]:
 
 def messages(context: Context, body: MessagesBody) -> Writer:
     """Answer a conversation, or go on in its last message if that is the assistant's."""
-    # Clients must send max_tokens, and many send the most that Anthropic's models allow.
-    max_tokens = body.max_tokens and min(body.max_tokens, context.model.engine.max_model_len)
-    params = body.params(context, 1, max_tokens=max_tokens)
+    params = body.params(context, 1)
     request = body.generation_request(
         context, [body.conversation()], params, chat=body.chat_options()
     )

@@ -1,121 +1,35 @@
 """The request of /v1/messages, and its fields in the shapes of Chat Completions."""
 
-import json
-from collections.abc import Iterator
 from itertools import groupby
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
 from cpuinfer.generation.request import ChatOptions
 from cpuinfer.server.apis.body import Body, option
+from cpuinfer.server.apis.hosted import forced_hosted_tool
+from cpuinfer.server.apis.messages.blocks import (
+    TextBlocks,
+    Turn,
+    chat_messages,
+    refuse_media_in_question,
+)
+from cpuinfer.server.apis.messages.tools import OneTool, Tool, ToolChoice
 from cpuinfer.server.apis.parts import (
     PartsBody,
-    assistant_message,
     by_type,
     chat_tools,
     message,
-    text_as,
 )
 from cpuinfer.server.apis.reasoning import ReasoningBody
-from cpuinfer.server.apis.unsupported import MESSAGE_FIELDS, PROMPT_FIELDS, NeutralValues
+from cpuinfer.server.apis.unsupported import PROMPT_FIELDS, NeutralValues
 from cpuinfer.server.wire import Json
 from cpuinfer.text.chat.messages import MAX_MESSAGES
-from cpuinfer.text.chat.tools import MAX_TOOLS, ToolFunction
+from cpuinfer.text.chat.tools import MAX_TOOLS
 from cpuinfer.text.chat.validation import FAIL_FAST
-from cpuinfer.text.output.events import Call, Event, Reasoning, Text
 
-
-class TextBlock(Body):
-    type: Literal["text"]
-    text: str
-
-    def as_part(self) -> Event:
-        return Text(self.text)
-
-
-_Text = Annotated[TextBlock, by_type(TextBlock)]
-_Texts = Annotated[list[_Text], FAIL_FAST, text_as(_Text, "text")]
-
-
-class ThinkingBlock(Body):
-    type: Literal["thinking", "redacted_thinking"]
-    thinking: str = ""
-
-    def as_part(self) -> Event:
-        return Reasoning(self.thinking)
-
-
-class ToolUseBlock(Body):
-    type: Literal["tool_use"]
-    id: str
-    name: str
-    input: Json
-
-    def as_part(self) -> Event:
-        return Call(0, json.dumps(self.input), self.id, self.name)
-
-
-class ToolResultBlock(Body):
-    type: Literal["tool_result"]
-    tool_use_id: str
-    content: _Texts | None = None
-    is_error: bool | None = option("Puts `Error: ` before the content.")
-
-
-_Block = Annotated[
-    TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock,
-    by_type(TextBlock, ThinkingBlock, ToolUseBlock, ToolResultBlock),
-]
-_BLOCKS_OF = {
-    "system": TextBlock,
-    "user": TextBlock | ToolResultBlock,
-    "assistant": TextBlock | ThinkingBlock | ToolUseBlock,
-}
-
-
-class Turn(Body):
-    UNSUPPORTED: ClassVar[NeutralValues] = {**MESSAGE_FIELDS, "output_config": ({},)}
-
-    role: Literal["user", "assistant", "system"]
-    content: Annotated[list[_Block], FAIL_FAST, text_as(_Block, "text")]
-    clear_at: Literal["next_user_message", "never"] | None = option("When it leaves the prompt.")
-
-    @model_validator(mode="after")
-    def _blocks_suit_role(self) -> Self:
-        for block in self.content:
-            if not isinstance(block, _BLOCKS_OF[self.role]):
-                raise ValueError(f"the role {self.role} cannot have a {block.type} block")
-        return self
-
-
-class ClientTool(ToolFunction):
-    type: Literal["custom"] = "custom"
-    parameters: Json | None = Field(None, alias="input_schema")
-    input_examples: Annotated[list[Json], FAIL_FAST] | None = option("Shown in the schema.")
-
-    @model_validator(mode="after")
-    def _show_examples(self) -> Self:
-        if self.input_examples:
-            self.parameters = (self.parameters or {}) | {"examples": self.input_examples}
-        return self
-
-
-class ToolMode(Body):
-    type: Literal["auto", "any", "none"]
-    disable_parallel_tool_use: bool | None = None
-
-    def for_chat(self) -> str:
-        return "required" if self.type == "any" else self.type
-
-
-class OneTool(Body):
-    type: Literal["tool"]
-    name: str
-    disable_parallel_tool_use: bool | None = None
-
-    def for_chat(self) -> Json:
-        return {"function": {"name": self.name}}
+# Claude Code's first system block. It changes with each conversation, which would void the cache.
+_BILLING_HEADER = "x-anthropic-billing-header:"
 
 
 class JsonOutputFormat(Body):
@@ -151,11 +65,9 @@ class ConversationBody(ReasoningBody):
     )
 
     messages: Annotated[list[Turn], FAIL_FAST] = Field(min_length=1, max_length=MAX_MESSAGES)
-    system: _Texts | None = None
-    tools: Annotated[list[Annotated[ClientTool, by_type(ClientTool)]], FAIL_FAST] | None = Field(
-        None, max_length=MAX_TOOLS
-    )
-    tool_choice: Annotated[ToolMode | OneTool, by_type(ToolMode, OneTool)] | None = None
+    system: TextBlocks | None = None
+    tools: Annotated[list[Tool], FAIL_FAST] | None = Field(None, max_length=MAX_TOOLS)
+    tool_choice: ToolChoice | None = None
     context_management: ContextManagement | None = None
     output_config: OutputConfig | None = None
     output_format: JsonOutputFormat | None = option("The older place of output_config.format.")
@@ -174,7 +86,9 @@ class ConversationBody(ReasoningBody):
 
     def conversation(self) -> list[Json]:
         """Return the Chat Completions messages. Neighbours of one role make one turn."""
-        system = [block.text for block in self.system or () if block.text]
+        refuse_media_in_question(self.messages)
+        texts = (_without_billing_header(block.text) for block in self.system or ())
+        system = [text for text in texts if text]
         written = [message("system", system)] if system else []
         last_user = max(
             (i for i, turn in enumerate(self.messages) if turn.role == "user"), default=0
@@ -185,7 +99,7 @@ class ConversationBody(ReasoningBody):
             if turn.clear_at != "next_user_message" or index >= last_user
         )
         for role, turns in groupby(shown, lambda turn: turn.role):
-            written += _messages(role, [block for turn in turns for block in turn.content])
+            written += chat_messages(role, [block for turn in turns for block in turn.content])
         return written
 
     def effort_fields(self) -> dict[str, str | None]:
@@ -194,8 +108,14 @@ class ConversationBody(ReasoningBody):
 
     def chat_options(self) -> ChatOptions:
         choice = self.tool_choice
+        functions = []
+        for tool in self.tools or ():
+            if function := tool.as_function():
+                functions.append(function)
+            elif isinstance(choice, OneTool) and choice.name == tool.name:
+                raise forced_hosted_tool(choice.name)
         return ChatOptions(
-            tools=chat_tools(self.tools),
+            tools=chat_tools(functions),
             tool_choice=choice.for_chat() if choice else None,
             parallel_tool_calls=not (choice and choice.disable_parallel_tool_use),
             continue_final_message=self.messages[-1].role == "assistant",
@@ -219,16 +139,5 @@ class MessagesBody(PartsBody, ConversationBody):
         return super().has_grammar or bool(self.tools)
 
 
-def _messages(role: str, blocks: list[Any]) -> Iterator[Json]:
-    if role == "assistant":
-        yield assistant_message([block.as_part() for block in blocks])
-        return
-    # Templates want the results straight after their calls.
-    results = [block for block in blocks if isinstance(block, ToolResultBlock)]
-    for result in results:
-        texts = [block.text for block in result.content or ()] or [""]
-        if result.is_error:  # No template has a place for it.
-            texts[0] = f"Error: {texts[0]}"
-        yield message("tool", texts, tool_call_id=result.tool_use_id)
-    if len(results) < len(blocks) or not blocks:
-        yield message(role, [block.text for block in blocks if isinstance(block, TextBlock)])
+def _without_billing_header(text: str) -> str:
+    return text.partition("\n")[2] if text.startswith(_BILLING_HEADER) else text

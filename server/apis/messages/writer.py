@@ -3,8 +3,6 @@
 import secrets
 from typing import Literal
 
-import pydantic_core
-
 from cpuinfer.errors import ErrorKind, RequestError
 from cpuinfer.generation.deltas import Delta
 from cpuinfer.generation.generation import Generation
@@ -12,7 +10,7 @@ from cpuinfer.server.apis.body import Body
 from cpuinfer.server.apis.context import Context
 from cpuinfer.server.apis.errors import ErrorStyle
 from cpuinfer.server.apis.messages.body import MessagesBody
-from cpuinfer.server.apis.parts import Events, PartsWriter
+from cpuinfer.server.apis.parts import Events, PartsWriter, parse_arguments
 from cpuinfer.server.wire import Json
 from cpuinfer.text.output.events import Call, Event, Reasoning, Text
 
@@ -142,12 +140,9 @@ def _block(part: Event, cut: bool) -> Json:
 
 
 def _input(arguments: str, cut: bool) -> Json:
-    """Parse a call's arguments, or those so far if the answer was `cut` short.
+    """Return a call's `input`, as far as it goes if the answer was `cut` short.
 
-    Malformed ones are kept as text, so that the client does not run the tool on its defaults.
+    Malformed arguments are kept as text, so that the client does not run the tool on its defaults.
     """
-    try:
-        parsed = pydantic_core.from_json(arguments or "{}", allow_inf_nan=False, allow_partial=cut)
-    except ValueError:
-        parsed = None
-    return parsed if isinstance(parsed, dict) else {"INVALID_JSON": arguments}
+    parsed = parse_arguments(arguments, cut)
+    return {"INVALID_JSON": arguments} if parsed is None else parsed

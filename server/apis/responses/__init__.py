@@ -7,7 +7,7 @@ from cpuinfer.server.apis.context import Context
 from cpuinfer.server.apis.errors import client_params
 from cpuinfer.server.apis.openai import OPENAI
 from cpuinfer.server.apis.responses.body import ResponsesBody
-from cpuinfer.server.apis.responses.items import conversation, instructed
+from cpuinfer.server.apis.responses.items import conversation, instructed, refuse_media_in_question
 from cpuinfer.server.apis.responses.store import ResponseStore, StoreView, check_repeated
 from cpuinfer.server.apis.responses.writer import ResponseWriter
 from cpuinfer.server.apis.route import Route
@@ -25,10 +25,11 @@ def routes() -> list[Route]:
         previous = None
         if body.previous_response_id:
             previous = view.find(body.previous_response_id, "previous_response_id")
+        refuse_media_in_question(body.input or ())
         earlier = previous.conversation() if previous else []
         messages = [*earlier, *conversation(body.input or (), view)]
-        prompt = instructed(body.instructions, messages)
-        if not prompt:
+        prompt = instructed(body.system_texts(), messages)
+        if not (messages or body.instructions):
             raise RequestError("input must have at least one item.", "input")
         if len(prompt) > MAX_MESSAGES:
             message = f"input makes a conversation of over {MAX_MESSAGES} messages."

@@ -2,61 +2,28 @@
 
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import ConfigDict, Field, model_validator
 
 from cpuinfer.errors import FieldNames
 from cpuinfer.generation.request import ChatOptions
 from cpuinfer.sampling_params import Alternatives
 from cpuinfer.server.apis.body import Body, Texts, option
 from cpuinfer.server.apis.parts import PartsBody, by_type, chat_tools, text_as
-from cpuinfer.server.apis.responses.items import Item
+from cpuinfer.server.apis.responses.items import Item, added_tools
+from cpuinfer.server.apis.responses.tools import (
+    ModeChoice,
+    Offered,
+    ToolChoice,
+    Tools,
+    is_hosted,
+    offered_tools,
+)
 from cpuinfer.server.apis.unsupported import NeutralValues
 from cpuinfer.server.wire import Json
 from cpuinfer.text.chat.messages import MAX_MESSAGES
-from cpuinfer.text.chat.tools import MAX_TOOLS, ToolFunction
 from cpuinfer.text.chat.validation import FAIL_FAST
 
-
-class FunctionTool(ToolFunction):
-    type: Literal["function"]
-
-
-class FunctionChoice(Body):
-    type: Literal["function"]
-    name: str
-
-    def for_chat(self) -> Json:
-        return {"function": {"name": self.name}}
-
-
-class AllowedChoice(Body):
-    type: Literal["allowed_tools"]
-    mode: Literal["auto", "required"]
-    tools: Annotated[list[Annotated[FunctionChoice, by_type(FunctionChoice)]], FAIL_FAST]
-
-    def for_chat(self) -> Json:
-        tools = [tool.for_chat() for tool in self.tools]
-        return {"type": self.type, "allowed_tools": {"mode": self.mode, "tools": tools}}
-
-
-class ModeChoice(Body):
-    """A choice that is sent as its `type` alone."""
-
-    type: Literal["none", "auto", "required"]
-
-    def for_chat(self) -> str:
-        return self.type
-
-
-_Choice = Annotated[
-    FunctionChoice | AllowedChoice | ModeChoice,
-    by_type(FunctionChoice, AllowedChoice, ModeChoice),
-    BeforeValidator(
-        lambda sent: {"type": sent} if isinstance(sent, str) else sent,
-        json_schema_input_type=Literal["none", "auto", "required"] | FunctionChoice | AllowedChoice,
-    ),
-]
-
+_VERBOSITY: dict[str | None, str] = {"low": "Keep your answers brief.", "high": "Answer in detail."}
 
 _Input = Annotated[
     list[Item], FAIL_FAST, Field(max_length=MAX_MESSAGES), text_as(Item, "content", role="user")
@@ -77,8 +44,7 @@ class SchemaFormat(Body):
 
 
 class TextOptions(Body):
-    UNSUPPORTED: ClassVar[NeutralValues] = {"verbosity": ("medium",)}
-
+    verbosity: Literal["low", "medium", "high"] | None = option("Told to the model, if not medium.")
     format: Annotated[PlainFormat | SchemaFormat, by_type(PlainFormat, SchemaFormat)] | None = None
 
 
@@ -92,10 +58,8 @@ class ResponsesBody(PartsBody):
     previous_response_id: str | None = option("Go on from a stored response.")
     store: bool | None = option("Keep the response in memory. Default: true.")
     max_output_tokens: int | None = option("Default: the rest of the context.", ge=1)
-    tools: Annotated[list[Annotated[FunctionTool, by_type(FunctionTool)]], FAIL_FAST] | None = (
-        Field(None, max_length=MAX_TOOLS)
-    )
-    tool_choice: _Choice | None = option("Default: auto.")
+    tools: Tools | None = None
+    tool_choice: ToolChoice | None = option("Default: auto.")
     parallel_tool_calls: bool | None = option("Allow several calls in one answer. Default: true.")
     text: TextOptions | None = None
     include: Texts | None = option("Only message.output_text.logprobs adds anything.")
@@ -120,7 +84,21 @@ class ResponsesBody(PartsBody):
     def has_grammar(self) -> bool:
         """Whether preparing may take long. What comes from the store is not in its size."""
         refers = any(item.type == "item_reference" for item in self.input or ())
-        return super().has_grammar or bool(self.tools or self.previous_response_id or refers)
+        tools = self.tools or added_tools(self.input or ())
+        return super().has_grammar or bool(tools or self.previous_response_id or refers)
+
+    def offered(self) -> list[Offered]:
+        """Return the tools that the model may call: those in `tools`, then those the input adds."""
+        listed = list(offered_tools(self.tools or ()))
+        added = {each.function.name: each for each in offered_tools(added_tools(self.input or ()))}
+        for each in listed:
+            added.pop(each.function.name, None)
+        return [*listed, *added.values()]
+
+    def system_texts(self) -> list[str]:
+        """Return what this request puts in the system message, for this response alone."""
+        verbosity = _VERBOSITY.get(self.text.verbosity) if self.text else None
+        return [text for text in (self.instructions, verbosity) if text]
 
     def field_names(self) -> FieldNames:
         names = super().field_names()
@@ -129,7 +107,7 @@ class ResponsesBody(PartsBody):
 
     def chat_options(self) -> ChatOptions:
         return ChatOptions(
-            tools=chat_tools(self.tools),
+            tools=chat_tools(each.function for each in self.offered()),
             tool_choice=self.tool_choice.for_chat() if self.tool_choice else None,
             parallel_tool_calls=self.parallel_tool_calls is not False,
             template_kwargs=self.chat_template_kwargs,
@@ -149,8 +127,10 @@ class ResponsesBody(PartsBody):
             "reasoning": {"effort": self.effort(), "summary": None},
             "store": self.store is not False,
             "text": {"format": self._format()},
-            "tool_choice": choice.type if isinstance(choice, ModeChoice) else choice.model_dump(),
-            "tools": [dict(tool) for tool in self.tools or ()],
+            "tool_choice": choice.type
+            if isinstance(choice, ModeChoice)
+            else choice.model_dump(exclude_none=True),
+            "tools": [tool.model_dump() for tool in self.tools or () if not is_hosted(tool)],
             "top_logprobs": self.top_logprobs or 0,
             "truncation": "disabled",
         }

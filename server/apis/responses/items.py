@@ -1,12 +1,33 @@
 """Input items, and the conversation that they make."""
 
+import json
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import takewhile
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, Self, get_args
+
+from pydantic import model_validator
 
 from cpuinfer.server.apis.body import Body
-from cpuinfer.server.apis.parts import assistant_message, by_type, message, text_as
+from cpuinfer.server.apis.parts import (
+    AUDIO,
+    FILE,
+    IMAGE,
+    Content,
+    assistant_message,
+    by_type,
+    message,
+    refuse_media,
+    text_as,
+)
 from cpuinfer.server.apis.responses.store import StoreView, check_size
+from cpuinfer.server.apis.responses.tools import (
+    TOOL_SEARCH,
+    Tool,
+    Tools,
+    free_text_arguments,
+    function_name,
+    offered_tools,
+)
 from cpuinfer.server.apis.unsupported import MESSAGE_FIELDS, NeutralValues
 from cpuinfer.server.wire import Json
 from cpuinfer.text.chat.validation import FAIL_FAST
@@ -17,17 +38,28 @@ class ItemText(Body):
     type: Literal["input_text", "output_text", "reasoning_text", "summary_text", "text"]
     text: str
 
+    def as_content(self) -> Content:
+        return self.text
+
 
 class ItemRefusal(Body):
     type: Literal["refusal"]
     refusal: str
 
-    @property
-    def text(self) -> str:
+    def as_content(self) -> Content:
         return self.refusal
 
 
-_Part = Annotated[ItemText | ItemRefusal, by_type(ItemText, ItemRefusal)]
+class ItemMedia(Body):
+    type: Literal["input_image", "input_audio", "input_file"]
+
+    def as_content(self) -> Content:
+        return {"input_image": IMAGE, "input_audio": AUDIO, "input_file": FILE}[self.type]
+
+
+_Text = Annotated[ItemText | ItemRefusal, by_type(ItemText, ItemRefusal)]
+_Texts = Annotated[list[_Text], FAIL_FAST, text_as(_Text, "text")]
+_Part = Annotated[ItemText | ItemRefusal | ItemMedia, by_type(ItemText, ItemRefusal, ItemMedia)]
 _Content = Annotated[list[_Part], FAIL_FAST, text_as(_Part, "text")]
 
 
@@ -38,24 +70,39 @@ class MessageItem(Body):
     role: Literal["system", "developer", "user", "assistant"]
     content: _Content
 
+    @model_validator(mode="after")
+    def _assistant_has_only_text(self) -> Self:
+        if self.role == "assistant" and any(isinstance(p, ItemMedia) for p in self.content):
+            raise ValueError("the role assistant can have only text")
+        return self
+
 
 class ReasoningItem(Body):
     type: Literal["reasoning"]
-    content: _Content | None = None
-    summary: _Content | None = None
+    content: _Texts | None = None
+    summary: _Texts | None = None
 
 
 class CallItem(Body):
     type: Literal["function_call"]
     call_id: str
     name: str
+    namespace: str | None = None
     arguments: str
+
+
+class CustomCallItem(Body):
+    type: Literal["custom_tool_call"]
+    call_id: str
+    name: str
+    namespace: str | None = None
+    input: str
 
 
 class CallOutputItem(Body):
     UNSUPPORTED: ClassVar[NeutralValues] = MESSAGE_FIELDS
 
-    type: Literal["function_call_output"]
+    type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
     output: _Content
 
@@ -65,10 +112,55 @@ class ItemReference(Body):
     id: str
 
 
-Item = Annotated[
-    MessageItem | ReasoningItem | CallItem | CallOutputItem | ItemReference,
-    by_type(MessageItem, ReasoningItem, CallItem, CallOutputItem, ItemReference),
-]
+class ToolSearchItem(Body):
+    type: Literal["tool_search_call"]
+    call_id: str | None = None  # A hosted search has none.
+    arguments: Json
+
+
+class AddedToolsItem(Body):
+    """Tools that a search has found, or that the developer adds during a conversation."""
+
+    type: Literal["tool_search_output", "additional_tools"]
+    call_id: str | None = None
+    tools: Tools
+
+
+class WebSearchItem(Body):
+    """A search that OpenAI ran in an earlier turn. It is skipped, as its tool is."""
+
+    type: Literal["web_search_call"]
+
+
+_AnyItem = (
+    MessageItem
+    | ReasoningItem
+    | CallItem
+    | CustomCallItem
+    | CallOutputItem
+    | ToolSearchItem
+    | AddedToolsItem
+    | WebSearchItem
+    | ItemReference
+)
+Item = Annotated[_AnyItem, by_type(*get_args(_AnyItem))]
+
+
+def added_tools(items: Iterable[Item]) -> list[Tool]:
+    return [tool for item in items if isinstance(item, AddedToolsItem) for tool in item.tools]
+
+
+def refuse_media_in_question(items: Sequence[Item]) -> None:
+    """Refuse media in the last user message, unless it has been answered."""
+    for index in reversed(range(len(items))):
+        item = items[index]
+        if not isinstance(item, MessageItem) or item.role == "assistant":
+            return
+        if item.role == "user":
+            for place, part in enumerate(item.content):
+                path = f"input[{index}].content[{place}]"
+                refuse_media([part.as_content()], path, part.type, "input")
+            return
 
 
 def conversation(items: Iterable[Item], store: StoreView) -> list[Json]:
@@ -87,13 +179,13 @@ def conversation(items: Iterable[Item], store: StoreView) -> list[Json]:
     return [turn if isinstance(turn, dict) else assistant_message(turn) for turn in turns]
 
 
-def instructed(instructions: str | None, messages: Sequence[Json]) -> list[Json]:
-    """Join the instructions and the leading system messages: many templates take only one."""
+def instructed(instructions: Sequence[str], messages: Sequence[Json]) -> list[Json]:
+    """Join the instructions and the leading system messages into one."""
     leading = [*takewhile(lambda each: each["role"] in ("system", "developer"), messages)]
-    texts = [instructions] if instructions else []
+    system: list[Content] = [*instructions]
     for content in (each["content"] for each in leading):
-        texts += [content] if isinstance(content, str) else [part["text"] for part in content]
-    return [*([message("system", texts)] if texts else []), *messages[len(leading) :]]
+        system += [content] if isinstance(content, str) else [p.get("text", p) for p in content]
+    return [*([message("system", system)] if system else []), *messages[len(leading) :]]
 
 
 def _entries(items: Iterable[Item], store: StoreView) -> Iterator[Json | Event]:
@@ -104,13 +196,22 @@ def _entries(items: Iterable[Item], store: StoreView) -> Iterator[Json | Event]:
             case MessageItem(role="assistant"):
                 yield Text("".join(_texts(item.content)))
             case MessageItem():
-                yield message(item.role, _texts(item.content))
+                yield message(item.role, _content(item.content))
             case ReasoningItem():
                 yield Reasoning("\n\n".join(_texts(item.content or item.summary or [])))
             case CallItem():
-                yield Call(0, item.arguments, item.call_id, item.name)
+                name = function_name(item.namespace, item.name)
+                yield Call(0, item.arguments, item.call_id, name)
+            case CustomCallItem():
+                name = function_name(item.namespace, item.name)
+                yield Call(0, free_text_arguments(item.input), item.call_id, name)
+            case ToolSearchItem(call_id=str(call_id)):
+                yield Call(0, json.dumps(item.arguments), call_id, TOOL_SEARCH)
+            case AddedToolsItem(call_id=str(call_id)):
+                names = ", ".join(each.function.name for each in offered_tools(item.tools))
+                yield message("tool", [f"Tools found: {names or 'none'}."], tool_call_id=call_id)
             case CallOutputItem():
-                yield message("tool", _texts(item.output), tool_call_id=item.call_id)
+                yield message("tool", _content(item.output), tool_call_id=item.call_id)
             case ItemReference():
                 part = store.item(item.id)
                 referred += len(part.text)
@@ -118,5 +219,9 @@ def _entries(items: Iterable[Item], store: StoreView) -> Iterator[Json | Event]:
                 yield part
 
 
-def _texts(content: Iterable[_Part]) -> list[str]:
-    return [part.text for part in content]
+def _content(parts: Iterable[_Part]) -> list[Content]:
+    return [part.as_content() for part in parts]
+
+
+def _texts(parts: Iterable[_Part]) -> list[str]:
+    return [each for each in _content(parts) if isinstance(each, str)]

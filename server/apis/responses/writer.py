@@ -13,6 +13,7 @@ from cpuinfer.server.apis.parts import Events, PartsWriter
 from cpuinfer.server.apis.responses.body import ResponsesBody
 from cpuinfer.server.apis.responses.logprobs import TextLogprobs
 from cpuinfer.server.apis.responses.store import Keep, item_id, new_id
+from cpuinfer.server.apis.responses.tools import Offered, call_item
 from cpuinfer.server.wire import Json
 from cpuinfer.text.output.events import Call, Event, Reasoning, Text
 
@@ -27,6 +28,8 @@ class ResponseWriter(PartsWriter):
         params = generation.prompts[0].request.params
         self._id = new_id()
         self._keep = keep
+        self._tools: dict[str | None, Offered] = {t.function.name: t for t in body.offered()}
+        self._open_item_type = ""
         self._sequence_numbers = count()
         self._logprobs = TextLogprobs(context.model.tokenizer)
         self._begun: Json = {
@@ -76,6 +79,7 @@ class ResponseWriter(PartsWriter):
     def opened(self, index: int, part: Event) -> Events:
         item = self._item(index, part, "in_progress")
         item |= {} if isinstance(part, Call) else {"content": []}
+        self._open_item_type = item["type"]
         yield {"type": "response.output_item.added", "output_index": index, "item": item}
         if not isinstance(part, Call):
             yield self._part_event(
@@ -83,17 +87,22 @@ class ResponseWriter(PartsWriter):
             )
 
     def grown(self, index: int, piece: Event) -> Events:
-        yield self._text_event(index, piece, "delta", delta=piece.text)
+        # The input of these calls is known only once their arguments can be parsed.
+        if self._open_item_type not in ("custom_tool_call", "tool_search_call"):
+            yield self._text_event(index, piece, "delta", delta=piece.text)
 
     def closed(self, index: int, part: Event) -> Events:
-        if isinstance(part, Call):
-            yield self._text_event(index, part, "done", name=part.name, arguments=part.text)
-        else:
+        item = self._item(index, part, self._status())
+        if item["type"] == "function_call":
+            yield self._text_event(index, part, "done", name=item["name"], arguments=part.text)
+        elif item["type"] == "custom_tool_call":
+            yield self._part_event(index, part, "custom_tool_call_input.delta", delta=item["input"])
+            yield self._part_event(index, part, "custom_tool_call_input.done", input=item["input"])
+        elif not isinstance(part, Call):
             yield self._text_event(index, part, "done", text=part.text)
             yield self._part_event(
                 index, part, "content_part.done", part=self._content(index, part)
             )
-        item = self._item(index, part, self._status())
         yield {"type": "response.output_item.done", "output_index": index, "item": item}
 
     def keep_alive(self) -> bytes:
@@ -144,8 +153,7 @@ class ResponseWriter(PartsWriter):
     def _item(self, index: int, part: Event, status: str) -> Json:
         item = {"id": item_id(self._id, index, part), "status": status}
         if isinstance(part, Call):
-            call = {"call_id": part.id, "name": part.name, "arguments": part.text}
-            return {"type": "function_call", **item, **call}
+            return call_item(part, self._tools.get(part.name)) | item
         if isinstance(part, Reasoning):
             return {
                 "type": "reasoning",

@@ -152,11 +152,11 @@ def test_a_request_has_the_prompt_of_its_chat(agent, fields, chat):
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        ({"tools": [{"type": "web_search_20250305", "name": "s"}]}, "'web_search_20250305' is not"),
+        ({"tools": [TOOLS[0] | {"type": "fn"}]}, "tools[0]: the type 'fn' is not served"),
         ({"tools": [{"name": "a", "input_schema": {"type": "array"}}]}, "tools[0].input_schema"),
         ({"tool_choice": {"type": "any"}}, "no `tools`"),
         ({"messages": [user([{"type": "image"}])]}, "messages[0].content[0]: the type 'image'"),
-        ({"messages": [user([RESULT | {"content": [{"type": "document"}]}])]}, "'document'"),
+        ({"messages": [user([RESULT | {"content": [{"type": "video"}]}])]}, "'video'"),
         ({"messages": [{"role": "assistant", "content": [RESULT]}]}, "cannot have a tool_result"),
         ({"output_config": {"format": IMPOSSIBLE}}, "`output_config.format` cannot"),
         ({"output_format": IMPOSSIBLE}, "`output_format` cannot"),

@@ -182,7 +182,7 @@ def test_a_response_is_kept_until_it_is_deleted(responses):
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        ({"tools": [{"type": "web_search"}]}, "tools[0]: the type 'web_search' is not served"),
+        ({"tools": [TOOLS[0] | {"type": "fn"}]}, "tools[0]: the type 'fn' is not served"),
         ({"tools": [{"type": "function", "name": "a b"}]}, "tools[0].name"),
         ({"tool_choice": {"type": "file_search"}}, "'file_search' is not served"),
         ({"tool_choice": "required"}, "no `tools`"),
@@ -198,7 +198,7 @@ def test_a_response_is_kept_until_it_is_deleted(responses):
         ({"text": {"format": {"type": "json_schema", "schema": {"type": 7}}}}, "type"),
         ({"text": {"format": {"type": "json_schema", "schema": {"enum": []}}}}, "`text.format`"),
         ({"reasoning": {"effort": "great"}}, "`reasoning.effort` must be one of none"),
-        ({"max_output_tokens": 9999}, "2048"),
+        ({"max_output_tokens": 0}, "max_output_tokens"),
         ({"top_logprobs": 21}, "top_logprobs"),
         ({"metadata": {"a": 1}}, "metadata.a"),
         ({"background": True}, "not supported"),
