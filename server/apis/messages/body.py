@@ -90,17 +90,25 @@ class ConversationBody(ReasoningBody):
         texts = (_without_billing_header(block.text) for block in self.system or ())
         system = [text for text in texts if text]
         written = [message("system", system)] if system else []
-        last_user = max(
-            (i for i, turn in enumerate(self.messages) if turn.role == "user"), default=0
-        )
-        shown = (
+        for role, turns in groupby(self._shown_turns(), lambda turn: turn.role):
+            written += chat_messages(role, [block for turn in turns for block in turn.content])
+        return written
+
+    def _shown_turns(self) -> list[Turn]:
+        users = (index for index, turn in enumerate(self.messages) if turn.role == "user")
+        last_user = max(users, default=0)
+        turns = [
             turn
             for index, turn in enumerate(self.messages)
             if turn.clear_at != "next_user_message" or index >= last_user
-        )
-        for role, turns in groupby(shown, lambda turn: turn.role):
-            written += chat_messages(role, [block for turn in turns for block in turn.content])
-        return written
+        ]
+        # Claude Code follows its first question with a long message that is the same in every
+        # conversation. Ahead of the question, where it also goes if a server refuses system
+        # messages, it stays cached.
+        is_claude_code = self.system and self.system[0].text.startswith(_BILLING_HEADER)
+        if is_claude_code and [turn.role for turn in turns[:2]] == ["user", "system"]:
+            turns[:2] = [turns[1].model_copy(update={"role": "user"}), turns[0]]
+        return turns
 
     def effort_fields(self) -> dict[str, str | None]:
         effort = self.output_config.effort if self.output_config else None

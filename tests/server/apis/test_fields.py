@@ -167,7 +167,7 @@ def formatted(**json_schema):
         (CHAT, {"response_format": {"type": "text", "schema": NEGATED}}, "type json_schema"),
         (CHAT, {"reasoning_effort": "low", "reasoning": {"effort": "high"}}, "contradicts"),
         (COMPLETIONS, {"tools": [{"function": {"name": "a"}}]}, "tools is not"),
-        (RESPONSES, {"text": {"verbosity": "high"}}, "text: verbosity is not"),
+        (RESPONSES, {"text": {"verbosity": "loud"}}, "text.verbosity"),
         (RESPONSES, {"text": {"format": {"type": "json_object", "schema": {}}}}, "schema is not"),
         (RESPONSES, {"reasoning": {"exclude": True}}, "exclude"),
         (RESPONSES, {"input": [HELLO | {"tool_calls": [{}]}]}, "input[0]: tool_calls is not"),
