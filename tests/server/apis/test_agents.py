@@ -166,8 +166,8 @@ def test_codex_history_reaches_the_model(agent):
     )
     assert in_order(
         text,
-        *("brief", "Rules", "Skills", "Sandbox", "Edits files.", "start: HUNK+", "Long tasks."),
-        *("plans__patch", "Directory", "Task", '{"name": "plans__get", "arguments": {}}'),
+        *("Edits files.", "start: HUNK+", "Long tasks.", "plans__patch", "brief", "Rules"),
+        *("Skills", "Sandbox", "Directory", "Task", '{"name": "plans__get", "arguments": {}}'),
         *("Nothing", r'{"name": "patch", "arguments": {"input": "+ \"ø\"\n"}}', "Patched", "Later"),
     )
 
