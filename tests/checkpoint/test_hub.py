@@ -429,7 +429,7 @@ def test_a_missing_tensor_is_refused_from_the_headers_of_safetensors(hub, resolv
 
 
 @pytest.mark.parametrize("gives_ranges", [True, False])
-@pytest.mark.parametrize("name", ["llama3", "phi3-longrope", "gemma4", "qwen4-moe", "wide"])
+@pytest.mark.parametrize("name", ["llama3", "phi3-longrope", "gemma4", "qwen4-fp8", "wide"])
 def test_a_gguf_that_passes_is_downloaded_whole(hub, resolve, name, gives_ranges):
     parts = sorted(FILES.glob("wide-*" if name == "wide" else f"{name}.gguf"))
     hub.files, hub.gives_ranges = {part.name: part.read_bytes() for part in parts}, gives_ranges
@@ -440,6 +440,13 @@ def test_a_gguf_that_passes_is_downloaded_whole(hub, resolve, name, gives_ranges
 def test_zeros_in_place_of_the_weights_refuse_no_sound_folder(hub, resolve, models, name):
     hub.files = {path.name: path.read_bytes() for path in models[name].iterdir()}
     assert resolve(tokenizer=str(SPLIT)).spec == open_checkpoint(models[name]).spec
+
+
+def test_modelopts_settings_are_downloaded_and_judged_before_the_weights(hub):
+    hub.files["hf_quant_config.json"] = b'{"quantization": {"quant_algo": "INT8_SQ"}}'
+    with refused("hf_quant_config.json", "INT8_SQ"):
+        locate(NAME)
+    assert not any(path.endswith(".safetensors") for path in hub.requests)
 
 
 def test_a_cached_gguf_does_not_stand_in_for_the_safetensors_beside_it(hub):

@@ -17,6 +17,7 @@ from cpuinfer.checkpoint.files.stored import FLOATS, DiskArray
 from cpuinfer.checkpoint.files.text import refuse_pointer, require_size
 from cpuinfer.checkpoint.files.versions import FileVersion
 from cpuinfer.checkpoint.gguf.ollama import translate_metadata
+from cpuinfer.checkpoint.quantized.packing import FP8
 from cpuinfer.errors import CpuinferError
 from cpuinfer.kernels.matmul.gguf.layouts import BLOCK_FORMATS
 
@@ -25,13 +26,13 @@ _PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf", re.DOTALL)
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q"}
 _NUMBERS |= {12: "d"}
 _STRING, _ARRAY = 8, 9
-_FLOAT_TYPES = {0: FLOATS["fp32"], 1: FLOATS["fp16"], 30: FLOATS["bf16"]}
+_FLOAT_TYPES = {0: FLOATS["fp32"], 1: FLOATS["fp16"], 30: FLOATS["bf16"], 43: FP8}
 _TYPE_NAMES = {
     2: "Q4_0", 3: "Q4_1", 6: "Q5_0", 7: "Q5_1", 8: "Q8_0", 9: "Q8_1", 10: "Q2_K", 11: "Q3_K",
     12: "Q4_K", 13: "Q5_K", 14: "Q6_K", 15: "Q8_K", 16: "IQ2_XXS", 17: "IQ2_XS", 18: "IQ3_XXS",
     19: "IQ1_S", 20: "IQ4_NL", 21: "IQ3_S", 22: "IQ2_S", 23: "IQ4_XS", 24: "I8", 25: "I16",
     26: "I32", 27: "I64", 28: "F64", 29: "IQ1_M", 34: "TQ1_0", 35: "TQ2_0", 39: "MXFP4",
-    40: "NVFP4", 41: "Q1_0", 42: "Q2_0", 43: "F8_E4M3", 142: "PQ2_0", 143: "PTQ1_0",
+    40: "NVFP4", 41: "Q1_0", 42: "Q2_0", 142: "PQ2_0", 143: "PTQ1_0",
 }  # fmt: skip
 _Q2_0, _PQ2_0 = 42, 142
 # Several times what any model needs, and few enough to read in seconds.
@@ -211,7 +212,7 @@ class _Reader:
         if label not in BLOCK_FORMATS:
             raise CpuinferError(
                 f"{self._path}: tensor {name} has type {label}, which is not supported; "
-                f"choose a file with F32, F16, BF16, {', '.join(BLOCK_FORMATS)}"
+                f"choose a file with F32, F16, BF16, F8_E4M3, {', '.join(BLOCK_FORMATS)}"
             )
         block = BLOCK_FORMATS[label].block
         if shape[-1] % block.inputs:

@@ -8,9 +8,10 @@ import numpy as np
 
 from cpuinfer.checkpoint.config.names import TensorNames
 from cpuinfer.checkpoint.config.rope import exact_log
-from cpuinfer.checkpoint.files.stored import DiskArray, TensorFiles
+from cpuinfer.checkpoint.files.stored import FLOATS, DiskArray, TensorFiles
 from cpuinfer.checkpoint.files.tables import open_table
 from cpuinfer.checkpoint.gguf.config import ConfigReader
+from cpuinfer.checkpoint.quantized.packing import FP8, fp8_codes, with_zero_points
 from cpuinfer.checkpoint.roles import StoredTensors
 from cpuinfer.errors import CpuinferError
 from cpuinfer.kernels.matmul.gguf.layouts import BLOCK_FORMATS
@@ -20,7 +21,10 @@ from cpuinfer.model.weights.tensors import (
     AnyMatrix,
     ArraySpec,
     BlockMatrix,
+    Codes,
+    DiskTable,
     MatrixSpec,
+    QuantizedMatrix,
     Table,
     picked,
     with_row_scales,
@@ -50,10 +54,12 @@ class GgufTensors(StoredTensors):
     ) -> AnyMatrix:
         stored = store.weight(module)
         stored = replace(stored, shape=(math.prod(stored.shape[:-1]), *stored.shape[-1:]))
+        if stored.dtype == FP8:
+            return _fp8_matrix(stored.expect(shape, FP8), self._tensor_scale(store, module))
         if not stored.dtype.names:
             return super()._module(TensorFiles({module: stored}, ""), module, shape)
         kind = _expect_blocks(stored, shape)
-        scale = self._tensor_scale(store, module, kind)
+        scale = self._tensor_scale(store, module)
 
         def read(start: int, stop: int) -> np.ndarray:
             rows = stored.rows(start, stop).view(np.uint8)
@@ -61,11 +67,15 @@ class GgufTensors(StoredTensors):
 
         return BlockMatrix(stored.name, shape, kind, read)
 
-    def _tensor_scale(self, store: TensorFiles, module: str, kind: str) -> Callable[[], float]:
-        """Returns what reads an NVFP4 tensor's scale, which is left out if it is 1."""
+    def _tensor_scale(self, store: TensorFiles, module: str) -> Callable[[], float]:
+        """Returns what reads the scale of an NVFP4 or FP8 tensor, which is left out if it is 1."""
         # The converter multiplies the scales of Gemma 4's experts into those of its router.
         in_router = "expert_scales" in self._names and module.endswith("ffn_down_exps")
-        if in_router or not (BLOCK_FORMATS[kind].block.row_scale and module + ".scale" in store):
+        dtype = store.weight(module).dtype
+        is_scaled = dtype == FP8 or any(
+            BLOCK_FORMATS[kind].block.row_scale for kind in dtype.names or ()
+        )
+        if in_router or not is_scaled or module + ".scale" not in store:
             return lambda: 1.0
         stored = _reshaped(store[module + ".scale"], (1,)).expect((1,))
         return lambda: float(stored.finite()[0])
@@ -84,13 +94,19 @@ class GgufTensors(StoredTensors):
             self._arrays[role, layer] = lambda: values
         elif not array.on_disk:
             self._add_floats(role, module, array, layer)
-        elif (table := self._store.weight(module)).dtype.names:
-            rows, width = array.shape
-            kind = _expect_blocks(table, (rows if rows >= 0 else table.shape[0] or 1, width))
-            scale = self._tensor_scale(self._store, module, kind)
-            self._disk_tables[role, layer] = lambda: open_table([table], scale())
         else:
-            super()._add_array(role, array, layer)
+            self._disk_tables[role, layer] = self._find_table(module, array.shape)
+
+    def _find_table(self, module: str, shape: tuple[int, ...]) -> Callable[[], DiskTable]:
+        table = self._store.weight(module)
+        rows, width = shape
+        shape = (rows if rows >= 0 else table.shape[0] or 1, width)
+        if table.dtype.names:
+            _expect_blocks(table, shape)
+        else:
+            table.expect(shape, *FLOATS.values(), FP8)
+        scale = self._tensor_scale(self._store, module)
+        return lambda: open_table([table], scale())
 
     def _integers(self, key: str, count: int) -> np.ndarray:
         values = self._keys.items(key, int)
@@ -119,6 +135,16 @@ class GgufTensors(StoredTensors):
         first = 2 * net.key_heads * net.key_size if role == "convolution" else 0
         heads = np.arange(first, rows).reshape(net.value_heads // net.key_heads, net.key_heads, -1)
         return np.concatenate([np.arange(first), heads.swapaxes(0, 1).ravel()])
+
+
+def _fp8_matrix(codes: DiskArray, scale: Callable[[], float]) -> QuantizedMatrix:
+    outputs, inputs = codes.shape
+
+    def read(start: int, stop: int) -> Codes:
+        scales = np.full((stop - start, 1), scale())
+        return with_zero_points(fp8_codes(codes, start, stop), scales, 0, codes)
+
+    return QuantizedMatrix(codes.name, (outputs, inputs), "fp8", inputs, read)
 
 
 def _expect_blocks(stored: DiskArray, shape: tuple[int, int]) -> str:

@@ -36,7 +36,7 @@ class Fp8:
 
     @classmethod
     def read(cls, config: ConfigFields) -> "Fp8":
-        config.choice("fmt", "e4m3", default="e4m3")
+        config.choice("fmt", "e4m3", "float8_e4m3fn", default="e4m3")
         config.choice("scale_fmt", "float", "ue8m0", default="float")
         config.choice("expert_dtype", "fp8", default="fp8")
         config = config.with_defaults({"weight_block_size": [128, 128]})
@@ -59,7 +59,12 @@ class Fp8:
             scales = replace(scales, dtype=_UE8M0)
         outputs, inputs = shape
         rows, group = shape
-        if self.block and scales.shape != (1, 1):
+        if scales.shape[1::2] == (1, 1):  # ModelOpt's blocks: [row blocks, 1, groups, 1].
+            scales = replace(scales, shape=scales.shape[::2])
+        if scales.shape in ((outputs,), (outputs, 1)):  # A scale for each output.
+            scales = replace(scales, shape=(outputs, 1))
+            rows = 1
+        elif self.block and scales.shape != (1, 1):
             rows, group = self.block
         elif scales.shape == (2, 1):  # Gate and up in one tensor have a scale each.
             rows = ceil_div(outputs, 2)

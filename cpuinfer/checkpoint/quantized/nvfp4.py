@@ -6,16 +6,11 @@ weight_scale    weight_scale         float8_e4m3fn [outputs, inputs / 16]
 weight_scale_2  weight_global_scale  a single float, which in compressed-tensors divides
 """
 
-from dataclasses import dataclass
-
 import numpy as np
 
-from cpuinfer.checkpoint.config.fields import ConfigFields
-from cpuinfer.checkpoint.files.stored import DiskArray, TensorFiles
-from cpuinfer.checkpoint.quantized.fp8 import Fp8
+from cpuinfer.checkpoint.files.stored import DiskArray
 from cpuinfer.checkpoint.quantized.packing import (
     FP8,
-    UNUSED_ACTIVATION_SCALES,
     as_matrix,
     fp8_codes,
     unpack,
@@ -27,38 +22,6 @@ from cpuinfer.model.weights.tensors import BlockMatrix, Codes, QuantizedMatrix, 
 
 GROUP = 16
 _FORMAT = BLOCK_FORMATS["NVFP4"]
-_ALGORITHMS = ("NVFP4", "W4A16_NVFP4", "FP8")
-
-
-@dataclass(frozen=True)
-class ModelOpt:
-    """`quant_method: modelopt`. Each module is NVFP4, FP8 or unquantised, as its tensors show."""
-
-    algorithm: str
-    names = ("modelopt", "modelopt-fp4", "modelopt-mixed", "nvfp4")
-    notices = (UNUSED_ACTIVATION_SCALES,)
-
-    @classmethod
-    def read(cls, config: ConfigFields) -> "ModelOpt":
-        algorithm = config.choice("quant_algo", *_ALGORITHMS, "MIXED_PRECISION")
-        config.choice("group_size", GROUP, default=GROUP)
-        config.refuse("pre_quant_scale", "has_zero_point")
-        layers = config.section("quantized_layers")
-        for name in layers.values:
-            layers.section(name).choice("quant_algo", *_ALGORITHMS)
-        return cls(algorithm)
-
-    def __str__(self) -> str:
-        return f"modelopt {self.algorithm}"
-
-    def matrix(
-        self, store: TensorFiles, module: str, shape: tuple[int, int]
-    ) -> QuantizedMatrix | BlockMatrix | None:
-        weight = store.weight(module)
-        if weight.dtype != np.uint8:
-            return Fp8(block=None).matrix(store, module, shape)
-        scales = store[module + ".weight_scale"]
-        return nvfp4_matrix(weight, scales, store[module + ".weight_scale_2"], shape)
 
 
 def nvfp4_matrix(

@@ -11,8 +11,8 @@ from cpuinfer.checkpoint.quantized.awq import Awq
 from cpuinfer.checkpoint.quantized.compressed import CompressedTensors
 from cpuinfer.checkpoint.quantized.fp8 import Fp8
 from cpuinfer.checkpoint.quantized.gptq import Gptq
+from cpuinfer.checkpoint.quantized.modelopt import ModelOpt
 from cpuinfer.checkpoint.quantized.mxfp4 import Mxfp4
-from cpuinfer.checkpoint.quantized.nvfp4 import ModelOpt
 from cpuinfer.errors import CpuinferError
 from cpuinfer.model.weights.tensors import BlockMatrix, QuantizedMatrix
 
@@ -33,16 +33,20 @@ class Scheme(Protocol):
         """Returns the module's weight, or None if it was left unquantised."""
 
 
-_METHODS: dict[str, Callable[[ConfigFields], Scheme]] = {
+_METHODS: dict[str, Callable[[ConfigFields], Scheme | None]] = {
     "awq": Awq.read,
     "gptq": Gptq.read,
     "compressed-tensors": CompressedTensors.read,
     "mxfp4": lambda _: Mxfp4(),
     "fp8": Fp8.read,
-    "modelopt": ModelOpt.read,
+    **dict.fromkeys(("modelopt", "modelopt_fp4", "modelopt_mixed"), ModelOpt.read),
 }
 # Where releases kept their settings before config.json had a place for them.
-SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+SIDE_FILES = {
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+    "hf_quant_config.json": "modelopt",
+}
 
 
 def read_scheme(folder: Path, config: ConfigFields) -> Scheme | None:
@@ -56,7 +60,9 @@ def read_scheme(folder: Path, config: ConfigFields) -> Scheme | None:
     return None
 
 
-def _read(settings: ConfigFields, method: str | None) -> Scheme:
+def _read(settings: ConfigFields, method: str | None) -> Scheme | None:
+    if settings.get("quant_algo"):  # ModelOpt names no method in its earlier releases.
+        method = "modelopt"
     if method is None and settings.get("quant_method") is None:
         raise settings.invalid("quant_method", "one of " + ", ".join(_METHODS))
     return _METHODS[settings.choice("quant_method", *_METHODS, default=method)](settings)

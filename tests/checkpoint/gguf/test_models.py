@@ -20,7 +20,7 @@ from cpuinfer.mpi.world import World
 from tests.checkpoint import run_models
 from tests.checkpoint.cases import TOKENS
 from tests.checkpoint.checks import assert_same_model
-from tests.checkpoint.gguf.tiny import CONFIGS, FILES, SPLIT, WIDE, edited, rounded_model
+from tests.checkpoint.gguf.tiny import CONFIGS, FILES, SPLIT, WIDE, edited, fp8_model, rounded_model
 from tests.checkpoint.reference import logits_of, random_model
 
 ON_RANKS = ("qwen3.5", "gemma4", "mixtral", "deepseek-v2", "qwen4-moe")
@@ -49,6 +49,10 @@ def test_logits_agree_with_transformers_on_the_dequantised_weights(name, tmp_pat
     assert error_of(logits(FILES / f"{name}.gguf"), expected) < 0.15
     # Without 8-bit activations, a far smaller misreading shows.
     assert error_of(logits(edited(name, tmp_path / "f.gguf", {}, as_floats)), expected) < 0.015
+
+
+def test_qwen4_in_fp8_with_an_mtp_layer_agrees_with_transformers():
+    assert error_of(logits(FILES / "qwen4-fp8.gguf"), logits_of(fp8_model())) < 0.015
 
 
 def with_whole_heads(tensors):

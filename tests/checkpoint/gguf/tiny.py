@@ -1,5 +1,6 @@
 """The tiny models in `files/`: cases, without the settings that GGUF has no place for."""
 
+import re
 from pathlib import Path
 
 import gguf
@@ -80,6 +81,8 @@ for _config in CONFIGS.values():
     if "moe_intermediate_size" in _config:
         _config["moe_intermediate_size"] = 32
 
+FP8_QWEN4 = CONFIGS["qwen4-moe"] | {"model_type": "qwen4_moe_text", "hc_lowrank": 4}
+
 
 def rounded_model(name):
     """With weights that Q4_0 holds exactly, so that they are the file's dequantised weights."""
@@ -97,6 +100,22 @@ def rounded_model(name):
             if rows.shape[-1] % 32 == 0:
                 blocks = gguf.quantize(rows.contiguous().numpy(), kind)
                 rows.copy_(torch.from_numpy(gguf.dequantize(blocks, kind)))
+    return model
+
+
+def is_fp8(name, weight):
+    """Which weights of `fp8_model` are in FP8: its n-gram table, and most matrices."""
+    return weight.ndim > 1 and re.search(
+        r"_attn\.\w+_proj|experts?\.|ngram_embedding\.|lm_head", name
+    )
+
+
+def fp8_model():
+    """A `qwen4_moe` whose weights FP8 holds exactly, with any scale from 2^-4 to 2^-7."""
+    model = random_model(FP8_QWEN4)
+    for name, parameter in model.named_parameters():
+        if is_fp8(name, parameter):
+            parameter.data = (parameter.data * 16).to(torch.float8_e4m3fn).float() / 16
     return model
 
 
