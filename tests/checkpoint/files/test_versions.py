@@ -1,6 +1,7 @@
 """Files that change while a model loads or serves."""
 
 import os
+import shlex
 import shutil
 from pathlib import Path
 
@@ -195,7 +196,11 @@ def test_a_server_stops_and_names_the_file(variant, tiny_model, ranks):
     flags = ("--tokenizer", tiny_model)
 
     def with_second_rank(words):
-        return [*launcher_command(1), *words, ":", "-n", "1", *serve_command(folders[1], *flags)]
+        first, second = (
+            shlex.join(map(str, w)) for w in (words, serve_command(folders[1], *flags))
+        )
+        script = f'if [ "$PMI_RANK" = 0 ]; then exec {first}; else exec {second}; fi'
+        return [*launcher_command(2), "sh", "-c", script]
 
     body = {"prompt": "Hi", "max_tokens": 1}
     with serving(folders[0], *flags, command=with_second_rank if ranks > 1 else None) as server:
