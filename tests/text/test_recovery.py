@@ -109,6 +109,7 @@ def test_a_call_on_the_analysis_channel_spends_no_reasoning_budget(speaker):
         ("qwen3", HERMES(BERGEN + "}"), {}),
         ("qwen3", HERMES(json.dumps(BERGEN[:-1])), {}),
         ("ministral", f"[TOOL_CALLS]weather[ARGS]{BERGEN[:-1]}", {}),
+        ("mistral", f'[TOOL_CALLS][TOOL_CALLS][{{"name": "weather", "arguments": {BERGEN}}}]', {}),
     ],
 )
 def test_a_damaged_call_is_read_as_it_was_meant(speaker, family, text, arguments):
@@ -176,6 +177,11 @@ def test_calls_that_end_the_output_end_open_reasoning(speaker, family):
 )
 def test_gemmas_channel_is_reasoning_wherever_it_opens(speaker, text, reasoning, content):
     assert read(speaker("gemma4"), text) == (reasoning, content, [])
+
+
+def test_a_call_may_end_with_its_name(speaker):
+    assert read(speaker("ministral"), "[TOOL_CALLS]now") == ("", "", [("now", {})])
+    assert read(speaker("ministral"), "[TOOL_CALLS]now", cut=True)[2] == []
 
 
 def test_content_on_both_sides_of_a_call_stays_apart(speaker):

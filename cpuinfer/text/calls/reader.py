@@ -78,6 +78,8 @@ class CallReader:
 
     def _group(self) -> ScanStep[bool]:
         source, call_format = self._source, self._format
+        while (yield from source.symbol(call_format.openers[0] if call_format.openers else "")):
+            pass  # The opener was repeated.
         listed = (call_format.listed or not call_format.head) and (yield from source.symbol("["))
         while True:
             self._begun = False
@@ -116,6 +118,9 @@ class CallReader:
                 return False
             tags = TagReader(source, self._format, schema, self._open(name), self._constrained)
             return (yield from tags.arguments())
+        if style == JSON and not char and not source.cut_off:  # The model stopped after the name.
+            self._open(name)("{}")
+            return True
         if char != style.brackets[0]:
             return False
         return (
