@@ -221,7 +221,8 @@ def written_call(model, tools):
         end = form.tail.split()[-1]
         text = text[: text.rindex(end) + len(end)] + form.closer
     else:
-        text = text[: text.rindex("]" if form.listed else "}") + 1]
+        end = "}]" if form.listed else "}"
+        text = text[: text.rindex(end) + len(end)]
     return prompt, text
 
 
