@@ -45,6 +45,7 @@ def test_qwens_xml_calls_end_reasoning_only_if_the_model_stops_after_them(speake
     assert (reasoning, content, len(found)) == ("Look it up.", "", 2)
     assert model.split(f"{calls} or not") == (f"{calls} or not", "", [])
     assert model.split("A <tool_call> tag</think>Yes") == ("A <tool_call> tag", "Yes", [])
+    assert model.split(f"{calls}\n</think>Yes") == (calls, "Yes", [])
 
 
 @pytest.mark.parametrize("family", THINKING)

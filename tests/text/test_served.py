@@ -44,7 +44,7 @@ def sayer(folder, family):
 
 
 @pytest.mark.parametrize("family", THINKING)
-def test_python_gets_each_familys_thoughts_and_calls(tmp_path, family):
+def test_python_gets_each_familys_reasoning_and_calls(tmp_path, family):
     model, asked = sayer(tmp_path, family), {"tools": STRICT, "reasoning_effort": "low"}
     with LLM(model.folder, threads=1) as llm:
         (called,) = llm.chat(CALL, **asked)[0].outputs

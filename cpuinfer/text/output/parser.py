@@ -182,6 +182,7 @@ class ReplyParser:
             if (yield from self._last_calls(reasoning)):
                 source.rewind(start)
                 break
+            source.rewind(start + len(source.since(start).rstrip()))  # The closer may be next.
             if source.mark() == start and not (yield from source.skip_any(expected.silent)):
                 source.take()
             self._add(_TEXT if inline else _REASONING, self._without_markers(source.release()))
