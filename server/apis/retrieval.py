@@ -36,9 +36,8 @@ class EncoderBody(RequestBody):
     GENERATES: ClassVar[bool] = False
     UNSUPPORTED: ClassVar = {
         **dict.fromkeys(("normalize", "use_activation", "add_special_tokens"), (True,)),
-        **dict.fromkeys(
-            ("messages", "instruction", "max_tokens_per_doc", "max_chunks_per_doc"), ()
-        ),
+        **dict.fromkeys(("messages", "instruction", "max_chunks_per_doc"), ()),
+        **dict.fromkeys(("max_tokens_per_doc", "max_tokens_per_query"), (0,)),
         "rank_fields": (["text"],),
         "truncation_side": ("right",),
         "truncation_direction": ("right", "Right"),

@@ -191,6 +191,7 @@ def test_a_client_that_leaves_disturbs_nobody(server):
         ("/rerank", {"query": "a", "documents": ["a"], "add_special_tokens": False}, "add_special"),
         ("/rerank", {"query": "a", "documents": ["a"], "rank_fields": ["title"]}, "rank_fields"),
         ("/rerank", {"query": "a", "documents": ["a"], "instruction": "b"}, "instruction"),
+        ("/rerank", {"query": "a", "documents": ["a"], "max_tokens_per_query": 1}, "per_query"),
         ("/v1/embeddings", {"input": ["a", 1.5]}, "input[1] must be text"),
         ("/v1/embeddings", {"input": [[1, True]]}, "input[0] must be text"),
         ("/v1/embeddings", {"input": []}, "from 1 to 2048"),
