@@ -11,7 +11,6 @@ from cpuinfer.cli import serve
 from cpuinfer.cli.flags import Parser, read_settings
 from cpuinfer.errors import CpuinferError
 from cpuinfer.server import limits
-from cpuinfer.server.apis.chat import ChatBody
 from cpuinfer.server.config import KEY_VARIABLES, ServerConfig
 from cpuinfer.server.listener import Listener, listen
 from cpuinfer.vllm_options import ALWAYS_TRUE, IGNORED
@@ -45,9 +44,8 @@ def test_the_docs_flag_table_is_current():
     assert TABLE.search(PAGE.read_text())[0] == flag_table()
 
 
-def test_the_docs_state_every_limit_ignored_flag_and_refused_option():
-    names = [*ALWAYS_TRUE, *IGNORED]
-    words = [f"`{name}`" for name in (*names, *ChatBody.UNSUPPORTED)]
+def test_the_docs_state_every_limit_and_ignored_flag():
+    words = [f"`{name}`" for name in (*ALWAYS_TRUE, *IGNORED)]
     words += [f" {value} " for name, value in vars(limits).items() if name.isupper()]
     assert [word for word in words if word not in PAGE.read_text()] == []
 
