@@ -74,8 +74,9 @@ class LoadConfig(Settings):
     )
     kv_cache_dtype: str = setting(
         "fp16",
-        "How keys and values are held. bf16 selects fp16, and fp8 selects int8.",
-        choices=("fp16", "int8", "bf16", "fp8"),
+        "How keys and values are held. int8-dot also attends in integers, which is faster on long "
+        "prompts. bf16 selects fp16, and fp8 selects int8.",
+        choices=("fp16", "int8", "int8-dot", "bf16", "fp8"),
         aliases={
             "bfloat16": "bf16",
             **dict.fromkeys(("auto", "float16", "half"), "fp16"),

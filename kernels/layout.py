@@ -14,7 +14,7 @@ class Element(IntEnum):
     FP32 = 0
     FP16 = 1
     BF16 = 2
-    INT8 = 3  # Signed; the KV cache's.
+    INT8 = 3  # Signed; only the `int8` KV cache has it.
     UINT8 = 4
     UINT4 = 5
     FP8 = 6  # e4m3, read as 1/256 of its value.

@@ -8,7 +8,9 @@ from typing import Any
 
 from cpuinfer.bench.machine import FMA, Machine, Rates, instruction
 from cpuinfer.bench.workloads import Workloads
+from cpuinfer.kernels.matmul.tile import Method
 from cpuinfer.loading.registry import ChatModel
+from cpuinfer.model.blocks.paged import KeysCost
 from cpuinfer.model.cost import Cost, Load
 from cpuinfer.model.weights.projection import ProductCost
 
@@ -36,7 +38,7 @@ def measure(
 ) -> None:
     runner = model.runner
     workloads = Workloads(model)
-    machine = Machine(runner.pool, (c.method for c in runner.costs if isinstance(c, ProductCost)))
+    machine = Machine(runner.pool, filter(None, map(_method, runner.costs)))
     runner.pool.profiling = True
     workloads.decode(1, SHORT, 2)
     for _ in range(rounds):
@@ -51,12 +53,16 @@ def measure(
             advance(1)
 
 
+def _method(cost: Cost) -> Method | None:
+    return cost.method if isinstance(cost, ProductCost | KeysCost) else None
+
+
 def _limits(costs: Iterable[Cost], load: Load, rates: Rates) -> dict[str, float]:
     """The least seconds that memory needs, and that each instruction does."""
     seconds: defaultdict[str, float] = defaultdict(float)
     for cost in costs:
         work = cost.work(load)
-        name = instruction(cost.method) if isinstance(cost, ProductCost) else FMA
+        name = instruction(method) if (method := _method(cost)) else FMA
         seconds[_BANDWIDTH] += work.bytes / rates.bytes
         seconds[name] += work.flops / rates.flops[name]
     return seconds

@@ -12,11 +12,12 @@ from cpuinfer.kernels.layout import PAGE_TOKENS
 from cpuinfer.kernels.matmul.linear import Linear
 from cpuinfer.kernels.matmul.packing import Round
 from cpuinfer.kernels.ops.attention.attend import Attend
-from cpuinfer.kernels.ops.attention.kv_cache import StoreKV
+from cpuinfer.kernels.ops.attention.float_segment import attend_floats
 from cpuinfer.kernels.ops.attention.paging import PartitionAttention
+from cpuinfer.kernels.ops.attention.store_kv import StoreKV
 from cpuinfer.kernels.ops.norm import Norm
 from cpuinfer.kernels.runtime.cache import cache_folder
-from cpuinfer.kernels.runtime.compiler import CompileObserver, observed_by
+from cpuinfer.kernels.runtime.compiler import CompileObserver, KernelSource, observed_by
 from cpuinfer.kernels.runtime.plan import sources_of
 from cpuinfer.kernels.runtime.pool import Pool
 from cpuinfer.kernels.runtime.workers import compiling_aside
@@ -53,7 +54,8 @@ class RunnerBuilder:
 
     def __init__(self, placement: Placement, quiet: bool) -> None:
         with ExitStack() as stack:
-            stack.enter_context(compiling_aside(sources_of(_COMMON_KERNELS), len(placement.cores)))
+            common = [KernelSource(attend_floats), *sources_of(_COMMON_KERNELS)]
+            stack.enter_context(compiling_aside(common, len(placement.cores)))
             self._pool = Pool(placement.cores, placement.pinned)
             self._compile_workers = stack.pop_all()
         self._runners: dict[Role, Runner] = {}

@@ -9,7 +9,8 @@ from numba.core import cgutils
 from cpuinfer.kernels.layout import LANES
 from cpuinfer.kernels.matmul.float_dots import Dot
 from cpuinfer.kernels.matmul.integer_dots import Amx, I8mm
-from cpuinfer.kernels.matmul.tile import Tile
+from cpuinfer.kernels.matmul.page_tiles import IntegerPageTile
+from cpuinfer.kernels.matmul.tile import Method, Tile, Walk
 from cpuinfer.kernels.simd.emit import cast, joined, loop, pick
 from cpuinfer.kernels.simd.native import I8, I64
 from cpuinfer.kernels.simd.vectors import INTS16, Builder, Value
@@ -19,7 +20,10 @@ _ROW_BYTES = 4 * LANES
 _AMX_CONFIGURATION = bytes([1, *[0] * 15, *[_ROW_BYTES, 0] * 8, *[0] * 16, *[LANES] * 8, *[0] * 8])
 
 
-def tile_class(dot: Dot, rows: int) -> type[Tile]:
+def tile_class(method: Method, rows: int) -> type[Tile]:
+    dot = method.dot
+    if method.walk != Walk.MATRIX:
+        return IntegerPageTile if method.format.precision.peak else Tile
     if isinstance(dot, Amx) and rows == LANES:
         return _AmxTile
     return _I8mmTile if isinstance(dot, I8mm) and rows > 1 else Tile

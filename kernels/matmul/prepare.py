@@ -45,7 +45,7 @@ from cpuinfer.kernels.simd.vectors import (
 
 _NARROWEST_PART = 512
 _FEWEST_PARTS = 4  # Fewer would save less than a barrier costs.
-_SMALLEST_RANGE = 1e-30
+SMALLEST_RANGE = 1e-30
 _FLOAT = ir.FloatType()
 _ROUNDERS = constant(FLOATS16, ROUNDER)
 
@@ -112,12 +112,12 @@ def prepared_width(weights: PackedMatrix) -> int:
 
 
 def prepare(x: Rows, out: Rows, weights: PackedMatrix) -> Prepare:
-    function = _preparer(weights.method, weights.group)
+    function = preparer(weights.method, weights.group)
     return Prepare(x=x, out=out, function=function, group=weights.group or LANES)
 
 
 @cache
-def _preparer(method: Method, group: int) -> int:
+def preparer(method: Method, group: int) -> int:
     """Return the address of a kernel that prepares part of a row, keeping a group in registers."""
     format, dot, _ = method
     size = group or LANES
@@ -143,12 +143,12 @@ def _preparer(method: Method, group: int) -> int:
 
 
 def _emit_bf16(builder: Builder, method: Method, xs: list[Value], out: Value) -> None:
-    _put_terms(builder, method, [flushed_bf16(builder, x) for x in xs], out)
+    put_terms(builder, method, [flushed_bf16(builder, x) for x in xs], out)
 
 
 def _emit_floats(builder: Builder, method: Method, xs: list[Value], out: Value) -> None:
     """Store a group's inputs, then their sum: its vectors in order, then the fixed tree."""
-    extras = _put_terms(builder, method, xs, out)
+    extras = put_terms(builder, method, xs, out)
     builder.store(total(builder, reduce(builder.fadd, xs, FLOATS16(None))), extras)
 
 
@@ -159,14 +159,14 @@ def _emit_integers(builder: Builder, method: Method, xs: list[Value], out: Value
     """
     format, dot, _ = method
     xs = rotated(builder, xs) if format.rotated else xs
-    peaks = constant(FLOATS16, _SMALLEST_RANGE)
+    peaks = constant(FLOATS16, SMALLEST_RANGE)
     for x in xs:
         peaks = at_least(builder, peaks, magnitude(builder, x))
     unit = builder.fdiv(largest(builder, peaks), _FLOAT(format.precision.peak))
     inverse = splat(builder, builder.fdiv(_FLOAT(1), unit))
     shifted = [fma(builder, x, inverse, _ROUNDERS) for x in xs]
     sums = reduce(builder.fadd, (builder.fsub(x, _ROUNDERS) for x in shifted))
-    extras = _put_terms(builder, method, shifted, out)
+    extras = put_terms(builder, method, shifted, out)
     sum_x = total(builder, sums)
     builder.store(sum_x, extras)
     builder.store(builder.fadd(builder.fmul(sum_x, _FLOAT(0)), unit), builder.gep(extras, [I64(1)]))
@@ -178,7 +178,7 @@ def _emit_integers(builder: Builder, method: Method, xs: list[Value], out: Value
         builder.store(dot.zero_correction(builder, format, x), place)
 
 
-def _put_terms(builder: Builder, method: Method, xs: list[Value], out: Value) -> Value:
+def put_terms(builder: Builder, method: Method, xs: list[Value], out: Value) -> Value:
     """Store the vectors as terms, and return the place after them."""
     for x in xs:
         terms = method.dot.terms(builder, method.format, x)

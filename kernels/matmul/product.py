@@ -13,7 +13,6 @@ from numba import types
 from numba.core import cgutils
 
 from cpuinfer.kernels.layout import LANES, PAGE_TOKENS, Element
-from cpuinfer.kernels.matmul.dots import basic_dot
 from cpuinfer.kernels.matmul.float_dots import Shapes
 from cpuinfer.kernels.matmul.formats import Format
 from cpuinfer.kernels.matmul.gguf.tiles import emit_block_product
@@ -92,12 +91,6 @@ def product(method: Method) -> int:
     return specialised(cover, method.key, method.format, method.dot)
 
 
-def page_product(walk: Walk, element: Element, instruction_set: str) -> int:
-    """Compile a `product` with the keys or the values of a KV cache."""
-    format = Format(f"kv-{element.name}", element)
-    return product(Method(format, basic_dot(format, instruction_set), walk))
-
-
 def widens(format: Format) -> bool:
     """Say whether a format's codes become floats to be multiplied."""
     return bool(format.groups) and not format.precision.peak
@@ -162,7 +155,7 @@ def _emit_cover(
                     with builder.if_then(builder.icmp_signed("==", taken, I64(size))):
                         extent = _Extent(I64(height), I64(size), row, first)
                         tile_args = _with_prefetch(builder, method, part, whole, extent)
-                        tile = tile_class(method.dot, height)
+                        tile = tile_class(method, height)
                         builder.call(tile.function(builder.module, method, height, size), tile_args)
 
 
@@ -220,7 +213,7 @@ def _at(builder: Builder, method: Method, args: Arguments, row: Value, panel: Va
         return args.at(builder, row, panel)._replace(
             weights=args.weights, pages=builder.gep(args.pages, [panel])
         )
-    page_panel = I64(PAGE_TOKENS * method.format.line_bytes)
+    page_panel = I64(method.format.code_bytes(PAGE_TOKENS))
     by_panel = args._replace(stride=page_panel) if method.walk == Walk.VALUES else args
     return by_panel.at(builder, row, panel)._replace(stride=args.stride)
 

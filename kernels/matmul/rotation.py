@@ -1,8 +1,9 @@
 """An orthogonal map on a group of inputs. It spreads outliers, so long groups round accurately.
 
-Weights and activations both go through it, which leaves their product as it was. A group is 1, 3 or
-5 spans of a power of two. Inputs are multiplied by `signs`; each span gets the Walsh-Hadamard
-transform, neighbours first; then n > 1 spans are reflected: `fma(their sum, -2 / n, span)`.
+Weights and activations both go through it, which leaves their product as it was. A group is an odd
+number of spans of a power of two. Inputs are multiplied by `signs`; each span gets the
+Walsh-Hadamard transform, neighbours first; then n > 1 spans are reflected:
+`fma(their sum, -2 / n, span)`.
 """
 
 import hashlib
@@ -34,8 +35,19 @@ def signs(group: int) -> np.ndarray:
 
 def rotated(builder: Builder, xs: list[Value]) -> list[Value]:
     """Rotate one row's group of activations, whose inputs lie along the lanes of these vectors."""
+    return _mixed(builder, _signed(builder, xs))
+
+
+def unrotated(builder: Builder, xs: list[Value]) -> list[Value]:
+    return _signed(builder, _mixed(builder, xs))
+
+
+def _signed(builder: Builder, xs: list[Value]) -> list[Value]:
     sign_vectors = signs(len(xs) * LANES).reshape(-1, LANES).tolist()
-    xs = [builder.fmul(x, FLOATS16(lanes)) for x, lanes in zip(xs, sign_vectors, strict=True)]
+    return [builder.fmul(x, FLOATS16(lanes)) for x, lanes in zip(xs, sign_vectors, strict=True)]
+
+
+def _mixed(builder: Builder, xs: list[Value]) -> list[Value]:
     for distance in (1, 2, 4, 8):
         sides = FLOATS16([-1.0 if lane & distance else 1.0 for lane in range(LANES)])
         partners = [lane ^ distance for lane in range(LANES)]

@@ -185,7 +185,7 @@ class Tile:
         upcoming = [self.page(I64(panel + len(self.panels))) for panel in self.panels]
         with self.chains(), loop(self.builder, args.first, args.last) as k:
             self.prefetch(self.lines(upcoming, k), 0)
-            self.multiply(self.lines(panels, k), k)
+            self.multiply(self.lines(panels, k), self.builder.mul(k, I64(self.line_terms)))
 
     def values(self) -> None:
         builder, args = self.builder, self.args

@@ -8,6 +8,7 @@ from cpuinfer.kernels.layout import LANES
 from cpuinfer.kernels.simd.native import Floats, helper
 from cpuinfer.kernels.simd.vectors import (
     Vector,
+    at_least,
     at_most,
     fma,
     lanes_between,
@@ -63,6 +64,16 @@ def exp(x: Vector) -> Vector:
     series = fma(fma(fma(r, 1 / 720, 1 / 120), r, 1 / 24), r, 1 / 6)
     series = fma(fma(fma(series, r, 0.5), r, 1.0), r, 1.0)
     return select(x < -87.0, 0.0, series * power_of_two(shifted))
+
+
+@helper
+def coarse_exp(x: Vector) -> Vector:
+    """Return e**x within 1.1e-4 of itself, for x up to 0: constant below -30, and NaN for NaN."""
+    bounded = at_least(x, -30.0)
+    shifted = fma(bounded, 1 / _LN2, ROUNDER)
+    r = fma(bounded, 1 / _LN2, ROUNDER - shifted)
+    series = fma(fma(fma(r, 0.05500893, 0.24221097), r, 0.69328293), r, 1.0)  # 2**r
+    return series * power_of_two(shifted)
 
 
 @helper

@@ -25,7 +25,8 @@ LATENT = LatentAttention(5, 72, 24, 20, scale=0.2, rope=ROPE, norm_eps=1e-5)
 TOKENS = np.random.default_rng(0).integers(0, 99, 560).tolist()
 POSITIONS = np.arange(len(TOKENS))
 CAUSAL = POSITIONS[:, None] >= POSITIONS
-KV_TYPES = pytest.mark.parametrize("kv, tolerance", [(Element.FP16, 0.01), (Element.INT8, 0.1)])
+TOLERANCES = {Element.FP16: 0.01, Element.INT8: 0.1, Element.UINT8: 0.1}
+KV_TYPES = pytest.mark.parametrize("kv, tolerance", TOLERANCES.items())
 
 
 def model(*layers):
@@ -129,14 +130,14 @@ def test_the_comparison_notices_where_ties_go():
     assert error(sparse_logits(tensors, indexer, True), sparse_logits(tensors, indexer)) > 0.1
 
 
-@pytest.mark.parametrize("kv", [Element.FP16, Element.INT8])
+@pytest.mark.parametrize("kv", TOLERANCES)
 def test_sparse_attention_has_dense_bits_until_a_bundle_is_left_out(kv):
     blocks = (DENSE, SparseAttention(DENSE, Indexer(2, 16, 280, 8)))
     dense, sparse = (all_logits(make_runner(model(block), kv=kv), TOKENS) for block in blocks)
     assert (dense == sparse).all(axis=1).tolist() == (POSITIONS < 287).tolist()
 
 
-@pytest.mark.parametrize("kv", [Element.FP16, Element.INT8])
+@pytest.mark.parametrize("kv", TOLERANCES)
 @pytest.mark.parametrize("block", [LATENT, SparseAttention(DENSE, Indexer(2, 20, 272, 4))])
 def test_chunks_stale_pages_and_rejected_guesses_change_no_bit(block, kv):
     runner = make_runner(model(block, block), kv=kv)

@@ -37,8 +37,9 @@ def test_windows_and_segments_match_the_reference():
     assert_near_reference(SPEC, TOKENS)
 
 
-def test_an_int8_cache_stays_near_the_reference():
-    assert_near_reference(SPEC, TOKENS, 0.1, kv=Element.INT8)
+@pytest.mark.parametrize("kv", [Element.INT8, Element.UINT8])
+def test_an_8_bit_cache_stays_near_the_reference(kv):
+    assert_near_reference(SPEC, TOKENS, 0.1, kv=kv)
 
 
 @pytest.mark.parametrize("head_size", [64, 80, 100, 128, 256])
@@ -84,7 +85,9 @@ def test_a_residual_beyond_fp16_matches_the_reference():
     assert_near_reference(replace(SPEC, embedding_scale=2.0**20), TOKENS[:20])
 
 
-@pytest.mark.parametrize(("dtype", "kv"), [("fp16", Element.FP16), ("int4", Element.INT8)])
+@pytest.mark.parametrize(
+    ("dtype", "kv"), [("fp16", Element.FP16), ("int4", Element.INT8), ("fp16", Element.UINT8)]
+)
 def test_chunks_threads_and_stale_pages_change_no_bit(dtype, kv):
     runner = make_runner(MIXTURE, dtype=dtype, kv=kv)
     whole = all_logits(runner, TOKENS)
@@ -108,7 +111,7 @@ def test_neighbours_change_no_bit():
         assert same_bits(runner.logits, np.array(alone[:batch])), batch
 
 
-@pytest.mark.parametrize("kv", [Element.FP16, Element.INT8])
+@pytest.mark.parametrize("kv", [Element.FP16, Element.INT8, Element.UINT8])
 def test_a_nan_reaches_later_rows_and_no_earlier_one(kv):
     class Poisoned(SyntheticTensors):
         def array(self, role, layer=None):

@@ -2,11 +2,13 @@ import pytest
 
 from cpuinfer.errors import CpuinferError
 from cpuinfer.kernels.layout import Element
-from cpuinfer.kernels.matmul.dots import basic_dot, usable_dots
+from cpuinfer.kernels.matmul.dots import DOTS, basic_dot, usable_dots
 from cpuinfer.kernels.matmul.formats import FORMATS
+from cpuinfer.kernels.matmul.page_tiles import INTEGER_FORMATS
 from cpuinfer.kernels.simd import target
 from cpuinfer.model.checks import selftest
 from cpuinfer.model.checks.selftest import ANSWERS, answer
+from tests.kernels.test_dots import runnable
 from tests.model.test_decoder import SPEC
 from tests.support.instructions import modelled
 from tests.support.runners import pool
@@ -25,6 +27,14 @@ def test_this_cpu_gives_the_known_answer_with_each_of_its_instructions(case):
 def test_every_instruction_sets_tiles_give_the_same_bits(instruction_set, case):
     dot = basic_dot(FORMATS.get(case, FP16), instruction_set)
     assert answer(case, pool(), modelled(dot) if case == "int4" else dot) == ANSWERS[case]
+
+
+INTEGER_DOTS = [dot for dot in DOTS if any(map(dot.takes, INTEGER_FORMATS.values()))]
+
+
+@pytest.mark.parametrize("dot", INTEGER_DOTS, ids=lambda dot: dot.key)
+def test_every_instruction_attends_in_integers_with_the_same_bits(dot):
+    assert answer("kv-int8-dot", pool(), runnable(dot)) == ANSWERS["kv-int8-dot"]
 
 
 def test_a_wrong_answer_refuses_to_start(monkeypatch):

@@ -24,7 +24,8 @@ _PRODUCTS = r"vfmadd|vdpbf16ps|vpdp|vpmadd"
 
 
 def assembly(format, dot, rows, panels, cpu, tile=None):
-    method, tile = Method(dot.arranged(format), dot), tile or tile_class(dot, rows)
+    method = Method(dot.arranged(format), dot)
+    tile = tile or tile_class(method, rows)
     return _compiled(lambda module: tile.function(module, method, rows, panels), dot, cpu)
 
 

@@ -6,8 +6,9 @@ import numpy as np
 
 from cpuinfer.kernels.layout import LANES, padded
 from cpuinfer.kernels.ops.attention.heads import GateHeads, Heads
-from cpuinfer.kernels.ops.attention.kv_cache import BY_DIMENSION, StoreKV
+from cpuinfer.kernels.ops.attention.kv_cache import BY_DIMENSION
 from cpuinfer.kernels.ops.attention.paging import AttentionMask
+from cpuinfer.kernels.ops.attention.store_kv import StoreKV
 from cpuinfer.kernels.ops.norm import NormWeights
 from cpuinfer.kernels.runtime.plan import Rows
 from cpuinfer.kernels.simd.native import Null

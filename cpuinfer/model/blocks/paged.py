@@ -4,9 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cpuinfer.kernels.layout import PAGE_TOKENS
+from cpuinfer.kernels.layout import PAGE_TOKENS, Element
+from cpuinfer.kernels.matmul.page_tiles import float_method, integer_method
+from cpuinfer.kernels.matmul.tile import Method, Walk
 from cpuinfer.kernels.ops.attention.attend import Attend, piece_tokens
+from cpuinfer.kernels.ops.attention.float_segment import attend_floats
 from cpuinfer.kernels.ops.attention.heads import Angles, Heads
+from cpuinfer.kernels.ops.attention.integer_segment import attend_integers
 from cpuinfer.kernels.ops.attention.kv_cache import make_cache
 from cpuinfer.kernels.ops.attention.merge import Partials, make_partials
 from cpuinfer.kernels.ops.attention.paging import (
@@ -15,6 +19,7 @@ from cpuinfer.kernels.ops.attention.paging import (
     PartitionAttention,
     make_paging,
 )
+from cpuinfer.kernels.runtime.compiler import compiled
 from cpuinfer.kernels.runtime.plan import Rows
 from cpuinfer.kernels.simd.native import Null
 from cpuinfer.model.builder import Builder
@@ -28,7 +33,8 @@ class KeyPages:
     def __init__(self, b: Builder, heads: Heads, window: int, layout: int) -> None:
         self._b = b
         self.heads = heads
-        cache = make_cache(heads, b.limits.kv_element, layout, b.loader.instruction_set)
+        self._keys, self._values = _method(b, Walk.KEYS), _method(b, Walk.VALUES)
+        cache = make_cache(heads, layout, self._keys, self._values)
         self.cache = cache
         self.group = b.states.claim_pages(
             window, cache.page_bytes, lambda data: cache.set(data=data)
@@ -52,15 +58,19 @@ class KeyPages:
         """Write this rank's heads of `out`. `Attend` describes the keyword arguments."""
         b, heads = self._b, self.heads
         shape = (heads.count, heads.kv_count, heads.padded_size)
+        attend_segment = compiled(attend_integers if self.cache.rounding else attend_floats)
         operation = Attend(
+            attend_segment=attend_segment.address,
             partials=b.once(("partials", shape), self._partials), paging=self.paging(mask),
             queries=queries, heads=heads, cache=self.cache, out=out, scale=scale, cap=cap,
             sinks=sinks, chosen=chosen, distance_bias=distance_bias,
             farthest=0 if distance_bias is None else distance_bias.shape[1] // 2,
         )  # fmt: skip
-        flops = 2 * heads.count * (heads.key_size + heads.size)
+        # In operations of the values' instruction. That of the keys may take twice as many.
+        key_size = heads.key_size * self._values.dot.term_inputs / self._keys.dot.term_inputs
+        flops = 2 * heads.count * (key_size + heads.size)
         key_bytes = self.cache.page_bytes / PAGE_TOKENS
-        b.add(operation, KeysCost("Attend", mask, key_bytes, flops))
+        b.add(operation, KeysCost("Attend", mask, key_bytes, flops, self._values))
         return out
 
     def _partials(self) -> Partials:
@@ -69,11 +79,18 @@ class KeyPages:
         return partials
 
 
+def _method(b: Builder, walk: Walk) -> Method:
+    if b.limits.kv_element == Element.UINT8:
+        return integer_method(walk, b.loader.dot)
+    return float_method(walk, b.limits.kv_element, b.loader.instruction_set)
+
+
 class KeysCost(NamedTuple):
     name: str
     mask: AttentionMask
     key_bytes: float  # With its value.
     key_flops: float  # For each token that sees it.
+    method: Method | None = None  # Whose instruction does them. None is the FMA.
 
     def work(self, load: Load) -> Work:
         stop = load.depth + load.tokens

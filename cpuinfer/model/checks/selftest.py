@@ -11,6 +11,7 @@ from cpuinfer.kernels.layout import Element
 from cpuinfer.kernels.matmul.dots import Dot, basic_dot
 from cpuinfer.kernels.matmul.formats import FORMATS, Format
 from cpuinfer.kernels.matmul.gguf.layouts import BLOCK_FORMATS
+from cpuinfer.kernels.matmul.page_tiles import INTEGER_FORMATS
 from cpuinfer.kernels.ops.pooling import Marks
 from cpuinfer.kernels.runtime import cache
 from cpuinfer.kernels.runtime.compiler import keep, sources_digest
@@ -35,7 +36,7 @@ from cpuinfer.model.decoder import emit_decoder
 from cpuinfer.model.encoder import EncoderInput, EncoderSpec, emit_encoder, encoder_limits, spans_of
 from cpuinfer.model.run.batch import Draw, Span
 from cpuinfer.model.run.runner import Runner
-from cpuinfer.model.run.sizing import Limits
+from cpuinfer.model.run.sizing import KV_ELEMENTS, Limits
 from cpuinfer.model.spec import HyperConnections, Layer, ModelSpec, Rope
 from cpuinfer.model.weights.loader import Loader
 from cpuinfer.model.weights.synthetic import SyntheticTensors
@@ -91,6 +92,9 @@ ANSWERS = {
     "latent-kv-int8": "5f34c049653f2e8c",
     "sparse": "e14f4581f98084cd",
     "sparse-kv-int8": "1ca195479ce8a880",
+    "kv-int8-dot": "35abde773a55f502",
+    "latent-kv-int8-dot": "b82eb6843aa7a669",
+    "sparse-kv-int8-dot": "9d1ab31b7896a20b",
 }
 _SIGMOID = Router(
     sigmoid=True, bias=True, corrected=True, groups=ExpertGroups(4, 2, 2), epsilon=0.25, scale=2.5,
@@ -127,9 +131,11 @@ _CHUNKS = (*range(1, 14), 100, 100, 1, 3)  # Every tile height, several row bloc
 
 def check(spec: ModelSpec, dots: Mapping[Format, Dot], kv: Element, pool: Pool) -> None:
     """Run, once per compilation, the cases that cover a model's kernels."""
-    cases: dict[str, Dot | None] = {format.name: dot for format, dot in dots.items()}
-    cases |= dict.fromkeys(_block_cases(spec, kv))
-    for case, dot in cases.items():
+    cases: list[tuple[str, Dot | None]] = [(format.name, dot) for format, dot in dots.items()]
+    cases += [(case, None) for case in _block_cases(spec, kv)]
+    if kv == Element.UINT8:
+        cases += [("kv-int8-dot", dots[f]) for f in INTEGER_FORMATS.values() if f in dots]
+    for case, dot in cases:
         passed = f"{case}-{dot and dot.key}-{ANSWERS[case]}-{sources_digest()}.passed"
         with cache.locked(passed):
             if cache.read(passed) is None:
@@ -138,7 +144,8 @@ def check(spec: ModelSpec, dots: Mapping[Format, Dot], kv: Element, pool: Pool) 
 
 
 def _block_cases(spec: ModelSpec, kv: Element) -> list[str]:
-    suffix = "-kv-int8" if kv == Element.INT8 else ""
+    suffix = {element: f"-kv-{name}" for name, element in KV_ELEMENTS.items()}[kv]
+    suffix = suffix.removesuffix("-kv-fp16")
     routed = [*spec.blocks(Experts), *spec.blocks(MlpWithExperts)]
     sparse = spec.blocks(SparseAttention)
     attentions = spec.blocks(Attention) + [block.attention for block in sparse]
@@ -172,7 +179,8 @@ def answer(case: str, pool: Pool, dot: Dot | None = None) -> str:
         return _encoder_answer(pool)
     first, second = _FEED_FORWARD.get(case, (Mlp(300), Mlp(72)))
     usual = ((_ATTENTION, first), (replace(_ATTENTION, window=40), second))
-    layers = _LAYERS.get(case.removesuffix("-kv-int8"), usual)
+    blocks, _, kv_dtype = case.partition("kv-")
+    layers = _LAYERS.get(blocks.removesuffix("-"), usual)
     spec = ModelSpec(83, 80, layers, norm_eps=1e-5, logit_softcap=9)
     if case == "streams":
         ngrams = NGrams(3, 2, 10, taps=4, separator=1)
@@ -190,7 +198,7 @@ def answer(case: str, pool: Pool, dot: Dot | None = None) -> str:
         dot.instruction_set if dot else here,
         lambda format: dot if dot and dot.takes(format) else basic_dot(format, here),
     )
-    limits = Limits(100, 100, 100, 320, Element.INT8 if case.endswith("kv-int8") else Element.FP16)
+    limits = Limits(100, 100, 100, 320, KV_ELEMENTS[kv_dtype or "fp16"])
     decoder = emit_decoder(Builder(spec, SyntheticTensors(spec, code), dtype, limits, loader))
     loader.fill(pool, lambda _: None)
     runner = Runner(decoder, 20, pool, World.solo())

@@ -9,7 +9,7 @@ from cpuinfer.config import EngineConfig
 from cpuinfer.errors import CpuinferError
 from cpuinfer.kernels.layout import PAGE_TOKENS, Element
 
-KV_ELEMENTS = {"fp16": Element.FP16, "int8": Element.INT8}
+KV_ELEMENTS = {"fp16": Element.FP16, "int8": Element.INT8, "int8-dot": Element.UINT8}
 
 _MOST_ROWS = 1024  # Larger steps are no faster, and stall running streams for longer.
 _SCALES, _THREADS_A_SCALE = (4, 2, 1), 16  # Of default limits: 8 sequences and 16 tokens a thread.

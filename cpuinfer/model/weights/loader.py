@@ -107,6 +107,11 @@ class Loader:
     def bytes(self) -> int:
         return self._arena.used
 
+    def dot(self, format: Format) -> Dot:
+        if format not in self.dots:
+            self.dots[format] = self._choose(format)
+        return self.dots[format]
+
     def reserve(
         self,
         experts: Sequence[Sequence[MatrixSlice]],
@@ -122,9 +127,7 @@ class Loader:
         first = experts[0][0].matrix
         shared, inputs = storage(first, dtype), first.shape[1]
         format, group = shared
-        if format not in self.dots:
-            self.dots[format] = self._choose(format)
-        method = Method(self.dots[format].arranged(format), self.dots[format])
+        method = Method(self.dot(format).arranged(format), self.dot(format))
         panel_bytes = method.format.panel_bytes(inputs, group)
         shape = (len(experts), sum(part.panels for part in experts[0]), panel_bytes)
         data = self._arena.take(math.prod(shape)).reshape(shape)

@@ -5,11 +5,12 @@ import numpy as np
 from cpuinfer.kernels.layout import PAGE_TOKENS, TASK_ROWS
 from cpuinfer.kernels.matmul.linear import ExpertRows
 from cpuinfer.kernels.ops.attention.heads import Heads, rotate, stacked_at
+from cpuinfer.kernels.ops.attention.integer_cache import store_key, store_value
 from cpuinfer.kernels.ops.attention.kv_cache import Cache, scales, store_token
 from cpuinfer.kernels.ops.norm import NormWeights, normalize
 from cpuinfer.kernels.ops.step import Step
 from cpuinfer.kernels.runtime.plan import Operation, Rows, row, row_tasks, task_rows
-from cpuinfer.kernels.simd.native import Bytes, Ints, as_floats, copy
+from cpuinfer.kernels.simd.native import Bytes, Ints, as_floats, copy, present
 
 # In int8, a RoPE key's range is at least this many of its latent's steps, which bounds the ratio
 # of their scales.
@@ -43,12 +44,21 @@ class StoreLatent(Operation):
             block = cache.data + self.pages[index] * cache.page_bytes
             normalize(self.norm, latent, latent, heads.size, False, spare)
             rotate(key, self.angles, index, spare)
-            scale = store_token(cache, latent, heads.size, block, slot, 0.0)
-            keys = block + heads.padded_size * cache.line_bytes
-            key_scale = store_token(cache, key, self.angles.width, keys, slot, scale * _LEAST_STEPS)
+            keys, key_size = block + heads.padded_size * cache.line_bytes, self.angles.width
+            if present(cache.rounding):
+                rounder, values = cache.rounding.codes, block + cache.values_at
+                scale = store_key(rounder, latent, heads.size, block, slot, spare)
+                store_value(rounder, latent, heads.size, values, slot, spare)
+                key_scale = store_key(cache.rounding.rope_codes, key, key_size, keys, slot, spare)
+            else:
+                scale = store_token(cache, latent, heads.size, block, slot, 0.0)
+                key_scale = store_token(cache, key, key_size, keys, slot, scale * _LEAST_STEPS)
             if cache.quantized:
                 scales(cache, block)[slot] = key_scale
                 scales(cache, block)[PAGE_TOKENS + slot] = scale
+
+    def scratch_bytes(self) -> int:
+        return self.cache.keys_bytes
 
 
 class StackHeads(Operation):

@@ -7,7 +7,8 @@ over the index heads in order, of what is positive of their chains. Keys are kep
 import numpy as np
 
 from cpuinfer.kernels.layout import LANES, PAGE_TOKENS, SEGMENT_TOKENS, Element, padded
-from cpuinfer.kernels.matmul.product import multiply, page_product
+from cpuinfer.kernels.matmul.page_tiles import float_method
+from cpuinfer.kernels.matmul.product import multiply, product
 from cpuinfer.kernels.matmul.tile import Walk
 from cpuinfer.kernels.ops.attention.heads import norm_and_rotate
 from cpuinfer.kernels.ops.attention.kv_cache import narrow
@@ -44,7 +45,7 @@ def make_index(size: int, bundle: int, budget: int, instruction_set: str) -> Ind
         size=size,
         bundle=bundle,
         most=budget // bundle,
-        product=page_product(Walk.KEYS, Element.FP16, instruction_set),
+        product=product(float_method(Walk.KEYS, Element.FP16, instruction_set)),
         in_order=IN_ORDER,
     )
 
