@@ -16,10 +16,10 @@ from cpuinfer.text.tokenizer.tokenizer import Tokenizer, load_tokenizer
 from . import random_model
 from .cells import Cell, arrivals
 from .driver import Driver
-from .engines import EMBEDDERS, KINDS, Entrant, entrants
+from .engines import EMBEDDERS, KINDS, Entrant, bench_program, entrants
 from .flags import parser
 from .machine import cpu_name
-from .peers import Store
+from .peers import GGUF_TYPES, Store
 from .process import Process
 from .results import Run
 from .summary import summaries
@@ -57,16 +57,14 @@ def main(words: Sequence[str]) -> int:
 
 def _measure(arguments: Namespace, words: Sequence[str]) -> int:
     command = arguments.command
-    field = entrants(
-        arguments.engines, arguments.dtypes, EMBEDDERS if command == "embed" else KINDS
-    )
+    field = _field(arguments)
     _check_baseline(arguments.baseline, [entrant.label for entrant in field])
     workload = {"run": _cells, "serve": _serving, "embed": _embedding}[command](arguments, field)
     path = _output(arguments, "json")
     if path.exists() and not arguments.prepare:
         raise CpuinferError(f"{path} holds an earlier run: remove it, or choose another --output")
 
-    folder = _model(arguments.model, arguments.cache).absolute()
+    folder = _model(arguments.model, arguments.cache, arguments.dtypes).absolute()
     common, tokenizer = Setup(str(folder), "", arguments.threads), None
     if workload.lengths:
         common, tokenizer = _generating(
@@ -95,23 +93,39 @@ def _measure(arguments: Namespace, words: Sequence[str]) -> int:
     return 1 if run.failures else 0
 
 
-def _model(name: str, cache: Path) -> Path:
-    if name in random_model.CONFIGS:
-        return random_model.built(random_model.CONFIGS[name], cache / "models" / name)
-    return locate(name)
+def _field(arguments: Namespace) -> list[Entrant]:
+    """The engines that are named, and each `llama-bench` program that is not."""
+    if arguments.command == "embed":
+        return entrants(arguments.engines, arguments.dtypes, EMBEDDERS)
+    programs = [bench_program(*each) for each in getattr(arguments, "llama_bench", ())]
+    named = {engine.partition(":")[0] for engine in arguments.engines}
+    engines = arguments.engines + [kind.name for kind in programs if kind.name not in named]
+    return entrants(engines, arguments.dtypes, [*KINDS, *programs])
+
+
+def _model(name: str, cache: Path, dtypes: Sequence[str]) -> Path:
+    if name not in random_model.CONFIGS:
+        return locate(name)
+    config = random_model.CONFIGS[name]
+    if config["model_type"] != "llama" and not set(dtypes) <= set(GGUF_TYPES):
+        raise CpuinferError(f"{name} takes only the --dtypes {', '.join(GGUF_TYPES)}")
+    return random_model.built(config, cache / "models" / name)
 
 
 def _generating(setup: Setup, lengths: list[int]) -> tuple[Setup, Tokenizer]:
-    checkpoint = open_checkpoint(Path(setup.model))
-    vocab_size, longest = checkpoint.spec.vocab_size, max(lengths)
-    if longest > checkpoint.context_length:
+    folder, longest = Path(setup.model), max(lengths)
+    if config := random_model.CONFIGS.get(folder.name):
+        vocab_size, context = config["vocab_size"], config["max_position_embeddings"]
+    else:
+        checkpoint = open_checkpoint(folder)
+        vocab_size, context = checkpoint.spec.vocab_size, checkpoint.context_length
+    if longest > context:
         raise CpuinferError(
-            f"the workload needs {longest} tokens of context, "
-            f"and the model has {checkpoint.context_length}"
+            f"the workload needs {longest} tokens of context, and the model has {context}"
         )
     held = sum(length + _SPARE_TOKENS for length in lengths) + 16 * _SPARE_TOKENS
     sized = replace(setup, vocab_size=vocab_size, context=longest, held_tokens=held)
-    return sized, load_tokenizer(checkpoint.folder, vocab_size)
+    return sized, load_tokenizer(folder, vocab_size)
 
 
 def _embedding(arguments: Namespace, _: Sequence[Entrant]) -> Workload:

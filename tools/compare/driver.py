@@ -47,13 +47,15 @@ class Driver:
         """Record how each engine continues `prompt`, which shows a bad conversion."""
         for entrant, process in self._in_turn(0):
             with self._guard(entrant):
-                sequel = text(process.call("greedy", prompt, _CHECK_TOKENS))
-                self._run.engines[entrant.label]["text"] = sequel
-                notice(f"{entrant.label}: {text(prompt)!r} goes on {sequel!r}")
+                if tokens := process.call("greedy", prompt, _CHECK_TOKENS):
+                    self._run.engines[entrant.label]["text"] = text(tokens)
+                    notice(f"{entrant.label}: {text(prompt)!r} goes on {text(tokens)!r}")
 
     def measure(self, cells: Sequence[Cell], rounds: int, steps: int) -> None:
         deepest = max((cell.tokens for cell in cells if cell.batch), default=0)
         for entrant, process in self._in_turn(0):
+            if entrant.kind.program:  # It warms up in every sample.
+                continue
             notice(f"{entrant.label}: warming up")
             with self._guard(entrant):
                 for cell in cells:
@@ -98,7 +100,8 @@ class Driver:
                 for entrant, process in self._in_turn(number):
                     with self._guard(entrant):
                         busy = settle()
-                        self._record(entrant, number, turn, busy, {title: process.call(*call)})
+                        if (value := process.call(*call)) is not None:
+                            self._record(entrant, number, turn, busy, {title: value})
 
     def _in_turn(self, number: int) -> list[Member]:
         """Those that still live. Each round, another goes first."""

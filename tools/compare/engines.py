@@ -1,6 +1,7 @@
 """The engines that can be named, and how each one's worker is started."""
 
 import json
+import os
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
@@ -11,12 +12,11 @@ from cpuinfer.errors import CpuinferError
 from cpuinfer.mpi.launcher import launcher_command
 
 from .machine import multiplies_bf16
-from .peers import Store, child_variables, module_command
+from .peers import GGUF_TYPES, Store, child_variables, module_command
 from .workers.protocol import Setup
 
 OWN = "cpuinfer"
 REFERENCE = "sentence-transformers"  # Other embedders' vectors are compared with its.
-GGUF_TYPES = ("Q4_K_M", "Q4_0", "Q8_0")  # cpuinfer and llama.cpp read the same file.
 # cpuinfer's types, each with the weights that a peer takes beside it unless `weights` says others.
 PEER_WEIGHTS = {
     **dict.fromkeys(("fp16", "bf16", "w16a16"), "fp16"),
@@ -25,6 +25,7 @@ PEER_WEIGHTS = {
     **{name: name for name in GGUF_TYPES},
 }
 _USUAL = ("fp16", "int8", "int4")
+_IN_GGUF = (*_USUAL, "bf16", *GGUF_TYPES)
 
 
 @dataclass(frozen=True)
@@ -36,11 +37,12 @@ class Kind:
     weights: tuple[str, ...] = _USUAL
     serves: bool = False
     openmp: bool = False
+    program: str = ""  # The path of a `llama-bench`.
 
 
 KINDS = (
     Kind(OWN, "own", weights=(*_USUAL, *GGUF_TYPES), serves=True),
-    Kind("llama.cpp", "llama", "peers", "gguf", (*_USUAL, "bf16", *GGUF_TYPES), openmp=True),
+    Kind("llama.cpp", "llama", "peers", "gguf", _IN_GGUF, openmp=True),
     Kind("openvino", "genai", "peers", "openvino", serves=True),
     Kind("transformers", "eager", "peers", weights=("fp16",), openmp=True),
     Kind("ipex", "ipex", "ipex", weights=("fp16",), openmp=True),
@@ -79,12 +81,23 @@ class Entrant:
             options = {"tokenizer": str(model), **options}
             model, dtype = store.converted(model, "gguf", dtype) / "model.gguf", "auto"
         setup = replace(common, model=str(model), dtype=dtype, threads=threads)
-        argument = json.dumps(asdict(replace(setup, options=options, engine=kind.name)))
+        setup = replace(setup, options=options, engine=kind.name, program=kind.program)
+        argument = json.dumps(asdict(setup))
         launcher = launcher_command(ranks) if ranks > 1 else []
         # cpuinfer and OpenVINO pin their own threads.
         pinning = {"OMP_PLACES": "cores", "OMP_PROC_BIND": "close"} if kind.openmp else {}
         command = [*launcher, *module_command(python, f"workers.{kind.worker}"), argument]
         return command, pinning | child_variables(kind.name != OWN)
+
+
+def bench_program(name: str, path: Path) -> Kind:
+    """Make a peer of a `llama-bench` program."""
+    if name in (kind.name for kind in KINDS):
+        raise CpuinferError(f"{name} is an engine already; give {path} another name")
+    if not (path.is_file() and os.access(path, os.X_OK)):
+        raise CpuinferError(f"{path} is not a program")
+    program = str(path.absolute())
+    return Kind(name, "bench_program", None, "gguf", _IN_GGUF, openmp=True, program=program)
 
 
 def is_peer(engine: str) -> bool:

@@ -48,6 +48,14 @@ def parser() -> argparse.ArgumentParser:
     run = command("run", "Time prefill and decode.")
     _add_engine_flags(run, "cpuinfer,llama.cpp,openvino,transformers", "fp16,int8,int4", rounds=5)
     run.add_argument("--cells", type=_words, default=DEFAULT_CELLS, help="The workloads.")
+    run.add_argument(
+        "--llama-bench",
+        type=_named_path,
+        action="append",
+        default=[],
+        metavar="NAME=PATH",
+        help="Enter this llama-bench program as the peer NAME.",
+    )
     run.add_argument("--steps", type=_count, default=16, help="Decode steps in a sample.")
 
     serve = command("serve", "Time requests that arrive at random.")
@@ -88,6 +96,12 @@ def _add_engine_flags(
 
 def _words(text: str) -> list[str]:
     return list(dict.fromkeys(word.strip() for word in text.split(",")))
+
+
+def _named_path(text: str) -> tuple[str, Path]:
+    if not (match := re.fullmatch(r"([\w.-]+)=(.+)", text)):
+        raise argparse.ArgumentTypeError(f"must be NAME=PATH, not {text!r}")
+    return match[1], Path(match[2]).expanduser()
 
 
 def _count(text: str) -> int:

@@ -13,6 +13,9 @@ from subprocess import DEVNULL
 from cpuinfer.errors import CpuinferError
 from cpuinfer.terminal import notice
 
+from .random_model import CONFIGS
+
+GGUF_TYPES = ("Q4_K_M", "Q4_0", "Q8_0", "IQ4_XS", "IQ3_S")  # Every engine reads the same file.
 _HERE = Path(__file__).resolve().parent
 _TELEMETRY_OFF = (
     ("OPENVINO_TELEMETRY_OPTOUT", "1"),
@@ -80,8 +83,12 @@ class Store:
         """The folder that holds `checkpoint` in a peer's format. It is whole if it exists."""
         target = self.cache / "models" / _identity(checkpoint) / f"{form}-{dtype}"
         if not target.exists():
-            source = checkpoint if dtype == "fp16" else self.converted(checkpoint, form, "fp16")
-            command = module_command(self.python("peers"), f"convert.to_{form}")
+            source, converter = checkpoint, f"to_{form}"
+            if dtype in GGUF_TYPES and checkpoint.name in CONFIGS:
+                converter = "random_gguf"
+            elif dtype != "fp16":
+                source = self.converted(checkpoint, form, "fp16")
+            command = module_command(self.python("peers"), f"convert.{converter}")
             partial = target.with_suffix(f".{os.getpid()}")
             partial.mkdir(parents=True, exist_ok=True)
             try:

@@ -3,6 +3,7 @@
 import json
 import sys
 from pathlib import Path
+from typing import Any
 
 import gguf
 import llama_cpp
@@ -10,34 +11,48 @@ import llama_cpp
 FILE = "model.gguf"
 
 
-def convert(source: Path, target: Path) -> None:
-    from safetensors import safe_open
+def _rope(config: dict[str, Any]) -> dict[str, Any]:
+    return config.get("rope_parameters") or config.get("rope_scaling") or {}
 
-    config = json.loads((source / "config.json").read_text(encoding="utf-8-sig"))
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    scaled = rope.get("rope_type", rope.get("type", "default")) != "default"
-    if config.get("model_type") != "llama" or scaled or "quantization_config" in config:
-        sys.exit("only unquantised Llama checkpoints without RoPE scaling are converted to GGUF")
-    layers, heads = config["num_hidden_layers"], config["num_attention_heads"]
-    head_size = config.get("head_dim") or config["hidden_size"] // heads
 
-    writer = gguf.GGUFWriter(target / FILE, "llama")
+def _head_size(config: dict[str, Any]) -> int:
+    return config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+
+
+def start_file(target: Path, architecture: str, config: dict[str, Any]) -> gguf.GGUFWriter:
+    """Return a writer that has the keys which all architectures share."""
+    heads, head_size = config["num_attention_heads"], _head_size(config)
+    writer = gguf.GGUFWriter(target / FILE, architecture)
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
-    writer.add_block_count(layers)
+    writer.add_block_count(config["num_hidden_layers"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_feed_forward_length(
+        config.get("intermediate_size") or config["moe_intermediate_size"]
+    )
     writer.add_head_count(heads)
     writer.add_head_count_kv(config.get("num_key_value_heads") or heads)
     writer.add_key_length(head_size)
     writer.add_value_length(head_size)
-    writer.add_rope_dimension_count(head_size)
-    writer.add_rope_freq_base(rope.get("rope_theta") or config.get("rope_theta", 10000))
+    writer.add_rope_dimension_count(head_size if architecture == "llama" else head_size // 4)
+    writer.add_rope_freq_base(_rope(config).get("rope_theta") or config.get("rope_theta", 10000))
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_vocab_size(config["vocab_size"])
     writer.add_tokenizer_model("none")  # Workers are given token ids.
+    return writer
 
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers)
+
+def convert(source: Path, target: Path) -> None:
+    from safetensors import safe_open
+
+    config = json.loads((source / "config.json").read_text(encoding="utf-8-sig"))
+    rope = _rope(config)
+    scaled = rope.get("rope_type", rope.get("type", "default")) != "default"
+    if config.get("model_type") != "llama" or scaled or "quantization_config" in config:
+        sys.exit("only unquantised Llama checkpoints without RoPE scaling are converted to GGUF")
+
+    writer, head_size = start_file(target, "llama", config), _head_size(config)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     for path in sorted(source.glob("*.safetensors")):
         with safe_open(path, "pt") as shard:
             for name in shard.keys():  # noqa: SIM118 - it is not iterable
@@ -53,6 +68,10 @@ def convert(source: Path, target: Path) -> None:
                 if new_name is None:
                     sys.exit(f"GGUF has no name for the tensor {name}")
                 writer.add_tensor(new_name, tensor.numpy())
+    finish_file(writer)
+
+
+def finish_file(writer: gguf.GGUFWriter) -> None:
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -24,6 +24,7 @@ class Setup:
     serving: bool = False
     options: dict[str, Any] = field(default_factory=dict)
     engine: str = ""
+    program: str = ""  # The path of a `llama-bench`.
 
     def prompt(self, seed: int | str, length: int) -> list[int]:
         return random.Random(seed).choices(range(self.vocab_size), k=length)
@@ -33,14 +34,14 @@ class Worker(Protocol):
     def describe(self) -> dict[str, Any]:
         """Versions, and the settings in force."""
 
-    def greedy(self, prompt: list[int], steps: int) -> list[int]:
-        """The next `steps` tokens, by the code that is timed."""
+    def greedy(self, prompt: list[int], steps: int) -> list[int] | None:
+        """The next `steps` tokens, by the code that is timed. None if it cannot tell them."""
 
     def prefill(self, tokens: int) -> float:
         """Tokens/s up to the first generated token, with nothing taken from a cache."""
 
-    def decode(self, batch: int, depth: int, steps: int) -> float:
-        """Tokens/s of `steps` greedy steps. Every call starts from the same distinct contexts."""
+    def decode(self, batch: int, depth: int, steps: int) -> float | None:
+        """Tokens/s of `steps` greedy steps, from the same distinct contexts. None if it cannot."""
 
 
 def read_setup() -> Setup:
