@@ -7,6 +7,7 @@ from cpuinfer.config import EngineConfig
 from cpuinfer.errors import CpuinferError
 from cpuinfer.loading import fingerprint
 from cpuinfer.loading.start import start
+from cpuinfer.model.run.sizing import limits_to_try
 from cpuinfer.mpi.world import World
 from cpuinfer.sampling_params import SamplingParams
 from tests.support.memory import with_memory
@@ -69,6 +70,29 @@ def test_vllms_kv_types_select_the_nearest_with_a_notice(tiny_model, capsys, ask
     found = fingerprint_of(tiny_model, kv_cache_dtype=asked)
     assert f"{said} selects {held}" in capsys.readouterr().err
     assert found == fingerprint_of(tiny_model, kv_cache_dtype=held)
+
+
+@pytest.mark.parametrize(
+    ("context", "kv_cache_dtype", "fast_dots", "tipped"),
+    [(4096, "fp16", True, True), (1024, "fp16", True, False), (4096, "int8-dot", True, False),
+     (4096, "fp16", False, False)],
+)  # fmt: skip
+def test_a_start_says_when_attention_in_integers_would_help(
+    tmp_path, capsys, monkeypatch, context, kv_cache_dtype, fast_dots, tipped
+):
+    monkeypatch.setattr("cpuinfer.loading.banner.has_faster_dot", lambda _: fast_dots)
+    write_llama(tmp_path, max_position_embeddings=context)
+    with start(EngineConfig(model=str(tmp_path), kv_cache_dtype=kv_cache_dtype), World.solo()):
+        assert ("int8-dot should read prompts of 2048+" in capsys.readouterr().err) == tipped
+
+
+def test_experts_get_larger_steps_unless_a_size_is_given():
+    def rows(has_experts, **settings):
+        wanted = limits_to_try(EngineConfig(**settings), 4096, "fp16", 2, has_experts)
+        return [limits.max_rows for limits in wanted]
+
+    assert (rows(False), rows(True)) == ([256], [512, 256])
+    assert rows(True, max_num_batched_tokens=300) == [300]
 
 
 def test_a_small_pool_lowers_the_context_and_says_so(tiny_model, capsys):

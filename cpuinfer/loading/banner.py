@@ -8,7 +8,7 @@ from cpuinfer.kernels.layout import PAGE_TOKENS
 from cpuinfer.kernels.simd import target
 from cpuinfer.loading.registry import ChatModel, ModelRegistry, Role
 from cpuinfer.loading.resolve import ResolvedModel, ResolvedModels
-from cpuinfer.model.checks.autotune import faster_dtypes
+from cpuinfer.model.checks.autotune import faster_dtypes, has_faster_dot
 from cpuinfer.model.run.runner import Runner
 from cpuinfer.model.run.sizing import size_text
 from cpuinfer.model.weights.projection import formats_of
@@ -21,6 +21,10 @@ _KV_DIFFERENCES = {
     "bf16": "which is as small and has three more bits of precision",
     "fp8": "with a scale per token and head",
 }
+_LONG_PROMPTS = (2048, 4096, 8192, 16384, 32768)
+_ATTENDING_COST = (
+    1.15  # Of a prompt's middle token, beside its first. From here on attention shows.
+)
 
 
 class RankSummary(NamedTuple):
@@ -95,6 +99,10 @@ def _generator_lines(model: ChatModel) -> Iterator[str]:
     yield f"Context {runner.context_length} tokens; KV pool {pool} tokens{slots}"
     if faster := faster_dtypes(model.dtype, formats_of(runner.costs)):
         yield f"Tip: --dtype {' or '.join(faster)} should read prompts much faster on this CPU"
+    if model.kv_cache_dtype != "int8-dot" and has_faster_dot("w8a8"):
+        lengths = (length for length in _LONG_PROMPTS if length <= runner.context_length)
+        if length := next((n for n in lengths if runner.cost(n // 2, 1) > _ATTENDING_COST), 0):
+            yield f"Tip: --kv-cache-dtype int8-dot should read prompts of {length}+ tokens faster"
 
 
 def _generator_notes(model: ChatModel) -> Iterator[str]:

@@ -27,6 +27,8 @@ from cpuinfer.kernels.simd import target
 from cpuinfer.loading.memory_advice import memory_advice
 from cpuinfer.loading.registry import Role
 from cpuinfer.loading.resolve import ResolvedModel, ResolvedModels, beside_main_model
+from cpuinfer.model.blocks.experts import Experts
+from cpuinfer.model.blocks.mlp_with_experts import MlpWithExperts
 from cpuinfer.model.builder import Builder
 from cpuinfer.model.checks import selftest
 from cpuinfer.model.checks.autotune import choose
@@ -92,7 +94,9 @@ class RunnerBuilder:
             config = replace(config, max_model_len=None, kv_cache_tokens=pages * PAGE_TOKENS)
         else:
             threads = sum(world.share(len(self._pool.cores)))
-            wanted = limits_to_try(config, checkpoint.context_length, model.kv_cache_dtype, threads)
+            spec, context = checkpoint.spec, checkpoint.context_length
+            has_experts = bool(spec.blocks(Experts) or spec.blocks(MlpWithExperts))
+            wanted = limits_to_try(config, context, model.kv_cache_dtype, threads, has_experts)
             candidates = world.share(wanted)[0]  # Only rank 0 has to know of a draft model.
         with ExitStack() as stack:
             activity = f"Compiling kernels for {target.cpu_name()}"

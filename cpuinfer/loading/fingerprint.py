@@ -30,6 +30,7 @@ ARITHMETIC = {
     "quantised checkpoint": 1,
     "fp16 KV cache": 1,
     "int8 KV cache": 1,
+    "int8-dot KV cache": 1,
 }
 # Raise one of these when a release gives another answer to a request that was served before.
 PROMPT_VERSION = 1  # From a text, or from messages and tools, to a generator's token ids.

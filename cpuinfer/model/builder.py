@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from cpuinfer.kernels.layout import LANES
-from cpuinfer.kernels.matmul.prepare import NormAndPrepare, Prepare
+from cpuinfer.kernels.matmul.matrix import PackedMatrix
+from cpuinfer.kernels.matmul.prepare import NormAndPrepare, prepare, prepared_width
 from cpuinfer.kernels.ops.embeddings.lookup import Lookup
 from cpuinfer.kernels.ops.norm import Norm, NormWeights
 from cpuinfer.kernels.ops.step import KeepOutputs, ReadMessage, make_step
@@ -147,7 +148,8 @@ class Builder:
     def linear(self, x: Rows, roles: Sequence[str], out: Rows, **fields: Any) -> Rows:
         """Write this rank's columns of out = x @ W. Two roles are a gate and what it multiplies.
 
-        `fields` go to `Linear`, which declares and checks them.
+        With `split_unit`, x has yet to be gathered, in that unit. `regroup` copies x's rows into
+        the order of out's, once they are rounded. Other `fields` go to `Linear`.
         """
         projection = self.projection(*roles, gated=len(roles) == 2)
         return self._multiply(x, projection, out, column=projection.first_output, **fields)
@@ -166,11 +168,7 @@ class Builder:
 
     def gather(self, x: Rows, unit: int = LANES, *, to_all: bool = True) -> Rows:
         """Give each rank, or only rank 0, the columns that the others have written."""
-        if self.link:
-            bounds = np.array(self.shard.bounds(x.width, unit), np.int32)
-            for operation in self.link.gather(x, bounds, to_all):
-                self.add(operation)
-        return x
+        return self._gather(x, self.shard.bounds(x.width, unit), to_all)
 
     def mixed(self, x: Rows) -> Rows:
         """Note that tokens have met in x. After the last such block, only output rows go on."""
@@ -194,28 +192,65 @@ class Builder:
         """Return `still_needed` rows, copied only once, of a buffer that layers only read."""
         return self.once(("kept", id(x), id(self._count)), lambda: self.still_needed(x, id(x)))
 
-    def add_back(self, x: Rows, role: str, norm_role: str) -> None:
+    def add_back(self, x: Rows, role: str, norm_role: str, split_unit: int = 0) -> None:
         """Add residual_scale * (x @ W) to the residual, or norm(x @ W) if there is that norm."""
         if norm := self.norm(norm_role):
             assert self.spec.residual_scale == 1
-            out = self.gather(self.linear(x, [role], self.rows("block", self.spec.hidden_size)))
+            out = self.rows("block", self.spec.hidden_size)
+            self.gather(self.linear(x, [role], out, split_unit=split_unit))
             self.add(Norm(x=out, weights=norm, out=self.residual, add=True))
         else:
-            self.linear(x, [role], self.residual, scale=self.spec.residual_scale, add=True)
+            scale = self.spec.residual_scale
+            self.linear(x, [role], self.residual, split_unit=split_unit, scale=scale, add=True)
             self.gather(self.residual)
 
-    def _multiply(self, x: Rows, projection: Projection, out: Rows, **fields: Any) -> Rows:
-        reach = Reach(self._count is self.step.outputs, len(x.data) // self.capacity)
-        for operation, cost in projection.operations(
-            x, out, lambda width: self.rows("prepared", width, x), reach, **fields
-        ):
-            last = self.operations[-1]
-            if isinstance(operation, Prepare) and isinstance(last, Norm) and last.out is x:
-                del self.operations[-1], self.costs[-1]
-                self.add(NormAndPrepare(norm=last, prepare=operation))
-            else:
-                self.add(operation, cost)
+    def _multiply(
+        self,
+        x: Rows,
+        projection: Projection,
+        out: Rows,
+        split_unit: int = 0,
+        regroup: Callable[[Rows], Rows] | None = None,
+        **fields: Any,
+    ) -> Rows:
+        def inputs(weights: PackedMatrix) -> Rows:
+            if split_unit:
+                return self._gather_prepared(x, split_unit, weights)
+            rows = self._prepare(x, weights)
+            return regroup(rows) if regroup else rows
+
+        reach = Reach(self._count is self.step.outputs, len(out.data) // self.capacity)
+        for operation, cost in projection.operations(inputs, out, reach, **fields):
+            self.add(operation, cost)
         return out
+
+    def _prepare(self, x: Rows, weights: PackedMatrix, columns: range | None = None) -> Rows:
+        """Round these columns of x, or all, as the weights take them."""
+        if not (width := prepared_width(weights)):
+            return x
+        operation = prepare(x, self.rows("prepared", width, x), weights, columns)
+        last = self.operations[-1]
+        if isinstance(last, Norm) and last.out is x and columns is None:
+            del self.operations[-1], self.costs[-1]
+            self.add(NormAndPrepare(norm=last, prepare=operation))
+        else:
+            self.add(operation)
+        return operation.out
+
+    def _gather_prepared(self, x: Rows, unit: int, weights: PackedMatrix) -> Rows:
+        """Gather and round x. Where no group is split, each rank rounds only its own columns."""
+        bounds, group = self.shard.bounds(x.width, unit), weights.group or LANES
+        width = prepared_width(weights)
+        if not self.link or not width or any(bound % group for bound in bounds):
+            return self._prepare(self.gather(x, unit), weights)
+        rows = self._prepare(x, weights, range(*bounds[self.shard.rank :][:2]))
+        return self._gather(rows, [bound * width // x.width for bound in bounds], to_all=True)
+
+    def _gather(self, x: Rows, bounds: list[int], to_all: bool) -> Rows:
+        if self.link:
+            for operation in self.link.gather(x, np.array(bounds, np.int32), to_all):
+                self.add(operation)
+        return x
 
     def _reserve(self, roles: Sequence[str], gated: bool) -> Projection:
         first = self.matrix(roles[0])

@@ -25,6 +25,7 @@ ACTIVATIONS = {"silu": SILU, "gelu_tanh": GELU_TANH, "gelu": GELU, "relu": RELU,
 # A task multiplies one run of rows by a few panels.
 _SHORT_RUN_ROWS = 24
 _SHORT_RUN_PANELS, _MOST_PANELS = 4, 8  # A task's panels, for short runs and for others.
+_SMALL_PANEL_BYTES = 8192  # So small ones take the most in any run, or a task is mostly overhead.
 _SWEEP_RUNS = 3  # So many runs of rows meet a task's panels while those are in the cache.
 _STEP_BYTES = 32768  # So much of a panel is read at a time, to stay in the cache with the rows.
 _ROWS_AHEAD = 8  # How far ahead `out` is prefetched.
@@ -68,7 +69,8 @@ class Linear(Operation):
     def tasks(self, threads: int) -> int:
         rows, panels = self.x.count[0], self.weights.panels
         row_runs = self.experts.count if present(self.experts) else ceil_div(rows, TASK_ROWS)
-        size = best = _SHORT_RUN_PANELS if rows <= _SHORT_RUN_ROWS * row_runs else _MOST_PANELS
+        few = rows <= _SHORT_RUN_ROWS * row_runs and self.weights.panel_bytes > _SMALL_PANEL_BYTES
+        size = best = _SHORT_RUN_PANELS if few else _MOST_PANELS
         while size > 1 + self.gated:
             size //= 2
             if _duration(row_runs, panels, size, threads) < _duration(

@@ -45,7 +45,8 @@ class IntegerPageTile(Tile):
             first_k = builder.mul(index, I64(page_lines * self.line_terms))
             for line in range(page_lines):
                 places = [I64((panel * page_lines + line) * self.line) for panel in self.panels]
-                self.prefetch([builder.gep(upcoming, [place]) for place in places], 0)
+                for panel in self.panels:
+                    self.prefetch([upcoming], (line * len(self.panels) + panel) * self.line)
                 lines = [builder.gep(page, [place]) for place in places]
                 self.multiply(lines, builder.add(first_k, I64(line * self.line_terms)))
 

@@ -22,6 +22,7 @@ from cpuinfer.kernels.simd.native import (
     I64,
     Bytes,
     Floats,
+    address,
     as_floats,
     call,
     helper,
@@ -43,7 +44,7 @@ from cpuinfer.kernels.simd.vectors import (
     total,
 )
 
-_NARROWEST_PART = 512
+_NARROWEST_PART = 256
 _FEWEST_PARTS = 4  # Fewer would save less than a barrier costs.
 SMALLEST_RANGE = 1e-30
 _FLOAT = ir.FloatType()
@@ -57,19 +58,15 @@ class Prepare(Operation):
     out: Rows
     function: int
     group: int
+    start: int  # The columns to round.
+    stop: int
     part_width: int = 0
 
     def tasks(self, threads: int) -> int:
-        width = self.x.width
-        parts = min(threads // max(self.x.count[0], 1), width // _NARROWEST_PART)
-        parts = parts if parts >= _FEWEST_PARTS else 1
-        self.part_width = self.group * ceil_div(width, self.group * parts)
-        return row_tasks(self.x) * ceil_div(width, self.part_width)
+        return _cut(self, threads)
 
     def run(self, task: int, scratch: Bytes) -> None:
-        rows, part = divmod(task, ceil_div(self.x.width, self.part_width))
-        start = part * self.part_width
-        stop = min(self.x.width, start + self.part_width)
+        rows, start, stop = _part(self, task)
         for index in task_rows(self.x, rows):
             _prepare_part(self, index, start, stop, as_floats(scratch))
 
@@ -78,24 +75,46 @@ class Prepare(Operation):
 
 
 class NormAndPrepare(Operation):
-    """Runs a `Norm` and then a `Prepare` on each row, while it is in this core's cache.
+    """Runs a `Norm` and then a `Prepare` on each row or part, while it is in this core's cache.
 
-    Rows stay whole: every part would need the whole row's sum, which leaves little to gain.
+    Every part sums the whole row, so a norm in place keeps its rows whole.
     """
 
     norm: Norm
     prepare: Prepare
 
     def tasks(self, threads: int) -> int:
-        return row_tasks(self.norm.out)
+        in_place = address(self.norm.x.data) == address(self.norm.out.data)
+        return _cut(self.prepare, 1 if in_place else threads)
 
     def run(self, task: int, scratch: Bytes) -> None:
-        for index in task_rows(self.norm.out, task):
-            norm_row(self.norm, index, as_floats(scratch))
-            _prepare_part(self.prepare, index, 0, self.prepare.x.width, as_floats(scratch))
+        rows, start, stop = _part(self.prepare, task)
+        for index in task_rows(self.norm.out, rows):
+            norm_row(self.norm, index, start, stop, as_floats(scratch))
+            _prepare_part(self.prepare, index, start, stop, as_floats(scratch))
 
     def scratch_bytes(self) -> int:
         return max(self.norm.scratch_bytes(), self.prepare.scratch_bytes())
+
+
+@helper
+def _cut(op: Prepare, threads: int) -> int:
+    """Choose the width of a row's parts, and count the tasks."""
+    width = op.stop - op.start
+    if not width:
+        return 0
+    parts = min(threads // max(op.x.count[0], 1), width // _NARROWEST_PART)
+    parts = parts if parts >= _FEWEST_PARTS else 1
+    op.part_width = op.group * ceil_div(width, op.group * parts)
+    return row_tasks(op.x) * ceil_div(width, op.part_width)
+
+
+@helper
+def _part(op: Prepare, task: int) -> tuple[int, int, int]:
+    """Return a task's number among the tasks of whole rows, and its columns."""
+    rows, part = divmod(task, ceil_div(op.stop - op.start, op.part_width))
+    start = op.start + part * op.part_width
+    return rows, start, min(op.stop, start + op.part_width)
 
 
 @helper
@@ -111,9 +130,10 @@ def prepared_width(weights: PackedMatrix) -> int:
     return 0 if format.precision == Precision.FP32 else padded(weights.inputs) // dot.term_inputs
 
 
-def prepare(x: Rows, out: Rows, weights: PackedMatrix) -> Prepare:
-    function = preparer(weights.method, weights.group)
-    return Prepare(x=x, out=out, function=function, group=weights.group or LANES)
+def prepare(x: Rows, out: Rows, weights: PackedMatrix, columns: range | None = None) -> Prepare:
+    function, group = preparer(weights.method, weights.group), weights.group or LANES
+    start, stop = (0, x.width) if columns is None else (columns.start, columns.stop)
+    return Prepare(x=x, out=out, function=function, group=group, start=start, stop=stop)
 
 
 @cache

@@ -17,7 +17,7 @@ from cpuinfer.kernels.matmul.float_dots import Shapes
 from cpuinfer.kernels.matmul.formats import Format
 from cpuinfer.kernels.matmul.gguf.tiles import emit_block_product
 from cpuinfer.kernels.matmul.matrix_tiles import thread_set_up, tile_class
-from cpuinfer.kernels.matmul.tile import CACHE_LINE, FEW_ROWS, Arguments, Method, Walk
+from cpuinfer.kernels.matmul.tile import CACHE_LINE, Arguments, Method, Walk
 from cpuinfer.kernels.runtime.compiler import specialised
 from cpuinfer.kernels.simd import target, vectors
 from cpuinfer.kernels.simd.emit import loop, moved, pieces
@@ -127,8 +127,8 @@ def _emit_cover(
     widths = {left: shapes[height] for left, height in heights.items()}
     # With shorter lines, one panel's chain of FMAs would not keep up with memory.
     whole_lines = method.walk == Walk.MATRIX and method.format.line_bytes == CACHE_LINE
-    if whole_lines and target.reads_one_stream():
-        widths |= dict.fromkeys(range(1, FEW_ROWS + 1), 1)
+    if whole_lines:
+        widths |= dict.fromkeys(target.streaming().one_panel_rows, 1)
     width = _look_up(builder, rows, widths, shapes[tallest])
 
     def next_height(left: Value) -> Value:
@@ -235,13 +235,13 @@ def _widened(
         copy = builder.gep(buffer, [builder.add(builder.mul(panel, I64(_WIDENED_LINES)), place)])
         with loop(builder, I64(0), lines) as line:
             at = moved(builder, source, line, format.line_bytes)
-            vectors.prefetch(builder, builder.gep(at, [builder.mul(args.stride, I64(max_panels))]))
+            vectors.prefetch_stream(builder, moved(builder, at, args.stride, max_panels))
             stored = format.line(builder, at)
             for field in range(method.line_terms):
                 k = builder.add(builder.mul(line, I64(method.line_terms)), I64(field))
                 builder.store(format.floats(builder, stored, field), builder.gep(copy, [k]))
         end = builder.gep(source, [code_bytes])
-        vectors.prefetch(builder, builder.gep(end, [builder.mul(args.stride, I64(max_panels))]))
+        vectors.prefetch_stream(builder, moved(builder, end, args.stride, max_panels))
         for index, value in enumerate(format.scales(builder, end)):
             builder.store(value, builder.gep(copy, [builder.add(args.terms, I64(index))]))
     skipped = builder.mul(args.first, builder.add(args.terms, I64(method.dot.group_extras)))

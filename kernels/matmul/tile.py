@@ -98,11 +98,6 @@ def unrolled_lines(panels: int, instruction_set: str) -> int:
     return 4 if panels == 1 or instruction_set == _FENCED else 1
 
 
-def prefetch_bytes() -> int:
-    """Return how far ahead a tile prefetches, over all its panels."""
-    return 6144 if target.reads_one_stream() else 3072
-
-
 class Tile:
     """Emits the code of one tile: a loop for each `Walk`, around an instruction's `Dot`."""
 
@@ -138,7 +133,7 @@ class Tile:
         self.line = self.format.line_bytes
         self.unroll = unrolled_lines(panels, instruction_set)
         # Bytes that a panel is prefetched by.
-        self.ahead = (prefetch_bytes() if self.unroll > 1 else 1536) // panels
+        self.ahead = (target.streaming().ahead if self.unroll > 1 else 1536) // panels
         self.x = [moved(builder, args.x, args.x_stride, row) for row in self.rows]
         self.out = [moved(builder, args.out, args.out_stride, row) for row in self.rows]
         # LLVM promotes these stack slots to registers.
@@ -198,7 +193,9 @@ class Tile:
             last = self.extreme("<", builder.sub(args.last, start), tokens)
             with loop(builder, first, last) as slot:
                 places = [builder.add(slot, I64(panel * PAGE_TOKENS)) for panel in self.panels]
-                self.prefetch([moved(builder, upcoming, place, self.line) for place in places], 0)
+                slot_bytes = len(self.panels) * self.line  # Memory is fastest when read in order.
+                for offset in range(0, slot_bytes, CACHE_LINE):
+                    self.prefetch([moved(builder, upcoming, slot, slot_bytes)], offset)
                 lines = [moved(builder, page, place, self.line) for place in places]
                 self.multiply(lines, builder.add(start, slot))
 
@@ -331,7 +328,7 @@ class Tile:
 
     def prefetch(self, lines: list[Value], ahead: int) -> None:
         for line in lines:
-            vectors.prefetch(self.builder, self.builder.gep(line, [I64(ahead)]))
+            vectors.prefetch_stream(self.builder, self.builder.gep(line, [I64(ahead)]))
 
     def prefetch_upcoming(self, panels: list[Value], lines_done: Value) -> None:
         builder, args = self.builder, self.args

@@ -18,6 +18,15 @@ class NormWeights(Struct):
 def normalize(
     norm: NormWeights, x: Floats, out: Floats, width: int, add: bool, spare: Floats
 ) -> None:
+    normalize_part(norm, x, out, width, 0, width, add, spare)
+
+
+@helper
+def normalize_part(
+    norm: NormWeights, x: Floats, out: Floats, width: int,
+    start: int, stop: int, add: bool, spare: Floats,
+) -> None:  # fmt: skip
+    """Write only the columns start:stop of the norm."""
     weight, bias, sums = norm.weight, norm.bias, splat(0.0)
     if norm.centered:
         for index in range(0, width, LANES):
@@ -25,11 +34,11 @@ def normalize(
     mean = splat(total(sums)) / width
     squares = splat(0.0)
     for index in range(0, width, LANES):
-        prefetch(weight + index)  # For a step's first row it comes from memory.
+        prefetch(weight + min(start + index, stop))  # For a step's first row it comes from memory.
         deviation = load_until(x, index, width, first_lane(mean)) - mean
         squares = fma(deviation, deviation, squares)
     factor = 1.0 / sqrt(splat(total(squares)) / width + norm.eps)
-    for index in range(0, width, LANES):
+    for index in range(start, stop, LANES):
         y = (load(x, index) - mean) * factor * load(weight, index)
         if present(bias):
             y = y + load(bias, index)
@@ -49,9 +58,10 @@ class Norm(Operation):
 
     def run(self, task: int, scratch: Bytes) -> None:
         for index in task_rows(self.out, task):
-            norm_row(self, index, as_floats(scratch))
+            norm_row(self, index, 0, self.x.width, as_floats(scratch))
 
 
 @helper
-def norm_row(op: Norm, index: int, spare: Floats) -> None:
-    normalize(op.weights, row(op.x, index), row(op.out, index), op.x.width, op.add, spare)
+def norm_row(op: Norm, index: int, start: int, stop: int, spare: Floats) -> None:
+    x, out = row(op.x, index), row(op.out, index)
+    normalize_part(op.weights, x, out, op.x.width, start, stop, op.add, spare)

@@ -32,7 +32,7 @@ from cpuinfer.kernels.simd.vectors import (
     Builder,
     Value,
     load,
-    prefetch,
+    prefetch_stream,
     splat,
     store,
 )
@@ -55,7 +55,7 @@ class Read(Operation):
         block, seen = self.data + task * 4 * _STREAM, splat(0.0)
         for index in range(0, _STREAM, LANES):
             for stream in range(4):
-                prefetch(block + (stream * _STREAM + index + 128))
+                prefetch_stream(block + (stream * _STREAM + index + 256))
             pair = load(block, index) + load(block, index + _STREAM)
             seen = seen + (
                 pair + (load(block, index + 2 * _STREAM) + load(block, index + 3 * _STREAM))

@@ -3,6 +3,7 @@
 import ctypes
 import platform
 from functools import cache
+from typing import NamedTuple
 
 from llvmlite import binding, ir
 from numba.core import codegen, config
@@ -49,9 +50,23 @@ def features() -> frozenset[str]:
     return frozenset(found)
 
 
-def reads_one_stream() -> bool:
-    """Say whether this CPU reads one run of memory, prefetched from afar, faster than several."""
-    return cpu_name() == "znver5"
+class Streaming(NamedTuple):
+    """The way in which a CPU reads long runs of memory fastest."""
+
+    cache_level: int = 1  # That prefetches fill. A farther one may have more lines on their way.
+    ahead: int = 3072  # The bytes that a tile prefetches by, over all its panels.
+    one_panel_rows: tuple[int, ...] = ()  # With so many rows, a tile reads one panel, not several.
+    block_panels: int = 4  # Of GGUF's types, that a single row reads side by side.
+
+
+_STREAMING = {
+    "znver4": Streaming(2, 6144, (2, 3, 4), 2),
+    "znver5": Streaming(1, 6144, (1, 2, 3, 4), 1),
+}
+
+
+def streaming() -> Streaming:
+    return _STREAMING.get(cpu_name(), Streaming())
 
 
 def enable(function: ir.Function, wanted: tuple[str, ...]) -> None:
@@ -98,5 +113,6 @@ def machine() -> binding.TargetMachine:
     """Make a target machine, and set LLVM up: Numba never does if every kernel is cached."""
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
+    binding.initialize_native_asmparser()
     target = binding.Target.from_triple(binding.get_process_triple())
     return target.create_target_machine(cpu=cpu_name(), features=feature_flags())

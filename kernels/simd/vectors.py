@@ -13,6 +13,7 @@ from numba import types
 from numba.extending import lower_cast, models, register_model
 
 from cpuinfer.kernels.layout import LANES, Element
+from cpuinfer.kernels.simd import target
 from cpuinfer.kernels.simd.native import I8, I16, I32, I64, Function, call_named, define, primitive
 
 Vector = Any
@@ -235,8 +236,18 @@ def nearest_bf16(builder: Builder, x: Value) -> Value:
 @primitive(types.void, None)
 def prefetch(builder: Builder, pointer: Value) -> None:
     """Prefetch a cache line. Any address will do: a prefetch never faults."""
-    target = builder.bitcast(pointer, I8.as_pointer())
-    call_named(builder, "llvm.prefetch.p0", ir.VoidType(), target, I32(0), I32(3), I32(1))
+    _prefetch(builder, pointer, level=1)
+
+
+@primitive(types.void, None)
+def prefetch_stream(builder: Builder, pointer: Value) -> None:
+    """Prefetch a line of a long run of memory, into the cache that lets most be on their way."""
+    _prefetch(builder, pointer, target.streaming().cache_level)
+
+
+def _prefetch(builder: Builder, pointer: Value, level: int) -> None:
+    line = builder.bitcast(pointer, I8.as_pointer())
+    call_named(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(4 - level), I32(1))
 
 
 @primitive(_INDEX, _FLOAT)

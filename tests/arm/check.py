@@ -27,6 +27,7 @@ _CHOICES = next(f for f in fields(EngineConfig) if f.name == "dtype").metadata["
 CASES = {
     **{dtype: ("plain", dtype, "fp16") for dtype in _CHOICES if dtype in FORMATS},
     "int8-kv": ("plain", "int8", "int8"),
+    "int8-dot-kv": ("plain", "fp16", "int8-dot"),
     "ready-made": ("packed", "fp16", "fp16"),
     "ready-made-w8a8": ("packed", "w8a8", "fp16"),
 }

@@ -13,6 +13,7 @@ from tests.support.checking import check, process
 from tests.support.jobs import under_ulimit
 
 TYPES = list(product(["fp16", "bf16", "int8", "int4"], ["fp16", "int8"]))
+TYPES += [("w16a16", "int8-dot")]
 
 
 @pytest.mark.parametrize(("dtype", "kv"), TYPES)

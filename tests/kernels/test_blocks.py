@@ -18,7 +18,7 @@ from tests.support.products import multiply, pack, read_back
 from tests.support.runners import same_bits
 
 OUTPUTS, INPUTS = 75, 1280  # Four panels and a ragged one; more blocks than one copy holds.
-ROWS = (1, 2, 3, 4, 5, 6, 7, 29)
+ROWS = (1, 2, 3, 4, 5, 6, 7, 12, 13, 29, 49)
 
 
 def packed(kind, blocks, dot=None):

@@ -152,6 +152,16 @@ def test_chunks_stale_pages_and_rejected_guesses_change_no_bit(block, kv):
         position += size
 
 
+@pytest.mark.parametrize("changes", [{"softcap": 0.5}, {"sinks": True, "window": 70}], ids=str)
+def test_attention_in_integers_has_caps_sinks_and_borrowed_keys(changes):
+    def logits(block, kv):
+        return all_logits(make_runner(model(block, SharedKVAttention(block, 0)), kv=kv), TOKENS)
+
+    expected = logits(replace(DENSE, **changes), Element.FP16)
+    assert error(logits(replace(DENSE, **changes), Element.UINT8), expected) < 0.1
+    assert error(logits(DENSE, Element.UINT8), expected) > 0.3
+
+
 def test_layers_that_borrow_keys_skip_the_rows_without_logits():
     sliding = replace(DENSE, window=300)
     layers = [

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from cpuinfer.kernels.layout import Element
+from cpuinfer.kernels.matmul.prepare import NormAndPrepare
 from cpuinfer.model.blocks.attention import Attention
 from cpuinfer.model.blocks.experts import Experts
 from cpuinfer.model.blocks.mlp import Mlp
@@ -47,6 +48,7 @@ def test_head_sizes_match_the_reference(head_size):
     shape = {"head_size": head_size, "heads": 2, "kv_heads": 1, "scale": 0.1}
     spec = replace(SPEC, layers=tuple((replace(a, **shape), mlp) for a, mlp in LAYERS))
     assert_near_reference(spec, TOKENS[:50])
+    assert_near_reference(spec, TOKENS[:50], 0.2, kv=Element.UINT8)
 
 
 def test_each_layer_has_heads_of_its_own():
@@ -97,6 +99,17 @@ def test_chunks_threads_and_stale_pages_change_no_bit(dtype, kv):
         for state in runner.states:
             state[:] = 0xFF  # NaN, as fp16 and as a scale.
         assert same_bits(all_logits(runner, TOKENS, chunk, range(199, 0, -3)), whole), chunk
+    runner.close()
+
+
+def test_threads_that_share_the_norm_of_a_row_change_no_bit():
+    runner = make_runner(replace(SPEC, hidden_size=1100, layers=LAYERS[:1]), dtype="w16a16")
+    whole = all_logits(runner, TOKENS[:6])
+    runner.threads = 9
+    for chunk in (1, 2):
+        assert same_bits(all_logits(runner, TOKENS[:6], chunk), whole)
+    (norm, *_) = (op for op in runner.plan.operations if isinstance(op, NormAndPrepare))
+    assert norm.prepare.record["part_width"] == 288
     runner.close()
 
 

@@ -136,7 +136,7 @@ class Attention(BuildableBlock):
         return out
 
     def add_back(self, b: Builder, heads: Rows) -> None:
-        b.add_back(b.gather(heads, self.head_size), "o", "attention_output_norm")
+        b.add_back(heads, "o", "attention_output_norm", split_unit=self.head_size)
 
     def _heads(self, b: Builder) -> Heads:
         queries, size = b.columns("q"), self.head_size

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from cpuinfer.kernels.layout import padded
+from cpuinfer.kernels.layout import LANES, padded
 from cpuinfer.kernels.matmul.linear import ACTIVATIONS
 from cpuinfer.kernels.ops.experts.dispatch import Combine, Damp, GroupByExpert, Routes, make_routes
 from cpuinfer.kernels.ops.experts.routing import SelectExperts
@@ -123,15 +123,20 @@ class Experts(BuildableBlock):
         self, b: Builder, logits: Rows, x: Rows, out: Rows, scale: float = 1.0, add: bool = False
     ) -> Rows:
         """Write or add this rank's columns of `scale` times the routed experts' sum to `out`."""
-        routes, grouped = self._routes(b, x.width)
-        inner, results = b.rows("inner", self.size, grouped), b.rows("out", x.width, grouped)
+        routes, results = self._routes(b, x.width)
+        inner, blocks = b.rows("inner", self.size, results), routes.blocks
         columns = b.columns("expert_down")
-        blocks = routes.blocks
+
+        def by_expert(rows: Rows) -> Rows:
+            grouped = b.rows("grouped", rows.width, results)
+            b.add(GroupByExpert(x=rows, routes=routes, out=grouped))
+            return grouped
 
         b.add(self._route(b, logits, routes))
-        b.add(GroupByExpert(x=x, routes=routes, out=grouped))
-        b.gather(b.linear(grouped, self._up("expert"), inner, experts=blocks, **self._activation))
-        b.linear(inner, ["expert_down"], results, experts=blocks)
+        b.linear(
+            x, self._up("expert"), inner, regroup=by_expert, experts=blocks, **self._activation
+        )
+        b.linear(inner, ["expert_down"], results, split_unit=LANES, experts=blocks)
         b.add(
             Combine(
                 results=results, routes=routes, out=out, start=columns.start, stop=columns.stop,

@@ -90,7 +90,7 @@ class LatentAttention(BuildableBlock):
         )  # fmt: skip
         values = self._attend(b, self._queries(b, x), pages, local_heads)
         b.add(JoinHeads(x=values, heads=pages.heads, out=out, column=start * self.value_size))
-        b.add_back(b.gather(b.mixed(out), self.value_size), "o", "attention_output_norm")
+        b.add_back(b.mixed(out), "o", "attention_output_norm", split_unit=self.value_size)
 
     def _queries(self, b: Builder, x: Rows) -> Rows:
         if not self.query_latent_size:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from cpuinfer.kernels.layout import LANES
 from cpuinfer.kernels.matmul.linear import ACTIVATIONS
 from cpuinfer.kernels.runtime.plan import Rows
 from cpuinfer.model.blocks.norms import pre_norm
@@ -29,13 +30,13 @@ class Mlp(BuildableBlock):
         }
 
     def emit(self, b: Builder) -> None:
-        b.add_back(self.inner(b), "down", "mlp_output_norm")
+        b.add_back(self.inner(b), "down", "mlp_output_norm", split_unit=LANES)
 
     def inner(self, b: Builder) -> Rows:
-        """Compute the input of the down projection."""
+        """Compute this rank's columns of the input of the down projection."""
         out = b.rows("inner", self.size)
         b.linear(pre_norm(b, "mlp_norm"), self._up, out, activation=ACTIVATIONS[self.activation])
-        return b.gather(out)
+        return out
 
     @property
     def _up(self) -> list[str]:

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from cpuinfer.kernels.layout import LANES
 from cpuinfer.kernels.ops.norm import Norm
 from cpuinfer.model.blocks.experts import Experts
 from cpuinfer.model.blocks.mlp import Mlp
@@ -35,7 +36,7 @@ class MlpWithExperts(BuildableBlock):
         hidden = b.spec.hidden_size
         part, both = b.rows("block", hidden), b.rows("both", hidden)
 
-        b.gather(b.linear(self.mlp.inner(b), ["down"], part))
+        b.gather(b.linear(self.mlp.inner(b), ["down"], part, split_unit=LANES))
         b.add(Norm(x=part, weights=b.norm("dense_output_norm"), out=both))
         logits = b.rows("router", self.experts.count)
         b.linear(pre_norm(b, "router_norm"), ["router"], logits, scale=1 / math.sqrt(hidden))

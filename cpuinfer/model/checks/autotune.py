@@ -73,12 +73,6 @@ def describe() -> Iterator[str]:
 def faster_dtypes(dtype: str, formats: Collection[str]) -> list[str]:
     """List the dtypes that would prefill much faster here than a model in these formats."""
 
-    def has_more(name: str) -> bool:
-        verdicts = (_remembered(FORMATS[name], dot) for dot in usable_dots(FORMATS[name])[1:])
-        return any(
-            speed is None or (isinstance(speed, float) and speed > 1.3) for speed in verdicts
-        )
-
     if any(f"{name}-a8" in FORMATS for name in formats):
         return ["w8a8"]
     if dtype in ("int4", "w8a8") or set(formats) != {dtype}:
@@ -86,7 +80,13 @@ def faster_dtypes(dtype: str, formats: Collection[str]) -> list[str]:
     # Intel's vdpbf16ps is no faster than its FMAs.
     pairs = dtype in ("fp16", "bf16") and target.cpu_name().startswith("znver")
     candidates = ["w16a16", "w8a8"] if pairs else ["w8a8"]
-    return [name for name in candidates if has_more(name)]
+    return [name for name in candidates if has_faster_dot(name)]
+
+
+def has_faster_dot(name: str) -> bool:
+    """Say whether this CPU has a much faster instruction for a format than all its kind have."""
+    verdicts = (_remembered(FORMATS[name], dot) for dot in usable_dots(FORMATS[name])[1:])
+    return any(speed is None or (isinstance(speed, float) and speed > 1.3) for speed in verdicts)
 
 
 def _forced(format: Format) -> Dot | None:

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from cpuinfer.config import EngineConfig
@@ -12,6 +12,7 @@ from cpuinfer.kernels.layout import PAGE_TOKENS, Element
 KV_ELEMENTS = {"fp16": Element.FP16, "int8": Element.INT8, "int8-dot": Element.UINT8}
 
 _MOST_ROWS = 1024  # Larger steps are no faster, and stall running streams for longer.
+_EXPERT_ROWS = 512  # A step reads nearly every expert, and each gets few of its rows.
 _SCALES, _THREADS_A_SCALE = (4, 2, 1), 16  # Of default limits: 8 sequences and 16 tokens a thread.
 _SCORED_ROWS = 64  # Logit rows that a step can always hold, for scoring prompts.
 _SLOTS, _MORE_SLOTS = 3, 16  # A running sequence has one; the rest hold snapshots and drafts.
@@ -59,13 +60,16 @@ def wanted_limits(
 
 
 def limits_to_try(
-    config: EngineConfig, model_context: int, kv_dtype: str, threads: int
+    config: EngineConfig, model_context: int, kv_dtype: str, threads: int, has_experts: bool
 ) -> list[Limits]:
     """Return limits for the threads of all ranks, largest first. The last need not be roomy."""
     # A draft model is sized later, from what is left.
     most = 1 if config.draft_model else max(threads // _THREADS_A_SCALE, 1)
     scales = [scale for scale in _SCALES if scale <= most]
-    return list(dict.fromkeys(wanted_limits(config, model_context, kv_dtype, s) for s in scales))
+    wanted = [wanted_limits(config, model_context, kv_dtype, scale) for scale in scales]
+    if has_experts and not (config.max_num_batched_tokens or config.draft_model):
+        wanted.insert(0, replace(wanted[0], max_rows=max(wanted[0].max_rows, _EXPERT_ROWS)))
+    return list(dict.fromkeys(wanted))
 
 
 def is_roomy(limits: Limits, config: EngineConfig, needs: Footprint, memory: int) -> bool:

@@ -9,10 +9,9 @@ import numpy as np
 from cpuinfer.kernels.layout import LANES, padded
 from cpuinfer.kernels.matmul.linear import Linear
 from cpuinfer.kernels.matmul.matrix import PackedMatrix
-from cpuinfer.kernels.matmul.prepare import prepare, prepared_width
 from cpuinfer.kernels.matmul.tile import Method
 from cpuinfer.kernels.runtime.plan import Operation, Rows
-from cpuinfer.model.cost import Cost, Load, Negligible, Work
+from cpuinfer.model.cost import Cost, Load, Work
 from cpuinfer.model.weights.loader import Loader, MatrixSlice, storage
 
 
@@ -89,23 +88,18 @@ class Projection:
 
     def operations(
         self,
-        x: Rows,
+        inputs: Callable[[PackedMatrix], Rows],
         out: Rows,
-        spare: Callable[[int], Rows],
         reach: Reach,
         column: int = 0,
         **fields: Any,
     ) -> Iterator[tuple[Operation, Cost]]:
         """Yield the operations that compute `out`, each with its cost.
 
-        `spare(width)` gives rows like x's. `fields` go to `Linear`, which declares and checks them.
+        `inputs(weights)` gives the rows as those weights take them. `fields` go to `Linear`.
         """
         for index, (weights, bias) in enumerate(self._runs):
-            inputs = x
-            run_fields = fields
-            if width := prepared_width(weights):
-                inputs = spare(width)
-                yield prepare(x, inputs, weights), Negligible("Prepare")
+            x, run_fields = inputs(weights), fields
             if self._gated and len(self._runs) == 1:
                 run_fields = fields | {"gated": True}
             elif self._gated:  # The gate's sums wait in `out`.
@@ -115,7 +109,7 @@ class Projection:
                 )
             outputs, size = weights.panels * LANES, weights.panels * weights.panel_bytes
             yield (
-                Linear(x=inputs, weights=weights, bias=bias, out=out, column=column, **run_fields),
+                Linear(x=x, weights=weights, bias=bias, out=out, column=column, **run_fields),
                 ProductCost(weights.inputs, outputs, size, self._experts, reach, weights.method),
             )
             column += 0 if self._gated else outputs

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+WORD_INPUTS = 4  # The inputs whose codes share a lane.
 OCTET = 8  # The inputs that share a field of signs.
 
 
@@ -84,6 +85,9 @@ class Codebook(NamedTuple):
     name: str  # In `codebooks.py`.
     entry: Locator  # The index in the codebook, by entry of the block.
     signs: Locator  # By octet.
+    spread_signs: Locator | None = (
+        None  # By input: where `recode` moves signs that have a bit each.
+    )
 
     @property
     def sign_bits(self) -> int:

@@ -3,7 +3,7 @@
 A row is blocks of 32 to 256 inputs, and a block is groups that each have a scale. A panel has, for
 each block, the blocks of its 16 rows, interleaved field by field: what lies at byte `at` of a block
 lies at `16 * at`, for all 16 outputs. Codes are interleaved by 32-bit word, in which they hold the
-same bits of four consecutive inputs; a codebook's indices and signs, byte by byte.
+same bits of four consecutive inputs; so are signs that have a bit each. The rest goes byte by byte.
 
 A weight is `(code - zero) * scale`, or `code * scale + offset` in a type that has offsets. In NVFP4
 the tensor has a scale too. Each row carries it as its *row scale*, so that rows of any tensors can
@@ -12,7 +12,7 @@ share a matrix, and a panel ends with the 16 of them.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from itertools import groupby
 
 import numpy as np
@@ -20,14 +20,13 @@ from llvmlite import ir
 
 from cpuinfer.kernels.layout import LANES
 from cpuinfer.kernels.matmul.formats import Format
-from cpuinfer.kernels.matmul.gguf.fields import OCTET, BlockLayout, Codebook, Scale
-from cpuinfer.kernels.matmul.gguf.unpack import group_scale, looked_up, octet_codes, word_codes
+from cpuinfer.kernels.matmul.gguf.fields import WORD_INPUTS, BlockLayout, Codebook, Scale
+from cpuinfer.kernels.matmul.gguf.lookup import pair_codes, pair_inputs
+from cpuinfer.kernels.matmul.gguf.unpack import block_scale, group_scale, looked_up, word_codes
 from cpuinfer.kernels.simd import vectors
 from cpuinfer.kernels.simd.emit import pick
 from cpuinfer.kernels.simd.native import I8, I64
 from cpuinfer.kernels.simd.vectors import Builder, Value
-
-WORD_INPUTS = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,26 +57,31 @@ class BlockFormat(Format):
     def code_reader(self, builder: Builder, block: Value) -> Callable[[int], Value]:
         """Return a function of k that loads the codes of inputs k to k + 3 of a panel's block."""
         code, values = self.block.code, self.block.values
-        octets = cache(octet_codes)
+        pairs = cache(pair_codes)
 
         def codes(k: int) -> Value:
             if isinstance(code, Codebook):
-                word = octets(builder, block, code, k // OCTET)[k % OCTET // WORD_INPUTS]
+                pair, rest = divmod(k, pair_inputs(code))
+                word = pairs(builder, block, code, pair)[rest // WORD_INPUTS]
             else:
                 word = word_codes(builder, block, code(k))
             return looked_up(builder, word, [v + self.zero for v in values]) if values else word
 
         return codes
 
-    def group_scales(self, builder: Builder, block: Value, group: int) -> list[Value]:
-        """Load a group's scale, and its offset if it has one. Both are exact."""
-        scales = filter(None, (self.block.scale, self.block.offset))
-        return [group_scale(builder, block, scale, group) for scale in scales]
+    def scale_reader(self, builder: Builder, block: Value) -> Callable[[int], list[Value]]:
+        """Return a function that loads a group's scale, and any offset. Both are exact."""
+        shared = cache(partial(block_scale, builder, block))
+        scales = list(filter(None, (self.block.scale, self.block.offset)))
+        return lambda group: [group_scale(builder, block, s, group, shared) for s in scales]
 
     def read_lane(self, builder: Builder, block: Value, lane: Value, out: Value) -> None:
         """Write the weights that a panel's block has for one output, without any row scale."""
         word, floats = (ir.VectorType(kind, WORD_INPUTS) for kind in (I8, ir.FloatType()))
-        read_codes = self.code_reader(builder, block)
+        read_codes, read_scales = (
+            self.code_reader(builder, block),
+            self.scale_reader(builder, block),
+        )
 
         def repeated(x: Value) -> Value:
             everywhere = vectors.splat(builder, builder.extract_element(x, lane))
@@ -85,8 +89,7 @@ class BlockFormat(Format):
 
         for k in range(0, self.block.inputs, WORD_INPUTS):
             if k % self.groups[0] == 0:
-                scales = self.group_scales(builder, block, k // self.groups[0])
-                scale, *offset = map(repeated, scales)
+                scale, *offset = map(repeated, read_scales(k // self.groups[0]))
             codes = builder.extract_element(read_codes(k), lane)
             x = builder.uitofp(builder.bitcast(codes, word), floats)
             if offset:  # The product is exact.
@@ -127,9 +130,9 @@ class BlockFormat(Format):
         for scale in (block.scale, block.offset):
             if isinstance(scale, Scale) and not scale.scattered:
                 units[scale.at : scale.at + 2] = ["u2"] * 2
-        if not isinstance(block.code, Codebook):
+        if in_words := block.code.spread_signs if isinstance(block.code, Codebook) else block.code:
             for k in range(0, block.inputs, WORD_INPUTS):
-                for bits in block.code(k):
+                for bits in in_words(k):
                     units[bits.at : bits.at + 4] = ["u4"] * 4
         start = 0
         for unit, run in groupby(units):

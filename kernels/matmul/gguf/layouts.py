@@ -154,8 +154,15 @@ _NVFP4 = BlockLayout(64, 36, _nibbles(4, 8), Fp8Scale(0, 4), values=TWICE_FP4, r
 
 # In these, e counts a block's entries, o its octets and g its groups.
 _IQ3_S = BlockLayout(
-    256, 110, Codebook("IQ3_S", _both(_in_order(2, 8), _in_order(66, 1, to=8)), _in_order(74, 8)),
+    256, 110,
+    Codebook(
+        "IQ3_S",
+        entry=_both(_in_order(2, 8), _in_order(66, 1, to=8)),
+        signs=_in_order(74, 8),
+        spread_signs=_spread(74, 1, to=3),
+    ),
     _odd(0, _in_order(106, 4), 1), values=_signed(1, 3, 5, 7, 9, 11, 13, 15),
+    recode=_spreader(74, 106, 1),
 )  # fmt: skip
 _IQ3_XXS = BlockLayout(
     256, 98, Codebook("IQ3_XXS", _in_order(2, 8), lambda o: _span(66 + o // 4 * 4, o % 4 * 7, 7)),
@@ -163,8 +170,14 @@ _IQ3_XXS = BlockLayout(
     values=_signed(4, 12, 20, 28, 36, 44, 52, 62),
 )  # fmt: skip
 _IQ2_S = BlockLayout(
-    256, 82, Codebook("IQ2_S", _both(_in_order(2, 8), _in_order(66, 2, to=8)), _in_order(34, 8)),
-    _odd(0, _in_order(74, 4), 1 / 8), values=_IQ2,
+    256, 82,
+    Codebook(
+        "IQ2_S",
+        entry=_both(_in_order(2, 8), _in_order(66, 2, to=8)),
+        signs=_in_order(34, 8),
+        spread_signs=_spread(34, 1, to=3),
+    ),
+    _odd(0, _in_order(74, 4), 1 / 8), values=_IQ2, recode=_spreader(34, 66, 1),
 )  # fmt: skip
 _IQ2_XS = BlockLayout(
     256, 74, Codebook("IQ2_XS", lambda e: _span(2 + 2 * e, 0, 9), lambda o: _span(2 + 2 * o, 9, 7)),

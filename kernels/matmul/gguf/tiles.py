@@ -7,6 +7,7 @@ after the last group.
 """
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
@@ -16,24 +17,24 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from cpuinfer.kernels.layout import LANES
-from cpuinfer.kernels.matmul.gguf.fields import Codebook
-from cpuinfer.kernels.matmul.gguf.formats import WORD_INPUTS, BlockFormat
+from cpuinfer.kernels.matmul.gguf.fields import WORD_INPUTS, Codebook
+from cpuinfer.kernels.matmul.gguf.formats import BlockFormat
 from cpuinfer.kernels.matmul.tile import (
     CACHE_LINE,
     FEW_ROWS,
     Arguments,
     Method,
     Tile,
-    prefetch_bytes,
 )
 from cpuinfer.kernels.simd import target, vectors
 from cpuinfer.kernels.simd.emit import by_register, loop, moved, pieces
 from cpuinfer.kernels.simd.native import I8, I64
 from cpuinfer.kernels.simd.vectors import FLOATS16, INTS16, Builder, Value, constant
 
-_STREAMS = 4  # Panels that a single row reads side by side.
+_PACKED_PANELS = {"avx512": 2, "avx2": 1, "neon": 1}  # They share the loads of several rows' x.
+_TURN_INPUTS = 512
 _COPY_BYTES = 20 * 1024  # An unpacked copy's size, unless one block is more. It stays in the cache.
-COPY_TILES = {"avx512": (6, 4), "avx2": (5, 1), "neon": (5, 1)}  # The most rows, and panels.
+COPY_TILES = {"avx512": (6, 2), "avx2": (5, 1), "neon": (5, 1)}  # The most rows, and panels.
 _LINE = 4 * LANES
 
 
@@ -49,6 +50,20 @@ def _format(method: Method) -> BlockFormat:
     return method.format
 
 
+def _looks_up(format: BlockFormat) -> bool:
+    return isinstance(format.block.code, Codebook)
+
+
+def _packed_rows(method: Method) -> int:
+    """Return the most rows that unpack codes as they go. More share a copy."""
+    if method.dot.instruction_set != "avx512":
+        return FEW_ROWS
+    whole_bytes = (
+        method.line_terms == 1 and _format(method).block.bytes > _format(method).block.inputs
+    )
+    return 48 if whole_bytes else 12
+
+
 def _terms(method: Method) -> int:
     return method.format.groups[0] // method.dot.term_inputs
 
@@ -58,22 +73,32 @@ def _copy_lines(method: Method) -> int:
     return _terms(method) + 1 + bool(_format(method).block.offset)
 
 
-def _packed_group(builder: Builder, method: Method, block: Value, group: int) -> _Group:
-    format = _format(method)
-    read_codes = format.code_reader(builder, block)
+def _group_lines(format: BlockFormat, group: int) -> list[int]:
+    """Return a group's share of the cache lines of a panel's block, as offsets."""
+    size = LANES * format.block.bytes
+    return [at for at in range(0, size, CACHE_LINE) if at * format.block_groups // size == group]
 
-    def operand(term: int) -> Value:
+
+def _packed_groups(builder: Builder, method: Method, block: Value) -> list[_Group]:
+    """Return the groups of a panel's block. They share loads, so take them in one run of code."""
+    format = _format(method)
+    read_codes, read_scales = (
+        format.code_reader(builder, block),
+        format.scale_reader(builder, block),
+    )
+
+    def operand(group: int, term: int) -> Value:
         word, part = divmod(term, method.line_terms)
         codes = read_codes(group * format.groups[0] + word * WORD_INPUTS)
         return method.dot.operand(builder, format, codes, part)
 
-    def scales() -> list[Value]:
-        scale, *offset = format.group_scales(builder, block, group)
+    def scales(group: int) -> list[Value]:
+        scale, *offset = read_scales(group)
         if format.zero and offset:
             offset = [vectors.fma(builder, constant(FLOATS16, format.zero), scale, *offset)]
         return [scale, *offset]
 
-    return _Group(operand, scales)
+    return [_Group(partial(operand, g), partial(scales, g)) for g in range(format.block_groups)]
 
 
 def _copied_group(builder: Builder, method: Method, lines: Value) -> _Group:
@@ -85,6 +110,30 @@ def _copied_group(builder: Builder, method: Method, lines: Value) -> _Group:
 
 
 class _BlockTile(Tile):
+    @contextmanager
+    def accumulating(self, in_registers: bool) -> Iterator[None]:
+        """Start `out` from zero unless it is resumed. Registers may stand in for it meanwhile."""
+        builder, memory = self.builder, self.out
+        if not in_registers:
+            self.clear_unless_resumed()
+            yield
+            return
+        slots = [cgutils.alloca_once(builder, FLOATS16, len(self.panels)) for _ in self.rows]
+        self.out = [builder.bitcast(slot, memory[0].type) for slot in slots]
+
+        def copy(targets: list[Value], sources: list[Value]) -> None:
+            for row, panel in self.sums:
+                place = I64(LANES * panel)
+                vectors.store(
+                    builder, targets[row], place, vectors.load(builder, sources[row], place)
+                )
+
+        self.clear_unless_resumed()
+        with builder.if_then(builder.icmp_signed("!=", self.args.resume, I64(0))):
+            copy(self.out, memory)
+        yield
+        copy(memory, self.out)
+
     def add_groups(self, groups: list[_Group], index: Value, first_panel: Value) -> None:
         """Add group `index` of some neighbouring panels to `out`."""
         builder, terms = self.builder, _terms(self.method)
@@ -116,35 +165,47 @@ class _BlockTile(Tile):
             constraints = f"={'w' if instruction_set == 'neon' else 'v'},0,~{{memory}}"
             return builder.asm(signature, "", constraints, [register], True)
 
-        if len(self.rows) > 1:
+        if len(self.rows) > 1 or 1 < len(self.panels) <= _PACKED_PANELS[self.dot.instruction_set]:
             sums = by_register(builder, target.REGISTER_BITS[instruction_set], fenced, sums)
         builder.store(sums, chain)
 
 
 class PackedTile(_BlockTile):
-    """A tile that reads blocks first:last as stored. Its panels take turns, a group at a time."""
+    """A tile that reads blocks first:last as stored.
+
+    With AVX-512 it takes two panels at once. Otherwise they take turns, a group at a time.
+    """
 
     def grouped(self) -> None:
         builder, args, format = self.builder, self.args, _format(self.method)
-        width, groups = len(self.panels), format.block_groups
-        size = LANES * format.block.bytes
-        blocks_ahead = -(-prefetch_bytes() // (width * size))
-        self.clear_unless_resumed()
-        with loop(builder, args.first, args.last) as index:
+        width, size = len(self.panels), LANES * format.block.bytes
+        at_once = 1 < width <= _PACKED_PANELS[self.dot.instruction_set]
+        # One more, since a group reads from all over its block.
+        blocks_ahead = 1 + -(-target.streaming().ahead // (width * size))
+        depth = builder.udiv(args.stride, I64(size))
+
+        def add(group: int, blocks: list[Value], packed: list[list[_Group]], first: Value) -> None:
+            upcoming = [builder.gep(block, [skipped]) for block in blocks]
+            for line in _group_lines(format, group):
+                self.prefetch(upcoming, blocks_ahead * size + line)
+            number = builder.add(builder.mul(index, I64(format.block_groups)), I64(group))
+            self.add_groups([groups[group] for groups in packed], number, first)
+
+        with self.accumulating(in_registers=at_once), loop(builder, args.first, args.last) as index:
             # What lies beyond a panel's end is the start of the next tile's.
-            beyond = builder.icmp_signed(">=", builder.add(index, I64(blocks_ahead)), args.last)
+            beyond = builder.icmp_signed(">=", builder.add(index, I64(blocks_ahead)), depth)
             skipped = builder.select(beyond, builder.mul(args.stride, I64(width - 1)), I64(0))
-            blocks = moved(builder, args.weights, index, size)
-            for group in range(groups):
-                with loop(builder, I64(0), I64(width)) as panel:
-                    block = builder.gep(blocks, [builder.mul(panel, args.stride)])
-                    for line in range(0, size, CACHE_LINE):
-                        if line * groups // size == group:
-                            upcoming = builder.gep(block, [skipped])
-                            self.prefetch([upcoming], blocks_ahead * size + line)
-                    group_index = builder.add(builder.mul(index, I64(groups)), I64(group))
-                    packed = _packed_group(builder, self.method, block, group)
-                    self.add_groups([packed], group_index, panel)
+            first_block = moved(builder, args.weights, index, size)
+            if at_once:
+                blocks = [moved(builder, first_block, args.stride, p) for p in self.panels]
+                packed = [_packed_groups(builder, self.method, block) for block in blocks]
+                for group in range(format.block_groups):
+                    add(group, blocks, packed, I64(0))
+            else:
+                for group in range(format.block_groups):
+                    with loop(builder, I64(0), I64(width)) as panel:
+                        block = builder.gep(first_block, [builder.mul(panel, args.stride)])
+                        add(group, [block], [_packed_groups(builder, self.method, block)], panel)
 
 
 class CopyTile(_BlockTile):
@@ -157,16 +218,20 @@ class CopyTile(_BlockTile):
     def grouped(self) -> None:
         builder, args, format = self.builder, self.args, _format(self.method)
         size = _copy_lines(self.method) * _LINE
-        prefetches = -(-LANES * format.block.bytes // format.block_groups // (2 * CACHE_LINE))
-        apart = builder.udiv(args.pace, I64(prefetches))
-        self.clear_unless_resumed()
-        with loop(builder, I64(0), builder.sub(args.last, args.first)) as done:
+        instruction_set = self.dot.instruction_set
+        # Enough for the fewest rows that come here. With more, the same lines are asked for again.
+        share = len(self.rows) / max(len(self.rows), _packed_rows(self.method) + 1)
+        ahead = 0 if _looks_up(format) else share * LANES * format.block.bytes / format.block_groups
+        with (
+            self.accumulating(in_registers=instruction_set == "avx512"),
+            loop(builder, I64(0), builder.sub(args.last, args.first)) as done,
+        ):
             upcoming = builder.gep(
                 args.weights, [builder.add(args.upcoming, builder.mul(done, args.pace))]
             )
-            for panel in self.panels:
-                start = moved(builder, upcoming, args.stride, panel)
-                self.prefetch([moved(builder, start, apart, i) for i in range(prefetches)], 0)
+            starts = [moved(builder, upcoming, args.stride, panel) for panel in self.panels]
+            for offset in range(0, math.ceil(ahead), CACHE_LINE):
+                self.prefetch(starts, offset)
             copies = moved(builder, args.weights, done, len(self.panels) * size)
             lines = [builder.gep(copies, [I64(panel * size)]) for panel in self.panels]
             groups = [_copied_group(builder, self.method, first_line) for first_line in lines]
@@ -177,11 +242,12 @@ def emit_block_product(
     builder: Builder, method: Method, rows: Value, panels: Value, args: Arguments
 ) -> None:
     format = _format(method)
-    if isinstance(format.block.code, Codebook):
+    if _looks_up(format):
         # Looking codes up costs far more than copying them, and its long code is compiled once.
         _emit_through_copies(builder, method, rows, panels, args, lowest=1)
     else:
-        with builder.if_else(builder.icmp_signed(">", rows, I64(FEW_ROWS))) as (many, few):
+        most = _packed_rows(method)
+        with builder.if_else(builder.icmp_signed(">", rows, I64(most))) as (many, few):
             with few:
                 _emit_packed(builder, method, rows, panels, args)
             with many:
@@ -193,12 +259,27 @@ def emit_block_product(
 def _emit_packed(
     builder: Builder, method: Method, rows: Value, panels: Value, args: Arguments
 ) -> None:
-    """Emit a product of a few rows, which unpacks codes as it goes."""
-    streams = 1 if target.reads_one_stream() else _STREAMS
-    width = builder.select(builder.icmp_signed("==", rows, I64(1)), I64(streams), I64(1))
-    shapes = sorted({(1, streams), *((height, 1) for height in range(1, FEW_ROWS + 1))})
-    with _tile_widths(builder, panels, width) as (panel, count):
-        _call(builder, PackedTile, method, shapes, rows, count, args.at(builder, I64(0), panel))
+    """Emit a product of a few rows, which unpacks codes as it goes.
+
+    If they need several tiles, those take turns every few blocks, so that memory is never idle.
+    """
+    streams = target.streaming().block_panels
+    together = _PACKED_PANELS[method.dot.instruction_set]
+    width = builder.select(builder.icmp_signed("==", rows, I64(1)), I64(streams), I64(together))
+    shapes = {(1, 1), (1, streams), *itertools.product(range(2, FEW_ROWS + 1), (1, together))}
+    depth = builder.sub(args.last, args.first)
+    turn = I64(_TURN_INPUTS // _format(method).block.inputs)
+    turn = builder.select(builder.icmp_signed(">", rows, I64(FEW_ROWS)), turn, depth)
+    with (
+        _tile_widths(builder, panels, width) as (panel, count),
+        pieces(builder, depth, lambda _: turn) as (done, blocks),
+        _even_pieces(builder, rows, FEW_ROWS) as (row, height),
+    ):
+        first = builder.add(args.first, done)
+        part = args.at(builder, row, panel)._replace(
+            first=first, last=builder.add(first, blocks), resume=builder.or_(args.resume, done)
+        )
+        _call(builder, PackedTile, method, sorted(shapes), height, count, part)
 
 
 def _emit_row_scales(
@@ -245,7 +326,6 @@ def _emit_through_copies(
         first = builder.add(args.first, done)
         part = args.at(builder, I64(0), panel)
         source = moved(builder, part.weights, first, size)
-        _copy(builder, method, source, args.stride, count, blocks, buffer)
         # Next come the following panels; after the last, the first again, or another task's.
         further = builder.mul(builder.add(first, blocks), I64(size))
         ended = builder.icmp_signed("==", further, _blocks_bytes(builder, format, args))
@@ -255,6 +335,7 @@ def _emit_through_copies(
             builder.gep(args.weights, [further]),
             builder.gep(source, [builder.mul(count, args.stride)]),
         )
+        _copy(builder, method, source, upcoming, args.stride, count, blocks, buffer)
         distance = builder.sub(builder.ptrtoint(upcoming, I64), builder.ptrtoint(buffer, I64))
         with _even_pieces(builder, rows, tallest) as (row, height):
             share = builder.udiv(builder.mul(builder.mul(blocks, I64(size)), row), rows)
@@ -273,17 +354,22 @@ def _copy(
     builder: Builder,
     method: Method,
     source: Value,
+    upcoming: Value,
     stride: Value,
     panels: Value,
     blocks: Value,
     buffer: Value,
 ) -> None:
     format, size = _format(method), _copy_lines(method)
+    block_bytes = LANES * format.block.bytes
     with loop(builder, I64(0), panels) as panel, loop(builder, I64(0), blocks) as index:
-        block = builder.gep(source, [builder.mul(panel, stride)])
-        block = moved(builder, block, index, LANES * format.block.bytes)
-        for group in range(format.block_groups):
-            packed = _packed_group(builder, method, block, group)
+        offset = builder.add(builder.mul(panel, stride), builder.mul(index, I64(block_bytes)))
+        block = builder.gep(source, [offset])
+        for group, packed in enumerate(_packed_groups(builder, method, block)):
+            if _looks_up(format):  # A few rows spend most of their time here.
+                for line in _group_lines(format, group):
+                    place = builder.add(offset, I64(line))
+                    vectors.prefetch_stream(builder, builder.gep(upcoming, [place]))
             group_index = builder.add(builder.mul(index, I64(format.block_groups)), I64(group))
             target = moved(
                 builder, buffer, builder.add(builder.mul(group_index, panels), panel), size

@@ -5,9 +5,10 @@ from cpuinfer.kernels.ops.recurrent.recurrence import Slots, slot_after, span_an
 from cpuinfer.kernels.runtime.plan import Operation, Rows, ceil_div, row
 from cpuinfer.kernels.simd.functions import times_sigmoid
 from cpuinfer.kernels.simd.native import Bytes, Floats, Null, as_floats, helper, present
-from cpuinfer.kernels.simd.vectors import fma, load, prefetch, splat, store
+from cpuinfer.kernels.simd.vectors import fma, load, prefetch_stream, splat, store
 
 _CHANNELS = 256  # A task's.
+_ROWS_AHEAD = 4
 
 
 class Convolve(Operation):
@@ -51,7 +52,7 @@ class Convolve(Operation):
             at = span.row + token
             x, out = row(self.x, at) + first, row(self.out, at) + first
             for index in range(0, count, LANES):
-                prefetch(x + (2 * self.x.stride + index))
+                prefetch_stream(x + (_ROWS_AHEAD * self.x.stride + index))
                 newest = load(x, index)
                 if present(self.before):
                     newest = newest * load(row(self.before, at), first + index)

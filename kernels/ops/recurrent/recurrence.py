@@ -7,7 +7,13 @@ strips of 32, and a task takes one strip through all of a sequence's tokens whil
 from cpuinfer.kernels.layout import LANES
 from cpuinfer.kernels.ops.step import SpanRows, Step, table
 from cpuinfer.kernels.runtime.plan import Operation, Rows, ceil_div, row, row_tasks, task_rows
-from cpuinfer.kernels.simd.functions import exp, load_until, store_until, times_sigmoid
+from cpuinfer.kernels.simd.functions import (
+    exp,
+    load_until,
+    prefetch_floats,
+    store_until,
+    times_sigmoid,
+)
 from cpuinfer.kernels.simd.native import Bytes, Floats, Null, Struct, as_floats, helper, present
 from cpuinfer.kernels.simd.vectors import (
     Vector,
@@ -133,9 +139,13 @@ class Recur(Operation):
             q, k = row(self.queries, index) + key_column, row(self.keys, index) + key_column
             v, out = row(self.values, index) + column, row(self.out, index) + column
             if not last:
-                _fetch(q + self.queries.stride, size)
-                _fetch(k + 2 * self.keys.stride, size)
-                _fetch(v + self.values.stride, STRIP)
+                prefetch_floats(q + self.queries.stride, size)
+                prefetch_floats(k + 2 * self.keys.stride, size)
+                prefetch_floats(v + self.values.stride, STRIP)
+                prefetch_floats(
+                    out + self.out.stride, STRIP
+                )  # A store that misses holds up the state's.
+                prefetch(row(self.strengths, index + 1) + head)
             decay, strength = row(self.decays, index)[head], row(self.strengths, index)[head]
             v0 = load_until(v, 0, width, 0.0)
             v1 = load_until(v, LANES, width, 0.0) if width > LANES else splat(0.0)
@@ -157,12 +167,6 @@ class Recur(Operation):
 
     def scratch_bytes(self) -> int:
         return 4 * (self.key_size * STRIP + LANES)
-
-
-@helper
-def _fetch(x: Floats, count: int) -> None:
-    for index in range(0, count, LANES):
-        prefetch(x + index)
 
 
 @helper
