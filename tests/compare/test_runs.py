@@ -2,7 +2,9 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
+import gguf
 import pytest
 
 from cpuinfer import LLM
@@ -114,6 +116,58 @@ def test_a_gguf_type_gives_cpuinfer_and_llama_cpp_the_same_file(tmp_path, tiny_m
     assert (own["dtype"], own["options"]) == ("auto", {"tokenizer": str(tiny_model)})
 
 
+LLAMA_BENCH = """#!/bin/sh
+echo "$* KEY=$KEY $(ls -A "$HOME")" >> "$0.calls"
+case $1 in --help) echo "HELP" ;; *) cat <<END ;; esac
+A line of its log
+[
+{"build_commit": "abc", "samples_ts": [1, 40], "samples_ns": [1, 250000000]}]
+END
+"""
+
+
+@pytest.mark.parametrize(
+    ("help", "decoding"), [("-d, --n-depth <n>", "-n 2 -d 20"), ("-gp <pp,tg>", "-n 0 -gp 20,2")]
+)
+def test_a_llama_bench_program_is_a_peer(tmp_path, tiny_model, monkeypatch, help, decoding):
+    monkeypatch.setenv("KEY", "secret")
+    fake_environment(tmp_path, "")
+    (program := tmp_path / "bench").write_text(LLAMA_BENCH.replace("HELP", help))
+    program.chmod(0o755)
+    words = f"run --engines ik:rtr=1 --llama-bench ik={program} --peers-env {tmp_path}"
+    cells = "--cells prefill8,x1@20,x4 --steps 2 --rounds 1"
+    done, run = compare(tmp_path, tiny_model, f"{words} {cells}")
+    assert done.returncode == 0, done.stderr
+    samples = [(s.cell, s.value) for s in run.samples if s.engine == "ik:rtr=1"]
+    assert samples == [("Prefill 8", 40), ("Decode x1 at depth 20", 8)]
+    assert "ik:rtr=1: llama-bench at abc" in done.stdout
+    calls = (tmp_path / "bench.calls").read_text()
+    assert f"-t 1 -r 2 -p 0 {decoding} -fa 1 -rtr 1 -o json KEY= \n" in calls
+
+
+@pytest.mark.parametrize("name", random_model.CONFIGS)
+def test_a_random_gguf_has_the_tensors_of_its_architecture(tmp_path, monkeypatch, name):
+    def quantize(dtype, source, target):
+        writer = gguf.GGUFWriter(target / "model.gguf", "sample")
+        for tensor in gguf.GGUFReader(source / "model.gguf").tensors:
+            blocks = tensor.data.ndim > 1 and tensor.data.shape[-1] % 32 == 0
+            kind = gguf.GGMLQuantizationType[dtype if blocks else "F32"]
+            writer.add_tensor(tensor.name, gguf.quantize(tensor.data, kind), raw_dtype=kind)
+        random_gguf.finish_file(writer)
+
+    monkeypatch.setitem(sys.modules, "llama_cpp", Mock())
+    from tools.compare.convert import random_gguf
+
+    monkeypatch.setattr(random_gguf, "quantize", quantize)
+    narrow = {"hidden_size": 128, "intermediate_size": 64, "vocab_size": 300}
+    narrow |= {"moe_intermediate_size": 32, "num_experts": 9, "linear_key_head_dim": 8}
+    config = random_model.CONFIGS[name] | narrow
+    folder = random_model.built(config, tmp_path / "model")
+    random_gguf.write("Q8_0", config, tmp_path, folder)
+    with LLM(tmp_path / "model.gguf", tokenizer=str(folder), quiet=True) as llm:
+        assert -20 < llm.score("abc")[0].logprobs[-1] < 0
+
+
 def test_a_random_model_loads_without_a_notice(tmp_path, capsys):
     narrow = {"hidden_size": 128, "intermediate_size": 64, "vocab_size": 300}
     folder = random_model.built(random_model.CONFIGS["random-llama3-8b"] | narrow, tmp_path / "m")
@@ -139,6 +193,9 @@ def test_a_failed_conversion_leaves_no_model(tmp_path, tiny_model):
         ("run --engines cpuinfer:ranks", "NAME=VALUE"),
         ("run --engines transformers --dtypes int4", "'int4'"),
         ("run --engines openvino:weights=bf16", "openvino has no weights=bf16"),
+        ("run --llama-bench ik", "NAME=PATH"),
+        ("run --llama-bench ik=nowhere", "nowhere is not a program"),
+        ("run --llama-bench llama.cpp=/bin/sh", "is an engine already"),
         ("run --cells x0", "not 'x0'"),
         ("run --cells x1@999999", "tokens of context"),
         ("run --rounds 0", "--rounds"),

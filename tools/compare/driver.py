@@ -100,6 +100,8 @@ class Driver:
                 for entrant, process in self._in_turn(number):
                     with self._guard(entrant):
                         busy = settle()
+                        if call[0] == "decode" and not entrant.kind.program:
+                            process.call(*call)  # Cores that were idle read memory slowly at first.
                         if (value := process.call(*call)) is not None:
                             self._record(entrant, number, turn, busy, {title: value})
 

@@ -68,7 +68,7 @@ def _qwen_layer(config: dict[str, Any], index: int) -> Shapes:
 
 def _shapes(config: dict[str, Any]) -> Shapes:
     vocabulary = (config["vocab_size"], config["hidden_size"])
-    shapes = {"token_embd.weight": vocabulary, "output.weight": vocabulary}
+    shapes: Shapes = {"token_embd.weight": vocabulary, "output.weight": vocabulary}
     shapes["output_norm.weight"] = vocabulary[1:]
     layer = _llama_layer if config["model_type"] == "llama" else _qwen_layer
     for index in range(config["num_hidden_layers"]):

@@ -1,5 +1,6 @@
 """llama.cpp, through its C batch API. Options are fields of `llama_context_params`."""
 
+import ctypes
 import platform
 import sys
 import time
@@ -42,8 +43,17 @@ class Context:
         rows = [(token, position, sequence) for sequence, token in enumerate(tokens)]
         return self._run(rows, outputs=len(rows))
 
-    def rewind(self, position: int) -> None:
-        api.llama_memory_seq_rm(api.llama_get_memory(self._context), -1, position, -1)
+    def clear(self) -> None:
+        api.llama_memory_seq_rm(api.llama_get_memory(self._context), -1, 0, -1)
+
+    def save(self) -> None:
+        """Keep the state for `restore`, since a recurrent one cannot be cut back."""
+        self._saved = (ctypes.c_uint8 * api.llama_state_get_size(self._context))()
+        api.llama_state_get_data(self._context, self._saved, len(self._saved))
+
+    def restore(self) -> None:
+        if not api.llama_state_set_data(self._context, self._saved, len(self._saved)):
+            sys.exit("llama.cpp could not restore its state")
 
     def _run(self, rows: list[tuple[int, int, int]], outputs: int) -> list[int]:
         batch = self._batch
@@ -89,7 +99,7 @@ class Llama:
         if tokens not in self._prefills:
             self._prefills[tokens] = Context(self._model, self._setup, 1, tokens)
         context, prompt = self._prefills[tokens], self._setup.prompt(0, tokens)
-        context.rewind(0)
+        context.clear()
         start = time.perf_counter()
         context.read(0, prompt)
         return tokens / (time.perf_counter() - start)
@@ -99,9 +109,10 @@ class Llama:
         if (batch, depth) not in self._decodes:
             context = Context(self._model, self._setup, batch, length + steps)
             firsts = [context.read(i, self._setup.prompt(i, length)) for i in range(batch)]
+            context.save()
             self._decodes[batch, depth] = context, firsts
         context, tokens = self._decodes[batch, depth]
-        context.rewind(length)
+        context.restore()
         start = time.perf_counter()
         for position in range(length, length + steps):
             tokens = context.step(tokens, position)
