@@ -155,6 +155,7 @@ class SamplingParams:
     include_stop_str_in_output: bool = False
     logprobs: Alternatives | None = None
     prompt_logprobs: Alternatives | None = None
+    prediction: str | None = None  # Text that the answer may largely repeat. It only saves time.
 
     def __post_init__(self) -> None:
         for name, adapter in _adapters().items():

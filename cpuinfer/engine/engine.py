@@ -150,7 +150,7 @@ class Engine:
         try:
             chunks = self.scheduler.schedule()
             if chunks:
-                if self.drafter:
+                if self.drafter or any(chunk.seq.cursor for chunk in chunks):
                     add_drafts(chunks, self.drafter, self.pacer, self.scheduler)
                 self._commit(chunks, self._execute(chunks))
         except BaseException:  # Such as Ctrl-C, after which a Python caller may go on.
@@ -184,7 +184,7 @@ class Engine:
         rows = sum([len(span.tokens) for span in spans])
         if throttle := self.scheduler.throttle:
             throttle.observe([(chunk.start, chunk.end - chunk.start) for chunk in chunks], seconds)
-        if self.drafter and self.pacer:
+        if self.pacer:
             decodes = len(chunks) if self.scheduler.scheduled_rows == len(chunks) else 0
             self.pacer.observe(decodes, rows, seconds)
         self.steps += 1

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
+from cpuinfer.engine.prediction import Prediction
 from cpuinfer.engine.rules import Rules
 from cpuinfer.errors import RequestError
 from cpuinfer.model.run.batch import Tally, Token
@@ -41,6 +42,7 @@ class EngineRequest:
     keys: tuple[bytes, ...] = ()  # The prompt's in the prefix cache, if it is to be cached.
     tally: Tally | None = None  # The prompt's, under penalties.
     open_ended: bool = False  # Its constraint can go on after EOS, as a reasoning budget can.
+    prediction: Prediction | None = None
 
 
 class Update(NamedTuple):

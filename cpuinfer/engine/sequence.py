@@ -9,6 +9,7 @@ import numpy as np
 
 from cpuinfer.engine.cache.prefix import Chain
 from cpuinfer.engine.cache.states import State
+from cpuinfer.engine.prediction import PredictionCursor
 from cpuinfer.engine.request import Constraint, EngineRequest, Update
 from cpuinfer.errors import RequestError
 from cpuinfer.model.run.batch import Draw, Score, Span, Tally, Token
@@ -67,7 +68,8 @@ class Seq:
     """One sequence: a prompt and the answer so far. It has a `state` while it runs."""
 
     __slots__ = (
-        "_chain", "_tally", "constraint", "group", "index", "mask", "priority", "state", "tokens",
+        "_chain", "_tally", "constraint", "cursor", "group", "index", "mask", "priority", "state",
+        "tokens",
     )  # fmt: skip
 
     def __init__(self, group: SequenceGroup, index: int) -> None:
@@ -78,6 +80,8 @@ class Seq:
         self.state: State | None = None
         self.constraint: Constraint | None = None
         self.mask: np.ndarray | None = None  # The constraint's, for the next token.
+        prediction = group.request.prediction
+        self.cursor = PredictionCursor(prediction) if prediction else None
         self._chain: Chain | None = None
         self._tally: Tally | None = None
 
@@ -95,6 +99,8 @@ class Seq:
 
     def append(self, token: int) -> None:
         self.tokens.append(token)
+        if self.cursor:
+            self.cursor.advance(token)
         if self._tally:
             self._tally.advance(self.tokens, len(self.tokens) - 1)
 

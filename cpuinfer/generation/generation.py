@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from cpuinfer.engine.prediction import PredictionCursor
 from cpuinfer.engine.request import EngineRequest, Update
 from cpuinfer.errors import RequestError
 from cpuinfer.generation.deltas import Delta, Finish
@@ -26,6 +27,9 @@ class PreparedPrompt:
     # Known from its first delta on:
     scores: tuple[Token, ...] | None = None  # Of every token but the first, if asked for.
     cached_tokens: int = 0
+    # Its prediction's tokens that came true and that did not, over the choices that have finished.
+    accepted_prediction_tokens: int = 0
+    rejected_prediction_tokens: int = 0
 
 
 class Generation:
@@ -43,6 +47,7 @@ class Generation:
         self._plan = plan
         self._tokenizer = tokenizer
         self._running: dict[int, tuple[Detokenizer, ReplyParser]] = {}
+        self._predicted: dict[int, tuple[PredictionCursor, set[int]]] = {}  # With what came true.
 
     @property
     def requests(self) -> list[EngineRequest]:
@@ -79,6 +84,8 @@ class Generation:
         cut = piece.finish_reason != "stop"
         ids = [token.id for token in piece.tokens]
         events = parser.feed(piece.text, detokenizer.finished, cut=cut, tokens=ids)
+        if choice in self._predicted:
+            self._follow_prediction(prompt, choice, update, detokenizer.finished)
         finish = None
         if detokenizer.finished:
             finish = Finish(parser.finish_reason(piece.finish_reason), piece.stop_reason)
@@ -107,6 +114,20 @@ class Generation:
             offset=len(prompt.echo),
         )
         self._running[choice] = detokenizer, self._plan.parser(prompt.request, update.choice)
+        if prompt.request.prediction:
+            self._predicted[choice] = PredictionCursor(prompt.request.prediction), set()
+
+    def _follow_prediction(
+        self, prompt: PreparedPrompt, choice: int, update: Update, finished: bool
+    ) -> None:
+        """Count from the answer, not from the drafts that ran, which depend on other traffic."""
+        cursor, accepted = self._predicted[choice]
+        for token in update.tokens:
+            accepted.update(cursor.advance(token.id))
+        if finished:
+            prompt.accepted_prediction_tokens += len(accepted)
+            prompt.rejected_prediction_tokens += len(cursor.prediction.tokens) - len(accepted)
+            del self._predicted[choice]
 
 
 def about_prompt(error: RequestError, number: int, prompts: int) -> RequestError:

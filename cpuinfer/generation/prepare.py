@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
+from cpuinfer.engine.prediction import Prediction
 from cpuinfer.errors import FieldNames, RequestError
 from cpuinfer.generation.generation import Generation, PreparedPrompt, about_prompt
 from cpuinfer.generation.request import ChatOptions, Conversation, GenerationRequest
@@ -40,6 +41,7 @@ class Preparer:
         plan = self._plan(request)
         given = request.params
         stop_strings = cache(StopStrings)  # Prompts with equal stop strings share an automaton.
+        predicted = cache(self._prediction)
         prompts: list[PreparedPrompt] = []
         choices = tokens = 0
         for number, source in enumerate(request.prompts):
@@ -54,7 +56,10 @@ class Preparer:
                 )
             except RequestError as error:
                 raise about_prompt(error, number, len(request.prompts)) from None
-            engine_request = replace(engine_request, open_ended=not plan.constrained)
+            prediction = predicted(params.prediction) if params.prediction else None
+            engine_request = replace(
+                engine_request, open_ended=not plan.constrained, prediction=prediction
+            )
             tokens += len(engine_request.prompt)
             if number and request.max_prompt_tokens and tokens > request.max_prompt_tokens:
                 raise RequestError(
@@ -98,6 +103,11 @@ class Preparer:
             inline_reasoning=chat.inline_reasoning,
             limit=limit,
         )
+
+    def _prediction(self, text: str) -> Prediction:
+        tokenizer = self._model.tokenizer
+        ids = tokenizer.encode_parts(tokenizer.split(text), "prediction")
+        return Prediction([token for token in ids if token < self._model.engine.vocab_size])
 
     def _plan(self, request: GenerationRequest) -> ReplyPlan:
         formats = request.response_format, request.structured_outputs

@@ -54,6 +54,8 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     seed: int
     num_cached_tokens: int
+    accepted_prediction_tokens: int = 0
+    rejected_prediction_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -129,6 +131,8 @@ class OutputCollector:
                 [self._output(*each) for each in enumerate(prompt.choices)],
                 prompt.request.seed,
                 prompt.cached_tokens,
+                prompt.accepted_prediction_tokens,
+                prompt.rejected_prediction_tokens,
             )
             for prompt, given in zip(self.generation.prompts, self._given, strict=True)
         ]

@@ -129,6 +129,13 @@ class ChoicesWriter(Writer):
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
             "prompt_tokens_details": {"cached_tokens": self.generation.cached_tokens},
         }
-        if usage.reasoning_tokens:
-            written["completion_tokens_details"] = {"reasoning_tokens": usage.reasoning_tokens}
-        return written
+        details = {"reasoning_tokens": usage.reasoning_tokens} if usage.reasoning_tokens else {}
+        prompts = self.generation.prompts
+        if prompts[0].request.prediction:
+            details["accepted_prediction_tokens"] = sum(
+                p.accepted_prediction_tokens for p in prompts
+            )
+            details["rejected_prediction_tokens"] = sum(
+                p.rejected_prediction_tokens for p in prompts
+            )
+        return written | {"completion_tokens_details": details} if details else written

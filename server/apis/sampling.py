@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import fields
-from typing import Annotated, Any, ClassVar, Self, cast
+from typing import Annotated, Any, ClassVar, Literal, Self, cast
 
 from pydantic import BeforeValidator, Field, SkipValidation, model_validator
 
@@ -18,6 +18,7 @@ from cpuinfer.server.apis.samplers import sampler_settings
 from cpuinfer.server.apis.unsupported import DECODING_FIELDS, PROMPT_FIELDS, NeutralValues
 from cpuinfer.server.wire import Json, check_embedded_json
 from cpuinfer.text.chat.tools import ResponseFormat, StructuredOutputs
+from cpuinfer.text.chat.validation import FAIL_FAST
 
 MaxTokens = Annotated[int, Field(ge=-1, description="Per choice; -1 is the rest of the context.")]
 TopPField = (
@@ -60,6 +61,23 @@ class StreamOptions(Body):
     continuous_usage_stats: bool | None = option("With include_usage: usage in every chunk.")
 
 
+class PredictedPart(Body):
+    type: Literal["text"]
+    text: str
+
+
+class PredictedOutput(Body):
+    type: Literal["content"]
+    content: Annotated[
+        str | Annotated[list[PredictedPart], FAIL_FAST], expects("text, or a list of text parts")
+    ]
+
+    @property
+    def text(self) -> str:
+        content = self.content
+        return content if isinstance(content, str) else "".join(part.text for part in content)
+
+
 class SamplingBody(RequestBody):
     """The body of a route that generates. It makes a `GenerationRequest`."""
 
@@ -94,6 +112,7 @@ class SamplingBody(RequestBody):
     cache_salt: str | None = option(
         "The prefix cache is shared only under an equal salt.", max_length=limits.SALT_CHARACTERS
     )
+    prediction: PredictedOutput | None = option("Text that the answer may repeat; it saves time.")
     user: str | None = option("Not used.")
 
     guided_json: _Schema = None
@@ -195,6 +214,10 @@ class SamplingBody(RequestBody):
         sent = {name: getattr(self, name) for name in _SHARED} | overrides
         given = {name: value for name, value in sent.items() if value is not None}
         given["stop"] = self._stop_strings()
+        given["prediction"] = self.prediction and self.prediction.text
+        if len(given["prediction"] or "") > limits.PREDICTION_CHARACTERS:
+            message = f"prediction may have at most {limits.PREDICTION_CHARACTERS} characters."
+            raise RequestError(message, "prediction")
         if given.get("top_p") == 0:
             given |= {"top_p": 1, "top_k": 1}
         if given.get("max_tokens") == -1:

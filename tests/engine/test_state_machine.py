@@ -1,6 +1,7 @@
 """Random traffic against the engine and the pool: no page lost or shared wrongly, and all ends."""
 
 from collections import Counter
+from dataclasses import replace
 from itertools import takewhile
 
 from hypothesis import HealthCheck, settings
@@ -10,6 +11,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from cpuinfer.config import EngineConfig
 from cpuinfer.engine.cache.pages import PagePool
 from cpuinfer.engine.engine import Engine
+from cpuinfer.engine.prediction import Prediction
 from cpuinfer.engine.throttle import Throttle
 from cpuinfer.kernels.layout import PAGE_TOKENS
 from cpuinfer.model.run.batch import StateGroup
@@ -115,6 +117,11 @@ class Traffic(RuleBasedStateMachine):
             self.engine.request(prompt, params, cache_salt=salt, constraint=constraint)
             for _ in range(copies)
         ]
+        if length % 2:  # Its choices follow this for long runs, and leave it.
+            answer = expected(requests[0], 0, self.engine.max_model_len)[0]
+            predicted = [token.id for token in answer if token.id < POISON]
+            prediction = Prediction(predicted[:25] + predicted[27:])
+            requests = [replace(request, prediction=prediction) for request in requests]
         self.engine.add(*requests)
         self.open |= {(request, choice): [] for request in requests for choice in range(n)}
 

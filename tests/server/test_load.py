@@ -110,7 +110,9 @@ def test_a_stream_flows_during_a_long_prefill_whose_client_then_leaves(server):
             made = server.metric("generation_tokens_total")
             wait_until(lambda: server.metric("generation_tokens_total") > made + 3)
         wait_until(lambda: server.metric("num_requests_running") == 1)
-        assert server.metric("prompt_tokens_total") < prefilled + 8000  # It was not read to its end.
+        assert (
+            server.metric("prompt_tokens_total") < prefilled + 8000
+        )  # It was not read to its end.
         assert flowing.recv(15) == b"HTTP/1.1 200 OK"
     wait_for_idle(server)
 

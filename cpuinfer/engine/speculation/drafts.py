@@ -10,13 +10,14 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from cpuinfer.engine.prediction import PredictionCursor
 from cpuinfer.engine.scheduler import Scheduler
 from cpuinfer.engine.sequence import ScheduledChunk, Seq
 from cpuinfer.engine.speculation.pacer import Pacer
 from cpuinfer.errors import CpuinferError
 from cpuinfer.model.run.batch import Draw
 
-MAX_DRAFT = 11  # Less than a page.
+MAX_DRAFT = 11  # Of a drafter. A prediction may fill the step.
 
 
 class DraftToken(NamedTuple):
@@ -52,21 +53,28 @@ class Rate:
 
 
 def add_drafts(
-    chunks: list[ScheduledChunk], drafter: Drafter, pacer: Pacer | None, scheduler: Scheduler
+    chunks: list[ScheduledChunk], drafter: Drafter | None, pacer: Pacer | None, scheduler: Scheduler
 ) -> None:
     """Extend decodes with the draft tokens that pay, from what the step's budget has left."""
     room = scheduler.spare_rows
     if pacer and not pacer.begin(scheduler.scheduled_rows):
         return
-    indices, requests = [], []
+    found: dict[int, list[DraftToken]] = {}  # By chunk.
+    requests = {}
     for index, chunk in enumerate(chunks):
-        length = min(MAX_DRAFT, room, chunk.seq.group.max_length - chunk.end - 1)
-        if chunk.draws and chunk.end == chunk.start + 1 and length > 0:
-            indices.append(index)
-            requests.append(DraftRequest(chunk.seq, length))
-    if not requests:
+        seq = chunk.seq
+        length = min(room, seq.group.max_length - chunk.end - 1)
+        if not (chunk.draws and chunk.end == chunk.start + 1 and length > 0):
+            continue
+        if seq.cursor and (draft := _predicted(seq.cursor, length)):
+            found[index] = draft
+        else:
+            requests[index] = DraftRequest(seq, min(MAX_DRAFT, length))
+    if drafter and requests:
+        found |= zip(requests, drafter.propose([*requests.values()], pacer), strict=True)
+    if not found:
         return
-    proposals = drafter.propose(requests, pacer)
+    proposals = [*found.values()]
 
     # The likeliest first. Chances fall along a draft, so each draft is taken from its start.
     ranked = sorted((-token.chance, i) for i, draft in enumerate(proposals) for token in draft)[
@@ -75,16 +83,22 @@ def add_drafts(
     if pacer:
         worth = _evenness(proposals, len(chunks))
         del ranked[pacer.rows_that_pay([-chance * worth for chance, _ in ranked]) :]
-    lengths = [0] * len(requests)
+    lengths = [0] * len(proposals)
     for _, which in ranked:
         lengths[which] += 1
-    for index, draft, length in zip(indices, proposals, lengths, strict=True):
+    for index, draft, length in zip(found, proposals, lengths, strict=True):
         if length:
             chunk = chunks[index]
             room = chunk.state.draft_room(chunk.end, len(scheduler.running))
             drafts = _draws(chunk.seq, draft[: min(length, room)])
             chunk.state.reserve_drafts(chunk.end, chunk.end + len(drafts))
             chunks[index] = chunk._replace(drafts=drafts)
+
+
+def _predicted(cursor: PredictionCursor, length: int) -> list[DraftToken]:
+    """Draft from a client's prediction. After a run of n, the next k hold with n / (n + k)."""
+    ahead = enumerate(cursor.ahead(length), 1)
+    return [DraftToken(token, cursor.run / (cursor.run + count)) for count, token in ahead]
 
 
 def _evenness(proposals: Sequence[Sequence[DraftToken]], sequences: int) -> float:

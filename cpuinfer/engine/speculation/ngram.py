@@ -1,9 +1,9 @@
 """Drafts from a sequence's own text: what followed its last tokens before may follow them again."""
 
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from cpuinfer.engine.prediction import as_characters
 from cpuinfer.engine.sequence import Seq
 from cpuinfer.engine.speculation.drafts import DraftRequest, DraftToken, Rate
 from cpuinfer.engine.speculation.pacer import Pacer
@@ -14,7 +14,7 @@ _WINDOW = 32768  # Tokens that a search looks back, which bounds its time.
 
 @dataclass(slots=True)
 class _Text:
-    characters: str = ""  # One a token, so that a search runs in C and needs no index.
+    characters: str = ""
     expected: int = 0  # The token expected after them,
     matched: int = 0  # from a match this long; 0 for none.
 
@@ -39,7 +39,7 @@ class NgramDrafter:
         new = tokens[len(text.characters) :]
         if text.matched and new:
             self._rates[text.matched].observe(new[0] == text.expected)
-        text.characters += "".join([chr(token % sys.maxunicode) for token in new])
+        text.characters += as_characters(new)
         source, text.matched = _longest_match(text.characters)
         if not text.matched:
             return []
