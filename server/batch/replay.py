@@ -178,7 +178,9 @@ def _may_differ(runner: BatchRunner, writer: Writer, line: Line, body: Json) -> 
     """Whether the same model, too, may fail to repeat this saved reply."""
     if len(body.get("choices", writer.answers)) < len(writer.answers):  # Chosen by `best_of`.
         return True
-    if body.get("type") == "message" and _reads_date(runner):  # It does not say when it was made.
+    if (
+        body.get("type") == "message" and runner.context.model.template.reads_date
+    ):  # It does not say when it was made.
         return True
     same_prompt = replies.prompt_tokens(body) == writer.usage.prompt_tokens
     if not same_prompt and any(word in line.data for word in _EARLIER_CALLS):
@@ -193,11 +195,6 @@ def _may_differ(runner: BatchRunner, writer: Writer, line: Line, body: Json) -> 
         # A grammar forbade reasoning, unless reasoning was given apart from the answer.
         return has_grammar and "reasoning" not in body["choices"][0]["message"]
     return False
-
-
-def _reads_date(runner: BatchRunner) -> bool:
-    template = runner.context.model.template
-    return "strftime_now" in f"{template.source} {template.tool_source}"
 
 
 def _was_cut(runner: BatchRunner, line: Line, body: Json) -> bool:
@@ -220,7 +217,7 @@ def _prepare(runner: BatchRunner, line: Line, body: Json) -> Writer | None:
     """Prepare a saved reply's request, with its seed, its date and if possible as long a prompt."""
     fields = {"seed": body.get("seed"), "model": None}
     created = body.get("created", body.get("created_at"))
-    if created and _reads_date(runner):
+    if created and runner.context.model.template.reads_date:
         local_time = datetime.fromtimestamp(created).isoformat()
         fields["chat_template_kwargs"] = {"current_date": local_time}
     writers = []

@@ -19,6 +19,13 @@ def first_answer(body: Json) -> str:
     return body["text"][0]
 
 
+def all_answers(body: Json) -> str:
+    """Every choice's reasoning, text and call arguments, run together."""
+    if isinstance(body.get("text"), list):  # /generate
+        return "".join(map(str, body["text"]))
+    return "".join(_texts(body.get("choices") or body.get("output") or body.get("content")))
+
+
 def _texts(value: Any) -> Iterator[str]:
     if isinstance(value, list):
         for item in value:

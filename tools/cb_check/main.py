@@ -20,7 +20,7 @@ from cpuinfer.settings import flag_of
 if TYPE_CHECKING:
     from cpuinfer.mpi.world import World
 
-_MODES = ("url", "ranks", "fuzz", "record", "verify", "reference")
+_MODES = ("url", "ranks", "audit", "fuzz", "record", "verify", "reference")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -32,7 +32,7 @@ def make_parser() -> Parser:
     parser = Parser(
         prog="cb_check",
         description="Check that batching, caching, threads and ranks change no bit of any logit.",
-        epilog="Exit status: 0 if all is equal, 1 if not, 2 for a usage error.",
+        epilog="Exit status: 0 if all is equal, 1 if not, 2 if it cannot tell.",
     )
     also = {"model": ("-m",), "tokenizer": ("--token", "-t"), "dtype": ("-d",)}
     add_settings(parser, EngineConfig, skip=("seed",), also=dict(also))
@@ -51,6 +51,13 @@ def make_parser() -> Parser:
     add("--seed", type=int, metavar="S", help="The first schedule's seed. Default: a random one.")
     add("--record", type=_path, metavar="FILE", help="Write a record, for another machine.")
     add("--verify", type=_path, metavar="FILE", help="Compare this machine with a record.")
+    add(
+        "--audit",
+        type=_path,
+        nargs=2,
+        metavar=("REQUESTS", "RESULTS"),
+        help="Check that run-batch's results are the model's answers.",
+    )
     add("--reference", action="store_true", help="Report KL and top-1 against transformers.")
     add("--ranks", type=_sizes, metavar="1,2,3", help="Launch these worlds and compare them.")
     add("--url", help="Check this server, or its /v1/embeddings; --model is then a served name.")
@@ -99,6 +106,11 @@ def run(arguments: argparse.Namespace, world: "World") -> int:
         from cpuinfer.cb_check.worlds import check_worlds
 
         check_worlds(arguments.ranks, _flags(arguments), report)
+    elif arguments.audit:
+        from cpuinfer.cb_check.audit import audit
+
+        requests, results = arguments.audit
+        audit(requests, results, config, world, report)
     else:
         from cpuinfer.cb_check.local import check_model
 
@@ -108,10 +120,10 @@ def run(arguments: argparse.Namespace, world: "World") -> int:
 
 def _check_modes(arguments: argparse.Namespace, ranks: int) -> None:
     modes = [mode for mode in _MODES if getattr(arguments, mode) not in (None, False)]
-    if modes and modes[0] in ("url", "ranks"):
+    if modes and modes[0] in ("url", "ranks", "audit"):
         if len(modes) > 1:
             raise CpuinferError(f"--{modes[0]} cannot be combined with --{modes[1]}.")
-        if ranks > 1:
+        if ranks > 1 and modes[0] != "audit":
             raise CpuinferError(f"--{modes[0]} runs as one process; leave out mpirun and -tp.")
     if "url" in modes:
         for name in _given_settings(arguments):

@@ -38,15 +38,19 @@ class Report:
     def failed(self) -> bool:
         return any(result.failed for result in self.results)
 
+    @property
+    def unchecked(self) -> int:
+        return sum(result.status == "not checkable" for result in self.results)
+
     def finish(self) -> int:
         """Write the table, and return the exit status."""
         if self.as_json:
             scenarios = [asdict(result, dict_factory=_finite) for result in self.results]
-            head = {"version": _VERSION, "passed": not self.failed}
+            head = {"version": _VERSION, "passed": not (self.failed or self.unchecked)}
             print(json.dumps({**head, **self._fields, "scenarios": scenarios}), flush=True)
         else:
             self._table()
-        return int(self.failed)
+        return 1 if self.failed else 2 if self.unchecked else 0
 
     def _table(self) -> None:
         rows = [("Scenario", "Result", "Evidence")]
@@ -61,6 +65,8 @@ class Report:
 
         failures = [result for result in self.results if result.failed]
         for result in failures:
+            if result.status == "differs" and not result.differences:
+                continue  # Its evidence has said it all.
             self._print(f"\n{result.scenario}:")
             for difference in result.differences[:_DIFFERENCES_SHOWN]:
                 self._print(f"  {difference}")
@@ -73,6 +79,8 @@ class Report:
         passed = sum(result.status == "pass" for result in self.results)
         if failures:
             self._print(f"\nFAILED: {len(failures)} of {len(failures) + passed} checks.")
+        elif self.unchecked:
+            self._print(f"\nNOT CHECKABLE: {self.unchecked} of {self.unchecked + passed}.")
         else:
             self._print(f"\nPASSED: {passed} of {passed} checks.")
 

@@ -43,7 +43,7 @@ class Result:
     """One line of the table. Only `differs` and `unproven` make the run fail."""
 
     scenario: str
-    status: Literal["pass", "differs", "unproven", "skipped", "measured"]
+    status: Literal["pass", "differs", "unproven", "skipped", "measured", "not checkable"]
     evidence: str
     differences: tuple[Difference, ...] = ()
     repeat: str | None = None  # A command that runs this scenario again.

@@ -63,6 +63,10 @@ class ChatTemplate:
         return self.output_format.calls or self.compiled(self.tool_source).fallback.call_format
 
     @property
+    def reads_date(self) -> bool:
+        return "strftime_now" in f"{self.source} {self.tool_source}"
+
+    @property
     def notices(self) -> tuple[str, ...]:
         return self.output_format.notices
 
