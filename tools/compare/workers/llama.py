@@ -44,7 +44,7 @@ class Context:
         return self._run(rows, outputs=len(rows))
 
     def clear(self) -> None:
-        api.llama_memory_seq_rm(api.llama_get_memory(self._context), -1, 0, -1)
+        api.llama_memory_clear(api.llama_get_memory(self._context), False)
 
     def save(self) -> None:
         """Keep the state for `restore`, since a recurrent one cannot be cut back."""
