@@ -22,9 +22,8 @@ _KV_DIFFERENCES = {
     "fp8": "with a scale per token and head",
 }
 _LONG_PROMPTS = (2048, 4096, 8192, 16384, 32768)
-_ATTENDING_COST = (
-    1.15  # Of a prompt's middle token, beside its first. From here on attention shows.
-)
+# Of a prompt's middle token, beside its first. From here on attention shows.
+_ATTENDING_COST = 1.15
 
 
 class RankSummary(NamedTuple):

@@ -178,10 +178,8 @@ def _may_differ(runner: BatchRunner, writer: Writer, line: Line, body: Json) -> 
     """Whether the same model, too, may fail to repeat this saved reply."""
     if len(body.get("choices", writer.answers)) < len(writer.answers):  # Chosen by `best_of`.
         return True
-    if (
-        body.get("type") == "message" and runner.context.model.template.reads_date
-    ):  # It does not say when it was made.
-        return True
+    if body.get("type") == "message" and runner.context.model.template.reads_date:
+        return True  # It does not say when it was made.
     same_prompt = replies.prompt_tokens(body) == writer.usage.prompt_tokens
     if not same_prompt and any(word in line.data for word in _EARLIER_CALLS):
         return True  # Some templates dropped them.

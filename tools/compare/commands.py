@@ -118,6 +118,7 @@ def _generating(setup: Setup, lengths: list[int]) -> tuple[Setup, Tokenizer]:
         vocab_size, context = config["vocab_size"], config["max_position_embeddings"]
     else:
         checkpoint = open_checkpoint(folder)
+        folder = checkpoint.folder
         vocab_size, context = checkpoint.spec.vocab_size, checkpoint.context_length
     if longest > context:
         raise CpuinferError(

@@ -16,6 +16,7 @@ from cpuinfer.kernels.matmul.rotation import unrotated
 from cpuinfer.kernels.matmul.tile import Method
 from cpuinfer.kernels.ops.attention.heads import Heads
 from cpuinfer.kernels.runtime.compiler import specialised
+from cpuinfer.kernels.runtime.plan import ceil_div
 from cpuinfer.kernels.simd.functions import ROUNDER
 from cpuinfer.kernels.simd.native import (
     FLOATS,
@@ -120,24 +121,30 @@ def round_query(rounding: Rounding, heads: Heads, x: Floats, out: Floats, spare:
 
 
 @helper
-def store_key(rounder: int, x: Floats, size: int, out: Bytes, slot: int, spare: Floats) -> float:
-    """Round a key with one of `Rounding`'s kernels, store it, and return its unit."""
-    words = (size + LANES - 1) // LANES * LANES // LINE_CODES
-    call(rounder, x, 0, size, spare + (words + LANES), spare)
-    for word in range(words):
-        as_ints(out)[word * PAGE_TOKENS + slot] = as_ints(spare)[word] ^ _RAISED
-    return spare[words + 1]
+def round_codes(rounder: int, x: Floats, size: int, codes: Floats) -> float:
+    """Round a key or a value with one of `Rounding`'s kernels, and return its unit."""
+    words = _words(size)
+    call(rounder, x, 0, size, codes + (words + LANES), codes)
+    return codes[words + 1]
 
 
 @helper
-def store_value(rounder: int, x: Floats, size: int, out: Bytes, slot: int, spare: Floats) -> float:
-    words = (size + LANES - 1) // LANES * LANES // LINE_CODES
-    call(rounder, x, 0, size, spare + (words + LANES), spare)
+def store_key(codes: Floats, size: int, out: Bytes, slot: int) -> None:
+    for word in range(_words(size)):
+        as_ints(out)[word * PAGE_TOKENS + slot] = as_ints(codes)[word] ^ _RAISED
+
+
+@helper
+def store_value(codes: Floats, size: int, out: Bytes, slot: int) -> None:
     line = out + (slot // LINE_CODES * _LINE + slot % LINE_CODES)
     for first in range(0, size, LANES):
         for lane in range(LANES):
-            line[first * PAGE_TOKENS + lane * LINE_CODES] = as_bytes(spare)[first + lane] ^ 128
-    return spare[words + 1]
+            line[first * PAGE_TOKENS + lane * LINE_CODES] = as_bytes(codes)[first + lane] ^ 128
+
+
+@helper
+def _words(size: int) -> int:
+    return ceil_div(size, LANES) * LANES // LINE_CODES
 
 
 @helper

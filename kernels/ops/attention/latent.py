@@ -5,7 +5,7 @@ import numpy as np
 from cpuinfer.kernels.layout import PAGE_TOKENS, TASK_ROWS
 from cpuinfer.kernels.matmul.linear import ExpertRows
 from cpuinfer.kernels.ops.attention.heads import Heads, rotate, stacked_at
-from cpuinfer.kernels.ops.attention.integer_cache import store_key, store_value
+from cpuinfer.kernels.ops.attention.integer_cache import round_codes, store_key, store_value
 from cpuinfer.kernels.ops.attention.kv_cache import Cache, scales, store_token
 from cpuinfer.kernels.ops.norm import NormWeights, normalize
 from cpuinfer.kernels.ops.step import Step
@@ -46,10 +46,11 @@ class StoreLatent(Operation):
             rotate(key, self.angles, index, spare)
             keys, key_size = block + heads.padded_size * cache.line_bytes, self.angles.width
             if present(cache.rounding):
-                rounder, values = cache.rounding.codes, block + cache.values_at
-                scale = store_key(rounder, latent, heads.size, block, slot, spare)
-                store_value(rounder, latent, heads.size, values, slot, spare)
-                key_scale = store_key(cache.rounding.rope_codes, key, key_size, keys, slot, spare)
+                scale = round_codes(cache.rounding.codes, latent, heads.size, spare)
+                store_key(spare, heads.size, block, slot)
+                store_value(spare, heads.size, block + cache.values_at, slot)
+                key_scale = round_codes(cache.rounding.rope_codes, key, key_size, spare)
+                store_key(spare, key_size, keys, slot)
             else:
                 scale = store_token(cache, latent, heads.size, block, slot, 0.0)
                 key_scale = store_token(cache, key, key_size, keys, slot, scale * _LEAST_STEPS)

@@ -4,7 +4,7 @@ import numpy as np
 
 from cpuinfer.kernels.layout import LANES, PAGE_TOKENS
 from cpuinfer.kernels.ops.attention.heads import Heads, norm_and_rotate, query_heads
-from cpuinfer.kernels.ops.attention.integer_cache import store_key, store_value
+from cpuinfer.kernels.ops.attention.integer_cache import round_codes, store_key, store_value
 from cpuinfer.kernels.ops.attention.kv_cache import (
     BY_DIMENSION,
     Cache,
@@ -65,9 +65,8 @@ class StoreKV(Operation):
                 value = spare + LANES
             values = block + cache.values_at
             if present(rounding):
-                value_scale = store_value(
-                    rounding.codes, value, size, values, slot, as_floats(staged)
-                )
+                value_scale = round_codes(rounding.codes, value, size, as_floats(staged))
+                store_value(as_floats(staged), size, values, slot)
             else:
                 value_scale = store_token(cache, value, size, values, slot, 0.0)
 
@@ -82,7 +81,8 @@ class StoreKV(Operation):
                     qkv[k] *= factor
 
             if present(rounding):
-                key_scale = store_key(rounding.codes, key, size, block, slot, as_floats(staged))
+                key_scale = round_codes(rounding.codes, key, size, as_floats(staged))
+                store_key(as_floats(staged), size, block, slot)
             elif cache.layout != BY_DIMENSION:
                 key_scale = store_token(cache, key, size, block, slot, 0.0)
             elif _fills_page(self, index - slot, self.pages[index]):
