@@ -118,9 +118,10 @@ class SchedulerConfig(Settings):
     )
     enable_prefix_caching: bool = setting(True, "Reuse the KV pages of equal prompt prefixes.")
     speculate: str = setting(
-        "ngram",
-        "Guess tokens ahead from a sequence's own text, and verify them. It changes no bit.",
-        choices=("ngram", "off"),
+        "auto",
+        "Guess tokens ahead, and verify them; it changes no bit. ngram guesses from a sequence's "
+        "own text, and auto also from the model's draft head, if it has one.",
+        choices=("auto", "ngram", "off"),
     )
 
     def batch_limits(self, scale: int = 1) -> BatchLimits:
@@ -135,7 +136,7 @@ class EngineConfig(SchedulerConfig, LoadConfig):
     """All settings of a job: its main model's, the models beside that, and its threads."""
 
     draft_model: str | None = setting(
-        None, "A small model with the same vocabulary, which guesses instead of --speculate ngram."
+        None, "What guesses instead: a small model with the same vocabulary, or a draft head."
     )
     embedding_model: str | None = setting(None, "An embedder to serve beside the main model.")
     rerank_model: str | None = setting(None, "A reranker to serve beside the main model.")

@@ -23,6 +23,7 @@ from huggingface_hub import constants, errors
 from cpuinfer.checkpoint.adapters import ADAPTER_CONFIG, adapter_error
 from cpuinfer.checkpoint.config.checkpoint_config import parse_config, read_config
 from cpuinfer.checkpoint.encoders.config import is_encoder_only, parse_encoder_config
+from cpuinfer.checkpoint.families.gemma4 import ASSISTANTS
 from cpuinfer.checkpoint.files import shards
 from cpuinfer.checkpoint.gguf.choice import DEFAULT_TYPE, choose, models_among
 from cpuinfer.checkpoint.gguf.header import is_gguf
@@ -92,6 +93,35 @@ class MissingWeights:
 
         with ThreadPoolExecutor(_PARALLEL_HEADERS, "headers") as threads:
             return tuple(threads.map(write, files))
+
+
+class Neighbours:
+    """The files beside a model at `path`, which `name` found: in its folder, or its repository."""
+
+    def __init__(self, name: str, path: Path, download_dir: str | None, quiet: bool) -> None:
+        self._folder = path.parent if path.is_file() else path
+        self._repository = None
+        self._commit = commit_of(path)
+        if self._commit and not os.path.exists(os.path.expanduser(name)):
+            self._folder = next(p for p in (path, *path.parents) if p.name == self._commit)
+            cache = Path(download_dir or constants.HF_HUB_CACHE).expanduser()
+            self._repository = _Repository(name.partition(":")[0], None, cache, True, quiet, None)
+
+    def files(self) -> list[str]:
+        """List them, without the network unless the cache lacks the repository's list."""
+        listed = self._repository.listed(self._folder) if self._repository else None
+        if self._repository and listed is None:
+            with suppress(CpuinferError), self._repository.explaining_errors(self._commit):
+                listed = self._repository.ask_for_files(self._commit)
+        return listed or [path.name for path in self._folder.glob("*")]
+
+    def fetch(self, files: Sequence[str]) -> list[Path]:
+        """Return the paths of these files, once those of a repository have downloaded."""
+        missing = [file for file in files if not os.path.exists(self._folder / file)]
+        if self._repository and missing:
+            with self._repository.explaining_errors(self._commit):
+                self._repository.fetch(missing, self._commit, shown=not self._repository.quiet)
+        return [self._folder / file for file in files]
 
 
 def locate(
@@ -204,7 +234,7 @@ class _Repository:
         with suppress(OSError, ValueError, CpuinferError):
             folder = Path(self._snapshot(revision, [], local_files_only=True))
             present = [str(path.relative_to(folder)) for path in folder.rglob("*")]
-            listed = self._listed(folder)
+            listed = self.listed(folder)
             # Without the list, a file that is alone in the cache may be one of many.
             chosen = self._gguf_files(listed or present, None if listed else DEFAULT_TYPE)
             files = [folder / file for file in chosen]
@@ -214,7 +244,7 @@ class _Repository:
 
     def lacking(self, folder: Path) -> list[str] | None:
         """Return the small files that a snapshot lacks, or None if its commit's are unknown."""
-        if (listed := self._listed(folder)) is None:
+        if (listed := self.listed(folder)) is None:
             return None
         needed = _matching(listed, MODEL_FILES if self.weights else TOKENIZER_FILES)
         if "tokenizer.json" in needed:
@@ -228,7 +258,7 @@ class _Repository:
             return choose(self.name, listed, self.variant or default)
         return []
 
-    def _listed(self, folder: Path) -> list[str] | None:
+    def listed(self, folder: Path) -> list[str] | None:
         try:
             tree = huggingface_hub.get_cached_repo_tree(
                 self.name, revision=folder.name, cache_dir=self.cache
@@ -246,11 +276,14 @@ class _Repository:
         except Exception as error:  # The HTTP library's own errors differ between releases.
             raise CpuinferError(_explain(error, self.name, revision, self.cache)) from error
 
-    def download(self, revision: str | None) -> Path | MissingWeights:
-        """Download a folder's small files, or choose the files of a GGUF model."""
+    def ask_for_files(self, revision: str | None) -> list[str]:
         api = huggingface_hub.HfApi()
         info = api.model_info(self.name, revision=revision, timeout=_ANSWER_SECONDS)
-        listed = [file.rfilename for file in info.siblings or ()]
+        return [file.rfilename for file in info.siblings or ()]
+
+    def download(self, revision: str | None) -> Path | MissingWeights:
+        """Download a folder's small files, or choose the files of a GGUF model."""
+        listed = self.ask_for_files(revision)
         if files := self._gguf_files(listed):
             return MissingWeights(self, revision, files)
         small = _small(listed)
@@ -266,6 +299,8 @@ class _Repository:
         config = read_config(folder, self.overrides)
         if is_encoder_only(config):
             parse_encoder_config(folder, config, None)
+            vocab_size = None
+        elif config.get("model_type") in ASSISTANTS:
             vocab_size = None
         else:
             vocab_size = parse_config(config, None).model.spec.vocab_size

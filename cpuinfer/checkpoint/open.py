@@ -15,7 +15,7 @@ from cpuinfer.checkpoint.config.checkpoint_config import (
     read_config,
     read_eos_ids,
 )
-from cpuinfer.checkpoint.config.fields import read_optional
+from cpuinfer.checkpoint.config.fields import ConfigFields, read_optional
 from cpuinfer.checkpoint.encoders.config import (
     encoder_tensors,
     is_encoder_only,
@@ -23,8 +23,8 @@ from cpuinfer.checkpoint.encoders.config import (
 )
 from cpuinfer.checkpoint.encoders.pipeline import MODULE_WEIGHTS, PoolingConfig
 from cpuinfer.checkpoint.files.safetensors import read_headers
-from cpuinfer.checkpoint.files.shards import is_spare, weight_files
-from cpuinfer.checkpoint.files.stored import FLOATS, TensorFiles
+from cpuinfer.checkpoint.files.shards import Component, component_files, component_of, weight_files
+from cpuinfer.checkpoint.files.stored import FLOATS, DiskArray, TensorFiles
 from cpuinfer.checkpoint.files.versions import FileVersion, Snapshot
 from cpuinfer.checkpoint.files.xft import read_xft
 from cpuinfer.checkpoint.gguf.choice import gguf_hint
@@ -34,7 +34,7 @@ from cpuinfer.checkpoint.roles import StoredTensors
 from cpuinfer.checkpoint.side_files import MODEL_FILES
 from cpuinfer.errors import CpuinferError, MainModelError
 from cpuinfer.model.spec import ModelSpec
-from cpuinfer.model.weights.tensors import Matrix, Tensors
+from cpuinfer.model.weights.tensors import Matrix
 
 # Tensors that follow from the config, and the scales of quantised activations and KV caches.
 _IMPLIED = re.compile(
@@ -51,7 +51,7 @@ class Checkpoint:
     architecture: str
     family: str
     spec: ModelSpec
-    tensors: Tensors
+    tensors: StoredTensors
     context_length: int  # The model's own limit.
     eos_ids: frozenset[int]
     stored_dtype: str  # Of most unquantised weights: fp32, fp16 or bf16.
@@ -60,10 +60,21 @@ class Checkpoint:
     weight_versions: tuple[FileVersion, ...]  # Of the files from which `tensors` read.
     side_files: Snapshot  # Taken before any of them was read.
     pooling_config: PoolingConfig | None  # None unless it is an encoder.
+    config: ConfigFields  # Its config.json, or its GGUF metadata.
+    stored: Mapping[str, DiskArray]  # All that is in those files, other components included.
 
     @property
     def weight_files(self) -> tuple[Path, ...]:
         return tuple(version.path for version in self.weight_versions)
+
+    def component_tensors(self, component: Component) -> dict[str, DiskArray]:
+        """Return a component's tensors, also from shards of its own. Of a GGUF file, all."""
+        if os.path.isfile(self.folder):
+            return dict(self.stored)
+        shards = [self.folder / f for f in component_files(self.folder, self.config, component)]
+        more = [FileVersion.of(path) for path in shards if path not in self.weight_files]
+        stored = {**self.stored, **read_headers(more)}
+        return {n: t for n, t in stored.items() if component_of(n, self.config) == component}
 
     def check_unchanged(self) -> None:
         """Raises if any of its files has changed since it was opened."""
@@ -88,19 +99,21 @@ def open_checkpoint(
     if os.path.isfile(folder):
         if encoder:
             raise CpuinferError(f"{folder} is a file; an embedder or a reranker must be a folder")
-        parsed, gguf_tensors, files, block_types = open_gguf(folder, max_model_len, overrides or {})
+        gguf = open_gguf(folder, max_model_len, overrides or {})
         if quantization and quantization.lower() != "gguf":
             raise CpuinferError(f"--quantization {quantization} does not match a GGUF file")
-        _check_length(parsed, max_model_len)
+        _check_length(gguf.parsed, max_model_len)
         return _checkpoint(
             folder,
-            parsed,
-            gguf_tensors,
-            files,
+            gguf.parsed,
+            gguf.tensors,
+            gguf.files,
             side_files,
             max_model_len,
-            quantization=block_types,
-            notices=_notices(parsed, [], gguf_tensors),
+            quantization=gguf.quantization,
+            notices=_notices(gguf.parsed, [], gguf.tensors),
+            config=gguf.metadata,
+            stored=gguf.stored,
         )
     if os.path.lexists(folder / ADAPTER_CONFIG):
         raise adapter_error(folder)
@@ -115,6 +128,7 @@ def open_checkpoint(
         if overrides:
             raise CpuinferError(f"--hf-overrides changes config.json, and {folder} has config.ini")
         parsed, stored = read_xft(folder, max_model_len)
+        config, all_stored = ConfigFields({}, str(folder)), stored
         files = tuple(sorted(tensor.file for tensor in stored.values()))
     elif has_json:
         config = read_config(folder, overrides)
@@ -127,7 +141,8 @@ def open_checkpoint(
         scheme = read_scheme(folder, config)
         has_remote_code = bool(config.get("auto_map"))
         files = tuple(map(FileVersion.of, weight_files(folder, config)))
-        stored = {n: t for n, t in read_headers(files).items() if not is_spare(n, config)}
+        all_stored = read_headers(files)
+        stored = {n: t for n, t in all_stored.items() if component_of(n, config) == "text"}
         refuse_adapter_tensors(folder, stored)
         if pooling_config := parsed.pooling_config:
             files += tuple(
@@ -159,6 +174,8 @@ def open_checkpoint(
         max_model_len,
         quantization=str(scheme) if scheme else None,
         notices=notices,
+        config=config,
+        stored=all_stored,
     )
 
 
@@ -181,6 +198,8 @@ def _checkpoint(
     *,
     quantization: str | None,
     notices: tuple[str, ...],
+    config: ConfigFields,
+    stored: Mapping[str, DiskArray],
 ) -> Checkpoint:
     eos_ids = read_eos_ids(read_optional(folder / "generation_config.json")) or parsed.eos_ids
     return Checkpoint(
@@ -197,6 +216,8 @@ def _checkpoint(
         weight_versions=files,
         side_files=side_files,
         pooling_config=parsed.pooling_config,
+        config=config,
+        stored=stored,
     )
 
 

@@ -10,6 +10,7 @@ from cpuinfer.checkpoint.files.stored import LEAST_COLUMNS, DiskArray, TensorFil
 from cpuinfer.checkpoint.files.tables import find_table
 from cpuinfer.checkpoint.quantized.schemes import Scheme
 from cpuinfer.model.spec import ModelSpec
+from cpuinfer.model.weights.loader import storage
 from cpuinfer.model.weights.tensors import (
     AnyMatrix,
     ArraySpec,
@@ -27,11 +28,19 @@ class StoredTensors:
     """The `Tensors` of a checkpoint's files. `spec.tied` is corrected to match those files."""
 
     def __init__(
-        self, store: TensorFiles, spec: ModelSpec, names: TensorNames, scheme: Scheme | None = None
+        self,
+        store: TensorFiles,
+        spec: ModelSpec,
+        names: TensorNames,
+        scheme: Scheme | None = None,
+        prefix: str | None = None,
     ) -> None:
-        self._store, self.spec, self._names, self._scheme = store, spec, names, scheme
-        embedding = names["embedding"][0].module
-        self.prefix = next((p for p in PREFIXES if store.has_module(p + embedding)), PREFIXES[0])
+        """Without a `prefix` for the names, it is that of the embedding."""
+        self._store, self.spec, self.names, self._scheme = store, spec, names, scheme
+        if prefix is None:
+            embedding = names["embedding"][0].module
+            prefix = next((p for p in PREFIXES if store.has_module(p + embedding)), PREFIXES[0])
+        self.prefix = prefix
         self._matrices: dict[tuple[str, int | None, int | None], AnyMatrix] = {}
         self._arrays: dict[tuple[str, int | None], Callable[[], np.ndarray]] = {}
         self._disk_tables: dict[tuple[str, int | None], Callable[[], DiskTable]] = {}
@@ -45,7 +54,21 @@ class StoredTensors:
                 elif role != "head":
                     for expert in range(tensor.experts) or [None]:
                         self._add_matrix(role, tensor, table, layer, expert)
-        self._add_head()
+        if "embedding" in spec.tensors(None):
+            self._add_head()
+
+    def beside(
+        self, store: TensorFiles, spec: ModelSpec, names: TensorNames, prefix: str
+    ) -> "StoredTensors":
+        """Return the tensors of another component, which is stored in the same way."""
+        return StoredTensors(store, spec, names, self._scheme, prefix)
+
+    def check_arrays(self) -> None:
+        """Read the small tensors now, so that a damaged one is found before anything is built."""
+        for role, layer in self._arrays:
+            self.array(role, layer)
+        for role, layer in self._biases:
+            self.bias(role, layer)
 
     def matrix(self, role: str, layer: int | None = None, expert: int | None = None) -> AnyMatrix:
         return self._matrices[role, layer, expert]
@@ -63,13 +86,17 @@ class StoredTensors:
     def matrices(self) -> Iterator[AnyMatrix]:
         return iter(self._matrices.values())
 
+    def formats(self) -> tuple[str, ...]:
+        """Say how each matrix is stored, which decides the operations of a plan."""
+        return tuple(storage(matrix, "fp16").format.name for matrix in self.matrices())
+
     def _find(
         self, role: str, layer: int | None, expert: int | None = None
     ) -> tuple[TensorName, str]:
         """Returns the first of a role's names that exists, or else the usual one for the error."""
         found = [
             (p, ("" if p.outside else self.prefix) + p.module.format(layer=layer, expert=expert))
-            for p in self._names[role]
+            for p in self.names[role]
         ]
         return next((pair for pair in found if self._store.has_module(pair[1])), found[0])
 

@@ -14,6 +14,7 @@ from cpuinfer.engine.scheduler import Budget, Scheduler
 from cpuinfer.engine.sequence import Caller, ScheduledChunk, Seq, SequenceGroup
 from cpuinfer.engine.speculation.draft_model import ModelDrafter
 from cpuinfer.engine.speculation.drafts import Drafter, add_drafts
+from cpuinfer.engine.speculation.head import HeadDrafter
 from cpuinfer.engine.speculation.ngram import NgramDrafter
 from cpuinfer.engine.speculation.pacer import Pacer
 from cpuinfer.engine.throttle import Throttle
@@ -72,7 +73,9 @@ class Engine:
         self.drafter: Drafter | None = None
         if draft is not None:
             self.drafter = ModelDrafter(draft, self.vocab_size)
-        elif config.speculate == "ngram":
+        elif runner.head and (config.speculate == "auto" or config.draft_model):
+            self.drafter = HeadDrafter(runner)
+        elif config.speculate != "off":
             self.drafter = NgramDrafter()
         self.pacer: Pacer | None = Pacer()
 
@@ -153,6 +156,8 @@ class Engine:
                 if self.drafter or any(chunk.seq.cursor for chunk in chunks):
                     add_drafts(chunks, self.drafter, self.pacer, self.scheduler)
                 self._commit(chunks, self._execute(chunks))
+                if isinstance(self.drafter, HeadDrafter):
+                    self.drafter.read_step(chunks)
         except BaseException:  # Such as Ctrl-C, after which a Python caller may go on.
             self.scheduler.restart()
             raise

@@ -67,6 +67,7 @@ def print_notes(
 ) -> None:
     notes = [warning for rank in ranks for warning in rank.warnings]
     notes += [note for model in models.all for note in model.checkpoint.notices]
+    notes += models.main.components.notices
     if registry.generator:
         notes += _generator_notes(registry.generator)
     config = models.main.config
@@ -93,6 +94,8 @@ def _generator_lines(model: ChatModel) -> Iterator[str]:
     runner = model.runner
     if model.draft:
         yield f"Drafts from {model.config.draft_model}, in int8"
+    elif runner.head:
+        yield f"Drafts from {model.config.draft_model or 'its own draft head'}"
     pool = runner.pages * PAGE_TOKENS
     slots = "".join(f"; {group.size} recurrent slots" for group in runner.groups if group.recurrent)
     yield f"Context {runner.context_length} tokens; KV pool {pool} tokens{slots}"

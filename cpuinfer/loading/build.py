@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache
+from typing import NamedTuple
 
 from cpuinfer.config import EngineConfig
 from cpuinfer.errors import CpuinferError
@@ -33,10 +34,12 @@ from cpuinfer.model.builder import Builder
 from cpuinfer.model.checks import selftest
 from cpuinfer.model.checks.autotune import choose
 from cpuinfer.model.decoder import Network, emit_decoder
+from cpuinfer.model.draft_head import DraftHead, DraftHeadSpec, emit_draft_head
 from cpuinfer.model.encoder import EncoderSpec, emit_encoder, emit_lanes, encoder_limits
 from cpuinfer.model.run.link import connect
-from cpuinfer.model.run.runner import Runner
+from cpuinfer.model.run.runner import Runner, footprint_of
 from cpuinfer.model.run.sizing import (
+    Footprint,
     Limits,
     NotEnoughMemoryError,
     affordable_pool,
@@ -49,6 +52,20 @@ from cpuinfer.terminal import notice, progress
 
 # Every model needs these. Workers start on them while this process compiles the pool and the tiles.
 _COMMON_KERNELS = (Attend, StoreKV, Linear, Round, PartitionAttention, Norm, Adjust, Weigh, Sample)
+_AMPLE_CONTEXT = 32768  # A draft head must leave room for so many tokens, or the whole context.
+
+
+class _Plans(NamedTuple):
+    network: Network
+    head: DraftHead | None = None
+
+    @property
+    def limits(self) -> Limits:
+        return self.network.builder.limits
+
+    @property
+    def needs(self) -> Footprint:
+        return footprint_of(self.network, self.head)
 
 
 class RunnerBuilder:
@@ -62,6 +79,7 @@ class RunnerBuilder:
             self._compile_workers = stack.pop_all()
         self._runners: dict[Role, Runner] = {}
         self._loaders: list[tuple[ResolvedModel, Loader]] = []
+        self._head_loader: Loader | None = None
         self._free_memory = placement.memory
         self._quiet = quiet
 
@@ -84,6 +102,11 @@ class RunnerBuilder:
                 cure = "choose another" if model.role == "draft" else "use --retrieval-dtype bf16"
                 with beside_main_model(model.flag, cure):
                     loader.fill(self._pool, advance)
+        try:
+            if self._head_loader:
+                self._head_loader.fill(self._pool, lambda _: None)
+        except CpuinferError as error:  # The pacer will find that its guesses do not pay.
+            notice(f"Note: the draft head will guess poorly: {error}")
 
     def _add(self, model: ResolvedModel, world: World) -> None:
         checkpoint, config = model.checkpoint, model.config
@@ -103,17 +126,25 @@ class RunnerBuilder:
             advance = stack.enter_context(progress(activity, None, not self._quiet))
             report = _CompileReport(advance, len(self._pool.cores))
             stack.enter_context(observed_by(report))
-            network = self._emit_largest(model, candidates, world, report.notes)
-            builder = network.builder
+            plans = self._emit_largest(model, candidates, world, report.notes)
+            if plans.head and not all(world.share(self._has_room_for_head(model, plans))):
+                report.notes.append("the draft head is not used: it would take too much memory")
+                del plans
+                gc.collect()
+                model = replace(model, components=replace(model.components, head=None))
+                plans = self._emit_largest(model, candidates, world, report.notes)
+            builder = plans.network.builder
             lanes = emit_lanes(builder, world) if is_encoder else []
             # Ranks name operations by their index, and would hang if these differed.
             assert len(set(world.share(len(builder.operations)))) == 1
-            affordable = self._affordable_pool(model, config, network)
+            affordable = self._affordable_pool(model, config, plans)
             pages, slots = map(min, zip(*world.share(affordable), strict=True))
-            runner = Runner(network, pages, self._pool, world, slots, lanes)
+            runner = Runner(plans.network, pages, self._pool, world, slots, lanes, plans.head)
             selftest.check(
                 checkpoint.spec, builder.loader.dots, builder.limits.kv_element, self._pool
             )
+        if plans.head:
+            self._head_loader = plans.head.network.builder.loader
         notes = [note for rank_notes in world.share(report.notes) for note in rank_notes]
         if world.rank == 0:
             for note in notes:
@@ -123,12 +154,22 @@ class RunnerBuilder:
         self._loaders.append((model, builder.loader))
         self._free_memory -= runner.most_bytes
 
-    def _affordable_pool(
-        self, model: ResolvedModel, config: EngineConfig, network: Network
-    ) -> tuple[int, int]:
-        needs = network.footprint
+    def _has_room_for_head(self, model: ResolvedModel, plans: _Plans) -> bool:
+        """Whether a head leaves room for an ample context. One that was named always stays."""
         try:
-            return affordable_pool(network.builder.limits, config, needs, self._free_memory)
+            pages, _ = affordable_pool(plans.limits, model.config, plans.needs, self._free_memory)
+        except NotEnoughMemoryError:
+            return bool(model.config.draft_model)
+        ample = min(plans.limits.context_length, _AMPLE_CONTEXT)
+        config = model.config
+        return bool(config.draft_model or config.kv_cache_tokens) or pages * PAGE_TOKENS >= ample
+
+    def _affordable_pool(
+        self, model: ResolvedModel, config: EngineConfig, plans: _Plans
+    ) -> tuple[int, int]:
+        needs = plans.needs
+        try:
+            return affordable_pool(plans.limits, config, needs, self._free_memory)
         except NotEnoughMemoryError as error:
             others = {
                 other.flag: self._runners[other.role].most_bytes
@@ -140,29 +181,37 @@ class RunnerBuilder:
 
     def _emit_largest(
         self, model: ResolvedModel, candidates: list[Limits], world: World, notes: list[str]
-    ) -> Network:
+    ) -> _Plans:
         """Collective. Emit with the first limits that leave all ranks ample memory, or the last."""
         *larger, smallest = candidates
         for limits in larger:
-            network = self._emit(model, limits, world, notes)
-            if all(
-                world.share(is_roomy(limits, model.config, network.footprint, self._free_memory))
-            ):
-                return network
-            del network
+            plans = self._emit(model, limits, world, notes)
+            if all(world.share(is_roomy(limits, model.config, plans.needs, self._free_memory))):
+                return plans
+            del plans
             gc.collect()  # It holds address space, which may be limited.
         return self._emit(model, smallest, world, notes)
 
-    def _emit(
-        self, model: ResolvedModel, limits: Limits, world: World, notes: list[str]
-    ) -> Network:
-        """Collective. Lay down the model's plan, and add the autotuner's remarks to `notes`."""
+    def _emit(self, model: ResolvedModel, limits: Limits, world: World, notes: list[str]) -> _Plans:
+        """Collective. Lay down the model's plans, and add the autotuner's remarks to `notes`."""
+
+        def new_loader() -> Loader:
+            return Loader(
+                target.instruction_set(), lambda dots: choose(dots, self._pool, notes.append)
+            )
+
         spec, tensors = model.checkpoint.spec, model.checkpoint.tensors
-        loader = Loader(
-            target.instruction_set(), lambda dots: choose(dots, self._pool, notes.append)
+        builder = Builder(spec, tensors, model.dtype, limits, new_loader(), connect(world))
+        if isinstance(spec, EncoderSpec):
+            return _Plans(emit_encoder(builder))
+        head = model.components.head
+        if head is None:
+            return _Plans(emit_decoder(builder))
+        assert isinstance(head.spec, DraftHeadSpec)
+        network = emit_decoder(builder, "outputs" if head.spec.assistant_of else "rows")
+        return _Plans(
+            network, emit_draft_head(head.spec, head, builder, new_loader(), connect(world))
         )
-        builder = Builder(spec, tensors, model.dtype, limits, loader, connect(world))
-        return emit_encoder(builder) if isinstance(spec, EncoderSpec) else emit_decoder(builder)
 
     def close(self) -> None:
         self._compile_workers.close()

@@ -24,6 +24,7 @@ from cpuinfer.loading.agreement import (
     check_same_checkpoint,
     first_on_host_goes_first,
 )
+from cpuinfer.loading.components import Components, open_components
 from cpuinfer.loading.fingerprint import Numerics
 from cpuinfer.loading.registry import ENCODER_SETTINGS, Role
 from cpuinfer.mpi.world import World
@@ -54,6 +55,7 @@ class ResolvedModel:
     dtype: str
     kv_cache_dtype: str
     flag: str | None = None  # The flag that names it, unless it is the main model.
+    components: Components = field(default_factory=Components)
 
     def numerics(self, weight_digests: list[str]) -> Numerics:
         return Numerics.of(self.checkpoint, weight_digests, self.dtype, self.kv_cache_dtype)
@@ -97,6 +99,8 @@ def resolve_models(config: EngineConfig, world: World, quiet: bool) -> ResolvedM
     with first_on_host_goes_first(world):
         folder = _download(config, quiet, check_tokenizer=world.rank == 0)
         models = _add_encoders(_open_main(config, folder), config, quiet)
+        models = _add_components(models, quiet)
+    models = _agree_on_head(models, world)
     check_agreement(world, {"their number of models": len(models.all)})
     for model in models.all:
         check_agreement(world, {"--dtype": model.dtype, "--kv-cache-dtype": model.kv_cache_dtype})
@@ -117,7 +121,8 @@ def resolve_frontend(models: ResolvedModels, world: World, quiet: bool) -> Front
             )
         else:
             frontend.chat = _read_chat_frontend(model, quiet)
-            frontend.draft = _open_draft(model.config, frontend.chat.tokenizer, quiet)
+            if not model.components.head:
+                frontend.draft = _open_draft(model.config, frontend.chat.tokenizer, quiet)
     return frontend
 
 
@@ -194,6 +199,26 @@ def _add_encoders(models: ResolvedModels, config: EngineConfig, quiet: bool) -> 
             raise CpuinferError(f"{flag_of(setting)} needs {noun}, and {name} is not one")
         models = replace(models, others=(encoder, *models.others))
     return models
+
+
+def _add_components(models: ResolvedModels, quiet: bool) -> ResolvedModels:
+    main = models.main
+    if main.role != "generator":
+        return models
+    with beside_main_model("--draft-model"):
+        components = open_components(main.config, main.checkpoint, quiet)
+    return replace(models, main=replace(main, components=components))
+
+
+def _agree_on_head(models: ResolvedModels, world: World) -> ResolvedModels:
+    """Collective. Drop the draft head unless every rank has the same."""
+    components = models.main.components
+    head = components.head
+    if len(set(world.share(head and (head.spec, head.formats())))) == 1:
+        return models
+    if head:
+        components = components.without_head("not every rank has the same one")
+    return replace(models, main=replace(models.main, components=components))
 
 
 def _open(config: EngineConfig, folder: Path, *, encoder: bool) -> ResolvedModel:

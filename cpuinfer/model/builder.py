@@ -51,16 +51,21 @@ class Builder:
         limits: Limits,
         loader: Loader,
         link: Link | None = None,
+        *,
+        target: "Builder | None" = None,
     ) -> None:
         self.spec, self.limits, self.loader, self.link = spec, limits, loader, link
         self.shard = link.shard if link else Shard(0, 1)
+        self.target = target  # For a draft head, the model that it drafts for.
         self.states = States(limits)
+        self.inputs: dict[str, Rows] = {}  # What a step may bring beside its tokens,
+        self.outputs: dict[str, Rows] = {}  # and what it leaves on rank 0 beside its result.
         self.disk_tables = DiskTables()
         self.operations: list[Operation] = []
         self.costs: list[Cost] = []
         self.buffer_bytes = 0
         self._tensors = tensors
-        self._dtype = dtype
+        self.dtype = dtype
         self._high_precision_dtype = HIGH_PRECISION_DTYPES.get(dtype, dtype)
         self._shared: dict[Hashable, Any] = {}
         self._mixers_left = sum(block.mixes_tokens for layer in spec.layers for block in layer)
@@ -104,6 +109,12 @@ class Builder:
         rows = make_rows(capacity, width, count)
         self.buffer_bytes += rows.data.nbytes
         return rows
+
+    def input(self, name: str, width: int) -> Rows:
+        """Return the buffer of a named input. It has no rows in a step that does not bring it."""
+        if name not in self.inputs:
+            self.inputs[name] = self.new_rows(self.limits.max_rows, width, np.zeros(1, np.int64))
+        return self.inputs[name]
 
     def array(self, role: str) -> np.ndarray:
         return np.ascontiguousarray(self._tensors.array(role, self.layer))
@@ -151,7 +162,10 @@ class Builder:
         With `split_unit`, x has yet to be gathered, in that unit. `regroup` copies x's rows into
         the order of out's, once they are rounded. Other `fields` go to `Linear`.
         """
-        projection = self.projection(*roles, gated=len(roles) == 2)
+        return self.multiply(x, self.projection(*roles, gated=len(roles) == 2), out, **fields)
+
+    def multiply(self, x: Rows, projection: Projection, out: Rows, **fields: Any) -> Rows:
+        """Do as `linear` does, with a projection that may be another plan's."""
         return self._multiply(x, projection, out, column=projection.first_output, **fields)
 
     def side_by_side(self, x: Rows, *roles: str) -> Rows:
@@ -169,6 +183,10 @@ class Builder:
     def gather(self, x: Rows, unit: int = LANES, *, to_all: bool = True) -> Rows:
         """Give each rank, or only rank 0, the columns that the others have written."""
         return self._gather(x, self.shard.bounds(x.width, unit), to_all)
+
+    def keep_all_rows(self) -> None:
+        """Let no rows end until `mixed` is called once more than the blocks call it."""
+        self._mixers_left += 1
 
     def mixed(self, x: Rows) -> Rows:
         """Note that tokens have met in x. After the last such block, only output rows go on."""
@@ -263,7 +281,7 @@ class Builder:
             self.loader,
             experts,
             [self.bias(role) for role in roles],
-            self._high_precision_dtype if first.high_precision else self._dtype,
+            self._high_precision_dtype if first.high_precision else self.dtype,
             gated=gated,
             gain=self.norm_weight(first.after) if first.after else None,
         )

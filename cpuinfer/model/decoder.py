@@ -1,16 +1,19 @@
 """From tokens to logits: the embedding, each layer's blocks, and the output head."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from cpuinfer.kernels.matmul.matrix import row_reader
 from cpuinfer.kernels.ops.embeddings.embedding import Embed, LookUp
 from cpuinfer.kernels.runtime.plan import Rows
+from cpuinfer.model.blocks.hyper_connections import current_streams
 from cpuinfer.model.blocks.norms import pre_norm
 from cpuinfer.model.builder import Builder
 from cpuinfer.model.run.sizing import Footprint
 from cpuinfer.model.spec import FINAL_NORM
+
+STATES = "states"  # What the output head reads, or with hyper-connections, the streams.
 
 
 class Network(NamedTuple):
@@ -28,18 +31,26 @@ class Network(NamedTuple):
         return Footprint(b.loader.bytes, buffers, b.states.bytes)
 
 
-def emit_decoder(b: Builder) -> Network:
-    spec = b.spec
+def emit_decoder(b: Builder, states: Literal["outputs", "rows"] | None = None) -> Network:
+    """Build a model's plan. For a draft head, it leaves the `states` of outputs or of all rows."""
+    streams = b.spec.streams
+    if states == "rows":
+        b.keep_all_rows()
     emit_layers(b)
-    x = pre_norm(b, FINAL_NORM)
-    logits = b.rows("logits", spec.vocab_size)
-    head = "embedding" if spec.tied else "head"
-    b.linear(x, [head], logits, scale=spec.logit_scale, cap=spec.logit_softcap)
-    return Network(b, b.gather(logits, to_all=False))
+    x = current_streams(b, streams) if streams else pre_norm(b, FINAL_NORM)
+    if states:
+        b.outputs[STATES] = x
+    if states == "rows":
+        x = b.mixed(b.residual if streams else x)
+    return Network(b, emit_logits(b, pre_norm(b, FINAL_NORM) if streams else x, b))
 
 
 def emit_layers(b: Builder) -> None:
-    _embed(b)
+    embed(b, b, b.residual)
+    emit_blocks(b)
+
+
+def emit_blocks(b: Builder) -> None:
     for index, layer in enumerate(b.spec.layers):
         b.enter(index)
         for block in layer:
@@ -47,9 +58,19 @@ def emit_layers(b: Builder) -> None:
     b.enter(None)
 
 
-def _embed(b: Builder) -> None:
-    spec, hidden = b.spec, b.spec.hidden_size
-    table = b.projection("embedding")
+def emit_logits(b: Builder, x: Rows, owner: Builder) -> Rows:
+    """Multiply x by the output head of `owner`, which is b or the model that it drafts for."""
+    spec = owner.spec
+    head = owner.projection("embedding" if spec.tied else "head")
+    logits = b.rows("logits", spec.vocab_size)
+    b.multiply(x, head, logits, scale=spec.logit_scale, cap=spec.logit_softcap)
+    return b.gather(logits, to_all=False)
+
+
+def embed(b: Builder, owner: Builder, out: Rows) -> Rows:
+    """Write the embeddings of the step's tokens, from the table of `owner`."""
+    spec, hidden = owner.spec, owner.spec.hidden_size
+    table = owner.projection("embedding")
     found = b.rows("found", b.shard.ranks * hidden)
     b.add(
         LookUp(
@@ -67,7 +88,8 @@ def _embed(b: Builder) -> None:
             found=b.gather(found, hidden),
             token_bounds=np.array(b.shard.bounds(spec.vocab_size), np.int32),
             scale=spec.embedding_scale,
-            positions=b.array("positions")[spec.first_position :] if spec.positions else None,
-            out=b.residual,
+            positions=owner.array("positions")[spec.first_position :] if spec.positions else None,
+            out=out,
         )
     )
+    return out

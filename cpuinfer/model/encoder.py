@@ -117,7 +117,7 @@ class _LaneBuilder(Builder):
     def __init__(self, main: Builder, rows: int, world: World) -> None:
         self._main = main
         limits = replace(main.limits, max_rows=rows)
-        super().__init__(main.spec, main._tensors, main._dtype, limits, main.loader, connect(world))
+        super().__init__(main.spec, main._tensors, main.dtype, limits, main.loader, connect(world))
         self.disk_tables = main.disk_tables
 
     def enter(self, layer: int | None) -> None:

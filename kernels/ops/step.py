@@ -116,3 +116,15 @@ class KeepOutputs(Operation):
     def run(self, task: int, scratch: Bytes) -> None:
         for index in task_rows(self.out, task):
             copy(row(self.out, index), row(self.x, self.step.output_rows[index]), self.x.width)
+
+
+class CopyRows(Operation):
+    x: Rows
+    out: Rows
+
+    def tasks(self, threads: int) -> int:
+        return row_tasks(self.x)
+
+    def run(self, task: int, scratch: Bytes) -> None:
+        for index in task_rows(self.x, task):
+            copy(row(self.out, index), row(self.x, index), self.x.width)

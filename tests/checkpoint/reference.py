@@ -30,12 +30,16 @@ def random_model(config):
     vision = "vision_config" in config
     auto = transformers.AutoModelForImageTextToText if vision else transformers.AutoModelForCausalLM
     model = auto.from_config(hf_config(config), attn_implementation="eager", dtype=torch.float32)
+    return randomized(model, config["model_type"])
+
+
+def randomized(model, model_type):
     for name, parameter in _learned(model):
         random = np.random.default_rng(zlib.crc32(name.encode())).standard_normal(parameter.shape)
         if name.endswith("bias"):
             values = 0.3 * random
         elif parameter.ndim == 1:
-            values = _centre(config["model_type"], name) + 0.3 * random
+            values = _centre(model_type, name) + 0.3 * random
         else:
             values = 1.2 * random / parameter.shape[-1] ** 0.5
         parameter.data = torch.from_numpy(values).half().bfloat16().float()

@@ -25,6 +25,7 @@ from cpuinfer.loading.start import pull
 from cpuinfer.mpi.world import World
 from tests.checkpoint.checks import refused
 from tests.checkpoint.gguf.tiny import FILES, SPLIT, edited, write_metadata
+from tests.heads.checkpoints import write_right_head
 
 NAME, COMMIT = "maker/tiny", "c0" * 20
 
@@ -453,3 +454,33 @@ def test_a_cached_gguf_does_not_stand_in_for_the_safetensors_beside_it(hub):
     hub.files["m-Q4_K_M.gguf"] = b"m"
     assert locate(f"{NAME}:Q4_K_M").is_file()
     assert any(locate(NAME).glob("*.safetensors"))
+
+
+def downloaded(hub, **settings):
+    """Which weight files a start fetches, and its components."""
+    hub.sent.clear()
+    models = resolve_models(EngineConfig(NAME, **settings), World.solo(), True)
+    return {name for name in hub.sent if name.endswith(("gguf", "tensors"))}, models.main.components
+
+
+def test_a_head_in_a_file_of_its_own_is_downloaded_only_to_be_used(hub, unplug):
+    parts = {"tiny-Q8_0.gguf": "headless", "MTP/mtp-tiny-Q8_0.gguf": "head"}
+    hub.files = {k: (FILES / f"heads/qwen3.5-{v}.gguf").read_bytes() for k, v in parts.items()}
+    hub.files["MTP/mtp-tiny-F16.gguf"] = b"not this one"
+    files, components = downloaded(hub, speculate="ngram")
+    assert files == {"tiny-Q8_0.gguf"} and not components.head
+    files, components = downloaded(hub)
+    assert files == {"mtp-tiny-Q8_0.gguf"} and components.head
+    unplug()
+    assert downloaded(hub)[1].head
+
+
+def test_a_heads_shard_that_cannot_be_had_costs_only_a_note(hub, tmp_path, monkeypatch):
+    folder = write_right_head(tmp_path / "model", max_shard_size="20KB")
+    hub.files = {path.name: path.read_bytes() for path in folder.iterdir()}
+    files, _ = downloaded(hub, speculate="off")
+    with monkeypatch.context() as offline:
+        offline.setattr(constants, "HF_HUB_OFFLINE", True)
+        assert "cannot be reached" in downloaded(hub)[1].notices[0]
+    more, components = downloaded(hub)
+    assert more and more.isdisjoint(files) and components.head

@@ -1,4 +1,4 @@
-"""Runs cb_check. As a program: `each FILE`, with a JSON list of command lines."""
+"""Runs cb_check. As a program: `each|SCENARIO FILE`, with a JSON list of command lines."""
 
 import io
 import json
@@ -8,6 +8,7 @@ import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 
+from cpuinfer.cb_check import local, scenarios
 from cpuinfer.cb_check.main import make_parser, run
 from cpuinfer.mpi.world import World
 
@@ -39,7 +40,9 @@ def process(*words, env=None):
     )
 
 
-def _each(path):
+def _each(scenario, path):
+    if scenario != "each":
+        local.SCENARIOS = [getattr(scenarios, scenario)]
     world = World.join()
     for words in json.loads(Path(path).read_text()):
         print(printed(*words, "--json", world=world)[1], end="", flush=True)
@@ -47,4 +50,4 @@ def _each(path):
 
 
 if __name__ == "__main__":
-    sys.exit(_each(sys.argv[2]))
+    sys.exit(_each(*sys.argv[1:]))

@@ -42,6 +42,7 @@ class Ledger:
         self.pages, self.context_length = pages, context_length
         self.groups = groups or (StateGroup(pages),)
         self.max_rows, self.max_outputs = max_rows, max_outputs
+        self.head = None
         self.blunders = blunders  # As a draft model, it is wrong at every so many positions.
         self.cells = [{} for _ in self.groups]
         self.kept_tables = {}  # By table index and group, the table of pages that ranks would have.

@@ -91,8 +91,12 @@ def write_llama(folder, *, edit=None, **overrides):
     if edit:
         edit(tensors)
     save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config))
+    return write_tokenizer(folder)
+
+
+def write_tokenizer(folder):
     files = {
-        "config.json": config,
         "tokenizer.json": byte_tokenizer(),
         "tokenizer_config.json": {
             "tokenizer_class": "PreTrainedTokenizerFast",

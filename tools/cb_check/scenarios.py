@@ -211,9 +211,23 @@ def ngram_drafts(rig: Rig, cases: Cases) -> Result:
 
 def model_drafts(rig: Rig, cases: Cases) -> Result:
     if rig.draft is None:
-        return Result("draft model", "skipped", "no --draft-model was given")
+        return Result("draft model", "skipped", "--draft-model names no whole model")
     drafter = ModelDrafter(rig.draft, rig.runner.spec.vocab_size)
     return _speculation("draft model", rig, [cases.repetitive, cases.sampled[2]], drafter)
+
+
+def head_drafts(rig: Rig, cases: Cases) -> Result:
+    """The head drafts for sequences that are preempted, and that resume from the cache."""
+    if rig.runner.head is None:
+        return Result("draft head", "skipped", "the model has none")
+    drafted = (cases.short[0], cases.sampled[2], cases.short[1], cases.repetitive)
+    settings = {"speculate": "auto", "enable_prefix_caching": True}
+    outcome = rig.play(Schedule([Arrival(case) for case in drafted], settings, pages=8))
+    stats = outcome.stats
+    rejected = stats.drafted_tokens - stats.accepted_tokens
+    evidence = f"{stats.accepted_tokens} guesses accepted and {rejected} rejected"
+    evidence += f"; {stats.preemptions} preemptions"
+    return judge("draft head", outcome.differences, stats.drafted_tokens > 0, evidence)
 
 
 SCENARIOS: tuple[Scenario, ...] = (
@@ -233,6 +247,7 @@ SCENARIOS: tuple[Scenario, ...] = (
     scripted_drafts,
     ngram_drafts,
     model_drafts,
+    head_drafts,
     structured_output,
     exhausted_grammar,
 )

@@ -12,6 +12,17 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from cpuinfer.terminal import notice
 
+_QWEN3_5 = {
+    "num_attention_heads": 16,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+    "max_position_embeddings": 32768,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 10000.0,
+}
 CONFIGS: dict[str, dict[str, Any]] = {
     # An eighth of its layers and of its vocabulary, so that the head keeps its share of a step.
     "random-llama3-8b": {
@@ -35,19 +46,22 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "num_hidden_layers": 4,
         "vocab_size": 24832,
         "hidden_size": 2048,
-        "num_attention_heads": 16,
         "num_key_value_heads": 2,
-        "head_dim": 256,
-        "linear_num_key_heads": 16,
-        "linear_num_value_heads": 32,
-        "linear_key_head_dim": 128,
-        "linear_conv_kernel_dim": 4,
         "num_experts": 256,
         "num_experts_per_tok": 8,
         "moe_intermediate_size": 512,
-        "max_position_embeddings": 32768,
-        "rms_norm_eps": 1e-6,
-        "rope_theta": 10000.0,
+        **_QWEN3_5,
+    },
+    # All of Qwen3.5-9B's text, with its draft head. It too exists only as GGUF files.
+    "random-qwen3.5-9b": {
+        "model_type": "qwen3_5_text",
+        "num_hidden_layers": 32,
+        "mtp_num_hidden_layers": 1,
+        "vocab_size": 248320,
+        "hidden_size": 4096,
+        "intermediate_size": 12288,
+        "num_key_value_heads": 4,
+        **_QWEN3_5,
     },
 }
 

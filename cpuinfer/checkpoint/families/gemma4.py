@@ -178,6 +178,8 @@ def _feed_forward(config: ConfigFields, mlp: Mlp) -> Block:
     )
 
 
+# The `model_type` of each assistant, and of its layers.
+ASSISTANTS = {"gemma4_assistant": "gemma4_text", "gemma4_unified_assistant": "gemma4_unified_text"}
 _EXTRA_KEYS = ("per_layer_config", "use_bidirectional_attention")
 FAMILIES = {
     "gemma4_text": Family(_read, _NAMES, _GEMMA4, {"gemma4": Multimodal(tied=True)}, _EXTRA_KEYS),

@@ -5,6 +5,7 @@ import re
 import shlex
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
+from typing import Literal
 
 from cpuinfer.checkpoint.config.fields import ConfigFields
 from cpuinfer.checkpoint.files.safetensors import read_headers
@@ -13,13 +14,16 @@ from cpuinfer.checkpoint.gguf.choice import gguf_hint
 from cpuinfer.errors import CpuinferError
 
 Fetch = Callable[[Sequence[str]], tuple[Path, ...]]  # From names of files to their local paths.
+Component = Literal["text", "draft", "vision"]
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 _NUMBERED = re.compile(r"[^/]*-\d+-of-\d+\.safetensors")
-_TOWER = re.compile(
-    r"(^|\.)(visual|(vision|audio)_(tower|model|embedder)|embed_(vision|audio)|multi_modal_projector|mtp)\."
+_VISION = re.compile(
+    r"(^|\.)(visual|vision_(tower|model|embedder)|embed_vision|multi_modal_projector)\."
 )
+_AUDIO = re.compile(r"(^|\.)(audio_(tower|model|embedder)|embed_audio)\.")
+_MTP = re.compile(r"(^|\.)mtp\.")
 _KEYS = re.compile(r"\.self_attn\.[kv]_(proj|norm)\.")
 _LAYER = re.compile(r"(?:^|\.)layers\.(\d{1,9})\.")
 _CONVERT = (
@@ -62,20 +66,35 @@ def gather(
     # Those who shard a model anew often leave its old index beside the new files.
     if not weight_map or (indexed.isdisjoint(names) and _is_series(numbered)):
         return fetch(_unindexed(names, source))
-    needed = {tensor: file for tensor, file in weight_map.items() if not is_spare(tensor, config)}
+    needed = {t: file for t, file in weight_map.items() if component_of(t, config) == "text"}
     files = fetch(sorted(set(needed.values())))
     if len(files) < len(indexed) and not needed.keys() <= read_headers(files).keys():
         return fetch(sorted(indexed))  # The index misplaces a tensor.
     return files
 
 
-def is_spare(tensor: str, config: ConfigFields) -> bool:
-    """Tells whether a tensor is unneeded: a tower's, an MTP layer's, or a shared-KV layer's."""
+def component_of(tensor: str, config: ConfigFields) -> Component | None:
+    """Says what a tensor is part of. Nothing needs those of audio, or a shared-KV layer's keys."""
+    if _VISION.search(tensor):
+        return "vision"
+    if _MTP.search(tensor):
+        return "draft"
     text = config.section("text_config") if config.get("text_config") else config
     kv_shared = text.integer("num_kv_shared_layers", 0, minimum=0) if _KEYS.search(tensor) else 0
     layer = _LAYER.search(tensor) if kv_shared or text.get("num_nextn_predict_layers") else None
-    is_extra = layer and int(layer[1]) >= text.integer("num_hidden_layers", 2**31 - 1) - kv_shared
-    return bool(is_extra or _TOWER.search(tensor))
+    if layer and int(layer[1]) >= text.integer("num_hidden_layers", 2**31 - 1) - kv_shared:
+        return None if kv_shared else "draft"
+    return None if _AUDIO.search(tensor) else "text"
+
+
+def component_files(folder: Path, config: ConfigFields, component: Component) -> list[str]:
+    """Returns the shards that the folder's index, if it has one in use, gives a component."""
+    if os.path.lexists(folder / SINGLE) or not os.path.lexists(folder / INDEX):
+        return []
+    weight_map = _read_index(folder / INDEX)
+    if not any(os.path.lexists(folder / file) for file in set(weight_map.values())):
+        return []
+    return sorted({file for t, file in weight_map.items() if component_of(t, config) == component})
 
 
 def _is_series(numbered: Collection[str]) -> bool:

@@ -12,6 +12,8 @@ _DRAFT = "mtp|eagle3|dflash|dspark"
 # Vision projectors, draft heads, and the two halves of a model whose embedding table is apart.
 _NO_MODEL = re.compile(rf"mmproj|(^|/)({_DRAFT}|(no-)?ple)[-_.][^/]*$", re.IGNORECASE)
 _MAYBE_DRAFT = re.compile(rf"(?<![a-z0-9])({_DRAFT})(?![a-z0-9])", re.IGNORECASE)
+_DRAFT_HEAD = re.compile(r"(^|/)mtp[-_.][^/]*gguf$", re.IGNORECASE)
+_WORD = re.compile(r"[A-Z0-9]+")
 _LABEL = re.compile(r"(?<![A-Z0-9])((?:UD-)?(?:[IT]?Q\d\w*|B?FP?(?:16|32)|(?:MX|NV)FP4\w*))")
 _FIRST_PART = re.compile(r"-00001-of-\d{5}(?=\.gguf$)")
 
@@ -24,6 +26,23 @@ def models_among(files: Collection[str]) -> list[str]:
     whole = {_base_name(file) for file in found if not _FIRST_PART.search(file)}
     copies = {file for file in found if _FIRST_PART.search(file) and _base_name(file) in whole}
     return sorted(found - copies)
+
+
+def draft_heads_among(files: Collection[str], model: str) -> list[str]:
+    """Returns the files of the draft head that goes best with a model's file, if there is one."""
+    heads = [file for file in files if _DRAFT_HEAD.search(file)]
+    return _companion(heads, model, (_label(model), "Q4_0", _FALLBACK_TYPE))
+
+
+def _companion(files: list[str], model: str, types: tuple[str, ...]) -> list[str]:
+    """Of these files, picks the one whose name is most like the model's, in the best type."""
+
+    def rank(file: str) -> tuple[int, int, str]:
+        words = set(_WORD.findall(_base_name(file).replace(_label(file), "")))
+        preference = types.index(_label(file)) if _label(file) in types else len(types)
+        return -len(words & set(_WORD.findall(model.upper()))), preference, file
+
+    return parts_of(min(files, key=rank)) if files else []
 
 
 def gguf_hint(files: Collection[str]) -> str:

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 from cpuinfer.checkpoint.config.checkpoint_config import CheckpointConfig, parse_config
 from cpuinfer.checkpoint.config.fields import ConfigFields
-from cpuinfer.checkpoint.files.stored import TensorFiles
+from cpuinfer.checkpoint.files.stored import DiskArray
 from cpuinfer.checkpoint.files.versions import FileVersion
 from cpuinfer.checkpoint.gguf.architectures import ARCHITECTURES
 from cpuinfer.checkpoint.gguf.config import ConfigReader, shared_config
 from cpuinfer.checkpoint.gguf.header import read_gguf
 from cpuinfer.checkpoint.gguf.ollama import TOWER_TENSOR, translate_tensors
-from cpuinfer.checkpoint.gguf.tensors import GgufTensors, usual_name
+from cpuinfer.checkpoint.gguf.tensors import GgufTensors, gguf_store
 from cpuinfer.checkpoint.gguf.tokens import end_ids
 from cpuinfer.errors import CpuinferError
 from cpuinfer.model.blocks.delta_net import DeltaNet
@@ -27,6 +27,8 @@ class GgufModel(NamedTuple):
     tensors: GgufTensors
     files: tuple[FileVersion, ...]
     quantization: str | None
+    metadata: ConfigFields
+    stored: Mapping[str, DiskArray]
 
 
 def open_gguf(path: Path, max_model_len: int | None, overrides: Mapping[str, Any]) -> GgufModel:
@@ -43,9 +45,7 @@ def open_gguf(path: Path, max_model_len: int | None, overrides: Mapping[str, Any
     metadata.refuse(*(key for key in metadata.values if "hadamard" in key))  # Rotated weights.
     architecture = ARCHITECTURES[name]
     text_tensors = translate_tensors(stored)
-    store = TensorFiles(
-        {usual_name(key): tensor for key, tensor in text_tensors.items()}, str(path)
-    )
+    store = gguf_store(stored, path)
     gguf = ConfigReader(metadata, name, store)
     config = shared_config(gguf, {"model_type": architecture.model_type} | architecture.read(gguf))
     parsed = parse_config(ConfigFields({**config, **overrides}, str(path)), max_model_len)
@@ -54,7 +54,7 @@ def open_gguf(path: Path, max_model_len: int | None, overrides: Mapping[str, Any
     if architecture.tiled and config["linear_num_value_heads"] != config["linear_num_key_heads"]:
         model = model.amend_blocks(DeltaNet, tiled=True)
     model = model.amend_blocks(LatentAttention, absorbed=gguf.has("attn_k_b.weight"))
-    tensors = GgufTensors(gguf, model.spec, architecture.names)
+    tensors = GgufTensors(store, gguf.keys, model.spec, architecture.names)
     _refuse_unused(gguf)
     model = model.amend(tied=tensors.spec.tied)  # A file has no setting for it.
     vision = any(map(TOWER_TENSOR.match, stored))
@@ -62,7 +62,8 @@ def open_gguf(path: Path, max_model_len: int | None, overrides: Mapping[str, Any
         architecture=name, model=model, eos_ids=end_ids(metadata), vision=vision
     )
     kinds = sorted({kind for tensor in text_tensors.values() for kind in tensor.dtype.names or ()})
-    return GgufModel(parsed, tensors, files, "GGUF " + ", ".join(kinds) if kinds else None)
+    quantization = "GGUF " + ", ".join(kinds) if kinds else None
+    return GgufModel(parsed, tensors, files, quantization, metadata, stored)
 
 
 def _refuse_unused(gguf: ConfigReader) -> None:

@@ -1,16 +1,18 @@
 """Finds a GGUF file's tensors by role, and undoes the converter's changes to them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
+from cpuinfer.checkpoint.config.fields import ConfigFields
 from cpuinfer.checkpoint.config.names import TensorNames
 from cpuinfer.checkpoint.config.rope import exact_log
 from cpuinfer.checkpoint.files.stored import FLOATS, DiskArray, TensorFiles
 from cpuinfer.checkpoint.files.tables import open_table
-from cpuinfer.checkpoint.gguf.config import ConfigReader
+from cpuinfer.checkpoint.gguf.ollama import translate_tensors
 from cpuinfer.checkpoint.quantized.packing import FP8, fp8_codes, with_zero_points
 from cpuinfer.checkpoint.roles import StoredTensors
 from cpuinfer.errors import CpuinferError
@@ -36,18 +38,30 @@ _BY_VALUE_HEAD = ("delta_v", "z", "beta", "dt", "dt_bias", "log_rate", "convolut
 _UNNEEDED_SCALES = (".input_scale", ".k_scale", ".v_scale")
 
 
-def usual_name(name: str) -> str:
-    """Renames the head and the experts' biases, which `StoredTensors` expects by fixed names."""
+def gguf_store(tensors: Mapping[str, DiskArray], source: Path) -> TensorFiles:
+    """Returns a file's tensors, without any tower, under the names that `StoredTensors` expects."""
+    renamed = {_usual_name(name): tensor for name, tensor in translate_tensors(tensors).items()}
+    return TensorFiles(renamed, str(source))
+
+
+def _usual_name(name: str) -> str:
     if name in ("output.weight", "output.scale"):
         return name.replace("output", "lm_head")
     return name.replace("_exps.bias", "_exps_bias")
 
 
 class GgufTensors(StoredTensors):
-    def __init__(self, gguf: ConfigReader, spec: ModelSpec, names: TensorNames) -> None:
-        self._keys = gguf.keys
-        gguf.store.unused -= {name for name in gguf.store.unused if name.endswith(_UNNEEDED_SCALES)}
-        super().__init__(gguf.store, spec, names)
+    def __init__(
+        self, store: TensorFiles, keys: ConfigFields, spec: ModelSpec, names: TensorNames
+    ) -> None:
+        self._keys = keys
+        store.unused -= {name for name in store.unused if name.endswith(_UNNEEDED_SCALES)}
+        super().__init__(store, spec, names, prefix="")
+
+    def beside(
+        self, store: TensorFiles, spec: ModelSpec, names: TensorNames, prefix: str
+    ) -> StoredTensors:
+        return GgufTensors(store, self._keys, spec, names)
 
     def _module(
         self, store: TensorFiles, module: str, shape: tuple[int, int], transposed: bool = False
@@ -70,7 +84,7 @@ class GgufTensors(StoredTensors):
     def _tensor_scale(self, store: TensorFiles, module: str) -> Callable[[], float]:
         """Returns what reads the scale of an NVFP4 or FP8 tensor, which is left out if it is 1."""
         # The converter multiplies the scales of Gemma 4's experts into those of its router.
-        in_router = "expert_scales" in self._names and module.endswith("ffn_down_exps")
+        in_router = "expert_scales" in self.names and module.endswith("ffn_down_exps")
         dtype = store.weight(module).dtype
         is_scaled = dtype == FP8 or any(
             BLOCK_FORMATS[kind].block.row_scale for kind in dtype.names or ()

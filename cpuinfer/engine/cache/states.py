@@ -65,6 +65,24 @@ class State:
         kept = start // PAGE_TOKENS if start > self._matched else 0
         return Span(tokens, start, tables, outputs, self._table_index, kept)
 
+    def reserve_head(self, end: int, running: int) -> bool:
+        """Hold pages for a draft head's keys, in room that nobody is about to need."""
+        paged = [table for table in self.tables if isinstance(table, PageTable)]
+        if any(table.draft_room(end, running) < 0 for table in paged):
+            return False
+        for table in paged:
+            table.reserve(end)
+        return True
+
+    def head_span(self, tokens: Sequence[int], start: int, outputs: int) -> Span:
+        """Return a draft head's input for these tokens. It touches no recurrent state."""
+        end, no_slots = start + len(tokens), [-1] * (len(tokens) + 1)
+        tables = [
+            table.entries(start, end) if isinstance(table, PageTable) else no_slots
+            for table in self.tables
+        ]
+        return Span(tokens, start, tables, outputs)
+
     def commit(self, end: int) -> None:
         """Keep what the first `end` tokens left, and drop the draft tokens behind them."""
         same_page = end // PAGE_TOKENS == self.computed // PAGE_TOKENS

@@ -1,22 +1,18 @@
 """Drafts from a small model with the same vocabulary, which has a runner and pages of its own."""
 
-import math
 import time
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from cpuinfer.engine.cache.prefix import Chain
 from cpuinfer.engine.cache.states import State, StateCache
 from cpuinfer.engine.sequence import Seq
-from cpuinfer.engine.speculation.drafts import DraftRequest, DraftToken, Rate
-from cpuinfer.engine.speculation.pacer import Pacer
-from cpuinfer.model.run.batch import Token
+from cpuinfer.engine.speculation.rounds import Draft, RoundDrafter
+from cpuinfer.model.run.batch import Failure, Token
 from cpuinfer.model.run.runner import Runner
 
-_GRADES = 5  # Of the draft model's confidence in a token.
 _SHARED_ROWS = 64  # Of a prompt that the draft model takes in at once, while others wait for it.
-_PROBE_EVERY = 32  # Steps without a draft, after which one is tried whatever it is thought to cost.
 
 
 @dataclass
@@ -25,57 +21,32 @@ class _DraftSeq:
 
     state: State
     tokens: "array[int]"  # The sequence's, then draft tokens.
-    grades: list[int] = field(default_factory=list)  # Of the draft tokens.
+    known: int = 0  # How many of them are the sequence's.
     fed: int = 0  # Tokens that the draft model has seen, draft tokens included.
 
 
-class ModelDrafter:
-    """Drafts with a small model, using the request's settings and seed so as to agree more."""
-
+class ModelDrafter(RoundDrafter):
     def __init__(self, runner: Runner, vocab_size: int) -> None:
+        # Either vocabulary may be padded.
+        super().__init__(min(vocab_size, runner.spec.vocab_size), runner.max_outputs)
         self._runner = runner
-        self._vocab_size = min(vocab_size, runner.spec.vocab_size)  # Either may be padded.
         self._cache = StateCache(runner.groups, runner.pages, 0, runner.max_outputs)
         self._draft_seqs: dict[Seq, _DraftSeq] = {}
-        self._rates = [Rate((grade + 1) / (_GRADES + 0.5)) for grade in range(_GRADES)]
-        self._overall = Rate(0.7)
-        self._round_seconds = 0.0  # Of a step of the draft model, for one sequence.
-        self._idle_steps = 0
-
-    def propose(
-        self, requests: Sequence[DraftRequest], pacer: Pacer | None
-    ) -> list[list[DraftToken]]:
-        drafts: list[list[DraftToken]] = [[] for _ in requests]
-        active = list(zip(requests, drafts, strict=True))[: self._runner.max_outputs]
-        self._idle_steps += 1
-        spent = 0.0
-        while active:
-            if pacer and self._idle_steps < _PROBE_EVERY:
-                chances = [token.chance for draft in drafts for token in draft]
-                expected = [self._overall.value * (d[-1].chance if d else 1) for _, d in active]
-                cost = self._round_seconds * math.sqrt(len(active))
-                if pacer.speed(chances + expected, spent + cost) <= pacer.speed(chances, spent):
-                    break
-                spent += cost
-            self._idle_steps = 0
-            active = self._round(active)
-        return drafts
 
     def forget(self, seq: Seq) -> None:
-        if draft_seq := self._draft_seqs.pop(seq, None):
-            draft_seq.state.release()
+        super().forget(seq)
+        self._release(seq)
 
-    def _round(
-        self, active: list[tuple[DraftRequest, list[DraftToken]]]
-    ) -> list[tuple[DraftRequest, list[DraftToken]]]:
-        """Add a token to each draft, and return those that may go on."""
+    def _sample(self, drafts: Sequence[Draft]) -> list[tuple[Draft, Token | Failure]]:
         spans, draws, fed, drawn = [], [], [], []
         room = self._runner.max_rows
-        most = room if len(active) == 1 else _SHARED_ROWS
-        for request, draft in active:
-            draft_seq = self._draft_seqs[request.seq] if draft else self._catch_up(request.seq)
+        most = room if len(drafts) == 1 else _SHARED_ROWS
+        for draft in drafts:
+            seq = draft.request.seq
+            draft_seq = self._draft_seqs[seq] if draft.tokens else self._catch_up(seq)
             if draft_seq is None:
                 continue
+            draft_seq.tokens.extend(guess.token for guess in draft.tokens[-1:])
             start = draft_seq.fed
             end = self._grow(draft_seq, min(room, most))
             if end <= start:
@@ -86,38 +57,23 @@ class ModelDrafter:
             fed.append((draft_seq, end))
             room -= end - start
             if complete:
-                draw = request.seq.draw(draft_seq.tokens, None)
-                draws.append(draw._replace(banned=None, scored=True))
-                drawn.append((request, draft, draft_seq))
+                draws.append(self._draw(seq, draft_seq.tokens))
+                drawn.append(draft)
         if not spans:
             return []
-
         started = time.perf_counter()
         results = self._runner.run(spans, draws)
         if self._runner.max_rows - room <= 2 * len(spans):
-            self._note_time((time.perf_counter() - started) / math.sqrt(len(spans)))
+            self._note_time(time.perf_counter() - started, len(spans))
         for draft_seq, end in fed:
             draft_seq.fed = end
-
-        going_on = []
-        for (request, draft, draft_seq), result in zip(drawn, results, strict=True):
-            if isinstance(result, Token) and result.id < self._vocab_size:
-                grade = min(int(math.exp(result.logprob or 0) * _GRADES), _GRADES - 1)
-                chance = self._rates[grade].value * (draft[-1].chance if draft else 1)
-                draft.append(DraftToken(result.id, chance))
-                draft_seq.tokens.append(result.id)
-                draft_seq.grades.append(grade)
-                if len(draft) < request.length and result.id not in request.seq.group.end_ids:
-                    going_on.append((request, draft))
-        return going_on
+        return list(zip(drawn, results, strict=True))
 
     def _catch_up(self, seq: Seq) -> _DraftSeq | None:
-        """Learn from the last draft, and keep the state of what was right."""
+        """Keep the state of what was right in the last draft."""
         draft_seq, tokens = self._draft_seqs.get(seq), seq.tokens
-        if draft_seq and draft_seq.fed >= len(tokens) == len(draft_seq.tokens) - len(
-            draft_seq.grades
-        ):
-            self.forget(seq)  # Its step was interrupted, and a state cannot be cut back.
+        if draft_seq and draft_seq.fed >= len(tokens) == draft_seq.known:
+            self._release(seq)  # Its step was interrupted, and a state cannot be cut back.
             draft_seq = None
         if draft_seq is None:
             state = self._cache.match(Chain(tokens, ()), reusable=0, running=0)
@@ -125,16 +81,11 @@ class ModelDrafter:
                 return None
             state.start()
             draft_seq = self._draft_seqs[seq] = _DraftSeq(state, array("i"))
-        same = len(draft_seq.tokens) - len(draft_seq.grades)
-        for grade in draft_seq.grades[: len(tokens) - same]:
-            accepted = draft_seq.tokens[same] == tokens[same]
-            self._rates[grade].observe(accepted)
-            self._overall.observe(accepted)
-            if not accepted:
-                break
+        same, most = draft_seq.known, min(len(tokens), len(draft_seq.tokens))
+        while same < most and draft_seq.tokens[same] == tokens[same]:
             same += 1
         draft_seq.tokens[same:] = tokens[same:]
-        draft_seq.grades = []
+        draft_seq.known = len(tokens)
         draft_seq.fed = min(draft_seq.fed, same, len(tokens) - 1)
         draft_seq.state.commit(draft_seq.fed)
         return draft_seq
@@ -146,14 +97,13 @@ class ModelDrafter:
         known = max(tokens[start:end], default=0) < self._vocab_size
         if end == start or not known or len(tokens) > self._runner.context_length:
             return start
-        if not draft_seq.grades:
+        if len(tokens) == draft_seq.known:
             return state.grow(end) if state.reserve() else start
         if not state.draft_room(start, 0):
             return start
         state.reserve_drafts(start, end)
         return end
 
-    def _note_time(self, seconds: float) -> None:
-        usual = self._round_seconds
-        # Quick to fall and slow to rise, since delays only ever add.
-        self._round_seconds = (usual + min(seconds, 1.2 * usual)) / 2 if usual else seconds
+    def _release(self, seq: Seq) -> None:
+        if draft_seq := self._draft_seqs.pop(seq, None):
+            draft_seq.state.release()

@@ -91,7 +91,10 @@ class Attention(BuildableBlock):
         self.add_back(b, b.mixed(self.attend(b, x, queries, pages, mask)))
 
     def pages(self, b: Builder, layer: int | None, layout: int = BY_DIMENSION) -> KeyPages:
-        return b.once(("pages", layer), lambda: KeyPages(b, self._heads(b), self.window, layout))
+        def claim() -> KeyPages:
+            return KeyPages(b, self.local_heads(b, b.columns("k")), self.window, layout)
+
+        return b.once(("pages", layer), claim)
 
     def store(self, b: Builder, x: Rows, pages: KeyPages, mask: AttentionMask) -> Rows:
         """Write the keys and values of x to their pages, and return its queries."""
@@ -138,7 +141,8 @@ class Attention(BuildableBlock):
     def add_back(self, b: Builder, heads: Rows) -> None:
         b.add_back(heads, "o", "attention_output_norm", split_unit=self.head_size)
 
-    def _heads(self, b: Builder) -> Heads:
+    def local_heads(self, b: Builder, keys: range) -> Heads:
+        """Describe the heads of this rank, which has these columns of the keys."""
         queries, size = b.columns("q"), self.head_size
         return Heads(
             size=size,
@@ -147,7 +151,7 @@ class Attention(BuildableBlock):
             per_kv=self.heads // self.kv_heads,
             first=queries.start // size,
             count=len(queries) // size,
-            kv_count=len(b.columns("k")) // size,
+            kv_count=len(keys) // size,
         )
 
 

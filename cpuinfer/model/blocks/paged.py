@@ -1,5 +1,6 @@
 """What every kind of attention has: pages of keys and values, and the operations that attend."""
 
+from copy import copy
 from typing import NamedTuple
 
 import numpy as np
@@ -39,6 +40,12 @@ class KeyPages:
         self.group = b.states.claim_pages(
             window, cache.page_bytes, lambda data: cache.set(data=data)
         )
+
+    def read_by(self, b: Builder, heads: Heads) -> "KeyPages":
+        """Return the same pages, for other query heads in another plan."""
+        pages = copy(self)
+        pages._b, pages.heads = b, heads
+        return pages
 
     def paging(self, mask: AttentionMask) -> Paging:
         return paging(self._b, self.group, self.heads.per_kv, self.heads.kv_count, mask)
@@ -115,7 +122,7 @@ def paging(
     return b.once(("paging", group, tokens, mask), make)
 
 
-def angles(b: Builder, rope: Rope | None, period: int = 1) -> Rows:
+def angles(b: Builder, rope: Rope | None, period: int = 1, ahead: int = 0) -> Rows:
     """Return RoPE's cosines and sines for the rows that are still needed, or Null without RoPE."""
     if rope is None:
         return Null
@@ -126,9 +133,9 @@ def angles(b: Builder, rope: Rope | None, period: int = 1) -> Rows:
         b.add(
             Angles(
                 step=b.step, frequencies=frequencies, amplitude=rope.amplitude, period=period,
-                out=out,
+                ahead=ahead, out=out,
             )
         )  # fmt: skip
         return out
 
-    return b.kept(b.once((rope, period), compute))
+    return b.kept(b.once((rope, period, ahead), compute))

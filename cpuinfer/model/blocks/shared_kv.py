@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 from cpuinfer.kernels.ops.attention.heads import RotateHeads
 from cpuinfer.kernels.ops.attention.paging import AttentionMask
+from cpuinfer.kernels.runtime.plan import Rows
 from cpuinfer.model.blocks.attention import Attention
 from cpuinfer.model.blocks.norms import pre_norm
-from cpuinfer.model.blocks.paged import angles
+from cpuinfer.model.blocks.paged import KeyPages, angles
 from cpuinfer.model.builder import BuildableBlock, Builder
 from cpuinfer.model.spec import ModelSpec
 from cpuinfer.model.weights.tensors import Table
@@ -25,14 +26,17 @@ class SharedKVAttention(BuildableBlock):
 
     def emit(self, b: Builder) -> None:
         attention = self.attention
+        mask = AttentionMask(attention.window, outputs_only=b.residual.count is b.step.outputs)
+        self.attend(b, attention.pages(b, self.lender), mask, angles(b, attention.rope))
+
+    def attend(self, b: Builder, pages: KeyPages, mask: AttentionMask, rotations: Rows) -> None:
+        attention = self.attention
         x = pre_norm(b, "attention_norm")
-        pages = attention.pages(b, self.lender)
         queries = b.side_by_side(x, "q")
         b.add(
             RotateHeads(
                 x=queries, count=pages.heads.count, size=attention.head_size,
-                norm=b.norm("q_norm"), angles=angles(b, attention.rope),
+                norm=b.norm("q_norm"), angles=rotations,
             )
         )  # fmt: skip
-        mask = AttentionMask(attention.window, outputs_only=x.count is b.step.outputs)
         attention.add_back(b, attention.attend(b, x, queries, pages, mask))

@@ -13,12 +13,14 @@ from cpuinfer.kernels.runtime.pool import Pool
 from cpuinfer.kernels.runtime.slicing import PARTS
 from cpuinfer.model.cost import Load, Negligible
 from cpuinfer.model.decoder import Network
+from cpuinfer.model.draft_head import DraftHead
 from cpuinfer.model.run.batch import Draw, Failure, Score, Span, Token
-from cpuinfer.model.run.lane import Lane
+from cpuinfer.model.run.lane import Inputs, Lane
 from cpuinfer.model.run.message import StepMessageWriter
-from cpuinfer.model.run.sampler import Sampler
+from cpuinfer.model.run.sizing import Footprint
 from cpuinfer.mpi.world import World
 
+HEAD_LANE = 1  # Of a runner that has a draft head.
 _INITIAL_THREADS = 0  # In a header: each rank keeps the threads that it started with.
 
 
@@ -46,6 +48,7 @@ class Runner:
         world: World,
         slots: int = 1,
         more_lanes: Sequence[Lane] = (),
+        head: DraftHead | None = None,
     ) -> None:
         """Allocate `pages` of context. No sequence is longer, so none can block the pool."""
         b, limits = network.builder, network.builder.limits
@@ -57,7 +60,7 @@ class Runner:
         self.context_length = min(limits.context_length, pages * PAGE_TOKENS)
         self.groups = b.states.groups(pages, slots)
         self.states = b.states.allocate(pages, slots)
-        weights, buffers, state = network.footprint
+        weights, buffers, state = footprint_of(network, head)
         self.weight_bytes, self.state_bytes = weights, state(pages, slots)
         self.most_bytes = weights + buffers + self.state_bytes
         self.pool = self._initial_pool = pool
@@ -65,18 +68,15 @@ class Runner:
         self._threads = _INITIAL_THREADS
 
         within = replace(limits, context_length=self.context_length)
-        self._disk_tables = b.disk_tables
-        sampling = []
-        if network.logits:
-            self._sampler = Sampler(network.outputs)
-            sampling = self._sampler.operations
+        self.head = head
         self.lanes = [
-            Lane(network, StepMessageWriter(b.step, within, self.groups), sampling),
-            *more_lanes,
+            Lane(each, StepMessageWriter(each.builder.step, within, self.groups))
+            for each in ([network, head.network] if head else [network])
         ]
+        self.lanes += more_lanes
         self.plan = self.lanes[0].plan
+        sampling = self.plan.operations[len(b.costs) :]
         self.costs = b.costs + [Negligible(type(op).__name__) for op in sampling]
-        self._sampling_parts = len(sampling) * PARTS
         self._distinct_costs = Counter(c for c in b.costs if not isinstance(c, Negligible))
         self._row_flops = self._flops(0, 2) - self._flops(0, 1) or 1.0
 
@@ -100,20 +100,29 @@ class Runner:
     logits = outputs  # What a decoder's are.
 
     def run(
-        self, spans: Sequence[Span], picks: Sequence[Draw | Score] = ()
+        self,
+        spans: Sequence[Span],
+        picks: Sequence[Draw | Score] = (),
+        inputs: Inputs | None = None,
+        lane: int = 0,
     ) -> list[Token | Failure]:
         """Run a step. `picks` has one for each row of logits, in the spans' order, or is empty."""
         assert len(picks) in (0, sum([span.outputs for span in spans]))
-        if picks:
-            self._sampler.set_picks(picks)
-        self.run_part(0, spans, 0, self.lanes[0].end - (0 if picks else self._sampling_parts))
-        return self._sampler.results() if picks else []
+        sampler = self.lanes[lane].sampler
+        if not (picks and sampler):
+            self.run_part(lane, spans, 0, self.lanes[lane].sampling_start, inputs)
+            return []
+        sampler.set_picks(picks)
+        self.run_part(lane, spans, 0, self.lanes[lane].end, inputs)
+        return sampler.results()
 
-    def run_part(self, lane: int, spans: Sequence[Span], first: int, stop: int) -> None:
-        """Run a lane from one position to another. Only a step's first part has its spans."""
-        shared_stop = min(stop, self.lanes[lane].end - self._sampling_parts)  # Only rank 0 samples.
+    def run_part(
+        self, lane: int, spans: Sequence[Span], first: int, stop: int, inputs: Inputs | None = None
+    ) -> None:
+        """Run a lane from one position to another. Only a step's first part has its batch."""
+        shared_stop = min(stop, self.lanes[lane].sampling_start)
         header = _Header(self.number, self._threads, lane, first, shared_stop)
-        message = np.array([*header, *self.lanes[lane].messages.encode(spans)], np.int32)
+        message = self.lanes[lane].encode(header, spans, inputs or {})
         self._world.send(message)
         self._step(self.lanes[lane], message, first, stop)
 
@@ -131,17 +140,17 @@ class Runner:
 
     def _step(self, lane: Lane, message: np.ndarray, first: int, stop: int) -> None:
         if first == 0:
-            lane.messages.words[: len(message) - _HEADER_WORDS] = message[_HEADER_WORDS:]
+            lane.load(message[_HEADER_WORDS:])
         with self._world.stepping():
             # Another host has its own files, whose rows must be checked before rank 0 gets logits.
-            reads_end = self._disk_tables.reads_end * PARTS
+            reads_end = lane.disk_tables.reads_end * PARTS
             if self._world.rank > 0 and first < reads_end <= stop:
                 lane.run(self.pool, first, reads_end)
-                self._disk_tables.check()
+                lane.disk_tables.check()
                 first = reads_end
             lane.run(self.pool, first, stop)
         if self._world.rank == 0:
-            self._disk_tables.check()
+            lane.disk_tables.check()
 
     def _use_threads(self, count: int) -> None:
         if count == self._threads:
@@ -156,3 +165,7 @@ class Runner:
     def _flops(self, position: int, tokens: int) -> float:
         load = Load(1, tokens, position)
         return sum(cost.work(load).flops * count for cost, count in self._distinct_costs.items())
+
+
+def footprint_of(network: Network, head: DraftHead | None) -> Footprint:
+    return network.footprint.plus(head.network.footprint) if head else network.footprint

@@ -38,6 +38,10 @@ class Footprint(NamedTuple):
     buffers: int
     state: Callable[[int, int], int]  # By the pool's pages and recurrent slots.
 
+    def plus(self, other: "Footprint") -> "Footprint":
+        """Add a plan that keeps its state in the same pool."""
+        return Footprint(self.weights + other.weights, self.buffers + other.buffers, self.state)
+
 
 class NotEnoughMemoryError(CpuinferError):
     """A model that does not fit. Loading adds the advice, which depends on the model's role."""

@@ -58,6 +58,7 @@ class Angles(Operation):
     amplitude: float
     period: int  # Positions are rounded down to its multiples.
     out: Rows
+    ahead: int = 0  # Added to positions.
 
     def tasks(self, threads: int) -> int:
         return row_tasks(self.out)
@@ -66,7 +67,7 @@ class Angles(Operation):
         pairs, period = self.out.width // 2, self.period
         for index in task_rows(self.out, task):
             out = row(self.out, index)
-            position = np.float32(self.step.positions[index] // period * period)
+            position = np.float32(self.step.positions[index] // period * period + self.ahead)
             for pair in range(pairs):
                 cos, sin = cos_sin(np.float64(position * self.frequencies[pair]))
                 out[pair] = np.float32(cos) * self.amplitude

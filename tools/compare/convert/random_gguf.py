@@ -32,19 +32,28 @@ def _llama_layer(config: dict[str, Any], _: int) -> Shapes:
     }
 
 
-def _qwen_layer(config: dict[str, Any], index: int) -> Shapes:
-    hidden, inner = config["hidden_size"], config["moe_intermediate_size"]
-    experts = config["num_experts"]
-    norms = ("attn_norm.weight", "post_attention_norm.weight")
-    shapes: Shapes = {
-        **dict.fromkeys((*norms, "ffn_gate_inp_shexp.weight"), (hidden,)),
+def _qwen_mlp(config: dict[str, Any]) -> Shapes:
+    hidden, experts = config["hidden_size"], config.get("num_experts")
+    inner = config["moe_intermediate_size" if experts else "intermediate_size"]
+    mlp = {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)}
+    if not experts:
+        return {f"ffn_{part}.weight": shape for part, shape in mlp.items()}
+    return {
+        "ffn_gate_inp_shexp.weight": (hidden,),
         "ffn_gate_inp.weight": (experts, hidden),
-        **dict.fromkeys(("ffn_gate_exps.weight", "ffn_up_exps.weight"), (experts, inner, hidden)),
-        "ffn_down_exps.weight": (experts, hidden, inner),
-        **dict.fromkeys(("ffn_gate_shexp.weight", "ffn_up_shexp.weight"), (inner, hidden)),
-        "ffn_down_shexp.weight": (hidden, inner),
+        **{f"ffn_{part}_exps.weight": (experts, *shape) for part, shape in mlp.items()},
+        **{f"ffn_{part}_shexp.weight": shape for part, shape in mlp.items()},
     }
-    if index % 4 == 3:
+
+
+def _qwen_layer(config: dict[str, Any], index: int) -> Shapes:
+    hidden, is_head = config["hidden_size"], index == config["num_hidden_layers"]
+    shapes = _qwen_mlp(config)
+    shapes |= dict.fromkeys(("attn_norm.weight", "post_attention_norm.weight"), (hidden,))
+    if is_head:
+        shapes |= {f"nextn.{part}norm.weight": (hidden,) for part in ("e", "h", "shared_head_")}
+        shapes["nextn.eh_proj.weight"] = (hidden, 2 * hidden)
+    if index % 4 == 3 or is_head:
         size = config["head_dim"]
         queries, keys = config["num_attention_heads"] * size, config["num_key_value_heads"] * size
         return shapes | {
@@ -66,12 +75,16 @@ def _qwen_layer(config: dict[str, Any], index: int) -> Shapes:
     }
 
 
+def _blocks(config: dict[str, Any]) -> int:
+    return config["num_hidden_layers"] + config.get("mtp_num_hidden_layers", 0)
+
+
 def _shapes(config: dict[str, Any]) -> Shapes:
     vocabulary = (config["vocab_size"], config["hidden_size"])
     shapes: Shapes = {"token_embd.weight": vocabulary, "output.weight": vocabulary}
     shapes["output_norm.weight"] = vocabulary[1:]
     layer = _llama_layer if config["model_type"] == "llama" else _qwen_layer
-    for index in range(config["num_hidden_layers"]):
+    for index in range(_blocks(config)):
         shapes |= {f"blk.{index}.{name}": shape for name, shape in layer(config, index).items()}
     return shapes
 
@@ -79,12 +92,15 @@ def _shapes(config: dict[str, Any]) -> Shapes:
 def _start(folder: Path, config: dict[str, Any]) -> gguf.GGUFWriter:
     if config["model_type"] == "llama":
         return start_file(folder, "llama", config)
-    writer = start_file(folder, "qwen35moe", config)
+    architecture = "qwen35moe" if "num_experts" in config else "qwen35"
+    writer = start_file(folder, architecture, config | {"num_hidden_layers": _blocks(config)})
+    writer.add_nextn_predict_layers(config.get("mtp_num_hidden_layers", 0))
     writer.add_rope_dimension_sections([11, 11, 10, 0])
-    writer.add_expert_count(config["num_experts"])
-    writer.add_expert_used_count(config["num_experts_per_tok"])
-    writer.add_expert_feed_forward_length(config["moe_intermediate_size"])
-    writer.add_expert_shared_feed_forward_length(config["moe_intermediate_size"])
+    if "num_experts" in config:
+        writer.add_expert_count(config["num_experts"])
+        writer.add_expert_used_count(config["num_experts_per_tok"])
+        writer.add_expert_feed_forward_length(config["moe_intermediate_size"])
+        writer.add_expert_shared_feed_forward_length(config["moe_intermediate_size"])
     writer.add_ssm_conv_kernel(config["linear_conv_kernel_dim"])
     writer.add_ssm_state_size(config["linear_key_head_dim"])
     writer.add_ssm_group_count(config["linear_num_key_heads"])
