@@ -86,6 +86,11 @@ class LoadConfig(Settings):
     quantization: str | None = setting(
         None, "The scheme of a quantised checkpoint. It is detected; this only checks it."
     )
+    weight_cache_dir: str | None = setting(
+        None,
+        "A folder for packed weights, which later starts map. "
+        "Experts that do not fit in memory stay there.",
+    )
 
 
 @dataclass(frozen=True)
@@ -117,6 +122,15 @@ class SchedulerConfig(Settings):
         parse=token_count,
     )
     enable_prefix_caching: bool = setting(True, "Reuse the KV pages of equal prompt prefixes.")
+    kv_cache_dir: str | None = setting(
+        None, "A folder that keeps the prefix cache across restarts. It reveals what users asked."
+    )
+    kv_cache_dir_size: int = setting(
+        16 * 2**30,
+        "The most bytes in --kv-cache-dir, such as 500M or 64G.",
+        minimum=1,
+        parse=token_count,
+    )
     speculate: str = setting(
         "auto",
         "Guess tokens ahead, and verify them; it changes no bit. ngram guesses from a sequence's "
@@ -162,6 +176,8 @@ class EngineConfig(SchedulerConfig, LoadConfig):
         super().__post_init__()
         if self.draft_model is not None and self.speculate == "off":
             raise CpuinferError("--draft-model cannot be combined with --speculate off")
+        if self.kv_cache_dir and not self.enable_prefix_caching:
+            raise CpuinferError("--kv-cache-dir cannot be combined with --no-enable-prefix-caching")
 
     def generator_only(self) -> Self:
         """Return these settings for a job that serves no embedder and no reranker."""

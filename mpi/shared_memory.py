@@ -4,7 +4,6 @@ It is a file without a name, which the others open through rank 0's /proc. So it
 /dev/shm, and goes with the last rank, however that ends.
 """
 
-import ctypes
 import mmap
 import os
 import secrets
@@ -16,9 +15,9 @@ from typing import Any
 import numpy as np
 
 from cpuinfer.errors import CpuinferError
+from cpuinfer.kernels.runtime.memory import map_over
 
 _FILE_BYTES = 1 << 44  # Only pages that are touched exist.
-_MAP_FIXED = 0x10
 
 
 class SharedMemory:
@@ -39,7 +38,7 @@ class SharedMemory:
         start = self._used
         self._used += self._ranks * size
         try:
-            _map_over(array.ctypes.data, size, self._descriptor, start + self._rank * size)
+            map_over(array, self._descriptor, start + self._rank * size, writable=True)
             whole = mmap.mmap(
                 self._descriptor, self._ranks * size, prot=mmap.PROT_READ, offset=start
             )
@@ -81,14 +80,3 @@ def _open(path: str, name: str) -> int:
     if os.readlink(path) != name:  # In another PID namespace, the number is another process's.
         raise FileNotFoundError(path)
     return os.open(path, os.O_RDWR)
-
-
-def _map_over(address: int, size: int, descriptor: int, offset: int) -> None:
-    """Map the file at `address`, which Python's mmap cannot do."""
-    call = ctypes.CDLL(None, use_errno=True).mmap
-    call.restype = ctypes.c_int64
-    call.argtypes = [ctypes.c_int64] * 6
-    access = mmap.PROT_READ | mmap.PROT_WRITE
-    flags = mmap.MAP_SHARED | _MAP_FIXED
-    if call(address, size, access, flags, descriptor, offset) != address:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

@@ -170,7 +170,7 @@ class World:
         return opened
 
     def send(self, words: np.ndarray) -> None:
-        """Rank 0: give every other rank one step's batch, as int32 words."""
+        """Rank 0: give every other rank one step's batch or a command, as int32 words."""
         if self._channel:
             self._in_step = True
             self._channel.send(BATCH, np.ascontiguousarray(words, np.int32))
@@ -182,6 +182,13 @@ class World:
         tag, words = (CLOSE, None) if self._channel.closed else self._channel.receive()
         self._watchdog.serving = self._in_step = tag == BATCH
         return words if tag == BATCH else None
+
+    def answer(self, value: T) -> list[T]:
+        """End a command that rank 0 has sent: it gets every rank's value, in order. Collective."""
+        if self.size == 1:
+            return [value]
+        with self.stepping():
+            return self._comm.gather(value) or []
 
     def dismiss(self) -> None:
         """Rank 0: no more steps will come."""

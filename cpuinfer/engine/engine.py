@@ -8,6 +8,7 @@ from typing import Literal
 import numpy as np
 
 from cpuinfer.config import EngineConfig
+from cpuinfer.engine.cache.disk import DiskCache, DiskStore
 from cpuinfer.engine.cache.states import StateCache
 from cpuinfer.engine.request import EngineRequest, Stats, Update
 from cpuinfer.engine.scheduler import Budget, Scheduler
@@ -50,6 +51,7 @@ class Engine:
         *,
         pages: int | None = None,
         draft: Runner | None = None,
+        disk_store: DiskStore | None = None,
         logits_observer: LogitsObserver | None = None,
     ) -> None:
         pages = runner.pages if pages is None else min(pages, runner.pages)
@@ -70,6 +72,7 @@ class Engine:
         budget = Budget(min(tokens, runner.max_rows), runner.max_outputs)
         self.scheduler = Scheduler(cache, budget, sequences, Throttle(runner.cost))
 
+        self._disk = self.scheduler.disk = disk_store and DiskCache(disk_store, runner, cache)
         self.drafter: Drafter | None = None
         if draft is not None:
             self.drafter = ModelDrafter(draft, self.vocab_size)
@@ -123,9 +126,17 @@ class Engine:
             self._end(group, RequestError(message, kind=ErrorKind.UNAVAILABLE))
         return self._take_updates()
 
+    def close(self) -> None:
+        """Save what the disk's cache has yet to get, the state of unfinished requests included."""
+        if self._disk:
+            self._disk.stop_threads()
+            self.abort("The engine has stopped.")
+            while self._disk.busy:
+                self._disk.work(0, 0)
+
     @property
     def busy(self) -> bool:
-        return bool(self._groups or self._updates)
+        return bool(self._groups or self._updates or (self._disk and self._disk.busy))
 
     def stats(self) -> Stats:
         scheduler = self.scheduler
@@ -149,6 +160,7 @@ class Engine:
 
     def step(self) -> list[Update]:
         """Run one batch. If all that remains is waiting for masks, sleep briefly instead."""
+        started = time.perf_counter()
         self._poll_constraints()
         try:
             chunks = self.scheduler.schedule()
@@ -158,15 +170,23 @@ class Engine:
                 self._commit(chunks, self._execute(chunks))
                 if isinstance(self.drafter, HeadDrafter):
                     self.drafter.read_step(chunks)
+            worked = self._work_aside(time.perf_counter() - started if chunks else 0)
         except BaseException:  # Such as Ctrl-C, after which a Python caller may go on.
             self.scheduler.restart()
             raise
-        if chunks:
+        if chunks or worked:
             self._sleep_seconds = _SLEEP_SECONDS[0]
         elif self._groups and not self._updates:
             time.sleep(self._sleep_seconds)
             self._sleep_seconds = min(2 * self._sleep_seconds, _SLEEP_SECONDS[1])
         return self._take_updates()
+
+    def _work_aside(self, step_seconds: float) -> bool:
+        """Give the disk its turn, and say whether it had work."""
+        if not (self._disk and self._disk.busy):
+            return False
+        self._disk.work(step_seconds, len(self.scheduler.running))
+        return True
 
     def _poll_constraints(self) -> None:
         for seq in [s for s in self.scheduler.running if s.group.request.constraint is not None]:
@@ -216,6 +236,8 @@ class Engine:
                         self._finish_prompt(group)
                     else:
                         self._count_prompt(group, chunk.end)
+                if self._disk:
+                    self._disk.passed(seq.open(), chunk.start, chunk.end)
                 if chunk.draws:
                     self._append(chunk, results, row + chunk.scores)
             except CpuinferError as error:
@@ -288,6 +310,8 @@ class Engine:
             self._remove(seq)
 
     def _remove(self, seq: Seq) -> None:
+        if self._disk and seq.state:
+            self._disk.save(seq.open(), seq.computed // PAGE_TOKENS)
         self.scheduler.remove(seq)
         if self.drafter:
             self.drafter.forget(seq)

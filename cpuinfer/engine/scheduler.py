@@ -5,11 +5,13 @@ import time
 from bisect import insort
 from dataclasses import dataclass, replace
 
+from cpuinfer.engine.cache.disk import DiskCache, Fetch
 from cpuinfer.engine.cache.states import State, StateCache
 from cpuinfer.engine.queue import Queue
 from cpuinfer.engine.sequence import ScheduledChunk, Seq, SequenceGroup
 from cpuinfer.engine.throttle import Throttle
 
+_MOST_FETCHES = 8  # Prompts that are read from disk at once.
 _OVERTAKING_RATIO = 4
 _OVERTAKING_DEPTH = 64  # How far into the queue a step looks for short prompts.
 
@@ -43,6 +45,8 @@ class Scheduler:
     ) -> None:
         self.cache = cache
         self.throttle = throttle
+        self.disk: DiskCache | None = None
+        self.fetching: dict[Seq, Fetch] = {}  # They wait for the disk, outside the queue.
         self.queue = Queue()
         self.running: list[Seq] = []  # The last is the first to be preempted.
         self.waiting = 0  # Sequences in the queue, and followers.
@@ -72,7 +76,9 @@ class Scheduler:
             self._stop(seq, served=True).release()
         else:
             self.waiting -= 1
-            if not follows:
+            if fetch := self.fetching.pop(seq, None):
+                fetch.cancel()
+            elif not follows:
                 self.queue.remove(seq)
         if group.followers and not follows:
             self.queue.push(group.followers.popitem()[1])
@@ -84,6 +90,9 @@ class Scheduler:
             self._requeue(seq)
 
     def schedule(self) -> list[ScheduledChunk]:
+        for seq in [seq for seq, fetch in self.fetching.items() if fetch.done]:
+            del self.fetching[seq]
+            self.queue.push(seq)
         self._make_way()
         self._left = Budget(self._budget.tokens, self._budget.outputs)
         self._chunks = []
@@ -112,9 +121,10 @@ class Scheduler:
             self._schedule_prefill(seq)
         while admitting:
             heads = self.queue.heads(1)
-            if not heads or not self._admit(heads[0]):
+            if heads and self._admit(heads[0]):
+                self._schedule_prefill(heads[0])
+            elif not (heads and heads[0] in self.fetching):
                 break
-            self._schedule_prefill(heads[0])
         return self._chunks
 
     @property
@@ -202,7 +212,7 @@ class Scheduler:
     def _admit(self, seq: Seq) -> bool:
         """Start a sequence of the queue, if there is room."""
         state = None if self._left.spent else self._match(seq)
-        if not state:
+        if not state or self._waits_for_disk(seq, state.computed):
             return False
         group = seq.group
         state.start()
@@ -218,6 +228,22 @@ class Scheduler:
             self.admitted_tokens += group.prompt_length
             self.cached_tokens += state.computed
         return True
+
+    def _waits_for_disk(self, seq: Seq, cached: int) -> bool:
+        """Look on disk for more of a prompt, once. If it is there, `seq` leaves the queue."""
+        if not self.disk or seq.group.looked_on_disk:
+            return False
+        if len(self.fetching) >= _MOST_FETCHES:
+            return True
+
+        def seconds(tokens: int) -> float:
+            return self.throttle.seconds(cached, tokens) if self.throttle else math.inf
+
+        seq.group.looked_on_disk = True
+        if fetch := self.disk.fetch(seq.open(), cached, seq.first_output, seconds):
+            self.queue.remove(seq)
+            self.fetching[seq] = fetch
+        return fetch is not None
 
     def _stop(self, seq: Seq, served: bool = False) -> State:
         state = seq.state

@@ -62,6 +62,7 @@ class SequenceGroup:
         self.scheduled_at: float | None = None
         self.counted_tokens = 0  # Of the prompt, in the engine's `Stats.prompt_tokens`.
         self.prompt_done = False
+        self.looked_on_disk = False
 
 
 class Seq:

@@ -39,6 +39,12 @@ class Throttle:
             usual = max(decode_cost, seconds * self._total_cost / self._seconds)
         return _STRETCH * usual - decode_cost
 
+    def seconds(self, position: int, tokens: int) -> float:
+        """Estimate a chunk's time. Until one has been timed, it is infinite."""
+        if not self._seconds:
+            return math.inf
+        return self.cost(position, tokens) * self._seconds / self._total_cost
+
     def tokens_within(self, allowance: float, position: int, most: int) -> int:
         """Count the tokens that the allowance buys: at least one, so that any prompt advances."""
         sizes = range(2, most + 1)

@@ -1,7 +1,10 @@
 """The last stage: rank 0 joins each runner with its tokenizer, engine and fingerprint."""
 
 from dataclasses import replace
+from pathlib import Path
 
+from cpuinfer.engine.cache.disk import DiskStore
+from cpuinfer.engine.cache.entry_files import EntryFiles
 from cpuinfer.engine.encoding import EncodingQueue
 from cpuinfer.engine.engine import Engine
 from cpuinfer.loading.fingerprint import Numerics, encoder_parts, fingerprint_of, generator_parts
@@ -66,6 +69,10 @@ def _chat_model(
         max_num_seqs=runner.max_sequences,
         max_num_batched_tokens=model.config.max_num_batched_tokens or runner.max_rows,
     )
+    store = None
+    if config.kv_cache_dir:
+        files = EntryFiles(Path(config.kv_cache_dir).expanduser(), config.kv_cache_dir_size)
+        store = DiskStore(files, numerics.digest())
     return ChatModel(
         config=config,
         world=world,
@@ -74,7 +81,7 @@ def _chat_model(
         kv_cache_dtype=model.kv_cache_dtype,
         runner=runner,
         draft=draft,
-        engine=Engine(runner, config, chat.eos_ids, draft=draft),
+        engine=Engine(runner, config, chat.eos_ids, draft=draft, disk_store=store),
         tokenizer=chat.tokenizer,
         template=chat.template,
         sampling_defaults=chat.sampling_defaults,

@@ -1,8 +1,8 @@
 """The second stage: size each model's runner, compile and test its kernels, then load weights."""
 
 import gc
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
@@ -25,9 +25,11 @@ from cpuinfer.kernels.runtime.workers import compiling_aside
 from cpuinfer.kernels.sampling.logits import Adjust, Weigh
 from cpuinfer.kernels.sampling.sample import Sample
 from cpuinfer.kernels.simd import target
+from cpuinfer.loading.fingerprint import Numerics
 from cpuinfer.loading.memory_advice import memory_advice
 from cpuinfer.loading.registry import Role
 from cpuinfer.loading.resolve import ResolvedModel, ResolvedModels, beside_main_model
+from cpuinfer.loading.weight_cache import load_cached
 from cpuinfer.model.blocks.experts import Experts
 from cpuinfer.model.blocks.mlp_with_experts import MlpWithExperts
 from cpuinfer.model.builder import Builder
@@ -45,14 +47,19 @@ from cpuinfer.model.run.sizing import (
     affordable_pool,
     is_roomy,
     limits_to_try,
+    size_text,
 )
 from cpuinfer.model.weights.loader import Loader
+from cpuinfer.model.weights.packed_file import PackedFile
 from cpuinfer.mpi.world import Placement, World
 from cpuinfer.terminal import notice, progress
 
 # Every model needs these. Workers start on them while this process compiles the pool and the tiles.
 _COMMON_KERNELS = (Attend, StoreKV, Linear, Round, PartitionAttention, Norm, Adjust, Weigh, Sample)
 _AMPLE_CONTEXT = 32768  # A draft head must leave room for so many tokens, or the whole context.
+_LEAST_CONTEXT = 4096  # With room for fewer, experts stay on disk if they may.
+
+Advance = Callable[[float], None]
 
 
 class _Plans(NamedTuple):
@@ -93,20 +100,54 @@ class RunnerBuilder:
             self._add(draft, World.solo())
         return self._runners
 
-    def load(self) -> None:
-        """Read every runner's weights, and pack them for its kernels."""
-        total = sum(loader.bytes for _, loader in self._loaders)
-        with progress("Loading", total, not self._quiet, "bytes") as advance:
+    def load(self, cache_dir: str | None, numerics: Mapping[Role, Numerics]) -> None:
+        """Pack every runner's weights. Those of the models in `numerics` go through the cache."""
+        with self._loading() as advance:
             for model, loader in self._loaders:
-                # Weights beyond fp16's range need bf16, and a draft is always held in int8.
-                cure = "choose another" if model.role == "draft" else "use --retrieval-dtype bf16"
-                with beside_main_model(model.flag, cure):
-                    loader.fill(self._pool, advance)
+                if cache_dir and model.role in numerics:
+                    needed = loader.experts_on_disk
+                    file = self._load_cached(model, loader, cache_dir, numerics, advance, needed)
+                    self._runners[model.role].weights_file = file
+                else:
+                    self._pack(model, loader, advance)
         try:
             if self._head_loader:
                 self._head_loader.fill(self._pool, lambda _: None)
         except CpuinferError as error:  # The pacer will find that its guesses do not pay.
             notice(f"Note: the draft head will guess poorly: {error}")
+
+    def fill_cache(self, cache_dir: str, numerics: Mapping[Role, Numerics]) -> None:
+        with self._loading() as advance:
+            for model, loader in self._loaders:
+                if model.role in numerics:
+                    file = self._load_cached(model, loader, cache_dir, numerics, advance, True)
+                    self._runners[model.role].weights_file = file
+
+    def _loading(self) -> AbstractContextManager[Advance]:
+        total = sum(loader.bytes for _, loader in self._loaders)
+        return progress("Loading", total, not self._quiet, "bytes")
+
+    def _pack(self, model: ResolvedModel, loader: Loader, advance: Advance) -> None:
+        # Weights beyond fp16's range need bf16, and a draft is always held in int8.
+        cure = "choose another" if model.role == "draft" else "use --retrieval-dtype bf16"
+        with beside_main_model(model.flag, cure):
+            loader.fill(self._pool, advance)
+
+    def _load_cached(
+        self,
+        model: ResolvedModel,
+        loader: Loader,
+        folder: str,
+        numerics: Mapping[Role, Numerics],
+        advance: Advance,
+        needed: bool,
+    ) -> PackedFile | None:
+        def pack() -> None:
+            self._pack(model, loader, advance)
+            model.checkpoint.check_unchanged()
+
+        digest = replace(numerics[model.role], kv_cache_dtype="").digest()
+        return load_cached(folder, digest, loader, len(self._pool.cores), pack, needed)
 
     def _add(self, model: ResolvedModel, world: World) -> None:
         checkpoint, config = model.checkpoint, model.config
@@ -133,6 +174,13 @@ class RunnerBuilder:
                 gc.collect()
                 model = replace(model, components=replace(model.components, head=None))
                 plans = self._emit_largest(model, candidates, world, report.notes)
+            if config.weight_cache_dir and any(world.share(self._must_leave_experts(model, plans))):
+                del plans
+                gc.collect()
+                model = replace(model, experts_on_disk=True)
+                plans = self._emit_largest(model, candidates, world, report.notes)
+                size = size_text(plans.network.builder.loader.expert_bytes)
+                report.notes.append(f"{size} of experts do not fit in memory, and stay on disk")
             builder = plans.network.builder
             lanes = emit_lanes(builder, world) if is_encoder else []
             # Ranks name operations by their index, and would hang if these differed.
@@ -156,13 +204,21 @@ class RunnerBuilder:
 
     def _has_room_for_head(self, model: ResolvedModel, plans: _Plans) -> bool:
         """Whether a head leaves room for an ample context. One that was named always stays."""
-        try:
-            pages, _ = affordable_pool(plans.limits, model.config, plans.needs, self._free_memory)
-        except NotEnoughMemoryError:
-            return bool(model.config.draft_model)
-        ample = min(plans.limits.context_length, _AMPLE_CONTEXT)
+        return bool(model.config.draft_model) or self._holds(model, plans, _AMPLE_CONTEXT)
+
+    def _must_leave_experts(self, model: ResolvedModel, plans: _Plans) -> bool:
+        has_experts = plans.network.builder.loader.expert_bytes > 0
+        return has_experts and not self._holds(model, plans, _LEAST_CONTEXT)
+
+    def _holds(self, model: ResolvedModel, plans: _Plans, tokens: int) -> bool:
+        """Whether memory holds the plans and so much context, or what the flags ask for."""
         config = model.config
-        return bool(config.draft_model or config.kv_cache_tokens) or pages * PAGE_TOKENS >= ample
+        try:
+            pages, _ = affordable_pool(plans.limits, config, plans.needs, self._free_memory)
+        except NotEnoughMemoryError:
+            return False
+        wanted = config.kv_cache_tokens or min(plans.limits.context_length, tokens)
+        return pages * PAGE_TOKENS >= wanted
 
     def _affordable_pool(
         self, model: ResolvedModel, config: EngineConfig, plans: _Plans
@@ -176,7 +232,8 @@ class RunnerBuilder:
                 for other, _ in self._loaders
                 if other.flag
             }
-            advice = memory_advice(model, needs, error.kv_bytes, error.missing, others)
+            loader = plans.network.builder.loader
+            advice = memory_advice(model, needs, error, others, loader)
             raise CpuinferError(f"{error}; {advice}.") from None
 
     def _emit_largest(
@@ -195,13 +252,16 @@ class RunnerBuilder:
     def _emit(self, model: ResolvedModel, limits: Limits, world: World, notes: list[str]) -> _Plans:
         """Collective. Lay down the model's plans, and add the autotuner's remarks to `notes`."""
 
-        def new_loader() -> Loader:
+        def new_loader(experts_on_disk: bool = False) -> Loader:
             return Loader(
-                target.instruction_set(), lambda dots: choose(dots, self._pool, notes.append)
+                target.instruction_set(),
+                lambda dots: choose(dots, self._pool, notes.append),
+                experts_on_disk=experts_on_disk,
             )
 
         spec, tensors = model.checkpoint.spec, model.checkpoint.tensors
-        builder = Builder(spec, tensors, model.dtype, limits, new_loader(), connect(world))
+        loader = new_loader(model.experts_on_disk)
+        builder = Builder(spec, tensors, model.dtype, limits, loader, connect(world))
         if isinstance(spec, EncoderSpec):
             return _Plans(emit_encoder(builder))
         head = model.components.head

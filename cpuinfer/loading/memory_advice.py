@@ -2,21 +2,30 @@
 
 from cpuinfer.kernels.layout import LANES
 from cpuinfer.loading.resolve import ResolvedModel
-from cpuinfer.model.run.sizing import Footprint, size_text
-from cpuinfer.model.weights.loader import HIGH_PRECISION_DTYPES, storage
+from cpuinfer.model.run.sizing import Footprint, NotEnoughMemoryError, size_text
+from cpuinfer.model.weights.loader import HIGH_PRECISION_DTYPES, Loader, storage
 from cpuinfer.model.weights.tensors import MatrixSpec
 
 
 def memory_advice(
-    model: ResolvedModel, needs: Footprint, kv_bytes: int, missing: int, others: dict[str, int]
+    model: ResolvedModel,
+    needs: Footprint,
+    error: NotEnoughMemoryError,
+    others: dict[str, int],
+    loader: Loader,
 ) -> str:
-    """Say how to save `missing` bytes. `others` has the bytes of the models beside it, by flag."""
+    """Say how to save what is missing. `others` has the bytes of the models beside it, by flag."""
+    kv_bytes, missing = error.kv_bytes, error.missing
     savings = {f"leave {flag} out": size for flag, size in others.items()}
     if model.role == "generator":
         flag = "--kv-cache-tokens" if model.config.kv_cache_tokens else "--max-model-len"
         savings[f"lower {flag}"] = kv_bytes - needs.state(1, 1)
         if min(model.config.batch_limits()) >= 16:  # A third of the buffers or more shrinks.
             savings["lower --max-num-seqs and --max-num-batched-tokens"] = needs.buffers // 3
+        if not loader.experts_on_disk:
+            room = f"{size_text(loader.bytes)} a rank"
+            cure = f"keep its experts on disk with --weight-cache-dir DIR, which takes {room} there"
+            savings[cure] = loader.expert_bytes
     if model.role != "draft":
         flag = "--retrieval-dtype" if model.flag else "--dtype"
         now = _matrix_bytes(model, model.dtype)

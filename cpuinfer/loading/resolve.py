@@ -56,6 +56,7 @@ class ResolvedModel:
     kv_cache_dtype: str
     flag: str | None = None  # The flag that names it, unless it is the main model.
     components: Components = field(default_factory=Components)
+    experts_on_disk: bool = False
 
     def numerics(self, weight_digests: list[str]) -> Numerics:
         return Numerics.of(self.checkpoint, weight_digests, self.dtype, self.kv_cache_dtype)
@@ -96,6 +97,7 @@ class Frontend:
 def resolve_models(config: EngineConfig, world: World, quiet: bool) -> ResolvedModels:
     """Collective. Download and open the checkpoints, and check that all ranks have the same."""
     check_agreement(world, {flag_of(name): getattr(config, name) for name in _SHARED_SETTINGS})
+    check_agreement(world, {"whether --weight-cache-dir is given": bool(config.weight_cache_dir)})
     with first_on_host_goes_first(world):
         folder = _download(config, quiet, check_tokenizer=world.rank == 0)
         models = _add_encoders(_open_main(config, folder), config, quiet)

@@ -40,7 +40,8 @@ def start_models(
                 builder = stack.enter_context(closing(RunnerBuilder(placement, quiet)))
                 runners = builder.build(models, frontend.draft, world)
                 with _importing(preload if world.rank == 0 else ()):
-                    builder.load()
+                    cached = config.weight_cache_dir
+                    builder.load(cached, hasher.wait(quiet) if cached else {})
                 numerics = hasher.wait(quiet)
                 if world.rank == 0:
                     registry = assemble_registry(models, frontend, runners, numerics, world)
@@ -55,6 +56,8 @@ def start_models(
             banner.print_summary(models, registry, ranks)
         banner.print_notes(models, registry, ranks)
         yield registry
+        if registry.generator:
+            registry.generator.engine.close()
 
 
 @contextmanager
@@ -65,7 +68,7 @@ def start(config: EngineConfig, world: World, *, quiet: bool = False) -> Iterato
 
 
 def pull(config: EngineConfig, world: World) -> None:
-    """Collective. Run the stages whose results are cached, and load no weights."""
+    """Collective. Run the stages whose results are cached, with packing if it has a folder."""
     quiet = world.rank > 0
     with ExitStack() as stack, world.together():
         target.instruction_set()
@@ -77,7 +80,9 @@ def pull(config: EngineConfig, world: World) -> None:
             frontend = resolve_frontend(models, world, quiet)
             builder = stack.enter_context(closing(RunnerBuilder(placement, quiet)))
             builder.build(models, frontend.draft, world)
-            hasher.wait(quiet)
+            numerics = hasher.wait(quiet)
+            if config.weight_cache_dir:
+                builder.fill_cache(config.weight_cache_dir, numerics)
 
 
 def _with_smallest_pool(model: ResolvedModel) -> ResolvedModel:

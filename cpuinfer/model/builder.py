@@ -284,4 +284,5 @@ class Builder:
             self._high_precision_dtype if first.high_precision else self.dtype,
             gated=gated,
             gain=self.norm_weight(first.after) if first.after else None,
+            routed=bool(first.experts),
         )

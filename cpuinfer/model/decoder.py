@@ -28,7 +28,7 @@ class Network(NamedTuple):
         b = self.builder
         sampler = 2 * self.outputs.data.nbytes if self.logits else 0
         buffers = b.buffer_bytes + sampler + (b.link.buffer_bytes if b.link else 0)
-        return Footprint(b.loader.bytes, buffers, b.states.bytes)
+        return Footprint(b.loader.resident_bytes, buffers, b.states.bytes)
 
 
 def emit_decoder(b: Builder, states: Literal["outputs", "rows"] | None = None) -> Network:

@@ -16,6 +16,7 @@ from cpuinfer.model.run.batch import Span, StateGroup
 from cpuinfer.model.run.lane import Lane
 from cpuinfer.model.run.link import connect
 from cpuinfer.model.run.message import StepMessageWriter
+from cpuinfer.model.run.portable import Layout
 from cpuinfer.model.run.sizing import Limits, pages_for
 from cpuinfer.model.run.state import Receiver, States
 from cpuinfer.model.spec import Block, ModelSpec
@@ -136,7 +137,7 @@ class _OneLayerStates(States):
         self._receivers: list[Receiver] = []
         self._page_bytes = 0
 
-    def claim_pages(self, window: int, page_bytes: int, receive: Receiver) -> int:
+    def claim_pages(self, window: int, page_bytes: int, layout: Layout, receive: Receiver) -> int:
         self._receivers.append(receive)
         self._page_bytes = max(self._page_bytes, page_bytes)
         return 0

@@ -1,6 +1,8 @@
 """Aligned memory that costs nothing until it is touched."""
 
+import ctypes
 import mmap
+import os
 from contextlib import suppress
 from math import prod
 
@@ -10,7 +12,11 @@ from numpy.typing import DTypeLike
 from cpuinfer.errors import CpuinferError
 
 _MAP_NORESERVE = 0x4000
+_MAP_FIXED = 0x10
 _HUGE_PAGE = 2 << 20
+_LIBC = ctypes.CDLL(None, use_errno=True)
+_LIBC.mmap.restype = ctypes.c_int64
+_LIBC.mmap.argtypes = [ctypes.c_int64] * 6
 
 
 def allocate(shape: int | tuple[int, ...], dtype: DTypeLike = np.uint8) -> np.ndarray:
@@ -26,6 +32,22 @@ def allocate(shape: int | tuple[int, ...], dtype: DTypeLike = np.uint8) -> np.nd
         with suppress(OSError):  # A kernel without transparent huge pages.
             memory.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(memory, dtype, count).reshape(shape)
+
+
+def map_over(array: np.ndarray, descriptor: int | None, offset: int, *, writable: bool) -> None:
+    """Put a file, or else zeros, behind an array from `allocate`, which keeps its address."""
+    access = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
+    flags = mmap.MAP_SHARED
+    if descriptor is None:
+        flags, descriptor = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE, -1
+    address, size = array.ctypes.data, max(array.nbytes, 1)
+    if _LIBC.mmap(address, size, access, flags | _MAP_FIXED, descriptor, offset) != address:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def advise(array: np.ndarray, advice: int) -> None:
+    """Tell the operating system how an array from `allocate` will be used. It need not listen."""
+    _LIBC.madvise(ctypes.c_void_p(array.ctypes.data), ctypes.c_size_t(array.nbytes), advice)
 
 
 def staggered(shape: tuple[int, int], phase: float) -> np.ndarray:
@@ -46,12 +68,25 @@ class Arena:
     _MAPPING = 256 << 20
 
     def __init__(self) -> None:
-        self._rest = np.empty(0, np.uint8)
+        self._mappings: list[np.ndarray] = []
+        self._filled: list[int] = []  # Of each mapping.
         self.used = 0
 
+    @property
+    def regions(self) -> list[np.ndarray]:
+        """The huge pages that hold all pieces."""
+        pairs = zip(self._mappings, self._filled, strict=True)
+        return [mapping[: _whole(filled, _HUGE_PAGE)] for mapping, filled in pairs]
+
     def take(self, size: int) -> np.ndarray:
-        if size > self._rest.size:
-            self._rest = allocate(max(size, self._MAPPING))
-        piece, self._rest = self._rest[:size], self._rest[-(-size // 64) * 64 :]
+        if not self._mappings or self._filled[-1] + size > self._mappings[-1].size:
+            self._mappings.append(allocate(max(_whole(size, _HUGE_PAGE), self._MAPPING)))
+            self._filled.append(0)
+        start = self._filled[-1]
+        self._filled[-1] += _whole(size, 64)
         self.used += size
-        return piece
+        return self._mappings[-1][start : start + size]
+
+
+def _whole(size: int, unit: int) -> int:
+    return -(-size // unit) * unit

@@ -11,6 +11,7 @@ import numpy as np
 from cpuinfer.cb_check.cases import Case
 from cpuinfer.cb_check.results import Difference, Row, Trace, first_difference
 from cpuinfer.config import EngineConfig
+from cpuinfer.engine.cache.disk import DiskStore
 from cpuinfer.engine.engine import Engine, LogitsObserver
 from cpuinfer.engine.request import EngineRequest, Stats, Update
 from cpuinfer.engine.speculation.drafts import Drafter
@@ -42,6 +43,7 @@ class Schedule:
     pages: int | None = None
     threads: int | None = None
     drafter: Drafter | None = None
+    disk_store: DiskStore | None = None
     timed: bool = False  # Whether step times steer chunks and drafts, as they do in service.
 
 
@@ -169,6 +171,7 @@ class Rig:
             self.eos_ids,
             pages=schedule.pages,
             draft=draft,
+            disk_store=schedule.disk_store,
             logits_observer=watcher,
         )
         if schedule.drafter:
@@ -225,6 +228,7 @@ class Rig:
                     step_updates.append(len(updates))
                 step += 1
             threads = self.runner.threads
+            engine.close()
         finally:
             self.runner.threads = usual_threads
         return Outcome(list(runs.values()), engine.stats(), step_tokens, step_updates, threads, [])

@@ -1,8 +1,11 @@
 """The events that must not change a bit. Each scenario provokes one, and shows that it did."""
 
+import sys
 from collections.abc import Callable, Iterable
-from dataclasses import fields
+from dataclasses import fields, replace
 from itertools import cycle
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from cpuinfer.cb_check.cases import Case, Cases, greedy
 from cpuinfer.cb_check.drafts import ScriptedDrafter
@@ -10,6 +13,8 @@ from cpuinfer.cb_check.results import Result, judge
 from cpuinfer.cb_check.rig import Arrival, Outcome, Rig, Schedule
 from cpuinfer.cb_check.structured import exhausted_grammar, structured_output
 from cpuinfer.config import EngineConfig
+from cpuinfer.engine.cache.disk import DiskStore
+from cpuinfer.engine.cache.entry_files import EntryFiles
 from cpuinfer.engine.speculation.draft_model import ModelDrafter
 from cpuinfer.engine.speculation.drafts import Drafter
 from cpuinfer.engine.speculation.ngram import NgramDrafter
@@ -18,6 +23,7 @@ from cpuinfer.kernels.matmul.dots import tile_rows
 
 Scenario = Callable[[Rig, Cases], Result]
 
+_CACHING = {"enable_prefix_caching": True}
 _LARGEST_WINDOW = 1024  # That a scenario passes; longer prompts would take most of its time.
 
 
@@ -90,7 +96,7 @@ def prefix_cache(rig: Rig, cases: Cases) -> Result:
         Arrival(cases.branch, 10, salt="another"),
         Arrival(cases.twig, 11),  # A recurrent state is kept only once two prompts have parted.
     ]
-    outcome = rig.play(Schedule(arrivals, {"enable_prefix_caching": True}))
+    outcome = rig.play(Schedule(arrivals, _CACHING))
     cold, warm, _, salted, branch = (run.cached_tokens for run in outcome.runs)
     evidence = f"tokens cached: cold {cold}, warm {warm}, shared start {branch}, new salt {salted}"
     happened = cold == salted == 0 and warm > branch > 0
@@ -99,22 +105,39 @@ def prefix_cache(rig: Rig, cases: Cases) -> Result:
 
 def next_turn(rig: Rig, cases: Cases) -> Result:
     """A next turn resumes inside an answer that had drafts, behind any window of moderate size."""
-    most = min(_LARGEST_WINDOW, cases.context - 4 * PAGE_TOKENS)
-    window = max((group.window for group in rig.runner.groups if group.window <= most), default=0)
-    first = cases.short[0]
-    if window:
-        first = Case("first turn", cases.passage(window + PAGE_TOKENS), first.params)
+    first, window = _past_the_window(rig, cases)
     history = (*first.prompt, *rig.solo(first).answers[0], *cases.short[1].prompt[:5])
     later = (rig.solo(first).last_step or 0) + 1
     arrivals = [Arrival(first), Arrival(Case("next turn", history, greedy(4)), later)]
     drafter = ScriptedDrafter(rig, [first], seed=1)
-    outcome = rig.play(Schedule(arrivals, {"enable_prefix_caching": True}, drafter=drafter))
+    outcome = rig.play(Schedule(arrivals, _CACHING, drafter=drafter))
     hit = outcome.runs[1].cached_tokens
     evidence = f"{hit} of {len(history)} tokens cached, {hit - len(first.prompt)} from the answer"
     evidence += f"; a window of {window}" if window else ""
     return judge(
         "a conversation's next turn", outcome.differences, hit > len(first.prompt), evidence
     )
+
+
+def restart(rig: Rig, cases: Cases) -> Result:
+    """One engine saves to disk, other text overwrites its state, and a new engine reads."""
+    first, _ = _past_the_window(rig, cases)
+    history = (*first.prompt, *rig.solo(first).answers[0], *cases.short[1].prompt[:5])
+    later = [Arrival(cases.medium), Arrival(Case("next turn", history, greedy(4)))]
+    later += [Arrival(cases.medium, salt="another"), Arrival(cases.short[2])]
+    other = Case(
+        "other text", (*cases.medium.prompt, *history)[::-1][: cases.context - 4], greedy(4)
+    )
+    with TemporaryDirectory(prefix="cb_check-") as folder:
+        store = DiskStore(EntryFiles(Path(folder), sys.maxsize), "cb_check")
+        saving = Schedule([Arrival(first), Arrival(cases.medium)], _CACHING, disk_store=store)
+        outcomes = [rig.play(saving), rig.play(Schedule([Arrival(other)], _CACHING))]
+        outcomes.append(rig.play(replace(saving, arrivals=later)))
+    prompt, turn, salted, _ = (run.cached_tokens for run in outcomes[-1].runs)
+    evidence = f"tokens from disk: a prompt {prompt}, a next turn {turn}, new salt {salted}"
+    differences = [difference for outcome in outcomes for difference in outcome.differences]
+    happened = prompt > 0 and turn > len(first.prompt) and not salted
+    return judge("a restart with state on disk", differences, happened, evidence)
 
 
 def shared_prompt(rig: Rig, cases: Cases) -> Result:
@@ -171,7 +194,7 @@ def scoring(rig: Rig, cases: Cases) -> Result:
     """Generated tokens are scored twice; the second time, the prefix cache has the text."""
     texts = [cases.short[0], cases.sampled[0]]
     arrivals = [Arrival(case, at, echo=True) for at in (0, 4) for case in texts]
-    outcome = rig.play(Schedule(arrivals, {"enable_prefix_caching": True}))
+    outcome = rig.play(Schedule(arrivals, _CACHING))
     scored = sum(len(run.traces[0].keys() & run.expected[0].keys()) for run in outcome.runs)
     happened = scored == 2 * sum(case.tokens for case in texts)
     evidence = f"{scored} generated tokens scored"
@@ -237,6 +260,7 @@ SCENARIOS: tuple[Scenario, ...] = (
     chunk_sizes,
     prefix_cache,
     next_turn,
+    restart,
     shared_prompt,
     preemption,
     cancellation,
@@ -251,6 +275,16 @@ SCENARIOS: tuple[Scenario, ...] = (
     structured_output,
     exhausted_grammar,
 )
+
+
+def _past_the_window(rig: Rig, cases: Cases) -> tuple[Case, int]:
+    """Return a first turn that is longer than any window of moderate size, and that window."""
+    most = min(_LARGEST_WINDOW, cases.context - 4 * PAGE_TOKENS)
+    window = max((group.window for group in rig.runner.groups if group.window <= most), default=0)
+    first = cases.short[0]
+    if window:
+        first = Case("first turn", cases.passage(window + PAGE_TOKENS), first.params)
+    return first, window
 
 
 def _speculation(

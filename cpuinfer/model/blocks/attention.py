@@ -92,7 +92,8 @@ class Attention(BuildableBlock):
 
     def pages(self, b: Builder, layer: int | None, layout: int = BY_DIMENSION) -> KeyPages:
         def claim() -> KeyPages:
-            return KeyPages(b, self.local_heads(b, b.columns("k")), self.window, layout)
+            heads = self.local_heads(b, b.columns("k"))
+            return KeyPages(b, heads, self.window, layout, self.kv_heads)
 
         return b.once(("pages", layer), claim)
 

@@ -8,6 +8,7 @@ import numpy as np
 from cpuinfer.kernels.layout import LANES, padded
 from cpuinfer.kernels.matmul.linear import ACTIVATIONS
 from cpuinfer.kernels.ops.experts.dispatch import Combine, Damp, GroupByExpert, Routes, make_routes
+from cpuinfer.kernels.ops.experts.fetch import FetchExperts
 from cpuinfer.kernels.ops.experts.routing import SelectExperts
 from cpuinfer.kernels.runtime.plan import Rows
 from cpuinfer.model.blocks.norms import pre_norm
@@ -130,6 +131,8 @@ class Experts(BuildableBlock):
         def by_expert(rows: Rows) -> Rows:
             grouped = b.rows("grouped", rows.width, results)
             b.add(GroupByExpert(x=rows, routes=routes, out=grouped))
+            if b.loader.experts_on_disk:
+                b.once(("fetched experts", b.layer), lambda: self._fetch(b, routes))
             return grouped
 
         b.add(self._route(b, logits, routes))
@@ -144,6 +147,11 @@ class Experts(BuildableBlock):
             )
         )  # fmt: skip
         return out
+
+    def _fetch(self, b: Builder, routes: Routes) -> None:
+        up, down = b.projection(*self._up("expert"), gated=self.gated), b.projection("expert_down")
+        for weights in (*up.matrices, *down.matrices):
+            b.add(FetchExperts(weights=weights, experts=routes.blocks))
 
     def _shared_inner(self, b: Builder, x: Rows, logits: Rows, shared: SharedExpert) -> Rows:
         inner = b.linear(x, self._up("shared"), b.rows("inner", shared.size), **self._activation)

@@ -77,7 +77,7 @@ class LatentAttention(BuildableBlock):
         start, stop = b.shard.bounds(self.heads, 1)[b.shard.rank :][:2]
         # A rank with no share repeats its neighbour's.
         local_heads = range(start, max(stop, start + 1))
-        pages = KeyPages(b, self._heads(len(local_heads)), 0, LATENT)
+        pages = KeyPages(b, self._heads(len(local_heads)), 0, LATENT, 1)
         out = b.rows("attended", self.heads * self.value_size)
 
         x = pre_norm(b, "attention_norm")

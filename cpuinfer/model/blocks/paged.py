@@ -12,7 +12,7 @@ from cpuinfer.kernels.ops.attention.attend import Attend, piece_tokens
 from cpuinfer.kernels.ops.attention.float_segment import attend_floats
 from cpuinfer.kernels.ops.attention.heads import Angles, Heads
 from cpuinfer.kernels.ops.attention.integer_segment import attend_integers
-from cpuinfer.kernels.ops.attention.kv_cache import make_cache
+from cpuinfer.kernels.ops.attention.kv_cache import LATENT, make_cache
 from cpuinfer.kernels.ops.attention.merge import Partials, make_partials
 from cpuinfer.kernels.ops.attention.paging import (
     AttentionMask,
@@ -25,20 +25,25 @@ from cpuinfer.kernels.runtime.plan import Rows
 from cpuinfer.kernels.simd.native import Null
 from cpuinfer.model.builder import Builder
 from cpuinfer.model.cost import Load, Work
+from cpuinfer.model.run.portable import Layout
 from cpuinfer.model.spec import Rope
 
 
 class KeyPages:
     """One layer's keys and values on this rank."""
 
-    def __init__(self, b: Builder, heads: Heads, window: int, layout: int) -> None:
+    def __init__(self, b: Builder, heads: Heads, window: int, layout: int, kv_heads: int) -> None:
+        """`kv_heads` are the whole model's. Latents count as one, which every rank has."""
         self._b = b
         self.heads = heads
         self._keys, self._values = _method(b, Walk.KEYS), _method(b, Walk.VALUES)
         cache = make_cache(heads, layout, self._keys, self._values)
         self.cache = cache
+        first = heads.first // heads.per_kv
+        held = range(1) if layout == LATENT else range(first, first + heads.kv_count)
+        portable = Layout.of_units(cache.block_bytes or cache.page_bytes, held, kv_heads)
         self.group = b.states.claim_pages(
-            window, cache.page_bytes, lambda data: cache.set(data=data)
+            window, cache.page_bytes, portable, lambda data: cache.set(data=data)
         )
 
     def read_by(self, b: Builder, heads: Heads) -> "KeyPages":

@@ -18,6 +18,7 @@ from cpuinfer.model.blocks.attention import Attention
 from cpuinfer.model.blocks.norms import pre_norm
 from cpuinfer.model.blocks.paged import KeysCost, angles, paging
 from cpuinfer.model.builder import BuildableBlock, Builder
+from cpuinfer.model.run.portable import Layout
 from cpuinfer.model.spec import ModelSpec
 from cpuinfer.model.weights.tensors import MatrixSpec, Table
 
@@ -66,7 +67,8 @@ class SparseAttention(BuildableBlock):
     def _choose(self, b: Builder, x: Rows) -> Rows:
         heads, size, bundle = self.indexer.heads, self.indexer.size, self.indexer.bundle
         index = make_index(size, bundle, self.indexer.budget, b.loader.instruction_set)
-        group = b.states.claim_pages(0, index.page_bytes, lambda data: index.set(data=data))
+        whole = Layout.of_units(index.page_bytes, range(1), 1)
+        group = b.states.claim_pages(0, index.page_bytes, whole, lambda data: index.set(data=data))
         index_paging = paging(b, group, heads, 1, AttentionMask())
         pages = index_paging.pages
         rope = self.attention.rope

@@ -1,10 +1,11 @@
 """Runs one batch through the model, on every rank, in one native call."""
 
+import pickle
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import cycle, islice
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -17,10 +18,15 @@ from cpuinfer.model.draft_head import DraftHead
 from cpuinfer.model.run.batch import Draw, Failure, Score, Span, Token
 from cpuinfer.model.run.lane import Inputs, Lane
 from cpuinfer.model.run.message import StepMessageWriter
+from cpuinfer.model.run.portable import joined
 from cpuinfer.model.run.sizing import Footprint
+from cpuinfer.model.weights.packed_file import PackedFile
 from cpuinfer.mpi.world import World
 
+T = TypeVar("T")
+
 HEAD_LANE = 1  # Of a runner that has a draft head.
+_COMMAND = -1  # In place of a lane: the message holds a call, and no batch.
 _INITIAL_THREADS = 0  # In a header: each rank keeps the threads that it started with.
 
 
@@ -60,6 +66,9 @@ class Runner:
         self.context_length = min(limits.context_length, pages * PAGE_TOKENS)
         self.groups = b.states.groups(pages, slots)
         self.states = b.states.allocate(pages, slots)
+        self.portable = b.states.portable(self.states)
+        self._places: dict[int, list[list[tuple[int, int]]]] = {}  # By group, then by rank.
+        self.weights_file: PackedFile | None = None  # If kernels read from one.
         weights, buffers, state = footprint_of(network, head)
         self.weight_bytes, self.state_bytes = weights, state(pages, slots)
         self.most_bytes = weights + buffers + self.state_bytes
@@ -126,21 +135,57 @@ class Runner:
         self._world.send(message)
         self._step(self.lanes[lane], message, first, stop)
 
+    def read_entry(self, group: int, page: int) -> np.ndarray:
+        """Return a page or a slot of all ranks, in its portable form."""
+        if group not in self._places:
+            self._places[group] = self._on_all_ranks(Runner._entry_places, group)
+        parts = self._on_all_ranks(Runner._read_entry, group, page)
+        return joined(self.portable[group].entry_bytes, parts, self._places[group])
+
+    def write_entry(self, group: int, page: int, entry: np.ndarray) -> None:
+        self._on_all_ranks(Runner._write_entry, group, page, entry)
+
     def follow(self, *others: "Runner") -> None:
         """Do this rank's part of every step that rank 0 runs, of this model or of `others`."""
         runners = {runner.number: runner for runner in (self, *others)}
         while (message := self._world.receive()) is not None:
             header = _Header(*message[:_HEADER_WORDS].tolist())
             runner = runners[header.runner]
+            if header.lane == _COMMAND:
+                method, arguments = pickle.loads(message[_HEADER_WORDS:].data)
+                self._world.answer(method(runner, *arguments))
+                continue
             runner._use_threads(header.threads)
             runner._step(runner.lanes[header.lane], message, header.first, header.stop)
 
     def close(self) -> None:
         self._use_threads(_INITIAL_THREADS)
+        if self.weights_file:
+            self.weights_file.close()
+
+    def _on_all_ranks(self, method: Callable[..., T], *arguments: Any) -> list[T]:
+        """Call a method of this class on every rank, between steps, and return their results."""
+        if self._world.size > 1:
+            command = pickle.dumps((method, arguments))
+            words = np.frombuffer(command + bytes(-len(command) % 4), np.int32)
+            header = np.array(_Header(self.number, self._threads, _COMMAND, 0, 0), np.int32)
+            self._world.send(np.concatenate([header, words]))
+        return self._world.answer(method(self, *arguments))
+
+    def _entry_places(self, group: int) -> list[tuple[int, int]]:
+        return self.portable[group].places()
+
+    def _read_entry(self, group: int, page: int) -> np.ndarray:
+        return self.portable[group].read(page)
+
+    def _write_entry(self, group: int, page: int, entry: np.ndarray) -> None:
+        self.portable[group].write(page, entry)
 
     def _step(self, lane: Lane, message: np.ndarray, first: int, stop: int) -> None:
         if first == 0:
             lane.load(message[_HEADER_WORDS:])
+        if self.weights_file:
+            self.weights_file.check()
         with self._world.stepping():
             # Another host has its own files, whose rows must be checked before rank 0 gets logits.
             reads_end = lane.disk_tables.reads_end * PARTS
@@ -151,6 +196,8 @@ class Runner:
             lane.run(self.pool, first, stop)
         if self._world.rank == 0:
             lane.disk_tables.check()
+            if self.weights_file:
+                self.weights_file.check()
 
     def _use_threads(self, count: int) -> None:
         if count == self._threads:

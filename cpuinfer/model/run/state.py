@@ -7,6 +7,7 @@ import numpy as np
 
 from cpuinfer.kernels.runtime.memory import staggered
 from cpuinfer.model.run.batch import StateGroup
+from cpuinfer.model.run.portable import Layout, PortableGroup
 from cpuinfer.model.run.sizing import Limits, pages_for
 
 Receiver = Callable[[np.ndarray], None]  # Gets the memory, [pages or slots][bytes].
@@ -16,6 +17,7 @@ _RECURRENT = StateGroup(0, recurrent=True)
 class _Claim(NamedTuple):
     group: int
     bytes: int  # Of a page or slot.
+    layout: Layout
     receive: Receiver
 
 
@@ -27,14 +29,14 @@ class States:
         self._kinds: list[StateGroup] = []  # Without their sizes.
         self._claims: list[_Claim] = []
 
-    def claim_pages(self, window: int, page_bytes: int, receive: Receiver) -> int:
+    def claim_pages(self, window: int, page_bytes: int, layout: Layout, receive: Receiver) -> int:
         """Claim bytes in every page of a group, and return the group's index."""
         window = window if window < self._limits.context_length else 0
-        return self._claim(StateGroup(0, window), page_bytes, receive)
+        return self._claim(StateGroup(0, window), page_bytes, layout, receive)
 
-    def claim_slots(self, slot_bytes: int, receive: Receiver) -> int:
+    def claim_slots(self, slot_bytes: int, layout: Layout, receive: Receiver) -> int:
         """Claim bytes in every recurrent slot, and return the group's index."""
-        return self._claim(_RECURRENT, slot_bytes, receive)
+        return self._claim(_RECURRENT, slot_bytes, layout, receive)
 
     def groups(self, pages: int, slots: int) -> tuple[StateGroup, ...]:
         """Return the groups, sized for a pool that holds `pages` of context."""
@@ -58,10 +60,18 @@ class States:
             claim.receive(array)
         return arrays
 
-    def _claim(self, kind: StateGroup, size: int, receive: Receiver) -> int:
+    def portable(self, arrays: list[np.ndarray]) -> list[PortableGroup]:
+        """Return each group's portable form, over the arrays that `allocate` gave."""
+        pairs = list(zip(self._claims, arrays, strict=False))
+        return [
+            PortableGroup([(array, claim.layout) for claim, array in pairs if claim.group == group])
+            for group in range(len(self._kinds))
+        ]
+
+    def _claim(self, kind: StateGroup, size: int, layout: Layout, receive: Receiver) -> int:
         if kind not in self._kinds:
             self._kinds.append(kind)
-        self._claims.append(_Claim(self._kinds.index(kind), size, receive))
+        self._claims.append(_Claim(self._kinds.index(kind), size, layout, receive))
         return self._claims[-1].group
 
     def _size(self, window: int, pages: int) -> int:

@@ -21,6 +21,7 @@ from cpuinfer.kernels.matmul.tile import Method
 from cpuinfer.kernels.runtime.memory import Arena
 from cpuinfer.kernels.runtime.plan import Operation, Plan
 from cpuinfer.kernels.runtime.pool import Pool
+from cpuinfer.model.weights.packed_file import Region
 from cpuinfer.model.weights.tensors import AnyMatrix, BlockMatrix, Matrix, QuantizedMatrix
 
 # A dtype -> that of the matrices whose errors reach the logits undamped, or choose an expert.
@@ -96,16 +97,37 @@ class _Job(NamedTuple):
 class Loader:
     """Reserves and packs weights. `choose` gives a format's instruction; else it is basic."""
 
-    def __init__(self, instruction_set: str, choose: Callable[[Format], Dot] | None = None) -> None:
+    def __init__(
+        self,
+        instruction_set: str,
+        choose: Callable[[Format], Dot] | None = None,
+        *,
+        experts_on_disk: bool = False,
+    ) -> None:
         self.instruction_set = instruction_set
+        self.experts_on_disk = experts_on_disk  # Routed ones are read from a `PackedFile`.
+        self.layout: list[object] = []  # With the checkpoint, it decides every packed byte.
         self.dots: dict[Format, Dot] = {}  # Of the formats in use.
         self._choose = choose or (lambda format: basic_dot(format, instruction_set))
-        self._arena = Arena()
+        self._arena, self._expert_arena = Arena(), Arena()
         self._jobs: list[_Job] = []
 
     @property
     def bytes(self) -> int:
-        return self._arena.used
+        return self._arena.used + self.expert_bytes
+
+    @property
+    def expert_bytes(self) -> int:
+        return self._expert_arena.used
+
+    @property
+    def resident_bytes(self) -> int:
+        return self._arena.used if self.experts_on_disk else self.bytes
+
+    @property
+    def regions(self) -> list[Region]:
+        resident = [Region(memory, False) for memory in self._arena.regions]
+        return resident + [Region(memory, True) for memory in self._expert_arena.regions]
 
     def dot(self, format: Format) -> Dot:
         if format not in self.dots:
@@ -119,6 +141,7 @@ class Loader:
         *,
         gated: bool = False,
         gain: np.ndarray | None = None,
+        routed: bool = False,
     ) -> PackedMatrix:
         """Reserve a matrix per expert, with its parts side by side or, if gated, alternating.
 
@@ -130,7 +153,10 @@ class Loader:
         method = Method(self.dot(format).arranged(format), self.dot(format))
         panel_bytes = method.format.panel_bytes(inputs, group)
         shape = (len(experts), sum(part.panels for part in experts[0]), panel_bytes)
-        data = self._arena.take(math.prod(shape)).reshape(shape)
+        arena = self._expert_arena if routed else self._arena
+        data = arena.take(math.prod(shape)).reshape(shape)
+        parts_read = [(part.matrix.name, part.rows) for part in experts[0]]
+        self.layout.append((parts_read, shape, gated, method.key))
         for parts, panels in zip(experts, data, strict=True):
             start = 0
             for index, part in enumerate(parts):
@@ -149,9 +175,8 @@ class Loader:
 
         Each takes a few megabytes at a time. Reads, NumPy and kernels all release the GIL.
         """
-        jobs, self._jobs = self._jobs, []
         weights = min(_CHUNK_WEIGHTS, _ALL_CHUNKS_WEIGHTS // len(pool.cores))
-        chunks = [chunk for job in jobs for chunk in job.chunks(weights)]
+        chunks = [chunk for job in self._jobs for chunk in job.chunks(weights)]
         per_thread = threading.local()
 
         def pack(chunk: _Job) -> int:

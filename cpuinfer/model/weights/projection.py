@@ -66,6 +66,7 @@ class Projection:
         *,
         gated: bool,
         gain: np.ndarray | None,
+        routed: bool = False,
     ) -> None:
         parts = experts[0]
         self._runs = []
@@ -73,7 +74,8 @@ class Projection:
             indices = list(alike)
             chosen = slice(indices[0], indices[-1] + 1)
             fused = gated and len(indices) == 2
-            weights = loader.reserve([e[chosen] for e in experts], dtype, gated=fused, gain=gain)
+            slices = [each[chosen] for each in experts]
+            weights = loader.reserve(slices, dtype, gated=fused, gain=gain, routed=routed)
             self._runs.append(_Run(weights, _packed_bias(parts[chosen], biases[chosen], fused)))
         panels = sum(part.panels for part in parts)
         self.width = (panels // 2 if gated else panels) * LANES
@@ -85,6 +87,10 @@ class Projection:
         """The packed weights of a projection that has one format."""
         (run,) = self._runs
         return run.weights
+
+    @property
+    def matrices(self) -> list[PackedMatrix]:
+        return [run.weights for run in self._runs]
 
     def operations(
         self,

@@ -7,7 +7,7 @@ from cpuinfer.kernels.simd.functions import times_sigmoid
 from cpuinfer.kernels.simd.native import Bytes, Floats, Null, as_floats, helper, present
 from cpuinfer.kernels.simd.vectors import fma, load, prefetch_stream, splat, store
 
-_CHANNELS = 256  # A task's.
+TASK_CHANNELS = 256
 _ROWS_AHEAD = 4
 
 
@@ -31,13 +31,13 @@ class Convolve(Operation):
     add: bool = False
 
     def tasks(self, threads: int) -> int:
-        return self.slots.step.span_count * ceil_div(self.x.width, _CHANNELS)
+        return self.slots.step.span_count * ceil_div(self.x.width, TASK_CHANNELS)
 
     def run(self, task: int, scratch: Bytes) -> None:
         slots, ring, taps, dilation = self.slots, as_floats(scratch), self.taps, self.dilation
         span, part = span_and_part(slots, task)
-        first, reach = part * _CHANNELS, (taps - 1) * dilation
-        count = min(_CHANNELS, ceil_div(self.x.width - first, LANES) * LANES)
+        first, reach = part * TASK_CHANNELS, (taps - 1) * dilation
+        count = min(TASK_CHANNELS, ceil_div(self.x.width - first, LANES) * LANES)
         state = slots.data + first * reach
         mask = 0
         while mask < reach:  # The input of token t is line (t + reach) & mask of the ring.
@@ -74,9 +74,9 @@ class Convolve(Operation):
                     store(state, slot + line * count + index, load(kept_line, index))
 
     def scratch_bytes(self) -> int:
-        return 4 * _CHANNELS << ((self.taps - 1) * self.dilation).bit_length()
+        return 4 * TASK_CHANNELS << ((self.taps - 1) * self.dilation).bit_length()
 
 
 @helper
 def _line(ring: Floats, line: int, mask: int) -> Floats:
-    return ring + (line & mask) * _CHANNELS
+    return ring + (line & mask) * TASK_CHANNELS
