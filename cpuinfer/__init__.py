@@ -6,11 +6,27 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from cpuinfer.errors import CpuinferError
     from cpuinfer.llm import LLM
-    from cpuinfer.sampling_params import SamplingParams
+    from cpuinfer.llm.adapters import LoRARequest
+    from cpuinfer.llm.outputs import RequestOutput
+    from cpuinfer.sampling_params import SamplingParams, StructuredOutputsParams
 
-__all__ = ["LLM", "CpuinferError", "SamplingParams"]
+__all__ = [
+    "LLM",
+    "CpuinferError",
+    "LoRARequest",
+    "RequestOutput",
+    "SamplingParams",
+    "StructuredOutputsParams",
+]
 
-_HOMES = {"LLM": "llm", "CpuinferError": "errors", "SamplingParams": "sampling_params"}
+_HOMES = {
+    "LLM": "llm",
+    "CpuinferError": "errors",
+    "LoRARequest": "llm.adapters",
+    "RequestOutput": "llm.outputs",
+    "SamplingParams": "sampling_params",
+    "StructuredOutputsParams": "sampling_params",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -86,6 +86,29 @@ class LoadConfig(Settings):
     quantization: str | None = setting(
         None, "The scheme of a quantised checkpoint. It is detected; this only checks it."
     )
+    language_model_only: bool = setting(
+        False, "Serve only text: load and download no vision tower."
+    )
+    mmproj: str | None = setting(
+        None, "A GGUF model's vision projector. Default: the one beside the model."
+    )
+    image_max_tokens: int | None = setting(
+        None,
+        "The most tokens that an image becomes; fewer are faster. "
+        "Default: the model's, but at most 4096.",
+        minimum=1,
+        parse=token_count,
+    )
+    allowed_media_domains: tuple[str, ...] = setting(
+        (), "Hosts from which images may be downloaded. Default: none; images come inline."
+    )
+    lora: str | None = setting(
+        None, "A LoRA adapter for the model itself: PEFT's folder or name, or a GGUF file."
+    )
+    lora_modules: tuple[str, ...] = setting(
+        (), "Adapters to serve beside the model, each as NAME=PATH. A request's model picks one."
+    )
+    enable_lora: bool = setting(False, "Take adapters. The other flags for adapters imply it.")
     weight_cache_dir: str | None = setting(
         None,
         "A folder for packed weights, which later starts map. "
@@ -176,6 +199,10 @@ class EngineConfig(SchedulerConfig, LoadConfig):
         super().__post_init__()
         if self.draft_model is not None and self.speculate == "off":
             raise CpuinferError("--draft-model cannot be combined with --speculate off")
+        if self.lora or self.lora_modules:
+            object.__setattr__(self, "enable_lora", True)
+        if self.mmproj and self.language_model_only:
+            raise CpuinferError("--mmproj cannot be combined with --language-model-only")
         if self.kv_cache_dir and not self.enable_prefix_caching:
             raise CpuinferError("--kv-cache-dir cannot be combined with --no-enable-prefix-caching")
 

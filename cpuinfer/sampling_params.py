@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from numbers import Integral, Real
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypedDict
 
 from pydantic import (
     AfterValidator,
@@ -96,6 +96,12 @@ PenaltyWindow = Annotated[
     _NUMPY,
 ]
 TokenCount = Annotated[int, Field(ge=0), _NUMPY]
+KeptTokens = Annotated[
+    int,
+    Field(ge=-1, description="Keep only so many last tokens of the prompt; -1 is what fits."),
+    _NUMPY,
+    AfterValidator(lambda count: count or None),
+]
 Alternatives = Annotated[
     int, Field(ge=0, le=MAX_LOGPROBS, description="Alternatives beside each token."), _NUMPY
 ]
@@ -127,7 +133,17 @@ _UNSET = (_UnsetInt, _UnsetFloat, _UnsetIds)
 _NO_IDS = _UnsetIds()
 
 
-@dataclass(frozen=True, kw_only=True)
+class StructuredOutputsParams(TypedDict, total=False):
+    """A constraint on the answer, as in vLLM: exactly one of these."""
+
+    json: Mapping[str, Any] | str
+    json_object: bool
+    regex: str
+    choice: Sequence[str]
+    grammar: str
+
+
+@dataclass(kw_only=True)
 class SamplingParams:
     """A request's sampling settings. A wrong type or range raises `RequestError`.
 
@@ -147,26 +163,34 @@ class SamplingParams:
     logit_bias: _Biases = field(default_factory=dict)
     suppress_tokens: _AnyIds = _NO_IDS  # Never chosen.
     begin_suppress_tokens: _AnyIds = _NO_IDS  # Never chosen as an answer's first token.
+    allowed_token_ids: _TokenIds = ()  # If any, no other is chosen.
+    bad_words: _Stops = ()
     max_tokens: TokenCount | None = _UnsetInt(16)  # None is the rest of the context.
     min_tokens: TokenCount = 0
     ignore_eos: bool = False
     stop: _Stops = ()
     stop_token_ids: _TokenIds = ()
     include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    truncate_prompt_tokens: KeptTokens | None = None
+    structured_outputs: Mapping[str, Any] | None = None
     logprobs: Alternatives | None = None
     prompt_logprobs: Alternatives | None = None
     prediction: str | None = None  # Text that the answer may largely repeat. It only saves time.
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in _adapters():
+            raise AttributeError(f"SamplingParams has no field {name!r}")
+        try:
+            checked = (
+                value if isinstance(value, _UNSET) else _adapters()[name].validate_python(value)
+            )
+        except ValidationError as error:
+            rule = error.errors()[0]["msg"].removeprefix("Value error, ")
+            raise _refusal(name, rule.replace("Input should", "must"), value) from None
+        object.__setattr__(self, name, checked)
+
     def __post_init__(self) -> None:
-        for name, adapter in _adapters().items():
-            value = getattr(self, name)
-            if isinstance(value, _UNSET):
-                continue
-            try:
-                object.__setattr__(self, name, adapter.validate_python(value))
-            except ValidationError as error:
-                rule = error.errors()[0]["msg"].removeprefix("Value error, ")
-                raise _refusal(name, rule.replace("Input should", "must"), value) from None
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             rule = f"must be at most max_tokens ({reprlib.repr(self.max_tokens)})"
             raise _refusal("min_tokens", rule, self.min_tokens)
@@ -174,7 +198,7 @@ class SamplingParams:
     def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
         """Return a copy in which `defaults` fill the fields that were left unset."""
         unset = [name for name in defaults if isinstance(getattr(self, name), _UNSET)]
-        return replace(self, **{name: defaults[name] for name in unset}) if unset else self
+        return replace(self, **{name: defaults[name] for name in unset})
 
 
 @cache

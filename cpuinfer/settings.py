@@ -81,6 +81,8 @@ class Settings:
 
 def _validate(declared: Field, given: Any) -> Any:
     value = os.fspath(given) if isinstance(given, os.PathLike) else given
+    if isinstance(value, list):
+        value = tuple(value)
     if isinstance(value, str | int):
         value = declared.metadata["aliases"].get(str(value), value)
     if value is None:

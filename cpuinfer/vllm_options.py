@@ -19,7 +19,6 @@ IGNORED_SWITCHES = {
     "--disable-custom-all-reduce": "nothing is all-reduced",
     "--disable-frontend-multiprocessing": "HTTP is served from the first rank",
     "--enable-expert-parallel": "every rank holds a part of each expert",
-    "--language-model-only": "only text is ever served",
     "--async-scheduling": "the scheduler has one mode",
 }
 IGNORED_OPTIONS = {
@@ -33,7 +32,11 @@ IGNORED_OPTIONS = {
     "--load-format": "the format is detected",
     "--config-format": "config.json is always read",
     "--tokenizer-mode": "the tokenizer's kind is detected",
-    "--limit-mm-per-prompt": "only text is served",
+    "--limit-mm-per-prompt": "images are taken unless --language-model-only is given",
+    "--max-loras": "any number of adapters share a batch",
+    "--max-cpu-loras": "every loaded adapter stays in memory",
+    "--max-lora-rank": "adapters of any rank up to 512 load",
+    "--lora-dtype": "adapters are held in fp16",
     "--max-logprobs": "a request may ask for up to 20 alternatives",
     "--max-log-len": "prompts are never logged",
     "--uvicorn-log-level": "only warnings and errors are logged",

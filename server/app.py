@@ -11,7 +11,8 @@ from starlette.types import Receive, Scope, Send
 
 from cpuinfer.errors import CpuinferError, ErrorKind, RequestError
 from cpuinfer.generation.client import EngineClient
-from cpuinfer.server import apis
+from cpuinfer.server import apis, page
+from cpuinfer.server.apis import adapters
 from cpuinfer.server.apis.context import Context
 from cpuinfer.server.apis.errors import for_client
 from cpuinfer.server.apis.openai import OPENAI
@@ -22,7 +23,6 @@ from cpuinfer.server.handler import RequestHandler
 from cpuinfer.server.log import log_refusal
 from cpuinfer.server.metrics import CONTENT_TYPE, Metrics
 from cpuinfer.server.openapi import describe
-from cpuinfer.server.page import page
 from cpuinfer.server.wire import Json, to_json
 
 _HEADERS = {
@@ -73,7 +73,8 @@ class App:
 
         routes = [
             *apis.routes(),
-            Route("GET", "/", page, OPENAI, media_type="text/html", public=True),
+            *adapters.routes(),
+            *page.routes(),
             Route("GET", "/health", health, OPENAI, media_type=None, public=True),
             Route("GET", "/metrics", metrics, OPENAI, media_type="text/plain"),
             Route("GET", "/openapi.json", openapi, OPENAI),

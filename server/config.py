@@ -37,7 +37,7 @@ class ServerConfig(ApiConfig):
     root_path: str = setting("", "The path under which a proxy offers the server, such as /llm.")
     api_key: tuple[str, ...] = setting(
         (),
-        "Keys, one of which every route but /health and / requires as a bearer token. "
+        "Keys, one of which every route but /health and the page requires as a bearer token. "
         "Each has its own prefix cache and stored responses. "
         "Default: $CPUINFER_API_KEY, or else $VLLM_API_KEY.",
     )
@@ -70,6 +70,9 @@ class ServerConfig(ApiConfig):
     shutdown_timeout: float = setting(
         30.0, "Seconds that accepted requests get to finish after SIGTERM or Ctrl-C.", minimum=0.0
     )
+    lora_dir: str | None = setting(
+        None, "The folder from which /v1/load_lora_adapter may read. Default: that route is off."
+    )
     disable_log_stats: bool = setting(False, "Do not log throughput every 5 s while busy.")
 
     def __post_init__(self) -> None:
@@ -80,6 +83,10 @@ class ServerConfig(ApiConfig):
             raise CpuinferError("--ssl-keyfile and --ssl-ca-certs need --ssl-certfile")
         if self.ssl_cert_reqs != "none" and not self.ssl_ca_certs:
             raise CpuinferError("--ssl-cert-reqs needs --ssl-ca-certs")
+        if self.lora_dir:
+            if not os.path.isdir(os.path.expanduser(self.lora_dir)):
+                raise CpuinferError(f"--lora-dir: there is no folder {self.lora_dir!r}")
+            object.__setattr__(self, "enable_lora", True)
         origins = tuple(origin for word in self.allowed_origins for origin in _origins(word))
         object.__setattr__(self, "allowed_origins", origins)
         hosts = tuple(host for word in self.allowed_hosts for host in _hosts(word))

@@ -56,14 +56,14 @@ class RequestHandler:
         data = await read_body(Request(scope, receive), self._max_body_bytes)
 
         def call_route(body: RequestBody) -> Writer | EncoderReply | Response:
-            context.check_model(body)
-            result = route.handler(context, body, **path_params)
+            result = route.handler(context.for_request(body), body, **path_params)
             return result if isinstance(result, Writer | EncoderReply) else _response(result)
 
         async def answer(body_type: type[RequestBody]) -> None:
             run = self._workers.run
             body = await run(len(data), lambda: body_type.checked(parse_object(data)))
-            result = await run(len(data), lambda: call_route(body), grammar=body.has_grammar)
+            slow = body.is_slow or context.takes_images
+            result = await run(len(data), lambda: call_route(body), slow=slow)
             if isinstance(result, Writer):
                 await self._generate(result, arrived_at, scope, receive, send)
                 return

@@ -30,9 +30,10 @@ async def stream_reply(
 
     async def keep_alive() -> None:
         while True:
-            await asyncio.sleep(written_at + KEEP_ALIVE_SECONDS - time.monotonic())
+            seconds = min(KEEP_ALIVE_SECONDS, writer.longest_silence)
+            await asyncio.sleep(written_at + seconds - time.monotonic())
             async with writing:
-                if time.monotonic() - written_at >= KEEP_ALIVE_SECONDS:
+                if time.monotonic() - written_at >= seconds:
                     await write(writer.keep_alive())
 
     charset = "; charset=utf-8" if writer.stream_type.startswith("text/") else ""

@@ -21,15 +21,15 @@ class Workers:
 
     def __init__(self) -> None:
         self._text = ThreadPoolExecutor(2, f"{THREAD_PREFIX} text")
-        self._grammars = ThreadPoolExecutor(8, f"{THREAD_PREFIX} grammar")
+        self._slow = ThreadPoolExecutor(8, f"{THREAD_PREFIX} slow")
         self._huge = ThreadPoolExecutor(1, f"{THREAD_PREFIX} huge")  # One, to bound their memory.
 
-    async def run(self, size: int, work: Callable[[], T], *, grammar: bool = False) -> T:
-        """Do `work` on about `size` bytes. A `grammar`'s cost does not follow from its size."""
+    async def run(self, size: int, work: Callable[[], T], *, slow: bool = False) -> T:
+        """Do `work` on about `size` bytes. A grammar or an image is `slow` at any size."""
         if size >= _HUGE_BYTES:
             pool = self._huge
-        elif grammar:
-            pool = self._grammars
+        elif slow:
+            pool = self._slow
         elif size >= _SMALL_BYTES:
             pool = self._text
         else:
@@ -45,5 +45,5 @@ class Workers:
         return await asyncio.get_running_loop().run_in_executor(pool, job)
 
     def close(self) -> None:
-        for pool in (self._text, self._grammars, self._huge):
+        for pool in (self._text, self._slow, self._huge):
             pool.shutdown(wait=False, cancel_futures=True)

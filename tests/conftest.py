@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.tiny import write_llama
 
-pytest_plugins = ["tests.support.tokenizers"]
+pytest_plugins = ["tests.support.browsing", "tests.support.tokenizers"]
 
 # A shell's background job ignores Ctrl-C, and would pass that on to the programs under test.
 signal.signal(signal.SIGINT, signal.default_int_handler)

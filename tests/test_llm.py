@@ -187,10 +187,10 @@ def test_an_interrupted_or_failed_batch_leaves_the_engine_clean(llm, monkeypatch
     runner, finished = llm._models.generator.runner, []
     run = runner.run
 
-    def third_step_goes_wrong(spans, picks):
+    def third_step_goes_wrong(*batch):
         if len(finished) == 2 and fault is KeyboardInterrupt:
             signal.raise_signal(signal.SIGINT)
-        finished.append(run(spans, picks))
+        finished.append(run(*batch))
         if len(finished) == 3 and fault is CpuinferError:
             return [*finished[-1][:-1], Failure("not finite")]
         return finished[-1]

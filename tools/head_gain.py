@@ -7,10 +7,11 @@ the model's own tokens, as many of them as a published rate of acceptance says.
 import argparse
 import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from itertools import count
-from statistics import median
+
+from pairs import report
 
 from cpuinfer.bench.workloads import Workloads
 from cpuinfer.config import EngineConfig
@@ -53,14 +54,6 @@ def decode(engine: Engine, tokens: int) -> tuple[float, int, list[int]]:
     while engine.busy:
         answer += [token.id for update in engine.step() for token in update.tokens]
     return time.perf_counter() - began, engine.steps - first_step, answer
-
-
-def report(name: str, pairs: int, ours: Callable[[], float], plain: Callable[[], float]) -> None:
-    ratios = []
-    for pair in range(pairs):
-        times = {run: run() for run in ((ours, plain) if pair % 2 else (plain, ours))}
-        ratios.append(times[plain] / times[ours])
-    print(f"{name}: {median(ratios):.3f} times the speed ({min(ratios):.3f} to {max(ratios):.3f})")
 
 
 def measure(model: ChatModel, plain: ChatModel, pairs: int, acceptance: float) -> None:

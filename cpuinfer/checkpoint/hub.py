@@ -20,7 +20,7 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub import constants, errors
 
-from cpuinfer.checkpoint.adapters import ADAPTER_CONFIG, adapter_error
+from cpuinfer.checkpoint.adapters.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from cpuinfer.checkpoint.config.checkpoint_config import parse_config, read_config
 from cpuinfer.checkpoint.encoders.config import is_encoder_only, parse_encoder_config
 from cpuinfer.checkpoint.families.gemma4 import ASSISTANTS
@@ -224,7 +224,7 @@ class _Repository:
         """Return the revision's cached snapshot, if it has the weights or the vocabulary wanted."""
         with suppress(OSError, ValueError, CpuinferError):
             folder = Path(self._snapshot(revision, [], local_files_only=True))
-            if self.weights:
+            if self.weights and not (folder / ADAPTER_WEIGHTS).exists():
                 shards.weight_files(folder, read_config(folder, self.overrides))
             if self.weights or any((folder / name).exists() for name in VOCABULARIES):
                 return folder
@@ -286,10 +286,9 @@ class _Repository:
         listed = self.ask_for_files(revision)
         if files := self._gguf_files(listed):
             return MissingWeights(self, revision, files)
-        small = _small(listed)
+        small = [file for file in _small(listed) if self.weights or file != ADAPTER_WEIGHTS]
         if self.weights and ADAPTER_CONFIG in listed:
-            self.fetch([ADAPTER_CONFIG], revision)  # So that a cached copy is refused too.
-            raise adapter_error(self.name)
+            return self.fetch(small, revision)[0].parent  # It names its base.
         if not small or (self.weights and "config.json" not in small):
             wanted = "config.json" if self.weights else "tokenizer"
             raise CpuinferError(f"{self.name} has no {wanted}")

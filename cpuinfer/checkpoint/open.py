@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cpuinfer.checkpoint.adapters import ADAPTER_CONFIG, adapter_error, refuse_adapter_tensors
+from cpuinfer.checkpoint.adapters.files import MERGE, has_adapter, refuse_adapter_tensors
 from cpuinfer.checkpoint.config.checkpoint_config import (
     CheckpointConfig,
     parse_config,
@@ -16,6 +16,7 @@ from cpuinfer.checkpoint.config.checkpoint_config import (
     read_eos_ids,
 )
 from cpuinfer.checkpoint.config.fields import ConfigFields, read_optional
+from cpuinfer.checkpoint.config.names import TensorNames
 from cpuinfer.checkpoint.encoders.config import (
     encoder_tensors,
     is_encoder_only,
@@ -52,6 +53,7 @@ class Checkpoint:
     family: str
     spec: ModelSpec
     tensors: StoredTensors
+    names: TensorNames  # As transformers has them, even for a GGUF file.
     context_length: int  # The model's own limit.
     eos_ids: frozenset[int]
     stored_dtype: str  # Of most unquantised weights: fp32, fp16 or bf16.
@@ -62,6 +64,7 @@ class Checkpoint:
     pooling_config: PoolingConfig | None  # None unless it is an encoder.
     config: ConfigFields  # Its config.json, or its GGUF metadata.
     stored: Mapping[str, DiskArray]  # All that is in those files, other components included.
+    has_tower: bool = False
 
     @property
     def weight_files(self) -> tuple[Path, ...]:
@@ -90,10 +93,12 @@ def open_checkpoint(
     quantization: str | None = None,
     overrides: Mapping[str, Any] | None = None,
     encoder: bool = False,
+    adapter_applied: bool = False,
 ) -> Checkpoint:
     """Opens a folder or a GGUF file, and checks its tensors against its config.
 
     `max_model_len` fixes length-dependent RoPE. `quantization` is only compared with the files.
+    A folder that also holds an adapter is refused, unless the caller applies that.
     """
     side_files = Snapshot(folder, MODEL_FILES)
     if os.path.isfile(folder):
@@ -115,8 +120,11 @@ def open_checkpoint(
             config=gguf.metadata,
             stored=gguf.stored,
         )
-    if os.path.lexists(folder / ADAPTER_CONFIG):
-        raise adapter_error(folder)
+    if has_adapter(folder) and not adapter_applied:
+        raise CpuinferError(
+            f"{folder} holds a PEFT adapter, which only a main model that generates can have; "
+            + MERGE
+        )
     scheme = None
     has_remote_code = False
     has_json = os.path.lexists(folder / "config.json")
@@ -208,9 +216,10 @@ def _checkpoint(
         family=parsed.family,
         spec=tensors.spec,
         tensors=tensors,
+        names=parsed.names,
         context_length=max(parsed.model.context_length, max_model_len or 0),
         eos_ids=frozenset(token for token in eos_ids if 0 <= token < tensors.spec.vocab_size),
-        stored_dtype=_commonest_dtype(tensors),
+        stored_dtype=commonest_dtype(tensors),
         quantization=quantization,
         notices=parsed.model.notices + notices,
         weight_versions=files,
@@ -218,10 +227,11 @@ def _checkpoint(
         pooling_config=parsed.pooling_config,
         config=config,
         stored=stored,
+        has_tower=parsed.vision,
     )
 
 
-def _commonest_dtype(tensors: StoredTensors) -> str:
+def commonest_dtype(tensors: StoredTensors) -> str:
     counts: Counter[object] = Counter()
     for matrix in tensors.matrices():
         if isinstance(matrix, Matrix):
@@ -249,8 +259,6 @@ def _notices(
     parsed: CheckpointConfig, unused: list[str], tensors: StoredTensors
 ) -> tuple[str, ...]:
     notices = []
-    if parsed.vision:
-        notices.append(f"{parsed.architecture} has a vision tower; only its text is served")
     if unused:
         notices.append(
             f"the model's config has no use for {len(unused)} of its tensors, such as {unused[0]}"

@@ -74,7 +74,8 @@ class StoredTensors:
         return self._matrices[role, layer, expert]
 
     def array(self, role: str, layer: int | None = None) -> np.ndarray:
-        return self._arrays[role, layer]()
+        values = self._arrays[role, layer]()
+        return _across_halves(values) if self.names[role][0].rope_by_halves else values
 
     def disk_table(self, role: str, layer: int | None = None) -> DiskTable:
         return self._disk_tables[role, layer]()
@@ -129,7 +130,7 @@ class StoredTensors:
             )
         else:
             matrix = self._module(store, module, shape, source.transposed)
-        rows = _rows_in(source, role, table)  # Only now are the sizes known to be true.
+        rows = rows_in(source, role, table)  # Only now are the sizes known to be true.
         self._matrices[role, layer, expert] = picked(matrix, rows)
         if wanted.bias:
             bias = self._store[module + ("_bias" if source.stacked else ".bias")]
@@ -164,7 +165,7 @@ def _parts(source: TensorName, role: str, table: Table) -> dict[str, MatrixSpec]
     return {name: m for name in source.fused or (role,) if isinstance(m := table[name], MatrixSpec)}
 
 
-def _rows_in(source: TensorName, role: str, table: Table) -> range | np.ndarray:
+def rows_in(source: TensorName, role: str, table: Table) -> range | np.ndarray:
     """Returns the module's row for each output of a role."""
     parts = _parts(source, role, table)
     sizes = [part.outputs for part in parts.values()]
@@ -184,7 +185,14 @@ def _rows_in(source: TensorName, role: str, table: Table) -> range | np.ndarray:
         rotary = matrix_spec.rotary
         heads[:, rotary] = heads[:, [*rotary[::2], *rotary[1::2]]]
         rows = heads.ravel()
+    if source.rope_by_halves:
+        rows = _across_halves(np.array(rows).reshape(-1, _head_size(matrix_spec))).ravel()
     return rows
+
+
+def _across_halves(heads: np.ndarray) -> np.ndarray:
+    """Swap the middle quarters of each head, so that pairs within its halves lie across them."""
+    return heads.reshape(-1, 2, 2, heads.shape[-1] // 4).swapaxes(1, 2).reshape(heads.shape)
 
 
 def _head_size(matrix: MatrixSpec) -> int:

@@ -1,6 +1,6 @@
 """The small files that are read beside a checkpoint's weights, as glob patterns."""
 
-from cpuinfer.checkpoint.adapters import ADAPTER_CONFIG
+from cpuinfer.checkpoint.adapters.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from cpuinfer.checkpoint.encoders import pipeline
 from cpuinfer.checkpoint.files.shards import INDEX
 from cpuinfer.checkpoint.quantized.schemes import SIDE_FILES
@@ -15,7 +15,7 @@ TOKENIZER_FILES = (
 )
 MODEL_FILES = (
     *TOKENIZER_FILES,
-    *("generation_config.json", "config.ini", ADAPTER_CONFIG, INDEX),
+    *("generation_config.json", "config.ini", ADAPTER_CONFIG, ADAPTER_WEIGHTS, INDEX),
     *SIDE_FILES,
     *pipeline.FILES,
 )

@@ -3,12 +3,14 @@
 import argparse
 import io
 import re
+import shlex
 import sys
 import time
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from importlib import import_module
 from itertools import chain
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cpuinfer.cli.flags import add_positional_model, add_settings, read_settings
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
     from cpuinfer.loading.registry import ModelRegistry
 
 _HELP = "/clear starts again, /exit or Ctrl-D leaves, Ctrl-C stops an answer, \\ continues a line."
+_IMAGE_HELP = "/image FILE adds an image to the next message."
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # A model must not steer the terminal.
 
 
@@ -75,7 +78,9 @@ class _Chat:
         self._client = InprocClient(models)
         self._params = self._preparer.params(given, temperature=0.7, top_p=0.9)
         self._system_messages = [] if system is None else [{"role": "system", "content": system}]
-        self._messages = list(self._system_messages)
+        self._messages: list[dict[str, Any]] = list(self._system_messages)
+        self._images: list[bytes] = []  # For the next message.
+        self._help = f"{_HELP}\n{_IMAGE_HELP}" if self._model.vision else _HELP
         # mpirun hides the terminal behind pipes.
         self._interactive = sys.stdin.isatty() or models.world.size > 1
         self._editing = sys.stdin.isatty() and sys.stdout.isatty()
@@ -89,7 +94,7 @@ class _Chat:
             with suppress(ImportError):
                 import_module("readline")  # Gives `input` editing and history.
         if self._interactive:
-            notice(_HELP)
+            notice(self._help)
         status = 0
         while True:
             try:
@@ -133,14 +138,33 @@ class _Chat:
         if line in ("/exit", "/quit"):
             return False
         if line == "/clear":
-            self._messages = list(self._system_messages)
+            self._messages, self._images = list(self._system_messages), []
+        elif line.startswith("/image "):
+            self._add_image(line.removeprefix("/image ").strip())
         elif re.fullmatch(r"/[a-z?]*", line):
-            notice(_HELP)
+            notice(self._help)
         elif line:
-            self._answer({"role": "user", "content": line})
+            self._answer({"role": "user", "content": self._content(line)})
         return True
 
-    def _answer(self, question: dict[str, str]) -> None:
+    def _add_image(self, name: str) -> None:
+        if not self._model.vision:
+            raise RequestError("This model reads only text.")
+        path = Path(name).expanduser()
+        if not path.exists():  # A terminal quotes the name of a file that is dropped on it.
+            with suppress(ValueError):
+                path = Path(" ".join(shlex.split(name))).expanduser()
+        try:
+            self._images.append(path.read_bytes())
+        except OSError as error:
+            raise RequestError(f"Cannot read {path}: {error.strerror}.") from None
+
+    def _content(self, text: str) -> str | list[dict[str, Any]]:
+        images, self._images = self._images, []
+        parts = [{"type": "input_image", "image": image} for image in images]
+        return [*parts, {"type": "text", "text": text}] if parts else text
+
+    def _answer(self, question: dict[str, Any]) -> None:
         from cpuinfer.generation.deltas import Answer
         from cpuinfer.text.output.events import Reasoning
 

@@ -89,4 +89,4 @@ def read_settings(arguments: argparse.Namespace, settings: type[S]) -> S:
     named = getattr(arguments, "named_model", None)
     if named is not None and given.setdefault("model", named) != named:
         raise CpuinferError(f"two models were given: {named} and --model {given['model']}")
-    return settings(**{k: tuple(v) if isinstance(v, list) else v for k, v in given.items()})
+    return settings(**given)

@@ -1,25 +1,18 @@
 """Runs an encoder's requests in packed batches, a short stretch of time at a go."""
 
-import math
-import time
-from bisect import bisect_right
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
-from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
-from cpuinfer.kernels.runtime.slicing import PARTS
+from cpuinfer.engine.timed_lane import TimedLane
 from cpuinfer.model.encoder import BATCH_INPUTS, BATCH_TOKENS, EncoderInput, spans_of
 from cpuinfer.model.run.runner import Runner
 
 _QUERY_TOKENS = BATCH_TOKENS // 4  # A request with no more in all its texts is a query.
-_SLICE_FLOPS = 2e8  # No operation is cut into smaller slices.
-_FIRST_FLOPS_PER_SECOND = 2e10  # Until a turn has been timed.
-_DECAY = 0.9  # Of earlier turns' weight in the measured speed.
 
 
 class Encoding:
@@ -88,17 +81,10 @@ class _LaneQueue:
     """One lane's batches, to which requests give their inputs in rotation."""
 
     def __init__(self, runner: Runner, number: int) -> None:
-        self._runner = runner
-        self._number = number
-        self._lane = runner.lanes[number]
-        self.max_rows = self._lane.max_rows
+        self._timed = TimedLane(runner, number)
+        self.max_rows = self._timed.lane.max_rows
         self.waiting: deque[tuple[Encoding, deque[int]]] = deque()
         self._batch: list[_Entry] = []
-        self._position = 0
-        # The batch's estimated flops before each operation, and after the last.
-        self._flops_before = [0.0]
-        self._timed_seconds = 0.001
-        self._timed_flops = self._timed_seconds * _FIRST_FLOPS_PER_SECOND
 
     @property
     def busy(self) -> bool:
@@ -109,33 +95,19 @@ class _LaneQueue:
             encoding.fail(error)
         self.waiting.clear()
         self._batch = []
-        self._position = 0
 
     def step(self, seconds: float) -> int:
         """Run a batch for about this long, and return its size."""
-        first = self._position
-        spans = []
         abandoned = all(entry.encoding.done.done() for entry in self._batch)
-        if abandoned and first % PARTS == 0:
-            first = self._position = 0
-            inputs = self._start_batch()
-            if not inputs:
+        if abandoned and self._timed.may_begin:
+            if not (inputs := self._start_batch()):
                 return 0
-            spans = spans_of(inputs)
-        stop = self._stop_after(seconds * self._timed_flops / self._timed_seconds)
-        if abandoned and first:
-            # An operation that has begun must end: attention would keep counts for the next batch.
-            stop = min(stop, first - first % PARTS + PARTS)
-
-        started = time.perf_counter()
-        self._runner.run_part(self._number, spans, first, stop)
-        self._timed_seconds = _DECAY * self._timed_seconds + time.perf_counter() - started
-        self._timed_flops = _DECAY * self._timed_flops + self._flops(stop) - self._flops(first)
-        self._position = stop
+            self._timed.begin(spans_of(inputs))
+            abandoned = False
         batch = self._batch
-        if stop == self._lane.end:
+        if self._timed.run(seconds, abandoned):
             self._batch = []
-            for entry, row in zip(batch, self._lane.outputs.copy(), strict=True):
+            for entry, row in zip(batch, self._timed.lane.outputs.copy(), strict=True):
                 entry.encoding.deliver(entry.number, row)
         return len(batch)
 
@@ -155,26 +127,4 @@ class _LaneQueue:
                 rows += len(encoder_input.tokens)
                 if indices:
                     self.waiting.append((encoding, indices))
-        if inputs:
-            self._flops_before = [0.0, *accumulate(self._lane.work(len(inputs), rows))]
         return inputs
-
-    def _flops(self, position: int) -> float:
-        """Estimate the batch's flops up to a position."""
-        operation, part = divmod(position, PARTS)
-        ends = self._flops_before[operation : operation + 2]
-        return ends[0] + (ends[-1] - ends[0]) * part / PARTS
-
-    def _stop_after(self, flops: float) -> int:
-        """Return the position after this much more work, moved on to the end of a slice."""
-        before = self._flops_before
-        target = self._flops(self._position) + flops
-        if target >= before[-1]:
-            return self._lane.end
-        operation = bisect_right(before, target) - 1
-        work = before[operation + 1] - before[operation]
-        part = max(
-            int(PARTS * (target - before[operation]) / work), self._position - operation * PARTS
-        )
-        slice_parts = math.ceil(PARTS * _SLICE_FLOPS / work)
-        return operation * PARTS + min(PARTS, (part // slice_parts + 1) * slice_parts)

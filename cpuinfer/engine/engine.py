@@ -1,5 +1,6 @@
 """Runs requests on a model: each step schedules, executes and commits."""
 
+import math
 import time
 from collections.abc import Callable, Iterable
 from itertools import count
@@ -19,11 +20,15 @@ from cpuinfer.engine.speculation.head import HeadDrafter
 from cpuinfer.engine.speculation.ngram import NgramDrafter
 from cpuinfer.engine.speculation.pacer import Pacer
 from cpuinfer.engine.throttle import Throttle
+from cpuinfer.engine.tower import TowerQueue
 from cpuinfer.engine.validator import RequestValidator
 from cpuinfer.errors import CpuinferError, ErrorKind, RequestError
 from cpuinfer.kernels.layout import PAGE_TOKENS
-from cpuinfer.model.run.batch import Failure, Token
+from cpuinfer.model.run.batch import Failure, Span, Token
+from cpuinfer.model.run.images import image_inputs, is_leading
+from cpuinfer.model.run.lane import Inputs
 from cpuinfer.model.run.runner import Runner
+from cpuinfer.model.weights.adapter import Adapter
 
 # A pool sized from free memory is an upper bound, not a wish to fill it with old prompts. What no
 # sequence holds may take up this share of it, or this many tokens if that is more.
@@ -32,15 +37,19 @@ IDLE_CACHE_TOKENS = 160 * 1024
 # Seconds that a step sleeps when all its sequences are waiting for masks: first, and at most.
 _SLEEP_SECONDS = (0.0002, 0.005)
 
+# After a step, the tower works for as long again, but at least so long; and so long without a step.
+_LEAST_TOWER_SECONDS, _TOWER_SECONDS = 0.02, 0.1
+
 # Sees (request, choice, position, logits) for every row that scores or chooses a token.
 LogitsObserver = Callable[[EngineRequest, int, int, np.ndarray], None]
 
 
 class Engine:
-    """Continuous batching over token ids. Only `request` may be called from other threads.
+    """Continuous batching. Other threads may call only `request` and `prompt_progress`.
 
     Engines may use one runner in turn, but each takes the runner's pages for its own: an engine is
-    spent once another has stepped. `draft` is the runner of `config.draft_model`.
+    spent once another has stepped. `draft` is the runner of `config.draft_model`, and
+    `adapter` is that of the requests that name none.
     """
 
     def __init__(
@@ -51,6 +60,8 @@ class Engine:
         *,
         pages: int | None = None,
         draft: Runner | None = None,
+        tower: Runner | None = None,
+        adapter: Adapter | None = None,
         disk_store: DiskStore | None = None,
         logits_observer: LogitsObserver | None = None,
     ) -> None:
@@ -59,7 +70,9 @@ class Engine:
         self.vocab_size = runner.spec.vocab_size
         self.eos_ids = frozenset(token for token in eos_ids if 0 <= token < self.vocab_size)
 
-        validator = RequestValidator(config, self.vocab_size, self.max_model_len, self.eos_ids)
+        validator = RequestValidator(
+            config, self.vocab_size, self.max_model_len, self.eos_ids, runner.images, adapter
+        )
         self.request = validator.request
 
         idle_pages = max(int(pages * IDLE_CACHE_SHARE), IDLE_CACHE_TOKENS // PAGE_TOKENS)
@@ -73,6 +86,7 @@ class Engine:
         self.scheduler = Scheduler(cache, budget, sequences, Throttle(runner.cost))
 
         self._disk = self.scheduler.disk = disk_store and DiskCache(disk_store, runner, cache)
+        self._tower = self.scheduler.tower = TowerQueue(tower, budget.tokens) if tower else None
         self.drafter: Drafter | None = None
         if draft is not None:
             self.drafter = ModelDrafter(draft, self.vocab_size)
@@ -126,6 +140,12 @@ class Engine:
             self._end(group, RequestError(message, kind=ErrorKind.UNAVAILABLE))
         return self._take_updates()
 
+    def reset_prefix_cache(self) -> None:
+        """Forget what is cached in memory. Running sequences compute their state again."""
+        self.scheduler.restart()
+        if self._tower:
+            self._tower.clear()
+
     def close(self) -> None:
         """Save what the disk's cache has yet to get, the state of unfinished requests included."""
         if self._disk:
@@ -136,7 +156,13 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self._groups or self._updates or (self._disk and self._disk.busy))
+        aside = (self._disk and self._disk.busy) or (self._tower and self._tower.busy)
+        return bool(self._groups or self._updates or aside)
+
+    def prompt_progress(self, request: EngineRequest) -> tuple[int, int]:
+        """Count a running request's prompt tokens that are done, and the cached among them."""
+        group = self._groups.get(request)
+        return (group.counted_tokens, group.cached_tokens) if group else (0, 0)
 
     def stats(self) -> Stats:
         scheduler = self.scheduler
@@ -156,6 +182,7 @@ class Engine:
             drafts=self._drafts,
             drafted_tokens=self._drafted_tokens,
             accepted_tokens=self._accepted_tokens,
+            tower_passes=self._tower.passes if self._tower else 0,
         )
 
     def step(self) -> list[Update]:
@@ -182,11 +209,17 @@ class Engine:
         return self._take_updates()
 
     def _work_aside(self, step_seconds: float) -> bool:
-        """Give the disk its turn, and say whether it had work."""
-        if not (self._disk and self._disk.busy):
-            return False
-        self._disk.work(step_seconds, len(self.scheduler.running))
-        return True
+        """Give the tower and the disk their turns, and say whether either had work."""
+        running, worked = self.scheduler.running, False
+        if self._tower:
+            timed = self.pacer is not None
+            seconds = max(step_seconds, _LEAST_TOWER_SECONDS) if step_seconds else _TOWER_SECONDS
+            alone = not (timed and step_seconds)
+            worked = self._tower.work(running, seconds if timed else math.inf, alone)
+        if self._disk and self._disk.busy:
+            self._disk.work(step_seconds, len(running))
+            worked = True
+        return worked
 
     def _poll_constraints(self) -> None:
         for seq in [s for s in self.scheduler.running if s.group.request.constraint is not None]:
@@ -203,8 +236,9 @@ class Engine:
     def _execute(self, chunks: list[ScheduledChunk]) -> list[Token | Failure]:
         spans = [chunk.span() for chunk in chunks]
         picks = [pick for chunk in chunks for pick in chunk.picks()]
+        inputs = self._inputs(chunks, spans)
         started = time.perf_counter()
-        results = self._runner.run(spans, picks)
+        results = self._runner.run(spans, picks, inputs)
         seconds = time.perf_counter() - started
         rows = sum([len(span.tokens) for span in spans])
         if throttle := self.scheduler.throttle:
@@ -216,6 +250,19 @@ class Engine:
         self._last_step_tokens = rows
         self._largest_batch = max(self._largest_batch, len(chunks))
         return results
+
+    def _inputs(self, chunks: list[ScheduledChunk], spans: list[Span]) -> Inputs:
+        inputs = {}
+        if self._tower and self._runner.images:
+            images = [self._tower.take(chunk.seq, chunk.end) for chunk in chunks]
+            if any(images):
+                inputs = image_inputs(self._runner.images, spans, images)
+                text = [i for i, span in enumerate(spans) if not is_leading(span, images[i])]
+                chunks, spans = [chunks[i] for i in text], [spans[i] for i in text]
+        if self._runner.adapters:
+            adapters = [chunk.seq.group.request.adapter for chunk in chunks]
+            inputs |= self._runner.adapters.inputs(spans, adapters)
+        return inputs
 
     def _commit(self, chunks: list[ScheduledChunk], results: list[Token | Failure]) -> None:
         next_row = 0

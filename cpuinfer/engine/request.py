@@ -6,9 +6,11 @@ from typing import Literal, NamedTuple, Protocol
 import numpy as np
 
 from cpuinfer.engine.prediction import Prediction
-from cpuinfer.engine.rules import Rules
+from cpuinfer.engine.rules import BadWords, Rules
 from cpuinfer.errors import RequestError
 from cpuinfer.model.run.batch import Tally, Token
+from cpuinfer.model.run.images import PromptImages
+from cpuinfer.model.weights.adapter import Adapter
 from cpuinfer.sampling_params import SamplingParams
 
 
@@ -43,6 +45,9 @@ class EngineRequest:
     tally: Tally | None = None  # The prompt's, under penalties.
     open_ended: bool = False  # Its constraint can go on after EOS, as a reasoning budget can.
     prediction: Prediction | None = None
+    images: PromptImages | None = None
+    adapter: Adapter | None = None
+    bad_words: BadWords | None = None
 
 
 class Update(NamedTuple):
@@ -78,3 +83,4 @@ class Stats(NamedTuple):
     drafts: int = 0  # Times that a sequence had draft tokens verified in a step.
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    tower_passes: int = 0  # Tiles of images.

@@ -1,5 +1,7 @@
 """A request's large fields, in the forms that steps use."""
 
+from collections.abc import Iterable, Sequence
+
 import numpy as np
 
 from cpuinfer.engine.cache.prefix import root_key
@@ -25,6 +27,8 @@ class Rules:
         # As in transformers and llama.cpp, an id outside the vocabulary suppresses nothing.
         always = {token for token in params.suppress_tokens if 0 <= token < vocab_size}
         at_first = {token for token in params.begin_suppress_tokens if 0 <= token < vocab_size}
+        if params.allowed_token_ids:
+            always |= set(range(vocab_size)).difference(params.allowed_token_ids)
         self._later_bans = _Bans(always, self.end_ids)
         self._first_bans = _Bans(always | at_first, self.end_ids) if at_first else self._later_bans
 
@@ -35,6 +39,26 @@ class Rules:
         if generated < self.params.min_tokens and (mask is None or bans.may_go_on(mask)):
             return bans.with_end_ids
         return bans.suppressed
+
+
+class BadWords:
+    """Bans the last token of each word, wherever an answer ends with the word's other tokens."""
+
+    def __init__(self, words: Iterable[Sequence[int]]) -> None:
+        self._last_tokens: dict[tuple[int, ...], list[int]] = {}
+        for *start, last in filter(None, words):
+            self._last_tokens.setdefault(tuple(start), []).append(last)
+        self._lengths = sorted({len(start) for start in self._last_tokens})
+
+    def added_to(
+        self, banned: np.ndarray | None, history: Sequence[int], generated: int
+    ) -> np.ndarray | None:
+        """Add to the `banned` tokens, after a history whose last so many tokens are the answer."""
+        ends = (tuple(history[len(history) - n :]) for n in self._lengths if n <= generated)
+        more = [token for end in ends for token in self._last_tokens.get(end, ())]
+        if not more:
+            return banned
+        return np.union1d(more, more if banned is None else banned).astype(np.int32)
 
 
 class _Bans:

@@ -10,6 +10,7 @@ from cpuinfer.engine.cache.states import State, StateCache
 from cpuinfer.engine.queue import Queue
 from cpuinfer.engine.sequence import ScheduledChunk, Seq, SequenceGroup
 from cpuinfer.engine.throttle import Throttle
+from cpuinfer.engine.tower import TowerQueue
 
 _MOST_FETCHES = 8  # Prompts that are read from disk at once.
 _OVERTAKING_RATIO = 4
@@ -46,6 +47,7 @@ class Scheduler:
         self.cache = cache
         self.throttle = throttle
         self.disk: DiskCache | None = None
+        self.tower: TowerQueue | None = None
         self.fetching: dict[Seq, Fetch] = {}  # They wait for the disk, outside the queue.
         self.queue = Queue()
         self.running: list[Seq] = []  # The last is the first to be preempted.
@@ -178,13 +180,29 @@ class Scheduler:
         end = min(end, start + left.tokens, seq.first_output + left.outputs)
         if end <= start or left.cost <= 0:
             return False
-        if throttle and left.cost < math.inf:
-            cost = throttle.cost(start, end - start)
-            if cost > left.cost:
-                end = start + throttle.tokens_within(left.cost, start, end - start)
-            left.cost = max(left.cost - cost, 0)
+        if left.cost == math.inf:
+            throttle = None
+        if throttle and throttle.cost(start, end - start) > left.cost:
+            end = start + throttle.tokens_within(left.cost, start, end - start)
+        if seq.group.request.images and (end := self._end_among_images(seq, end)) <= start:
+            return False
+        if throttle:
+            left.cost = max(left.cost - throttle.cost(start, end - start), 0)
         self._add_chunk(seq, end)
         return True
+
+    def _end_among_images(self, seq: Seq, end: int) -> int:
+        """Move a chunk's end out of an image that sees itself, and wait for the tower's rows.
+
+        Such an image may overrun the step's budget; the runner has rows to spare for one.
+        """
+        images, state = seq.group.request.images, seq.state
+        assert images and state and self.tower
+        if state.computed < images.text_start:
+            end = min(end, images.text_start)
+        image = images.indivisible(min(end, state.reach()))
+        end = image.stop if image.stop <= state.reach() else image.start
+        return end if self.tower.has_features(seq, state.computed, end) else state.computed
 
     def _add_chunk(self, seq: Seq, end: int) -> None:
         assert seq.state
@@ -197,8 +215,8 @@ class Scheduler:
         self._chunks.append(ScheduledChunk(seq, seq.state, start, end, scores, draws))
 
     def _reserve(self, seq: Seq) -> State | None:
-        """Hold room for one more token by preempting from the end. None if that took `seq` too."""
-        while seq.state and not seq.state.reserve():
+        """Hold room to go on, by preempting from the end. None if that took `seq` too."""
+        while seq.state and not seq.state.reserve(seq.least_step):
             self._preempt(self.running[-1])
         return seq.state
 

@@ -69,8 +69,8 @@ class Seq:
     """One sequence: a prompt and the answer so far. It has a `state` while it runs."""
 
     __slots__ = (
-        "_chain", "_tally", "constraint", "cursor", "group", "index", "mask", "priority", "state",
-        "tokens",
+        "_chain", "_tally", "constraint", "cursor", "features", "group", "index", "mask",
+        "priority", "state", "tokens",
     )  # fmt: skip
 
     def __init__(self, group: SequenceGroup, index: int) -> None:
@@ -81,6 +81,7 @@ class Seq:
         self.state: State | None = None
         self.constraint: Constraint | None = None
         self.mask: np.ndarray | None = None  # The constraint's, for the next token.
+        self.features: dict[int, np.ndarray] = {}  # The tower's rows of its next tiles.
         prediction = group.request.prediction
         self.cursor = PredictionCursor(prediction) if prediction else None
         self._chain: Chain | None = None
@@ -94,7 +95,7 @@ class Seq:
         if self._chain is None:
             request = self.group.request
             self.tokens.extend(request.prompt)
-            self._chain = Chain(self.tokens, request.keys)
+            self._chain = Chain(self.tokens, request.keys, request.images)
             self._tally = request.tally and request.tally.copy()
         return self._chain
 
@@ -114,6 +115,12 @@ class Seq:
         return (len(self.tokens) or self.group.prompt_length) - self.computed
 
     @property
+    def least_step(self) -> int:
+        """The fewest tokens that it can go on by: one, or the rest of an image that sees itself."""
+        images = self.group.request.images
+        return images.indivisible(self.computed + 1).stop - self.computed if images else 1
+
+    @property
     def first_output(self) -> int:
         """The first position whose logits are still wanted."""
         return len(self.group.scores) if self.group.unscored else len(self.tokens) - 1
@@ -130,7 +137,10 @@ class Seq:
         if tally and history is not self.tokens:
             tally = tally.copy()
             tally.advance(history, len(self.tokens))
-        banned = rules.banned(len(history) - self.group.prompt_length, mask)
+        generated = len(history) - self.group.prompt_length
+        banned = rules.banned(generated, mask)
+        if request.bad_words:
+            banned = request.bad_words.added_to(banned, history, generated)
         return Draw(params, request.seed, self.index, history, tally, rules.biases, banned, mask)
 
     def update(

@@ -86,3 +86,10 @@ class Answer:
 def logprob_of(token: Token) -> float:
     assert token.logprob is not None
     return token.logprob
+
+
+def ranked(token: Token) -> list[tuple[int, float, int]]:
+    """Return the id, the logprob and the rank of a scored token, and then of the best."""
+    assert token.rank
+    best = [(*alternative, rank) for rank, alternative in enumerate(token.top, 1)]
+    return [(token.id, logprob_of(token), token.rank), *best]

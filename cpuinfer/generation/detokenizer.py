@@ -57,7 +57,7 @@ class Detokenizer:
             self._count += 1
             ends = update.finish_reason == "stop" and number == len(update.tokens)
             hidden = token.id in self._tokenizer.special_ids and token.id not in self._markers
-            if not (ends or hidden):
+            if not (ends or (hidden and self._params.skip_special_tokens)):
                 stop = self._add(self._decoder.decode(self._tokenizer.token_bytes(token.id)))
                 if stop is not None:
                     break

@@ -20,6 +20,7 @@ class PreparedPrompt:
     """One prompt of a generation, with its request to the engine."""
 
     request: EngineRequest
+    plan: ReplyPlan
     stops: StopStrings
     choices: range
     echo: str = ""
@@ -35,16 +36,13 @@ class PreparedPrompt:
 class Generation:
     """A request that is ready to run, once. `EngineClient` brings it the engine's updates."""
 
-    def __init__(
-        self, prompts: Sequence[PreparedPrompt], plan: ReplyPlan, tokenizer: Tokenizer
-    ) -> None:
+    def __init__(self, prompts: Sequence[PreparedPrompt], tokenizer: Tokenizer) -> None:
         self.prompts = prompts
         self.prompt_of = [prompt for prompt in prompts for _ in prompt.choices]
         self.prompt_tokens = sum(len(prompt.request.prompt) for prompt in prompts)
         self.cached_tokens = 0  # Of the prompts that have run.
         self.unfinished = set(range(len(self.prompt_of)))
         self._numbers = {prompt.request: number for number, prompt in enumerate(prompts)}
-        self._plan = plan
         self._tokenizer = tokenizer
         self._running: dict[int, tuple[Detokenizer, ReplyParser]] = {}
         self._predicted: dict[int, tuple[PredictionCursor, set[int]]] = {}  # With what came true.
@@ -110,10 +108,10 @@ class Generation:
             self._tokenizer,
             prompt.request,
             prompt.stops,
-            markers=self._plan.markers,
+            markers=prompt.plan.markers,
             offset=len(prompt.echo),
         )
-        self._running[choice] = detokenizer, self._plan.parser(prompt.request, update.choice)
+        self._running[choice] = detokenizer, prompt.plan.parser(prompt.request, update.choice)
         if prompt.request.prediction:
             self._predicted[choice] = PredictionCursor(prompt.request.prediction), set()
 

@@ -45,6 +45,10 @@ class InprocClient(EngineClient):
             self._end_abandoned()
             self.loop.turn()
 
+    def between_steps(self, action: Callable[[], None]) -> None:
+        with self._locked():
+            action()
+
     def deltas(self, generation: Generation) -> Generator[list[Delta], None, None]:
         """Run a generation, and yield after every step. Closing the iterator cancels it."""
         stream = None

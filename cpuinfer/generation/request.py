@@ -2,10 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cpuinfer.errors import FieldNames
 from cpuinfer.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from cpuinfer.model.weights.adapter import Adapter
 
 Prompt = str | Sequence[int]
 Conversation = Sequence[Mapping[str, Any]]  # Messages, as in Chat Completions.
@@ -39,5 +42,6 @@ class GenerationRequest:
     add_special_tokens: bool = True  # To a prompt in text.
     echo: bool = False  # Spell out each prompt, and count its answers' offsets from its end.
     cache_salt: str | None = None
+    adapters: "Sequence[Adapter | None]" = ()  # One for each prompt. None is the model's own.
     max_prompt_tokens: int | None = None  # Of all the prompts together.
     field_names: FieldNames = field(default_factory=FieldNames)

@@ -11,6 +11,7 @@ from cpuinfer import terminal
 from cpuinfer.config import EngineConfig
 from cpuinfer.errors import CpuinferError, RequestError
 from cpuinfer.generation.request import Conversation, Prompt
+from cpuinfer.llm.adapters import LoRARequest
 from cpuinfer.mpi.launcher import detect
 from cpuinfer.sampling_params import SamplingParams, is_integer
 from cpuinfer.settings import flag_of
@@ -18,6 +19,7 @@ from cpuinfer.text.tokenizer.tokenizer import Tokenizer
 from cpuinfer.vllm_options import ALWAYS_TRUE, IGNORED
 
 Params = SamplingParams | Sequence[SamplingParams] | None
+Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 FormatOrModel = Mapping[str, Any] | type[BaseModel] | None
 
 _ACCEPTED = (*IGNORED, *ALWAYS_TRUE, "--disable-log-stats")
@@ -28,6 +30,7 @@ class FormatArguments(TypedDict, total=False):
 
     response_format: FormatOrModel
     structured_outputs: Mapping[str, Any] | None
+    lora_request: Adapters
 
 
 class ChatArguments(FormatArguments, total=False):
@@ -88,6 +91,11 @@ def listed_params(given: Any, prompts: int, defaults: Mapping[str, Any]) -> list
         raise RequestError("`sampling_params` must be SamplingParams.", "sampling_params")
     each = [params.with_defaults(defaults) for params in each]
     return _one_each(each, prompts, "sampling_params", "prompts")
+
+
+def listed_adapters(given: Any, prompts: int) -> list[Any]:
+    each = list(given) if isinstance(given, list | tuple) else [given]
+    return _one_each(each, prompts, "lora_request", "prompts")
 
 
 def model_class(form: Any) -> type[BaseModel] | None:

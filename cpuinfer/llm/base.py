@@ -4,6 +4,7 @@ import os
 import threading
 import weakref
 from contextlib import ExitStack, closing
+from itertools import count
 from typing import Any, Self
 
 from cpuinfer.config import DEFAULT_MODEL
@@ -11,6 +12,7 @@ from cpuinfer.errors import CpuinferError
 from cpuinfer.generation.inproc import InprocClient
 from cpuinfer.generation.prepare import Preparer
 from cpuinfer.llm import arguments
+from cpuinfer.llm.adapters import AdapterCache
 from cpuinfer.llm.ranks import program_world
 from cpuinfer.loading.registry import ModelRegistry
 from cpuinfer.loading.start import start_models
@@ -34,6 +36,8 @@ class LLMBase:
             raise SystemExit(0)
         self._models: ModelRegistry | None = models
         self._quiet = quiet
+        self._adapters = AdapterCache(quiet)
+        self._request_ids = count()
         self._thread = threading.get_ident() if world.size > 1 else None
         self.fingerprint: str = models.main.fingerprint
         self.max_model_len: int = models.main.runner.context_length

@@ -10,9 +10,10 @@ from cpuinfer.errors import RequestError
 from cpuinfer.generation.deltas import logprob_of
 from cpuinfer.generation.request import ChatOptions, Conversation, GenerationRequest, Prompt
 from cpuinfer.llm import arguments
-from cpuinfer.llm.arguments import ChatArguments, FormatArguments, FormatOrModel, Params
+from cpuinfer.llm.arguments import Adapters, ChatArguments, FormatArguments, FormatOrModel, Params
 from cpuinfer.llm.base import LLMBase
 from cpuinfer.llm.outputs import OutputCollector, RequestOutput, ScoreOutput, StreamOutput
+from cpuinfer.llm.tokenizer import ScriptTokenizer
 from cpuinfer.sampling_params import SamplingParams
 
 
@@ -24,11 +25,14 @@ class GenerateMixin(LLMBase):
         *,
         response_format: FormatOrModel = None,
         structured_outputs: Mapping[str, Any] | None = None,
+        lora_request: Adapters = None,
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
         """Continue each prompt, which is text or token ids. The results are in the same order."""
         self._check_thread()
-        results = self._completions(prompts, sampling_params, response_format, structured_outputs)
+        results = self._completions(
+            prompts, sampling_params, response_format, structured_outputs, lora_request
+        )
         return self._run(results, "Generating", use_tqdm).outputs()
 
     def chat(
@@ -46,6 +50,7 @@ class GenerateMixin(LLMBase):
         chat_template_kwargs: Mapping[str, Any] | None = None,
         reasoning_effort: str | None = None,
         thinking_token_budget: int | None = None,
+        lora_request: Adapters = None,
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
         """Answer a conversation, or each of a list of them. Arguments are as in the HTTP API."""
@@ -55,6 +60,7 @@ class GenerateMixin(LLMBase):
             sampling_params,
             response_format,
             structured_outputs,
+            lora_request,
             tools=tools,
             tool_choice=tool_choice,
             parallel_tool_calls=parallel_tool_calls,
@@ -123,6 +129,7 @@ class GenerateMixin(LLMBase):
         prompts: Prompt | Sequence[Prompt],
         continuations: Prompt | Sequence[Prompt] | None = None,
         *,
+        lora_request: Adapters = None,
         use_tqdm: bool = True,
     ) -> list[ScoreOutput]:
         """Return the logprobs of each continuation after its prompt, or else of the prompts.
@@ -135,7 +142,9 @@ class GenerateMixin(LLMBase):
         )
         params = SamplingParams(max_tokens=0, prompt_logprobs=0)
         results = self._run(
-            self._completions([ids for ids, _ in cases], params), "Scoring", use_tqdm
+            self._completions([ids for ids, _ in cases], params, lora_request=lora_request),
+            "Scoring",
+            use_tqdm,
         )
         outputs = []
         for prompt, (_, first) in zip(results.generation.prompts, cases, strict=True):
@@ -147,16 +156,28 @@ class GenerateMixin(LLMBase):
         """Return the values of the fields that a call to `generate` leaves unset."""
         return self._get_preparer().params({}, max_tokens=SamplingParams.max_tokens)
 
+    def get_tokenizer(self) -> ScriptTokenizer:
+        return ScriptTokenizer(self._get_models().get_generator())
+
+    def reset_prefix_cache(self) -> bool:
+        """Forget the prompts that are cached in memory. No answer depends on it."""
+        self._check_thread()
+        self._client.between_steps(self._get_models().get_generator().engine.reset_prefix_cache)
+        return True
+
     def _completions(
         self,
         prompts: Any,
         params: Params,
         response_format: FormatOrModel = None,
         structured_outputs: Mapping[str, Any] | None = None,
+        lora_request: Adapters = None,
     ) -> OutputCollector:
         params = params or self.get_default_sampling_params()
         listed = arguments.listed_prompts(prompts)
-        return self._results(listed, params, None, response_format, structured_outputs)
+        return self._results(
+            listed, params, None, response_format, structured_outputs, lora_request
+        )
 
     def _chats(
         self,
@@ -164,6 +185,7 @@ class GenerateMixin(LLMBase):
         params: Params,
         response_format: FormatOrModel = None,
         structured_outputs: Mapping[str, Any] | None = None,
+        lora_request: Adapters = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         thinking_token_budget: int | None = None,
         **options: Any,
@@ -173,7 +195,9 @@ class GenerateMixin(LLMBase):
             template_kwargs=chat_template_kwargs, thinking_budget=thinking_token_budget, **options
         )
         listed = arguments.listed_conversations(messages)
-        return self._results(listed, params, chat, response_format, structured_outputs)
+        return self._results(
+            listed, params, chat, response_format, structured_outputs, lora_request
+        )
 
     def _single(self, prompt: Any, params: Params, options: Mapping[str, Any]) -> OutputCollector:
         if arguments.is_conversation(prompt):
@@ -191,22 +215,32 @@ class GenerateMixin(LLMBase):
         chat: ChatOptions | None,
         response_format: FormatOrModel,
         structured_outputs: Mapping[str, Any] | None,
+        lora_request: Adapters,
     ) -> OutputCollector:
         """Prepare a generation, and the collector of its results."""
         model = self._get_models().get_generator()
         preparer = self._get_preparer()
         served = preparer.params({})
         defaults = {name: getattr(served, name) for name in model.sampling_defaults}
+        named = arguments.listed_adapters(lora_request, len(prompts))
+        distinct = {id(each): each for each in named}
+        adapters = {key: self._adapters.get(model, each) for key, each in distinct.items()}
         request = GenerationRequest(
             prompts=prompts,
             params=arguments.listed_params(params, len(prompts), defaults),
             chat=chat,
             response_format=arguments.plain_format(response_format),
             structured_outputs=structured_outputs,
+            adapters=[adapters[id(each)] for each in named],
         )
         generation = preparer.prepare(request)
+        request_ids = [str(next(self._request_ids)) for _ in prompts]
         return OutputCollector(
-            generation, prompts, model.tokenizer, arguments.model_class(response_format)
+            generation,
+            prompts,
+            request_ids,
+            model.tokenizer,
+            arguments.model_class(response_format),
         )
 
     def _run(self, results: OutputCollector, activity: str, shown: bool) -> OutputCollector:

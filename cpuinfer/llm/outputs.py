@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from cpuinfer.errors import CpuinferError
-from cpuinfer.generation.deltas import Answer, Delta, logprob_of
+from cpuinfer.generation.deltas import Answer, Delta, logprob_of, ranked
 from cpuinfer.generation.generation import Generation
 from cpuinfer.model.run.batch import Token
 from cpuinfer.text.output.events import Reasoning, Text, joined
@@ -19,6 +19,7 @@ from cpuinfer.text.tokenizer.tokenizer import Tokenizer
 class Logprob:
     logprob: float
     decoded_token: str
+    rank: int  # 1 is the likeliest token.
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,8 @@ class RequestOutput:
     num_cached_tokens: int
     accepted_prediction_tokens: int = 0
     rejected_prediction_tokens: int = 0
+    request_id: str = field(default="", compare=False)  # Prompts are numbered through all calls.
+    finished: bool = True
 
 
 @dataclass(frozen=True)
@@ -95,11 +98,13 @@ class OutputCollector:
         self,
         generation: Generation,
         given: Sequence[object],
+        request_ids: Sequence[str],
         tokenizer: Tokenizer,
         response_model: type[BaseModel] | None,
     ) -> None:
         self.generation = generation
         self._given = given
+        self._request_ids = request_ids
         self._tokenizer = tokenizer
         self._response_model = response_model
         self._answers = [Answer() for _ in generation.prompt_of]
@@ -133,8 +138,11 @@ class OutputCollector:
                 prompt.cached_tokens,
                 prompt.accepted_prediction_tokens,
                 prompt.rejected_prediction_tokens,
+                request_id,
             )
-            for prompt, given in zip(self.generation.prompts, self._given, strict=True)
+            for prompt, given, request_id in zip(
+                self.generation.prompts, self._given, self._request_ids, strict=True
+            )
         ]
 
     def _output(self, index: int, choice: int) -> CompletionOutput:
@@ -158,8 +166,8 @@ class OutputCollector:
         """Return, for each position, the actual token and then the best alternatives."""
         return [
             {
-                number: Logprob(logprob, self._tokenizer.token_text(number))
-                for number, logprob in ((token.id, logprob_of(token)), *token.top)
+                number: Logprob(logprob, self._tokenizer.token_text(number), rank)
+                for number, logprob, rank in ranked(token)
             }
             for token in tokens
         ]

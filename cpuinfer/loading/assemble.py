@@ -7,8 +7,16 @@ from cpuinfer.engine.cache.disk import DiskStore
 from cpuinfer.engine.cache.entry_files import EntryFiles
 from cpuinfer.engine.encoding import EncodingQueue
 from cpuinfer.engine.engine import Engine
-from cpuinfer.loading.fingerprint import Numerics, encoder_parts, fingerprint_of, generator_parts
-from cpuinfer.loading.registry import ChatModel, ModelRegistry, Role
+from cpuinfer.images.known_answers import check_decoding
+from cpuinfer.loading.adapters import NamedAdapter
+from cpuinfer.loading.fingerprint import (
+    Numerics,
+    encoder_parts,
+    fingerprint_of,
+    generator_parts,
+    vision_parts,
+)
+from cpuinfer.loading.registry import ChatModel, ModelRegistry, Role, Vision
 from cpuinfer.loading.resolve import ChatFrontend, Frontend, ResolvedModel, ResolvedModels
 from cpuinfer.model.run.runner import Runner
 from cpuinfer.mpi.world import World
@@ -24,6 +32,7 @@ def assemble_registry(
 ) -> ModelRegistry:
     auto_truncate = models.main.config.auto_truncate
     generator = None
+    adapters: dict[str, ChatModel] = {}
     encoders: dict[Role, Encoder] = {}
     for model in models.all:
         role, checkpoint = model.role, model.checkpoint
@@ -42,28 +51,38 @@ def assemble_registry(
                 fingerprint=fingerprint_of(parts),
                 fingerprint_parts=parts,
             )
-        elif frontend.chat:
-            generator = _chat_model(model, frontend.chat, runners, numerics[role], world)
+        elif frontend.chat and role == "generator":
+            generator = _chat_model(
+                model, frontend.chat, frontend.adapter, runners, numerics, world
+            )
+            adapters = {n: generator.with_adapter(a) for n, a in frontend.lora_modules.items()}
     return ModelRegistry(
         world=world,
         main=generator or encoders[models.main.role],
         generator=generator,
         embedder=encoders.get("embedder"),
         reranker=encoders.get("reranker"),
+        adapters=adapters,
     )
 
 
 def _chat_model(
     model: ResolvedModel,
     chat: ChatFrontend,
+    adapter: NamedAdapter | None,
     runners: dict[Role, Runner],
-    numerics: Numerics,
+    numerics: dict[Role, Numerics],
     world: World,
 ) -> ChatModel:
     runner, draft = runners["generator"], runners.get("draft")
-    parts = numerics.parts() | generator_parts(
+    parts = numerics["generator"].parts() | generator_parts(
         model.config, chat.tokenizer, chat.template, chat.eos_ids, chat.sampling_defaults
     )
+    vision = None
+    if tower := model.components.tower:
+        check_decoding()
+        vision = Vision(runners["vision"], tower.processor)
+        parts |= vision_parts(numerics["vision"], tower.processor)
     config = replace(
         model.config,
         max_num_seqs=runner.max_sequences,
@@ -72,8 +91,8 @@ def _chat_model(
     store = None
     if config.kv_cache_dir:
         files = EntryFiles(Path(config.kv_cache_dir).expanduser(), config.kv_cache_dir_size)
-        store = DiskStore(files, numerics.digest())
-    return ChatModel(
+        store = DiskStore(files, numerics["generator"].digest() + parts.get("vision", ""))
+    chat_model = ChatModel(
         config=config,
         world=world,
         checkpoint=model.checkpoint,
@@ -81,10 +100,20 @@ def _chat_model(
         kv_cache_dtype=model.kv_cache_dtype,
         runner=runner,
         draft=draft,
-        engine=Engine(runner, config, chat.eos_ids, draft=draft, disk_store=store),
+        engine=Engine(
+            runner,
+            config,
+            chat.eos_ids,
+            draft=draft,
+            tower=runners.get("vision"),
+            adapter=adapter.weights if adapter else None,
+            disk_store=store,
+        ),
         tokenizer=chat.tokenizer,
         template=chat.template,
         sampling_defaults=chat.sampling_defaults,
         fingerprint=fingerprint_of(parts),
         fingerprint_parts=parts,
+        vision=vision,
     )
+    return chat_model.with_adapter(adapter) if adapter else chat_model

@@ -58,6 +58,7 @@ def print_summary(
         lines.append(registry.world.transport)
     if registry.generator:
         lines += _generator_lines(registry.generator)
+    lines += [f"Adapter {name}: {each.fingerprint}" for name, each in registry.adapters.items()]
     for line in lines:
         notice(line)
 
@@ -71,7 +72,7 @@ def print_notes(
     if registry.generator:
         notes += _generator_notes(registry.generator)
     config = models.main.config
-    if any(model.flag is None for model in models.others):
+    if any(model.flag is None and model.role != "vision" for model in models.others):
         notes.append(f"{config.model} is loaded to generate and to embed; --runner picks one")
     if config.auto_truncate and not registry.encoders:
         notes.append("--auto-truncate is for embedders and rerankers; a prompt is never cut")
@@ -81,6 +82,9 @@ def print_notes(
 
 def _model_line(model: ResolvedModel, registry: ModelRegistry) -> str:
     checkpoint = model.checkpoint
+    if model.role == "vision":
+        source = checkpoint.folder.name if checkpoint.folder.is_file() else model.config.model
+        return f"{source}: a vision tower, {model.dtype} weights"
     weights = " and ".join(filter(None, (checkpoint.quantization, model.dtype)))
     if model.role == "generator":
         use = f"{model.kv_cache_dtype} KV cache, {registry.get_generator().fingerprint}"
@@ -92,6 +96,8 @@ def _model_line(model: ResolvedModel, registry: ModelRegistry) -> str:
 
 def _generator_lines(model: ChatModel) -> Iterator[str]:
     runner = model.runner
+    if model.adapter:
+        yield f"With the adapter {model.adapter.source}"
     if model.draft:
         yield f"Drafts from {model.config.draft_model}, in int8"
     elif runner.head:

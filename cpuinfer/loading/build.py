@@ -25,10 +25,11 @@ from cpuinfer.kernels.runtime.workers import compiling_aside
 from cpuinfer.kernels.sampling.logits import Adjust, Weigh
 from cpuinfer.kernels.sampling.sample import Sample
 from cpuinfer.kernels.simd import target
+from cpuinfer.loading.components import beside_main_model
 from cpuinfer.loading.fingerprint import Numerics
 from cpuinfer.loading.memory_advice import memory_advice
 from cpuinfer.loading.registry import Role
-from cpuinfer.loading.resolve import ResolvedModel, ResolvedModels, beside_main_model
+from cpuinfer.loading.resolve import ResolvedModel, ResolvedModels
 from cpuinfer.loading.weight_cache import load_cached
 from cpuinfer.model.blocks.experts import Experts
 from cpuinfer.model.blocks.mlp_with_experts import MlpWithExperts
@@ -48,7 +49,9 @@ from cpuinfer.model.run.sizing import (
     is_roomy,
     limits_to_try,
     size_text,
+    with_image_rows,
 )
+from cpuinfer.model.tower import TowerSpec, emit_tower, tower_limits
 from cpuinfer.model.weights.loader import Loader
 from cpuinfer.model.weights.packed_file import PackedFile
 from cpuinfer.mpi.world import Placement, World
@@ -152,8 +155,9 @@ class RunnerBuilder:
     def _add(self, model: ResolvedModel, world: World) -> None:
         checkpoint, config = model.checkpoint, model.config
         is_encoder = isinstance(checkpoint.spec, EncoderSpec)
-        if is_encoder:
-            limits, pages = encoder_limits(checkpoint.context_length)
+        if is_encoder or model.role == "vision":
+            limits_for = encoder_limits if is_encoder else tower_limits
+            limits, pages = limits_for(checkpoint.context_length)
             candidates = [limits]
             config = replace(config, max_model_len=None, kv_cache_tokens=pages * PAGE_TOKENS)
         else:
@@ -162,6 +166,9 @@ class RunnerBuilder:
             has_experts = bool(spec.blocks(Experts) or spec.blocks(MlpWithExperts))
             wanted = limits_to_try(config, context, model.kv_cache_dtype, threads, has_experts)
             candidates = world.share(wanted)[0]  # Only rank 0 has to know of a draft model.
+            if (tower := model.components.tower) and tower.rows.bidirectional != "none":
+                rows = tower.processor.most_tile_tokens
+                candidates = [with_image_rows(limits, rows) for limits in candidates]
         with ExitStack() as stack:
             activity = f"Compiling kernels for {target.cpu_name()}"
             advance = stack.enter_context(progress(activity, None, not self._quiet))
@@ -189,7 +196,11 @@ class RunnerBuilder:
             pages, slots = map(min, zip(*world.share(affordable), strict=True))
             runner = Runner(plans.network, pages, self._pool, world, slots, lanes, plans.head)
             selftest.check(
-                checkpoint.spec, builder.loader.dots, builder.limits.kv_element, self._pool
+                checkpoint.spec,
+                builder.loader.dots,
+                builder.limits.kv_element,
+                self._pool,
+                model.takes_adapters,
             )
         if plans.head:
             self._head_loader = plans.head.network.builder.loader
@@ -228,9 +239,9 @@ class RunnerBuilder:
             return affordable_pool(plans.limits, config, needs, self._free_memory)
         except NotEnoughMemoryError as error:
             others = {
-                other.flag: self._runners[other.role].most_bytes
+                other.removal: self._runners[other.role].most_bytes
                 for other, _ in self._loaders
-                if other.flag
+                if other.removal
             }
             loader = plans.network.builder.loader
             advice = memory_advice(model, needs, error, others, loader)
@@ -261,7 +272,13 @@ class RunnerBuilder:
 
         spec, tensors = model.checkpoint.spec, model.checkpoint.tensors
         loader = new_loader(model.experts_on_disk)
-        builder = Builder(spec, tensors, model.dtype, limits, loader, connect(world))
+        tower = model.components.tower
+        builder = Builder(
+            spec, tensors, model.dtype, limits, loader, connect(world),
+            images=tower.rows if tower else None, lora=model.takes_adapters,
+        )  # fmt: skip
+        if isinstance(spec, TowerSpec):
+            return _Plans(emit_tower(builder))
         if isinstance(spec, EncoderSpec):
             return _Plans(emit_encoder(builder))
         head = model.components.head

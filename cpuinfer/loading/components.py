@@ -1,20 +1,26 @@
-"""Finds, downloads and opens what a generator has beside its text: a draft head."""
+"""Finds, downloads and opens what a generator has beside its text: a draft head, and a tower."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from cpuinfer.checkpoint import draft_heads, hub
 from cpuinfer.checkpoint.files.shards import component_files
-from cpuinfer.checkpoint.gguf.choice import draft_heads_among
+from cpuinfer.checkpoint.gguf.choice import draft_heads_among, projectors_among
 from cpuinfer.checkpoint.open import Checkpoint
 from cpuinfer.checkpoint.roles import StoredTensors
+from cpuinfer.checkpoint.towers.mmproj import may_have_projector
+from cpuinfer.checkpoint.towers.open import FAMILIES as TOWER_FAMILIES
+from cpuinfer.checkpoint.towers.open import PROCESSOR_FILES, Tower, open_own_tower, open_projector
 from cpuinfer.config import EngineConfig
-from cpuinfer.errors import CpuinferError
+from cpuinfer.errors import CpuinferError, MainModelError
 
 
 @dataclass(frozen=True)
 class Components:
     head: StoredTensors | None = None  # It runs on every rank, and decides no bit.
+    tower: Tower | None = None
     notices: tuple[str, ...] = ()
 
     def without_head(self, cause: object) -> "Components":
@@ -24,12 +30,53 @@ class Components:
 
 def open_components(config: EngineConfig, checkpoint: Checkpoint, quiet: bool) -> Components:
     """Open the components that the flags ask for. One that nobody named may fail with a notice."""
+    components = _with_tower(config, checkpoint, quiet)
     if config.draft_model:
-        return Components(_named_head(config, checkpoint, quiet))
+        with beside_main_model("--draft-model"):
+            return replace(components, head=_named_head(config, checkpoint, quiet))
     try:
-        return Components(_own_head(config, checkpoint, quiet))
+        return replace(components, head=_own_head(config, checkpoint, quiet))
     except CpuinferError as error:
-        return Components().without_head(error)
+        return components.without_head(error)
+
+
+@contextmanager
+def beside_main_model(flag: str | None, cure: str = "choose another") -> Iterator[None]:
+    """Replace advice that only the main model can take, for the model that `flag` names."""
+    try:
+        yield
+    except MainModelError as error:
+        if flag is None:
+            raise
+        raise CpuinferError(f"{flag}: {error.cause}; {cure}") from None
+
+
+def _with_tower(config: EngineConfig, checkpoint: Checkpoint, quiet: bool) -> Components:
+    if config.language_model_only:
+        return Components()
+    if config.mmproj:
+        path = Path(config.mmproj).expanduser()
+        return Components(tower=open_projector(checkpoint, path, config.image_max_tokens))
+    try:
+        return Components(tower=_own_tower(config, checkpoint, quiet))
+    except CpuinferError as error:
+        return Components(notices=(f"only text is served, and no images: {error}",))
+
+
+def _own_tower(config: EngineConfig, checkpoint: Checkpoint, quiet: bool) -> Tower | None:
+    path, tokens = checkpoint.folder, config.image_max_tokens
+    repository = hub.Neighbours(config.model, path, config.download_dir, quiet)
+    beside = repository.files() if path.is_file() and may_have_projector(checkpoint) else []
+    if files := repository.fetch(projectors_among(beside, path.name)):
+        return open_projector(checkpoint, files[0], tokens)
+    if not checkpoint.has_tower:
+        return None
+    if path.is_file() or checkpoint.config.get("model_type") not in TOWER_FAMILIES:
+        raise CpuinferError(f"the vision tower of {checkpoint.architecture} is not supported")
+    if not any((path / name).exists() for name in PROCESSOR_FILES):
+        repository.fetch([name for name in repository.files() if name in PROCESSOR_FILES])
+    repository.fetch(component_files(path, checkpoint.config, "vision"))
+    return open_own_tower(checkpoint, tokens)
 
 
 def _named_head(config: EngineConfig, checkpoint: Checkpoint, quiet: bool) -> StoredTensors | None:

@@ -6,12 +6,13 @@ No name of a Python class or field is hashed, so renaming one changes no fingerp
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any, Self
 
 from cpuinfer.checkpoint.encoders.pipeline import PoolingConfig
 from cpuinfer.checkpoint.open import Checkpoint
 from cpuinfer.config import LoadConfig
+from cpuinfer.images.processor import ImageProcessor
 from cpuinfer.loading.stable_form import numbered_fields, stable_form
 from cpuinfer.text.chat.template import ChatTemplate
 from cpuinfer.text.tokenizer.encoder_tokenizer import EncoderTokenizer
@@ -37,9 +38,11 @@ PROMPT_VERSION = 1  # From a text, or from messages and tools, to a generator's 
 GRAMMAR_VERSION = 1  # From a format or tools to the tokens that are allowed.
 PARSER_VERSION = 1  # From generated tokens to content, reasoning and tool calls.
 ENCODER_VERSION = 1  # From a text to an encoder's token ids, and from its row to the result.
+IMAGE_VERSION = 1  # From an image's file to its tiles.
 
 # The parts that decide the logits of given token ids. The others decide ids and text.
 LOGIT_PARTS = ("arithmetic", "weights", "config", "dtype", "kv_cache_dtype")
+OPTIONAL_LOGIT_PARTS = ("vision", "adapter")
 # A part is hashed with its position here, unless it is absent. A new one goes last.
 PARTS = (
     *LOGIT_PARTS,
@@ -56,6 +59,9 @@ PARTS = (
     "length",
     "encoder_version",
     "auto_truncate",
+    "vision",
+    "image_processor",
+    "adapter",
 )
 
 
@@ -117,6 +123,11 @@ def generator_parts(
         "grammar_version": str(GRAMMAR_VERSION),
         "parser_version": str(PARSER_VERSION),
     }
+
+
+def vision_parts(tower: Numerics, processor: ImageProcessor) -> dict[str, str]:
+    settings = _digest(IMAGE_VERSION, processor.marker, astuple(processor))
+    return {"vision": tower.digest(), "image_processor": settings}
 
 
 def encoder_parts(

@@ -14,9 +14,9 @@ def memory_advice(
     others: dict[str, int],
     loader: Loader,
 ) -> str:
-    """Say how to save what is missing. `others` has the bytes of the models beside it, by flag."""
+    """Say how to save what is missing. `others` has the bytes of the models beside it, by cure."""
     kv_bytes, missing = error.kv_bytes, error.missing
-    savings = {f"leave {flag} out": size for flag, size in others.items()}
+    savings = dict(others)
     if model.role == "generator":
         flag = "--kv-cache-tokens" if model.config.kv_cache_tokens else "--max-model-len"
         savings[f"lower {flag}"] = kv_bytes - needs.state(1, 1)
@@ -38,8 +38,8 @@ def memory_advice(
     cures = [cure for cure, saved in savings.items() if saved >= missing]
     if not cures:
         cures = _together(savings, missing)
-    if model.flag:
-        cures.append(f"leave {model.flag} out")
+    if model.removal:
+        cures.append(model.removal)
     elif needs.weights + kv_bytes > missing:
         cures.append("run on more hosts")
     return ", or ".join([*cures, f"free {size_text(max(missing, 10**6))} of memory"])

@@ -1,12 +1,15 @@
 """The models that a job serves, by their roles."""
 
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple, Self
 
 from cpuinfer.checkpoint.open import Checkpoint
 from cpuinfer.config import EngineConfig
 from cpuinfer.engine.engine import Engine
 from cpuinfer.errors import ErrorKind, RequestError
+from cpuinfer.images.processor import ImageProcessor
+from cpuinfer.loading.adapters import NamedAdapter
+from cpuinfer.loading.fingerprint import fingerprint_of
 from cpuinfer.model.run.runner import Runner
 from cpuinfer.mpi.world import World
 from cpuinfer.retrieval.encoder import Encoder
@@ -14,9 +17,16 @@ from cpuinfer.settings import flag_of
 from cpuinfer.text.chat.template import ChatTemplate
 from cpuinfer.text.tokenizer.tokenizer import Tokenizer
 
-Role = Literal["generator", "embedder", "reranker", "draft"]
+Role = Literal["generator", "embedder", "reranker", "draft", "vision"]
 # The setting that serves an encoder of each role beside the main model.
 ENCODER_SETTINGS: dict[Role, str] = {"embedder": "embedding_model", "reranker": "rerank_model"}
+
+
+class Vision(NamedTuple):
+    """What lets a generator take images."""
+
+    tower: Runner
+    processor: ImageProcessor
 
 
 @dataclass(frozen=True)
@@ -36,6 +46,15 @@ class ChatModel:
     sampling_defaults: dict[str, Any]
     fingerprint: str
     fingerprint_parts: dict[str, str]
+    vision: Vision | None = None
+    adapter: NamedAdapter | None = None
+
+    def with_adapter(self, adapter: NamedAdapter) -> Self:
+        """Return the model that this engine is for requests that have this adapter."""
+        parts = self.fingerprint_parts | {"adapter": adapter.weights.digest}
+        return replace(
+            self, adapter=adapter, fingerprint=fingerprint_of(parts), fingerprint_parts=parts
+        )
 
 
 @dataclass(frozen=True)
@@ -47,6 +66,7 @@ class ModelRegistry:
     generator: ChatModel | None
     embedder: Encoder | None
     reranker: Encoder | None
+    adapters: dict[str, ChatModel] = field(default_factory=dict)  # They may change while serving.
 
     @property
     def encoders(self) -> tuple[Encoder, ...]:
@@ -54,7 +74,8 @@ class ModelRegistry:
 
     @property
     def fingerprints(self) -> str:
-        return " ".join(model.fingerprint for model in (self.generator, *self.encoders) if model)
+        models = (self.generator, *self.encoders, *self.adapters.values())
+        return " ".join(model.fingerprint for model in models if model)
 
     def get_generator(self) -> ChatModel:
         """Return the generator for a request, which is refused if there is none."""

@@ -5,26 +5,27 @@ refuses before they download.
 """
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from cpuinfer.checkpoint import hub
+from cpuinfer.checkpoint.adapters.files import has_adapter
 from cpuinfer.checkpoint.config.checkpoint_config import read_config
 from cpuinfer.checkpoint.config.generation_config import sampling_defaults
 from cpuinfer.checkpoint.encoders.config import is_encoder_only
 from cpuinfer.checkpoint.encoders.pipeline import MODULES
 from cpuinfer.checkpoint.open import Checkpoint, open_checkpoint
 from cpuinfer.config import NEAREST_DTYPES, NEAREST_KV_DTYPES, EngineConfig
-from cpuinfer.errors import CpuinferError, MainModelError
+from cpuinfer.errors import CpuinferError
+from cpuinfer.loading.adapters import NamedAdapter, load_adapter, named_modules, with_base_model
 from cpuinfer.loading.agreement import (
     check_agreement,
     check_same_checkpoint,
     first_on_host_goes_first,
 )
-from cpuinfer.loading.components import Components, open_components
+from cpuinfer.loading.components import Components, beside_main_model, open_components
 from cpuinfer.loading.fingerprint import Numerics
 from cpuinfer.loading.registry import ENCODER_SETTINGS, Role
 from cpuinfer.mpi.world import World
@@ -42,6 +43,9 @@ _SHARED_SETTINGS = (
     "runner",
     "embedding_model",
     "rerank_model",
+    "language_model_only",
+    "image_max_tokens",
+    "enable_lora",
 )
 
 
@@ -57,6 +61,17 @@ class ResolvedModel:
     flag: str | None = None  # The flag that names it, unless it is the main model.
     components: Components = field(default_factory=Components)
     experts_on_disk: bool = False
+
+    @property
+    def removal(self) -> str | None:
+        """How to do without it, unless it is the main model."""
+        if self.role == "vision":
+            return "serve only text with --language-model-only"
+        return f"leave {self.flag} out" if self.flag else None
+
+    @property
+    def takes_adapters(self) -> bool:
+        return self.role == "generator" and self.config.enable_lora
 
     def numerics(self, weight_digests: list[str]) -> Numerics:
         return Numerics.of(self.checkpoint, weight_digests, self.dtype, self.kv_cache_dtype)
@@ -92,6 +107,8 @@ class Frontend:
     encoder_tokenizers: dict[Role, EncoderTokenizer] = field(default_factory=dict)
     chat: ChatFrontend | None = None
     draft: ResolvedModel | None = None  # It runs on rank 0 alone, and decides no bit.
+    adapter: NamedAdapter | None = None  # The generator's own.
+    lora_modules: dict[str, NamedAdapter] = field(default_factory=dict)
 
 
 def resolve_models(config: EngineConfig, world: World, quiet: bool) -> ResolvedModels:
@@ -100,6 +117,8 @@ def resolve_models(config: EngineConfig, world: World, quiet: bool) -> ResolvedM
     check_agreement(world, {"whether --weight-cache-dir is given": bool(config.weight_cache_dir)})
     with first_on_host_goes_first(world):
         folder = _download(config, quiet, check_tokenizer=world.rank == 0)
+        if has_adapter(folder):
+            config, folder = _find_base(config, folder, quiet)
         models = _add_encoders(_open_main(config, folder), config, quiet)
         models = _add_components(models, quiet)
     models = _agree_on_head(models, world)
@@ -121,22 +140,14 @@ def resolve_frontend(models: ResolvedModels, world: World, quiet: bool) -> Front
             frontend.encoder_tokenizers[model.role] = EncoderTokenizer(
                 checkpoint.folder, pooling.lowercase, checkpoint.spec.vocab_size
             )
-        else:
+        elif model.role == "generator":
             frontend.chat = _read_chat_frontend(model, quiet)
+            load = partial(load_adapter, base=checkpoint, config=model.config, quiet=quiet)
+            frontend.adapter = load(model.config.lora) if model.config.lora else None
+            frontend.lora_modules = {n: load(s) for n, s in named_modules(model.config).items()}
             if not model.components.head:
                 frontend.draft = _open_draft(model.config, frontend.chat.tokenizer, quiet)
     return frontend
-
-
-@contextmanager
-def beside_main_model(flag: str | None, cure: str = "choose another") -> Iterator[None]:
-    """Replace advice that only the main model can take, for the model that `flag` names."""
-    try:
-        yield
-    except MainModelError as error:
-        if flag is None:
-            raise
-        raise CpuinferError(f"{flag}: {error.cause}; {cure}") from None
 
 
 def _download(config: EngineConfig, quiet: bool, *, check_tokenizer: bool) -> Path:
@@ -158,6 +169,16 @@ def _download(config: EngineConfig, quiet: bool, *, check_tokenizer: bool) -> Pa
             if check_tokenizer and headers.is_file():
                 _open_tokenizer(config, headers, checkpoint.spec.vocab_size, quiet)
     return found.download()
+
+
+def _find_base(config: EngineConfig, adapter: Path, quiet: bool) -> tuple[EngineConfig, Path]:
+    """Return the settings and the folder of the base of `--model`, which is an adapter."""
+    base = with_base_model(config, adapter)
+    try:
+        return base, _download(base, quiet, check_tokenizer=False)
+    except CpuinferError as error:
+        cure = f"serve another copy of it with --lora {config.model}"
+        raise CpuinferError(f"the adapter's base model: {error}; or {cure}") from None
 
 
 def _open_main(config: EngineConfig, folder: Path) -> ResolvedModels:
@@ -206,10 +227,20 @@ def _add_encoders(models: ResolvedModels, config: EngineConfig, quiet: bool) -> 
 def _add_components(models: ResolvedModels, quiet: bool) -> ResolvedModels:
     main = models.main
     if main.role != "generator":
+        if main.config.enable_lora:
+            raise CpuinferError(f"{main.config.model} does not generate, so it takes no adapters")
         return models
-    with beside_main_model("--draft-model"):
-        components = open_components(main.config, main.checkpoint, quiet)
-    return replace(models, main=replace(main, components=components))
+    components = open_components(main.config, main.checkpoint, quiet)
+    models = replace(models, main=replace(main, components=components))
+    if components.tower is None:
+        return models
+    checkpoint = components.tower.checkpoint
+    dtype = "int8" if main.dtype == "int4" else main.dtype
+    if main.config.dtype == "auto":
+        # A projector in F16 was converted from bf16, which holds its weights too.
+        dtype = "w16a16" if checkpoint.folder.is_file() else _auto_dtype(checkpoint, False)
+    tower = ResolvedModel("vision", main.config, checkpoint, dtype, "fp16")
+    return replace(models, others=(tower, *models.others))
 
 
 def _agree_on_head(models: ResolvedModels, world: World) -> ResolvedModels:
@@ -232,6 +263,7 @@ def _open(config: EngineConfig, folder: Path, *, encoder: bool) -> ResolvedModel
         quantization=config.quantization,
         overrides=config.hf_overrides,
         encoder=encoder,
+        adapter_applied=not encoder and config.lora == str(folder),
     )
     role: Role = "generator"
     if checkpoint.pooling_config:

@@ -9,6 +9,9 @@ from dataclasses import MISSING, Field, fields, is_dataclass
 from typing import Any
 
 from cpuinfer.model.blocks.attention import Attention, QueryGrowth, ValueSpec
+from cpuinfer.model.blocks.canvas import Canvas, ClearBlanks, Collect, SquarePositions
+from cpuinfer.model.blocks.clipped import ClippedAttention, ClippedMlp
+from cpuinfer.model.blocks.cross import AfterImages, CrossAttention, Gated
 from cpuinfer.model.blocks.delta_net import DeltaNet
 from cpuinfer.model.blocks.experts import Clamp, ExpertGroups, Experts, Router, SharedExpert
 from cpuinfer.model.blocks.latent import LatentAttention
@@ -22,8 +25,17 @@ from cpuinfer.model.blocks.pooling import Dense, Pooling, TokenTypes
 from cpuinfer.model.blocks.shared_kv import SharedKVAttention
 from cpuinfer.model.blocks.short_conv import ShortConv
 from cpuinfer.model.blocks.sparse import Indexer, SparseAttention
+from cpuinfer.model.blocks.vision import (
+    LearnedStatistics,
+    MergePatches,
+    Pixels,
+    Positions,
+    Projector,
+    TowerNorm,
+)
 from cpuinfer.model.encoder import EncoderSpec
-from cpuinfer.model.spec import HyperConnections, ModelSpec, Rope
+from cpuinfer.model.spec import HyperConnections, ImageRows, ModelSpec, Rope
+from cpuinfer.model.tower import TowerSpec
 
 # A new class takes the next number. None is ever used again.
 TAGS: dict[type, int] = {
@@ -57,6 +69,23 @@ TAGS: dict[type, int] = {
     TokenTypes: 28,
     Pooling: 29,
     Dense: 30,
+    TowerSpec: 31,
+    ImageRows: 32,
+    Pixels: 33,
+    Positions: 34,
+    TowerNorm: 35,
+    MergePatches: 36,
+    LearnedStatistics: 37,
+    Projector: 38,
+    ClippedAttention: 39,
+    ClippedMlp: 40,
+    Gated: 41,
+    CrossAttention: 42,
+    AfterImages: 43,
+    Canvas: 44,
+    ClearBlanks: 45,
+    SquarePositions: 46,
+    Collect: 47,
 }
 
 

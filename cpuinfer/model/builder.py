@@ -1,24 +1,31 @@
 """The builder, with which blocks add their operations to a plan."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import numpy as np
 
 from cpuinfer.kernels.layout import LANES
+from cpuinfer.kernels.matmul.lora import Lora
 from cpuinfer.kernels.matmul.matrix import PackedMatrix
 from cpuinfer.kernels.matmul.prepare import NormAndPrepare, prepare, prepared_width
+from cpuinfer.kernels.ops.adapters import Shrink
+from cpuinfer.kernels.ops.attention.cross import SplitSpans
 from cpuinfer.kernels.ops.embeddings.lookup import Lookup
 from cpuinfer.kernels.ops.norm import Norm, NormWeights
+from cpuinfer.kernels.ops.places import PLACE_WORDS, PLACES, SPAN_KINDS
 from cpuinfer.kernels.ops.step import KeepOutputs, ReadMessage, make_step
 from cpuinfer.kernels.runtime.plan import Operation, Rows, make_rows
 from cpuinfer.kernels.simd.native import Null
+from cpuinfer.model.adapter_plan import ADAPTERS, AdapterPlan
 from cpuinfer.model.cost import Cost, Negligible
 from cpuinfer.model.run.link import Link
 from cpuinfer.model.run.sizing import Limits
 from cpuinfer.model.run.state import States
-from cpuinfer.model.spec import Block, ModelSpec
+from cpuinfer.model.spec import Block, ImageRows, ModelSpec
+from cpuinfer.model.weights.adapter import MAX_RANK
 from cpuinfer.model.weights.disk_tables import DiskTables
 from cpuinfer.model.weights.loader import HIGH_PRECISION_DTYPES, Loader, MatrixSlice
 from cpuinfer.model.weights.projection import Projection, Reach, whole_vectors
@@ -53,10 +60,14 @@ class Builder:
         link: Link | None = None,
         *,
         target: "Builder | None" = None,
+        images: ImageRows | None = None,
+        lora: bool = False,
     ) -> None:
         self.spec, self.limits, self.loader, self.link = spec, limits, loader, link
         self.shard = link.shard if link else Shard(0, 1)
         self.target = target  # For a draft head, the model that it drafts for.
+        self.images = images
+        self.rope_axes = images.rope_axes if images else ()
         self.states = States(limits)
         self.inputs: dict[str, Rows] = {}  # What a step may bring beside its tokens,
         self.outputs: dict[str, Rows] = {}  # and what it leaves on rank 0 beside its result.
@@ -72,9 +83,19 @@ class Builder:
 
         self.step = make_step(limits.max_rows)
         self.add(ReadMessage(step=self.step))
+        if images and images.cross:
+            self.image_step = make_step(limits.max_rows)
+            kinds = self.input(SPAN_KINDS, 1)
+            self.add(SplitSpans(step=self.step, images=self.image_step, kinds=kinds))
         self._count = self.step.rows
+        self.residual_scale = spec.residual_scale  # For `add_back`.
         self.capacity = limits.max_rows
         self.residual = self.rows("residual", spec.hidden_size)
+        self.adapters: AdapterPlan | None = None
+        if lora:
+            given = self.input(ADAPTERS, 1)
+            self.adapters = AdapterPlan(self.step, given, limits, loader.instruction_set)
+            self.add(self.adapters.first_operation)
         self.enter(None)
 
     def enter(self, layer: int | None) -> None:
@@ -115,6 +136,9 @@ class Builder:
         if name not in self.inputs:
             self.inputs[name] = self.new_rows(self.limits.max_rows, width, np.zeros(1, np.int64))
         return self.inputs[name]
+
+    def places(self) -> Rows:
+        return self.input(PLACES, PLACE_WORDS)
 
     def array(self, role: str) -> np.ndarray:
         return np.ascontiguousarray(self._tensors.array(role, self.layer))
@@ -184,6 +208,15 @@ class Builder:
         """Give each rank, or only rank 0, the columns that the others have written."""
         return self._gather(x, self.shard.bounds(x.width, unit), to_all)
 
+    @contextmanager
+    def counted_by(self, count: np.ndarray) -> Iterator[None]:
+        """Give blocks a residual of their own, which has all the step's rows or none."""
+        usual = self._count, self.residual
+        self._count = count
+        self.residual = self.rows("residual", self.spec.hidden_size)
+        yield
+        self._count, self.residual = usual
+
     def keep_all_rows(self) -> None:
         """Let no rows end until `mixed` is called once more than the blocks call it."""
         self._mixers_left += 1
@@ -213,12 +246,12 @@ class Builder:
     def add_back(self, x: Rows, role: str, norm_role: str, split_unit: int = 0) -> None:
         """Add residual_scale * (x @ W) to the residual, or norm(x @ W) if there is that norm."""
         if norm := self.norm(norm_role):
-            assert self.spec.residual_scale == 1
+            assert self.residual_scale == 1
             out = self.rows("block", self.spec.hidden_size)
             self.gather(self.linear(x, [role], out, split_unit=split_unit))
             self.add(Norm(x=out, weights=norm, out=self.residual, add=True))
         else:
-            scale = self.spec.residual_scale
+            scale = self.residual_scale
             self.linear(x, [role], self.residual, split_unit=split_unit, scale=scale, add=True)
             self.gather(self.residual)
 
@@ -231,14 +264,31 @@ class Builder:
         regroup: Callable[[Rows], Rows] | None = None,
         **fields: Any,
     ) -> Rows:
+        if self.adapters and split_unit:  # Their A takes all of x, before it is rounded.
+            x, split_unit = self.gather(x, split_unit), 0
+
+        def adapters(roles: Sequence[str], gated: bool) -> Lora:
+            if not (self.adapters and roles and self.matrix(roles[0]).adaptable):
+                return Null
+            # A tied embedding is multiplied only as the output head.
+            parts = {
+                (self.layer, "head" if r == "embedding" else r): self.columns(r) for r in roles
+            }
+            words = self.adapters.words(x, regroup)
+            low = self.rows("low rank", len(roles) * MAX_RANK, words)
+            lora = self.adapters.attach(parts, gated, words, low)
+            experts = fields.get("experts", Null)
+            self.add(Shrink(x=x, lora=lora, experts=experts, by_token=regroup is not None))
+            return lora
+
         def inputs(weights: PackedMatrix) -> Rows:
             if split_unit:
                 return self._gather_prepared(x, split_unit, weights)
             rows = self._prepare(x, weights)
             return regroup(rows) if regroup else rows
 
-        reach = Reach(self._count is self.step.outputs, len(out.data) // self.capacity)
-        for operation, cost in projection.operations(inputs, out, reach, **fields):
+        reach = Reach(self._count is self.step.outputs, len(out.data) / self.capacity)
+        for operation, cost in projection.operations(inputs, adapters, out, reach, **fields):
             self.add(operation, cost)
         return out
 
@@ -285,4 +335,5 @@ class Builder:
             gated=gated,
             gain=self.norm_weight(first.after) if first.after else None,
             routed=bool(first.experts),
+            roles=roles,
         )

@@ -4,16 +4,20 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from cpuinfer.errors import CpuinferError
 from cpuinfer.kernels.matmul.matrix import row_reader
 from cpuinfer.kernels.ops.embeddings.embedding import Embed, LookUp
+from cpuinfer.kernels.ops.vision import PlaceImages
 from cpuinfer.kernels.runtime.plan import Rows
 from cpuinfer.model.blocks.hyper_connections import current_streams
 from cpuinfer.model.blocks.norms import pre_norm
 from cpuinfer.model.builder import Builder
 from cpuinfer.model.run.sizing import Footprint
 from cpuinfer.model.spec import FINAL_NORM
+from cpuinfer.model.weights.tensors import Matrix
 
 STATES = "states"  # What the output head reads, or with hyper-connections, the streams.
+FEATURES = "image features"  # A tower's rows.
 
 
 class Network(NamedTuple):
@@ -47,6 +51,7 @@ def emit_decoder(b: Builder, states: Literal["outputs", "rows"] | None = None) -
 
 def emit_layers(b: Builder) -> None:
     embed(b, b, b.residual)
+    _place_images(b, 0)
     emit_blocks(b)
 
 
@@ -55,7 +60,34 @@ def emit_blocks(b: Builder) -> None:
         b.enter(index)
         for block in layer:
             b.add_block(block)
+        _place_images(b, index + 1)
     b.enter(None)
+
+
+def _place_images(b: Builder, part: int) -> None:
+    """Put the first part of the tower's rows in place of embeddings, or add a later one."""
+    if not b.images or part >= b.images.depth:
+        return
+    hidden, pad_token = b.spec.hidden_size, b.images.pad_token
+    features = _image_token(b) if b.images.cross else b.input(FEATURES, b.images.depth * hidden)
+    b.add(
+        PlaceImages(
+            x=b.residual, places=b.places(), features=features,
+            column=part * hidden, add=part > 0,
+            step_rows=b.step.output_rows if b.residual.count is b.step.outputs else None,
+            tokens=None if pad_token is None else b.step.tokens, pad_token=pad_token or 0,
+        )
+    )  # fmt: skip
+
+
+def _image_token(b: Builder) -> Rows:
+    """Return the embedding of an image's marker, as the only feature of any step with places."""
+    spare = b.stored("spare_tokens")
+    if not isinstance(spare, Matrix):
+        raise CpuinferError(f"{spare.name} is quantised; serve it with --language-model-only")
+    rows = b.new_rows(1, b.spec.hidden_size, b.places().count)
+    rows.data[:, : rows.width] = spare.read(0, 1)
+    return rows
 
 
 def emit_logits(b: Builder, x: Rows, owner: Builder) -> Rows:

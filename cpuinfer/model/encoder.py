@@ -67,7 +67,7 @@ class EncoderInput(NamedTuple):
 
 def emit_encoder(b: Builder) -> Network:
     assert isinstance(b.spec, EncoderSpec)
-    b.states = _OneLayerStates(b.limits)
+    b.states = OneLayerStates(b.limits)
     if b.spec.first_token:
         b.add(PickFirst(step=b.step))
     emit_layers(b)
@@ -129,7 +129,7 @@ class _LaneBuilder(Builder):
         return self._main.projection(*roles, gated=gated)
 
 
-class _OneLayerStates(States):
+class OneLayerStates(States):
     """One set of pages for all layers, since an encoder's keys and values last for one layer."""
 
     def __init__(self, limits: Limits) -> None:

@@ -64,6 +64,18 @@ class HyperConnections:
 
 
 @dataclass(frozen=True)
+class ImageRows:
+    """How a decoder takes a tower's rows. It is apart from its spec, as text keeps its bits."""
+
+    depth: int = 1  # A row's first part replaces the embedding; the next ones follow a layer each.
+    rope_axes: tuple[int, ...] = ()  # M-RoPE: what each pair follows, of time, row and column.
+    bidirectional: Literal["none", "sliding", "all"] = "none"  # The layers where it sees itself.
+    pad_token: int | None = None  # Stands for its tokens in tables other than the embedding.
+    bundle: int = 1  # Of the decoder's sparse attention.
+    cross: bool = False  # It cross-attends to the rows; see `LeadingImages`.
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     vocab_size: int
     hidden_size: int
@@ -79,6 +91,7 @@ class ModelSpec:
     logit_softcap: float = 0.0  # cap * tanh(x / cap); 0 is off.
     tied: bool = False  # The embedding is the output head too.
     streams: HyperConnections | None = None
+    spare_tokens: int = 0  # Embeddings beyond the vocabulary. The first is that of an image.
 
     def blocks(self, kind: type[B]) -> list[B]:
         return [block for layer in self.layers for block in layer if isinstance(block, kind)]
@@ -96,10 +109,12 @@ class ModelSpec:
             tables = (block.tensors(self) for block in self.layers[layer])
             return {role: tensor for table in tables for role, tensor in table.items()}
         vocabulary = MatrixSpec(self.vocab_size, self.hidden_size, high_precision=True)
+        spare = MatrixSpec(self.spare_tokens, self.hidden_size, adaptable=False)
         positions = ArraySpec((self.positions, self.hidden_size))
         return {
             "embedding": vocabulary,
             **({"positions": positions} if self.positions else {}),
+            **({"spare_tokens": spare} if self.spare_tokens else {}),
             FINAL_NORM: self.norm_over(self.hidden_size),
             **({} if self.tied else {"head": vocabulary}),
         }

@@ -1,6 +1,7 @@
 """Activations times packed weights, with what follows the product fused in."""
 
 from cpuinfer.kernels.layout import LANES, TASK_ROWS
+from cpuinfer.kernels.matmul.lora import Lora, expand
 from cpuinfer.kernels.matmul.matrix import PackedMatrix
 from cpuinfer.kernels.matmul.product import UNPACKING_ROWS, WIDENED_TERMS, multiply
 from cpuinfer.kernels.matmul.tile import FEW_ROWS
@@ -62,6 +63,7 @@ class Linear(Operation):
     cap: float = 0.0
     add: bool = False
     experts: ExpertRows = Null
+    lora: Lora = Null
     task_panels: int = 0
     panel_tasks: int = 0
     row_runs: int = 0
@@ -108,6 +110,8 @@ class Linear(Operation):
                 sums, _SUMS_STRIDE, row(self.x, first), self.x.stride, data, weights.panel_bytes,
                 k, min(depth, k + step), k > 0, as_ints(data), weights.terms,
             )  # fmt: skip
+        if present(self.lora) and self.lora.active[0]:
+            expand(self.lora, first, rows, panel_index, panels, sums, _SUMS_STRIDE)
         for index in range(rows):
             row_sums = sums + index * _SUMS_STRIDE
             out = row(self.out, first + index) + column

@@ -32,10 +32,10 @@ class Pool:
         self.cores, self.pinned = tuple(cores), pinned
         self.profiling = False
         self._ranges = make_task_ranges(len(cores))
-        self._run_plan = _callable(run_plan)
+        self._run_plan = python_callable(run_plan)
         scratch = [allocate(_SCRATCH_LIMIT) for _ in cores]
         self._scratch, self._scratch_address = scratch[0], scratch[0].ctypes.data
-        native_loop = _callable(worker_loop)
+        native_loop = python_callable(worker_loop)
 
         def serve(ranges: TaskRanges, thread: int) -> None:
             if pinned:
@@ -46,7 +46,9 @@ class Pool:
             threading.Thread(target=serve, args=(self._ranges, thread), name="kernels", daemon=True)
             for thread in range(1, len(cores))
         ]
-        self.close = weakref.finalize(self, _stop_workers, _callable(close), self._ranges, workers)
+        self.close = weakref.finalize(
+            self, _stop_workers, python_callable(close), self._ranges, workers
+        )
         for worker in workers:
             worker.start()
 
@@ -92,7 +94,7 @@ def _pin(cores: Iterable[int]) -> None:
         os.sched_setaffinity(0, cores)
 
 
-def _callable(function: Function) -> Function:
+def python_callable(function: Function) -> Function:
     """Compile a kernel for Python to call, with integers for arguments. ctypes releases the GIL."""
     words = [ctypes.c_int64] * function.__code__.co_argcount
     return ctypes.CFUNCTYPE(None, *words)(compiled(function).address)

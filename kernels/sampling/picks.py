@@ -57,6 +57,7 @@ class Sampling(Struct):
     row_blocks: int
     tokens: Ints  # [row][1 + MAX_ALTERNATIVES]: the token, then the best ones
     logprobs: Floats  # Likewise.
+    ranks: Ints  # [row]: the token's place by logit, from 1
 
 
 def make_sampling(logits: Rows, picks: np.ndarray) -> Sampling:
@@ -70,6 +71,7 @@ def make_sampling(logits: Rows, picks: np.ndarray) -> Sampling:
         row_blocks=row_blocks,
         tokens=allocate((rows, 1 + MAX_ALTERNATIVES), np.int32),
         logprobs=allocate((rows, 1 + MAX_ALTERNATIVES), np.float32),
+        ranks=allocate(rows, np.int32),
     )
 
 

@@ -50,6 +50,7 @@ class Sample(Operation):
         if pick.alternatives >= 0:
             count, sum_exp = min(pick.alternatives, vocab), 0.0
             _best(logits, vocab, count, tokens + 1)
+            sampling.ranks[task] = _rank(logits, vocab, tokens[0])
             for block in range(task * sampling.row_blocks, (task + 1) * sampling.row_blocks):
                 sum_exp += (sampling.blocks + block).sum_exp
             log_sum = log(sum_exp)
@@ -75,6 +76,17 @@ def _best(logits: Floats, vocab: int, count: int, best: Ints) -> None:
                     best[place], found = token, found + 1
                     if found >= count:
                         floor = logits[best[count - 1]]
+
+
+@helper
+def _rank(logits: Floats, vocab: int, token: int) -> int:
+    """Return a token's place in the order of `_best`."""
+    rank, logit = 1, logits[token]
+    for other in range(token):
+        rank += logits[other] >= logit
+    for other in range(token + 1, vocab):
+        rank += logits[other] > logit
+    return rank
 
 
 @helper

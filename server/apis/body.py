@@ -61,7 +61,7 @@ class RequestBody(Body):
     model: str | None = option("One of the served names. Default: the model for this route.")
 
     @property
-    def has_grammar(self) -> bool:
+    def is_slow(self) -> bool:
         """Whether preparing it may take long, however small it is."""
         return False
 

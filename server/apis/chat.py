@@ -16,10 +16,16 @@ from cpuinfer.server.apis.body import option
 from cpuinfer.server.apis.context import Context
 from cpuinfer.server.apis.errors import client_params
 from cpuinfer.server.apis.hosted import forced_hosted_tool, is_hosted_tool
-from cpuinfer.server.apis.openai import OPENAI, ChoicesWriter, finish_fields, logprob_entry
+from cpuinfer.server.apis.openai import (
+    OPENAI,
+    ChoicesBody,
+    ChoicesWriter,
+    finish_fields,
+    logprob_entry,
+)
 from cpuinfer.server.apis.reasoning import ReasoningBody
 from cpuinfer.server.apis.route import Route
-from cpuinfer.server.apis.sampling import MaxTokens, SamplingBody
+from cpuinfer.server.apis.sampling import MaxTokens
 from cpuinfer.server.apis.writer import EVENT_STREAM, Writer
 from cpuinfer.server.wire import Json
 from cpuinfer.text.chat.messages import Message
@@ -53,7 +59,7 @@ class TemplateBody(ReasoningBody):
         )
 
 
-class ChatBody(SamplingBody, TemplateBody):
+class ChatBody(ChoicesBody, TemplateBody):
     model_config = ConfigDict(
         json_schema_extra={
             "examples": [{"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 8}]
@@ -72,8 +78,8 @@ class ChatBody(SamplingBody, TemplateBody):
     function_call: Annotated[str | Json | None, expects("none, auto or an object")] = None
 
     @property
-    def has_grammar(self) -> bool:
-        return super().has_grammar or bool(self.tools or self.functions)
+    def is_slow(self) -> bool:
+        return super().is_slow or bool(self.tools or self.functions)
 
     @property
     def uses_functions(self) -> bool:
@@ -124,7 +130,13 @@ def chat_completions(context: Context, body: ChatBody) -> Writer:
     if isinstance(messages, list):
         messages = list(map(_upgrade_function_message, messages))
     with client_params(names):
-        params = body.params(context, 1, max_tokens=max_tokens, logprobs=alternatives)
+        params = body.params(
+            context,
+            1,
+            max_tokens=max_tokens,
+            logprobs=alternatives,
+            prompt_logprobs=body.prompt_logprobs,
+        )
         request = body.generation_request(context, [messages], params, chat=body.chat_options())
         return ChatWriter(context, body, context.preparer.prepare(request, context.gone))
 
@@ -173,7 +185,8 @@ class ChatWriter(ChoicesWriter):
 
     def whole_fields(self) -> Json:
         choices = (self._whole(index, answer) for index, answer in enumerate(self.answers))
-        return {"choices": choices, **self._prompt_ids}
+        scores = self.prompt_logprobs(self.generation.prompts[0])
+        return {"choices": choices, **self._prompt_ids, **scores}
 
     def chunks(self, delta: Delta) -> Iterator[Json]:
         if delta.first:
@@ -209,7 +222,9 @@ class ChatWriter(ChoicesWriter):
             written["finish_reason"] = "function_call"
         if self._with_logprobs and tokens:
             written["logprobs"] = {
-                "content": (logprob_entry(self.tokenizer, each) for each in tokens)
+                "content": (
+                    logprob_entry(self.tokenizer, each, self.tokens_as_ids) for each in tokens
+                )
             }
         if self.with_ids:
             written["token_ids"] = ids

@@ -16,7 +16,14 @@ from cpuinfer.server.apis.body import Ids, Texts, option
 from cpuinfer.server.apis.context import Context
 from cpuinfer.server.apis.errors import client_params
 from cpuinfer.server.apis.infill import infill_template, with_fim_stops
-from cpuinfer.server.apis.openai import OPENAI, ChoicesWriter, finish_fields, floored
+from cpuinfer.server.apis.openai import (
+    OPENAI,
+    ChoicesBody,
+    ChoicesWriter,
+    finish_fields,
+    floored,
+    token_label,
+)
 from cpuinfer.server.apis.route import Route
 from cpuinfer.server.apis.sampling import SamplingBody
 from cpuinfer.server.apis.unsupported import NeutralValues
@@ -54,7 +61,7 @@ class PromptBody(SamplingBody):
     add_special_tokens: bool | None = option("Add the tokenizer's BOS to text. Default: true.")
 
 
-class CompletionBody(PromptBody):
+class CompletionBody(PromptBody, ChoicesBody):
     best_of: int | None = option("Generate this many choices, and give the likeliest n.", ge=0)
     echo: bool | None = option("Put the prompt, and its logprobs, before the answer.")
     logprobs: Alternatives | None = None
@@ -63,7 +70,9 @@ class CompletionBody(PromptBody):
 
 def completions(context: Context, body: CompletionBody) -> Writer:
     """Continue one or more prompts."""
-    overrides = {"logprobs": body.logprobs, "prompt_logprobs": body.logprobs if body.echo else None}
+    wanted = (body.prompt_logprobs, body.logprobs if body.echo else None)
+    alternatives = max((count for count in wanted if count is not None), default=None)
+    overrides = {"logprobs": body.logprobs, "prompt_logprobs": alternatives}
     ranked = not body.stream and (body.best_of or 0) > (body.n or 1)
     if ranked:
         overrides |= {"n": body.best_of, "logprobs": body.logprobs or 0}
@@ -118,7 +127,7 @@ class CompletionWriter(ChoicesWriter):
         super().__init__(context, body, generation)
         self._n = body.n or 1
         self._echo = bool(body.echo)
-        self._with_logprobs = body.logprobs is not None
+        self._alternatives = body.logprobs
 
     def whole_fields(self) -> Json:
         kept = ((p, answer) for p in self.generation.prompts for answer in self._best(p))
@@ -141,7 +150,12 @@ class CompletionWriter(ChoicesWriter):
     def _whole(self, index: int, prompt: PreparedPrompt, answer: Answer) -> Json:
         ids = answer.token_ids.tolist()
         written = self._choice(prompt, answer.text, ids, answer.scores, answer.offsets)
-        return {"index": index, **written, **finish_fields(answer.finish)}
+        return {
+            "index": index,
+            **written,
+            **finish_fields(answer.finish),
+            **self.prompt_logprobs(prompt),
+        }
 
     def _choice(
         self,
@@ -152,12 +166,12 @@ class CompletionWriter(ChoicesWriter):
         offsets: Sequence[int],
     ) -> Json:
         written: Json = {"text": prompt.echo + text if prompt else text, "logprobs": None}
-        if self._with_logprobs:
+        if self._alternatives is not None:
             if prompt and self._echo:
                 tokens = (Token(prompt.request.prompt[0]), *(prompt.scores or ()), *tokens)
                 offsets = (*prompt.echo_offsets, *offsets)
             written["logprobs"] = {
-                "tokens": (self.tokenizer.token_text(token.id) for token in tokens),
+                "tokens": (self._label(token.id) for token in tokens),
                 "token_logprobs": (floored(token.logprob) for token in tokens),
                 "top_logprobs": map(self._top, tokens),
                 "text_offset": offsets,
@@ -166,13 +180,16 @@ class CompletionWriter(ChoicesWriter):
             written |= {"prompt_token_ids": prompt and prompt.request.prompt, "token_ids": ids}
         return written
 
+    def _label(self, token: int) -> str:
+        return token_label(self.tokenizer, token, self.tokens_as_ids)
+
     def _top(self, token: Token) -> Json | None:
         if token.logprob is None:
             return None
         top: Json = {}
         # Best first, so of two tokens with one text the larger logprob stays.
-        for candidate, logprob in (*token.top, (token.id, token.logprob)):
-            top.setdefault(self.tokenizer.token_text(candidate), floored(logprob))
+        for candidate, logprob in (*token.top[: self._alternatives], (token.id, token.logprob)):
+            top.setdefault(self._label(candidate), floored(logprob))
         return top
 
 

@@ -3,10 +3,10 @@
 import threading
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self, TypeVar
 
-from cpuinfer.errors import ErrorKind, RequestError
+from cpuinfer.errors import CpuinferError, ErrorKind, RequestError
 from cpuinfer.generation.prepare import Preparer
 from cpuinfer.loading.registry import ChatModel, ModelRegistry
 from cpuinfer.retrieval.encoder import Encoder
@@ -40,9 +40,13 @@ class Context:
     started_at: int = field(default_factory=lambda: int(time.time()))
     gone: threading.Event | None = None  # Set once the client has left.
     caller: ClientIdentity = field(default_factory=ClientIdentity)
+    adapter: tuple[str, ChatModel] | None = None  # The one that the request names.
 
     @classmethod
     def open(cls, config: ApiConfig, models: ModelRegistry) -> Self:
+        context = cls(config, replace(models, adapters={}), None)
+        if taken := context.served().keys() & models.adapters:
+            raise CpuinferError(f"--lora-modules: the name {min(taken)!r} is a model's already")
         return cls(config, models, Preparer(models.generator) if models.generator else None)
 
     def close(self) -> None:
@@ -57,7 +61,11 @@ class Context:
     @property
     def model(self) -> ChatModel:
         """The model that generates. The request is refused if there is none."""
-        return self.models.get_generator()
+        return self.adapter[1] if self.adapter else self.models.get_generator()
+
+    @property
+    def takes_images(self) -> bool:
+        return bool(self.models.generator and self.models.generator.vision)
 
     @property
     def preparer(self) -> Preparer:
@@ -66,7 +74,7 @@ class Context:
 
     @property
     def model_name(self) -> str:
-        return self.config.model_names()[0]
+        return self.adapter[0] if self.adapter else self.config.model_names()[0]
 
     @property
     def max_prompt_tokens(self) -> int:
@@ -84,7 +92,7 @@ class Context:
         for model in (self.models.main, *self.models.encoders):
             for name in self.names_of(model):
                 served.setdefault(name, model)
-        return served
+        return served | self.models.adapters
 
     def pick(self, name: str | None, capable: Sequence[M]) -> M:
         """Return the model of this name among the `capable` ones; without a name, the first."""
@@ -98,6 +106,11 @@ class Context:
         message = f"The model `{name}` does not exist. This server has {served}."
         raise RequestError(message, "model", ErrorKind.NOT_FOUND)
 
-    def check_model(self, body: RequestBody) -> None:
-        if body.GENERATES:
-            self.pick(body.model, [self.model])
+    def for_request(self, body: RequestBody) -> Self:
+        """Return this context with the adapter that the body names. Other names are checked."""
+        if not body.GENERATES:
+            return self
+        if body.model and (adapted := self.models.adapters.get(body.model)):
+            return replace(self, adapter=(body.model, adapted))
+        self.pick(body.model, [self.model])
+        return self

@@ -29,19 +29,23 @@ def models(context: Context) -> Json:
 
 def model(context: Context, name: str) -> Json:
     """A served model, under one of its names."""
-    found = context.pick(name, list(context.served().values()))
+    adapted = context.models.adapters.get(name)
+    found = adapted or context.pick(name, [context.models.main, *context.models.encoders])
+    root = found.name if isinstance(found, Encoder) else context.config.model
+    sees = isinstance(found, ChatModel) and found.vision
     return {
         "id": name,
         "object": "model",
         "created": context.started_at,
         "owned_by": "cpuinfer",
-        "root": found.name if isinstance(found, Encoder) else context.config.model,
+        "root": adapted.adapter.source if adapted and adapted.adapter else root,
+        "parent": context.model_name if adapted else None,
         "max_model_len": found.runner.context_length,
         "meta": {
             "n_ctx": found.runner.context_length,
             "n_ctx_train": found.checkpoint.context_length,
         },
-        "architecture": {"input_modalities": ["text"]},
+        "architecture": {"input_modalities": ["text", "image"] if sees else ["text"]},
         "capabilities": _capabilities(found),
     }
 
@@ -60,7 +64,7 @@ def props(context: Context) -> Json:
         "total_slots": context.max_sequences,
         "model_alias": context.model_name,
         "model_path": context.config.model,
-        "modalities": {"vision": False, "video": False, "audio": False},
+        "modalities": {"vision": context.takes_images, "video": False, "audio": False},
         "chat_template": (generator and generator.template.source) or "",
         # These tell what a request may hold. Where the template lacks a form, it is fitted.
         "chat_template_caps": {
@@ -91,6 +95,8 @@ def _capabilities(served: ChatModel | Encoder) -> list[str]:
         capabilities += ["chat", "tools"]
         if served.template.output_format.reasoning:
             capabilities.append("thinking")
+        if served.vision:
+            capabilities += ["vision", "multimodal"]  # Ollama's word, and llama.cpp's.
     if find_infill_template(served.tokenizer):
         capabilities.append("insert")
     return capabilities

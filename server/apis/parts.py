@@ -27,7 +27,6 @@ Events = Iterable[Json]  # Of a stream. Each has its name as its `type`.
 
 # A piece of a message: text, or a part of Chat Completions that stands for media.
 Content = str | Json
-IMAGE: Json = {"type": "image_url"}
 AUDIO: Json = {"type": "input_audio"}
 FILE: Json = {"type": "file"}
 
@@ -70,12 +69,19 @@ def message(role: str, content: Sequence[Content], **more: str) -> Json:
     return {"role": role, **more, "content": parts}
 
 
-def refuse_media(content: Sequence[Content], path: str, sent_type: str, param: str) -> None:
+def image(url: str | None) -> Json:
+    return {"type": "input_image", "image_url": url}
+
+
+def refuse_media(
+    content: Sequence[Content], path: str, sent_type: str, param: str, takes_images: bool
+) -> None:
     """Refuse media in the last user message. Anywhere else, the model gets a note instead."""
-    if not all(isinstance(each, str) for each in content):
-        raise RequestError(
-            f"{path}: the type {sent_type!r} has media, and this model reads only text.", param
-        )
+    media = {each["type"] for each in content if isinstance(each, dict)}
+    if media - ({"input_image"} if takes_images else set()):
+        read = "text and images" if takes_images else "text"
+        message = f"{path}: the type {sent_type!r} has media, and this model reads only {read}."
+        raise RequestError(message, param)
 
 
 def parse_arguments(arguments: str, cut: bool | Literal["trailing-strings"]) -> Json | None:

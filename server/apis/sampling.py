@@ -104,6 +104,10 @@ class SamplingBody(RequestBody):
         "Tokens that end a choice; their text is left out.", max_length=limits.STOP_TOKEN_IDS
     )
     include_stop_str_in_output: bool | None = option("Keep the matched stop string.")
+    skip_special_tokens: bool | None = option("False keeps the text of special tokens.")
+    allowed_token_ids: Ids | None = option("No other token is chosen.")
+    bad_words: Texts | None = option("Words that the answer never has as their usual tokens.")
+    truncate_prompt_tokens: ranges.KeptTokens | None = None
     response_format: SkipValidation[ResponseFormat | None] = option("Enforced while decoding.")
     structured_outputs: SkipValidation[StructuredOutputs | None] = option("One constraint.")
     stream: bool | None = option("Send the answer as it is generated.")
@@ -166,7 +170,7 @@ class SamplingBody(RequestBody):
         self.response_format = cast(Any, response_format)
 
     @property
-    def has_grammar(self) -> bool:
+    def is_slow(self) -> bool:
         return bool(self.response_format or self._constraints())
 
     def field_names(self) -> FieldNames:
@@ -189,6 +193,7 @@ class SamplingBody(RequestBody):
         """Build the request, from this body and from what its route has decided."""
         if chat:
             check_arguments(prompts[0])
+        adapter = context.model.adapter
         return GenerationRequest(
             prompts=prompts,
             params=params,
@@ -198,6 +203,7 @@ class SamplingBody(RequestBody):
             add_special_tokens=add_special_tokens,
             echo=echo,
             cache_salt=context.caller.cache_salt(self.cache_salt),
+            adapters=[adapter.weights] * len(prompts) if adapter else (),
             max_prompt_tokens=context.max_prompt_tokens,
             field_names=self.field_names(),
         )
@@ -213,7 +219,10 @@ class SamplingBody(RequestBody):
             raise RequestError("logit_bias has more entries than the vocabulary.", "logit_bias")
         sent = {name: getattr(self, name) for name in _SHARED} | overrides
         given = {name: value for name, value in sent.items() if value is not None}
-        given["stop"] = self._stop_strings()
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
+        given["stop"] = _limited("stop", [*stops, *(self.stop_sequences or ())])
+        given["bad_words"] = _limited("bad_words", self.bad_words or [])
+        given.pop("structured_outputs", None)  # It goes with the other servers' fields for it.
         given["prediction"] = self.prediction and self.prediction.text
         if len(given["prediction"] or "") > limits.PREDICTION_CHARACTERS:
             message = f"prediction may have at most {limits.PREDICTION_CHARACTERS} characters."
@@ -232,17 +241,6 @@ class SamplingBody(RequestBody):
             message = "best_of may pass n only in a completion that is not streamed."
             raise RequestError(message, "best_of")
         return params
-
-    def _stop_strings(self) -> list[str]:
-        stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
-        stops = [*stops, *(self.stop_sequences or ())]
-        if len(stops) > limits.STOP_STRINGS or sum(map(len, stops)) > limits.STOP_CHARACTERS:
-            raise RequestError(
-                f"stop may have at most {limits.STOP_STRINGS} strings, "
-                f"of {limits.STOP_CHARACTERS} characters together.",
-                "stop",
-            )
-        return [stop for stop in stops if stop]
 
     def _only_constraint(self) -> Json | None:
         constraints = self._constraints()
@@ -266,6 +264,16 @@ class SamplingBody(RequestBody):
         if self.structured_outputs not in (None, {}):
             constraints["structured_outputs"] = cast(Json, self.structured_outputs)
         return constraints
+
+
+def _limited(name: str, strings: list[str]) -> list[str]:
+    if len(strings) > limits.STOP_STRINGS or sum(map(len, strings)) > limits.STOP_CHARACTERS:
+        raise RequestError(
+            f"{name} may have at most {limits.STOP_STRINGS} strings, "
+            f"of {limits.STOP_CHARACTERS} characters together.",
+            name,
+        )
+    return [string for string in strings if string]
 
 
 _SHARED = [each.name for each in fields(SamplingParams) if each.name in SamplingBody.model_fields]

@@ -63,11 +63,9 @@ DECODING_FIELDS: NeutralValues = {
     "reasoning_format": ("auto", "deepseek", "parsed"),
     # vLLM's
     **dict.fromkeys(("prompt_logprobs", "structural_tag", "guided_whitespace_pattern"), ()),
-    **dict.fromkeys(("allowed_token_ids", "bad_words", "logits_processors"), ([],)),
+    **dict.fromkeys(("logits_processors", "logprob_token_ids"), ([],)),
     **dict.fromkeys(("use_beam_search", "return_tokens_as_token_ids", "watermarking"), (False,)),
     **dict.fromkeys(("repetition_detection", "vllm_xargs"), ({},)),
-    "logprob_token_ids": ([],),
-    "skip_special_tokens": (True,),
     # llama.cpp's
     **dict.fromkeys(("typical_p", "typ_p", "tfs_z"), (1,)),
     **dict.fromkeys(("mirostat", "mirostat_mode", "dynatemp_range", "top_a"), (0,)),

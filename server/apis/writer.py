@@ -1,5 +1,6 @@
 """The base of every writer, which turns a generation's deltas into one API's reply."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar
@@ -31,7 +32,7 @@ class Writer(ABC):
         self.answers = [Answer() for _ in generation.prompt_of]
         params = generation.prompts[0].request.params
         self._echoed = params.n * sum(len(prompt.echo_offsets) for prompt in generation.prompts)
-        self._echoed_logprobs = self._echoed * _logprob_count(params.prompt_logprobs)
+        self._echoed_logprobs = generation.repeated_tokens * _logprob_count(params.prompt_logprobs)
         self._logprobs_per_token = _logprob_count(params.logprobs)
         repeats_prompts = self._echoed or body.return_token_ids
         if repeats_prompts and generation.repeated_tokens > limits.REPLY_TOKENS:
@@ -49,6 +50,11 @@ class Writer(ABC):
 
     def opening(self) -> bytes:
         return b""
+
+    @property
+    def longest_silence(self) -> float:
+        """The seconds after which it has something for `keep_alive` to tell."""
+        return math.inf
 
     def keep_alive(self) -> bytes:
         """Return bytes that add nothing to a stream, but show its client that it is alive."""

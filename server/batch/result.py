@@ -49,7 +49,7 @@ class Origin:
         return cls(
             version=_installed_version(),
             fingerprint=model.fingerprint,
-            weights=parts["weights"],
+            weights=parts["weights"] + parts.get("adapter", ""),
             config=parts["config"],
             settings=hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:12],
             max_model_len=context_length(model),

@@ -27,14 +27,15 @@ def check_origins(context: Context, output: BatchOutput, pairs: Sequence[Pair]) 
     """Refuse results of other models or settings. Give the lines that a smaller context cut off."""
     runner = BatchRunner(context)
     models = context.models
-    generators = [Origin.of(models.generator)] if models.generator else []
     encoders = [Origin.of(encoder) for encoder in models.encoders]
     cut_off = set()
     for line, saved in pairs:
         origin = saved.origin
         if origin is None:
             continue
-        candidates = encoders if runner.is_for_encoder(line) else generators
+        candidates = encoders
+        if not runner.is_for_encoder(line):
+            candidates = [Origin.of(runner.generator_of(line))] if models.generator else []
         same_weights = [current for current in candidates if current.weights == origin.weights]
         if not same_weights:
             raise output.refusal(saved.number, "is another model's result")

@@ -8,6 +8,7 @@ from cpuinfer.engine.sequence import Caller
 from cpuinfer.errors import CpuinferError, ErrorKind, RequestError
 from cpuinfer.generation.client import Stream
 from cpuinfer.generation.inproc import InprocClient
+from cpuinfer.loading.registry import ChatModel
 from cpuinfer.server import apis
 from cpuinfer.server.apis.context import Context
 from cpuinfer.server.apis.openai import OPENAI
@@ -49,8 +50,13 @@ class BatchRunner:
         if not isinstance(body, dict):
             raise RequestError("`body` must be the request, as a JSON object.", "body")
         checked = route.body.checked(body | {"stream": None})
-        self.context.check_model(checked)
-        return route.handler(self.context, checked)
+        return route.handler(self.context.for_request(checked), checked)
+
+    def generator_of(self, line: Line) -> ChatModel:
+        """Return the model that answers a line that `handle` has accepted."""
+        adapters = self.context.models.adapters
+        name = parse_object(line.data)["body"].get("model") if adapters else ""
+        return adapters.get(name) or self.context.model
 
     def results(self, lines: Sequence[Line]) -> LineResults:
         """Run the lines as one continuous batch, and give each result as soon as it is whole."""
@@ -108,7 +114,7 @@ class BatchRunner:
                 if isinstance(reply, Writer):
                     running[self._client.submit(reply.generation, caller=caller)] = line, reply
                 else:
-                    yield line, success(line, reply, self.context.model, cut_off=False)
+                    yield line, success(line, reply, self.generator_of(line), cut_off=False)
             self._client.turn()
             for stream, (line, writer) in list(running.items()):
                 if result := self._collect(line, writer, stream):
@@ -125,7 +131,7 @@ class BatchRunner:
                 raise stream.error
             if not stream.ended:
                 return None
-            return success(line, writer.whole(), self.context.model, self._is_cut_off(writer))
+            return success(line, writer.whole(), self.generator_of(line), self._is_cut_off(writer))
         except RequestError as error:
             return self._failure(line, error)
 

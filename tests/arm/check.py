@@ -19,6 +19,7 @@ from cpuinfer.kernels.matmul.formats import FORMATS
 from cpuinfer.model.checks.selftest import ANSWERS
 from tests.arm import emulator
 from tests.arm.emulator import CPUS
+from tests.images.checkpoints import write_family
 from tests.support.checking import printed
 from tests.support.tiny import write_llama
 
@@ -28,6 +29,7 @@ CASES = {
     **{dtype: ("plain", dtype, "fp16") for dtype in _CHOICES if dtype in FORMATS},
     "int8-kv": ("plain", "int8", "int8"),
     "int8-dot-kv": ("plain", "fp16", "int8-dot"),
+    "images": ("tower", "w16a16", "fp16"),
     "ready-made": ("packed", "fp16", "fp16"),
     "ready-made-w8a8": ("packed", "w8a8", "fp16"),
 }
@@ -61,6 +63,7 @@ def record(folder, cases):
     scheme["config_groups"] = groups
     write_llama(folder / "plain", **_WIDTHS)
     write_llama(folder / "packed", **_WIDTHS, edit=_pack, quantization_config=scheme)
+    write_family("qwen3", folder / "tower")
     for case in cases:
         model, dtype, kv = CASES[case]
         words = ["-m", folder / model, "-d", dtype, "--kv-cache-dtype", kv, "--max-model-len", 272]

@@ -33,7 +33,7 @@ def verifies(path):
     types = {"dtype": record.dtype, "kv_cache_dtype": record.kv_cache_dtype}
     config = EngineConfig(model=path.with_name(model), threads=1, **types)
     with start(config, World.solo(), quiet=True) as loaded:
-        rig = Rig(loaded.runner, None, config, loaded.engine.eos_ids)
+        rig = Rig(loaded.runner, None, config, loaded.engine.eos_ids, loaded.vision)
         traces = rig.together([sequence.case() for sequence in record.sequences])
     result = compare(case, record, traces)
     name = f"{case} ({choose(FORMATS[record.dtype], pool(1), print).name})"

@@ -36,7 +36,8 @@ def test_under_mpirun_it_shows_three_equal_answers_and_passes_every_scenario(tin
     assert list(answers) == ["0", "1", "2"] and len(set(answers.values())) == 1
     assert "\\ufffd" in done.stdout  # A terminal that cannot show the answer gets escapes.
     assert re.search(r"^ranks: +2$", done.stdout, re.M)
-    assert f"PASSED: {len(SCENARIOS) + 1} of" in done.stdout
+    count = len(SCENARIOS) + 1 - 3  # The model has no head, tower or adapters.
+    assert f"PASSED: {count} of {count}" in done.stdout
 
 
 def test_a_usage_error_is_one_line_and_status_2(tmp_path):

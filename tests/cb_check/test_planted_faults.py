@@ -3,6 +3,7 @@
 import random
 import re
 import shlex
+from functools import partial
 
 import numpy as np
 import pytest
@@ -26,7 +27,10 @@ def plant(monkeypatch):
     run = Runner.run
 
     def planted(fault):
-        monkeypatch.setattr(Runner, "run", lambda self, *batch: fault(self, run, *batch))
+        def faulty(runner, spans, picks, inputs):
+            return fault(runner, partial(run, inputs=inputs), spans, picks)
+
+        monkeypatch.setattr(Runner, "run", faulty)
 
     return planted
 

@@ -38,11 +38,11 @@ def randomized(model, model_type):
         random = np.random.default_rng(zlib.crc32(name.encode())).standard_normal(parameter.shape)
         if name.endswith("bias"):
             values = 0.3 * random
-        elif parameter.ndim == 1:
+        elif parameter.ndim <= 1:
             values = _centre(model_type, name) + 0.3 * random
         else:
             values = 1.2 * random / parameter.shape[-1] ** 0.5
-        parameter.data = torch.from_numpy(values).half().bfloat16().float()
+        parameter.data = torch.tensor(values).half().bfloat16().float()
     return model.eval()
 
 

@@ -184,16 +184,17 @@ def test_shards_are_downloaded_at_the_same_time(hub, monkeypatch):
 
 
 @pytest.mark.parametrize("with_base", [True, False])
-def test_an_adapter_is_refused_before_any_weights_are_fetched(hub, with_base):
-    adapter = {"adapter_config.json": b"{}", "adapter_model.safetensors": b"large"}
+def test_only_an_adapters_own_weights_are_fetched(hub, unplug, with_base):
+    adapter = {"adapter_config.json": b"{}", "adapter_model.safetensors": b"small"}
     hub.files = (hub.files if with_base else {}) | adapter
-    with refused(NAME, "PEFT adapter", "merge"):
-        locate(NAME)
-    assert not any(path.endswith(".safetensors") for path in hub.requests)
+    folder = locate(NAME)
+    assert [path.name for path in folder.glob("*.safetensors")] == ["adapter_model.safetensors"]
+    unplug()
+    assert locate(NAME) == folder
 
 
 @pytest.mark.parametrize("lists_trees", [True, False])
-def test_an_adapter_is_refused_though_only_its_base_is_cached(hub, lists_trees):
+def test_an_adapter_is_noticed_though_only_its_base_is_cached(hub, lists_trees):
     hub.files["adapter_config.json"], hub.lists_trees = b"{}", lists_trees
     leave_snapshot(hub, ["adapter_config.json"])
     for _ in range(2):

@@ -22,9 +22,9 @@ POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12345
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_every_tensor_is_used_and_only_a_vision_tower_gives_a_notice(models, name):
-    notices = open_checkpoint(models[name], max_model_len=32).notices
-    assert ["only its text" in notice for notice in notices] == [True] * ("vision" in name)
+def test_every_tensor_is_used_and_a_vision_tower_is_noticed(models, name):
+    checkpoint = open_checkpoint(models[name], max_model_len=32)
+    assert (checkpoint.notices, checkpoint.has_tower) == ((), "vision" in name)
 
 
 def test_the_stored_dtype_is_that_of_the_tensors_whatever_the_config_says(variant):

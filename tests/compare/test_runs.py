@@ -161,7 +161,8 @@ def test_a_random_gguf_has_the_tensors_of_its_architecture(tmp_path, monkeypatch
     monkeypatch.setattr(random_gguf, "quantize", quantize)
     narrow = {"hidden_size": 128, "intermediate_size": 64, "vocab_size": 300}
     narrow |= {"moe_intermediate_size": 32, "num_experts": 9, "linear_key_head_dim": 8}
-    config = random_model.CONFIGS[name] | narrow
+    config = {key: narrow.get(key, value) for key, value in random_model.CONFIGS[name].items()}
+    config["num_hidden_layers"] = 4
     folder = random_model.built(config, tmp_path / "model")
     random_gguf.write("Q8_0", config, tmp_path, folder)
     with LLM(tmp_path / "model.gguf", tokenizer=str(folder), quiet=True) as llm:

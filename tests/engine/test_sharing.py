@@ -59,7 +59,7 @@ def test_large_fields_are_prepared_once_for_all_prompts_choices_and_steps():
     engine, ledger = make()
     params = SamplingParams(n=2, min_tokens=3, logit_bias={2: 1, 1: 2}, stop_token_ids=[5])
     run, draws = ledger.run, []
-    ledger.run = lambda spans, picks: draws.extend(picks) or run(spans, picks)
+    ledger.run = lambda spans, picks, inputs: draws.extend(picks) or run(spans, picks)
     engine.add(*[engine.request([token], params, cache_salt="a") for token in (1, 2)])
     drain(engine)
     assert len({id(draw.biases) for draw in draws}) == 1
@@ -85,7 +85,7 @@ class Machine(Sketch):
         clock = SimpleNamespace(perf_counter=lambda: self.times[-1], monotonic=lambda: 1.0)
         monkeypatch.setattr(engine_module, "time", clock)
 
-    def run(self, spans, picks):
+    def run(self, spans, picks, inputs=None):
         cost = sum(self.cost(span.position, len(span.tokens)) for span in spans)
         self.times.append(self.times[-1] + self.seconds(cost))
         return super().run(spans, picks)

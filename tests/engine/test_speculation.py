@@ -65,7 +65,7 @@ def timed(monkeypatch):
         monotonic = perf_counter = staticmethod(lambda: Clock.now)
 
     class Timed(Ledger):
-        def run(self, spans, picks):
+        def run(self, spans, picks, inputs=None):
             Clock.now += self.seconds(sum(len(span.tokens) for span in spans))
             return super().run(spans, picks)
 

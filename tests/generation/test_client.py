@@ -28,8 +28,8 @@ def client(loop):
 @pytest.fixture
 def stream(tiny_model, client):
     request = Mock(prompt=(5,), params=SamplingParams(), seed=0)
-    prompt = PreparedPrompt(request, StopStrings(), range(1))
-    return client.submit(Generation([prompt], plan_text(), load_tokenizer(tiny_model, 256)))
+    prompt = PreparedPrompt(request, plan_text(), StopStrings(), range(1))
+    return client.submit(Generation([prompt], load_tokenizer(tiny_model, 256)))
 
 
 def test_a_stream_that_falls_too_far_behind_is_ended_and_dropped(loop, client, stream):

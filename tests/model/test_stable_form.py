@@ -11,6 +11,7 @@ from cpuinfer.checkpoint.config.checkpoint_config import parse_config
 from cpuinfer.checkpoint.config.fields import ConfigFields
 from cpuinfer.loading.stable_form import TAGS, default_of, numbered_fields, stable_form
 from cpuinfer.model.blocks.attention import Attention
+from cpuinfer.model.blocks.draft import JoinState, TargetKVAttention
 from cpuinfer.model.spec import Block, Rope
 from tests.checkpoint.cases import CASES
 
@@ -34,7 +35,8 @@ def test_every_block_has_a_tag_of_its_own():
         return [each for child in kind.__subclasses__() for each in (child, *descendants(child))]
 
     blocks = [kind for kind in descendants(Block) if kind.__module__.startswith("cpuinfer.")]
-    assert [kind for kind in blocks if is_dataclass(kind) and kind not in TAGS] == []
+    untagged = {kind for kind in blocks if is_dataclass(kind) and kind not in TAGS}
+    assert untagged == {JoinState, TargetKVAttention}  # A draft head decides no bit.
     assert len(set(TAGS.values())) == len(TAGS)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from cpuinfer import LLM
-from cpuinfer.engine import encoding
+from cpuinfer.engine import timed_lane
 from cpuinfer.engine.encoding import Encoding
 from cpuinfer.kernels.ops.attention.attend import Attend
 from cpuinfer.kernels.ops.pooling import Marks
@@ -74,7 +74,7 @@ def assert_bits_of_one_whole_run(encoder, *requests):
     ("ahead", "length"), [([LONG], 3), ([LONG], 500), ([LONG], 900), ([700] * 3, 3)]
 )
 def test_a_short_text_takes_no_more_turns_behind_longer_ones(encoder, ahead, length, monkeypatch):
-    monkeypatch.setattr(encoding, "_SLICE_FLOPS", 1e7)
+    monkeypatch.setattr(timed_lane, "_SLICE_FLOPS", 1e7)
     alone = turns_until_done(encoder, begin(encoder, length))
     first = begin(encoder, *ahead)
     for _ in range(8):
@@ -89,10 +89,10 @@ def test_rows_keep_the_order_of_a_request_whose_texts_take_different_lanes(encod
 
 
 def test_a_turn_runs_a_small_share_of_a_long_texts_attention(encoder, monkeypatch):
-    monkeypatch.setattr(encoding, "_SLICE_FLOPS", 1e7)
+    monkeypatch.setattr(timed_lane, "_SLICE_FLOPS", 1e7)
     attention, request, tasks = first_attention(encoder.runner.lanes[0]), begin(encoder, LONG), []
     while not request.done.done():
-        operation = encoder.queue._lanes[0]._position // PARTS
+        operation = encoder.queue._lanes[0]._timed._position // PARTS
         with encoder.runner.pool.timing_tasks(2) as times:
             encoder.queue.step(0)
         if operation == attention:
@@ -102,14 +102,14 @@ def test_a_turn_runs_a_small_share_of_a_long_texts_attention(encoder, monkeypatc
 
 def test_a_request_cancelled_inside_attention_leaves_nothing_behind(encoder, monkeypatch):
     """On many threads, the tasks of a text's segments count their arrivals, and the last merges."""
-    monkeypatch.setattr(encoding, "_SLICE_FLOPS", 1e5)
+    monkeypatch.setattr(timed_lane, "_SLICE_FLOPS", 1e5)
     monkeypatch.setattr(encoder.runner, "threads", 4)
     lane = encoder.queue._lanes[-2]
     operations = encoder.runner.lanes[-2].plan.operations
     attention = first_attention(encoder.runner.lanes[-2])
     for share in (0.3, 0.5, 0.7, 0.9):
         request = begin(encoder, 10, 400)
-        while lane._position < (attention + share) * PARTS:
+        while lane._timed._position < (attention + share) * PARTS:
             encoder.queue.step(0)
         request.done.cancel()
         while encoder.queue.busy:

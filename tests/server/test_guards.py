@@ -58,9 +58,11 @@ def test_every_route_but_health_and_the_page_needs_the_key(guarded, header):
     spec = guarded.http.get("/openapi.json").json()
     routes = [(method, path) for path, methods in spec["paths"].items() for method in methods]
     assert len(routes) > 10
+    public = ("/health", "/", "/page/main.js")
     for method, path in [*routes, ("get", "/openapi.json"), ("get", "/unknown")]:
+        path = path.replace("{name}.js", "main.js")
         response = guarded.http.request(method, path, headers={"Authorization": header})
-        assert response.status_code == (200 if path in ("/health", "/") else 401), path
+        assert response.status_code == (200 if path in public else 401), path
 
 
 def test_only_a_listed_origin_is_served(guarded):

@@ -42,7 +42,7 @@ class Ledger:
         self.pages, self.context_length = pages, context_length
         self.groups = groups or (StateGroup(pages),)
         self.max_rows, self.max_outputs = max_rows, max_outputs
-        self.head = None
+        self.head = self.images = self.adapters = None
         self.blunders = blunders  # As a draft model, it is wrong at every so many positions.
         self.cells = [{} for _ in self.groups]
         self.kept_tables = {}  # By table index and group, the table of pages that ranks would have.
@@ -56,7 +56,7 @@ class Ledger:
     def cost(self, position, tokens):
         return tokens * (1 + (position + tokens / 2) / 2000)
 
-    def run(self, spans, picks):
+    def run(self, spans, picks, inputs=None):
         if self.fault:
             fault, self.fault = self.fault, None
             raise fault
@@ -116,7 +116,7 @@ class Ledger:
 class Sketch(Ledger):
     """Checks nothing, and so can take long sequences. Every token is 1."""
 
-    def run(self, spans, picks):
+    def run(self, spans, picks, inputs=None):
         self.batches.append([(span.position, len(span.tokens), span.outputs) for span in spans])
         return [Token(1)] * len(picks)
 

@@ -119,7 +119,8 @@ def _rerun(runner: BatchRunner, line: Line, reply: Json) -> Line:
     sent = parse_object(line.data)
     if not isinstance(sent.get("body"), dict):
         return line
-    body = sent["body"] | {"model": None}
+    is_adapter = str(sent["body"].get("model")) in runner.context.models.adapters
+    body = sent["body"] | ({} if is_adapter else {"model": None})
     if not runner.is_for_encoder(line):
         answers = replies.all_answers(reply)[: limits.PREDICTION_CHARACTERS]
         body["prediction"] = {"type": "content", "content": answers}

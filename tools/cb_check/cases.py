@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
+from typing import NamedTuple
 
 from cpuinfer.cb_check.prompts import DEFAULT_PROMPTS, PROSE
 from cpuinfer.engine.request import Constraint
@@ -15,6 +16,15 @@ ALTERNATIVES = 2
 _SHORTEST_CONTEXT = 8 * PAGE_TOKENS
 
 
+class Picture(NamedTuple):
+    """A tile of noise, and where its tokens start."""
+
+    start: int
+    height: int  # In pixels.
+    width: int
+    seed: int
+
+
 @dataclass(frozen=True, eq=False)
 class Case:
     """A request of fixed length. Its solo run is the reference for any part of it."""
@@ -23,6 +33,8 @@ class Case:
     prompt: tuple[int, ...]
     params: SamplingParams
     constraint: Constraint | None = None  # It may fail, and must then do so on the same token.
+    pictures: tuple[Picture, ...] = ()
+    adapter: int | str | None = None  # The seed of one that is noise, or a served one's name.
 
     @property
     def tokens(self) -> int:

@@ -3,7 +3,7 @@
 import argparse
 import secrets
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
@@ -58,7 +58,7 @@ def check_model(
         if isinstance(model, Encoder):
             subject = _encoder(model, arguments, prompts, report)
         else:
-            subject = _generator(model, config, arguments, prompts, report)
+            subject = _generator(model, models.adapters, config, arguments, prompts, report)
 
         checks: list[Callable[[], Result | list[Result]]] = []
         if recorded:
@@ -101,13 +101,16 @@ class _Subject(NamedTuple):
 
 def _generator(
     model: ChatModel,
+    adapted: Mapping[str, ChatModel],
     config: EngineConfig,
     arguments: argparse.Namespace,
     prompts: Sequence[str],
     report: Report,
 ) -> _Subject:
     context = model.engine.max_model_len
-    rig = Rig(model.runner, model.draft, config, model.engine.eos_ids)
+    served = {name: each.adapter.weights for name, each in adapted.items() if each.adapter}
+    own = model.adapter.weights if model.adapter else None
+    rig = Rig(model.runner, model.draft, config, model.engine.eos_ids, model.vision, own, served)
     cases = Cases(model.tokenizer, context, arguments.input, prompts)
     report.input(arguments.input, cases.input.prompt)
     result, answers = demonstration(rig, cases)
@@ -169,6 +172,8 @@ def _as_recorded(
     settings = ("model", "dtype", "kv_cache_dtype", "hf_overrides", "max_model_len")
     supplied = {name: getattr(recorded, name) for name in settings}
     supplied["runner"] = "pooling" if isinstance(recorded, record.EncoderRecord) else "generate"
+    if isinstance(recorded.sequences[-1], record.Recorded) and recorded.sequences[-1].adapter:
+        supplied["enable_lora"] = True
     if getattr(arguments, "model", recorded.model) == recorded.model:
         supplied["revision"] = recorded.commit
     unset = [name for name in supplied if getattr(arguments, name, "auto") == "auto"]

@@ -152,6 +152,8 @@ def _flags(arguments: argparse.Namespace) -> list[str]:
     for name, value in given.items():
         if isinstance(value, bool):
             words.append(flag_of(name if value else f"no_{name}"))
+        elif isinstance(value, list):
+            words += [flag_of(name), *value]
         else:
             text = json.dumps(value) if isinstance(value, dict) else value
             words.append(f"{flag_of(name)}={text}")

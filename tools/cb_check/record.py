@@ -8,9 +8,11 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError, model_validator
 
-from cpuinfer.cb_check.cases import Case, Cases
+from cpuinfer.cb_check.adapters import adapter_cases
+from cpuinfer.cb_check.cases import Case, Cases, Picture
+from cpuinfer.cb_check.images import image_cases
 from cpuinfer.cb_check.results import Result, Row, Trace, first_difference, judge
 from cpuinfer.cb_check.rig import Rig
 from cpuinfer.checkpoint.config.fields import read_optional
@@ -20,7 +22,7 @@ from cpuinfer.checkpoint.hub import commit_of
 from cpuinfer.checkpoint.open import Checkpoint
 from cpuinfer.config import EngineConfig
 from cpuinfer.errors import CpuinferError, RequestError
-from cpuinfer.loading.fingerprint import LOGIT_PARTS, PARTS, fingerprint_of
+from cpuinfer.loading.fingerprint import LOGIT_PARTS, OPTIONAL_LOGIT_PARTS, PARTS, fingerprint_of
 from cpuinfer.loading.registry import ChatModel
 from cpuinfer.retrieval.encoder import Encoder
 from cpuinfer.sampling_params import SamplingParams
@@ -56,6 +58,8 @@ class Recorded(_Strict):
     tokens: list[int] = Field(min_length=1)
     logprobs: list[float]
     digests: list[Digest]
+    pictures: list[Annotated[list[NonNegativeInt], Field(min_length=4, max_length=4)]] = []
+    adapter: Literal[1, 2] | None = None  # The seed of one that is noise.
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -69,7 +73,8 @@ class Recorded(_Strict):
         params = SamplingParams(
             **self.sampling.model_dump(), max_tokens=len(self.tokens), ignore_eos=True, logprobs=0
         )
-        return Case(self.name, tuple(self.prompt), params)
+        pictures = tuple(Picture(*words) for words in self.pictures)
+        return Case(self.name, tuple(self.prompt), params, None, pictures, self.adapter)
 
     def trace(self) -> Trace:
         rows = zip(self.tokens, self.logprobs, self.digests, strict=True)
@@ -121,7 +126,8 @@ class EncoderRecord(Record):
 
 def recorded_sequences(rig: Rig, cases: Cases) -> list[dict]:
     sequences = []
-    for case in (cases.input, *cases.prompts, *cases.sampled, cases.long):
+    texts = (cases.input, *cases.prompts, *cases.sampled, cases.long)
+    for case in (*texts, *image_cases(rig, cases), *adapter_cases(rig, cases)):
         rows = list(rig.solo(case).traces[0].values())
         sequences.append(
             {
@@ -133,6 +139,8 @@ def recorded_sequences(rig: Rig, cases: Cases) -> list[dict]:
                 "tokens": [row.token for row in rows],
                 "logprobs": [row.logprob for row in rows],
                 "digests": [row.digest for row in rows],
+                **({"pictures": [*map(list, case.pictures)]} if case.pictures else {}),
+                **({"adapter": case.adapter} if case.adapter else {}),
             }
         )
     return sequences
@@ -186,9 +194,13 @@ def _changed_parts(record: Record, model: ChatModel | Encoder) -> list[str]:
         weights = there.pop("weights", "")
         if not (here["weights"].startswith(weights) or _leaves_out_shards(model.checkpoint)):
             there["weights"] = weights
+    absent = dict.fromkeys(OPTIONAL_LOGIT_PARTS, "absent")
+    here, there = absent | here, absent | there
+    if not any(isinstance(each, Recorded) and each.pictures for each in record.sequences):
+        del there["vision"]  # It decides no bit of a text.
     return [
         f"{name} is {here[name]} here and {there[name]} there"
-        for name in LOGIT_PARTS
+        for name in (*LOGIT_PARTS, *OPTIONAL_LOGIT_PARTS)
         if name in there and there[name] != here[name]
     ]
 
@@ -243,8 +255,10 @@ def check_destination(path: Path) -> None:
 
 def write_record(record: Record, path: Path) -> None:
     """Write a line for each field and sequence. The old file stays until the new one is whole."""
-    head = record.model_dump()
-    sequences = ",\n".join(f"    {json.dumps(sequence)}" for sequence in head.pop("sequences"))
+    head = record.model_dump(exclude={"sequences"})
+    sequences = ",\n".join(
+        f"    {json.dumps(each.model_dump(exclude_unset=True))}" for each in record.sequences
+    )
     lines = "".join(f"  {json.dumps(key)}: {json.dumps(value)},\n" for key, value in head.items())
     target = path.resolve()
     draft = target.with_name(f".{target.name}.{os.getpid()}")

@@ -3,21 +3,27 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cpuinfer.cb_check.cases import Case
+from cpuinfer.cb_check.cases import Case, Picture
 from cpuinfer.cb_check.results import Difference, Row, Trace, first_difference
 from cpuinfer.config import EngineConfig
 from cpuinfer.engine.cache.disk import DiskStore
 from cpuinfer.engine.engine import Engine, LogitsObserver
 from cpuinfer.engine.request import EngineRequest, Stats, Update
 from cpuinfer.engine.speculation.drafts import Drafter
-from cpuinfer.errors import CpuinferError
+from cpuinfer.errors import CpuinferError, RequestError
+from cpuinfer.images.resize import Size
+from cpuinfer.model.run.images import Tile, pixels_digest
+from cpuinfer.model.weights.adapter import Adapter
+from cpuinfer.model.weights.synthetic import synthetic_adapter, synthetic_pixels
 
 if TYPE_CHECKING:
+    from cpuinfer.loading.registry import Vision
     from cpuinfer.model.run.runner import Runner
 
 
@@ -76,10 +82,12 @@ class Observed:
         choice = update.choice
         trace, answer = self.traces[choice], self.answers[choice]
         for position, token in enumerate(update.prompt_logprobs or (), 1):
-            trace[position] = Row(*token, self._digests[0, position])
+            trace[position] = Row(token.id, token.logprob, token.top, self._digests[0, position])
         for token in update.tokens:
             position = len(self.request.prompt) + len(answer)
-            trace[position] = Row(*token, self._digests[choice, position])
+            trace[position] = Row(
+                token.id, token.logprob, token.top, self._digests[choice, position]
+            )
             answer.append(token.id)
         if self.first_step is None:
             self.first_step = step
@@ -100,8 +108,20 @@ class Outcome:
 
 class Rig:
     def __init__(
-        self, runner: "Runner", draft: "Runner | None", config: EngineConfig, eos_ids: Iterable[int]
+        self,
+        runner: "Runner",
+        draft: "Runner | None",
+        config: EngineConfig,
+        eos_ids: Iterable[int],
+        vision: "Vision | None" = None,
+        adapter: Adapter | None = None,
+        served_adapters: Mapping[str, Adapter] | None = None,
     ) -> None:
+        """`adapter` is that of the cases that name none."""
+        self.vision = vision
+        self.served_adapters = served_adapters or {}
+        self._adapter = adapter
+        self._synthetic = cache(lambda seed: synthetic_adapter(runner.spec, seed, 4 + 8 * seed))
         self.runner = runner
         self.draft = draft
         self.config = config
@@ -171,6 +191,8 @@ class Rig:
             self.eos_ids,
             pages=schedule.pages,
             draft=draft,
+            tower=self.vision.tower if self.vision else None,
+            adapter=self._adapter,
             disk_store=schedule.disk_store,
             logits_observer=watcher,
         )
@@ -192,8 +214,24 @@ class Rig:
             logprobs=params.logprobs if arrival.logprobs else None,
             prompt_logprobs=params.logprobs if arrival.score or arrival.echo else None,
         )
-        constraint = arrival.case.constraint
-        return engine.request(prompt, params, cache_salt=arrival.salt, constraint=constraint)
+        case, name = arrival.case, arrival.case.adapter
+        adapter = (
+            self._synthetic(name) if isinstance(name, int) else self.served_adapters.get(name or "")
+        )
+        return engine.request(
+            prompt, params, cache_salt=arrival.salt, constraint=case.constraint,
+            tiles=lambda: [self._tile(picture) for picture in case.pictures], adapter=adapter,
+        )  # fmt: skip
+
+    def _tile(self, picture: Picture) -> Tile:
+        if self.vision is None:
+            raise RequestError("This model takes no images.")
+        processor, (start, height, width, seed) = self.vision.processor, picture
+        rows, columns = processor.grid(Size(height, width))
+        if not 0 < rows * columns <= processor.most_tile_tokens:
+            raise RequestError("The image does not fit this model; see --image-max-tokens.")
+        pixels = synthetic_pixels(seed, height, width)
+        return Tile(start, rows, columns, pixels_digest(pixels), lambda: pixels)
 
     def _run(self, schedule: Schedule, expected: Sequence[Sequence[Trace]]) -> Outcome:
         runs: dict[EngineRequest, Observed] = {}

@@ -7,8 +7,10 @@ from itertools import cycle
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from cpuinfer.cb_check.adapters import adapter_scenarios
 from cpuinfer.cb_check.cases import Case, Cases, greedy
 from cpuinfer.cb_check.drafts import ScriptedDrafter
+from cpuinfer.cb_check.images import image_scenarios
 from cpuinfer.cb_check.results import Result, judge
 from cpuinfer.cb_check.rig import Arrival, Outcome, Rig, Schedule
 from cpuinfer.cb_check.structured import exhausted_grammar, structured_output
@@ -21,7 +23,7 @@ from cpuinfer.engine.speculation.ngram import NgramDrafter
 from cpuinfer.kernels.layout import PAGE_TOKENS, SEGMENT_TOKENS, TASK_ROWS
 from cpuinfer.kernels.matmul.dots import tile_rows
 
-Scenario = Callable[[Rig, Cases], Result]
+Scenario = Callable[[Rig, Cases], Result | list[Result]]
 
 _CACHING = {"enable_prefix_caching": True}
 _LARGEST_WINDOW = 1024  # That a scenario passes; longer prompts would take most of its time.
@@ -239,10 +241,10 @@ def model_drafts(rig: Rig, cases: Cases) -> Result:
     return _speculation("draft model", rig, [cases.repetitive, cases.sampled[2]], drafter)
 
 
-def head_drafts(rig: Rig, cases: Cases) -> Result:
+def head_drafts(rig: Rig, cases: Cases) -> list[Result]:
     """The head drafts for sequences that are preempted, and that resume from the cache."""
     if rig.runner.head is None:
-        return Result("draft head", "skipped", "the model has none")
+        return []
     drafted = (cases.short[0], cases.sampled[2], cases.short[1], cases.repetitive)
     settings = {"speculate": "auto", "enable_prefix_caching": True}
     outcome = rig.play(Schedule([Arrival(case) for case in drafted], settings, pages=8))
@@ -250,7 +252,7 @@ def head_drafts(rig: Rig, cases: Cases) -> Result:
     rejected = stats.drafted_tokens - stats.accepted_tokens
     evidence = f"{stats.accepted_tokens} guesses accepted and {rejected} rejected"
     evidence += f"; {stats.preemptions} preemptions"
-    return judge("draft head", outcome.differences, stats.drafted_tokens > 0, evidence)
+    return [judge("draft head", outcome.differences, stats.drafted_tokens > 0, evidence)]
 
 
 SCENARIOS: tuple[Scenario, ...] = (
@@ -274,6 +276,8 @@ SCENARIOS: tuple[Scenario, ...] = (
     head_drafts,
     structured_output,
     exhausted_grammar,
+    image_scenarios,
+    adapter_scenarios,
 )
 
 

@@ -16,7 +16,7 @@ from cpuinfer.text.tokenizer.tokenizer import Tokenizer, load_tokenizer
 from . import random_model
 from .cells import Cell, arrivals
 from .driver import Driver
-from .engines import EMBEDDERS, KINDS, Entrant, bench_program, entrants
+from .engines import EMBEDDERS, KINDS, SEERS, Entrant, bench_program, entrants
 from .flags import parser
 from .machine import cpu_name
 from .peers import GGUF_TYPES, Store
@@ -59,7 +59,9 @@ def _measure(arguments: Namespace, words: Sequence[str]) -> int:
     command = arguments.command
     field = _field(arguments)
     _check_baseline(arguments.baseline, [entrant.label for entrant in field])
-    workload = {"run": _cells, "serve": _serving, "embed": _embedding}[command](arguments, field)
+    workload = {"run": _cells, "serve": _serving, "embed": _embedding, "image": _image}[command](
+        arguments, field
+    )
     path = _output(arguments, "json")
     if path.exists() and not arguments.prepare:
         raise CpuinferError(f"{path} holds an earlier run: remove it, or choose another --output")
@@ -95,8 +97,8 @@ def _measure(arguments: Namespace, words: Sequence[str]) -> int:
 
 def _field(arguments: Namespace) -> list[Entrant]:
     """The engines that are named, and each `llama-bench` program that is not."""
-    if arguments.command == "embed":
-        return entrants(arguments.engines, arguments.dtypes, EMBEDDERS)
+    if kinds := {"embed": EMBEDDERS, "image": SEERS}.get(arguments.command):
+        return entrants(arguments.engines, arguments.dtypes, kinds)
     programs = [bench_program(*each) for each in getattr(arguments, "llama_bench", ())]
     named = {engine.partition(":")[0] for engine in arguments.engines}
     engines = arguments.engines + [kind.name for kind in programs if kind.name not in named]
@@ -133,6 +135,15 @@ def _embedding(arguments: Namespace, _: Sequence[Entrant]) -> Workload:
     texts, rounds = arguments.texts, arguments.rounds
     description = f"{texts} texts of mixed lengths in one call, tokenising included."
     return Workload(description, [], lambda driver: driver.embed(texts, rounds))
+
+
+def _image(arguments: Namespace, _: Sequence[Entrant]) -> Workload:
+    for name in ("model.gguf", "mmproj.gguf"):
+        if not Path(arguments.model, name).is_file():
+            raise CpuinferError(f"--model must be a folder that has {name}")
+    size = [arguments.width, arguments.height]
+    description = f"From a JPEG file of {size[0]} by {size[1]} pixels to the first token."
+    return Workload(description, [], lambda driver: driver.see(size, arguments.rounds))
 
 
 def _cells(arguments: Namespace, _: Sequence[Entrant]) -> Workload:

@@ -78,6 +78,13 @@ class Driver:
             self._run.engines[label]["cosines"] = [cosines.min(), cosines.mean()]
         self._sample({"Texts/s": ["batch", texts], "One query, ms": ["query"]}, rounds)
 
+    def see(self, size: Sequence[int], rounds: int) -> None:
+        for entrant, process in self._in_turn(0):
+            with self._guard(entrant):
+                self._run.engines[entrant.label] |= (facts := process.call("warm_up", *size))
+                notice(f"{entrant.label}: a prompt of {facts['prompt_tokens']} tokens")
+        self._sample({"First token, ms": ["first_token", *size]}, rounds)
+
     def serve(self, arrivals: Sequence[Sequence[Any]], rounds: int) -> None:
         self._run.arrivals = list(arrivals)
         for entrant, process in self._in_turn(0):

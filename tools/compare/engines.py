@@ -19,7 +19,7 @@ OWN = "cpuinfer"
 REFERENCE = "sentence-transformers"  # Other embedders' vectors are compared with its.
 # cpuinfer's types, each with the weights that a peer takes beside it unless `weights` says others.
 PEER_WEIGHTS = {
-    **dict.fromkeys(("fp16", "bf16", "w16a16"), "fp16"),
+    **dict.fromkeys(("auto", "fp16", "bf16", "w16a16"), "fp16"),
     **dict.fromkeys(("int8", "w8a8"), "int8"),
     "int4": "int4",
     **{name: name for name in GGUF_TYPES},
@@ -53,6 +53,7 @@ EMBEDDERS = (
     Kind("onnxruntime", "embedders", "peers", "onnx", ("fp16", "int8")),
     Kind("openvino", "embedders", "peers", "openvino_encoder", ("fp16", "int8")),
 )
+SEERS = (Kind(OWN, "seeing"), Kind("llama.cpp", "seeing", "peers", openmp=True))
 
 
 @dataclass(frozen=True)

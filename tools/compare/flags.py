@@ -72,6 +72,13 @@ def parser() -> argparse.ArgumentParser:
     embed.set_defaults(model="sentence-transformers/all-MiniLM-L6-v2")
     embed.add_argument("--texts", type=_count, default=256, help="How many are in the batch.")
 
+    image = command(
+        "image", "Time the first token for an image. --model is a folder of GGUF files."
+    )
+    _add_engine_flags(image, "cpuinfer,llama.cpp", "auto", rounds=5)
+    image.add_argument("--width", type=_count, default=640, help="Of the image.")
+    image.add_argument("--height", type=_count, default=480, help="Of the image.")
+
     report = command("report", "Redraw the table and the chart from samples.")
     report.add_argument("files", type=Path, nargs="+", metavar="JSON")
     return top

@@ -16,6 +16,7 @@ class TensorName(NamedTuple):
     by_head: bool = False  # The fused roles interleave, once for each head of the one with fewest.
     by_row: bool = False  # They interleave row by row.
     rope_interleaved: bool = False  # RoPE pairs each even dimension of a head with the next.
+    rope_by_halves: bool = False  # RoPE pairs dimensions within each half of a head.
     outside: bool = False  # The name does not start with the decoder's prefix.
 
 

@@ -20,7 +20,7 @@ SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 _NUMBERED = re.compile(r"[^/]*-\d+-of-\d+\.safetensors")
 _VISION = re.compile(
-    r"(^|\.)(visual|vision_(tower|model|embedder)|embed_vision|multi_modal_projector)\."
+    r"(^|\.)(visual|vision_(tower|model|embedder)|embed_vision|multi_modal_projector|connector)\."
 )
 _AUDIO = re.compile(r"(^|\.)(audio_(tower|model|embedder)|embed_audio)\.")
 _MTP = re.compile(r"(^|\.)mtp\.")

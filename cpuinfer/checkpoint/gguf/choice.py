@@ -34,13 +34,32 @@ def draft_heads_among(files: Collection[str], model: str) -> list[str]:
     return _companion(heads, model, (_label(model), "Q4_0", _FALLBACK_TYPE))
 
 
+def projectors_among(files: Collection[str], model: str) -> list[str]:
+    """Returns the files of the vision projector that goes with a model's file, if there is one.
+
+    Beside other models, a projector must be named after this one.
+    """
+    model_words = _name_words(model)
+    is_alone = all(_name_words(other) == model_words for other in models_among(files))
+
+    def fits(file: str) -> bool:
+        words = _name_words(file) - {"MMPROJ", "MODEL"}
+        return is_alone or (bool(words) and words <= model_words)
+
+    projectors = [f for f in files if "mmproj" in f.lower() and f.endswith(".gguf") and fits(f)]
+    return _companion(projectors, model, ("F16", "BF16", "F32", _FALLBACK_TYPE))
+
+
+def _name_words(file: str) -> set[str]:
+    return set(_WORD.findall(_base_name(file).replace(_label(file), ""))) - {"GGUF"}
+
+
 def _companion(files: list[str], model: str, types: tuple[str, ...]) -> list[str]:
     """Of these files, picks the one whose name is most like the model's, in the best type."""
 
     def rank(file: str) -> tuple[int, int, str]:
-        words = set(_WORD.findall(_base_name(file).replace(_label(file), "")))
         preference = types.index(_label(file)) if _label(file) in types else len(types)
-        return -len(words & set(_WORD.findall(model.upper()))), preference, file
+        return -len(_name_words(file) & _name_words(model)), preference, file
 
     return parts_of(min(files, key=rank)) if files else []
 

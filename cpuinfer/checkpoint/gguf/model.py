@@ -35,12 +35,11 @@ def open_gguf(path: Path, max_model_len: int | None, overrides: Mapping[str, Any
     """Opens a model by any of its files. `overrides` take the keys of a `config.json`."""
     metadata, stored, files = read_gguf(path)
     if metadata.get("general.type") == "adapter":
-        raise CpuinferError(
-            f"{path} is a LoRA adapter, and adapters are not supported; merge it into its base "
-            "model with llama.cpp's llama-export-lora"
-        )
+        raise CpuinferError(f"{path} is a LoRA adapter; give its base model, and this with --lora")
     if metadata.get("general.architecture") == "clip":
-        raise CpuinferError(f"{path} is a vision projector (mmproj); give the model's own file")
+        raise CpuinferError(
+            f"{path} is a vision projector (mmproj); give the model, and this with --mmproj"
+        )
     name = metadata.choice("general.architecture", *ARCHITECTURES)
     metadata.refuse(*(key for key in metadata.values if "hadamard" in key))  # Rotated weights.
     architecture = ARCHITECTURES[name]

@@ -33,7 +33,7 @@ from cpuinfer.model.weights.tensors import (
 )
 
 # These have a part for each value head of a delta net.
-_BY_VALUE_HEAD = ("delta_v", "z", "beta", "dt", "dt_bias", "log_rate", "convolution")
+BY_VALUE_HEAD = ("delta_v", "z", "beta", "dt", "dt_bias", "log_rate", "convolution")
 # The scales with which a GPU would quantise activations and the KV cache.
 _UNNEEDED_SCALES = (".input_scale", ".k_scale", ".v_scale")
 
@@ -71,7 +71,7 @@ class GgufTensors(StoredTensors):
         if stored.dtype == FP8:
             return _fp8_matrix(stored.expect(shape, FP8), self._tensor_scale(store, module))
         if not stored.dtype.names:
-            return super()._module(TensorFiles({module: stored}, ""), module, shape)
+            return super()._module(TensorFiles({module: stored}, ""), module, shape, transposed)
         kind = _expect_blocks(stored, shape)
         scale = self._tensor_scale(store, module)
 
@@ -144,11 +144,16 @@ class GgufTensors(StoredTensors):
     def _order(self, role: str, layer: int | None, rows: int) -> np.ndarray | None:
         """Returns the file's row for each of ours, if it tiles value heads that we group by key."""
         net = next((b for b in self.spec.layers[layer or 0] if isinstance(b, DeltaNet)), None)
-        if not (role in _BY_VALUE_HEAD and net and net.tiled):
+        if not (role in BY_VALUE_HEAD and net and net.tiled):
             return None
         first = 2 * net.key_heads * net.key_size if role == "convolution" else 0
-        heads = np.arange(first, rows).reshape(net.value_heads // net.key_heads, net.key_heads, -1)
-        return np.concatenate([np.arange(first), heads.swapaxes(0, 1).ravel()])
+        return np.concatenate([np.arange(first), first + tiled_rows(net, rows - first)])
+
+
+def tiled_rows(net: DeltaNet, rows: int) -> np.ndarray:
+    """Returns the tiled row for each of those that are grouped by key."""
+    heads = np.arange(rows).reshape(net.value_heads // net.key_heads, net.key_heads, -1)
+    return heads.swapaxes(0, 1).ravel()
 
 
 def _fp8_matrix(codes: DiskArray, scale: Callable[[], float]) -> QuantizedMatrix:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from hashlib import sha256
 
 from cpuinfer.kernels.layout import PAGE_TOKENS
+from cpuinfer.model.run.images import PromptImages
 
 # Chat templates write up to this many of a prompt's last tokens differently in the next turn.
 _REWRITTEN_TOKENS = 8
@@ -18,13 +19,20 @@ def root_key(salt: str | None) -> bytes:
     return sha256(b"n" if salt is None else b"s" + salt.encode(errors="surrogatepass")).digest()
 
 
-def page_key(parent: bytes, tokens: Sequence[int]) -> bytes:
-    return sha256(b"p" + parent + array("i", tokens).tobytes()).digest()
+def adapted_key(root: bytes, adapter: str) -> bytes:
+    """Return the root for the requests that also share the digest of an adapter."""
+    return sha256(b"a" + root + adapter.encode()).digest()
 
 
-def prompt_keys(root: bytes, prompt: Sequence[int]) -> tuple[bytes, ...]:
+def page_key(parent: bytes, tokens: Sequence[int], images: bytes = b"") -> bytes:
+    return sha256(b"p" + parent + array("i", tokens).tobytes() + images).digest()
+
+
+def prompt_keys(
+    root: bytes, prompt: Sequence[int], images: PromptImages | None = None
+) -> tuple[bytes, ...]:
     """Return the root, then a key for each full page."""
-    chain = Chain(prompt, [root])
+    chain = Chain(prompt, [root], images)
     chain.key(len(prompt) // PAGE_TOKENS)
     return tuple(chain.keys)
 
@@ -32,9 +40,12 @@ def prompt_keys(root: bytes, prompt: Sequence[int]) -> tuple[bytes, ...]:
 class Chain:
     """The hash chain over a sequence's tokens. Point n is the end of their first n pages."""
 
-    def __init__(self, tokens: Sequence[int], keys: Iterable[bytes]) -> None:
+    def __init__(
+        self, tokens: Sequence[int], keys: Iterable[bytes], images: PromptImages | None = None
+    ) -> None:
         self.tokens = tokens  # The prompt; its owner appends to it.
         self.keys = list(keys)  # Of the points from 0. Without any, nothing is cached.
+        self._image_digests = images.page_digests() if images else {}
         # Where others are likely to resume: a repeat or a follower, and the next turn.
         self.marks = {max(len(tokens) - back, 0) // PAGE_TOKENS for back in (1, _REWRITTEN_TOKENS)}
 
@@ -43,7 +54,8 @@ class Chain:
         keys = self.keys
         while len(keys) <= point:
             end = len(keys) * PAGE_TOKENS
-            keys.append(page_key(keys[-1], self.tokens[end - PAGE_TOKENS : end]))
+            images = self._image_digests.get(len(keys) - 1, b"")
+            keys.append(page_key(keys[-1], self.tokens[end - PAGE_TOKENS : end], images))
         return keys[point]
 
 

@@ -29,23 +29,26 @@ class State:
         if self._free_table_indices:
             self._table_index = self._free_table_indices.pop()
 
-    def reserve(self) -> bool:
-        """Hold room for the next token. Returns False if there is none."""
-        if self.computed % PAGE_TOKENS:
+    def reserve(self, tokens: int = 1) -> bool:
+        """Hold room for the next tokens. Returns False if there is none."""
+        if tokens == 1 and self.computed % PAGE_TOKENS:
             return True
-        if any(table.reach() <= self.computed for table in self.tables):
+        if self.reach() < self.computed + tokens:
             return False
         for table in self.tables:
-            table.reserve(self.computed + 1)
+            table.reserve(self.computed + tokens)
         return True
+
+    def reach(self) -> int:
+        """Return the most tokens that there could be room for."""
+        return min(table.reach() for table in self.tables)
 
     def grow(self, end: int) -> int:
         """Take room up to at most `end`, and return where the next step must end."""
         start = self.computed
         same_page = start % PAGE_TOKENS and end // PAGE_TOKENS == start // PAGE_TOKENS
         if not same_page:
-            for table in self.tables:
-                end = min(end, table.reach())
+            end = min(end, self.reach())
         for table in self._slot_tables if same_page else self.tables:
             table.grow(start, end)
         return end

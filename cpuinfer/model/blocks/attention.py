@@ -13,7 +13,7 @@ from cpuinfer.kernels.ops.norm import NormWeights
 from cpuinfer.kernels.runtime.plan import Rows
 from cpuinfer.kernels.simd.native import Null
 from cpuinfer.model.blocks.norms import pre_norm
-from cpuinfer.model.blocks.paged import KeyPages, angles
+from cpuinfer.model.blocks.paged import KeyPages, angles, is_placed
 from cpuinfer.model.builder import BuildableBlock, Builder
 from cpuinfer.model.spec import ModelSpec, Rope
 from cpuinfer.model.weights.shard import Split
@@ -55,6 +55,7 @@ class Attention(BuildableBlock):
     gate_size: int = 0
     bidirectional: bool = False  # An encoder's: a token sees as far ahead as back.
     distance_bias: bool = False  # MPNet's: each head adds a learned score, by `_bucket`.
+    in_windows: bool = False  # A tower's: a patch sees only its window of the image.
 
     mixes_tokens = True
 
@@ -86,7 +87,8 @@ class Attention(BuildableBlock):
         x = pre_norm(b, "attention_norm")
         pages = self.pages(b, b.layer)
         ahead = (self.window or b.limits.context_length) - 1 if self.bidirectional else 0
-        mask = AttentionMask(self.window, ahead)
+        placed = self.in_windows or is_placed(b, self.window)
+        mask = AttentionMask(self.window, ahead, placed=placed)
         queries = self.store(b, x, pages, mask)
         self.add_back(b, b.mixed(self.attend(b, x, queries, pages, mask)))
 
@@ -102,7 +104,7 @@ class Attention(BuildableBlock):
         heads = pages.heads
         growth = self.query_growth or QueryGrowth(0, 1)
         roles = ("q", "k") if self.values.from_keys else ("q", "k", "v")
-        qkv = b.side_by_side(x, *roles)
+        qkv = self.project(b, x, roles)
         keys = padded(heads.count * heads.size)
         values = keys if self.values.from_keys else keys + padded(heads.kv_count * heads.size)
         ones = np.ones(heads.padded_size, np.float32)
@@ -138,6 +140,9 @@ class Attention(BuildableBlock):
             gates = b.side_by_side(x, "attention_gate")
             b.add(GateHeads(x=out, heads=pages.heads, gates=gates, gate_size=self.gate_size))
         return out
+
+    def project(self, b: Builder, x: Rows, roles: tuple[str, ...]) -> Rows:
+        return b.side_by_side(x, *roles)
 
     def add_back(self, b: Builder, heads: Rows) -> None:
         b.add_back(heads, "o", "attention_output_norm", split_unit=self.head_size)

@@ -9,6 +9,7 @@ from cpuinfer.kernels.layout import PAGE_TOKENS, Element
 from cpuinfer.kernels.matmul.page_tiles import float_method, integer_method
 from cpuinfer.kernels.matmul.tile import Method, Walk
 from cpuinfer.kernels.ops.attention.attend import Attend, piece_tokens
+from cpuinfer.kernels.ops.attention.cross import PartitionCross
 from cpuinfer.kernels.ops.attention.float_segment import attend_floats
 from cpuinfer.kernels.ops.attention.heads import Angles, Heads
 from cpuinfer.kernels.ops.attention.integer_segment import attend_integers
@@ -113,6 +114,14 @@ class KeysCost(NamedTuple):
         return Work(load.sequences * most * self.key_bytes, load.sequences * seen * self.key_flops)
 
 
+def is_placed(b: Builder, window: int) -> bool:
+    """Whether images change what the tokens of a decoder's layer with this window see."""
+    if not b.images:
+        return False
+    layers = b.images.bidirectional
+    return b.images.cross or layers == "all" or (layers == "sliding" and window > 0)
+
+
 def paging(
     b: Builder, group: int, heads_per_key: int, key_heads: int, mask: AttentionMask
 ) -> Paging:
@@ -121,7 +130,10 @@ def paging(
 
     def make() -> Paging:
         made = make_paging(group, b.limits.max_rows, tokens, key_heads, mask)
-        b.add(PartitionAttention(step=b.step, paging=made))
+        if mask.placed:
+            made.set(places=b.places())
+        partition = PartitionCross if mask.cross else PartitionAttention
+        b.add(partition(step=b.step, paging=made))
         return made
 
     return b.once(("paging", group, tokens, mask), make)
@@ -138,7 +150,8 @@ def angles(b: Builder, rope: Rope | None, period: int = 1, ahead: int = 0) -> Ro
         b.add(
             Angles(
                 step=b.step, frequencies=frequencies, amplitude=rope.amplitude, period=period,
-                ahead=ahead, out=out,
+                ahead=ahead, out=out, places=b.places() if b.rope_axes else Null,
+                axes=np.array(b.rope_axes, np.int32),
             )
         )  # fmt: skip
         return out

@@ -39,7 +39,7 @@ class Pooling(BuildableBlock):
 
 @dataclass(frozen=True)
 class Dense(BuildableBlock):
-    """Replaces a text's row with activation(row @ W + bias)."""
+    """Replaces each row with activation(row @ W + bias)."""
 
     role: str
     inputs: int
@@ -58,5 +58,5 @@ class Dense(BuildableBlock):
             activation["cap"] = 1.0
         elif self.activation:
             activation["activation"] = ACTIVATIONS[self.activation]
-        out = b.rows(self.role, self.outputs)
+        out = b.rows(self.role, self.outputs, b.residual)
         b.residual = b.gather(b.linear(b.residual, [self.role], out, **activation))

@@ -7,7 +7,7 @@ from cpuinfer.kernels.ops.attention.paging import AttentionMask
 from cpuinfer.kernels.runtime.plan import Rows
 from cpuinfer.model.blocks.attention import Attention
 from cpuinfer.model.blocks.norms import pre_norm
-from cpuinfer.model.blocks.paged import KeyPages, angles
+from cpuinfer.model.blocks.paged import KeyPages, angles, is_placed
 from cpuinfer.model.builder import BuildableBlock, Builder
 from cpuinfer.model.spec import ModelSpec
 from cpuinfer.model.weights.tensors import Table
@@ -26,7 +26,11 @@ class SharedKVAttention(BuildableBlock):
 
     def emit(self, b: Builder) -> None:
         attention = self.attention
-        mask = AttentionMask(attention.window, outputs_only=b.residual.count is b.step.outputs)
+        mask = AttentionMask(
+            attention.window,
+            outputs_only=b.residual.count is b.step.outputs,
+            placed=is_placed(b, attention.window),
+        )
         self.attend(b, attention.pages(b, self.lender), mask, angles(b, attention.rope))
 
     def attend(self, b: Builder, pages: KeyPages, mask: AttentionMask, rotations: Rows) -> None:

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +18,7 @@ from cpuinfer.kernels.runtime.compiler import keep, sources_digest
 from cpuinfer.kernels.runtime.pool import Pool
 from cpuinfer.kernels.simd import target
 from cpuinfer.model.blocks.attention import Attention, QueryGrowth, ValueSpec
+from cpuinfer.model.blocks.clipped import ClippedMlp
 from cpuinfer.model.blocks.delta_net import DeltaNet
 from cpuinfer.model.blocks.experts import Clamp, ExpertGroups, Experts, Router, SharedExpert
 from cpuinfer.model.blocks.latent import LatentAttention
@@ -31,15 +32,24 @@ from cpuinfer.model.blocks.pooling import Dense, Pooling, TokenTypes
 from cpuinfer.model.blocks.shared_kv import SharedKVAttention
 from cpuinfer.model.blocks.short_conv import ShortConv
 from cpuinfer.model.blocks.sparse import Indexer, SparseAttention
+from cpuinfer.model.blocks.vision import (
+    LearnedStatistics,
+    MergePatches,
+    Pixels,
+    Positions,
+    Projector,
+    TowerNorm,
+)
 from cpuinfer.model.builder import Builder
-from cpuinfer.model.decoder import emit_decoder
+from cpuinfer.model.decoder import Network, emit_decoder
 from cpuinfer.model.encoder import EncoderInput, EncoderSpec, emit_encoder, encoder_limits, spans_of
 from cpuinfer.model.run.batch import Draw, Span
 from cpuinfer.model.run.runner import Runner
 from cpuinfer.model.run.sizing import KV_ELEMENTS, Limits
 from cpuinfer.model.spec import HyperConnections, Layer, ModelSpec, Rope
+from cpuinfer.model.tower import TowerSpec, emit_tower, tower_batch, tower_limits
 from cpuinfer.model.weights.loader import Loader
-from cpuinfer.model.weights.synthetic import SyntheticTensors
+from cpuinfer.model.weights.synthetic import SyntheticTensors, synthetic_adapter, synthetic_pixels
 from cpuinfer.mpi.world import World
 from cpuinfer.sampling_params import SamplingParams
 
@@ -95,6 +105,8 @@ ANSWERS = {
     "kv-int8-dot": "35abde773a55f502",
     "latent-kv-int8-dot": "b82eb6843aa7a669",
     "sparse-kv-int8-dot": "9d1ab31b7896a20b",
+    "tower": "f376883325bb30b6",
+    "adapters": "bb310d38aff7f31d",
 }
 _SIGMOID = Router(
     sigmoid=True, bias=True, corrected=True, groups=ExpertGroups(4, 2, 2), epsilon=0.25, scale=2.5,
@@ -129,10 +141,13 @@ _LAYERS: dict[str, tuple[Layer, ...]] = {
 _CHUNKS = (*range(1, 14), 100, 100, 1, 3)  # Every tile height, several row blocks, two segments.
 
 
-def check(spec: ModelSpec, dots: Mapping[Format, Dot], kv: Element, pool: Pool) -> None:
+def check(
+    spec: ModelSpec, dots: Mapping[Format, Dot], kv: Element, pool: Pool, lora: bool = False
+) -> None:
     """Run, once per compilation, the cases that cover a model's kernels."""
     cases: list[tuple[str, Dot | None]] = [(format.name, dot) for format, dot in dots.items()]
     cases += [(case, None) for case in _block_cases(spec, kv)]
+    cases += [("adapters", None)] if lora else []
     if kv == Element.UINT8:
         cases += [("kv-int8-dot", dots[f]) for f in INTEGER_FORMATS.values() if f in dots]
     for case, dot in cases:
@@ -155,6 +170,7 @@ def _block_cases(spec: ModelSpec, kv: Element) -> list[str]:
         "recurrent": any(spec.blocks(type(block)) for block in _RECURRENT),
         "streams": spec.streams,
         "encoder": isinstance(spec, EncoderSpec),
+        "tower": isinstance(spec, TowerSpec),
         "gates": any(block.sinks or block.gate_size or block.query_growth for block in attentions),
         "borrowed": spec.blocks(Rescale),
         f"latent{suffix}": spec.blocks(LatentAttention),
@@ -177,7 +193,10 @@ def answer(case: str, pool: Pool, dot: Dot | None = None) -> str:
     """Hash a tiny model's logits, samples and logprobs, using `dot` wherever it serves."""
     if case == "encoder":
         return _encoder_answer(pool)
-    first, second = _FEED_FORWARD.get(case, (Mlp(300), Mlp(72)))
+    if case == "tower":
+        return _tower_answer(pool)
+    lora = case == "adapters"
+    first, second = _FEED_FORWARD.get("experts" if lora else case, (Mlp(300), Mlp(72)))
     usual = ((_ATTENTION, first), (replace(_ATTENTION, window=40), second))
     blocks, _, kv_dtype = case.partition("kv-")
     layers = _LAYERS.get(blocks.removesuffix("-"), usual)
@@ -199,9 +218,12 @@ def answer(case: str, pool: Pool, dot: Dot | None = None) -> str:
         lambda format: dot if dot and dot.takes(format) else basic_dot(format, here),
     )
     limits = Limits(100, 100, 100, 320, KV_ELEMENTS[kv_dtype or "fp16"])
-    decoder = emit_decoder(Builder(spec, SyntheticTensors(spec, code), dtype, limits, loader))
+    decoder = emit_decoder(
+        Builder(spec, SyntheticTensors(spec, code), dtype, limits, loader, lora=lora)
+    )
     loader.fill(pool, lambda _: None)
     runner = Runner(decoder, 20, pool, World.solo())
+    adapters = [synthetic_adapter(spec, 0, 12)] if lora else []
 
     params = SamplingParams(temperature=0.75, top_k=40, top_p=0.875, logprobs=2)
     digest = hashlib.sha256()
@@ -209,8 +231,10 @@ def answer(case: str, pool: Pool, dot: Dot | None = None) -> str:
     for size in _CHUNKS:
         chunk = [(len(tokens) + index) ** 2 % spec.vocab_size for index in range(size)]
         draws = [Draw(params, 1, index, tokens) for index in range(size)]
-        picked = runner.run([Span.plain(chunk, len(tokens), runner.groups, range(20))], draws)
-        digest.update(runner.logits.tobytes() + repr([tuple(p) for p in picked]).encode())
+        spans = [Span.plain(chunk, len(tokens), runner.groups, range(20))]
+        inputs = runner.adapters.inputs(spans, adapters) if runner.adapters else None
+        picked = runner.run(spans, draws, inputs)
+        digest.update(runner.logits.tobytes() + repr([p[:3] for p in picked]).encode())
         tokens += chunk
     return digest.hexdigest()[:16]
 
@@ -220,15 +244,35 @@ def _encoder_answer(pool: Pool) -> str:
     first = (TokenTypes(2), NoPreNorm(whole), Normalize("after"), Mlp(72, "gelu", gated=False))
     last = (replace(whole, window=40), Pooling(mean=True), Dense("out", 80, 20, True, "tanh"))
     spec = EncoderSpec(83, 80, (first, last), norm_eps=1e-5, norm="layer", norm_bias=True)
-    here = target.instruction_set()
-    limits, pages = encoder_limits(320)
-    loader = Loader(here, lambda format: basic_dot(format, here))
-    network = emit_encoder(Builder(spec, SyntheticTensors(spec), "fp16", limits, loader))
-    loader.fill(pool, lambda _: None)
-    runner = Runner(network, pages, pool, World.solo())
+    runner = _plain_runner(spec, emit_encoder, *encoder_limits(320), pool)
     texts = [[index**2 % spec.vocab_size for index in range(size)] for size in (2, 29, 300)]
     runner.run(spans_of([EncoderInput(tokens, Marks(9, 1)) for tokens in texts]))
     return hashlib.sha256(runner.outputs.tobytes()).hexdigest()[:16]
+
+
+def _tower_answer(pool: Pool) -> str:
+    pixels = Pixels(3, "ctyx", 1 / 255, (0.25, 0.5, 0.75), (0.5, 0.25, 1.0), frames=2)
+    attention = replace(_ATTENTION, bidirectional=True)
+    first = (pixels, Dense("patches", pixels.width, 80), Positions(5))
+    projector = (MergePatches(2, 0.25), LearnedStatistics(), TowerNorm("last", 80, 1e-5))
+    layers = (
+        (*first, replace(attention, in_windows=True), ClippedMlp(72, output_norm=True)),
+        (attention, Projector(projector)),
+    )
+    spec = TowerSpec(0, 80, layers, 1e-5, merge=2, rope_axes=(0, 1) * 8, window=3)
+    runner = _plain_runner(spec, emit_tower, *tower_limits(320), pool)
+    batch = tower_batch(spec, synthetic_pixels(0, 42, 60))
+    runner.run(batch.spans, inputs=batch.inputs)
+    return hashlib.sha256(runner.outputs.tobytes()).hexdigest()[:16]
+
+
+def _plain_runner(
+    spec: ModelSpec, emit: Callable[[Builder], Network], limits: Limits, pages: int, pool: Pool
+) -> Runner:
+    loader = Loader(target.instruction_set())
+    network = emit(Builder(spec, SyntheticTensors(spec), "fp16", limits, loader))
+    loader.fill(pool, lambda _: None)
+    return Runner(network, pages, pool, World.solo())
 
 
 if __name__ == "__main__":

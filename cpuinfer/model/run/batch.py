@@ -142,6 +142,7 @@ class Token(NamedTuple):
     id: int
     logprob: float | None = None  # The raw model's; None where none was asked for.
     top: tuple[tuple[int, float], ...] = ()  # (id, logprob), best first, ties to the lowest id.
+    rank: int | None = None  # Its place in that order, from 1.
 
 
 class Failure(NamedTuple):

@@ -4,6 +4,7 @@ import pickle
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import cycle, islice
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,11 +16,13 @@ from cpuinfer.kernels.runtime.slicing import PARTS
 from cpuinfer.model.cost import Load, Negligible
 from cpuinfer.model.decoder import Network
 from cpuinfer.model.draft_head import DraftHead
+from cpuinfer.model.run.adapter_slots import AdapterSlots
 from cpuinfer.model.run.batch import Draw, Failure, Score, Span, Token
 from cpuinfer.model.run.lane import Inputs, Lane
 from cpuinfer.model.run.message import StepMessageWriter
 from cpuinfer.model.run.portable import joined
 from cpuinfer.model.run.sizing import Footprint
+from cpuinfer.model.weights.adapter import Adapter
 from cpuinfer.model.weights.packed_file import PackedFile
 from cpuinfer.mpi.world import World
 
@@ -60,7 +63,13 @@ class Runner:
         b, limits = network.builder, network.builder.limits
         self.spec = b.spec
         self.number = 0  # Tells it from the other runners of its world.
-        self.max_rows, self.max_outputs = limits.max_rows, limits.max_outputs
+        self.images = b.images
+        self._adapter_plan = b.adapters
+        self.adapters = b.adapters and AdapterSlots(
+            b.adapters.slots, partial(self._on_all_ranks, Runner._load_adapter)
+        )
+        self.max_rows = limits.max_rows - limits.image_rows
+        self.max_outputs = limits.max_outputs
         self.max_sequences = limits.max_sequences
         self.pages = pages
         self.context_length = min(limits.context_length, pages * PAGE_TOKENS)
@@ -171,6 +180,10 @@ class Runner:
             header = np.array(_Header(self.number, self._threads, _COMMAND, 0, 0), np.int32)
             self._world.send(np.concatenate([header, words]))
         return self._world.answer(method(self, *arguments))
+
+    def _load_adapter(self, slot: int, adapter: Adapter | None) -> None:
+        assert self._adapter_plan
+        self._adapter_plan.load(slot, adapter)
 
     def _entry_places(self, group: int) -> list[tuple[int, int]]:
         return self.portable[group].places()

@@ -34,6 +34,7 @@ class Sampler:
         sampling = make_sampling(logits, picks)
         self._records = picks.view(np.uint8).data
         self._tokens, self._logprobs = sampling.tokens, sampling.logprobs
+        self._ranks = sampling.ranks
         self._borrowed: list[object] = []  # What this step's records point to.
         self._alternatives: list[int] = []
         self.operations = [stage(sampling=sampling) for stage in (Adjust, Weigh, Sample)]
@@ -59,7 +60,8 @@ class Sampler:
     def _scored(self, row: int, alternatives: int) -> Token:
         stop = 1 + min(alternatives, self._vocab)
         tokens, logprobs = self._tokens[row, :stop].tolist(), self._logprobs[row, :stop].tolist()
-        return Token(tokens[0], logprobs[0], tuple(zip(tokens[1:], logprobs[1:], strict=True)))
+        top = tuple(zip(tokens[1:], logprobs[1:], strict=True))
+        return Token(tokens[0], logprobs[0], top, int(self._ranks[row]))
 
     def _draw(self, draw: Draw) -> tuple[Any, ...]:
         """Return the fields of a draw's `Pick`, in their order."""

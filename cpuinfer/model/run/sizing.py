@@ -29,6 +29,11 @@ class Limits:
     context_length: int
     kv_element: Element
     pool_is_fixed: bool = True  # Or else it is sized from the memory.
+    image_rows: int = 0  # So many of `max_rows` only let a step finish an image that sees itself.
+
+
+def with_image_rows(limits: Limits, rows: int) -> Limits:
+    return replace(limits, max_rows=limits.max_rows + rows, image_rows=rows)
 
 
 class Footprint(NamedTuple):

@@ -8,6 +8,7 @@ import numpy as np
 
 from cpuinfer.kernels.layout import LANES, padded
 from cpuinfer.kernels.matmul.linear import Linear
+from cpuinfer.kernels.matmul.lora import Lora
 from cpuinfer.kernels.matmul.matrix import PackedMatrix
 from cpuinfer.kernels.matmul.tile import Method
 from cpuinfer.kernels.runtime.plan import Operation, Rows
@@ -19,7 +20,9 @@ class Reach(NamedTuple):
     """Which rows meet a matrix."""
 
     outputs_only: bool = False  # Only those whose logits are wanted.
-    chosen: int = 1  # Each goes to this many of the experts.
+    chosen: float = (
+        1  # Each goes to this many of the experts, or is merged to such a part of a row.
+    )
 
 
 class ProductCost(NamedTuple):
@@ -49,6 +52,7 @@ class _Run(NamedTuple):
 
     weights: PackedMatrix
     bias: np.ndarray | None
+    roles: Sequence[str]
 
 
 class Projection:
@@ -67,6 +71,7 @@ class Projection:
         gated: bool,
         gain: np.ndarray | None,
         routed: bool = False,
+        roles: Sequence[str] = (),
     ) -> None:
         parts = experts[0]
         self._runs = []
@@ -76,7 +81,8 @@ class Projection:
             fused = gated and len(indices) == 2
             slices = [each[chosen] for each in experts]
             weights = loader.reserve(slices, dtype, gated=fused, gain=gain, routed=routed)
-            self._runs.append(_Run(weights, _packed_bias(parts[chosen], biases[chosen], fused)))
+            bias = _packed_bias(parts[chosen], biases[chosen], fused)
+            self._runs.append(_Run(weights, bias, roles[chosen]))
         panels = sum(part.panels for part in parts)
         self.width = (panels // 2 if gated else panels) * LANES
         self.first_output = parts[0].rows.start  # Among those of all ranks.
@@ -95,6 +101,7 @@ class Projection:
     def operations(
         self,
         inputs: Callable[[PackedMatrix], Rows],
+        adapters: Callable[[Sequence[str], bool], Lora],
         out: Rows,
         reach: Reach,
         column: int = 0,
@@ -102,9 +109,10 @@ class Projection:
     ) -> Iterator[tuple[Operation, Cost]]:
         """Yield the operations that compute `out`, each with its cost.
 
-        `inputs(weights)` gives the rows as those weights take them. `fields` go to `Linear`.
+        `inputs(weights)` gives the rows as those weights take them, and `adapters(roles, gated)`
+        the adapters of one product. `fields` go to `Linear`.
         """
-        for index, (weights, bias) in enumerate(self._runs):
+        for index, (weights, bias, roles) in enumerate(self._runs):
             x, run_fields = inputs(weights), fields
             if self._gated and len(self._runs) == 1:
                 run_fields = fields | {"gated": True}
@@ -113,6 +121,7 @@ class Projection:
                 run_fields = (
                     fields | {"after_gate": True} if index else {"experts": fields.get("experts")}
                 )
+            run_fields = run_fields | {"lora": adapters(roles, "gated" in run_fields)}
             outputs, size = weights.panels * LANES, weights.panels * weights.panel_bytes
             yield (
                 Linear(x=x, weights=weights, bias=bias, out=out, column=column, **run_fields),

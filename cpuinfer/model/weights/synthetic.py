@@ -15,6 +15,7 @@ from cpuinfer.kernels.matmul.gguf.fields import Fp8Scale, PowerScale
 from cpuinfer.kernels.matmul.gguf.formats import BlockFormat
 from cpuinfer.kernels.matmul.gguf.layouts import BLOCK_FORMATS
 from cpuinfer.model.spec import ModelSpec
+from cpuinfer.model.weights.adapter import Adapter, Factors, Place
 from cpuinfer.model.weights.tensors import (
     AnyMatrix,
     ArraySpec,
@@ -60,6 +61,23 @@ def random_blocks(seed: int, shape: tuple[int, int], format: BlockFormat) -> np.
         row_scales = noise(seed + 1, (shape[0], 1)) / 8192
         return np.hstack([rows, row_scales.view(np.uint8)])
     return rows
+
+
+def synthetic_adapter(spec: ModelSpec, seed: int, rank: int) -> Adapter:
+    """Return an adapter for every matrix of a model's layers."""
+    factors: dict[Place, Factors] = {}
+    for layer in range(len(spec.layers)):
+        for role, matrix in spec.tensors(layer).items():
+            if isinstance(matrix, MatrixSpec):
+                start, experts = zlib.crc32(f"{seed}.{role}.{layer}".encode()), matrix.experts or 1
+                a = noise(start, (experts, rank, matrix.inputs)) / math.isqrt(matrix.inputs)
+                b = noise(start + 1, (experts, matrix.outputs, rank)) / 16
+                factors[layer, role] = Factors(a.astype(np.float16), b.astype(np.float16))
+    return Adapter(factors)
+
+
+def synthetic_pixels(seed: int, height: int, width: int) -> np.ndarray:
+    return (noise(seed, (height, width, 3)) * 128 + 128).astype(np.uint8)
 
 
 class _MemoryFile:

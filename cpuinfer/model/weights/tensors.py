@@ -21,6 +21,7 @@ class MatrixSpec(NamedTuple):
     after: str | None = None  # The norm before it, whose weight tells the quantiser what matters.
     high_precision: bool = False  # Its errors reach the logits undamped, or change the experts.
     rotary: range = range(0)  # The dimensions of each head that RoPE rotates.
+    adaptable: bool = True  # It is multiplied as it is, by the rows of tokens.
 
     @property
     def bias_shape(self) -> tuple[int, ...]:

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, StrictStr, model_validator
 
 from cpuinfer.errors import RequestError
+from cpuinfer.images.conversation import ImagePart
 from cpuinfer.sampling_params import expects
 from cpuinfer.text.chat.validation import FAIL_FAST, RequestFields
 
@@ -26,20 +27,32 @@ class RefusalPart(RequestFields):
 
 
 class MediaPart(RequestFields):
-    """An image, sound or file. The model gets a note in its place."""
+    """An image, sound or file. A model that cannot take it gets a note in its place."""
 
     type: Literal[
-        "image_url", "image", "input_image", "input_audio", "audio_url", "audio",
+        "image_url", "image", "input_image", "image_pil", "input_audio", "audio_url", "audio",
         "video_url", "video", "file", "input_file",
     ]  # fmt: skip
 
+    image_url: Annotated[Any, Field(description='A data: URL, or {"url": that}.')] = None
+    # Where transformers' and vLLM's messages have an image in Python.
+    image: Any = None
+    url: Any = None
+    image_pil: Any = None
+
     @property
-    def text(self) -> str:
-        return media_note(self.type.removeprefix("input_").removesuffix("_url"))
+    def kind(self) -> str:
+        return self.type.removeprefix("input_").partition("_")[0]
+
+    @property
+    def source(self) -> object:
+        given = (self.image_url, self.image, self.url, self.image_pil)
+        source = next((each for each in given if each is not None), None)
+        return source.get("url") if isinstance(source, Mapping) else source
 
 
-def media_note(kind: str) -> str:
-    return f"[{kind} left out: this model reads only text]"
+def media_note(kind: str, takes_images: bool = False) -> str:
+    return f"[{kind} left out: this model reads only text{' and images' if takes_images else ''}]"
 
 
 class CalledFunction(RequestFields):
@@ -61,7 +74,7 @@ class Message(RequestFields):
         StrictStr
         | Annotated[list[TextPart | RefusalPart | MediaPart | StrictStr], FAIL_FAST]
         | None,
-        expects('a string or a list of {"type": "text", "text": ...} parts; only text is served'),
+        expects('a string or a list of parts, such as {"type": "text", "text": ...}'),
     ] = None
     refusal: StrictStr | None = None
     reasoning: StrictStr | None = None
@@ -87,9 +100,12 @@ class _Conversation(RequestFields):
     messages: Annotated[list[Message], FAIL_FAST]
 
 
-def normalise(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+def normalise(
+    messages: Sequence[Mapping[str, Any]], takes_images: bool = False
+) -> list[dict[str, Any]]:
     """Return copies without null fields, whose `content` is a string or a list of strings.
 
+    If the model `takes_images`, a list may also have `ImagePart`s.
     Templates print keys in the sender's order, unknown ones too, so those are kept.
     """
     if not isinstance(messages, list | tuple) or not 0 < len(messages) <= MAX_MESSAGES:
@@ -98,27 +114,37 @@ def normalise(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
             "messages",
         )
     checked = _Conversation.checked(messages=messages).messages
-    _refuse_media_in_question(checked)
-    return list(map(_normalised, messages, checked))
+    _refuse_media_in_question(checked, takes_images)
+    return [
+        _normalised(sent, message, f"messages[{index}]", takes_images)
+        for index, (sent, message) in enumerate(zip(messages, checked, strict=True))
+    ]
 
 
-def _refuse_media_in_question(messages: list[Message]) -> None:
+def _refuse_media_in_question(messages: list[Message], takes_images: bool) -> None:
     """Refuse media in a last user message that has no answer yet, since that asks about them."""
     for index, message in reversed(list(enumerate(messages))):
         if message.role == "assistant":
             return
         if message.role == "user":
             parts = message.content if isinstance(message.content, list) else []
-            media = [part.type for part in parts if isinstance(part, MediaPart)]
-            if media or message.images:
-                field = (
-                    f"content: has a part of type {media[0]!r}" if media else "images: not empty"
-                )
-                raise RequestError(f"messages[{index}].{field}; only text is served", "messages")
+            faults = [
+                f"content: has a part of type {part.type!r}"
+                for part in parts
+                if isinstance(part, MediaPart) and not (takes_images and part.kind == "image")
+            ]
+            if message.images and not takes_images:
+                faults.append("images: not empty")
+            if faults:
+                served = "text and images are" if takes_images else "text is"
+                error = f"messages[{index}].{faults[0]}; only {served} served"
+                raise RequestError(error, "messages")
             return
 
 
-def _normalised(sent: Mapping[str, Any], checked: Message) -> dict[str, Any]:
+def _normalised(
+    sent: Mapping[str, Any], checked: Message, path: str, takes_images: bool
+) -> dict[str, Any]:
     message = {key: value for key, value in dict(sent).items() if value is not None}
     if checked.role == "developer":
         message["role"] = "system"
@@ -132,11 +158,23 @@ def _normalised(sent: Mapping[str, Any], checked: Message) -> dict[str, Any]:
     if isinstance(content, str) and not checked.images:
         return message | {"content": content}
     parts = [content] if isinstance(content, str) else content
-    texts = [part if isinstance(part, str) else part.text for part in parts]
+    texts = [_part(part, f"{path}.content[{i}]", takes_images) for i, part in enumerate(parts)]
     if checked.images:  # As Ollama sends them.
         del message["images"]
-        texts.append(media_note("image"))
+        images = [ImagePart(each, f"{path}.images[{i}]") for i, each in enumerate(checked.images)]
+        texts = [*images, *texts] if takes_images else [*texts, media_note("image")]
     return message | {"content": texts}
+
+
+def _part(
+    part: TextPart | RefusalPart | MediaPart | str, path: str, takes_images: bool
+) -> str | ImagePart:
+    if not isinstance(part, MediaPart):
+        return part if isinstance(part, str) else part.text
+    if part.kind != "image" or not takes_images:
+        return media_note(part.kind, takes_images)
+    # Other APIs' images have this type, and are elsewhere in their requests.
+    return ImagePart(part.source, None if part.type == "input_image" else path)
 
 
 def _with_parsed_arguments(function: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from cpuinfer.text.chat.capabilities import TemplateCapabilities, Tools
 from cpuinfer.text.chat.dates import date_variables
 from cpuinfer.text.chat.effort import template_levels
 from cpuinfer.text.chat.escaping import Escaper
+from cpuinfer.text.chat.images import render_images
 from cpuinfer.text.chat.results import ResultPairer
 from cpuinfer.text.chat.tool_fallback import RESULT, ToolFallback
 from cpuinfer.text.chat.tool_schemas import fit_tools
@@ -109,17 +110,25 @@ class Renderer:
         tools: Tools,
         kwargs: Mapping[str, Any],
         add_generation_prompt: bool,
+        image_marker: str | None = None,
     ) -> str:
         """Fit escaped messages and tools to the template, and return its output."""
         variables = self._variables(kwargs)
+
+        def render(messages: list[JsonObject]) -> str:
+            return self._template.render(
+                variables,
+                messages=messages,
+                tools=self.capabilities.tools(tools),
+                add_generation_prompt=add_generation_prompt,
+            )
+
         try:
             chat = self._turns.fit(self._results.pair(chat), bool(tools))
             chat, tools = self.fallback.apply(chat, tools)
-            return self._template.render(
-                variables,
-                messages=self.capabilities.messages(chat),
-                tools=self.capabilities.tools(tools),
-                add_generation_prompt=add_generation_prompt,
+            messages = self.capabilities.messages(chat)
+            return (
+                render_images(render, messages, image_marker) if image_marker else render(messages)
             )
         except Exception as error:  # A template is a program, and may raise anything.
             cause = _one_line(self.escaper.unescape(str(error))) or type(error).__name__

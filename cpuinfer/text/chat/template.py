@@ -8,11 +8,13 @@ from typing import Any
 
 from cpuinfer.checkpoint.files.text import read_json, read_text
 from cpuinfer.errors import CpuinferError, RequestError
+from cpuinfer.images.conversation import ConversationImages
 from cpuinfer.text.calls.formats import CallFormat
 from cpuinfer.text.chat.capabilities import Tools
 from cpuinfer.text.chat.dates import date_variables
 from cpuinfer.text.chat.effort import effort_variables
-from cpuinfer.text.chat.escaping import ESCAPE, count_characters
+from cpuinfer.text.chat.escaping import ESCAPE, Escaper, count_characters
+from cpuinfer.text.chat.images import encode_with_images, mark_images, take_images
 from cpuinfer.text.chat.messages import normalise
 from cpuinfer.text.chat.renderer import Renderer
 from cpuinfer.text.chat.tools import ReplyOptions
@@ -74,6 +76,31 @@ class ChatTemplate:
         self,
         messages: Sequence[Mapping[str, Any]],
         *,
+        limit: int | None = None,
+        images: ConversationImages | None = None,
+        **options: Any,
+    ) -> list[int]:
+        """Return the prompt's ids. The text of a control token in any argument stays text."""
+        text, escaper = self._render(messages, limit=limit, images=images, **options)
+
+        def encode(text: str) -> list[int]:
+            return self.tokenizer.encode_parts(escaper.parts(text), "messages")
+
+        if not (images and images.count):
+            return encode(text)
+        # The tower's rows replace its embedding, so any id will do where a file has dropped it.
+        placeholder = self.tokenizer.token_id(images.processor.placeholder) or 0
+        return encode_with_images(text, images, encode, placeholder, limit)
+
+    def text(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> str:
+        """Return the prompt's text, in which control tokens cannot be told from users' text."""
+        text, escaper = self._render(messages, **options)
+        return escaper.unescape(text)
+
+    def _render(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
         tools: Tools = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
@@ -82,12 +109,13 @@ class ChatTemplate:
         call_or_json: bool = False,
         inline_reasoning: bool = False,
         limit: int | None = None,
-    ) -> list[int]:
-        """Return the prompt's ids. The text of a control token in any argument stays text.
+        images: ConversationImages | None = None,
+    ) -> tuple[str, Escaper]:
+        """Return the prompt's text, with the arguments' control tokens escaped.
 
         `call_or_json` says that a grammar allows only a tool call or JSON. `inline_reasoning` says
         that the content of earlier answers holds their reasoning. A prompt that is well over
-        `limit` tokens is refused.
+        `limit` tokens is refused. `images` reads the messages' images, and learns their places.
         """
         if add_generation_prompt and continue_final_message:
             raise RequestError(
@@ -108,20 +136,27 @@ class ChatTemplate:
             check_characters(count_characters(kwargs), limit, "chat_template_kwargs")
             kwargs = escaper.escape(kwargs)
         with _refusing_deep_nesting("messages"):
-            chat = normalise(messages)
+            chat = normalise(messages, images is not None)
+            parts, places = take_images(chat) if images else ([], [])
             *earlier, last = chat
             check_characters(count_characters(chat), limit, "messages")
             chat = [renderer.escape(message, inline_reasoning) for message in earlier]
             chat.append(renderer.escape(last, inline_reasoning, continue_final_message))
+        images = images if parts else None
+        if images:
+            images.read(parts)
+            mark_images(chat, places)
         if continue_final_message:
             _append(chat[-1], _END)
         elif call_or_json and chat[-1]["role"] == "tool":
             _append(chat[-1], REMINDER)
-        text = renderer.render(chat, tools, kwargs, add_generation_prompt)
+        text = renderer.render(
+            chat, tools, kwargs, add_generation_prompt, images.processor.marker if images else None
+        )
         if continue_final_message:
             text = _cut_after_final_message(text)
         self.tokenizer.check_length(escaper.unescape(text), limit, "messages")
-        return self.tokenizer.encode_parts(escaper.parts(text), "messages")
+        return text, escaper
 
     def compiled(self, source: str | None) -> Renderer:
         """Return the renderer for a source. Raises RequestError if it is missing or broken."""

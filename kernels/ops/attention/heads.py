@@ -4,10 +4,20 @@ import numpy as np
 
 from cpuinfer.kernels.layout import LANES
 from cpuinfer.kernels.ops.norm import NormWeights, normalize
+from cpuinfer.kernels.ops.places import BUNDLE_ROPE, ROPE, has_places, place_of
 from cpuinfer.kernels.ops.step import Step
 from cpuinfer.kernels.runtime.plan import Operation, Rows, row, row_tasks, task_rows
 from cpuinfer.kernels.simd.functions import cos_sin, store_until, times_sigmoid
-from cpuinfer.kernels.simd.native import Bytes, Floats, Struct, as_floats, helper, present
+from cpuinfer.kernels.simd.native import (
+    Bytes,
+    Floats,
+    Ints,
+    Null,
+    Struct,
+    as_floats,
+    helper,
+    present,
+)
 from cpuinfer.kernels.simd.vectors import load, splat
 
 
@@ -59,16 +69,22 @@ class Angles(Operation):
     period: int  # Positions are rounded down to its multiples.
     out: Rows
     ahead: int = 0  # Added to positions.
+    places: Rows = Null  # In a step that has them, they give the positions,
+    axes: Ints = None  # and each pair takes that of its axis.
 
     def tasks(self, threads: int) -> int:
         return row_tasks(self.out)
 
     def run(self, task: int, scratch: Bytes) -> None:
-        pairs, period = self.out.width // 2, self.period
+        pairs, period, placed = self.out.width // 2, self.period, has_places(self.places)
+        first_axis = BUNDLE_ROPE if period > 1 else ROPE
         for index in task_rows(self.out, task):
             out = row(self.out, index)
             position = np.float32(self.step.positions[index] // period * period + self.ahead)
             for pair in range(pairs):
+                if placed:
+                    place = place_of(self.places, index)
+                    position = np.float32(place[first_axis + self.axes[pair]])
                 cos, sin = cos_sin(np.float64(position * self.frequencies[pair]))
                 out[pair] = np.float32(cos) * self.amplitude
                 out[pairs + pair] = np.float32(sin) * self.amplitude

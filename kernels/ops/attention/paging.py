@@ -5,10 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from cpuinfer.kernels.layout import PAGE_TOKENS, SEGMENT_TOKENS
+from cpuinfer.kernels.ops.places import RUN_END, RUN_START, SEEN_START, has_places, place_of
 from cpuinfer.kernels.ops.step import SpanRows, Step, table
 from cpuinfer.kernels.runtime.memory import allocate
-from cpuinfer.kernels.runtime.plan import Operation, ceil_div
-from cpuinfer.kernels.simd.native import Bytes, Ints, Struct, copy, helper
+from cpuinfer.kernels.runtime.plan import Operation, Rows, ceil_div
+from cpuinfer.kernels.simd.native import Bytes, Ints, Null, Struct, copy, helper
 
 PREFETCHED_PAGES = 16  # Tiles read this far past a page table, for addresses to prefetch.
 SEGMENT_PAGES = SEGMENT_TOKENS // PAGE_TOKENS
@@ -29,6 +30,8 @@ class AttentionMask(NamedTuple):
     budget: int = 0
     bundle: int = 0
     outputs_only: bool = False  # Only tokens whose logits are wanted attend; those are the rows.
+    placed: bool = False  # In a step that has places, those bound what a token sees.
+    cross: bool = False  # It sees images, and no token.
 
 
 class Piece(Struct):
@@ -40,7 +43,8 @@ class Piece(Struct):
     pages: Ints
     window: int
     ahead: int
-    end: int  # Of its span.
+    start: int  # It sees no earlier key,
+    end: int  # and none from here on.
     selective: bool  # It is one token, whose position counts only the keys that it has chosen.
     first_segment: int
     last_segment: int  # Exclusive.
@@ -55,13 +59,16 @@ class Paging(Struct):
     group: int
     piece_tokens: int
     piece_tasks: int  # About how many tasks each piece makes.
-    window: int  # This and the next four are an `AttentionMask`.
+    window: int  # This and the next six are an `AttentionMask`.
     ahead: int
     budget: int
     bundle: int
     outputs_only: bool
+    placed: bool
+    cross: bool
     pages: Ints  # [rows]: the page that takes the row's key and value.
     pieces: Piece
+    places: Rows = Null  # If it is placed.
     piece_count: int = 0
     partials: int = 0
 
@@ -81,7 +88,8 @@ def make_paging(group: int, max_rows: int, tokens: int, tasks: int, mask: Attent
 def seen(piece: Piece, token: int) -> tuple[int, int]:
     """Return the first position that a token sees, and the one after the last."""
     after = piece.position + token + 1
-    return max(0, after - piece.window) if piece.window else 0, min(after + piece.ahead, piece.end)
+    start = max(piece.start, after - piece.window) if piece.window else piece.start
+    return start, min(after + piece.ahead, piece.end)
 
 
 @helper
@@ -145,21 +153,28 @@ def _cut(paging: Paging, span: SpanRows, first_row: int, tokens: int, most: int)
     A piece is split into its segments while there is room for their results, or else shortened.
     """
     size, end, left = paging.piece_tokens, span.position + span.tokens, tokens
-    keys = _keys(paging, span)
-    needed = tokens * (ceil_div(min(end, keys + paging.ahead + size), SEGMENT_TOKENS) + 1)
+    keys, placed = _keys(paging, span), has_places(paging.places)
+    most_seen = end if placed else min(end, keys + paging.ahead + size)
+    needed = tokens * (ceil_div(most_seen, SEGMENT_TOKENS) + 1)
     splits = keys > SEGMENT_TOKENS and paging.partials + needed <= PARTIALS
     if not splits:
         size = max(1, min(size, max(most, _SMALL_COST) // keys - _READING))
     while left:
         piece, last = paging.pieces + paging.piece_count, end - tokens + left - 1
         piece.selective = paging.budget > 0 and last + 1 >= paging.budget + paging.bundle
-        piece.tokens = 1 if piece.selective else (left - 1) % size + 1
+        piece.start, piece.end, piece.ahead, alike = 0, end, paging.ahead, left
+        if placed:  # A piece stays within one run.
+            place = place_of(paging.places, span.row + last - span.position)
+            alike = min(left, last + 1 - place[RUN_START])
+            piece.start = place[SEEN_START]
+            if place[RUN_END]:
+                piece.end = piece.ahead = place[RUN_END]
+        piece.tokens = 1 if piece.selective else (alike - 1) % size + 1
         if piece.selective:
             last = paging.budget + (last + 1) % paging.bundle - 1
         left -= piece.tokens
         piece.row, piece.position = first_row + left, last + 1 - piece.tokens
-        piece.pages, piece.end = table(span, paging.group), end
-        piece.window, piece.ahead = paging.window, paging.ahead
+        piece.pages, piece.window = table(span, paging.group), paging.window
         piece.first_segment, piece.last_segment = seen_segments(piece, 0, piece.tokens - 1)
         segments = piece.last_segment - piece.first_segment
         piece.split = splits and segments > 1 and (piece.tokens + _READING) * keys > most

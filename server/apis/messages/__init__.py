@@ -19,7 +19,7 @@ def messages(context: Context, body: MessagesBody) -> Writer:
     """Answer a conversation, or go on in its last message if that is the assistant's."""
     params = body.params(context, 1)
     request = body.generation_request(
-        context, [body.conversation()], params, chat=body.chat_options()
+        context, [body.conversation(context.takes_images)], params, chat=body.chat_options()
     )
     return MessageWriter(context, body, context.preparer.prepare(request, context.gone))
 
@@ -29,6 +29,6 @@ def count_tokens(context: Context, body: ConversationBody) -> Json:
     chat = body.chat_options()
     answer_format = next(iter(body.formats().values()), None)
     ids = context.preparer.render(
-        body.conversation(), chat, context.max_prompt_tokens, answer_format
+        body.conversation(context.takes_images), chat, context.max_prompt_tokens, answer_format
     )
     return {"input_tokens": len(ids)}

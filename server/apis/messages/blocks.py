@@ -9,10 +9,10 @@ from pydantic import model_validator
 from cpuinfer.server.apis.body import Body, option
 from cpuinfer.server.apis.parts import (
     FILE,
-    IMAGE,
     Content,
     assistant_message,
     by_type,
+    image,
     message,
     refuse_media,
     text_as,
@@ -34,11 +34,17 @@ class TextBlock(Body):
         return [self.text]
 
 
+class ImageSource(Body):
+    data: str | None = option("In base64.")
+    url: str | None = None
+
+
 class ImageBlock(Body):
     type: Literal["image"]
+    source: ImageSource | None = None
 
     def as_content(self) -> list[Content]:
-        return [IMAGE]
+        return [image(self.source.data or self.source.url if self.source else None)]
 
 
 _Text = Annotated[TextBlock, by_type(TextBlock)]
@@ -180,15 +186,15 @@ def chat_messages(role: str, blocks: list[Any]) -> Iterator[Json]:
         yield message(role, _content(others))
 
 
-def refuse_media_in_question(turns: Sequence[Turn]) -> None:
-    """Refuse an image or a file that the user has sent since the last answer."""
+def refuse_media_in_question(turns: Sequence[Turn], takes_images: bool) -> None:
+    """Refuse media that the model cannot take, if the user has sent them since the last answer."""
     for index in reversed(range(len(turns))):
         if turns[index].role == "assistant":
             return
         for place, block in enumerate(turns[index].content):
             if isinstance(block, _Readable):
                 path = f"messages[{index}].content[{place}]"
-                refuse_media(block.as_content(), path, block.type, "messages")
+                refuse_media(block.as_content(), path, block.type, "messages", takes_images)
 
 
 def _content(blocks: Iterable[_Readable]) -> list[Content]:

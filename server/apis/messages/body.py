@@ -84,9 +84,9 @@ class ConversationBody(ReasoningBody):
             name: {"type": asked.type, "json_schema": {"schema": asked.definition, "strict": True}}
         }
 
-    def conversation(self) -> list[Json]:
+    def conversation(self, takes_images: bool) -> list[Json]:
         """Return the Chat Completions messages. Neighbours of one role make one turn."""
-        refuse_media_in_question(self.messages)
+        refuse_media_in_question(self.messages, takes_images)
         texts = (_without_billing_header(block.text) for block in self.system or ())
         system = [text for text in texts if text]
         written = [message("system", system)] if system else []
@@ -143,8 +143,8 @@ class MessagesBody(PartsBody, ConversationBody):
         return self
 
     @property
-    def has_grammar(self) -> bool:
-        return super().has_grammar or bool(self.tools)
+    def is_slow(self) -> bool:
+        return super().is_slow or bool(self.tools)
 
 
 def _without_billing_header(text: str) -> str:

@@ -25,7 +25,7 @@ def routes() -> list[Route]:
         previous = None
         if body.previous_response_id:
             previous = view.find(body.previous_response_id, "previous_response_id")
-        refuse_media_in_question(body.input or ())
+        refuse_media_in_question(body.input or (), context.takes_images)
         earlier = previous.conversation() if previous else []
         messages = [*earlier, *conversation(body.input or (), view)]
         prompt = instructed(body.system_texts(), messages)

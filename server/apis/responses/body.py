@@ -81,11 +81,11 @@ class ResponsesBody(PartsBody):
         return self.top_logprobs or (0 if included else None)
 
     @property
-    def has_grammar(self) -> bool:
+    def is_slow(self) -> bool:
         """Whether preparing may take long. What comes from the store is not in its size."""
         refers = any(item.type == "item_reference" for item in self.input or ())
         tools = self.tools or added_tools(self.input or ())
-        return super().has_grammar or bool(tools or self.previous_response_id or refers)
+        return super().is_slow or bool(tools or self.previous_response_id or refers)
 
     def offered(self) -> list[Offered]:
         """Return the tools that the model may call: those in `tools`, then those the input adds."""

@@ -7,14 +7,14 @@ from typing import Annotated, ClassVar, Literal, Self, get_args
 
 from pydantic import model_validator
 
-from cpuinfer.server.apis.body import Body
+from cpuinfer.server.apis.body import Body, option
 from cpuinfer.server.apis.parts import (
     AUDIO,
     FILE,
-    IMAGE,
     Content,
     assistant_message,
     by_type,
+    image,
     message,
     refuse_media,
     text_as,
@@ -52,9 +52,12 @@ class ItemRefusal(Body):
 
 class ItemMedia(Body):
     type: Literal["input_image", "input_audio", "input_file"]
+    image_url: str | None = option("A data: URL.")
 
     def as_content(self) -> Content:
-        return {"input_image": IMAGE, "input_audio": AUDIO, "input_file": FILE}[self.type]
+        if self.type == "input_image":
+            return image(self.image_url)
+        return AUDIO if self.type == "input_audio" else FILE
 
 
 _Text = Annotated[ItemText | ItemRefusal, by_type(ItemText, ItemRefusal)]
@@ -150,7 +153,7 @@ def added_tools(items: Iterable[Item]) -> list[Tool]:
     return [tool for item in items if isinstance(item, AddedToolsItem) for tool in item.tools]
 
 
-def refuse_media_in_question(items: Sequence[Item]) -> None:
+def refuse_media_in_question(items: Sequence[Item], takes_images: bool) -> None:
     """Refuse media in the last user message, unless it has been answered."""
     for index in reversed(range(len(items))):
         item = items[index]
@@ -159,7 +162,7 @@ def refuse_media_in_question(items: Sequence[Item]) -> None:
         if item.role == "user":
             for place, part in enumerate(item.content):
                 path = f"input[{index}].content[{place}]"
-                refuse_media([part.as_content()], path, part.type, "input")
+                refuse_media([part.as_content()], path, part.type, "input", takes_images)
             return
 
 

@@ -54,6 +54,14 @@ GEMMA3 = text(
     rope_theta=2000.0,
     rope_local_base_freq=100.0,
 )
+MLLAMA = {
+    "model_type": "mllama",
+    "image_token_index": VOCAB,
+    "text_config": text("mllama_text_model", num_hidden_layers=5, cross_attention_layers=[1, 3]),
+    "vision_config": {"hidden_size": 32, "intermediate_size": 40, "attention_heads": 2}
+    | {"num_hidden_layers": 3, "num_global_layers": 2, "intermediate_layers_indices": [2, 0]}
+    | {"image_size": 24, "patch_size": 4, "vision_output_dim": 96, "norm_eps": 1e-2},
+}
 PHI3_LONG = text(
     "phi3",
     partial_rotary_factor=0.75,
@@ -123,6 +131,7 @@ CASES = {
     "smollm3": Case(text("smollm3", num_hidden_layers=5)),
     "gpt2": Case(GPT2, "float32"),
     "gemma3-vision": Case(tower("gemma3", GEMMA3) | {"mm_tokens_per_image": 4}),
+    "mllama-vision": Case(MLLAMA),
     "llava-vision": Case(tower("llava", text("llama")), original_names=False),
     "mistral3-vision": Case(tower("mistral3", text("mistral", sliding_window=None))),
     "smolvlm-vision": Case(tower("smolvlm", text("llama")) | {"pad_token_id": None}),

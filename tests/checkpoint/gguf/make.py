@@ -15,6 +15,7 @@ import conversion
 import gguf
 import llama_cpp
 import torch
+from conversion.base import ModelType, get_model_architecture
 
 from cpuinfer.text.tokenizer.byte_level import byte_alphabet
 from tests.checkpoint.checks import edited_tensors
@@ -73,7 +74,7 @@ def convert(model, config, folder, edit=None, ftype=gguf.LlamaFileType.ALL_F32, 
     size = config.get("text_config", config)["vocab_size"]
     vocabulary = {"model": {"vocab": [""] * size}, "added_tokens": []}
     (folder / "tokenizer.json").write_text(json.dumps(vocabulary))  # Gemma's is counted.
-    kind = conversion.get_model_class(settings["architectures"][0])
+    kind = conversion.get_model_class(get_model_architecture(settings, ModelType.TEXT))
     made = kind(folder, ftype, folder / "f.gguf", hparams=settings, **options)
     made = getattr(made, "impl", made)  # Mistral 3's class only picks another.
     made.set_vocab = lambda: write_vocabulary(made.gguf_writer, size)

@@ -65,7 +65,7 @@ def write_blob(name, folder, change_tensors=list):
 def test_a_blob_is_the_model_that_llama_cpps_file_is(name, tmp_path):
     blob = open_checkpoint(locate(str(write_blob(name, tmp_path))))
     assert_same_model(blob, open_checkpoint(FILES / f"{name}.gguf"))
-    assert any("only its text" in notice for notice in blob.notices)
+    assert blob.has_tower
 
 
 def test_gpt_oss_may_keep_gate_and_up_interleaved(tmp_path):

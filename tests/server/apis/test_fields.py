@@ -38,7 +38,7 @@ def refusal(agent, path, **fields):
 def test_a_field_of_one_api_is_taken_or_refused_by_every_other():
     bodies = [r.body for r in apis.routes() if r.body and issubclass(r.body, SamplingBody)]
     changing = {name for body in bodies for name in body.model_fields}
-    changing -= {"store", "metadata", "include", "response_fields"}
+    changing -= {"store", "metadata", "include", "response_fields", "return_progress"}
     assert len(bodies) == 6
     for body in bodies:
         assert changing - body.model_fields.keys() - body.UNSUPPORTED.keys() == set(), body

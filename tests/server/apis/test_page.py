@@ -1,47 +1,14 @@
 """The page at /, in headless Chromium."""
 
 import re
-import shutil
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
+from tests.support.browsing import configure, say
 from tests.support.calling import CHAT, HELLO, wait_for_idle
 from tests.support.sayer import GREETING, KEY, REPLY
 from tests.support.serving import serving
-
-FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-sync"]
-expect.set_options(timeout=60_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("Chromium is not installed")
-    with sync_playwright() as playwright:
-        # A name under .test leads here, as a foreign one does after DNS rebinding.
-        names = "--host-resolver-rules=MAP *.test 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-        yield playwright.chromium.launch(executable_path=program, args=[*FLAGS, names])
-
-
-@pytest.fixture
-def visit(browser):
-    """Opens a page, which must raise nothing, keep to its policy, and call only its own server."""
-    faults, contexts = [], []
-
-    def visit(url, **device):
-        contexts.append(browser.new_context(**device))
-        page, origin = contexts[-1].new_page(), re.match(r"\w+://[^/]+", url)[0]
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("console", lambda line: "Policy" in line.text and faults.append(line.text))
-        page.on("request", lambda sent: sent.url.startswith(origin) or faults.append(sent.url))
-        page.goto(url)
-        return page
-
-    yield visit
-    for context in contexts:
-        context.close()
-    assert not faults
 
 
 @pytest.fixture
@@ -51,20 +18,6 @@ def page(visit, agent):
     page.keyboard.press("Enter")
     expect(page.get_by_label("Message")).to_be_focused()
     return page
-
-
-def say(page, text):
-    """Gives what the page sent."""
-    page.get_by_label("Message").fill(text)
-    with page.expect_request(f"**{CHAT}") as sent:
-        page.get_by_role("button", name="Send").click()
-    return sent.value
-
-
-def configure(page, **settings):
-    page.get_by_role("button", name="Settings").click()
-    for name, value in settings.items():
-        page.locator(f"[name={name}]").fill(str(value))
 
 
 def test_it_asks_for_the_key_and_says_when_it_is_wrong(visit, agent):
@@ -82,15 +35,15 @@ def test_it_asks_for_the_key_and_says_when_it_is_wrong(visit, agent):
 def test_a_chat_its_replay_and_its_probabilities_by_keyboard(page):
     page.keyboard.type(f"{GREETING}\n")
     expect(page.get_by_role("button", name="Replay")).to_be_visible()
-    assert page.locator(".answer").inner_text() == REPLY
+    expect(page.locator(".answer")).to_have_text(REPLY)
     assert page.locator("#log img, #log b").count() == 0
     figures = r"56\stokens.*first\sin\s\d+\.\d\d\ss.*seed\s\d+$"
     expect(page.locator(".figures")).to_have_text(re.compile(figures))
     expect(page.locator(".thought")).to_be_hidden()
-    for key in ("Shift+Tab",) * 3 + ("Enter",):
+    for key in ("Shift+Tab",) * 6 + ("Enter",):
         page.keyboard.press(key)
     expect(page.locator(".thought")).to_have_text("Greet.", use_inner_text=True)
-    for key in "Tab", "Enter":
+    for key in ("Tab",) * 4 + ("Enter",):
         page.keyboard.press(key)
     expect(page.locator(".verdict")).to_contain_text("the same 56 tokens")
     for key in "Tab", "Enter":
@@ -114,12 +67,13 @@ def test_settings_and_history_are_sent_under_the_root_path(page):
     assert said == ["Be brief.", GREETING, REPLY, "<i>More</i>"]
     expect(page.locator(".question").last).to_have_text("<i>More</i>")
     page.get_by_role("button", name="New chat").click()
+    expect(page.locator("article")).to_have_count(0)
     assert len(say(page, GREETING).post_data_json["messages"]) == 2
 
 
 def test_a_refusal_is_shown_in_words_and_the_message_is_kept(page):
     say(page, "x" * 3000)
-    expect(page.get_by_role("alert")).to_contain_text("2048")
+    expect(page.get_by_role("alert")).to_contain_text("2,048")
     expect(page.get_by_label("Message")).to_have_value("x" * 3000)
     page.context.set_offline(True)
     say(page, GREETING)
@@ -156,6 +110,7 @@ def test_an_embedder_says_that_it_does_not_chat(visit):
         page = visit(embedder.url)
         expect(page.get_by_role("heading", name="There is no chat here")).to_be_visible()
         expect(page.get_by_label("Message")).to_be_hidden()
+        expect(page.locator("#model")).to_contain_text("MiniLM")
 
 
 def test_the_policy_allows_nothing_from_elsewhere(server):

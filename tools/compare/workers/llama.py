@@ -26,8 +26,8 @@ class Context:
         params.flash_attn_type = api.LLAMA_FLASH_ATTN_TYPE_ENABLED
         params.no_perf = True
         assign(params, setup.options)
-        self._context = api.llama_init_from_model(model, params)
-        if not self._context:
+        self.handle = api.llama_init_from_model(model, params)
+        if not self.handle:
             sys.exit("llama.cpp could not make a context")
         self._batch, self._limit = api.llama_batch_init(params.n_batch, 0, 1), params.n_batch
         self._vocab_size = setup.vocab_size
@@ -44,15 +44,15 @@ class Context:
         return self._run(rows, outputs=len(rows))
 
     def clear(self) -> None:
-        api.llama_memory_clear(api.llama_get_memory(self._context), False)
+        api.llama_memory_clear(api.llama_get_memory(self.handle), False)
 
     def save(self) -> None:
         """Keep the state for `restore`, since a recurrent one cannot be cut back."""
-        self._saved = (ctypes.c_uint8 * api.llama_state_get_size(self._context))()
-        api.llama_state_get_data(self._context, self._saved, len(self._saved))
+        self._saved = (ctypes.c_uint8 * api.llama_state_get_size(self.handle))()
+        api.llama_state_get_data(self.handle, self._saved, len(self._saved))
 
     def restore(self) -> None:
-        if not api.llama_state_set_data(self._context, self._saved, len(self._saved)):
+        if not api.llama_state_set_data(self.handle, self._saved, len(self._saved)):
             sys.exit("llama.cpp could not restore its state")
 
     def _run(self, rows: list[tuple[int, int, int]], outputs: int) -> list[int]:
@@ -62,31 +62,40 @@ class Context:
             batch.token[row], batch.pos[row] = token, position
             batch.n_seq_id[row], batch.seq_id[row][0] = 1, sequence
             batch.logits[row] = row >= len(rows) - outputs
-        if status := api.llama_decode(self._context, batch):
+        if status := api.llama_decode(self.handle, batch):
             sys.exit(f"llama_decode returned {status}")
-        logits = api.llama_get_logits(self._context)
+        logits = api.llama_get_logits(self.handle)
         return np.ctypeslib.as_array(logits, (outputs, self._vocab_size)).argmax(1).tolist()
+
+
+def _system() -> str:
+    return api.llama_print_system_info().decode().strip()
+
+
+def load_model(setup: Setup) -> Any:
+    api.llama_backend_init()
+    system = _system()
+    if platform.machine() == "x86_64" and "AVX2 = 1" not in system:
+        sys.exit(f"this llama.cpp was built without AVX2, so it is no baseline: {system}")
+    params = api.llama_model_default_params()
+    params.n_gpu_layers = 0
+    params.load_mode = api.LLAMA_LOAD_MODE_NONE  # Mapped pages could be evicted between turns.
+    model = api.llama_model_load_from_file(bytes(Path(setup.model, "model.gguf")), params)
+    if not model:
+        sys.exit(f"llama.cpp could not load {setup.model}")
+    return model
 
 
 class Llama:
     def __init__(self, setup: Setup) -> None:
-        api.llama_backend_init()
-        self._system = api.llama_print_system_info().decode().strip()
-        if platform.machine() == "x86_64" and "AVX2 = 1" not in self._system:
-            sys.exit(f"this llama.cpp was built without AVX2, so it is no baseline: {self._system}")
-        params = api.llama_model_default_params()
-        params.n_gpu_layers = 0
-        params.load_mode = api.LLAMA_LOAD_MODE_NONE  # Mapped pages could be evicted between turns.
-        self._model = api.llama_model_load_from_file(bytes(Path(setup.model, "model.gguf")), params)
-        if not self._model:
-            sys.exit(f"llama.cpp could not load {setup.model}")
+        self._model = load_model(setup)
         self._setup = setup
         self._prefills: dict[int, Context] = {}
         self._decodes: dict[tuple[int, int], tuple[Context, list[int]]] = {}
 
     def describe(self) -> dict[str, Any]:
         version = f"llama-cpp-python {api.__version__}"
-        return {"version": version, "system": self._system, **self._setup.options}
+        return {"version": version, "system": _system(), **self._setup.options}
 
     def greedy(self, prompt: list[int], steps: int) -> list[int]:
         context = Context(self._model, self._setup, 1, len(prompt) + steps)

@@ -4,9 +4,11 @@ import json
 import random
 import sys
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
-from .embedding import Embedder
+if TYPE_CHECKING:
+    from .embedding import Embedder
+    from .seeing import Seer
 
 REPLY = "reply: "
 
@@ -56,7 +58,7 @@ def assign(target: Any, options: dict[str, Any]) -> None:
         setattr(target, name, value)
 
 
-def answer(worker: Worker | Embedder) -> None:
+def answer(worker: "Worker | Embedder | Seer") -> None:
     """Answer `[method, argument...]` lines until input ends. Waiting for one takes no CPU."""
     for line in sys.stdin:
         method, *arguments = json.loads(line)
