@@ -5,7 +5,10 @@ import pytest
 
 from cpuinfer.checkpoint.open import open_checkpoint
 
-TOOL = runpy.run_path(str(Path(__file__).parents[1] / "tools/real_widths.py"))
+TOOLS = Path(__file__).parents[1] / "tools"
+with pytest.MonkeyPatch.context() as patch:
+    patch.syspath_prepend(TOOLS)
+    TOOL = runpy.run_path(str(TOOLS / "real_widths.py"))
 NARROW = {"hidden_size": 64, "intermediate_size": 32, "moe_intermediate_size": 32}
 
 

@@ -58,7 +58,6 @@ def test_it_reads_a_sign_as_transformers_does():
 
 @pytest.mark.parametrize("sizes", [[(640, 488)], [(90, 700), (3000, 2001)]])
 def test_prompts_with_tiles_have_transformers_ids(sizes):
-
     checkpoint = open_checkpoint(locate(NAME))
     template = load_template(load_tokenizer(checkpoint.folder, checkpoint.spec.vocab_size))
     images = ConversationImages(open_own_tower(checkpoint, None).processor, (), None)

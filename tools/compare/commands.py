@@ -59,9 +59,8 @@ def _measure(arguments: Namespace, words: Sequence[str]) -> int:
     command = arguments.command
     field = _field(arguments)
     _check_baseline(arguments.baseline, [entrant.label for entrant in field])
-    workload = {"run": _cells, "serve": _serving, "embed": _embedding, "image": _image}[command](
-        arguments, field
-    )
+    workloads = {"run": _cells, "serve": _serving, "embed": _embedding, "image": _image}
+    workload = workloads[command](arguments, field)
     path = _output(arguments, "json")
     if path.exists() and not arguments.prepare:
         raise CpuinferError(f"{path} holds an earlier run: remove it, or choose another --output")

@@ -1,16 +1,13 @@
 """A few layers of a large model with random weights, for its widths without its download."""
 
-import json
 import os
 import shutil
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
-import numpy as np
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-
 from cpuinfer.terminal import notice
+
+from .random_weights import write_config_and_tokenizer, write_weights
 
 _QWEN3_5 = {
     "num_attention_heads": 16,
@@ -71,48 +68,11 @@ def built(config: dict[str, Any], folder: Path) -> Path:
     if not folder.exists():
         notice(f"Writing random weights to {folder}")
         partial = folder.with_name(f"{folder.name}.{os.getpid()}")
-        partial.mkdir(parents=True, exist_ok=True)
         try:
-            (partial / "config.json").write_text(json.dumps(config))
-            _write_tokenizer(partial)
+            write_config_and_tokenizer(config, partial)
             if config["model_type"] == "llama":
-                _write_weights(config, partial)
+                write_weights(config, partial)
             partial.rename(folder)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
     return folder
-
-
-def _write_tokenizer(folder: Path) -> None:
-    """A token for each byte. Workers are given ids, so the rest need no text."""
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({letter: i for i, letter in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.save(str(folder / "tokenizer.json"))
-
-
-def _write_weights(config: dict[str, Any], folder: Path) -> None:
-    from safetensors.numpy import save_file  # Of the extra `compare`.
-
-    hidden, inner, vocab = (config[f"{name}_size"] for name in ("hidden", "intermediate", "vocab"))
-    keys = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
-    layer = {
-        **dict.fromkeys(("input_layernorm", "post_attention_layernorm"), (hidden,)),
-        **dict.fromkeys(("self_attn.q_proj", "self_attn.o_proj"), (hidden, hidden)),
-        **dict.fromkeys(("self_attn.k_proj", "self_attn.v_proj"), (keys, hidden)),
-        **dict.fromkeys(("mlp.gate_proj", "mlp.up_proj"), (inner, hidden)),
-        "mlp.down_proj": (hidden, inner),
-    }
-    shapes = {"model.embed_tokens": (vocab, hidden), "model.norm": (hidden,)}
-    shapes["lm_head"] = (vocab, hidden)
-    for index in range(config["num_hidden_layers"]):
-        shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
-    random = np.random.default_rng(0)
-
-    def values(shape: tuple[int, ...]) -> np.ndarray:
-        noise = (random.random(shape, np.float32) - 0.5) / 16
-        return (noise + (len(shape) == 1)).astype(ml_dtypes.bfloat16)
-
-    tensors = {f"{name}.weight": values(shape) for name, shape in shapes.items()}
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})

@@ -20,9 +20,7 @@ class Reach(NamedTuple):
     """Which rows meet a matrix."""
 
     outputs_only: bool = False  # Only those whose logits are wanted.
-    chosen: float = (
-        1  # Each goes to this many of the experts, or is merged to such a part of a row.
-    )
+    chosen: float = 1  # The product's rows for each: its experts, or under 1 where patches merge.
 
 
 class ProductCost(NamedTuple):
