@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 from cpuinfer.errors import CpuinferError
-from cpuinfer.settings import Settings, setting, token_count
+from cpuinfer.settings import Settings, parse_count, setting
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -95,9 +95,9 @@ class LoadConfig(Settings):
     image_max_tokens: int | None = setting(
         None,
         "The most tokens that an image becomes; fewer are faster. "
-        "Default: the model's, but at most 4096.",
+        "Default: the model's, but at most 4096. Gemma 3 and Llama 3.2 Vision ignore it.",
         minimum=1,
-        parse=token_count,
+        parse=parse_count,
     )
     allowed_media_domains: tuple[str, ...] = setting(
         (), "Hosts from which images may be downloaded. Default: none; images come inline."
@@ -108,7 +108,9 @@ class LoadConfig(Settings):
     lora_modules: tuple[str, ...] = setting(
         (), "Adapters to serve beside the model, each as NAME=PATH. A request's model picks one."
     )
-    enable_lora: bool = setting(False, "Take adapters. The other flags for adapters imply it.")
+    enable_lora: bool = setting(
+        False, "Allow LoRA adapters. --lora, --lora-modules and --lora-dir imply it."
+    )
     weight_cache_dir: str | None = setting(
         None,
         "A folder for packed weights, which later starts map. "
@@ -126,7 +128,7 @@ class SchedulerConfig(Settings):
         "Default, and auto or -1: the model's, or what fits in memory.",
         aliases={"auto": None, "-1": None},
         minimum=2,
-        parse=token_count,
+        parse=parse_count,
     )
     max_num_seqs: int | None = setting(
         None, "The most sequences that run at once. Default: 128 to 512, by the machine.", minimum=1
@@ -136,13 +138,13 @@ class SchedulerConfig(Settings):
         "The most tokens in a step. Default: 256 to 1024, by the machine, "
         "and at least twice --max-num-seqs.",
         minimum=1,
-        parse=token_count,
+        parse=parse_count,
     )
     kv_cache_tokens: int | None = setting(
         None,
         "The KV pool's size in tokens. Default: from free memory, touched only as used.",
         minimum=1,
-        parse=token_count,
+        parse=parse_count,
     )
     enable_prefix_caching: bool = setting(True, "Reuse the KV pages of equal prompt prefixes.")
     kv_cache_dir: str | None = setting(
@@ -152,7 +154,7 @@ class SchedulerConfig(Settings):
         16 * 2**30,
         "The most bytes in --kv-cache-dir, such as 500M or 64G.",
         minimum=1,
-        parse=token_count,
+        parse=parse_count,
     )
     speculate: str = setting(
         "auto",
@@ -173,12 +175,15 @@ class EngineConfig(SchedulerConfig, LoadConfig):
     """All settings of a job: its main model's, the models beside that, and its threads."""
 
     draft_model: str | None = setting(
-        None, "What guesses instead: a small model with the same vocabulary, or a draft head."
+        None, "For speculative decoding: a small model with the same vocabulary, or a draft head."
     )
     embedding_model: str | None = setting(None, "An embedder to serve beside the main model.")
     rerank_model: str | None = setting(None, "A reranker to serve beside the main model.")
     retrieval_dtype: str = setting(
-        "auto", "--dtype for those two.", choices=_DTYPES, aliases=_DTYPE_ALIASES
+        "auto",
+        "--dtype for --embedding-model and --rerank-model.",
+        choices=_DTYPES,
+        aliases=_DTYPE_ALIASES,
     )
     auto_truncate: bool = setting(
         False, "Cut a text to an embedder's or reranker's limit, instead of refusing it."

@@ -24,6 +24,9 @@ class FieldNames(dict[str, str]):
         return name
 
 
+ENGINE_STOPPED = "The engine has stopped."
+
+
 class CpuinferError(Exception):
     """A wrong setting, file, machine or request, as opposed to a bug."""
 

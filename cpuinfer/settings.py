@@ -56,8 +56,8 @@ def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def token_count(text: str) -> int:
-    """Parse a number of tokens. As in vLLM, 32k is 32,000 and 32K is 32,768."""
+def parse_count(text: str) -> int:
+    """Parse a number of tokens or bytes. As in vLLM, 32k is 32,000 and 32K is 32,768."""
     found = re.fullmatch(r"(-?\d[\d_]{0,18}(?:\.\d{1,9})?)([kmgKMG]?)", text.strip())
     if found:
         number, suffix = found.groups()

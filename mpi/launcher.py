@@ -42,7 +42,7 @@ class Launcher:
 
 def launcher_command(ranks: int) -> list[str]:
     """The words that go before a command to run it on `ranks` ranks of this host."""
-    return [sys.executable, "-m", "cpuinfer.mpi.local", str(ranks)]
+    return [sys.executable, "-P", "-m", "cpuinfer.mpi.local", str(ranks)]
 
 
 def detect(environ: Mapping[str, str]) -> Launcher | None:

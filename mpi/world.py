@@ -62,7 +62,7 @@ class World:
         self.rank = 0
         self.size = 1
         self.native = Native()
-        self.transport = ""  # How the ranks gather, in words; `window` finds out.
+        self.transport = ""  # How the ranks gather, in words; `shared_memory` finds out.
         self.launcher: Launcher | None = None
         self._mpi: Any = None
         self._channel: Channel | None = None
@@ -154,7 +154,7 @@ class World:
             with suppress(OSError):  # The process has lost these cores, or a sandbox forbids it.
                 os.sched_setaffinity(thread.native_id, self._spare)
 
-    def window(self) -> SharedMemory | None:
+    def shared_memory(self) -> SharedMemory | None:
         """Open memory that every rank can read, if all can have it. Collective."""
         assert self._channel
         obstacle = None

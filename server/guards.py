@@ -24,7 +24,7 @@ _KEY_DIGEST = "cpuinfer.key_digest"  # Where the key check leaves it in a reques
 _LOCAL_NAMES = ("localhost", "host.docker.internal", "host.containers.internal")
 
 
-def caller_of(scope: Scope) -> ClientIdentity:
+def identity_of(scope: Scope) -> ClientIdentity:
     """The sender of a request that has passed the guards."""
     address, _ = scope.get("client") or ("", 0)
     return ClientIdentity(scope.get(_KEY_DIGEST, ""), address)

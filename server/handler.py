@@ -16,7 +16,7 @@ from cpuinfer.server.apis.context import Context
 from cpuinfer.server.apis.errors import for_client
 from cpuinfer.server.apis.route import EncoderReply, Route
 from cpuinfer.server.apis.writer import Writer
-from cpuinfer.server.guards import caller_of
+from cpuinfer.server.guards import identity_of
 from cpuinfer.server.log import log_refusal
 from cpuinfer.server.metrics import Metrics, RequestTimer
 from cpuinfer.server.receiving import cancel_on_disconnect, read_body
@@ -44,7 +44,7 @@ class RequestHandler:
         arrived_at = time.monotonic()
         path_params = scope["path_params"]
         gone = threading.Event()
-        context = replace(self._context, caller=caller_of(scope), gone=gone)
+        context = replace(self._context, identity=identity_of(scope), gone=gone)
         if route.body is None:
             reply = route.handler(context, **path_params)
             if asyncio.iscoroutine(reply):

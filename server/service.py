@@ -10,6 +10,7 @@ from importlib import import_module
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Self
 
+from cpuinfer.errors import ENGINE_STOPPED
 from cpuinfer.server.config import ServerConfig
 from cpuinfer.server.listener import listen
 from cpuinfer.server.workers import THREAD_PREFIX
@@ -77,6 +78,6 @@ class Service:
         try:
             http.engine_loop.run(models.world)
         finally:
-            http.fail("The engine has stopped.")
+            http.fail(ENGINE_STOPPED)
         if http.crash is not None:
             raise http.crash

@@ -30,7 +30,7 @@ async def stream_reply(
 
     async def keep_alive() -> None:
         while True:
-            seconds = min(KEEP_ALIVE_SECONDS, writer.longest_silence)
+            seconds = min(KEEP_ALIVE_SECONDS, writer.keep_alive_seconds)
             await asyncio.sleep(written_at + seconds - time.monotonic())
             async with writing:
                 if time.monotonic() - written_at >= seconds:
@@ -49,7 +49,9 @@ async def stream_reply(
         await write(writer.opening())
         async for deltas in stream:
             async with writing:
-                await write(await workers.run(writer.size(deltas), partial(writer.part, deltas)))
+                await write(
+                    await workers.run(writer.size(deltas), partial(writer.write_all, deltas))
+                )
         ending = writer.ending(None)
     except Exception as error:  # The status has gone out, so the stream must tell.
         if not isinstance(error, CpuinferError):

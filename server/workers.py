@@ -13,7 +13,7 @@ _SMALL_BYTES = 2**13  # Less is done sooner than it is handed over.
 _LARGE_BYTES = 2**18
 _HUGE_BYTES = 2**20
 # glibc keeps what each thread has freed, unless asked.
-_release_memory = getattr(ctypes.CDLL(None), "malloc_trim", int)
+_release_memory = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)
 
 
 class Workers:

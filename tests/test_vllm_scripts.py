@@ -24,8 +24,11 @@ def test_the_tokenizer_answers_as_transformers_does(llm, tiny_model):
         lambda t: t.convert_ids_to_tokens([32, 258]),
         lambda t: t.apply_chat_template(HELLO, tokenize=False, add_generation_prompt=True),
         lambda t: t.apply_chat_template([HELLO, HELLO], return_dict=False),
+        lambda t: dict(t.apply_chat_template(HELLO, return_dict=True)),
     ):
         assert use(ours) == use(theirs)
+    with refused("chat_template"):
+        ours.apply_chat_template(HELLO, chat_template="{{ messages }}")
 
 
 def test_fields_may_be_assigned_and_are_checked(llm):
@@ -56,3 +59,6 @@ def test_the_prefix_cache_is_reset(llm):
 def test_a_prompt_beyond_the_context_is_cut_to_fit(llm):
     params = SamplingParams(max_tokens=8, truncate_prompt_tokens=-1)
     assert llm.generate("ab" * 20000 + "c", params)[0].prompt_token_ids[-2040::2039] == [98, 99]
+    params.max_tokens = llm.max_model_len
+    with refused("leaves no room"):
+        llm.generate("abc", params)

@@ -1,4 +1,4 @@
-"""Compares two timed runs in pairs, of which each has the other go first."""
+"""Times two functions in pairs, alternating which runs first."""
 
 from collections.abc import Callable
 from statistics import median

@@ -20,7 +20,9 @@ class Workloads:
 
     def __init__(self, model: ChatModel) -> None:
         self._runner = model.runner
-        self._engine = Engine(model.runner, replace(model.config, speculate="off"), ())
+        config = replace(model.config, speculate="off")
+        adapter = model.adapter.weights if model.adapter else None
+        self._engine = Engine(model.runner, config, (), adapter=adapter)
         self._engine.ignore_timing()
         self._salts = count()
 

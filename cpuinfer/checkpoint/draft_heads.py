@@ -7,7 +7,7 @@ from pathlib import Path
 
 from cpuinfer.checkpoint.config.checkpoint_config import parse_config, read_config
 from cpuinfer.checkpoint.config.fields import ConfigFields
-from cpuinfer.checkpoint.config.names import TensorName, TensorNames
+from cpuinfer.checkpoint.config.names import named
 from cpuinfer.checkpoint.families.gemma4 import ASSISTANTS
 from cpuinfer.checkpoint.files.safetensors import read_headers
 from cpuinfer.checkpoint.files.shards import weight_files
@@ -94,12 +94,12 @@ def _prediction_layer(
     }
     if isinstance(tensors, GgufTensors):
         store, prefix = gguf_store(stored, source), ""
-        own = _named(f"blk.{number}.nextn.", _GGUF_STREAMS if spec.streams else _GGUF)
+        own = named(f"blk.{number}.nextn.", _GGUF_STREAMS if spec.streams else _GGUF)
     else:
         store, prefix = TensorFiles(stored, str(source)), tensors.prefix
-        own = _named(f"layers.{number}.", _DEEPSEEK)
+        own = named(f"layers.{number}.", _DEEPSEEK)
         if any(name.startswith("mtp.") for name in stored):
-            numbered, prefix, own = dict(tensors.names), "mtp.", _named("", _QWEN)
+            numbered, prefix, own = dict(tensors.names), "mtp.", named("", _QWEN)
     if not store.has_module(prefix + own["join_state_norm"][0].module):
         return None
     join = JoinState(spec.hidden_size, fused=store.has_module(prefix + own["join"][0].module))
@@ -123,7 +123,7 @@ def _assistant_folder(target: ModelSpec, folder: Path) -> StoredTensors:
     spec = _assistant_spec(target, parsed.model.spec, folder)
     files = tuple(map(FileVersion.of, weight_files(folder, config)))
     store = TensorFiles(read_headers(files), str(folder))
-    all_names = {**parsed.names, **_named("", _ASSISTANT, outside=True)}
+    all_names = {**parsed.names, **named("", _ASSISTANT, outside=True)}
     return StoredTensors(store, spec, all_names, read_scheme(folder, config))
 
 
@@ -135,12 +135,12 @@ def _assistant_file(target: ModelSpec, metadata: ConfigFields, store: TensorFile
     config = shared_config(gguf, {"model_type": "gemma4_text"} | decoders.gemma4(gguf))
     parsed = parse_config(ConfigFields(config, metadata.file), None)
     spec = _assistant_spec(target, parsed.model.spec, Path(metadata.file))
-    return GgufTensors(store, gguf.keys, spec, {**names.GEMMA4, **_named("nextn.", _ASSISTANT)})
+    return GgufTensors(store, gguf.keys, spec, {**names.GEMMA4, **named("nextn.", _ASSISTANT)})
 
 
 def _assistant_spec(target: ModelSpec, own: ModelSpec, source: Path) -> DraftHeadSpec:
     """Make each attention read the target's last layer of its kind that has keys."""
-    lenders = {
+    kv_sources = {
         bool(block.window): (index, block)
         for index, layer in enumerate(target.layers)
         for block in layer
@@ -151,14 +151,14 @@ def _assistant_spec(target: ModelSpec, own: ModelSpec, source: Path) -> DraftHea
     def borrowing(block: Block) -> Block:
         if not isinstance(block, Attention):
             return block
-        if bool(block.window) not in lenders:
+        if bool(block.window) not in kv_sources:
             raise misfit
-        index, lender = lenders[bool(block.window)]
+        index, source = kv_sources[bool(block.window)]
         # With these heads, each rank has the keys that its share of the assistant reads.
-        heads_fit = lender.heads % block.heads == 0 and block.heads % lender.kv_heads == 0
-        if not heads_fit or block.head_size != lender.head_size:
+        heads_fit = source.heads % block.heads == 0 and block.heads % source.kv_heads == 0
+        if not heads_fit or block.head_size != source.head_size:
             raise misfit
-        attention = replace(block, kv_heads=lender.kv_heads, window=lender.window)
+        attention = replace(block, kv_heads=source.kv_heads, window=source.window)
         return TargetKVAttention(attention, index)
 
     if own.vocab_size != target.vocab_size:
@@ -171,7 +171,3 @@ def _assistant_spec(target: ModelSpec, own: ModelSpec, source: Path) -> DraftHea
 def _head_spec(like: ModelSpec, layers: tuple[Layer, ...]) -> DraftHeadSpec:
     values = {field.name: getattr(like, field.name) for field in fields(ModelSpec)}
     return replace(DraftHeadSpec(**values), layers=layers)
-
-
-def _named(start: str, modules: Mapping[str, str], outside: bool = False) -> TensorNames:
-    return {role: (TensorName(start + name, outside=outside),) for role, name in modules.items()}

@@ -30,7 +30,7 @@ from cpuinfer.checkpoint.gguf.header import is_gguf
 from cpuinfer.checkpoint.quantized.schemes import read_scheme
 from cpuinfer.checkpoint.side_files import MODEL_FILES, TOKENIZER_FILES, VOCABULARIES
 from cpuinfer.checkpoint.stand_ins import RangeUnavailable, write_stand_in
-from cpuinfer.errors import CpuinferError
+from cpuinfer.errors import CpuinferError, MainModelError
 from cpuinfer.terminal import Bar
 
 _REPOSITORY = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
@@ -70,6 +70,9 @@ class MissingWeights:
                         root if self.folder else None, partial(self._stand_ins, root)
                     )
                 yield path
+            except MainModelError as error:
+                cause = error.cause.replace(temporary, self.repository.name)
+                raise MainModelError(cause, error.cure) from None
             except CpuinferError as error:
                 raise CpuinferError(str(error).replace(temporary, self.repository.name)) from None
 

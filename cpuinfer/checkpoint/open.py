@@ -48,7 +48,7 @@ _IMPLIED = re.compile(
 class Checkpoint:
     """An opened checkpoint: its model's spec, and tensors that are checked but not yet read."""
 
-    folder: Path  # Or the GGUF file, below which no neighbour's file can be found.
+    folder: Path  # Or the GGUF file, in which case no config file beside it is read.
     architecture: str
     family: str
     spec: ModelSpec

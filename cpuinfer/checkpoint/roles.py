@@ -110,6 +110,9 @@ class StoredTensors:
             self._arrays[role, layer] = stored.whole
         else:
             self._arrays[role, layer] = self._store.weight(module).expect(array.shape).finite
+        self._add_array_bias(role, module, array, layer)
+
+    def _add_array_bias(self, role: str, module: str, array: ArraySpec, layer: int | None) -> None:
         if array.bias:
             bias = self._store[module + ".bias"].expect(array.shape[:1])
             self._biases[role, layer] = bias, range(array.shape[0])

@@ -26,7 +26,7 @@ def run(arguments: argparse.Namespace, world: World) -> int:
     placement = world.place(read_settings(arguments, EngineConfig).threads)
     ranks = world.share((placement, _host_lines()))
     if world.size > 1:
-        world.window()
+        world.shared_memory()
     if world.rank == 0:
         launcher = world.launcher.name if world.launcher else "none"
         lines = [f"cpuinfer {version('cpuinfer')}", f"MPI library: {_library(world)}"]

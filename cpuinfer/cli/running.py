@@ -55,7 +55,8 @@ def run_command(
     ranks = getattr(parsed, "tensor_parallel_size", None)
     try:
         if ranks and ranks > 1 and not launcher:
-            command = [*launcher_command(ranks), sys.executable, *relaunch, *words]
+            # With -P, no file in the working folder can take the place of a module.
+            command = [*launcher_command(ranks), sys.executable, "-P", *relaunch, *words]
             os.execv(command[0], command)  # The launcher takes over our signals and our status.
         world = World.join()
     except CpuinferError as error:

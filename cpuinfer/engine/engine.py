@@ -22,7 +22,7 @@ from cpuinfer.engine.speculation.pacer import Pacer
 from cpuinfer.engine.throttle import Throttle
 from cpuinfer.engine.tower import TowerQueue
 from cpuinfer.engine.validator import RequestValidator
-from cpuinfer.errors import CpuinferError, ErrorKind, RequestError
+from cpuinfer.errors import ENGINE_STOPPED, CpuinferError, ErrorKind, RequestError
 from cpuinfer.kernels.layout import PAGE_TOKENS
 from cpuinfer.model.run.batch import Failure, Span, Token
 from cpuinfer.model.run.images import image_inputs, is_leading
@@ -37,8 +37,9 @@ IDLE_CACHE_TOKENS = 160 * 1024
 # Seconds that a step sleeps when all its sequences are waiting for masks: first, and at most.
 _SLEEP_SECONDS = (0.0002, 0.005)
 
-# After a step, the tower works for as long again, but at least so long; and so long without a step.
-_LEAST_TOWER_SECONDS, _TOWER_SECONDS = 0.02, 0.1
+# After a step, the vision tower works for as long as the step took, but at least this long.
+_LEAST_TOWER_SECONDS = 0.02
+_TOWER_SECONDS = 0.1  # Its turn while no step runs.
 
 # Sees (request, choice, position, logits) for every row that scores or chooses a token.
 LogitsObserver = Callable[[EngineRequest, int, int, np.ndarray], None]
@@ -150,7 +151,7 @@ class Engine:
         """Save what the disk's cache has yet to get, the state of unfinished requests included."""
         if self._disk:
             self._disk.stop_threads()
-            self.abort("The engine has stopped.")
+            self.abort(ENGINE_STOPPED)
             while self._disk.busy:
                 self._disk.work(0, 0)
 
@@ -269,7 +270,7 @@ class Engine:
         for chunk in chunks:
             seq, group = chunk.seq, chunk.seq.group
             row = next_row
-            next_row += chunk.scores + chunk.draws + len(chunk.drafts)
+            next_row += chunk.outputs
             if not group.seqs:  # Another of its sequences has just failed.
                 continue
             try:

@@ -9,14 +9,13 @@ from cpuinfer.engine.encoding import Encoding, EncodingQueue
 from cpuinfer.engine.engine import Engine
 from cpuinfer.engine.request import EngineRequest, Stats, Update
 from cpuinfer.engine.sequence import Caller
-from cpuinfer.errors import ErrorKind, RequestError
+from cpuinfer.errors import ENGINE_STOPPED, ErrorKind, RequestError
 from cpuinfer.mpi.world import World
 
 _IDLE_SECONDS = 0.5
 # After a step of the engine, each encoder works for as long again, but for at least this long.
 _MIN_ENCODER_SECONDS = 0.005
 _ENCODER_SECONDS_ALONE = 0.05  # While the engine has nothing to do.
-_STOPPED = "The engine has stopped."
 
 
 class EngineLoop:
@@ -72,14 +71,14 @@ class EngineLoop:
                 self.turn()
         finally:
             self.alive = False
-            self.obey()
+            self.process_commands()
             for queue in self._queues:
-                queue.abort(RequestError(_STOPPED, kind=ErrorKind.UNAVAILABLE))
-            self._on_step(self._engine.abort(_STOPPED) if self._engine else [], self.stats())
+                queue.abort(RequestError(ENGINE_STOPPED, kind=ErrorKind.UNAVAILABLE))
+            self._on_step(self._engine.abort(ENGINE_STOPPED) if self._engine else [], self.stats())
 
     def turn(self) -> None:
         """Obey the queued commands, then step the engine and each encoder that has work."""
-        self.obey()
+        self.process_commands()
         seconds = _ENCODER_SECONDS_ALONE
         if self._engine and self._engine.busy:
             started = time.perf_counter()
@@ -90,7 +89,7 @@ class EngineLoop:
             if queue.busy:
                 queue.step(seconds)
 
-    def obey(self) -> None:
+    def process_commands(self) -> None:
         """Obey only the commands that are queued now, so that a flood cannot hold up a step."""
         pending = self._commands.qsize()
         for _ in range(pending):
@@ -104,10 +103,10 @@ class EngineLoop:
     def _submit(self, command: Callable[[], None]) -> None:
         self._commands.put(command)
         if not self.alive:  # Read after the put: `run` clears it before its last look at the queue.
-            raise RequestError(_STOPPED, kind=ErrorKind.UNAVAILABLE)
+            raise RequestError(ENGINE_STOPPED, kind=ErrorKind.UNAVAILABLE)
 
     def _wait(self) -> None:
-        """Sleep until a command comes, and obey it. The watchdog must see this thread wake."""
+        """Sleep until a command comes, and run it. The watchdog must see this thread wake."""
         try:
             command = self._commands.get(timeout=_IDLE_SECONDS)
         except Empty:

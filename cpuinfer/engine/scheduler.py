@@ -95,7 +95,7 @@ class Scheduler:
         for seq in [seq for seq, fetch in self.fetching.items() if fetch.done]:
             del self.fetching[seq]
             self.queue.push(seq)
-        self._make_way()
+        self._preempt_for_fairness()
         self._left = Budget(self._budget.tokens, self._budget.outputs)
         self._chunks = []
         preemptions = self.preemptions
@@ -138,7 +138,7 @@ class Scheduler:
         """The rows that the last schedule left for drafts."""
         return min(self._left.tokens, self._left.outputs)
 
-    def _make_way(self) -> None:
+    def _preempt_for_fairness(self) -> None:
         """Free room for the head of the queue, at the cost of callers that have more running."""
         for head in self.queue.heads(1):
             while self.running:

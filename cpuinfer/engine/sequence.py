@@ -177,10 +177,15 @@ class ScheduledChunk(NamedTuple):
     draws: bool  # Whether the row at `end - 1` chooses a token.
     drafts: tuple[Draw, ...] = ()  # Each one's history ends with a draft token.
 
+    @property
+    def outputs(self) -> int:
+        """Its rows of logits."""
+        return self.scores + self.draws + len(self.drafts)
+
     def span(self) -> Span:
-        seq, state, start, end, scores, draws, drafts = self
+        seq, state, start, end, _, _, drafts = self
         tokens = drafts[-1].history[start:] if drafts else seq.tokens[start:end]
-        return state.span(tokens, start, scores + draws + len(drafts))
+        return state.span(tokens, start, self.outputs)
 
     def picks(self) -> list[Draw | Score]:
         seq = self.seq

@@ -30,7 +30,7 @@ class TimedLane:
 
     @property
     def may_begin(self) -> bool:
-        """An operation that has begun must end: attention would keep counts for the next batch."""
+        """Whether no operation is half done. Attention would carry its counts into a new batch."""
         return self._position % PARTS == 0
 
     def begin(self, spans: Sequence[Span], inputs: Inputs | None = None) -> None:

@@ -24,7 +24,7 @@ class _Wanted(NamedTuple):
 
     @property
     def key(self) -> Hashable:
-        """Rows are shared under the rules of the prefix cache."""
+        """The tile's key in the cache of features, scoped by salt and adapter as prefixes are."""
         request = self.seq.group.request
         assert request.images
         scope = request.keys[0] if request.keys else self.seq.group.number

@@ -14,7 +14,7 @@ from cpuinfer.engine.encoding import Encoding
 from cpuinfer.engine.loop import EngineLoop
 from cpuinfer.engine.request import EngineRequest, Stats, Update
 from cpuinfer.engine.sequence import Caller
-from cpuinfer.errors import ErrorKind, RequestError
+from cpuinfer.errors import ENGINE_STOPPED, ErrorKind, RequestError
 from cpuinfer.generation.deltas import Delta
 from cpuinfer.generation.generation import Generation
 from cpuinfer.loading.registry import ModelRegistry
@@ -78,7 +78,7 @@ class EngineClient:
 
     def check_health(self) -> None:
         if self._closed_because or not self.loop.alive:
-            why = self._closed_because or "The engine has stopped."
+            why = self._closed_because or ENGINE_STOPPED
             raise RequestError(why, kind=ErrorKind.UNAVAILABLE)
 
     def check_room(self) -> None:

@@ -105,7 +105,7 @@ class InprocClient(EngineClient):
                 try:
                     self._end_abandoned()
                     if not self._closed_because:
-                        self.loop.obey()
+                        self.loop.process_commands()
                 finally:
                     self._lock.release()
 

@@ -142,7 +142,10 @@ class Preparer:
         kept = params.truncate_prompt_tokens or len(ids)
         if kept < 0:
             answer = 1 if params.max_tokens is None else params.max_tokens
-            kept = max(self._model.engine.max_model_len - answer, 1)
+            kept = self._model.engine.max_model_len - answer
+            if kept < 1:
+                message = f"max_tokens is {answer}, which leaves no room for a prompt; lower it."
+                raise RequestError(message, "max_tokens")
         if len(ids) > kept and images and images.count:
             message = "truncate_prompt_tokens cannot cut a prompt that has images."
             raise RequestError(message, "truncate_prompt_tokens")

@@ -1,0 +1,1 @@
+"""From an image's file to the tiles that a vision tower takes."""

@@ -3,12 +3,15 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from cpuinfer.errors import RequestError
 from cpuinfer.generation.request import Conversation
+from cpuinfer.images.conversation import ImagePart
 from cpuinfer.llm.arguments import listed_conversations
 from cpuinfer.loading.registry import ChatModel
+from cpuinfer.text.chat.messages import normalise
 
 
-class Encoding(dict[str, Any]):
+class BatchEncoding(dict[str, Any]):
     """Has `input_ids` and `attention_mask`, as keys and as attributes."""
 
     def __getattr__(self, name: str) -> Any:
@@ -20,6 +23,7 @@ class Encoding(dict[str, Any]):
 class ScriptTokenizer:
     def __init__(self, model: ChatModel) -> None:
         self._tokenizer, self._template = model.tokenizer, model.template
+        self._takes_images = model.vision is not None
         named = model.tokenizer.named
         self.chat_template = model.template.source
         self.vocab_size = model.tokenizer.vocab_size
@@ -32,12 +36,12 @@ class ScriptTokenizer:
     def __len__(self) -> int:
         return self.vocab_size
 
-    def __call__(self, text: str | Sequence[str], add_special_tokens: bool = True) -> Encoding:
+    def __call__(self, text: str | Sequence[str], add_special_tokens: bool = True) -> BatchEncoding:
         if isinstance(text, str):
             ids = self.encode(text, add_special_tokens)
-            return Encoding(input_ids=ids, attention_mask=[1] * len(ids))
+            return BatchEncoding(input_ids=ids, attention_mask=[1] * len(ids))
         rows = [self.encode(each, add_special_tokens) for each in text]
-        return Encoding(input_ids=rows, attention_mask=[[1] * len(ids) for ids in rows])
+        return BatchEncoding(input_ids=rows, attention_mask=[[1] * len(ids) for ids in rows])
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens)
@@ -72,8 +76,13 @@ class ScriptTokenizer:
         **variables: Any,
     ) -> Any:
         """Return the ids, or the text, of a conversation or of each of a list of them."""
+        for name in ("chat_template", "return_tensors"):
+            if variables.get(name) is not None:
+                raise RequestError(f"apply_chat_template does not take `{name}`.", name)
         write = self._template.encode if tokenize else self._template.text
         conversations = listed_conversations(conversation)
+        if self._takes_images and any(map(_has_images, conversations)):
+            raise RequestError("apply_chat_template takes no images; use LLM.chat.", "messages")
         prompts = [
             write(
                 messages,
@@ -84,5 +93,14 @@ class ScriptTokenizer:
             )
             for messages in conversations
         ]
-        result = prompts if conversations is conversation else prompts[0]
-        return Encoding(input_ids=result) if tokenize and return_dict else result
+        is_batch = conversations is conversation
+        result = prompts if is_batch else prompts[0]
+        if not (tokenize and return_dict):
+            return result
+        masks = [[1] * len(ids) for ids in prompts]
+        return BatchEncoding(input_ids=result, attention_mask=masks if is_batch else masks[0])
+
+
+def _has_images(messages: Conversation) -> bool:
+    contents = (message["content"] for message in normalise(messages, True))
+    return any(isinstance(part, ImagePart) for content in contents for part in content)

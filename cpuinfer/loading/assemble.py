@@ -7,7 +7,6 @@ from cpuinfer.engine.cache.disk import DiskStore
 from cpuinfer.engine.cache.entry_files import EntryFiles
 from cpuinfer.engine.encoding import EncodingQueue
 from cpuinfer.engine.engine import Engine
-from cpuinfer.images.known_answers import check_decoding
 from cpuinfer.loading.adapters import NamedAdapter
 from cpuinfer.loading.fingerprint import (
     Numerics,
@@ -80,7 +79,6 @@ def _chat_model(
     )
     vision = None
     if tower := model.components.tower:
-        check_decoding()
         vision = Vision(runners["vision"], tower.processor)
         parts |= vision_parts(numerics["vision"], tower.processor)
     config = replace(

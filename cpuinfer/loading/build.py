@@ -53,14 +53,13 @@ from cpuinfer.model.run.sizing import (
 )
 from cpuinfer.model.tower import TowerSpec, emit_tower, tower_limits
 from cpuinfer.model.weights.loader import Loader
-from cpuinfer.model.weights.packed_file import PackedFile
 from cpuinfer.mpi.world import Placement, World
 from cpuinfer.terminal import notice, progress
 
 # Every model needs these. Workers start on them while this process compiles the pool and the tiles.
 _COMMON_KERNELS = (Attend, StoreKV, Linear, Round, PartitionAttention, Norm, Adjust, Weigh, Sample)
 _AMPLE_CONTEXT = 32768  # A draft head must leave room for so many tokens, or the whole context.
-_LEAST_CONTEXT = 4096  # With room for fewer, experts stay on disk if they may.
+_LEAST_CONTEXT = 4096  # If fewer tokens fit, --weight-cache-dir leaves experts on disk.
 
 Advance = Callable[[float], None]
 
@@ -109,22 +108,20 @@ class RunnerBuilder:
             for model, loader in self._loaders:
                 if cache_dir and model.role in numerics:
                     needed = loader.experts_on_disk
-                    file = self._load_cached(model, loader, cache_dir, numerics, advance, needed)
-                    self._runners[model.role].weights_file = file
+                    self._load_cached(model, loader, cache_dir, numerics, advance, needed)
                 else:
                     self._pack(model, loader, advance)
         try:
             if self._head_loader:
                 self._head_loader.fill(self._pool, lambda _: None)
-        except CpuinferError as error:  # The pacer will find that its guesses do not pay.
+        except CpuinferError as error:  # Drafts are verified, so this costs only speed.
             notice(f"Note: the draft head will guess poorly: {error}")
 
     def fill_cache(self, cache_dir: str, numerics: Mapping[Role, Numerics]) -> None:
         with self._loading() as advance:
             for model, loader in self._loaders:
                 if model.role in numerics:
-                    file = self._load_cached(model, loader, cache_dir, numerics, advance, True)
-                    self._runners[model.role].weights_file = file
+                    self._load_cached(model, loader, cache_dir, numerics, advance, needed=True)
 
     def _loading(self) -> AbstractContextManager[Advance]:
         total = sum(loader.bytes for _, loader in self._loaders)
@@ -144,13 +141,14 @@ class RunnerBuilder:
         numerics: Mapping[Role, Numerics],
         advance: Advance,
         needed: bool,
-    ) -> PackedFile | None:
+    ) -> None:
         def pack() -> None:
             self._pack(model, loader, advance)
             model.checkpoint.check_unchanged()
 
         digest = replace(numerics[model.role], kv_cache_dtype="").digest()
-        return load_cached(folder, digest, loader, len(self._pool.cores), pack, needed)
+        file = load_cached(folder, digest, loader, len(self._pool.cores), pack, needed)
+        self._runners[model.role].weights_file = file
 
     def _add(self, model: ResolvedModel, world: World) -> None:
         checkpoint, config = model.checkpoint, model.config

@@ -19,7 +19,7 @@ from cpuinfer.errors import CpuinferError, MainModelError
 
 @dataclass(frozen=True)
 class Components:
-    head: StoredTensors | None = None  # It runs on every rank, and decides no bit.
+    head: StoredTensors | None = None  # It runs on every rank, and changes no output.
     tower: Tower | None = None
     notices: tuple[str, ...] = ()
 
@@ -71,6 +71,8 @@ def _own_tower(config: EngineConfig, checkpoint: Checkpoint, quiet: bool) -> Tow
         return open_projector(checkpoint, files[0], tokens)
     if not checkpoint.has_tower:
         return None
+    if path.is_file() and may_have_projector(checkpoint):
+        raise CpuinferError("a tower inside the model's GGUF file is not read; give an --mmproj")
     if path.is_file() or checkpoint.config.get("model_type") not in TOWER_FAMILIES:
         raise CpuinferError(f"the vision tower of {checkpoint.architecture} is not supported")
     if not any((path / name).exists() for name in PROCESSOR_FILES):

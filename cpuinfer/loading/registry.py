@@ -50,7 +50,7 @@ class ChatModel:
     adapter: NamedAdapter | None = None
 
     def with_adapter(self, adapter: NamedAdapter) -> Self:
-        """Return the model that this engine is for requests that have this adapter."""
+        """Return this model with an adapter: the same engine, and another fingerprint."""
         parts = self.fingerprint_parts | {"adapter": adapter.weights.digest}
         return replace(
             self, adapter=adapter, fingerprint=fingerprint_of(parts), fingerprint_parts=parts

@@ -19,6 +19,7 @@ from cpuinfer.checkpoint.encoders.pipeline import MODULES
 from cpuinfer.checkpoint.open import Checkpoint, open_checkpoint
 from cpuinfer.config import NEAREST_DTYPES, NEAREST_KV_DTYPES, EngineConfig
 from cpuinfer.errors import CpuinferError
+from cpuinfer.images.known_answers import check_decoding
 from cpuinfer.loading.adapters import NamedAdapter, load_adapter, named_modules, with_base_model
 from cpuinfer.loading.agreement import (
     check_agreement,
@@ -106,7 +107,7 @@ class Frontend:
 
     encoder_tokenizers: dict[Role, EncoderTokenizer] = field(default_factory=dict)
     chat: ChatFrontend | None = None
-    draft: ResolvedModel | None = None  # It runs on rank 0 alone, and decides no bit.
+    draft: ResolvedModel | None = None  # It runs on rank 0 alone, and changes no output.
     adapter: NamedAdapter | None = None  # The generator's own.
     lora_modules: dict[str, NamedAdapter] = field(default_factory=dict)
 
@@ -115,6 +116,7 @@ def resolve_models(config: EngineConfig, world: World, quiet: bool) -> ResolvedM
     """Collective. Download and open the checkpoints, and check that all ranks have the same."""
     check_agreement(world, {flag_of(name): getattr(config, name) for name in _SHARED_SETTINGS})
     check_agreement(world, {"whether --weight-cache-dir is given": bool(config.weight_cache_dir)})
+    named_modules(config)  # It refuses a malformed --lora-modules before anything downloads.
     with first_on_host_goes_first(world):
         folder = _download(config, quiet, check_tokenizer=world.rank == 0)
         if has_adapter(folder):
@@ -142,6 +144,8 @@ def resolve_frontend(models: ResolvedModels, world: World, quiet: bool) -> Front
             )
         elif model.role == "generator":
             frontend.chat = _read_chat_frontend(model, quiet)
+            if model.components.tower:
+                check_decoding()
             load = partial(load_adapter, base=checkpoint, config=model.config, quiet=quiet)
             frontend.adapter = load(model.config.lora) if model.config.lora else None
             frontend.lora_modules = {n: load(s) for n, s in named_modules(model.config).items()}

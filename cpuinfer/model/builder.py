@@ -218,7 +218,7 @@ class Builder:
         self._count, self.residual = usual
 
     def keep_all_rows(self) -> None:
-        """Let no rows end until `mixed` is called once more than the blocks call it."""
+        """Keep every row through all layers. A later call of `mixed` cuts them to the outputs."""
         self._mixers_left += 1
 
     def mixed(self, x: Rows) -> Rows:
@@ -311,7 +311,8 @@ class Builder:
         width = prepared_width(weights)
         if not self.link or not width or any(bound % group for bound in bounds):
             return self._prepare(self.gather(x, unit), weights)
-        rows = self._prepare(x, weights, range(*bounds[self.shard.rank :][:2]))
+        rank = self.shard.rank
+        rows = self._prepare(x, weights, range(bounds[rank], bounds[rank + 1]))
         return self._gather(rows, [bound * width // x.width for bound in bounds], to_all=True)
 
     def _gather(self, x: Rows, bounds: list[int], to_all: bool) -> Rows:

@@ -1,6 +1,6 @@
 """What decides a model's arithmetic, in one vocabulary for every family.
 
-Specs enter the fingerprint, so a new class or field follows the rules in `stable_form.py`.
+Specs enter the fingerprint, so a new class or field follows `loading/stable_form.py`.
 """
 
 from abc import ABC, abstractmethod

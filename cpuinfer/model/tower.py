@@ -37,7 +37,8 @@ class TowerSpec(ModelSpec):
 
     def rows_for(self, tokens: int) -> int:
         """Count the rows of a tile that gives so many tokens."""
-        return next((canvas.rows for canvas in self.blocks(Canvas)), tokens * self.merge**2)
+        canvases = self.blocks(Canvas)
+        return canvases[0].rows if canvases else tokens * self.merge**2
 
     def tensors(self, layer: int | None) -> Table:
         return {} if layer is None else super().tensors(layer)
@@ -68,7 +69,8 @@ def tower_limits(patches: int) -> tuple[Limits, int]:
 def tower_batch(spec: TowerSpec, pixels: np.ndarray) -> TowerBatch:
     """Cut bytes [row][column][channel] into patches, by window, then by token, then by row."""
     patches, merge = spec.blocks(Pixels)[0], spec.merge
-    for canvas in spec.blocks(Canvas):
+    if canvases := spec.blocks(Canvas):
+        canvas = canvases[0]
         inputs, used = canvas.inputs(patches, pixels)
         return TowerBatch([_span(canvas.rows)], inputs, np.arange(used))
     rows, columns = (side // spec.token_size for side in pixels.shape[:2])

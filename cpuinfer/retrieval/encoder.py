@@ -205,7 +205,8 @@ class Encoder:
     ) -> EncoderInput:
         frame = self.tokenizer.frame_tokens(len(parts))
         if (length := frame + sum(map(len, parts))) > limit and truncate is None:
-            raise self._too_long(name, f"{length} tokens" + " with the query" * (len(parts) - 1))
+            with_query = " with the query" if len(parts) > 1 else ""
+            raise self._too_long(name, f"{length} tokens{with_query}")
         ids, second = self.tokenizer.join(parts, limit - frame, _param(name))
         if not ids:
             raise RequestError(f"{name} has no tokens.", _param(name))

@@ -128,7 +128,7 @@ class Linear(Operation):
 @helper
 def _output_columns(op: Linear, panels: int) -> int:
     """Count the columns that these panels give: half as many if they are gate and up pairs."""
-    return (panels >> op.gated) * LANES
+    return (panels // 2 if op.gated else panels) * LANES
 
 
 @helper

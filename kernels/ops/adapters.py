@@ -62,10 +62,13 @@ class Shrink(Operation):
         while start < stop:
             adapter, end = same_adapter(lora, start, stop)
             if adapter.rank:
-                x = as_floats(scratch) if self.by_token else row(self.x, start)
-                for index in range(end - start if self.by_token else 0):
-                    token = as_ints(row(lora.words, start + index))[TOKEN]
-                    copy(x + index * stride, row(self.x, token), inputs)
+                if self.by_token:
+                    x = as_floats(scratch)
+                    for index in range(end - start):
+                        token = as_ints(row(lora.words, start + index))[TOKEN]
+                        copy(x + index * stride, row(self.x, token), inputs)
+                else:
+                    x = row(self.x, start)
                 panels, panel_bytes = adapter.rank // LANES, inputs * LINE_BYTES
                 a = adapter.a + expert * panels * panel_bytes
                 multiply(

@@ -4,10 +4,10 @@ from cpuinfer.kernels.runtime.plan import Rows, row
 from cpuinfer.kernels.simd.native import Ints, as_ints, helper, present
 
 PLACES = "places"  # The name of the input.
-SPAN_KINDS = "span kinds"  # That of `SplitSpans`.
+SPAN_KINDS = "span kinds"  # The name of the input that `SplitSpans` reads.
 
 ROPE = 0  # Three words: its position on each axis of M-RoPE.
-BUNDLE_ROPE = 3  # The same of the first token of its bundle, for sparse attention.
+BUNDLE_ROPE = 3  # Three words: the M-RoPE position of its bundle's first token.
 RUN_START = 6  # The first position of its image, window or run of text.
 RUN_END = 7  # The position after that run, if the run sees itself; or else 0.
 FEATURE = 8  # Its row among the step's image features, or -1.

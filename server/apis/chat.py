@@ -46,7 +46,6 @@ class TemplateBody(ReasoningBody):
     tools: SkipValidation[list[Tool] | None] = None
     add_generation_prompt: bool | None = option("Default: true, unless continuing a message.")
     continue_final_message: bool | None = option("Leave the last message open, and go on in it.")
-    chat_template_kwargs: Json | None = option("Further variables for the template.")
 
     def template_options(self) -> ChatOptions:
         return ChatOptions(

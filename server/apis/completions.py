@@ -217,9 +217,9 @@ class GenerateWriter(Writer):
         return b" "  # It leads the next line, where an empty line would be no JSON.
 
     def write(self, delta: Delta) -> bytes:
-        return self.part([delta])
+        return self.write_all([delta])
 
-    def part(self, deltas: Sequence[Delta]) -> bytes:
+    def write_all(self, deltas: Sequence[Delta]) -> bytes:
         self.collect(deltas)
         return to_json(self.whole()) + b"\n"
 

@@ -39,7 +39,7 @@ class Context:
     generator_preparer: Preparer | None
     started_at: int = field(default_factory=lambda: int(time.time()))
     gone: threading.Event | None = None  # Set once the client has left.
-    caller: ClientIdentity = field(default_factory=ClientIdentity)
+    identity: ClientIdentity = field(default_factory=ClientIdentity)
     adapter: tuple[str, ChatModel] | None = None  # The one that the request names.
 
     @classmethod
@@ -56,7 +56,9 @@ class Context:
     @property
     def max_sequences(self) -> int:
         """The value of `--max-num-seqs`, whose default depends on the machine."""
-        return (self.models.generator or self).config.batch_limits().sequences
+        generator = self.models.generator
+        config = generator.config if generator else self.config
+        return config.batch_limits().sequences
 
     @property
     def model(self) -> ChatModel:
@@ -69,7 +71,8 @@ class Context:
 
     @property
     def preparer(self) -> Preparer:
-        assert self.model and self.generator_preparer
+        self.models.get_generator()  # It refuses the request if no model generates.
+        assert self.generator_preparer
         return self.generator_preparer
 
     @property

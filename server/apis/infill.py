@@ -60,8 +60,8 @@ def infill(context: Context, body: InfillBody) -> Writer:
     template = infill_template(context, "input_suffix")
     max_model_len = context.model.engine.max_model_len
     params = with_fim_stops(body.params(context, 1), template)
-    if params.max_tokens is not None:  # With 0, the engine would not even compute the prompt.
-        params = replace(params, max_tokens=max(1, min(params.max_tokens, max_model_len)))
+    if params.max_tokens == 0:  # The engine would not even compute the prompt.
+        params = replace(params, max_tokens=1)
     prompt, truncated = template.fit(
         body.input_prefix + (body.prompt or ""),
         body.input_suffix,
@@ -103,7 +103,6 @@ class InfillWriter(Writer):
         super().__init__(body, generation)
         self._only_warms_cache = body.max_tokens == 0
         self._fields = body.response_fields
-        self._with_ids = bool(body.return_token_ids)
         self._shared = {
             "model": context.model_name,
             "system_fingerprint": context.model.fingerprint,
@@ -117,8 +116,8 @@ class InfillWriter(Writer):
     def collect(self, deltas: Sequence[Delta]) -> None:
         super().collect(self._received(deltas))
 
-    def part(self, deltas: Sequence[Delta]) -> bytes:
-        return super().part(self._received(deltas))
+    def write_all(self, deltas: Sequence[Delta]) -> bytes:
+        return super().write_all(self._received(deltas))
 
     def whole(self) -> Any:
         results = [self._result(index, answer.text) for index, answer in enumerate(self.answers)]
@@ -168,7 +167,7 @@ class InfillWriter(Writer):
             },
             **self._shared,
         }
-        if self._with_ids:
+        if self.with_ids:
             result["prompt_token_ids"] = self.generation.prompts[0].request.prompt
             result["token_ids"] = answer.token_ids.tolist()
         return _selected(result, self._fields) if self._fields else result

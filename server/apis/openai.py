@@ -98,13 +98,12 @@ class ChoicesWriter(Writer):
             raise RequestError("prompt_logprobs cannot be streamed.", "prompt_logprobs")
         super().__init__(body, generation)
         self._engine = context.model.engine
-        self._tells_progress = bool(body.return_progress)
+        self._return_progress = bool(body.return_progress)
         self._started = time.monotonic()
         self._prompt_alternatives = body.prompt_logprobs
         self.tokens_as_ids = bool(body.return_tokens_as_token_ids)
         options = body.stream_options
         self.tokenizer = context.model.tokenizer
-        self.with_ids = bool(body.return_token_ids)
         self._final_usage = bool(options and options.include_usage)
         self._running_usage = self._final_usage and bool(options and options.continuous_usage_stats)
         self._envelope: Json = {
@@ -147,18 +146,18 @@ class ChoicesWriter(Writer):
         return {**self._envelope, **self.whole_fields(), "usage": self._usage()}
 
     def write(self, delta: Delta) -> bytes:
-        self._tells_progress = False
+        self._return_progress = False
         usage = {"usage": self._usage()} if self._running_usage else {}
         chunks = (to_json(fields | usage)[1:] for fields in self.chunks(delta))
         return b"".join([self._chunk_start + chunk + b"\n\n" for chunk in chunks])
 
     @property
-    def longest_silence(self) -> float:
-        return _PROGRESS_SECONDS if self._tells_progress else super().longest_silence
+    def keep_alive_seconds(self) -> float:
+        return _PROGRESS_SECONDS if self._return_progress else super().keep_alive_seconds
 
     def keep_alive(self) -> bytes:
         """Tell how much of the prompts is read, as llama.cpp does, if that was asked for."""
-        if not self._tells_progress:
+        if not self._return_progress:
             return super().keep_alive()
         counts = map(self._engine.prompt_progress, self.generation.requests)
         processed, cached = map(sum, zip(*counts, strict=True))

@@ -11,7 +11,6 @@ from pydantic import BaseModel, BeforeValidator, WrapValidator, field_validator
 from cpuinfer.errors import RequestError
 from cpuinfer.generation.deltas import Delta
 from cpuinfer.generation.generation import Generation
-from cpuinfer.server.apis.body import option
 from cpuinfer.server.apis.context import Context
 from cpuinfer.server.apis.hosted import HostedTool, is_hosted_tool
 from cpuinfer.server.apis.reasoning import ReasoningBody, ReasoningOptions
@@ -116,7 +115,6 @@ def chat_tools(tools: Iterable[ToolFunction]) -> list[Json] | None:
 class PartsBody(SamplingBody, ReasoningBody):
     n: Literal[1] | None = None
     n_cmpl: Literal[1] | None = None
-    chat_template_kwargs: Json | None = option("Further variables for the template.")
 
     @field_validator("reasoning")
     @classmethod
@@ -134,7 +132,6 @@ class PartsWriter(Writer):
         self.answer = self.answers[0]
         self.model = context.model_name
         self._fingerprint = context.model.fingerprint
-        self._with_ids = bool(body.return_token_ids)
         self._index = -1
         self._open: list[Event] = []  # The pieces of the part at `_index`.
 
@@ -154,7 +151,7 @@ class PartsWriter(Writer):
     def extra_fields(self) -> Json:
         """Return the fields that this server adds to a reply."""
         written: Json = {"system_fingerprint": self._fingerprint, "seed": self.generation.seed}
-        if self._with_ids:
+        if self.with_ids:
             written["prompt_token_ids"] = self.generation.prompts[0].request.prompt
             written["token_ids"] = self.answer.token_ids.tolist()
         return written

@@ -8,6 +8,7 @@ from cpuinfer.errors import RequestError
 from cpuinfer.sampling_params import TokenCount, expects
 from cpuinfer.server.apis.body import Body, RequestBody, option
 from cpuinfer.server.apis.unsupported import NeutralValues
+from cpuinfer.server.wire import Json
 from cpuinfer.text.chat.effort import EFFORTS
 
 T = TypeVar("T")
@@ -38,6 +39,7 @@ class Thinking(Body):
 
 
 class ReasoningBody(RequestBody):
+    chat_template_kwargs: Json | None = option("Further variables for the template.")
     reasoning_effort: str | None = option("From none to max; it sets the template's switch.")
     reasoning: ReasoningOptions | None = None
     thinking: Thinking | None = option("Default: as the model's template has it.")

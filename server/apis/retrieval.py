@@ -227,8 +227,8 @@ def _texts(given: str | list[Any] | None, param: str) -> list[Any]:
 
 
 def _counted(items: list[Any], param: str) -> list[Any]:
-    if not 1 <= len(items) <= limits.PASSAGES:
-        message = f"{param} must have from 1 to {limits.PASSAGES} texts, not {len(items)}."
+    if not 1 <= len(items) <= limits.ENCODER_INPUTS:
+        message = f"{param} must have from 1 to {limits.ENCODER_INPUTS} texts, not {len(items)}."
         raise RequestError(message, param)
     return items
 

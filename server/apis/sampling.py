@@ -202,7 +202,7 @@ class SamplingBody(RequestBody):
             structured_outputs=self._only_constraint(),
             add_special_tokens=add_special_tokens,
             echo=echo,
-            cache_salt=context.caller.cache_salt(self.cache_salt),
+            cache_salt=context.identity.cache_salt(self.cache_salt),
             adapters=[adapter.weights] * len(prompts) if adapter else (),
             max_prompt_tokens=context.max_prompt_tokens,
             field_names=self.field_names(),

@@ -28,13 +28,14 @@ class Writer(ABC):
     def __init__(self, body: SamplingBody, generation: Generation) -> None:
         self.generation = generation
         self.streamed = bool(body.stream)
+        self.with_ids = bool(body.return_token_ids)
         self.usage = Usage(generation.prompt_tokens)
         self.answers = [Answer() for _ in generation.prompt_of]
         params = generation.prompts[0].request.params
         self._echoed = params.n * sum(len(prompt.echo_offsets) for prompt in generation.prompts)
         self._echoed_logprobs = generation.repeated_tokens * _logprob_count(params.prompt_logprobs)
         self._logprobs_per_token = _logprob_count(params.logprobs)
-        repeats_prompts = self._echoed or body.return_token_ids
+        repeats_prompts = self._echoed or self.with_ids
         if repeats_prompts and generation.repeated_tokens > limits.REPLY_TOKENS:
             raise RequestError(
                 f"The reply would repeat over {limits.REPLY_TOKENS} prompt tokens; "
@@ -52,8 +53,8 @@ class Writer(ABC):
         return b""
 
     @property
-    def longest_silence(self) -> float:
-        """The seconds after which it has something for `keep_alive` to tell."""
+    def keep_alive_seconds(self) -> float:
+        """The seconds of silence after which `keep_alive` is due, if sooner than usual."""
         return math.inf
 
     def keep_alive(self) -> bytes:
@@ -66,7 +67,7 @@ class Writer(ABC):
     @abstractmethod
     def ending(self, error: Exception | None) -> bytes: ...
 
-    def part(self, deltas: Sequence[Delta]) -> bytes:
+    def write_all(self, deltas: Sequence[Delta]) -> bytes:
         """Return the next bytes of a stream."""
         written = []
         for delta in deltas:

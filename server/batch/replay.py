@@ -1,4 +1,4 @@
-"""Checks the results that do not record their `Origin`, by running some of them again.
+"""Checks results from before 0.3.0, which record no `Origin`, by running some of them again.
 
 Their fingerprints can no longer be computed, and a model's name proves nothing. But each result
 has its seed, and under the defaults of its time the same model gives the same tokens.
@@ -23,13 +23,10 @@ from cpuinfer.server.batch import replies
 from cpuinfer.server.batch.input import Line
 from cpuinfer.server.batch.output import BatchOutput
 from cpuinfer.server.batch.result import SavedResult, result_id
+from cpuinfer.server.batch.resume import NOT_REQUESTED, Pair
 from cpuinfer.server.batch.runner import BatchRunner
 from cpuinfer.server.config import ApiConfig
 from cpuinfer.server.wire import Json, parse_object, to_json
-
-Pair = tuple[Line, SavedResult]
-
-NOT_REQUESTED = "is the result of a request that is not in the input, or has changed there"
 
 _MAX_MODELS = 3
 _REPLAYED_RESULTS = 32

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from cpuinfer.server.apis.context import Context
 from cpuinfer.server.batch.input import Line
 from cpuinfer.server.batch.output import BatchOutput
-from cpuinfer.server.batch.replay import NOT_REQUESTED, Pair
-from cpuinfer.server.batch.result import Origin
+from cpuinfer.server.batch.result import Origin, SavedResult
 from cpuinfer.server.batch.runner import BatchRunner
+
+Pair = tuple[Line, SavedResult]
+NOT_REQUESTED = "is the result of a request that is not in the input, or has changed there"
 
 
 def pair_with_lines(output: BatchOutput, lines: Sequence[Line]) -> list[Pair]:

@@ -75,7 +75,7 @@ class BatchRunner:
                 enough = writer.usage.completion_tokens >= lengths[writer]
                 if enough or writer.answers[0].finish or stream.exhausted:
                     self._client.end(streams.pop(writer))
-        self._client.loop.obey()
+        self._client.loop.process_commands()
 
     def _encoded(self, lines: list[Line]) -> LineResults:
         """Run a few lines at a time, whose texts share batches."""

@@ -130,6 +130,9 @@ def test_files_of_another_kind_are_refused(tiny_model, copy):
     (copy / "adapter_model.safetensors").rename(copy / "adapter_model.bin")
     with refused("pickled"):
         open_adapter(copy, base)
+    configure(copy, base_model_name_or_path="./not/looked/for")
+    with refused("pickled"):
+        LLM(copy)
 
 
 def test_slots_are_reused_and_emptied():
@@ -153,3 +156,10 @@ def test_cb_check_mixes_adapters_and_its_records_have_them(tiny_model, adapters,
     assert check("-m", tiny_model, "--enable-lora", "--record", record)[0] == 0
     assert json.loads(record.read_text())["sequences"][-1]["adapter"] == 2
     assert check("-m", tiny_model, "--verify", record)[0] == 0
+
+
+def test_a_record_of_an_adapter_has_the_adapters_commit(tiny_model, copy, tmp_path):
+    configure(copy, base_model_name_or_path=str(tiny_model))
+    snapshot = shutil.copytree(copy, tmp_path / "snapshots" / ("a" * 40))
+    assert check("-m", snapshot, "--record", tmp_path / "record.json")[0] == 0
+    assert json.loads((tmp_path / "record.json").read_text())["commit"] == "a" * 40

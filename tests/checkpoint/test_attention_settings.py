@@ -43,7 +43,7 @@ def test_gemma4_e2b_borrows_from_the_last_layer_of_each_type_that_has_keys():
     text = {"num_hidden_layers": 35, "num_kv_shared_layers": 20, "layer_types": kinds}
     spec = read({"model_type": "gemma4", "text_config": text}).model.spec
     assert [block.head_size for block in spec.blocks(Attention)] == [256, 256, 256, 256, 512] * 3
-    assert [block.lender for block in spec.blocks(SharedKVAttention)] == [13, 13, 13, 13, 14] * 4
+    assert [block.kv_layer for block in spec.blocks(SharedKVAttention)] == [13, 13, 13, 13, 14] * 4
 
 
 def test_keys_that_a_borrowing_layer_stores_give_no_notice(variant):

@@ -9,6 +9,7 @@ import pytest
 
 from cpuinfer import LLM
 from cpuinfer.errors import CpuinferError
+from tests.images.checkpoints import GGUF_FILES
 from tests.retrieval import tiny_encoders
 from tools.compare import engines, random_model
 from tools.compare.commands import main
@@ -64,6 +65,16 @@ def test_a_serving_run_times_every_token(tmp_path, tiny_model):
     for own, (arrived, _, output) in zip(times, run.arrivals, strict=True):
         assert len(own) == output and own[0] > arrived
     assert "Inter-token p99, ms" in done.stdout
+
+
+def test_an_image_is_timed_to_its_first_token(tmp_path):
+    (model := tmp_path / "model").mkdir()
+    for name, source in {"model.gguf": "model.gguf", "mmproj.gguf": "mmproj-F16.gguf"}.items():
+        (model / name).symlink_to(GGUF_FILES / "idefics3" / source)
+    done, run = compare(tmp_path, model, "image --engines cpuinfer --rounds 2")
+    assert done.returncode == 0, done.stderr
+    assert [sample.value > 0 for sample in run.samples] == [True, True]
+    assert "640 by 480 pixels" in done.stdout
 
 
 def test_embedders_are_timed_and_held_to_sentence_transformers(tmp_path):

@@ -11,6 +11,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from cpuinfer import LLM
+from tests.checkpoint.checks import refused
 from tests.images.checkpoints import picture, saved, write_family
 from tests.support.calling import CHAT
 from tests.support.checking import process
@@ -186,3 +188,9 @@ def test_the_chat_command_attaches_a_file(folder, tmp_path):
     with_image = answer(f"/image {tmp_path}/missing\n/image {tmp_path}/my picture.png\nWhat?\n")
     assert "missing" in with_image.stderr, with_image
     assert with_image.stdout != answer("What?\n").stdout
+
+
+def test_the_tokenizer_for_scripts_drops_no_image_silently(folder):
+    messages = [*asking(data_url(PNG)), {"role": "assistant", "content": "A cat."}]
+    with LLM(folder, quiet=True) as llm, refused("takes no images"):
+        llm.get_tokenizer().apply_chat_template([*messages, {"role": "user", "content": "Sure?"}])

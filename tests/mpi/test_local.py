@@ -73,3 +73,11 @@ raise SystemExit(1 if signal.sigtimedwait([signal.SIGINT], 0.5) else 0)
         process.kill()
         os.close(keyboard)
         os.close(terminal)
+
+
+def test_ranks_import_nothing_from_the_working_folder(tmp_path):
+    for name in ("secrets", "tokenizers", "numpy"):
+        (tmp_path / f"{name}.py").write_text("raise SystemExit('imported')")
+    command = [sys.executable, "-P", "-m", "cpuinfer", "info", "-tp", "2"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

@@ -46,7 +46,7 @@ def in_namespace(kind, script):
 
 
 def under_ulimit(flag):
-    """The words that run the following under a limit of some 100 GB, which rules out a window."""
+    """A command's first words for a limit of some 100 GB, which rules out shared memory."""
     return ["sh", "-ec", f'ulimit {flag} 200000000\nexec "$@"', "sh"]
 
 

@@ -173,3 +173,11 @@ def test_only_a_tool_without_parameters_is_closed(model, parameters, is_closed):
 def test_a_requests_schemas_are_limited_together(model, schemas, cause):
     with pytest.raises(RequestError, match=cause):
         model.constraint(**tools(*schemas))
+
+
+def test_an_unknown_format_behind_a_reference_is_any_string(speaker):
+    schema = {
+        "properties": {"k": {"$ref": "#/components/schemas/Secret"}},
+        "components": {"schemas": {"Secret": {"type": "string", "format": "password"}}},
+    }
+    assert speaker("qwen3_5").constraint(**tools(schema))

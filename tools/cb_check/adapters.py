@@ -1,10 +1,10 @@
-"""Scenarios for a model that takes adapters. Two are made of noise, equal on every machine."""
+"""Scenarios for a model that takes adapters. Two have seeded random weights."""
 
 from dataclasses import replace
 
 from cpuinfer.cb_check.cases import Case, Cases, greedy
 from cpuinfer.cb_check.results import Result, judge
-from cpuinfer.cb_check.rig import Arrival, Rig, Schedule
+from cpuinfer.cb_check.rig import CACHING, Arrival, Rig, Schedule
 
 
 def adapter_cases(rig: Rig, cases: Cases) -> list[Case]:
@@ -20,7 +20,7 @@ def adapter_scenarios(rig: Rig, cases: Cases) -> list[Result]:
     mixed = [*adapted, replace(adapted[0], name="base", adapter=None)]
     later = 4 * len(mixed) + 16
     arrivals = [Arrival(case, at) for at in (0, later) for case in mixed]
-    outcome = rig.play(Schedule(arrivals, {"enable_prefix_caching": True}))
+    outcome = rig.play(Schedule(arrivals, CACHING))
     hits = [run.cached_tokens for run in outcome.runs]
     cold, warm = max(hits[: len(mixed)]), min(hits[len(mixed) :])
     own = (*mixed[:2], mixed[-1])

@@ -4,14 +4,13 @@ import math
 
 from cpuinfer.cb_check.cases import Case, Cases, Picture, greedy
 from cpuinfer.cb_check.results import Result, judge
-from cpuinfer.cb_check.rig import Arrival, Rig, Schedule
+from cpuinfer.cb_check.rig import CACHING, Arrival, Rig, Schedule
 from cpuinfer.images.resize import Size
 from cpuinfer.kernels.layout import PAGE_TOKENS
 from cpuinfer.model.run.sizing import pages_for
 
 _SIZES = (Size(96, 160), Size(96, 160), Size(130, 70))  # By seed.
 _ANSWER_TOKENS = PAGE_TOKENS + 4
-_CACHING = {"enable_prefix_caching": True}
 
 
 def image_cases(rig: Rig, cases: Cases) -> list[Case]:
@@ -52,11 +51,11 @@ def _batched(rig: Rig, cases: Cases, pictured: list[Case]) -> Result:
 
 def _cached(rig: Rig, cases: Cases, pictured: list[Case]) -> Result:
     first, other, _ = pictured
-    history = (*first.prompt, *rig.solo(first).answers[0], *cases.short[1].prompt[:5])
+    history = rig.next_turn(first, cases)
     follow_up = Case("follow-up", history, greedy(4), pictures=first.pictures)
     later = (rig.solo(first).last_step or 0) + 1
     arrivals = [Arrival(first), Arrival(other, later), Arrival(follow_up, later)]
-    outcome = rig.play(Schedule(arrivals, _CACHING))
+    outcome = rig.play(Schedule(arrivals, CACHING))
     _, shared, hit = (run.cached_tokens for run in outcome.runs)
     passes = outcome.stats.tower_passes
     evidence = f"tokens cached: another image {shared}, a follow-up {hit}; {passes} tower passes"

@@ -109,8 +109,10 @@ def _generator(
 ) -> _Subject:
     context = model.engine.max_model_len
     served = {name: each.adapter.weights for name, each in adapted.items() if each.adapter}
-    own = model.adapter.weights if model.adapter else None
-    rig = Rig(model.runner, model.draft, config, model.engine.eos_ids, model.vision, own, served)
+    adapter = model.adapter.weights if model.adapter else None
+    rig = Rig(
+        model.runner, model.draft, config, model.engine.eos_ids, model.vision, adapter, served
+    )
     cases = Cases(model.tokenizer, context, arguments.input, prompts)
     report.input(arguments.input, cases.input.prompt)
     result, answers = demonstration(rig, cases)
@@ -121,6 +123,8 @@ def _generator(
     def against_transformers() -> Callable[[], Result]:
         if model.checkpoint.folder.is_file():
             raise CpuinferError("a GGUF file cannot be compared with transformers")
+        if model.adapter:
+            raise CpuinferError("--reference cannot compare a model with an adapter; name its base")
         case = reference.reference_case(cases, context)
         folder = model.checkpoint.folder
         return partial(reference.compare_with_transformers, folder, case, rig.logits(case))

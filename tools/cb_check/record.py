@@ -59,7 +59,7 @@ class Recorded(_Strict):
     logprobs: list[float]
     digests: list[Digest]
     pictures: list[Annotated[list[NonNegativeInt], Field(min_length=4, max_length=4)]] = []
-    adapter: Literal[1, 2] | None = None  # The seed of one that is noise.
+    adapter: Literal[1, 2] | None = None  # The seed of a random adapter.
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -150,11 +150,14 @@ def make_record(
     sequences: list[dict], settings: dict, config: EngineConfig, model: ChatModel | Encoder
 ) -> Record:
     is_folder = Path(settings["model"]).expanduser().exists()
+    folder = model.checkpoint.folder
+    if isinstance(model, ChatModel) and model.adapter and not config.lora:  # --model names it.
+        folder = Path(model.adapter.source)
     origin = {
         "cpuinfer": version("cpuinfer"),
         "parts": model.fingerprint_parts,
         "model": None if is_folder else settings["model"],
-        "commit": commit_of(model.checkpoint.folder),
+        "commit": commit_of(folder),
         "hf_overrides": config.hf_overrides,
         "max_model_len": config.max_model_len,
     }

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cpuinfer.cb_check.cases import Case, Picture
+from cpuinfer.cb_check.cases import Case, Cases, Picture
 from cpuinfer.cb_check.results import Difference, Row, Trace, first_difference
 from cpuinfer.config import EngineConfig
 from cpuinfer.engine.cache.disk import DiskStore
@@ -25,6 +25,7 @@ from cpuinfer.model.weights.synthetic import synthetic_adapter, synthetic_pixels
 if TYPE_CHECKING:
     from cpuinfer.loading.registry import Vision
     from cpuinfer.model.run.runner import Runner
+CACHING = {"enable_prefix_caching": True}
 
 
 @dataclass(frozen=True)
@@ -117,7 +118,7 @@ class Rig:
         adapter: Adapter | None = None,
         served_adapters: Mapping[str, Adapter] | None = None,
     ) -> None:
-        """`adapter` is that of the cases that name none."""
+        """`adapter` is the default for cases that name no adapter."""
         self.vision = vision
         self.served_adapters = served_adapters or {}
         self._adapter = adapter
@@ -127,6 +128,10 @@ class Rig:
         self.config = config
         self.eos_ids = frozenset(eos_ids)
         self._solos: dict[Case, Observed] = {}
+
+    def next_turn(self, first: Case, cases: Cases) -> tuple[int, ...]:
+        """Return a prompt of `first`, its answer and a new question."""
+        return (*first.prompt, *self.solo(first).answers[0], *cases.short[1].prompt[:5])
 
     def solo(self, case: Case) -> Observed:
         """The reference: the case alone on a new engine, with nothing cached or drafted."""

@@ -12,7 +12,7 @@ from cpuinfer.cb_check.cases import Case, Cases, greedy
 from cpuinfer.cb_check.drafts import ScriptedDrafter
 from cpuinfer.cb_check.images import image_scenarios
 from cpuinfer.cb_check.results import Result, judge
-from cpuinfer.cb_check.rig import Arrival, Outcome, Rig, Schedule
+from cpuinfer.cb_check.rig import CACHING, Arrival, Outcome, Rig, Schedule
 from cpuinfer.cb_check.structured import exhausted_grammar, structured_output
 from cpuinfer.config import EngineConfig
 from cpuinfer.engine.cache.disk import DiskStore
@@ -25,7 +25,6 @@ from cpuinfer.kernels.matmul.dots import tile_rows
 
 Scenario = Callable[[Rig, Cases], Result | list[Result]]
 
-_CACHING = {"enable_prefix_caching": True}
 _LARGEST_WINDOW = 1024  # That a scenario passes; longer prompts would take most of its time.
 
 
@@ -98,7 +97,7 @@ def prefix_cache(rig: Rig, cases: Cases) -> Result:
         Arrival(cases.branch, 10, salt="another"),
         Arrival(cases.twig, 11),  # A recurrent state is kept only once two prompts have parted.
     ]
-    outcome = rig.play(Schedule(arrivals, _CACHING))
+    outcome = rig.play(Schedule(arrivals, CACHING))
     cold, warm, _, salted, branch = (run.cached_tokens for run in outcome.runs)
     evidence = f"tokens cached: cold {cold}, warm {warm}, shared start {branch}, new salt {salted}"
     happened = cold == salted == 0 and warm > branch > 0
@@ -108,11 +107,11 @@ def prefix_cache(rig: Rig, cases: Cases) -> Result:
 def next_turn(rig: Rig, cases: Cases) -> Result:
     """A next turn resumes inside an answer that had drafts, behind any window of moderate size."""
     first, window = _past_the_window(rig, cases)
-    history = (*first.prompt, *rig.solo(first).answers[0], *cases.short[1].prompt[:5])
+    history = rig.next_turn(first, cases)
     later = (rig.solo(first).last_step or 0) + 1
     arrivals = [Arrival(first), Arrival(Case("next turn", history, greedy(4)), later)]
     drafter = ScriptedDrafter(rig, [first], seed=1)
-    outcome = rig.play(Schedule(arrivals, _CACHING, drafter=drafter))
+    outcome = rig.play(Schedule(arrivals, CACHING, drafter=drafter))
     hit = outcome.runs[1].cached_tokens
     evidence = f"{hit} of {len(history)} tokens cached, {hit - len(first.prompt)} from the answer"
     evidence += f"; a window of {window}" if window else ""
@@ -124,7 +123,7 @@ def next_turn(rig: Rig, cases: Cases) -> Result:
 def restart(rig: Rig, cases: Cases) -> Result:
     """One engine saves to disk, other text overwrites its state, and a new engine reads."""
     first, _ = _past_the_window(rig, cases)
-    history = (*first.prompt, *rig.solo(first).answers[0], *cases.short[1].prompt[:5])
+    history = rig.next_turn(first, cases)
     later = [Arrival(cases.medium), Arrival(Case("next turn", history, greedy(4)))]
     later += [Arrival(cases.medium, salt="another"), Arrival(cases.short[2])]
     other = Case(
@@ -132,8 +131,8 @@ def restart(rig: Rig, cases: Cases) -> Result:
     )
     with TemporaryDirectory(prefix="cb_check-") as folder:
         store = DiskStore(EntryFiles(Path(folder), sys.maxsize), "cb_check")
-        saving = Schedule([Arrival(first), Arrival(cases.medium)], _CACHING, disk_store=store)
-        outcomes = [rig.play(saving), rig.play(Schedule([Arrival(other)], _CACHING))]
+        saving = Schedule([Arrival(first), Arrival(cases.medium)], CACHING, disk_store=store)
+        outcomes = [rig.play(saving), rig.play(Schedule([Arrival(other)], CACHING))]
         outcomes.append(rig.play(replace(saving, arrivals=later)))
     prompt, turn, salted, _ = (run.cached_tokens for run in outcomes[-1].runs)
     evidence = f"tokens from disk: a prompt {prompt}, a next turn {turn}, new salt {salted}"
@@ -196,7 +195,7 @@ def scoring(rig: Rig, cases: Cases) -> Result:
     """Generated tokens are scored twice; the second time, the prefix cache has the text."""
     texts = [cases.short[0], cases.sampled[0]]
     arrivals = [Arrival(case, at, echo=True) for at in (0, 4) for case in texts]
-    outcome = rig.play(Schedule(arrivals, _CACHING))
+    outcome = rig.play(Schedule(arrivals, CACHING))
     scored = sum(len(run.traces[0].keys() & run.expected[0].keys()) for run in outcome.runs)
     happened = scored == 2 * sum(case.tokens for case in texts)
     evidence = f"{scored} generated tokens scored"
@@ -250,7 +249,7 @@ def head_drafts(rig: Rig, cases: Cases) -> list[Result]:
     outcome = rig.play(Schedule([Arrival(case) for case in drafted], settings, pages=8))
     stats = outcome.stats
     rejected = stats.drafted_tokens - stats.accepted_tokens
-    evidence = f"{stats.accepted_tokens} guesses accepted and {rejected} rejected"
+    evidence = f"{stats.accepted_tokens} draft tokens accepted and {rejected} rejected"
     evidence += f"; {stats.preemptions} preemptions"
     return [judge("draft head", outcome.differences, stats.drafted_tokens > 0, evidence)]
 
@@ -297,7 +296,9 @@ def _speculation(
     outcome = rig.play(Schedule([Arrival(case) for case in drafted], drafter=drafter))
     accepted, guessed = outcome.stats.accepted_tokens, outcome.stats.drafted_tokens
     happened = accepted > 0 and (guessed > accepted or not rejections)
-    return judge(name, outcome.differences, happened, f"{accepted} of {guessed} guesses accepted")
+    return judge(
+        name, outcome.differences, happened, f"{accepted} of {guessed} draft tokens accepted"
+    )
 
 
 def _joined_and_left(name: str, outcome: Outcome, batch: int) -> Result:

@@ -80,5 +80,5 @@ def _play(
         outcome = rig.play(Schedule(arrivals, drafter=ScriptedDrafter(rig, shaped, seed=0)))
     happened, evidence = shown(outcome)
     accepted = outcome.stats.accepted_tokens
-    evidence += f"; {accepted} of {outcome.stats.drafted_tokens} guesses accepted"
+    evidence += f"; {accepted} of {outcome.stats.drafted_tokens} draft tokens accepted"
     return judge(name, outcome.differences, happened and accepted > 0, evidence)

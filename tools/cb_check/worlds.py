@@ -49,7 +49,8 @@ def check_worlds(sizes: Sequence[int], flags: Sequence[str], report: Report) -> 
 
 def _launch(size: int, flags: Sequence[str], path: Path) -> tuple[dict, Record | None]:
     """A world's JSON report, and the record that it leaves if it agrees with itself."""
-    words = [sys.executable, "-m", "cpuinfer.cb_check", *flags, "--json", "--record", str(path)]
+    program = [sys.executable, "-P", "-m", "cpuinfer.cb_check"]
+    words = [*program, *flags, "--json", "--record", str(path)]
     with subprocess.Popen(
         [*launcher_command(size), *words],
         stdin=subprocess.DEVNULL,

@@ -16,7 +16,7 @@ from cpuinfer.text.tokenizer.tokenizer import Tokenizer, load_tokenizer
 from . import random_model
 from .cells import Cell, arrivals
 from .driver import Driver
-from .engines import EMBEDDERS, KINDS, SEERS, Entrant, bench_program, entrants
+from .engines import EMBEDDERS, KINDS, VISION_ENGINES, Entrant, bench_program, entrants
 from .flags import parser
 from .machine import cpu_name
 from .peers import GGUF_TYPES, Store
@@ -96,7 +96,7 @@ def _measure(arguments: Namespace, words: Sequence[str]) -> int:
 
 def _field(arguments: Namespace) -> list[Entrant]:
     """The engines that are named, and each `llama-bench` program that is not."""
-    if kinds := {"embed": EMBEDDERS, "image": SEERS}.get(arguments.command):
+    if kinds := {"embed": EMBEDDERS, "image": VISION_ENGINES}.get(arguments.command):
         return entrants(arguments.engines, arguments.dtypes, kinds)
     programs = [bench_program(*each) for each in getattr(arguments, "llama_bench", ())]
     named = {engine.partition(":")[0] for engine in arguments.engines}

@@ -53,7 +53,7 @@ EMBEDDERS = (
     Kind("onnxruntime", "embedders", "peers", "onnx", ("fp16", "int8")),
     Kind("openvino", "embedders", "peers", "openvino_encoder", ("fp16", "int8")),
 )
-SEERS = (Kind(OWN, "seeing"), Kind("llama.cpp", "seeing", "peers", openmp=True))
+VISION_ENGINES = (Kind(OWN, "vision"), Kind("llama.cpp", "vision", "peers", openmp=True))
 
 
 @dataclass(frozen=True)

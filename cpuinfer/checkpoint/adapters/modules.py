@@ -14,7 +14,6 @@ from cpuinfer.model.weights.adapter import MAX_RANK, Factors, Place
 from cpuinfer.model.weights.tensors import MatrixSpec, Table
 
 HEAD = "lm_head"
-_NOT_MULTIPLIED = ("embedding", "kv_up", "k_up", "v_up")  # They are looked up, or taken apart.
 
 
 class Module(NamedTuple):
@@ -46,11 +45,7 @@ class ModuleReader:
             if layer is None:
                 table["head"] = table["embedding"]
             for role, matrix in table.items():
-                if (
-                    isinstance(matrix, MatrixSpec)
-                    and matrix.adaptable
-                    and role not in _NOT_MULTIPLIED
-                ):
+                if isinstance(matrix, MatrixSpec) and matrix.adaptable and role != "embedding":
                     found[layer, role] = self._role(role, matrix, table, layer)
         for name in sorted(self._modules.keys() - self._read.keys()):
             # What training never reached, as a tower on text, is still zero.

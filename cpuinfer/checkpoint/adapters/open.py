@@ -10,10 +10,9 @@ from cpuinfer.checkpoint.adapters.modules import HEAD, ModuleReader, paired
 from cpuinfer.checkpoint.adapters.peft import read_peft
 from cpuinfer.checkpoint.gguf.architectures import ARCHITECTURES
 from cpuinfer.checkpoint.gguf.header import read_gguf
-from cpuinfer.checkpoint.gguf.tensors import BY_VALUE_HEAD, tiled_rows
+from cpuinfer.checkpoint.gguf.tensors import BY_VALUE_HEAD, delta_net_of, tiled_rows
 from cpuinfer.checkpoint.open import Checkpoint
 from cpuinfer.errors import CpuinferError
-from cpuinfer.model.blocks.delta_net import DeltaNet
 from cpuinfer.model.spec import ModelSpec
 from cpuinfer.model.weights.adapter import Adapter, Factors, Place
 
@@ -55,7 +54,7 @@ def _read_gguf(path: Path, spec: ModelSpec) -> tuple[dict[Place, Factors], bool]
 def _in_order(place: Place, factors: Factors, tiled: bool, spec: ModelSpec) -> Factors:
     """Put a delta net's value heads as the base has them. `tiled` is how the adapter has them."""
     layer, role = place
-    net = next((b for b in spec.layers[layer or 0] if isinstance(b, DeltaNet)), None)
+    net = delta_net_of(spec, layer)
     a, b = factors
     if net and tiled and role in BY_VALUE_HEAD:
         b = b[:, tiled_rows(net, b.shape[1])]

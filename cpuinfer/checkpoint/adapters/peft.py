@@ -29,7 +29,7 @@ _PLAIN_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")  # Other
 
 
 def read_config(folder: Path) -> ConfigFields:
-    """Read an adapter's config, and refuse the options that would change what it computes."""
+    """Read an adapter's config. Refuse unsupported options, and pickled weights."""
     config = read_fields(folder / ADAPTER_CONFIG)
     try:
         config.choice("peft_type", "LORA", default="LORA")
@@ -38,24 +38,25 @@ def read_config(folder: Path) -> ConfigFields:
         config.choice("init_lora_weights", *_PLAIN_INITIALISATIONS, default=True)
     except CpuinferError as error:
         raise CpuinferError(f"{error}; {MERGE}") from None
+    if not os.path.lexists(folder / ADAPTER_WEIGHTS):
+        raise CpuinferError(
+            f"{folder} has no {ADAPTER_WEIGHTS}; a pickled adapter can run code when read, so "
+            "save it again with safe_serialization=True"
+        )
     return config
 
 
 def read_peft(folder: Path, base: Checkpoint) -> dict[Place, Factors]:
     config, path = read_config(folder), folder / ADAPTER_WEIGHTS
-    if not os.path.lexists(path):
-        raise CpuinferError(
-            f"{folder} has no {ADAPTER_WEIGHTS}; a pickled adapter can run code when read, so "
-            "save it again with safe_serialization=True"
-        )
-    halves, full_names = {}, {}
+    halves, prefixes = {}, {}
     for key, tensor in read_headers([path]).items():
         if found := _KEY.fullmatch(key):
             name = _without_prefix(found[1])
-            halves[name, found[2].lower()], full_names[name] = tensor, found[1].removesuffix(name)
+            halves[name, found[2].lower()] = tensor
+            prefixes[name] = found[1].removesuffix(name)
         elif not _is_unchanged_base(tensor, base):
             raise CpuinferError(f"{path} holds {key}, which is no part of a LoRA adapter; {MERGE}")
-    prefix = max(full_names.values(), key=len, default="")
+    prefix = max(prefixes.values(), key=len, default="")
     rank_stabilised, alphas = config.flag("use_rslora"), config.section("alpha_pattern")
 
     def scale(name: str, rank: int) -> float:

@@ -76,9 +76,8 @@ class Family(NamedTuple):
     read: Callable[[ConfigFields, int | None], ModelConfig]  # From a config and --max-model-len.
     names: TensorNames
     defaults: Mapping[str, Any]  # What transformers assumes for a key that a config omits.
-    multimodal: Mapping[
-        str, Multimodal
-    ] = {}  # By `model_type`. A `text_config` may name another family.
+    # By `model_type`. A `text_config` may name another family.
+    multimodal: Mapping[str, Multimodal] = {}
     extra_keys: tuple[str, ...] = ()  # Settings that other families refuse, and this one reads.
 
 

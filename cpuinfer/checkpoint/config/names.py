@@ -36,3 +36,8 @@ HEADS = ("lm_head", "language_model.lm_head")
 
 def in_layer(module: str, fused: tuple[str, ...] = (), **layout: bool) -> tuple[TensorName, ...]:
     return (TensorName("layers.{layer}." + module, fused, (), **layout),)
+
+
+def named(start: str, modules: Mapping[str, str], outside: bool = False) -> TensorNames:
+    """Name each role's module, with `start` before it."""
+    return {role: (TensorName(start + name, outside=outside),) for role, name in modules.items()}

@@ -14,9 +14,8 @@ from cpuinfer.checkpoint.gguf.config import Config, ConfigReader
 class Architecture(NamedTuple):
     model_type: str
     names: TensorNames = names.PLAIN
-    read: Callable[[ConfigReader], Config] = (
-        lambda _: {}
-    )  # Its specific keys, or another `model_type`.
+    # Returns its specific config keys, which may include another `model_type`.
+    read: Callable[[ConfigReader], Config] = lambda _: {}
     tiled: bool = False  # See `DeltaNet.tiled`.
 
 

@@ -137,13 +137,11 @@ class GgufTensors(StoredTensors):
             return values if order is None else values[order]
 
         self._arrays[role, layer] = read
-        if array.bias:
-            bias = self._store[module + ".bias"].expect(array.shape[:1])
-            self._biases[role, layer] = bias, range(array.shape[0])
+        self._add_array_bias(role, module, array, layer)
 
     def _order(self, role: str, layer: int | None, rows: int) -> np.ndarray | None:
         """Returns the file's row for each of ours, if it tiles value heads that we group by key."""
-        net = next((b for b in self.spec.layers[layer or 0] if isinstance(b, DeltaNet)), None)
+        net = delta_net_of(self.spec, layer)
         if not (role in BY_VALUE_HEAD and net and net.tiled):
             return None
         first = 2 * net.key_heads * net.key_size if role == "convolution" else 0
@@ -185,3 +183,7 @@ def _log_rates(stored: DiskArray) -> np.ndarray:
     if (values := stored.finite()).max() >= 0:
         raise CpuinferError(f"tensor {stored.name} must be negative; the file is damaged")
     return np.array([exact_log(-value) for value in values.tolist()], np.float32)
+
+
+def delta_net_of(spec: ModelSpec, layer: int | None) -> DeltaNet | None:
+    return next((block for block in spec.layers[layer or 0] if isinstance(block, DeltaNet)), None)

@@ -1,11 +1,11 @@
 """Defines a family of vision towers, and reads the settings that most of them share."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from cpuinfer.checkpoint.config.fields import ConfigFields
-from cpuinfer.checkpoint.config.names import TensorName, TensorNames
+from cpuinfer.checkpoint.config.names import TensorNames
 from cpuinfer.checkpoint.config.rope import read_rope
 from cpuinfer.images.processor import ImageProcessor
 from cpuinfer.images.resize import BICUBIC, BILINEAR, LANCZOS
@@ -15,7 +15,7 @@ from cpuinfer.model.spec import Layer, ModelSpec
 from cpuinfer.model.tower import TowerSpec
 
 MOST_TILE_PATCHES = 2**18
-HALVES = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+DEFAULT_NORMALIZATION = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 
 
 class TowerSettings(NamedTuple):
@@ -35,10 +35,6 @@ class TowerConfig(NamedTuple):
 TowerFamily = Callable[[TowerSettings], TowerConfig]
 
 
-def named(start: str, modules: Mapping[str, str]) -> TensorNames:
-    return {role: (TensorName(start + module),) for role, module in modules.items()}
-
-
 def framed(first: Layer, layers: Sequence[Layer], last: Layer) -> tuple[Layer, ...]:
     """Put blocks at the start of the first layer, and at the end of the last."""
     *earlier, final = (*first, *layers[0]), *layers[1:]
@@ -55,7 +51,7 @@ def read_pixels(images: ConfigFields, size: int, order: str, frames: int = 1) ->
     return Pixels(size, order, scale, (*map(float, mean),), (*map(float, deviation),), frames)
 
 
-def read_method(images: ConfigFields, default: int) -> int:
+def read_resample(images: ConfigFields, default: int) -> int:
     images.choice("do_resize", True, default=True)
     return int(images.choice("resample", LANCZOS, BILINEAR, BICUBIC, default=default))
 

@@ -5,7 +5,12 @@ from dataclasses import dataclass, replace
 
 from cpuinfer.checkpoint.config.names import TensorName
 from cpuinfer.checkpoint.towers import siglip
-from cpuinfer.checkpoint.towers.config import HALVES, TowerConfig, TowerSettings, read_method
+from cpuinfer.checkpoint.towers.config import (
+    DEFAULT_NORMALIZATION,
+    TowerConfig,
+    TowerSettings,
+    read_resample,
+)
 from cpuinfer.images.processor import ImageLayout, ImageProcessor
 from cpuinfer.images.resize import BILINEAR, Size
 from cpuinfer.model.blocks.pooling import Dense
@@ -40,11 +45,11 @@ class Gemma3Processor(ImageProcessor):
 
 def read(settings: TowerSettings) -> TowerConfig:
     vision = settings.config.section("vision_config").with_defaults(siglip.DEFAULTS)
-    images = settings.images.with_defaults(HALVES)
+    images = settings.images.with_defaults(DEFAULT_NORMALIZATION)
     images.refuse("do_pan_and_scan")
     hidden, size = vision.integer("hidden_size"), vision.integer("image_size")
-    tokens = math.isqrt(settings.config.integer("mm_tokens_per_image", 256))
-    merge = size // vision.integer("patch_size") // tokens
+    tokens_per_side = math.isqrt(settings.config.integer("mm_tokens_per_image", 256))
+    merge = size // vision.integer("patch_size") // tokens_per_side
     eps, offset = vision.number("layer_norm_eps"), settings.text.norm_offset
     projector = (
         MergePatches(merge, 1 / max(merge, 1) ** 2),
@@ -52,5 +57,5 @@ def read(settings: TowerSettings) -> TowerConfig:
         Dense("projection", hidden, settings.text.hidden_size, bias=False),
     )
     spec = siglip.read_spec(vision, images, merge, *projector)
-    processor = Gemma3Processor(read_method(images, BILINEAR), spec.token_size, size)
+    processor = Gemma3Processor(read_resample(images, BILINEAR), spec.token_size, size)
     return TowerConfig(replace(spec, rows=ImageRows(bidirectional="all")), processor, _NAMES)

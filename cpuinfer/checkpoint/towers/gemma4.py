@@ -5,15 +5,14 @@ from dataclasses import dataclass, replace
 
 from cpuinfer.checkpoint.config.fields import ConfigFields
 from cpuinfer.checkpoint.config.model_config import read_layer_count
-from cpuinfer.checkpoint.config.names import GATE_UP, QKV, TensorName
+from cpuinfer.checkpoint.config.names import GATE_UP, QKV, TensorName, named
 from cpuinfer.checkpoint.towers.config import (
     TowerConfig,
     TowerSettings,
     axes,
     framed,
-    named,
-    read_method,
     read_pixels,
+    read_resample,
     with_axial_rope,
 )
 from cpuinfer.images.processor import ImageLayout, ImageProcessor
@@ -187,5 +186,5 @@ def _rows(settings: TowerSettings) -> ImageRows:
 def _processor(settings: TowerSettings, spec: TowerSpec, longest_side: int) -> Gemma4Processor:
     """`longest_side` is the most tokens in a line that have learned positions."""
     tokens = settings.max_tokens or settings.images.integer("max_soft_tokens", 280)
-    method = read_method(settings.images, BICUBIC)
+    method = read_resample(settings.images, BICUBIC)
     return Gemma4Processor(method, spec.token_size, min(tokens, longest_side))

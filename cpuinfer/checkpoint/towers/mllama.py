@@ -12,15 +12,15 @@ from cpuinfer.checkpoint.config.model_config import (
     read_layer_count,
     read_plain_attention,
 )
+from cpuinfer.checkpoint.config.names import named
 from cpuinfer.checkpoint.towers import siglip
 from cpuinfer.checkpoint.towers.config import (
-    HALVES,
+    DEFAULT_NORMALIZATION,
     TowerConfig,
     TowerSettings,
     framed,
-    named,
-    read_method,
     read_pixels,
+    read_resample,
 )
 from cpuinfer.images.processor import ImageLayout, ImageProcessor
 from cpuinfer.images.resize import BILINEAR, Size
@@ -87,9 +87,9 @@ class MllamaProcessor(ImageProcessor):
 
     def grid(self, tile: Size) -> tuple[int, int]:
         """A square's patches and its class row take places in the context, as does the marker."""
-        return math.prod(tile) // self.square**2 * (
-            1 + (self.square // self.token_size) ** 2
-        ) + 1, 1
+        squares = math.prod(tile) // self.square**2
+        rows_per_square = 1 + (self.square // self.token_size) ** 2
+        return squares * rows_per_square + 1, 1
 
     def layout(self, size: Size) -> ImageLayout:
         def misfit(canvas: Size) -> tuple[bool, float, int]:
@@ -112,7 +112,7 @@ class MllamaProcessor(ImageProcessor):
 
 def read(settings: TowerSettings) -> TowerConfig:
     vision = settings.config.section("vision_config").with_defaults(_DEFAULTS)
-    images, text = settings.images.with_defaults(HALVES), settings.text
+    images, text = settings.images.with_defaults(DEFAULT_NORMALIZATION), settings.text
     settings.config.choice("image_token_index", text.vocab_size, default=text.vocab_size)
     hidden, square = vision.integer("hidden_size"), vision.integer("image_size")
     squares = vision.choice("max_num_tiles", 4, default=4)
@@ -149,7 +149,7 @@ def read(settings: TowerSettings) -> TowerConfig:
     pairs = max(len(each.rope.frequencies) for each in text.blocks(Attention) if each.rope)
     rows = ImageRows(rope_axes=(0,) * pairs, cross=True)
     spec = TowerSpec(0, hidden, blocks, vision.number("norm_eps"), "layer", rows=rows)
-    processor = MllamaProcessor(read_method(images, BILINEAR), pixels.size, square, squares)
+    processor = MllamaProcessor(read_resample(images, BILINEAR), pixels.size, square, squares)
     return TowerConfig(spec, processor, _NAMES, partial(_numbered_on, depth))
 
 

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from cpuinfer.checkpoint.config.fields import ConfigFields
-from cpuinfer.checkpoint.config.names import QKV, TensorName
+from cpuinfer.checkpoint.config.names import QKV, TensorName, named
 from cpuinfer.checkpoint.files.stored import DiskArray, TensorFiles
 from cpuinfer.checkpoint.gguf.config import Config
 from cpuinfer.checkpoint.open import Checkpoint
-from cpuinfer.checkpoint.towers.config import TowerConfig, TowerSettings, named
+from cpuinfer.checkpoint.towers.config import TowerConfig, TowerSettings
 from cpuinfer.errors import CpuinferError
 from cpuinfer.model.blocks.clipped import BOUNDS
 from cpuinfer.model.blocks.layer_inputs import LayerInputs
@@ -128,7 +128,7 @@ def may_have_projector(text: Checkpoint) -> bool:
 def read_settings(
     metadata: ConfigFields, stored: Mapping[str, DiskArray], text: Checkpoint, tokens: int | None
 ) -> tuple[str, TowerSettings]:
-    """Return the `model_type` of the model that it was made from, and what that would say."""
+    """Return the original model's `model_type`, and its settings as transformers has them."""
     if metadata.get("general.architecture") != "clip":
         raise CpuinferError(f"{metadata.file} is not a vision projector (mmproj)")
     prefix = "clip.vision."

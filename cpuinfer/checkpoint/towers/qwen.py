@@ -14,16 +14,15 @@ from cpuinfer.checkpoint.config.model_config import (
     read_plain_attention,
     rope_fields,
 )
-from cpuinfer.checkpoint.config.names import GATE_UP, QKV, TensorName
+from cpuinfer.checkpoint.config.names import GATE_UP, QKV, TensorName, named
 from cpuinfer.checkpoint.towers.config import (
-    HALVES,
+    DEFAULT_NORMALIZATION,
     TowerConfig,
     TowerSettings,
     axes,
     framed,
-    named,
-    read_method,
     read_pixels,
+    read_resample,
     with_axial_rope,
 )
 from cpuinfer.images.processor import MAX_ASPECT_RATIO, ImageLayout, ImageProcessor
@@ -156,7 +155,7 @@ def _qwen3(settings: TowerSettings, deepstack: list[int], usual: list[int]) -> T
         modules = {f"{role}_{part}": module for part, module in _MERGER.items()}
         names |= named(f"visual.deepstack_merger_list.{index}.", modules)
 
-    settings = settings._replace(images=settings.images.with_defaults(HALVES))
+    settings = settings._replace(images=settings.images.with_defaults(DEFAULT_NORMALIZATION))
     pairs, sections = _sections(settings, usual)
     rope_axes = tuple(i % 3 if i < 3 * sections[i % 3] else 0 for i in range(pairs))
     bundles = (block.indexer.bundle for block in settings.text.blocks(SparseAttention))
@@ -218,4 +217,4 @@ def _processor(settings: TowerSettings, spec: TowerSpec, least: int, most: int) 
     most = min(most, _USUAL_MOST_TOKENS * token)
     if settings.max_tokens:
         most = settings.max_tokens * token
-    return QwenProcessor(read_method(images, BICUBIC), spec.token_size, min(least, most), most)
+    return QwenProcessor(read_resample(images, BICUBIC), spec.token_size, min(least, most), most)

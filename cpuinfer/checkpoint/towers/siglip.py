@@ -8,8 +8,8 @@ from cpuinfer.checkpoint.config.model_config import (
     read_layer_count,
     read_plain_attention,
 )
-from cpuinfer.checkpoint.config.names import TensorNames
-from cpuinfer.checkpoint.towers.config import framed, named, read_pixels
+from cpuinfer.checkpoint.config.names import TensorNames, named
+from cpuinfer.checkpoint.towers.config import framed, read_pixels
 from cpuinfer.model.blocks.mlp import Mlp
 from cpuinfer.model.blocks.norms import Normalize
 from cpuinfer.model.blocks.pooling import Dense

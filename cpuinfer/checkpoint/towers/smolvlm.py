@@ -3,8 +3,14 @@
 import math
 from dataclasses import dataclass
 
+from cpuinfer.checkpoint.config.names import named
 from cpuinfer.checkpoint.towers import siglip
-from cpuinfer.checkpoint.towers.config import HALVES, TowerConfig, TowerSettings, named, read_method
+from cpuinfer.checkpoint.towers.config import (
+    DEFAULT_NORMALIZATION,
+    TowerConfig,
+    TowerSettings,
+    read_resample,
+)
 from cpuinfer.images.processor import ImageLayout, ImageProcessor
 from cpuinfer.images.resize import LANCZOS, Size
 from cpuinfer.model.blocks.pooling import Dense
@@ -63,7 +69,7 @@ def _like(size: Size, long: int, short: int) -> Size:
 
 def read(settings: TowerSettings) -> TowerConfig:
     vision = settings.config.section("vision_config").with_defaults(_DEFAULTS)
-    images = settings.images.with_defaults(HALVES)
+    images = settings.images.with_defaults(DEFAULT_NORMALIZATION)
     merge = settings.config.integer("scale_factor", 2)
     width = vision.integer("hidden_size") * merge**2
     projection = Dense("projection", width, settings.text.hidden_size, bias=False)
@@ -76,6 +82,6 @@ def read(settings: TowerSettings) -> TowerConfig:
         tiles = settings.max_tokens // (tile // spec.token_size) ** 2
         edge = max(math.isqrt(max(tiles - 1, 0)), 1) * tile
     splits = images.flag("do_image_splitting", True)
-    method = read_method(images, LANCZOS)
+    method = read_resample(images, LANCZOS)
     processor = SmolVlmProcessor(method, spec.token_size, tile, min(edge, _LONGEST_EDGE), splits)
     return TowerConfig(spec, processor, _NAMES)

@@ -164,7 +164,7 @@ class DiskCache:
         return range(max(point - behind, 0) + 1, point + 1)
 
     def _entries(self, keys: Sequence[bytes], point: int, used_at_ns: int) -> Iterator[_Entry]:
-        """A later page counts as older, so that a prefix leaves the disk from its end."""
+        """Yield the entries needed at a point. Later pages are dated older, to be evicted first."""
         for group in range(len(self._groups)):
             for needed in self._needed(group, point):
                 yield _Entry(group, keys[needed], used_at_ns - 100 * needed)

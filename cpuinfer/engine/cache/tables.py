@@ -8,6 +8,7 @@ import sys
 from cpuinfer.engine.cache.pages import PagePool
 from cpuinfer.engine.cache.prefix import Chain
 from cpuinfer.kernels.layout import PAGE_TOKENS
+from cpuinfer.model.run.sizing import pages_for
 
 _NONE = -1
 _SNAPSHOT_INTERVAL = 1024 // PAGE_TOKENS
@@ -23,7 +24,7 @@ class PageTable:
     def __init__(self, pool: PagePool, chain: Chain, window: int, frugal: bool) -> None:
         self.pool = pool
         self._chain = chain
-        self._behind = _pages(window - 1) if window else sys.maxsize  # Pages read at a point.
+        self._behind = pages_for(window - 1) if window else sys.maxsize  # Pages read at a point.
         self._frugal = frugal
         self._pages: list[int] = []
         self._first = 0  # Earlier pages are not held.
@@ -111,7 +112,7 @@ class PageTable:
 
     def _fresh(self, point: int) -> int:
         """Count the new pages that make a whole window, or room for all tokens."""
-        return min(_pages(len(self._chain.tokens)), max(point, self._behind) + 1) - point
+        return min(pages_for(len(self._chain.tokens)), max(point, self._behind) + 1) - point
 
     def _publish(self, end: int) -> None:
         while self._published < end // PAGE_TOKENS and self._chain.keys:
@@ -211,7 +212,3 @@ class SlotTable:
             if self._latest % _SNAPSHOT_INTERVAL:
                 self.pool.forget(self._chain.key(self._latest))
             self._latest = point
-
-
-def _pages(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)

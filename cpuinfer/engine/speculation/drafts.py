@@ -77,9 +77,8 @@ def add_drafts(
     proposals = [*found.values()]
 
     # The likeliest first. Chances fall along a draft, so each draft is taken from its start.
-    ranked = sorted((-token.chance, i) for i, draft in enumerate(proposals) for token in draft)[
-        :room
-    ]
+    ranked = sorted((-token.chance, i) for i, draft in enumerate(proposals) for token in draft)
+    del ranked[room:]
     if pacer:
         worth = _evenness(proposals, len(chunks))
         del ranked[pacer.rows_that_pay([-chance * worth for chance, _ in ranked]) :]
@@ -89,8 +88,8 @@ def add_drafts(
     for index, draft, length in zip(found, proposals, lengths, strict=True):
         if length:
             chunk = chunks[index]
-            room = chunk.state.draft_room(chunk.end, len(scheduler.running))
-            drafts = _draws(chunk.seq, draft[: min(length, room)])
+            cache_room = chunk.state.draft_room(chunk.end, len(scheduler.running))
+            drafts = _draws(chunk.seq, draft[: min(length, cache_room)])
             chunk.state.reserve_drafts(chunk.end, chunk.end + len(drafts))
             chunks[index] = chunk._replace(drafts=drafts)
 

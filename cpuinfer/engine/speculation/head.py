@@ -49,8 +49,7 @@ class HeadDrafter(RoundDrafter):
             seq, state, start = chunk.seq, chunk.state, chunk.start
             drafted_end = chunk.end + len(chunk.drafts)
             # The model leaves a state for each row, or for a head without keys, each output.
-            outputs = chunk.scores + chunk.draws + len(chunk.drafts)
-            rows = drafted_end - start if self._stored_by else outputs
+            rows = drafted_end - start if self._stored_by else chunk.outputs
             end_row += rows
             kept = states[end_row - rows : end_row - (drafted_end - state.computed)]
             if state.computed == start or not len(kept):

@@ -66,13 +66,13 @@ class Canvas(BuildableBlock):
 
     def inputs(self, patches: Pixels, pixels: np.ndarray) -> tuple[dict[str, np.ndarray], int]:
         """Return the tower's inputs, and how many first rows belong to squares with pixels."""
-        size, side, own = patches.size, self.side, self.square_rows
+        size, side, square_rows = patches.size, self.side, self.square_rows
         rows, columns = (length // (side * size) for length in pixels.shape[:2])
         square, place = np.divmod(np.arange(self.rows), self.rows // self.squares)
-        is_padding = (square >= rows * columns) | (place >= own)
+        is_padding = (square >= rows * columns) | (place >= square_rows)
         square, place = (each[np.argsort(is_padding, kind="stable")] for each in (square, place))
-        used = rows * columns * own
-        kinds = np.where(place < own, WITHOUT_PIXELS, BLANK)
+        used = rows * columns * square_rows
+        kinds = np.where(place < square_rows, WITHOUT_PIXELS, BLANK)
         kinds[:used][place[:used] > 0] = WITH_PIXELS
 
         grid = pixels.reshape(rows, side, size, columns, side, size, 3).transpose(
@@ -87,10 +87,10 @@ class Canvas(BuildableBlock):
 
         known = arrangements(self.squares)
         square += (1 + known.index((rows, columns))) * self.squares
-        place, zero = place % own, np.zeros_like(place)
-        last_table = 1 + own + (1 + len(known)) * self.squares
-        first = np.where(place, 1 + own + square, 0)
-        taps = [first, 1 + place, last_table + square * own + place, zero]
+        place, zero = place % square_rows, np.zeros_like(place)
+        last_table = 1 + square_rows + (1 + len(known)) * self.squares
+        first = np.where(place, 1 + square_rows + square, 0)
+        taps = [first, 1 + place, last_table + square * square_rows + place, zero]
         return {
             PIXELS: words,
             PLACES: places,

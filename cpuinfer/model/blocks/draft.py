@@ -71,7 +71,7 @@ class TargetKVAttention(SharedKVAttention):
         attention = self.attention
         size, kv_heads = attention.head_size, attention.kv_heads
         keys = b.shard.columns(kv_heads * size, Split(size, attention.heads // kv_heads))
-        pages = attention.pages(b.target, self.lender)
+        pages = attention.pages(b.target, self.kv_layer)
         mask = AttentionMask(max(attention.window - 1, 0))
         rotations = angles(b, attention.rope, ahead=1)
         self.attend(b, pages.read_by(b, attention.local_heads(b, keys)), mask, rotations)

@@ -7,7 +7,13 @@ import numpy as np
 
 from cpuinfer.kernels.layout import LANES, padded
 from cpuinfer.kernels.matmul.linear import ACTIVATIONS
-from cpuinfer.kernels.ops.experts.dispatch import Combine, Damp, GroupByExpert, Routes, make_routes
+from cpuinfer.kernels.ops.experts.dispatch import (
+    Combine,
+    GateSharedExpert,
+    GroupByExpert,
+    Routes,
+    make_routes,
+)
 from cpuinfer.kernels.ops.experts.fetch import FetchExperts
 from cpuinfer.kernels.ops.experts.routing import SelectExperts
 from cpuinfer.kernels.runtime.plan import Rows
@@ -157,7 +163,11 @@ class Experts(BuildableBlock):
         inner = b.linear(x, self._up("shared"), b.rows("inner", shared.size), **self._activation)
         if shared.weighted:
             start, stop = b.columns("shared_up").start, b.columns("shared_up").stop
-            b.add(Damp(x=inner, start=start, stop=stop, logits=logits, column=padded(self.count)))
+            b.add(
+                GateSharedExpert(
+                    x=inner, start=start, stop=stop, logits=logits, column=padded(self.count)
+                )
+            )
         return b.gather(inner)
 
     def _route(self, b: Builder, logits: Rows, routes: Routes) -> SelectExperts:

@@ -57,11 +57,16 @@ class LatentAttention(BuildableBlock):
             "q_latent": down._replace(outputs=low, split=Split()),
             "q_latent_norm": model.norm_over(low),
         }
+
+        def from_latent(size: int) -> MatrixSpec:
+            """These matrices are taken apart by head, and so take no adapter."""
+            return heads(size, self.latent_size, "latent_norm")._replace(adaptable=False)
+
         key_and_value: Table = {
-            "k_up": MatrixSpec(self.heads * self.latent_size, plain),
-            "v_up": heads(self.value_size, self.latent_size, "latent_norm"),
+            "k_up": MatrixSpec(self.heads * self.latent_size, plain, adaptable=False),
+            "v_up": from_latent(self.value_size),
         }
-        both = {"kv_up": heads(plain + self.value_size, self.latent_size, "latent_norm")}
+        both = {"kv_up": from_latent(plain + self.value_size)}
         return {
             "attention_norm": model.norm_over(hidden),
             **(query_latent if low else {}),
@@ -74,7 +79,8 @@ class LatentAttention(BuildableBlock):
         }
 
     def emit(self, b: Builder) -> None:
-        start, stop = b.shard.bounds(self.heads, 1)[b.shard.rank :][:2]
+        bounds = b.shard.bounds(self.heads, 1)
+        start, stop = bounds[b.shard.rank], bounds[b.shard.rank + 1]
         # A rank with no share repeats its neighbour's.
         local_heads = range(start, max(stop, start + 1))
         pages = KeyPages(b, self._heads(len(local_heads)), 0, LATENT, 1)

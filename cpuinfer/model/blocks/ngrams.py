@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cpuinfer.errors import CpuinferError
-from cpuinfer.kernels.ops.embeddings.ngrams import Admit, HashNGrams, ReadNGrams
+from cpuinfer.kernels.ops.embeddings.ngrams import GateNGrams, HashNGrams, ReadNGrams
 from cpuinfer.model.blocks.hyper_connections import current_streams
 from cpuinfer.model.blocks.recurrent import claim_slots, convolve, norm_parts, products
 from cpuinfer.model.builder import BuildableBlock, Builder
@@ -61,7 +61,7 @@ class NGrams(BuildableBlock):
         keys, value = products(b, found, "ngram_key", "ngram_value")
         norm_parts(b, keys, hidden, key_norm)
         queries = norm_parts(b, streams, hidden, query_norm, out=b.rows("normed", streams.width))
-        b.add(Admit(keys=keys, queries=queries, value=value, streams=streams))
+        b.add(GateNGrams(keys=keys, queries=queries, value=value, streams=streams))
         admitted = norm_parts(b, keys, hidden, value_norm)
         convolve(
             b, "ngram_convolution", admitted, ["ngram_key"], self.longest,

@@ -17,8 +17,8 @@ from cpuinfer.model.weights.tensors import Table
 class SharedKVAttention(BuildableBlock):
     """Attention that stores no keys or values, so a prompt's rows may end before it."""
 
-    attention: Attention  # With the lender's heads and window.
-    lender: int  # The layer whose keys and values it reads.
+    attention: Attention  # With the heads and window of `kv_layer`.
+    kv_layer: int  # The layer whose keys and values it reads.
 
     def tensors(self, model: ModelSpec) -> Table:
         table = self.attention.tensors(model)
@@ -31,7 +31,7 @@ class SharedKVAttention(BuildableBlock):
             outputs_only=b.residual.count is b.step.outputs,
             placed=is_placed(b, attention.window),
         )
-        self.attend(b, attention.pages(b, self.lender), mask, angles(b, attention.rope))
+        self.attend(b, attention.pages(b, self.kv_layer), mask, angles(b, attention.rope))
 
     def attend(self, b: Builder, pages: KeyPages, mask: AttentionMask, rotations: Rows) -> None:
         attention = self.attention

@@ -97,7 +97,7 @@ ANSWERS = {
     "encoder": "43d6c6680a219dbd",
     "streams": "d3c8e091fb27312b",
     "gates": "d63efe8b79a485af",
-    "borrowed": "8ae60fbc44f0597f",
+    "shared-attention": "8ae60fbc44f0597f",
     "latent": "02c05caf788b1b0a",
     "latent-kv-int8": "5f34c049653f2e8c",
     "sparse": "e14f4581f98084cd",
@@ -123,7 +123,7 @@ _FEED_FORWARD = {
 _RECURRENT = (DeltaNet(2, 4, 24, 40, taps=4), Mamba(6, 2, 24, 20, taps=4), ShortConv(3, bias=True))
 _ROPE = Rope(tuple(1 / 2**index for index in range(16)))
 _ATTENTION = Attention(2, 1, 64, scale=0.125, rope=_ROPE)
-_LENDER = replace(_ATTENTION, head_norms=True, values=ValueSpec(normed=True, from_keys=True))
+_KV_SOURCE = replace(_ATTENTION, head_norms=True, values=ValueSpec(normed=True, from_keys=True))
 # The cases that have other layers altogether.
 _LAYERS: dict[str, tuple[Layer, ...]] = {
     "recurrent": tuple((block,) for block in _RECURRENT),
@@ -131,9 +131,9 @@ _LAYERS: dict[str, tuple[Layer, ...]] = {
         (replace(_ATTENTION, sinks=True, gate_size=1),),
         (replace(_ATTENTION, query_growth=QueryGrowth(0.25, 40), gate_size=64),),
     ),
-    "borrowed": (
-        (LayerInputs(24), _LENDER, Rescale()),
-        (SharedKVAttention(_LENDER, 0), AddInput(24, "gelu_tanh")),
+    "shared-attention": (
+        (LayerInputs(24), _KV_SOURCE, Rescale()),
+        (SharedKVAttention(_KV_SOURCE, 0), AddInput(24, "gelu_tanh")),
     ),
     "latent": ((LatentAttention(3, 72, 24, 40, 0.125, _ROPE, 1e-5, query_latent_size=40),),),
     "sparse": ((SparseAttention(_ATTENTION, Indexer(2, 40, budget=272, bundle=4)),),),
@@ -172,7 +172,7 @@ def _block_cases(spec: ModelSpec, kv: Element) -> list[str]:
         "encoder": isinstance(spec, EncoderSpec),
         "tower": isinstance(spec, TowerSpec),
         "gates": any(block.sinks or block.gate_size or block.query_growth for block in attentions),
-        "borrowed": spec.blocks(Rescale),
+        "shared-attention": spec.blocks(Rescale),
         f"latent{suffix}": spec.blocks(LatentAttention),
         f"sparse{suffix}": sparse,
     }

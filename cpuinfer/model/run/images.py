@@ -117,8 +117,9 @@ def image_inputs(
     ranges = [range(span.position, span.position + len(span.tokens)) for span in spans]
     features = []
     for tokens, each in zip(ranges, images, strict=True):
-        for number in each.images.within(tokens.start, tokens.stop) if each else ():
-            assert each
+        if each is None:
+            continue
+        for number in each.images.within(tokens.start, tokens.stop):
             start = each.images.tiles[number].start
             features.append(
                 each.features[number][max(tokens.start - start, 0) : tokens.stop - start]

@@ -30,7 +30,7 @@ def connect(world: World) -> Link | None:
     """Link the ranks of a world, or return None for one rank. Collective."""
     if world.size == 1:
         return None
-    shared_memory = world.window()
+    shared_memory = world.shared_memory()
     return SharedMemoryLink(world, shared_memory) if shared_memory else MpiLink(world)
 
 

@@ -115,7 +115,7 @@ class Runner:
         """The last step's rows. The next step overwrites them."""
         return self.lanes[0].outputs
 
-    logits = outputs  # What a decoder's are.
+    logits = outputs  # A decoder's outputs are its logits.
 
     def run(
         self,

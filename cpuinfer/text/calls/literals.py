@@ -282,8 +282,8 @@ def repair(text: str, style: Literals) -> str:
     return "".join(parts)
 
 
-def to_json(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+def to_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
 
 
 def _scalar(word: str, types: set[str] | None = None) -> str:

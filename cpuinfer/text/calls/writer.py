@@ -1,10 +1,10 @@
 """A writer of tool calls in a model's format, for chat templates that drop them."""
 
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cpuinfer.text.calls.formats import HERMES, CallFormat, Literals, Tags, words
+from cpuinfer.text.calls.literals import to_json
 
 
 def write_calls(call_format: CallFormat, functions: Sequence[Mapping[str, Any]]) -> str:
@@ -25,9 +25,9 @@ def _call(call_format: CallFormat, name: str, arguments: Any) -> str:
     if not isinstance(arguments, Mapping):  # The call was cut short.
         arguments = {}
     if not call_format.head:
-        return _json({"name": name, "arguments": arguments})
+        return to_json({"name": name, "arguments": arguments})
     if style is None:
-        body = _json(arguments)
+        body = to_json(arguments)
     elif isinstance(style, Tags):
         body = style.padding + "".join(_tagged(style, *pair) for pair in arguments.items())
     else:
@@ -37,7 +37,7 @@ def _call(call_format: CallFormat, name: str, arguments: Any) -> str:
 
 
 def _tagged(style: Tags, key: str, value: Any) -> str:
-    text = value if isinstance(value, str) else _json(value)
+    text = value if isinstance(value, str) else to_json(value)
     return style.padding.join([_filled(style.key, key), text, style.end, ""])
 
 
@@ -49,17 +49,13 @@ def _literal(style: Literals, value: Any) -> str:
     if isinstance(value, list):
         return f"[{', '.join(_literal(style, item) for item in value)}]"
     if isinstance(value, Mapping):
-        keys = value if style.quote else map(_json, value)
+        keys = value if style.quote else map(to_json, value)
         items = (_literal(style, item) for item in value.values())
         return "{" + ", ".join(map("{}:{}".format, keys, items)) + "}"
-    return _json(value)
+    return to_json(value)
 
 
 def _filled(pattern: str, name: str) -> str:
     """Return a pattern's text, with `name` in its hole, and no rare word or id."""
     kept = (word for word in words(pattern) if word.hole != "ID" and not word.rare)
     return "".join(word.before + (name if word.hole else "") + word.after for word in kept)
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)

@@ -13,7 +13,7 @@ Tools = Sequence[Mapping[str, Any]] | None
 Trial = Callable[[list[JsonObject], Tools], str | None]
 
 
-class Capability(Flag):
+class Requirement(Flag):
     """A form that a template needs, without which it fails or silently leaves something out."""
 
     TOOLS_LIST = auto()  # Even an empty one.
@@ -59,28 +59,28 @@ _SYSTEM = _message("system", "Q")
 _ANSWER = _message("assistant", "Q")
 TRIAL_TOOLS = [trial_tool("qf")]
 _REASONING = {"reasoning": _A, "reasoning_content": _A}
-_THINKING = (Capability.THINKING_FIELD, Capability.THINKING_PART)
+_THINKING = (Requirement.THINKING_FIELD, Requirement.THINKING_PART)
 _UNTYPED_CALL = {"id": "123456780", "function": {"name": "qf", "arguments": {"k": _A}}}
 _CALLING = (
-    Capability.TEXT_ARGUMENTS,
-    Capability.NULL_BESIDE_CALLS,
-    Capability.TEXT_ARGUMENTS | Capability.NULL_BESIDE_CALLS,
+    Requirement.TEXT_ARGUMENTS,
+    Requirement.NULL_BESIDE_CALLS,
+    Requirement.TEXT_ARGUMENTS | Requirement.NULL_BESIDE_CALLS,
 )
 # A conversation, what its prompt must show, and the capabilities to try if it does not.
-_TRIALS: Sequence[tuple[list[JsonObject], Sequence[str], Sequence[Capability]]] = (
+_TRIALS: Sequence[tuple[list[JsonObject], Sequence[str], Sequence[Requirement]]] = (
     (_tool_round({"k": _A}), [_A], _CALLING),
-    (_tool_round({"k": _A}, ids="call_1234567890"), [_A], [Capability.SHORT_IDS]),
+    (_tool_round({"k": _A}, ids="call_1234567890"), [_A], [Requirement.SHORT_IDS]),
     (
         [_USER, _message("assistant", tool_calls=[_UNTYPED_CALL]), _tool_round({})[-1]],
         [_A],
-        [Capability.CALL_TYPE],
+        [Requirement.CALL_TYPE],
     ),
-    (_tool_round({"k": _A}, {"k": _B}), [_A, _B], [Capability.ONE_CALL]),
-    (_tool_round('{"k": '), [], [Capability.OBJECT_ARGUMENTS]),
+    (_tool_round({"k": _A}, {"k": _B}), [_A, _B], [Requirement.ONE_CALL]),
+    (_tool_round('{"k": '), [], [Requirement.OBJECT_ARGUMENTS]),
     (_tool_round({}, **_REASONING), [_A], _THINKING),
     ([_USER, _message("assistant", "Q", **_REASONING)], [_A], _THINKING),
-    (_tool_round({}, content="Q", **_REASONING), [], [Capability.REASONING_OR_CONTENT]),
-    ([_USER, _message("assistant"), _USER], [], [Capability.SOME_CONTENT]),
+    (_tool_round({}, content="Q", **_REASONING), [], [Requirement.REASONING_OR_CONTENT]),
+    ([_USER, _message("assistant"), _USER], [], [Requirement.SOME_CONTENT]),
 )
 # A conversation around one message of each role.
 _AROUND = {
@@ -96,18 +96,18 @@ class TemplateCapabilities:
 
     def __init__(self, render: Callable[[list[JsonObject], Tools, JsonObject], str]) -> None:
         self._render = render
-        self._capabilities = Capability(0)
+        self._requirements = Requirement(0)
         self._needs_parts: set[str] = set()  # Roles whose content cannot be a string,
         self._takes_parts: set[str] = set()  # and those for which it may be several parts.
-        self._try([_USER], None, [], [Capability.TOOLS_LIST])
+        self._try([_USER], None, [], [Requirement.TOOLS_LIST])
         for role in _AROUND:
             self._try_content(role)
         self._try(
-            [_USER], [{"type": "function", "function": _FUNCTION}], [], [Capability.DESCRIPTIONS]
+            [_USER], [{"type": "function", "function": _FUNCTION}], [], [Requirement.DESCRIPTIONS]
         )
         for chat, words, capabilities in _TRIALS:
             self._try(chat, TRIAL_TOOLS, words, capabilities)
-        self.one_call = Capability.ONE_CALL in self._capabilities
+        self.one_call = Requirement.ONE_CALL in self._requirements
         named = [trial_tool(_A)]
         self.shows_tools = self._shows([_USER], named, [_A])
         self.shows_tools_with_system = self._shows([_SYSTEM, _USER], named, [_A])
@@ -137,8 +137,8 @@ class TemplateCapabilities:
 
     def tools(self, tools: Tools) -> Tools:
         if not tools:
-            return [] if Capability.TOOLS_LIST in self._capabilities else None
-        if Capability.DESCRIPTIONS not in self._capabilities:
+            return [] if Requirement.TOOLS_LIST in self._requirements else None
+        if Requirement.DESCRIPTIONS not in self._requirements:
             return tools
         described = ({"description": tool["function"].get("description") or ""} for tool in tools)
         return [
@@ -147,52 +147,52 @@ class TemplateCapabilities:
         ]
 
     def messages(self, chat: list[JsonObject]) -> list[JsonObject]:
-        if Capability.ONE_CALL in self._capabilities:
+        if Requirement.ONE_CALL in self._requirements:
             chat = list(_one_call_each(chat))
         return [self._fit_message(dict(message)) for message in chat]
 
     def _fit_message(self, message: JsonObject) -> JsonObject:
-        capabilities = self._capabilities
+        capabilities = self._requirements
         role, content = message["role"], message["content"]
         calls = message.get("tool_calls")
         reasoning = message.get("reasoning")
         if calls:
             message["tool_calls"] = [self._fit_call(dict(call)) for call in calls]
-        if role == "tool" and Capability.SHORT_IDS in capabilities:
+        if role == "tool" and Requirement.SHORT_IDS in capabilities:
             message["tool_call_id"] = _short_id(message.get("tool_call_id"))
 
         texts = [content] if isinstance(content, str) else content
         if role not in self._takes_parts:
             content = "\n".join(texts)
             texts = [content]
-        if reasoning and Capability.THINKING_FIELD in capabilities:
+        if reasoning and Requirement.THINKING_FIELD in capabilities:
             message["thinking"] = reasoning
-            if calls and content and Capability.REASONING_OR_CONTENT in capabilities:
+            if calls and content and Requirement.REASONING_OR_CONTENT in capabilities:
                 message["thinking"], content = "\n".join([reasoning, *texts]), ""
         parts = [{"type": "text", "text": text} for text in texts]
-        if reasoning and Capability.THINKING_PART in capabilities and role in self._takes_parts:
+        if reasoning and Requirement.THINKING_PART in capabilities and role in self._takes_parts:
             content = [{"type": "thinking", "thinking": reasoning}, *parts]
-        elif calls and not content and Capability.NULL_BESIDE_CALLS in capabilities:
+        elif calls and not content and Requirement.NULL_BESIDE_CALLS in capabilities:
             content = None
         elif role in self._needs_parts or not isinstance(content, str):
             content = parts
         elif (
             role == "assistant"
             and not (calls or content)
-            and Capability.SOME_CONTENT in capabilities
+            and Requirement.SOME_CONTENT in capabilities
         ):
             content = " "
         return message | {"content": content}
 
     def _fit_call(self, call: JsonObject) -> JsonObject:
         arguments = call["function"]["arguments"]
-        if Capability.OBJECT_ARGUMENTS in self._capabilities and not isinstance(arguments, dict):
+        if Requirement.OBJECT_ARGUMENTS in self._requirements and not isinstance(arguments, dict):
             arguments = {}
-        if self._capabilities & (Capability.TEXT_ARGUMENTS | Capability.CALL_TYPE):
+        if self._requirements & (Requirement.TEXT_ARGUMENTS | Requirement.CALL_TYPE):
             call["type"] = "function"
-        if Capability.TEXT_ARGUMENTS in self._capabilities and not isinstance(arguments, str):
+        if Requirement.TEXT_ARGUMENTS in self._requirements and not isinstance(arguments, str):
             arguments = json.dumps(arguments, ensure_ascii=False)
-        if Capability.SHORT_IDS in self._capabilities:
+        if Requirement.SHORT_IDS in self._requirements:
             call["id"] = _short_id(call.get("id"))
         return call | {"function": call["function"] | {"arguments": arguments}}
 
@@ -221,14 +221,14 @@ class TemplateCapabilities:
         chat: list[JsonObject],
         tools: Tools,
         words: Sequence[str],
-        capabilities: Sequence[Capability],
+        capabilities: Sequence[Requirement],
     ) -> None:
-        known = self._capabilities
-        for capability in (Capability(0), *capabilities):
-            self._capabilities = known | capability
+        known = self._requirements
+        for capability in (Requirement(0), *capabilities):
+            self._requirements = known | capability
             if self._shows(chat, tools, words):
                 return
-        self._capabilities = known
+        self._requirements = known
 
     def _shows(self, chat: list[JsonObject], tools: Tools, words: Sequence[str]) -> bool:
         prompt = self.prompt(chat, tools)

@@ -186,3 +186,8 @@ def _with_parsed_arguments(function: Mapping[str, Any]) -> dict[str, Any]:
             json.dumps(parsed, ensure_ascii=False).encode()  # Fails for half a surrogate pair.
             arguments = parsed
     return {**function, "arguments": arguments}
+
+
+def content_texts(message: Mapping[str, Any]) -> list[str]:
+    content = message["content"]
+    return [content] if isinstance(content, str) else content

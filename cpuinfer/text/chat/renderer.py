@@ -10,6 +10,7 @@ from cpuinfer.text.chat.dates import date_variables
 from cpuinfer.text.chat.effort import template_levels
 from cpuinfer.text.chat.escaping import Escaper
 from cpuinfer.text.chat.images import render_images
+from cpuinfer.text.chat.messages import content_texts
 from cpuinfer.text.chat.results import ResultPairer
 from cpuinfer.text.chat.tool_fallback import RESULT, ToolFallback
 from cpuinfer.text.chat.tool_schemas import fit_tools
@@ -91,8 +92,7 @@ class Renderer:
         A system message, or one that is `continued`, keeps the markers that mark no turn.
         """
         escaped: JsonObject = self.escaper.escape(message | {"content": ""})
-        content = message["content"]
-        texts = [content] if isinstance(content, str) else content
+        texts = content_texts(message)
         if continued or message["role"] == "system":
             texts = [self.escaper.escape_only(text, self._turn_markers) for text in texts]
         elif message["role"] == "assistant" and "reasoning" not in message:
@@ -102,7 +102,7 @@ class Renderer:
             ]
         else:
             texts = self.escaper.escape(texts)
-        return escaped | {"content": texts[0] if isinstance(content, str) else texts}
+        return escaped | {"content": texts[0] if isinstance(message["content"], str) else texts}
 
     def render(
         self,

@@ -9,6 +9,7 @@ import json
 from cpuinfer.text.calls.formats import HERMES, CallFormat
 from cpuinfer.text.calls.writer import write_calls
 from cpuinfer.text.chat.capabilities import TemplateCapabilities, Tools
+from cpuinfer.text.chat.messages import content_texts
 from cpuinfer.text.grammars.keywords import JsonObject
 
 _TOOLS = """You can call these tools:
@@ -106,8 +107,7 @@ def _results_as_user(chat: list[JsonObject]) -> list[JsonObject]:
 
 
 def _text(message: JsonObject) -> str:
-    content = message["content"]
-    return content if isinstance(content, str) else "\n".join(content)
+    return "\n".join(content_texts(message))
 
 
 def _joined(separator: str, *texts: str) -> str:

@@ -10,10 +10,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from cpuinfer.text.chat.capabilities import Tools
-from cpuinfer.text.grammars.keywords import JsonObject
+from cpuinfer.text.grammars.keywords import NAMED_SCHEMAS, JsonObject
 
 _PROBE = re.compile(r"qz\d+x")
-_SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
 # Some of Gemma 4's templates take parameters of these names for keywords, and leave them out.
 _KEYWORD_NAMES = ("description", "type", "properties", "required", "nullable")
 _SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
@@ -142,7 +141,7 @@ def _probed(schema: Any, probes: list[str]) -> Any:
             copy[keyword] = [
                 probe() if isinstance(each, str | int | float) else each for each in value
             ]
-        elif keyword in _SCHEMA_MAPS and isinstance(value, Mapping):
+        elif keyword in NAMED_SCHEMAS and isinstance(value, Mapping):
             copy[keyword] = {}
             for name, each in value.items():
                 if name in _KEYWORD_NAMES and isinstance(each, Mapping):

@@ -9,6 +9,7 @@ from enum import Enum
 from functools import cache, partial
 
 from cpuinfer.text.chat.capabilities import TRIAL_TOOLS, Trial, trial_call, trial_tool
+from cpuinfer.text.chat.messages import content_texts
 from cpuinfer.text.chat.tool_fallback import ToolFallback, result_as_user
 from cpuinfer.text.grammars.keywords import JsonObject
 
@@ -105,7 +106,7 @@ class _Turns:
         """Add a message. It is `answered` if an assistant's message without calls comes later."""
         kind = _kind(message)
         previous = self._previous
-        if kind is _Kind.CALLS and any(_texts(message)) and not self._shows_text(answered):
+        if kind is _Kind.CALLS and any(content_texts(message)) and not self._shows_text(answered):
             self._add_text_and_calls(message)
         elif self._may_follow(kind):
             self._append(message)
@@ -202,16 +203,11 @@ def _kind(message: JsonObject) -> _Kind:
     return {"system": _Kind.SYSTEM, "user": _Kind.USER, "tool": _Kind.RESULT}[message["role"]]
 
 
-def _texts(message: JsonObject) -> list[str]:
-    content = message["content"]
-    return [content] if isinstance(content, str) else content
-
-
 def _joined(messages: Sequence[JsonObject]) -> JsonObject:
     """Return the first message with the text, reasoning and calls of all."""
     if len(messages) == 1:
         return messages[0]
-    texts = (text for message in messages for text in _texts(message))
+    texts = (text for message in messages for text in content_texts(message))
     joined = messages[0] | {"content": "\n\n".join(filter(None, texts))}
     reasoning = "\n\n".join(each["reasoning"] for each in messages if "reasoning" in each)
     if reasoning:

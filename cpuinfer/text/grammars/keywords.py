@@ -6,7 +6,7 @@ from itertools import chain
 from typing import Any
 from urllib.parse import unquote
 
-_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 UNIONS = ("anyOf", "oneOf")
 _COMBINERS = ("allOf", *UNIONS)
 _SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", *_COMBINERS)
@@ -94,7 +94,7 @@ def subschemas(schema: Any) -> Iterator[JsonObject]:
         for keyword, value in schema.items():
             if keyword in _SCHEMAS:
                 yield from subschemas(value)
-            elif keyword in _NAMED_SCHEMAS and isinstance(value, dict):
+            elif keyword in NAMED_SCHEMAS and isinstance(value, dict):
                 yield from subschemas(list(value.values()))
 
 

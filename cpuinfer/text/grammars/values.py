@@ -9,7 +9,7 @@ from cpuinfer.text.calls.formats import PYTHON, Literals, Tags
 from cpuinfer.text.grammars.compiler import compile_error
 from cpuinfer.text.grammars.keywords import JsonObject, json_type, keywords, value_types
 from cpuinfer.text.grammars.lark import ANY, GAP, Lark, literal, regex, without
-from cpuinfer.text.grammars.schema import Schema
+from cpuinfer.text.grammars.schema import FORMATS, Schema
 
 _DEPTH = 12  # Deeper values are JSON.
 _IDENTIFIER = "/[0-9A-Za-z_.-]{1,64}/"
@@ -262,7 +262,7 @@ class ValueRules:
         rules = [self._lark.terminal(within)]
         if keywords(part) & {"minLength", "maxLength"}:
             rules.append(regex(f"(?s:.{{{part.get('minLength', 0)},{part.get('maxLength', '')}}})"))
-        if "format" in part:
+        if part.get("format") in FORMATS:
             rules.append(regex(_FORMATS[part["format"]]))
         if "pattern" in part:
             search = _search(str(part["pattern"]))

@@ -3,7 +3,6 @@
 Each term of a weight is a `_Number`: some bit fields of the block, which index a table.
 """
 
-import ctypes
 from collections.abc import Sequence
 from functools import cache
 
@@ -21,7 +20,7 @@ from cpuinfer.kernels.matmul.gguf.fields import (
 )
 from cpuinfer.kernels.matmul.gguf.formats import BlockFormat
 from cpuinfer.kernels.matmul.gguf.layouts import BLOCK_FORMATS
-from cpuinfer.kernels.runtime.compiler import compiled
+from cpuinfer.kernels.runtime.pool import python_callable
 from cpuinfer.kernels.simd.native import Bytes, Floats, Null, Struct, helper, present
 
 _BYTES = np.arange(256, dtype=np.uint8)
@@ -170,6 +169,6 @@ def dequantize_rows(kind: str, rows: np.ndarray) -> np.ndarray:
     blocks, row_scales = BLOCK_FORMATS[kind].split(rows)
     blocks = np.ascontiguousarray(blocks)
     out = np.empty((len(rows), blocks.shape[1] * layout.inputs), np.float32)
-    run = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)(compiled(_dequantize_kernel).address)
+    run = python_callable(_dequantize_kernel)
     run(layout.address, blocks.ctypes.data, out.size, out.ctypes.data)
     return out * row_scales if row_scales.size else out

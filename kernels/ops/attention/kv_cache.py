@@ -3,7 +3,7 @@
 from cpuinfer.kernels.layout import LANES, PAGE_TOKENS, Element, padded
 from cpuinfer.kernels.matmul.prepare import SMALLEST_RANGE
 from cpuinfer.kernels.matmul.product import product
-from cpuinfer.kernels.matmul.tile import Method
+from cpuinfer.kernels.matmul.tile import CACHE_LINE, Method
 from cpuinfer.kernels.ops.attention.heads import Heads
 from cpuinfer.kernels.ops.attention.integer_cache import Rounding, copy_codes, make_rounding
 from cpuinfer.kernels.ops.attention.paging import IN_ORDER
@@ -39,7 +39,6 @@ from cpuinfer.kernels.simd.vectors import (
 # How keys lie: as tiles read them; like values; or like values that are their own first part.
 BY_DIMENSION, BY_TOKEN, LATENT = range(3)
 _FP16_MAX = 65504.0
-_CACHE_LINE = 64
 
 
 class Cache(Struct):
@@ -102,7 +101,7 @@ def transpose_keys(cache: Cache, block: Bytes, coming: Bytes, out: Bytes) -> Non
     """Copy keys that lie by token as tiles read them, and prefetch those at `coming`."""
     square = PAGE_TOKENS * cache.line_bytes
     for offset in range(0, cache.keys_bytes, square):
-        for line in range(offset, offset + square, _CACHE_LINE):
+        for line in range(offset, offset + square, CACHE_LINE):
             prefetch(coming + line)
         if cache.quantized:
             transpose_bytes(out + offset, block + offset, LANES)
@@ -118,7 +117,7 @@ def copy_tokens(cache: Cache, block: Bytes, slot: int, out: Bytes, place: int, c
     if present(cache.rounding):
         copy_codes(cache.keys_bytes, block, slot, out, place, count)
     else:
-        for part in range(0, count * line, _CACHE_LINE):
+        for part in range(0, count * line, CACHE_LINE):
             for offset in range(part, cache.scales_at, PAGE_TOKENS * line):
                 store(target + offset, 0, load(source + offset, 0))
     for offset in range(0, 2 * PAGE_TOKENS if cache.quantized else 0, PAGE_TOKENS):

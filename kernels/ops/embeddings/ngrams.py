@@ -74,7 +74,7 @@ class ReadNGrams(Operation):
         return self.table.scratch_bytes()
 
 
-class Admit(Operation):
+class GateNGrams(Operation):
     """Gates the value into each stream, and replaces the stream's key with what was added.
 
     That is value * sigmoid(sign(s) * sqrt(max(|s|, 1e-6))), for s = key . query / sqrt(width).

@@ -100,7 +100,7 @@ class Combine(Operation):
                 store(out, place, y + load(out, place) if self.add else y)
 
 
-class Damp(Operation):
+class GateSharedExpert(Operation):
     """Multiplies x[:, start:stop] by sigmoid(logits[:, column])."""
 
     x: Rows

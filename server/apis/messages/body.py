@@ -71,7 +71,6 @@ class ConversationBody(ReasoningBody):
     context_management: ContextManagement | None = None
     output_config: OutputConfig | None = None
     output_format: JsonOutputFormat | None = option("The older place of output_config.format.")
-    chat_template_kwargs: Json | None = option("Further variables for the template.")
 
     def formats(self) -> dict[str, Json]:
         """Return the answer's format, if any, under the name of its field. It is always strict."""
@@ -102,9 +101,9 @@ class ConversationBody(ReasoningBody):
             for index, turn in enumerate(self.messages)
             if turn.clear_at != "next_user_message" or index >= last_user
         ]
-        # Claude Code follows its first question with a long message that is the same in every
-        # conversation. Ahead of the question, where it also goes if a server refuses system
-        # messages, it stays cached.
+        # Claude Code sends a long, constant system message after its first question. Moved
+        # before the question, it is a prefix that all conversations share in the cache. Claude
+        # Code uses this order itself when a server refuses system messages.
         is_claude_code = self.system and self.system[0].text.startswith(_BILLING_HEADER)
         if is_claude_code and [turn.role for turn in turns[:2]] == ["user", "system"]:
             turns[:2] = [turns[1].model_copy(update={"role": "user"}), turns[0]]

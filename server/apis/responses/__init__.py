@@ -7,7 +7,11 @@ from cpuinfer.server.apis.context import Context
 from cpuinfer.server.apis.errors import client_params
 from cpuinfer.server.apis.openai import OPENAI
 from cpuinfer.server.apis.responses.body import ResponsesBody
-from cpuinfer.server.apis.responses.items import conversation, instructed, refuse_media_in_question
+from cpuinfer.server.apis.responses.items import (
+    conversation,
+    refuse_media_in_question,
+    with_instructions,
+)
 from cpuinfer.server.apis.responses.store import ResponseStore, StoreView, check_repeated
 from cpuinfer.server.apis.responses.writer import ResponseWriter
 from cpuinfer.server.apis.route import Route
@@ -21,14 +25,14 @@ def routes() -> list[Route]:
 
     def create_response(context: Context, body: ResponsesBody) -> Writer:
         """Answer input items, perhaps after those of a stored response."""
-        view = StoreView(store, context.caller)
+        view = StoreView(store, context.identity)
         previous = None
         if body.previous_response_id:
             previous = view.find(body.previous_response_id, "previous_response_id")
         refuse_media_in_question(body.input or (), context.takes_images)
         earlier = previous.conversation() if previous else []
         messages = [*earlier, *conversation(body.input or (), view)]
-        prompt = instructed(body.system_texts(), messages)
+        prompt = with_instructions(body.system_texts(), messages)
         if not (messages or body.instructions):
             raise RequestError("input must have at least one item.", "input")
         if len(prompt) > MAX_MESSAGES:
@@ -46,12 +50,12 @@ def routes() -> list[Route]:
 
     def get_response(context: Context, response_id: str) -> Response:
         """A stored response."""
-        stored = StoreView(store, context.caller).find(response_id)
+        stored = StoreView(store, context.identity).find(response_id)
         return Response(stored.reply, media_type="application/json")
 
     def delete_response(context: Context, response_id: str) -> Json:
         """Forget a stored response."""
-        StoreView(store, context.caller).delete(response_id)
+        StoreView(store, context.identity).delete(response_id)
         return {"id": response_id, "object": "response.deleted", "deleted": True}
 
     return [

@@ -182,7 +182,7 @@ def conversation(items: Iterable[Item], store: StoreView) -> list[Json]:
     return [turn if isinstance(turn, dict) else assistant_message(turn) for turn in turns]
 
 
-def instructed(instructions: Sequence[str], messages: Sequence[Json]) -> list[Json]:
+def with_instructions(instructions: Sequence[str], messages: Sequence[Json]) -> list[Json]:
     """Join the instructions and the leading system messages into one."""
     leading = [*takewhile(lambda each: each["role"] in ("system", "developer"), messages)]
     system: list[Content] = [*instructions]

@@ -60,7 +60,7 @@ class StoredResponse:
     reply: bytes
     messages: bytes  # Without the instructions.
     output: dict[str, Event]  # By item id.
-    caller: ClientIdentity
+    identity: ClientIdentity
     conversation_id: str  # The id of the conversation's first response.
 
     @property
@@ -77,11 +77,11 @@ class StoredResponse:
 
 
 class ResponseStore:
-    """All callers' responses, in bounded memory. Any thread may use it.
+    """All clients' responses, in bounded memory. Any thread may use it.
 
-    Whoever holds most makes room: the API key, within it the client's address, and within that
-    the long conversations or the responses of one size, to a power of two. The last level parts
-    clients that look alike, as all do behind a proxy or on loopback.
+    When it is full, eviction picks the API key that holds most, then that key's largest client
+    address, then that address's largest group. A group is the long conversations, or the responses
+    of one size to a power of two. Groups part clients that share an address, as behind a proxy.
     """
 
     def __init__(self) -> None:
@@ -95,7 +95,7 @@ class ResponseStore:
         """Return the response if it is stored under this API key, and mark it as used."""
         with self._lock:
             stored = self._stored.get(response_id)
-            if stored is None or stored.caller.key != key:
+            if stored is None or stored.identity.key != key:
                 return None
             self._shares.touch(self._paths[response_id], response_id)
             return stored
@@ -109,7 +109,7 @@ class ResponseStore:
             is_long = held * _LONG_CONVERSATION_SHARE >= limits.STORE_BYTES
             group = "long conversations" if is_long else size.bit_length()
             self._stored[response_id] = stored
-            self._paths[response_id] = (stored.caller.key, stored.caller.address, group)
+            self._paths[response_id] = (stored.identity.key, stored.identity.address, group)
             self._shares.add(self._paths[response_id], response_id, size)
             self._conversation_sizes[stored.conversation_id] += size
 
@@ -127,11 +127,11 @@ class ResponseStore:
 
 
 class StoreView:
-    """The store as one caller sees it. Another key's response is missing, like an unknown one."""
+    """The store as one client sees it. Another key's response is missing, like an unknown one."""
 
-    def __init__(self, store: ResponseStore, caller: ClientIdentity) -> None:
+    def __init__(self, store: ResponseStore, identity: ClientIdentity) -> None:
         self._store = store
-        self._caller = caller
+        self._identity = identity
 
     def keeper(self, messages: Sequence[Json], previous: StoredResponse | None = None) -> Keep:
         """Return a function that stores the response to `messages`. Too many are refused now."""
@@ -145,20 +145,20 @@ class StoreView:
             }
             first_id = conversation_id or response["id"]
             stored = StoredResponse(
-                to_json(response), messages_json, output, self._caller, first_id
+                to_json(response), messages_json, output, self._identity, first_id
             )
             self._store.add(response["id"], stored)
 
         return keep
 
     def find(self, response_id: str, param: str | None = None) -> StoredResponse:
-        if stored := self._store.get(response_id, self._caller.key):
+        if stored := self._store.get(response_id, self._identity.key):
             return stored
         raise _missing("response", response_id, param)
 
     def item(self, item_id: str) -> Event:
         response_id = f"resp_{item_id.partition('_')[2].partition('_')[0]}"
-        stored = self._store.get(response_id, self._caller.key)
+        stored = self._store.get(response_id, self._identity.key)
         if stored is None or item_id not in stored.output:
             raise _missing("item", item_id, "input")
         return stored.output[item_id]

@@ -32,7 +32,7 @@ class ResponseWriter(PartsWriter):
         self._open_item_type = ""
         self._sequence_numbers = count()
         self._logprobs = TextLogprobs(context.model.tokenizer)
-        self._begun: Json = {
+        self._initial_response: Json = {
             "id": self._id,
             "object": "response",
             "created_at": int(time.time()),
@@ -74,7 +74,7 @@ class ResponseWriter(PartsWriter):
 
     def opening(self) -> bytes:
         names = "response.created", "response.in_progress"
-        return self.framed({"type": name, "response": self._begun} for name in names)
+        return self.framed({"type": name, "response": self._initial_response} for name in names)
 
     def opened(self, index: int, part: Event) -> Events:
         item = self._item(index, part, "in_progress")
@@ -109,7 +109,7 @@ class ResponseWriter(PartsWriter):
         # Codex's idle timer ignores comments. Later on, this event would erase a client's items.
         if self.answer.parts:
             return super().keep_alive()
-        return self.framed([{"type": "response.in_progress", "response": self._begun}])
+        return self.framed([{"type": "response.in_progress", "response": self._initial_response}])
 
     def ending(self, error: Exception | None) -> bytes:
         return self.framed(self._last_events(error))
@@ -134,7 +134,7 @@ class ResponseWriter(PartsWriter):
 
     def _response(self, parts: Sequence[Event], status: str) -> Json:
         usage, cached = self.usage, self.generation.cached_tokens
-        return self._begun | {
+        return self._initial_response | {
             "status": status,
             "output": [
                 self._item(index, part, status if index == len(parts) - 1 else "completed")

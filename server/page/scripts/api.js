@@ -1,6 +1,6 @@
 // Calls the server that the page came from, one generation at a time.
 
-import { find, tell } from "./dom.js";
+import { find, showError } from "./dom.js";
 
 export const root = new URL("..", import.meta.url).href; // A proxy may offer it under any path.
 const KEY = `${root} key`;
@@ -63,11 +63,11 @@ function setRunning(controller) {
 }
 
 // Runs work that generates, unless other such work is running.
-export async function alone(work) {
+export async function runIfIdle(work) {
   if (isBusy()) return;
-  tell(null);
+  showError(null);
   setRunning(new AbortController());
-  finished = work().catch(tell).finally(() => setRunning(null));
+  finished = work().catch(showError).finally(() => setRunning(null));
   await finished;
 }
 

@@ -1,10 +1,10 @@
 // The open conversation: its turns, and asking in it.
 
-import { alone, chunks, stop } from "./api.js";
-import { find, tell, tokens } from "./dom.js";
+import { runIfIdle, chunks, stop } from "./api.js";
+import { find, showError, tokens } from "./dom.js";
 import * as draft from "./draft.js";
 import { follow } from "./scroll.js";
-import { chosenSettings, served } from "./settings.js";
+import { chosenSettings, readServer, served } from "./settings.js";
 import * as store from "./store.js";
 import { showProgress, turnView } from "./turn.js";
 
@@ -66,7 +66,7 @@ function showUse() {
 // Asks `question()` after the first `place` turns.
 export function send(question, place = turns.length) {
   const settings = chosenSettings();
-  if (settings) alone(() => ask(question(), settings, place));
+  if (settings) runIfIdle(() => ask(question(), settings, place));
 }
 
 async function ask(question, settings, place) {
@@ -102,8 +102,11 @@ async function ask(question, settings, place) {
     if (turn.ending === "interrupted") turn.ending = "stopped";
   } catch (error) {
     const tooLong = error.message.includes("maximum context length");
-    const advice = place ? FULL : "Shorten the message.";
-    tell(tooLong ? Error(`This does not fit the model's context of ${tokens(served.context)}. ${advice}`) : error);
+    const shorten = question.images.length ? "Shorten the message, or remove an image." : "Shorten the message.";
+    const advice = place ? `${shorten} If that is not enough: ${FULL}` : shorten;
+    showError(tooLong ? Error(`This does not fit the model's context of ${tokens(served.context)}. ${advice}`) : error);
+    // The server was started again with other models.
+    if (error.message.includes("does not exist")) await readServer().catch(showError);
   }
   view.ariaBusy = "false";
   draft.giveBack();
@@ -117,7 +120,8 @@ async function ask(question, settings, place) {
   showUse();
 }
 
-function read({ choices: [{ delta, token_ids, finish_reason }], usage, system_fingerprint }, turn) {
+function read({ choices: [{ delta, token_ids, finish_reason }], usage, system_fingerprint, created }, turn) {
+  turn.created = created;
   turn.fingerprint = system_fingerprint;
   turn.used = usage.total_tokens;
   turn.ids.push(...token_ids);

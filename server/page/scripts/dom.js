@@ -10,7 +10,7 @@ export function element(tag, properties = {}, ...children) {
   return made;
 }
 
-export function tell(error) {
+export function showError(error) {
   find("#error").textContent = error?.message ?? "";
 }
 

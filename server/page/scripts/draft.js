@@ -1,6 +1,6 @@
 // The message that is being written: its text and its images.
 
-import { element, find, tell } from "./dom.js";
+import { element, find, showError } from "./dom.js";
 import { served } from "./settings.js";
 import { loadImages, recall, remember, saveImages } from "./store.js";
 
@@ -68,10 +68,10 @@ async function dataUrl(file) {
 }
 
 async function attach(files) {
-  if (!served.takesImages) return tell(Error("This model takes no images."));
-  tell(null);
+  if (!served.takesImages) return showError(Error("This model takes no images."));
+  showError(null);
   for (const file of files) {
-    await dataUrl(file).then((url) => images.push(url), () => tell(Error(`${file.name} is not an image that this browser can read.`)));
+    await dataUrl(file).then((url) => images.push(url), () => showError(Error(`${file.name} is not an image that this browser can read.`)));
   }
   changed();
 }

@@ -2,7 +2,7 @@
 
 import { setKey, stop } from "./api.js";
 import * as chat from "./chat.js";
-import { element, find, tell } from "./dom.js";
+import { element, find, showError } from "./dom.js";
 import * as draft from "./draft.js";
 import { readServer, showPanel } from "./settings.js";
 import * as store from "./store.js";
@@ -13,7 +13,7 @@ async function connect() {
   try {
     await readServer();
   } catch (error) {
-    return tell(error);
+    return showError(error);
   }
   find("#unlock").hidden = true;
   await openChat(store.recall("chat", sessionStorage) ?? undefined);
@@ -22,7 +22,7 @@ async function connect() {
 async function openChat(id) {
   await chat.open(id);
   if (!find("#chats").hidden) showPanel(null);
-  tell(null);
+  showError(null);
   draft.box.focus();
 }
 
@@ -60,7 +60,7 @@ find("main").onkeydown = (event) => {
   event.target.form.requestSubmit();
 };
 document.onkeydown = (event) => {
-  if (event.key === "Escape") stop();
+  if (event.key === "Escape" && !event.isComposing) stop();
 };
 find("#stop").onclick = (event) => {
   if (event.detail < 2) stop(); // It takes the place of Send between the clicks of a double click.
@@ -72,4 +72,5 @@ for (const button of document.querySelectorAll("header [aria-controls]")) {
 }
 find("[aria-controls=chats]").addEventListener("click", listChats);
 await connect();
-find("#send").disabled = find("nav").hidden = false;
+find("#send").disabled = false;
+  find("nav").hidden = false;

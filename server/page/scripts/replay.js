@@ -1,14 +1,14 @@
 // Generates an answer again, to show that it is the same, and for its probabilities.
 
-import { alone, chunks } from "./api.js";
+import { runIfIdle, chunks } from "./api.js";
 import { element, find, painter, tokens } from "./dom.js";
 
 // `request()` gives the request that the turn answers.
 export function offerReplays(view, turn, request) {
-  find(".replay", view).onclick = () => alone(() => replay(view, turn, request()));
+  find(".replay", view).onclick = () => runIfIdle(() => replay(view, turn, request()));
   find(".inspect", view).onclick = async ({ target }) => {
     const inspector = find(".inspector", view);
-    if (!find(".tokens span", view)) await alone(() => inspect(view, turn, request()));
+    if (!find(".tokens span", view)) await runIfIdle(() => inspect(view, turn, request()));
     inspector.hidden = !(inspector.hidden && find(".tokens span", view));
     target.ariaExpanded = !inspector.hidden;
     inspector.scrollIntoView({ block: "nearest" });
@@ -16,7 +16,8 @@ export function offerReplays(view, turn, request) {
 }
 
 // Says whether the answer is the same again. If so, it gives the logprobs.
-async function replay(view, { ids, fingerprint }, request) {
+async function replay(view, turn, request) {
+  const { ids, fingerprint, created } = turn;
   const verdict = find(".verdict", view);
   const [again, scores] = [[], []];
   let [ended, changed, said, same] = [false, false, null, ""];
@@ -47,6 +48,11 @@ async function replay(view, { ids, fingerprint }, request) {
   if (differs < 0) {
     say(`✓ Generated again with seed ${request.seed}: the same ${tokens(ids.length)}.`, true);
     return scores;
+  }
+  // Some templates print today's date. It is pinned only now, since the server may pin its own.
+  if (!changed && !request.chat_template_kwargs) {
+    const current_date = new Date(1000 * created).toISOString();
+    return replay(view, turn, { ...request, chat_template_kwargs: { current_date } });
   }
   const cause = changed ? " The server's model or settings have changed." : "";
   say(`✗ The replay differs from token ${differs + 1} on.${cause}`, false);

@@ -18,6 +18,10 @@ scroller.onscroll = () => {
   following = atEnd || (following && scroller.scrollTop >= top);
   top = scroller.scrollTop;
 };
+// Finished reasoning is read from its start.
+scroller.onclick = ({ target }) => {
+  if (target.closest("summary") && !target.closest("[aria-busy=true]")) following = false;
+};
 const observer = new ResizeObserver(() => following && follow());
 observer.observe(scroller);
 observer.observe(find("#log"));

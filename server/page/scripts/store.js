@@ -1,7 +1,7 @@
 // Keeps chats in this browser. Each turn is a record, so two tabs cannot overwrite each other's.
 
 import { root } from "./api.js";
-import { tell } from "./dom.js";
+import { showError } from "./dom.js";
 
 const STORES = ["chats", "turns", "draft"];
 
@@ -17,7 +17,7 @@ opening.onupgradeneeded = () => STORES.forEach((name) => opening.result.createOb
 const database = settled(opening);
 
 function report(error) {
-  tell(Error(`This browser could not keep the chat: ${error.message}`));
+  showError(Error(`This browser could not keep the chat: ${error.message}`));
 }
 
 async function inStore(name, action) {

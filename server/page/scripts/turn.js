@@ -35,8 +35,8 @@ export function turnView(turn, request, ask) {
   const showAnswer = markdownIn(find(".answer", view));
   const paint = painter(() => {
     const ended = view.ariaBusy !== "true";
-    const thought = find(".thought", view);
-    thought.append(turn.reasoning.slice(thought.textContent.length)); // A selection survives.
+    const reasoning = find(".reasoning", view);
+    reasoning.append(turn.reasoning.slice(reasoning.textContent.length)); // A selection survives.
     showAnswer(turn.content);
     find("details", view).hidden = !turn.reasoning;
     if (turn.ids.length) find(".figures", view).textContent = figures(turn, ended && turn.ending);

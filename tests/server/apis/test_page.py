@@ -39,10 +39,10 @@ def test_a_chat_its_replay_and_its_probabilities_by_keyboard(page):
     assert page.locator("#log img, #log b").count() == 0
     figures = r"56\stokens.*first\sin\s\d+\.\d\d\ss.*seed\s\d+$"
     expect(page.locator(".figures")).to_have_text(re.compile(figures))
-    expect(page.locator(".thought")).to_be_hidden()
+    expect(page.locator(".reasoning")).to_be_hidden()
     for key in ("Shift+Tab",) * 6 + ("Enter",):
         page.keyboard.press(key)
-    expect(page.locator(".thought")).to_have_text("Greet.", use_inner_text=True)
+    expect(page.locator(".reasoning")).to_have_text("Greet.", use_inner_text=True)
     for key in ("Tab",) * 4 + ("Enter",):
         page.keyboard.press(key)
     expect(page.locator(".verdict")).to_contain_text("the same 56 tokens")

@@ -211,3 +211,23 @@ def test_images_are_attached_pasted_and_dropped_for_the_chosen_adapter(visit, tm
     assert sent["model"] == "tuned"
     assert [part["type"] for part in sent["messages"][0]["content"]] == ["image_url"] * 2 + ["text"]
     assert page.locator(".question img").count() == 2
+
+
+def test_a_replay_on_a_later_day_sees_the_date_of_its_answer(visit, tiny_model, tmp_path):
+    template = tmp_path / "dated.jinja"
+    template.write_text("{{ messages[0].content }} {{ strftime_now('%d %B %Y') }}")
+    with serving(tiny_model, "--chat-template", template, "--max-model-len", 80) as server:
+        page = endless(visit(server.url))
+        answered(page, "Today is")
+        later = {"ignore_eos": True, "chat_template_kwargs": {"current_date": "2099-09-09"}}
+        page.route(f"**{CHAT}", lambda r: r.continue_(post_data=later | r.request.post_data_json))
+        press(page, "Replay")
+        expect(page.locator(".verdict")).to_contain_text("the same")
+
+
+def test_the_page_learns_that_the_server_now_has_another_model(page):
+    stale = {"model": "gone"}
+    page.route(f"**{CHAT}", lambda r: r.continue_(post_data=r.request.post_data_json | stale))
+    with page.expect_request("**/v1/models"):
+        say(page, "Hi")
+    expect(page.get_by_label("Message")).to_have_value("Hi")

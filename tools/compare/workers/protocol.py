@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
     from .embedding import Embedder
-    from .seeing import Seer
+    from .vision import VisionWorker
 
 REPLY = "reply: "
 
@@ -58,7 +58,7 @@ def assign(target: Any, options: dict[str, Any]) -> None:
         setattr(target, name, value)
 
 
-def answer(worker: "Worker | Embedder | Seer") -> None:
+def answer(worker: "Worker | Embedder | VisionWorker") -> None:
     """Answer `[method, argument...]` lines until input ends. Waiting for one takes no CPU."""
     for line in sys.stdin:
         method, *arguments = json.loads(line)

@@ -67,7 +67,7 @@ def llama(setup: Setup) -> Ask:
     return ask
 
 
-class Seer:
+class VisionWorker:
     def __init__(self, ask: Ask, facts: dict[str, Any]) -> None:
         self._ask, self._facts = ask, facts
         self._seeds = count()
@@ -93,6 +93,6 @@ class Seer:
 
 if __name__ == "__main__":
     setup = read_setup()
-    own = setup.engine == "cpuinfer"
-    facts = {"version": version("cpuinfer" if own else "llama-cpp-python"), **setup.options}
-    answer(Seer(cpuinfer(setup) if own else llama(setup), facts))
+    is_cpuinfer = setup.engine == "cpuinfer"
+    facts = {"version": version("cpuinfer" if is_cpuinfer else "llama-cpp-python"), **setup.options}
+    answer(VisionWorker(cpuinfer(setup) if is_cpuinfer else llama(setup), facts))
