@@ -1,5 +1,7 @@
 // Whatever a user or the model wrote enters the document as a text node, never as markup.
 
+const PAINT_MS = 125;
+
 export const find = (selector, within = document) => within.querySelector(selector);
 export const fromTemplate = (selector) => find(selector).content.firstElementChild.cloneNode(true);
 export const tokens = (count) => `${count.toLocaleString("en")} token${count === 1 ? "" : "s"}`;
@@ -33,13 +35,13 @@ export function copyButton(text) {
   return button;
 }
 
-// Draws once a frame at most, since tokens may come faster than a long text is laid out.
+// Draws a few times a second at most: the browser often shares its cores with the model.
 export function painter(draw) {
-  let frame = 0;
+  let timer = 0;
   const now = () => {
-    cancelAnimationFrame(frame);
-    frame = 0;
+    clearTimeout(timer);
+    timer = 0;
     draw();
   };
-  return { now, soon: () => (frame ||= requestAnimationFrame(now)) };
+  return { now, soon: () => (timer ||= setTimeout(now, PAINT_MS)) };
 }

@@ -3,8 +3,6 @@
 import { call } from "./api.js";
 import { copyButton, element } from "./dom.js";
 
-const PAUSE_MS = 80;
-
 function build(node) {
   if (typeof node === "string") return node;
   const made = element(node.tag, {}, ...node.children.map(build));
@@ -46,8 +44,8 @@ export function markdownIn(container) {
     if (working) return;
     working = true;
     while (shown !== wanted) {
-      await showRest((shown = wanted));
-      await new Promise((resolve) => setTimeout(resolve, PAUSE_MS));
+      shown = wanted;
+      await showRest(shown);
     }
     working = false;
   };

@@ -159,6 +159,7 @@ def test_settings_show_the_values_in_force_and_large_text_overlaps_nothing(visit
     title, buttons = (page.locator(part).bounding_box() for part in ("h1", "nav"))
     assert title["y"] + title["height"] <= buttons["y"]
     assert page.evaluate("[document.body.scrollWidth, settings.scrollWidth]") == [320, 320]
+    expect(page.get_by_role("button", name="Send")).to_be_in_viewport(ratio=1)
 
 
 def test_a_long_prompt_shows_its_progress(page):
