@@ -148,22 +148,22 @@ def _assistant_spec(target: ModelSpec, own: ModelSpec, source: Path) -> DraftHea
     }
     misfit = CpuinferError(f"{source} is an assistant for another model")
 
-    def borrowing(block: Block) -> Block:
+    def sharing_keys(block: Block) -> Block:
         if not isinstance(block, Attention):
             return block
         if bool(block.window) not in kv_sources:
             raise misfit
-        index, source = kv_sources[bool(block.window)]
+        index, shared = kv_sources[bool(block.window)]
         # With these heads, each rank has the keys that its share of the assistant reads.
-        heads_fit = source.heads % block.heads == 0 and block.heads % source.kv_heads == 0
-        if not heads_fit or block.head_size != source.head_size:
+        heads_fit = shared.heads % block.heads == 0 and block.heads % shared.kv_heads == 0
+        if not heads_fit or block.head_size != shared.head_size:
             raise misfit
-        attention = replace(block, kv_heads=source.kv_heads, window=source.window)
+        attention = replace(block, kv_heads=shared.kv_heads, window=shared.window)
         return TargetKVAttention(attention, index)
 
     if own.vocab_size != target.vocab_size:
         raise misfit
-    first, *others = (tuple(map(borrowing, layer)) for layer in own.layers)
+    first, *others = (tuple(map(sharing_keys, layer)) for layer in own.layers)
     layers = ((JoinState(target.hidden_size, normed=False), *first), *others)
     return replace(_head_spec(own, layers), assistant_of=target.hidden_size, logit_softcap=0.0)
 

@@ -66,7 +66,7 @@ _CALLING = (
     Requirement.NULL_BESIDE_CALLS,
     Requirement.TEXT_ARGUMENTS | Requirement.NULL_BESIDE_CALLS,
 )
-# A conversation, what its prompt must show, and the capabilities to try if it does not.
+# A conversation, what its prompt must show, and the requirements to try if it does not.
 _TRIALS: Sequence[tuple[list[JsonObject], Sequence[str], Sequence[Requirement]]] = (
     (_tool_round({"k": _A}), [_A], _CALLING),
     (_tool_round({"k": _A}, ids="call_1234567890"), [_A], [Requirement.SHORT_IDS]),
@@ -105,8 +105,8 @@ class TemplateCapabilities:
         self._try(
             [_USER], [{"type": "function", "function": _FUNCTION}], [], [Requirement.DESCRIPTIONS]
         )
-        for chat, words, capabilities in _TRIALS:
-            self._try(chat, TRIAL_TOOLS, words, capabilities)
+        for chat, words, requirements in _TRIALS:
+            self._try(chat, TRIAL_TOOLS, words, requirements)
         self.one_call = Requirement.ONE_CALL in self._requirements
         named = [trial_tool(_A)]
         self.shows_tools = self._shows([_USER], named, [_A])
@@ -152,34 +152,34 @@ class TemplateCapabilities:
         return [self._fit_message(dict(message)) for message in chat]
 
     def _fit_message(self, message: JsonObject) -> JsonObject:
-        capabilities = self._requirements
+        requirements = self._requirements
         role, content = message["role"], message["content"]
         calls = message.get("tool_calls")
         reasoning = message.get("reasoning")
         if calls:
             message["tool_calls"] = [self._fit_call(dict(call)) for call in calls]
-        if role == "tool" and Requirement.SHORT_IDS in capabilities:
+        if role == "tool" and Requirement.SHORT_IDS in requirements:
             message["tool_call_id"] = _short_id(message.get("tool_call_id"))
 
         texts = [content] if isinstance(content, str) else content
         if role not in self._takes_parts:
             content = "\n".join(texts)
             texts = [content]
-        if reasoning and Requirement.THINKING_FIELD in capabilities:
+        if reasoning and Requirement.THINKING_FIELD in requirements:
             message["thinking"] = reasoning
-            if calls and content and Requirement.REASONING_OR_CONTENT in capabilities:
+            if calls and content and Requirement.REASONING_OR_CONTENT in requirements:
                 message["thinking"], content = "\n".join([reasoning, *texts]), ""
         parts = [{"type": "text", "text": text} for text in texts]
-        if reasoning and Requirement.THINKING_PART in capabilities and role in self._takes_parts:
+        if reasoning and Requirement.THINKING_PART in requirements and role in self._takes_parts:
             content = [{"type": "thinking", "thinking": reasoning}, *parts]
-        elif calls and not content and Requirement.NULL_BESIDE_CALLS in capabilities:
+        elif calls and not content and Requirement.NULL_BESIDE_CALLS in requirements:
             content = None
         elif role in self._needs_parts or not isinstance(content, str):
             content = parts
         elif (
             role == "assistant"
             and not (calls or content)
-            and Requirement.SOME_CONTENT in capabilities
+            and Requirement.SOME_CONTENT in requirements
         ):
             content = " "
         return message | {"content": content}
@@ -221,11 +221,11 @@ class TemplateCapabilities:
         chat: list[JsonObject],
         tools: Tools,
         words: Sequence[str],
-        capabilities: Sequence[Requirement],
+        requirements: Sequence[Requirement],
     ) -> None:
         known = self._requirements
-        for capability in (Requirement(0), *capabilities):
-            self._requirements = known | capability
+        for requirement in (Requirement(0), *requirements):
+            self._requirements = known | requirement
             if self._shows(chat, tools, words):
                 return
         self._requirements = known
