@@ -9,8 +9,9 @@ export PATH := $(BIN):$(PATH)
 serve: .venv/installed
 	$(BIN)/cpuinfer serve --tensor-parallel-size $(RANKS) $(ARGS)
 
+# Files run by name: by their number of tests, the slowest would come last, with one core idle.
 test: .venv/installed-test
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 arm: .venv/installed-test
 	$(BIN)/python -m tests.arm.check $(ARGS)

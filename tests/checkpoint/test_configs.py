@@ -58,7 +58,9 @@ def test_omitted_keys_under_a_vision_tower_take_the_defaults_of_transformers(tow
 
 
 def test_every_family_has_a_case_in_the_harness():
-    assert set(families()) <= {case.config["model_type"] for case in CASES.values()}
+    configs = [case.config for case in CASES.values()]
+    configs.append(CASES["mllama-vision"].config["text_config"])  # It has no release of text alone.
+    assert set(families()) <= {config["model_type"] for config in configs}
 
 
 LONG = {"original_max_position_embeddings": 8192}
