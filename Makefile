@@ -3,6 +3,8 @@ PYTHON ?= python3
 RANKS ?= 2
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
+# Tests start hundreds of processes, and without bytecode each takes seconds longer.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: serve test lint arm
 
