@@ -1,6 +1,6 @@
 """What `LLM.get_tokenizer` returns: the model's tokenizer and template, by transformers' names."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from typing import Any
 
 from cpuinfer.errors import RequestError
@@ -38,10 +38,8 @@ class ScriptTokenizer:
 
     def __call__(self, text: str | Sequence[str], add_special_tokens: bool = True) -> BatchEncoding:
         if isinstance(text, str):
-            ids = self.encode(text, add_special_tokens)
-            return BatchEncoding(input_ids=ids, attention_mask=[1] * len(ids))
-        rows = [self.encode(each, add_special_tokens) for each in text]
-        return BatchEncoding(input_ids=rows, attention_mask=[[1] * len(ids) for ids in rows])
+            return _encoding([self.encode(text, add_special_tokens)], is_batch=False)
+        return _encoding([self.encode(each, add_special_tokens) for each in text], is_batch=True)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens)
@@ -94,11 +92,16 @@ class ScriptTokenizer:
             for messages in conversations
         ]
         is_batch = conversations is conversation
-        result = prompts if is_batch else prompts[0]
-        if not (tokenize and return_dict):
-            return result
-        masks = [[1] * len(ids) for ids in prompts]
-        return BatchEncoding(input_ids=result, attention_mask=masks if is_batch else masks[0])
+        if tokenize and return_dict:
+            return _encoding(prompts, is_batch)
+        return prompts if is_batch else prompts[0]
+
+
+def _encoding(rows: Sequence[Sized], is_batch: bool) -> BatchEncoding:
+    masks = [[1] * len(ids) for ids in rows]
+    if is_batch:
+        return BatchEncoding(input_ids=rows, attention_mask=masks)
+    return BatchEncoding(input_ids=rows[0], attention_mask=masks[0])
 
 
 def _has_images(messages: Conversation) -> bool:

@@ -88,12 +88,12 @@ def test_no_event_changes_a_bit(name, tmp_path, monkeypatch):
     assert sum("image" in key and s["status"] == "pass" for key, s in scenarios.items()) == 3
 
 
-@pytest.mark.parametrize(("name", "ranks"), [("qwen3", 3), ("gemma4-moe", 2), ("mllama", 2)])
-def test_ranks_give_the_same_bits(name, ranks, tmp_path):
+@pytest.mark.parametrize("name", ["qwen3", "gemma4-moe", "mllama"])
+def test_ranks_give_the_same_bits(name, tmp_path):
     write_family(name, tmp_path)
-    status, scenarios = check("--model", tmp_path, "--ranks", f"1,{ranks}", "--enable-lora")
+    status, scenarios = check("--model", tmp_path, "--ranks", "1,2,3", "--enable-lora")
     assert status == 0, scenarios
-    assert scenarios[f"{ranks} ranks against 1"]["status"] == "pass"
+    assert scenarios["3 ranks against 1"]["status"] == "pass"
 
 
 @pytest.mark.parametrize("name", ["qwen3", "mllama"])

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import Flag, auto
 from typing import Any
 
+from cpuinfer.text.chat.messages import content_texts
 from cpuinfer.text.grammars.keywords import JsonObject
 
 Tools = Sequence[Mapping[str, Any]] | None
@@ -161,7 +162,7 @@ class TemplateCapabilities:
         if role == "tool" and Requirement.SHORT_IDS in requirements:
             message["tool_call_id"] = _short_id(message.get("tool_call_id"))
 
-        texts = [content] if isinstance(content, str) else content
+        texts = content_texts(message)
         if role not in self._takes_parts:
             content = "\n".join(texts)
             texts = [content]

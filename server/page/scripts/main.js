@@ -73,4 +73,4 @@ for (const button of document.querySelectorAll("header [aria-controls]")) {
 find("[aria-controls=chats]").addEventListener("click", listChats);
 await connect();
 find("#send").disabled = false;
-  find("nav").hidden = false;
+find("nav").hidden = false;
