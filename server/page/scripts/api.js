@@ -23,7 +23,7 @@ export async function call(path, body, signal) {
   if (reply.ok) return reply;
   if (reply.status === 401) {
     find("#unlock").hidden = false;
-    find("#unlock input").select();
+    find("#unlock input").focus();
     throw Error(key ? "That API key is wrong." : "");
   }
   const refusal = await reply.json().catch(() => null);

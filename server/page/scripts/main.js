@@ -8,6 +8,7 @@ import { readServer, showPanel } from "./settings.js";
 import * as store from "./store.js";
 
 const isPhone = () => matchMedia("(pointer: coarse)").matches;
+let opening; // A message waits for this, so that it goes to the chat that is being opened.
 
 async function connect() {
   try {
@@ -20,7 +21,8 @@ async function connect() {
 }
 
 async function openChat(id) {
-  await chat.open(id);
+  opening = chat.open(id);
+  await opening;
   if (!find("#chats").hidden) showPanel(null);
   showError(null);
   draft.box.focus();
@@ -42,14 +44,17 @@ async function listChats() {
   }));
 }
 
-find("#composer").onsubmit = (event) => {
+find("#composer").onsubmit = async (event) => {
   event.preventDefault();
+  await opening;
   if (!draft.isEmpty()) chat.send(draft.take);
   if (find("#settings").checkValidity()) draft.box.focus();
 };
 find("#unlock").onsubmit = (event) => {
   event.preventDefault();
-  setKey(find("#unlock input").value.trim());
+  const field = find("#unlock input");
+  setKey(field.value.trim());
+  field.select(); // Not when it is refused: by then the user may be typing another.
   connect();
 };
 find("main").onkeydown = (event) => {
@@ -71,6 +76,7 @@ for (const button of document.querySelectorAll("header [aria-controls]")) {
   button.onclick = () => showPanel(button.ariaExpanded === "true" ? null : button.getAttribute("aria-controls"));
 }
 find("[aria-controls=chats]").addEventListener("click", listChats);
-await connect();
+opening = connect();
+await opening;
 find("#send").disabled = false;
 find("nav").hidden = false;

@@ -18,7 +18,8 @@ export function showPanel(shown) {
 }
 
 export async function readServer() {
-  const [{ data }, props] = await Promise.all(["v1/models", "props"].map(async (path) => (await call(path)).json()));
+  const { data } = await (await call("v1/models")).json();
+  const props = await (await call("props")).json(); // In turn, so that a wrong key is refused once.
   const [main] = data;
   const names = [main, ...data.filter((model) => model.parent)].map((model) => model.id);
   picker.replaceChildren(...names.map((name) => element("option", { value: name }, name)));

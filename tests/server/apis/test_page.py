@@ -32,6 +32,17 @@ def test_it_asks_for_the_key_and_says_when_it_is_wrong(visit, agent):
     expect(page.get_by_role("alert")).to_be_hidden()
 
 
+def test_a_late_refusal_does_not_swallow_the_key_that_is_being_typed(visit, agent):
+    page = visit(agent.url)
+    expect(page.get_by_label("API key")).to_be_focused()
+    page.route("**/v1/models", lambda route: None)
+    page.keyboard.type(f"wrong\n{KEY[:2]}")
+    page.unroute_all()  # It lets the held request go on.
+    expect(page.get_by_role("alert")).to_have_text("That API key is wrong.")
+    page.keyboard.type(KEY[2:])
+    expect(page.get_by_label("API key")).to_have_value(KEY)
+
+
 def test_a_chat_its_replay_and_its_probabilities_by_keyboard(page):
     page.keyboard.type(f"{GREETING}\n")
     expect(page.get_by_role("button", name="Replay")).to_be_visible()

@@ -93,6 +93,16 @@ def test_chats_the_draft_and_settings_stay_and_a_chat_can_be_deleted(page):
     expect(page.locator("#chats li span")).to_have_text(["Second"])
 
 
+def test_a_message_sent_right_after_new_chat_begins_that_chat(page):
+    answered(page, "First")
+    page.get_by_label("Message").fill("Second")
+    at_once = "['#clear', '#send'].forEach(button => document.querySelector(button).click())"
+    with page.expect_request(f"**{CHAT}") as sent:
+        page.evaluate(at_once)
+    assert sent.value.post_data_json["messages"] == [{"role": "user", "content": "Second"}]
+    questions(page, "Second")
+
+
 def test_an_edited_message_replaces_the_typo_and_loses_no_later_turn(page):
     def edit(place, text):
         page.locator(".edit").nth(place).click()
@@ -124,6 +134,14 @@ def test_a_question_that_gets_no_answer_comes_back_beside_the_draft(page):
     say(page, "Again")
     page.reload()
     expect(page.get_by_label("Message")).to_have_value("Again")
+
+
+def test_escape_in_an_input_method_does_not_stop_the_answer(page):
+    page.route(f"**{CHAT}", lambda route: None)
+    say(page, "Sent")
+    page.get_by_label("Message").dispatch_event("keydown", {"key": "Escape", "isComposing": True})
+    page.unroute_all()
+    expect(page.locator(".figures")).to_contain_text("4\u00a0tokens")
 
 
 def test_a_double_click_sends_once_and_enter_in_a_setting_sends_nothing(visit, server):
