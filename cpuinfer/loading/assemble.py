@@ -1,7 +1,6 @@
 """The last stage: rank 0 joins each runner with its tokenizer, engine and fingerprint."""
 
 from dataclasses import replace
-from pathlib import Path
 
 from cpuinfer.engine.cache.disk import DiskStore
 from cpuinfer.engine.cache.entry_files import EntryFiles
@@ -27,6 +26,7 @@ def assemble_registry(
     frontend: Frontend,
     runners: dict[Role, Runner],
     numerics: dict[Role, Numerics],
+    kv_files: EntryFiles | None,
     world: World,
 ) -> ModelRegistry:
     auto_truncate = models.main.config.auto_truncate
@@ -52,7 +52,7 @@ def assemble_registry(
             )
         elif frontend.chat and role == "generator":
             generator = _chat_model(
-                model, frontend.chat, frontend.adapter, runners, numerics, world
+                model, frontend.chat, frontend.adapter, runners, numerics, kv_files, world
             )
             adapters = {n: generator.with_adapter(a) for n, a in frontend.lora_modules.items()}
     return ModelRegistry(
@@ -71,6 +71,7 @@ def _chat_model(
     adapter: NamedAdapter | None,
     runners: dict[Role, Runner],
     numerics: dict[Role, Numerics],
+    kv_files: EntryFiles | None,
     world: World,
 ) -> ChatModel:
     runner, draft = runners["generator"], runners.get("draft")
@@ -87,9 +88,8 @@ def _chat_model(
         max_num_batched_tokens=model.config.max_num_batched_tokens or runner.max_rows,
     )
     store = None
-    if config.kv_cache_dir:
-        files = EntryFiles(Path(config.kv_cache_dir).expanduser(), config.kv_cache_dir_size)
-        store = DiskStore(files, numerics["generator"].digest() + parts.get("vision", ""))
+    if kv_files:
+        store = DiskStore(kv_files, numerics["generator"].digest() + parts.get("vision", ""))
     chat_model = ChatModel(
         config=config,
         world=world,

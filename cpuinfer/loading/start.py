@@ -7,8 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from importlib import import_module
+from pathlib import Path
 
 from cpuinfer.config import EngineConfig
+from cpuinfer.engine.cache.entry_files import EntryFiles
 from cpuinfer.kernels.layout import PAGE_TOKENS
 from cpuinfer.kernels.simd import target
 from cpuinfer.loading import banner
@@ -34,6 +36,7 @@ def start_models(
         with world.together():
             target.instruction_set()  # Refuses a CPU that has no kernels.
             placement = world.place(config.threads)
+            kv_files = _open_kv_cache_dir(config) if world.rank == 0 else None
             models = resolve_models(config, world, quiet)
             with _gc_paused(), closing(WeightHasher(models, world, len(placement.cores))) as hasher:
                 frontend = resolve_frontend(models, world, quiet)
@@ -44,7 +47,9 @@ def start_models(
                     builder.load(cached, hasher.wait(quiet) if cached else {})
                 numerics = hasher.wait(quiet)
                 if world.rank == 0:
-                    registry = assemble_registry(models, frontend, runners, numerics, world)
+                    registry = assemble_registry(
+                        models, frontend, runners, numerics, kv_files, world
+                    )
             ranks = world.share(banner.describe_rank(models, runners, world, placement))
         if world.rank > 0:
             runners[models.main.role].follow(*runners.values())
@@ -83,6 +88,12 @@ def pull(config: EngineConfig, world: World) -> None:
             numerics = hasher.wait(quiet)
             if config.weight_cache_dir:
                 builder.fill_cache(config.weight_cache_dir, numerics)
+
+
+def _open_kv_cache_dir(config: EngineConfig) -> EntryFiles | None:
+    if not config.kv_cache_dir:
+        return None
+    return EntryFiles(Path(config.kv_cache_dir).expanduser(), config.kv_cache_dir_size)
 
 
 def _with_smallest_pool(model: ResolvedModel) -> ResolvedModel:

@@ -151,7 +151,7 @@ def test_a_server_saves_as_it_goes_and_keeps_keys_apart(tiny_model, tmp_path):
 def test_settings_that_cannot_work_are_refused(tiny_model, tmp_path):
     (tmp_path / "file").touch()
     with refused("--kv-cache-dir", "file", "File exists"):
-        answer(tiny_model, tmp_path / "file")
+        answer(tmp_path / "no model is looked for", tmp_path / "file")
     with refused("--kv-cache-dir", "--no-enable-prefix-caching"):
         answer(tiny_model, tmp_path, enable_prefix_caching=False)
 
