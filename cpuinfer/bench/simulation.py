@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from cpuinfer.bench.schedule import Charges, replay
+from cpuinfer.loading.registry import ChatModel
 from cpuinfer.model.cost import Load
 from cpuinfer.model.run.batch import Draw, Span
 from cpuinfer.model.run.runner import Runner
@@ -34,14 +35,15 @@ def fits(runner: Runner, load: Load) -> bool:
 
 
 def simulate(
-    runner: Runner, load: Load, threads: int, rounds: int, advance: Callable[[float], None]
+    model: ChatModel, load: Load, threads: int, rounds: int, advance: Callable[[float], None]
 ) -> dict[str, Any]:
     """Time a step's tasks, and replay them on `threads` threads.
 
     Efficiency is against the tasks that one thread would get, so a wasteful split counts.
     The same replay for the threads that are here stands beside their real time, as a check.
     """
-    step = _step(runner, load)
+    runner = model.runner
+    step = _step(model, load)
     splits = sorted({1, runner.threads, threads})
     logs: dict[int, list[list[np.ndarray]]] = {split: [] for split in splits}
     real = []
@@ -73,8 +75,9 @@ def simulate(
     }
 
 
-def _step(runner: Runner, load: Load) -> Callable[[], float]:
+def _step(model: ChatModel, load: Load) -> Callable[[], float]:
     """A function that runs the step, and returns its milliseconds. Earlier tokens left zeros."""
+    runner = model.runner
     count, tokens, depth = load
     seq_pages = pages_for(depth + tokens)
     for state in runner.states:
@@ -91,10 +94,12 @@ def _step(runner: Runner, load: Load) -> Callable[[], float]:
         ]
         spans.append(span._replace(tables=tables, outputs=1))
     picks = [Draw(SamplingParams(temperature=0), 0, 0, ())] * count
+    adapters = [model.adapter_weights] * count
+    inputs = runner.adapters.inputs(spans, adapters) if runner.adapters else None
 
     def step() -> float:
         start = time.perf_counter()
-        runner.run(spans, picks)
+        runner.run(spans, picks, inputs)
         return 1e3 * (time.perf_counter() - start)
 
     step()

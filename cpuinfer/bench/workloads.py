@@ -21,8 +21,7 @@ class Workloads:
     def __init__(self, model: ChatModel) -> None:
         self._runner = model.runner
         config = replace(model.config, speculate="off")
-        adapter = model.adapter.weights if model.adapter else None
-        self._engine = Engine(model.runner, config, (), adapter=adapter)
+        self._engine = Engine(model.runner, config, (), adapter=model.adapter_weights)
         self._engine.ignore_timing()
         self._salts = count()
 

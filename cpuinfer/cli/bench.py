@@ -88,7 +88,7 @@ def _simulate(model: "ChatModel", config: BenchConfig) -> list[dict[str, Any]]:
         del loads[name]
     with progress("Timing tasks", config.rounds * len(loads)) as advance:
         return [
-            {"workload": name, **simulate(runner, load, threads, config.rounds, advance)}
+            {"workload": name, **simulate(model, load, threads, config.rounds, advance)}
             for name, load in loads.items()
         ]
 

@@ -11,6 +11,7 @@ from cpuinfer.images.processor import ImageProcessor
 from cpuinfer.loading.adapters import NamedAdapter
 from cpuinfer.loading.fingerprint import fingerprint_of
 from cpuinfer.model.run.runner import Runner
+from cpuinfer.model.weights.adapter import Adapter
 from cpuinfer.mpi.world import World
 from cpuinfer.retrieval.encoder import Encoder
 from cpuinfer.settings import flag_of
@@ -48,6 +49,10 @@ class ChatModel:
     fingerprint_parts: dict[str, str]
     vision: Vision | None = None
     adapter: NamedAdapter | None = None
+
+    @property
+    def adapter_weights(self) -> Adapter | None:
+        return self.adapter.weights if self.adapter else None
 
     def with_adapter(self, adapter: NamedAdapter) -> Self:
         """Return this model with an adapter: the same engine, and another fingerprint."""

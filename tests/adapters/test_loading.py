@@ -9,11 +9,18 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from cpuinfer import LLM, LoRARequest
+from cpuinfer.bench.simulation import simulate
+from cpuinfer.bench.workloads import Workloads
 from cpuinfer.checkpoint.adapters.open import open_adapter
 from cpuinfer.checkpoint.open import open_checkpoint
+from cpuinfer.config import EngineConfig
+from cpuinfer.loading.start import start
+from cpuinfer.model.adapter_plan import ADAPTERS
+from cpuinfer.model.cost import Load
 from cpuinfer.model.run.adapter_slots import AdapterSlots
 from cpuinfer.model.run.batch import Span
 from cpuinfer.model.weights.adapter import Adapter
+from cpuinfer.mpi.world import World
 from tests.adapters.checkpoints import GGUF_FILES, greedy, ours
 from tests.checkpoint.checks import refused
 from tests.support.checking import check
@@ -163,3 +170,26 @@ def test_a_record_of_an_adapter_has_the_adapters_commit(tiny_model, copy, tmp_pa
     snapshot = shutil.copytree(copy, tmp_path / "snapshots" / ("a" * 40))
     assert check("-m", snapshot, "--record", tmp_path / "record.json")[0] == 0
     assert json.loads((tmp_path / "record.json").read_text())["commit"] == "a" * 40
+
+
+def test_an_adapter_is_not_compared_with_transformers_base(tiny_model, copy):
+    configure(copy, base_model_name_or_path=str(tiny_model))
+    with refused("--reference", "name its base"):
+        check("-m", copy, "--reference")
+
+
+def test_a_benchmark_and_a_simulation_run_the_adapter(tiny_model, adapters, monkeypatch):
+    config = EngineConfig(str(tiny_model), lora=str(adapters / "one"))
+    with start(config, World.solo(), quiet=True) as model:
+        adapted, run_part = [], model.runner.run_part
+
+        def watched(lane, spans, first, stop, inputs=None):
+            adapted.append(ADAPTERS in (inputs or {}))
+            run_part(lane, spans, first, stop, inputs)
+
+        monkeypatch.setattr(model.runner, "run_part", watched)
+        Workloads(model).prefill(20)
+        assert set(adapted) == {True}
+        adapted.clear()
+        simulate(model, Load(2, 1, 8), threads=4, rounds=1, advance=lambda _: None)
+        assert set(adapted) == {True}

@@ -109,9 +109,9 @@ def _generator(
 ) -> _Subject:
     context = model.engine.max_model_len
     served = {name: each.adapter.weights for name, each in adapted.items() if each.adapter}
-    adapter = model.adapter.weights if model.adapter else None
+    eos_ids = model.engine.eos_ids
     rig = Rig(
-        model.runner, model.draft, config, model.engine.eos_ids, model.vision, adapter, served
+        model.runner, model.draft, config, eos_ids, model.vision, model.adapter_weights, served
     )
     cases = Cases(model.tokenizer, context, arguments.input, prompts)
     report.input(arguments.input, cases.input.prompt)
