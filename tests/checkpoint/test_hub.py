@@ -407,6 +407,17 @@ def test_a_gguf_is_refused_from_its_header(hub, resolve, tmp_path, changes, sett
     assert_only_headers_were_sent(hub, ".gguf")
 
 
+def test_a_draft_model_is_not_advised_to_use_the_main_models_flag(hub, tiny_model):
+    name = json.loads(hub.files["model.safetensors.index.json"])["weight_map"]["model.norm.weight"]
+    tensors = load(hub.files[name])
+    hub.files[name] = save(tensors | {"model.extra.weight": tensors["model.norm.weight"].clone()})
+    own_code = {"auto_map": {"AutoModelForCausalLM": "modeling.Custom"}}
+    hub.files["config.json"] = json.dumps(json.loads(hub.files["config.json"]) | own_code).encode()
+    hub.files["tokenizer.json"] = (tiny_model / "tokenizer.json").read_bytes()
+    with refused("--draft-model", NAME, "model.extra.weight; choose another"):
+        LLM(tiny_model, draft_model=NAME, quiet=True)
+
+
 def test_a_type_in_the_last_part_of_a_gguf_is_refused_from_its_header(hub, resolve, tmp_path):
     last = SPLIT.with_name(SPLIT.name.replace("00001", "00002"))
     tensors = list(gguf.GGUFReader(last).tensors)

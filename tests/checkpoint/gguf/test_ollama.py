@@ -7,6 +7,8 @@ import pytest
 from cpuinfer.checkpoint.gguf.header import read_metadata
 from cpuinfer.checkpoint.hub import locate
 from cpuinfer.checkpoint.open import open_checkpoint
+from cpuinfer.config import EngineConfig
+from cpuinfer.loading.components import open_components
 from cpuinfer.model.blocks.attention import Attention
 from cpuinfer.text.tokenizer.tokenizer import load_tokenizer
 from tests.checkpoint.checks import assert_same_model
@@ -66,6 +68,13 @@ def test_a_blob_is_the_model_that_llama_cpps_file_is(name, tmp_path):
     blob = open_checkpoint(locate(str(write_blob(name, tmp_path))))
     assert_same_model(blob, open_checkpoint(FILES / f"{name}.gguf"))
     assert blob.has_tower
+
+
+def test_a_tower_inside_a_blob_is_left_out_with_a_notice(tmp_path):
+    path = write_blob("gemma3", tmp_path)
+    components = open_components(EngineConfig(str(path)), open_checkpoint(path), quiet=True)
+    (notice,) = components.notices
+    assert not components.tower and "no images" in notice and "--mmproj" in notice
 
 
 def test_gpt_oss_may_keep_gate_and_up_interleaved(tmp_path):
