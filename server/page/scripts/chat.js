@@ -108,7 +108,6 @@ async function ask(question, settings, place) {
     // The server was started again with other models.
     if (error.message.includes("does not exist")) await readServer().catch(showError);
   }
-  view.ariaBusy = "false";
   draft.giveBack();
   if (first === null) {
     view.remove();
@@ -116,6 +115,7 @@ async function ask(question, settings, place) {
     return;
   }
   await store.saveTurn(id, turn);
+  view.ariaBusy = "false";
   paint.now();
   showUse();
 }

@@ -1,6 +1,7 @@
 // The message that is being written: its text and its images.
 
 import { element, find, showError } from "./dom.js";
+import { inOrder } from "./order.js";
 import { served } from "./settings.js";
 import { loadImages, recall, remember, saveImages } from "./store.js";
 
@@ -67,7 +68,7 @@ async function dataUrl(file) {
   return canvas.toDataURL("image/jpeg", 0.9);
 }
 
-async function attach(files) {
+async function addImages(files) {
   if (!served.takesImages) return showError(Error("This model takes no images."));
   showError(null);
   for (const file of files) {
@@ -75,6 +76,8 @@ async function attach(files) {
   }
   changed();
 }
+
+const attach = (files) => inOrder(() => addImages(files));
 
 function attachFrom(event, transfer) {
   // A spreadsheet's cells are pasted both as text and as a picture.

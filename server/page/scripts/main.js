@@ -4,39 +4,35 @@ import { setKey, stop } from "./api.js";
 import * as chat from "./chat.js";
 import { element, find, showError } from "./dom.js";
 import * as draft from "./draft.js";
+import { inOrder } from "./order.js";
 import { readServer, showPanel } from "./settings.js";
 import * as store from "./store.js";
 
 const isPhone = () => matchMedia("(pointer: coarse)").matches;
-let opening; // A message waits for this, so that it goes to the chat that is being opened.
 
 async function connect() {
-  try {
-    await readServer();
-  } catch (error) {
-    return showError(error);
-  }
+  await readServer();
   find("#unlock").hidden = true;
   await openChat(store.recall("chat", sessionStorage) ?? undefined);
 }
 
 async function openChat(id) {
-  opening = chat.open(id);
-  await opening;
+  await chat.open(id);
   if (!find("#chats").hidden) showPanel(null);
   showError(null);
   draft.box.focus();
 }
 
 async function listChats() {
+  find("#chats ul").replaceChildren();
   const chats = (await store.loadChats()).sort((one, other) => other.time - one.time);
   find("#chats ul").replaceChildren(...chats.map(({ id, title, time }) => {
     const date = element("small", {}, new Date(time).toLocaleString([], { dateStyle: "medium", timeStyle: "short" }));
-    const open = element("button", { ariaCurrent: id === chat.id, onclick: () => openChat(id) }, element("span", {}, title), date);
+    const open = element("button", { ariaCurrent: id === chat.id, onclick: () => inOrder(() => openChat(id)) }, element("span", {}, title), date);
     const remove = element("button", { ariaLabel: `Delete ${title}` }, "Delete");
     remove.onclick = async () => {
       if (!confirm(`Delete “${title}” from this browser?`)) return;
-      if (id === chat.id) await chat.open();
+      if (id === chat.id) await inOrder(() => chat.open());
       await store.deleteChat(id);
       listChats();
     };
@@ -44,18 +40,21 @@ async function listChats() {
   }));
 }
 
-find("#composer").onsubmit = async (event) => {
-  event.preventDefault();
-  await opening;
+function sendDraft() {
   if (!draft.isEmpty()) chat.send(draft.take);
   if (find("#settings").checkValidity()) draft.box.focus();
+}
+
+find("#composer").onsubmit = (event) => {
+  event.preventDefault();
+  inOrder(sendDraft);
 };
 find("#unlock").onsubmit = (event) => {
   event.preventDefault();
   const field = find("#unlock input");
   setKey(field.value.trim());
-  field.select(); // Not when it is refused: by then the user may be typing another.
-  connect();
+  field.select(); // So that typing replaces it. Selecting on a 401 would erase what was typed since.
+  inOrder(connect);
 };
 find("main").onkeydown = (event) => {
   // A phone's keyboard has no Shift+Enter, so there Enter makes a new line.
@@ -71,12 +70,11 @@ find("#stop").onclick = (event) => {
   if (event.detail < 2) stop(); // It takes the place of Send between the clicks of a double click.
   draft.box.focus();
 };
-find("#clear").onclick = () => openChat();
+find("#clear").onclick = () => inOrder(() => openChat());
 for (const button of document.querySelectorAll("header [aria-controls]")) {
   button.onclick = () => showPanel(button.ariaExpanded === "true" ? null : button.getAttribute("aria-controls"));
 }
 find("[aria-controls=chats]").addEventListener("click", listChats);
-opening = connect();
-await opening;
+await inOrder(connect);
 find("#send").disabled = false;
 find("nav").hidden = false;

@@ -19,7 +19,7 @@ export function showPanel(shown) {
 
 export async function readServer() {
   const { data } = await (await call("v1/models")).json();
-  const props = await (await call("props")).json(); // In turn, so that a wrong key is refused once.
+  const props = await (await call("props")).json(); // Not at once: a wrong key should get one 401.
   const [main] = data;
   const names = [main, ...data.filter((model) => model.parent)].map((model) => model.id);
   picker.replaceChildren(...names.map((name) => element("option", { value: name }, name)));

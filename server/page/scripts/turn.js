@@ -4,6 +4,7 @@ import { isBusy } from "./api.js";
 import { copyButton, element, find, fromTemplate, painter, tokens } from "./dom.js";
 import { markdownIn } from "./markdown.js";
 import { offerReplays } from "./replay.js";
+import { chosenSettings } from "./settings.js";
 
 const ENDINGS = {
   length: "cut off at Max tokens",
@@ -70,7 +71,7 @@ function offerEditing(view, question, ask) {
   editor.onreset = () => show(false);
   editor.onsubmit = (event) => {
     event.preventDefault();
-    if (isBusy() || !(field.value.trim() || question.images.length)) return;
+    if (isBusy() || !(field.value.trim() || question.images.length) || !chosenSettings()) return;
     show(false);
     ask({ ...question, text: field.value });
   };

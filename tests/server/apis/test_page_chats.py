@@ -125,6 +125,17 @@ def test_an_edited_message_replaces_the_typo_and_loses_no_later_turn(page):
     questions(page, "Hello", "More")
 
 
+def test_an_invalid_setting_does_not_cost_an_edit(page):
+    answered(page, "Helo")
+    page.get_by_label("Temperature").fill("-1")
+    page.locator(".edit").click()
+    page.locator(".editor textarea").fill("Hello")
+    page.keyboard.press("Enter")
+    page.get_by_label("Temperature").fill("0")
+    press(page, "Save and ask")
+    questions(page, "Hello")
+
+
 def test_a_question_that_gets_no_answer_comes_back_beside_the_draft(page):
     page.route(f"**{CHAT}", lambda route: None)
     say(page, "Sent")
@@ -186,7 +197,7 @@ def test_a_long_prompt_shows_its_progress(page):
     expect(page.get_by_role("progressbar")).to_be_visible()
 
 
-def test_a_full_context_and_a_dead_server_are_told_apart(visit, long_model):
+def test_a_full_conversation_says_what_to_do(visit, long_model):
     with serving(long_model, "--max-model-len", 4000) as server:
         page = endless(visit(server.url))
         answered(page, "x" * 3950)
@@ -194,7 +205,11 @@ def test_a_full_context_and_a_dead_server_are_told_apart(visit, long_model):
         expect(page.locator("#use")).to_contain_text("4,000 of 4,000 tokens")
         say(page, "More")
         expect(page.get_by_role("alert")).to_contain_text("Start a new chat")
-        press(page, "New chat")
+
+
+def test_an_answer_that_the_server_dies_in_is_marked_as_interrupted(visit, long_model):
+    with serving(long_model) as server:
+        page = endless(visit(server.url))
         say(page, "Go on")
         expect(page.locator(".figures")).to_contain_text("tokens/s")
         server.process.kill()
@@ -207,13 +222,14 @@ def test_images_are_attached_pasted_and_dropped_for_the_chosen_adapter(visit, tm
     model = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path, dtype=torch.float32)
     random_adapter(model, tmp_path / "tuned", target_modules=["q_proj"])
     file = saved(picture(60, 50))
-    hand_over = """([kind, encoded]) => {
+    hand_over = """([kind, encoded, send]) => {
         const transfer = new DataTransfer();
         transfer.items.add(new File([Uint8Array.from(atob(encoded), c => c.charCodeAt())], "a.png", { type: "image/png" }));
         document.dispatchEvent(kind === "paste" ? new ClipboardEvent(kind, { clipboardData: transfer }) : new DragEvent(kind, { dataTransfer: transfer }));
+        if (send) document.querySelector("#send").click();
     }"""  # noqa: E501
     with serving(tmp_path, "--lora-modules", f"tuned={tmp_path / 'tuned'}") as server:
-        page = visit(server.url)
+        page = endless(visit(server.url))
         configure(page, max_tokens=2)
         page.get_by_label("Model", exact=True).select_option("tuned")
         for name, data in (("notes.png", b"text"), ("a.png", file)):
@@ -222,10 +238,13 @@ def test_images_are_attached_pasted_and_dropped_for_the_chosen_adapter(visit, tm
             chooser.value.set_files({"name": name, "mimeType": "image/png", "buffer": data})
             if data != file:
                 expect(page.get_by_role("alert")).to_contain_text("notes.png is not an image")
-        for kind in ("paste", "drop"):
-            page.evaluate(hand_over, [kind, base64.b64encode(file).decode()])
-        press(page, "Remove image 3")
-        sent = say(page, "What are they?").post_data_json
+        encoded = base64.b64encode(file).decode()
+        page.evaluate(hand_over, ["drop", encoded, False])
+        press(page, "Remove image 2")
+        page.get_by_label("Message").fill("What are they?")
+        with page.expect_request(f"**{CHAT}") as request:
+            page.evaluate(hand_over, ["paste", encoded, True])  # Sent before it is decoded.
+        sent = request.value.post_data_json
         expect(page.locator(".figures")).to_contain_text("2\u00a0tokens")
     assert sent["model"] == "tuned"
     assert [part["type"] for part in sent["messages"][0]["content"]] == ["image_url"] * 2 + ["text"]
