@@ -104,9 +104,10 @@ def burst(world):
     return world.dismiss()
 
 
-def idle(world):
+def idle(world, begin=lambda: None):
     stopping = threading.Event()
     world.on_failure(lambda message: say(f"told rank {world.rank}: {message}"))
+    begin()
 
     def batches():
         signal.signal(signal.SIGTERM, lambda *_: stopping.set())
@@ -163,8 +164,7 @@ def latency(world):
 
 
 def crash_in_thread(world):
-    on_last(world, threading.Thread(target=lambda: 1 / 0).start)()
-    idle(world)
+    idle(world, on_last(world, threading.Thread(target=lambda: 1 / 0).start))
 
 
 def refuse_on_rank_0_in_step(world):
