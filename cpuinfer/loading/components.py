@@ -66,12 +66,13 @@ def _with_tower(config: EngineConfig, checkpoint: Checkpoint, quiet: bool) -> Co
 def _own_tower(config: EngineConfig, checkpoint: Checkpoint, quiet: bool) -> Tower | None:
     path, tokens = checkpoint.folder, config.image_max_tokens
     repository = hub.Neighbours(config.model, path, config.download_dir, quiet)
-    beside = repository.files() if path.is_file() and may_have_projector(checkpoint) else []
+    takes_projector = path.is_file() and may_have_projector(checkpoint)
+    beside = repository.files() if takes_projector else []
     if files := repository.fetch(projectors_among(beside, path.name)):
         return open_projector(checkpoint, files[0], tokens)
     if not checkpoint.has_tower:
         return None
-    if path.is_file() and may_have_projector(checkpoint):
+    if takes_projector:
         raise CpuinferError("a tower inside the model's GGUF file is not read; give an --mmproj")
     if path.is_file() or checkpoint.config.get("model_type") not in TOWER_FAMILIES:
         raise CpuinferError(f"the vision tower of {checkpoint.architecture} is not supported")

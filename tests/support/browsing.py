@@ -63,8 +63,12 @@ def press(page, name):
     page.get_by_role("button", name=name, exact=True).click()
 
 
+def change_requests(page, changes):
+    """Set these fields in each chat request, as `changes` has them when it is sent."""
+    page.route(f"**{CHAT}", lambda r: r.continue_(post_data=r.request.post_data_json | changes))
+
+
 def endless(page):
     """Make the page's answers go on until they are stopped."""
-    changes = {"ignore_eos": True}
-    page.route(f"**{CHAT}", lambda r: r.continue_(post_data=r.request.post_data_json | changes))
+    change_requests(page, {"ignore_eos": True})
     return page

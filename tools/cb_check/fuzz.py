@@ -7,7 +7,7 @@ from cpuinfer.cb_check.drafts import ScriptedDrafter
 from cpuinfer.cb_check.results import Result, judge
 from cpuinfer.cb_check.rig import Arrival, Rig, Schedule
 from cpuinfer.engine.speculation.ngram import NgramDrafter
-from cpuinfer.kernels.layout import PAGE_TOKENS
+from cpuinfer.model.run.sizing import pages_for
 
 
 def fuzz(rig: Rig, cases: Cases, seed: int) -> Result:
@@ -52,7 +52,7 @@ def _schedule(rig: Rig, cases: Cases, seed: int) -> Schedule:
         "max_num_seqs": rng.randint(2, 10),
         "enable_prefix_caching": rng.random() < 0.6,
     }
-    pages = -(-longest // PAGE_TOKENS) + rng.choice((0, 1, 1, 2, 64))
+    pages = pages_for(longest) + rng.choice((0, 1, 1, 2, 64))
     scripted = ScriptedDrafter(rig, [arrival.case for arrival in arrivals], seed)
     drafter = rng.choice((None, None, NgramDrafter(), scripted))
     return Schedule(arrivals, settings, pages, rng.randint(1, 3), drafter)

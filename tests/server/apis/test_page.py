@@ -5,7 +5,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browsing import configure, say
+from tests.support.browsing import change_requests, configure, say
 from tests.support.calling import CHAT, HELLO, wait_for_idle
 from tests.support.sayer import GREETING, KEY, REPLY
 from tests.support.serving import serving
@@ -95,7 +95,7 @@ def test_a_refusal_is_shown_in_words_and_the_message_is_kept(page):
 def test_on_a_phone_an_answer_is_stopped_and_replayed_as_far_as_it_came(visit, server):
     page = visit(server.url, viewport={"width": 320, "height": 600}, has_touch=True, is_mobile=True)
     changes = {"ignore_eos": True}  # Or the answer would end before it could be stopped.
-    page.route(f"**{CHAT}", lambda r: r.continue_(post_data=r.request.post_data_json | changes))
+    change_requests(page, changes)
     say(page, "W" * 200)
     expect(page.locator(".figures")).to_contain_text("tokens/s")
     page.get_by_role("button", name="Stop").tap()

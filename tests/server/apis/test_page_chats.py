@@ -12,7 +12,7 @@ from cpuinfer.text.chat.template import load_template
 from cpuinfer.text.tokenizer.tokenizer import load_tokenizer
 from tests.adapters.checkpoints import random_adapter
 from tests.images.checkpoints import picture, saved, write_family
-from tests.support.browsing import configure, endless, press, say
+from tests.support.browsing import change_requests, configure, endless, press, say
 from tests.support.calling import CHAT
 from tests.support.output_formats import write_sayer, write_tokenizer
 from tests.support.serving import serving
@@ -264,8 +264,7 @@ def test_a_replay_on_a_later_day_sees_the_date_of_its_answer(visit, tiny_model, 
 
 
 def test_the_page_learns_that_the_server_now_has_another_model(page):
-    stale = {"model": "gone"}
-    page.route(f"**{CHAT}", lambda r: r.continue_(post_data=r.request.post_data_json | stale))
+    change_requests(page, {"model": "gone"})
     with page.expect_request("**/v1/models"):
         say(page, "Hi")
     expect(page.get_by_label("Message")).to_have_value("Hi")
